@@ -1,0 +1,37 @@
+"""Segment 2D and 3D images with a CNN and a fully connected CRF, trained together."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from densefield.crf import DenseCRF, Kernel
+    from densefield.filtering import gaussian_filter
+    from densefield.images import read_image
+    from densefield.saved.folder import load
+    from densefield.workflows.evaluate import evaluate
+    from densefield.workflows.predict import predict
+    from densefield.workflows.train import train
+
+# Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
+_HOMES = {
+    "DenseCRF": "crf",
+    "Kernel": "crf",
+    "evaluate": "workflows.evaluate",
+    "gaussian_filter": "filtering",
+    "load": "saved.folder",
+    "predict": "workflows.predict",
+    "read_image": "images",
+    "train": "workflows.train",
+}
+
+__all__ = ["DenseCRF", "Kernel", "evaluate", "gaussian_filter", "load", "predict", "read_image", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'densefield' has no attribute {name!r}")
+    return getattr(import_module(f"densefield.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
