@@ -1,0 +1,35 @@
+"""Voxels together with their place in the world."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A 2D or 3D image with any number of channels.
+
+    Attributes:
+        data: `(C, *S)`, where `S` is slowest-first: `(z, y, x)` or `(y, x)`.
+        spacing: the size of a voxel along each axis of `S`, or None if unknown.
+        unit: the unit of `spacing` and `affine`, or None if the file states none.
+        affine: `(4, len(S) + 1)`; maps a homogeneous index in `S` to RAS+ world coordinates.
+        header: the source file's own description of its grid. Only that format's writer reads it.
+    """
+
+    data: np.ndarray = field(repr=False)
+    spacing: tuple[float, ...] | None
+    unit: str | None
+    affine: np.ndarray
+    header: object = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        axes = self.data.ndim - 1
+        if axes not in (2, 3) or self.affine.shape != (4, axes + 1):
+            raise ValueError(
+                f"data of shape {self.data.shape} does not go with an affine of shape {self.affine.shape}. "
+                "Expected (C, z, y, x) with (4, 4), or (C, y, x) with (4, 3); "
+                "data[None] adds a channel axis."
+            )
+        if self.spacing is not None and len(self.spacing) != axes:
+            raise ValueError(f"spacing is {self.spacing}, but a {axes}D image needs one number per axis.")

@@ -1,0 +1,48 @@
+"""Read label maps, which other programs store in any numeric type."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from densefield.images.files import read_image
+from densefield.images.image import Image
+
+# Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
+_ROUNDING = 0.01
+# No wider unsigned types: torch supports few operations on them.
+_DTYPES = (np.uint8, np.int16, np.int32, np.int64)
+
+
+def read_labels(path: str | Path) -> Image:
+    """Read a one-channel label map into the smallest of uint8, int16, int32 and int64 that holds it."""
+    image = read_image(path)
+    if len(image.data) != 1:
+        raise ValueError(
+            f"{path} has {len(image.data)} channels, but a label map has one. "
+            "Merge them into one label value per voxel."
+        )
+    values = _whole_numbers(image.data, path) if image.data.dtype.kind == "f" else image.data
+    lowest, highest = int(values.min()), int(values.max())
+    for dtype in _DTYPES:
+        if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
+            return replace(image, data=values.astype(dtype, copy=False))
+    raise ValueError(
+        f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them."
+    )
+
+
+def _whole_numbers(values: np.ndarray, path: str | Path) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"{path} holds NaN or infinite values, but labels are whole numbers. "
+            "Set those voxels to the background label."
+        )
+    rounded = np.rint(values)
+    fractions = values[np.abs(values - rounded) > _ROUNDING]
+    if fractions.size:
+        raise ValueError(
+            f"{path} holds fractions such as {fractions[0]:.6g}, but labels are whole numbers. "
+            "Threshold probabilities first, and resample labels with nearest-neighbour interpolation."
+        )
+    return rounded

@@ -1,0 +1,84 @@
+"""Permute and flip axes by what the headers say. Nothing here interpolates."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, io_orientation
+
+from densefield.images.image import Image
+
+# Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
+_TOLERANCE_IN_VOXELS = 0.1
+
+
+def canonical(image: Image) -> Image:
+    """Turn the axes to run, as nearly as they can, towards superior, anterior and right, in that order.
+
+    A 2D image keeps the two of those directions that lie nearest to its plane.
+    """
+    orientation = io_orientation(image.affine)
+    world_axes = orientation[:, 0]
+    orientation[:, 0] = np.argsort(np.argsort(-world_axes))
+    return _reorient(image, orientation)
+
+
+def align(image: Image, like: Image) -> Image:
+    """Put the voxels of `image` on the grid of `like`, whose geometry and header the result carries.
+
+    Raises ValueError unless both cover the same voxels, to within a tenth of one.
+    """
+    if image.data.ndim == like.data.ndim:
+        # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
+        orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
+        if np.isfinite(orientation).all():
+            turned = _reorient(image, orientation)
+            if _same_grid(turned, like):
+                return replace(like, data=turned.data)
+    raise ValueError(f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}.")
+
+
+def _reorient(image: Image, orientation: np.ndarray) -> Image:
+    """Apply a nibabel orientation: for each axis of S, its new position and its direction."""
+    channels_stay_first = np.vstack([[0, 1], orientation + np.array([1, 0])])
+    data = apply_orientation(image.data, channels_stay_first)
+    order = np.argsort(orientation[:, 0])
+    return replace(
+        image,
+        # Torch refuses negative strides, which a flipped axis of length 1 keeps through ascontiguousarray.
+        data=data.copy() if min(data.strides) < 0 else np.ascontiguousarray(data),
+        spacing=None if image.spacing is None else tuple(image.spacing[axis] for axis in order),
+        affine=image.affine @ inv_ornt_aff(orientation, image.data.shape[1:]),
+    )
+
+
+def _at_origin(affine: np.ndarray) -> np.ndarray:
+    moved = affine.astype(np.float64)
+    moved[:3, -1] = 0
+    return moved
+
+
+def _same_grid(image: Image, like: Image) -> bool:
+    shape = like.data.shape[1:]
+    if image.data.shape[1:] != shape:
+        return False
+    corners = np.array(list(product(*[(0, size - 1) for size in shape], [1]))).T
+    shift = ((image.affine - like.affine) @ corners)[:3]
+    steps = like.affine[:3, :-1]
+    along_axes = np.linalg.pinv(steps) @ shift
+    out_of_plane = (shift - steps @ along_axes) / np.linalg.norm(steps, axis=0).max()
+    return bool(max(np.abs(along_axes).max(), np.abs(out_of_plane).max()) <= _TOLERANCE_IN_VOXELS)
+
+
+def _describe_grid(image: Image) -> str:
+    """Describe a grid x first, as viewers show it."""
+    steps = image.affine[:3, -2::-1]
+    lengths = np.linalg.norm(steps, axis=0)
+    shape = "×".join(str(size) for size in image.data.shape[:0:-1])
+    spacing = "×".join(f"{length:.6g}" for length in lengths) + (f" {image.unit}" if image.unit else "")
+    directions = "".join(code or "?" for code in reversed(aff2axcodes(image.affine)))
+    tilt = np.degrees(np.arccos((np.abs(steps).max(axis=0) / lengths).min().clip(max=1)))
+    if tilt >= 0.005:
+        directions += f" tilted by {tilt:.2f}°"
+    origin = ", ".join(f"{position + 0.0:.6g}" for position in image.affine[:3, -1])
+    return f"{shape} voxels of {spacing}, axes {directions}, starting at ({origin})"
