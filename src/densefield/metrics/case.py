@@ -1,0 +1,127 @@
+"""Every metric of every label of one case."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+import numpy as np
+
+from densefield.metrics.boundaries import face_boundary, in_plane_boundary
+from densefield.metrics.cropping import Crop, crop_label, find_boxes
+from densefield.metrics.hausdorff import hausdorff95
+from densefield.metrics.lesions import lesion_scores
+from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
+
+Protocol = Literal["standard", "wmh"]
+PROTOCOLS: tuple[str, ...] = get_args(Protocol)
+
+BACKGROUND = 0
+WMH_OTHER_PATHOLOGY = 2
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One label in one case; None is undefined. The defaults are those of a label in neither mask."""
+
+    dice: float | None = None
+    iou: float | None = None
+    h95: float | None = None
+    avd: float | None = None
+    recall: float | None = None
+    lesion_recall: float = 1.0
+    lesion_precision: float = 1.0
+    lesion_f1: float = 1.0
+
+
+METRICS = tuple(field.name for field in fields(Scores))
+
+
+@dataclass(frozen=True)
+class CaseScores:
+    """The `scores` of the labels asked for, and the `overlaps` of all that occur, for pooling."""
+
+    scores: dict[int, Scores]
+    overlaps: dict[int, Overlap]
+
+    def of(self, label: int) -> Scores:
+        """A label's scores, also where it is in neither mask."""
+        return self.scores[label] if label in self.overlaps else Scores()
+
+
+def score_case(
+    predicted: np.ndarray,
+    reference: np.ndarray,
+    *,
+    spacing: Sequence[float] | None = None,
+    labels: Collection[int] | None = None,
+    protocol: Protocol = "standard",
+) -> CaseScores:
+    """Score two integer label maps of shape (y, x) or (z, y, x).
+
+    `labels` defaults to every value but 0. H95 is in the units of `spacing`, and in voxels without one.
+
+    >>> score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]])).of(1).dice
+    0.5
+    """
+    check_label_maps(predicted, reference)
+    check_protocol(protocol, labels)
+    steps = _checked_spacing(spacing, reference.ndim)
+    if protocol == "wmh":
+        predicted, reference = _without_other_pathology(predicted, reference)
+
+    overlaps = count_overlap(predicted, reference)
+    boxes = find_boxes(predicted, reference)
+    diagonal = math.hypot(*(steps * reference.shape))
+    scores = {}
+    for label, overlap in overlaps.items():
+        if (label == BACKGROUND) if labels is None else (label not in labels):
+            continue
+        crop = crop_label(predicted, reference, label, boxes[label])
+        lesion_recall, lesion_precision, lesion_f1 = lesion_scores(crop.predicted, crop.reference)
+        scores[label] = Scores(
+            dice=overlap.dice,
+            iou=overlap.iou,
+            h95=_h95(crop, steps, protocol, worst=diagonal),
+            avd=overlap.avd,
+            recall=overlap.recall,
+            lesion_recall=lesion_recall,
+            lesion_precision=lesion_precision,
+            lesion_f1=lesion_f1,
+        )
+    return CaseScores(scores, overlaps)
+
+
+def check_protocol(protocol: str, labels: Collection[int] | None) -> None:
+    """Refuse an unknown protocol, or labels that it cannot score."""
+    if protocol not in PROTOCOLS:
+        raise ValueError(f"There is no protocol {protocol!r}. Choose {' or '.join(map(repr, PROTOCOLS))}.")
+    if protocol == "wmh" and labels is not None and WMH_OTHER_PATHOLOGY in labels:
+        raise ValueError(
+            f"The wmh protocol counts label {WMH_OTHER_PATHOLOGY} as background, so it cannot score it. "
+            "Leave it out of --labels, or use the standard protocol."
+        )
+
+
+def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:
+    steps = np.ones(axes) if spacing is None else np.asarray(spacing, float)
+    if steps.shape != (axes,) or not (np.isfinite(steps) & (steps > 0)).all():
+        raise ValueError(
+            f"The spacing is {spacing}; expected {axes} positive numbers, slowest axis first. "
+            "Leave it out to measure in voxels."
+        )
+    return steps
+
+
+def _without_other_pathology(predicted: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scored = reference != WMH_OTHER_PATHOLOGY
+    return predicted * (scored & (predicted != WMH_OTHER_PATHOLOGY)), reference * scored
+
+
+def _h95(crop: Crop, steps: np.ndarray, protocol: Protocol, *, worst: float) -> float:
+    boundary = in_plane_boundary if protocol == "wmh" else face_boundary
+    guess, truth = boundary(crop.predicted), boundary(crop.reference)
+    if not (guess.any() and truth.any()):
+        # Besides an empty mask, one that fills its slices has no in-plane boundary, and may yet be right.
+        return 0.0 if np.array_equal(crop.predicted, crop.reference) else worst
+    return hausdorff95(guess, truth, [planes * step for planes, step in zip(crop.planes, steps, strict=True)])
