@@ -1,0 +1,75 @@
+"""Find out before any work whether its results can be written without destroying anything."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool) -> None:
+    """Refuse output files that would replace an input, each other or, without `overwrite`, anything at all.
+
+    Their folders need not exist, but it must be possible to create them. Nothing is written.
+    """
+    files = list(outputs)
+    for folder in dict.fromkeys(file.parent for file in files):
+        _check_folder(folder)
+    _check_distinct(files)
+    existing = [file for file in files if os.path.lexists(file) or os.path.lexists(os.path.realpath(file))]
+    _check_not_inputs(existing, inputs)
+    for file in existing:
+        if file.is_dir():
+            raise FileExistsError(
+                f"{file} is a folder, but a file must be written there. Move it, or choose another --out."
+            )
+    if existing and not overwrite:
+        others = f" (as do {len(existing) - 1} more of the outputs)" if len(existing) > 2 else ""
+        if len(existing) == 2:
+            others = f" (as does {existing[1].name})"
+        raise FileExistsError(
+            f"{existing[0]} already exists{others}. Pass --overwrite to replace, or choose another --out."
+        )
+
+
+def _check_folder(folder: Path) -> None:
+    folder = folder.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise FileExistsError(
+            f"{nearest} is a file, but the outputs need a folder there. Move it, or choose another --out."
+        )
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise ValueError(f"{nearest} is not writable. Change its permissions, or choose another --out.")
+
+
+def _check_distinct(files: Iterable[Path]) -> None:
+    seen: set[str] = set()
+    for file in files:
+        target = os.path.realpath(file)
+        if target in seen:
+            raise ValueError(
+                f"Two results would both be written to {file}. Give their inputs different names, "
+                "or process them into separate folders."
+            )
+        seen.add(target)
+
+
+def _check_not_inputs(files: Iterable[Path], inputs: Iterable[Path]) -> None:
+    sources = {_identity(source): source for source in inputs}
+    for file in files:
+        if (source := sources.get(_identity(file))) is not None:
+            raise ValueError(
+                f"Writing {file} would destroy the input {source}. Inputs are never replaced, "
+                "even with --overwrite: choose another --out."
+            )
+
+
+def _identity(path: Path) -> tuple[int, int] | str:
+    """What two names of one file share, through links and on file systems that ignore case."""
+    # `new/../scan.nii` does not exist until `new` is created, but its real path does.
+    real = os.path.realpath(path)
+    try:
+        status = Path(real).stat()
+    except OSError:
+        return real
+    # Some network file systems give every file the number zero.
+    return (status.st_dev, status.st_ino) if status.st_ino else real
