@@ -1,0 +1,94 @@
+"""Results as CSV, as JSON and as a table for the terminal."""
+
+import csv
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from densefield.images import atomic_write
+
+# A spreadsheet runs a cell that starts with one of these as a formula.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+# For each metric that the terminal shows, its heading and its format.
+SHOWN = {
+    "dice": ("Dice", ".3f"),
+    "iou": ("IoU", ".3f"),
+    "h95": ("H95", ".2f"),
+    "avd": ("AVD %", ".1f"),
+    "recall": ("recall", ".3f"),
+    "lesion_f1": ("lesion\nF1", ".3f"),
+}
+
+
+def write_csv(
+    path: Path, rows: Sequence[Mapping[str, object]], *, columns: Sequence[str] | None = None
+) -> None:
+    """Write rows under `columns`, which default to every key in order of appearance.
+
+    None, NaN and absent keys become empty cells. Text that looks like a formula gets a leading apostrophe.
+    """
+    if columns is None:
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+    with (
+        atomic_write(path) as temporary,
+        # File names, and so case names, need not be valid UTF-8.
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        if columns:
+            writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    """Write JSON that any parser accepts: NaN and infinity are errors."""
+    text = json.dumps(content, indent=2, allow_nan=False)
+    with atomic_write(path) as temporary:
+        temporary.write_text(text + "\n", encoding="utf-8")
+
+
+def summary_table(summary: Mapping[str, Any]) -> Table:
+    """The means of an evaluation's summary, a row for each label and one for all of them."""
+    cases = summary["cases"]
+    table = Table(
+        title=Text(f"Means over {cases} case{'s' * (cases != 1)}"),
+        caption=Text(
+            f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
+            f"H95 unit: {summary['distance_unit']}."
+        ),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        collapse_padding=True,
+    )
+    for heading in ("label", *(heading for heading, _ in SHOWN.values()), "missed", "undefined"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for label, statistics in summary["labels"].items():
+        table.add_row(*_row(label, statistics))
+    if len(summary["labels"]) != 1:
+        table.add_row(*_row("all", summary), style="bold")
+    return table
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and (value.startswith(FORMULA_STARTS) or value.lstrip().startswith("=")):
+        return f"'{value}"
+    if isinstance(value, float | np.floating) and math.isnan(value):
+        return None
+    return value
+
+
+def _row(name: str, statistics: Mapping[str, Any]) -> list[Text]:
+    means = [_number(statistics["mean"][metric], form) for metric, (_, form) in SHOWN.items()]
+    return [Text(str(cell)) for cell in (name, *means, statistics["missed"], statistics["undefined"]["dice"])]
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
