@@ -1,0 +1,140 @@
+"""A synthetic data set that intensity alone cannot segment: touching vessels, and small lesions."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+from densefield.images import Image, atomic_write, write_image
+
+_ARTERY, _VEIN, _LESION = 1, 2, 3
+_LABEL_NAMES = ("background", "artery", "vein", "lesion")
+_INTENSITIES = np.array([100.0, 200.0, 200.0, 300.0])  # by label
+_NOISE = 15.0
+_BIAS = 0.12  # in log intensity
+_BLUR_IN_VOXELS = 0.6
+_LESION_RADII = (1.5, 3.0)
+_LESION_MARGIN = 2  # voxels kept free between a lesion and its neighbours
+_SMALLEST_SHAPE = (8, 16, 16)
+
+
+def write_phantom_dataset(
+    folder: str | Path,
+    *,
+    training: int = 16,
+    test: int = 4,
+    shape: tuple[int, ...] = (32, 48, 48),
+    seed: int = 0,
+) -> None:
+    """Write a Decathlon data set of 1 mm phantoms, `shape` being `(z, y, x)` or `(y, x)`.
+
+    A thick artery and a thin vein of equal intensity touch along part of their length, among small bright
+    lesions. In 3D the middle slice, `shape[0] // 2`, shows the contact and a lesion.
+    """
+    folder = Path(folder)
+    if len(shape) not in (2, 3) or (np.array(shape) < _SMALLEST_SHAPE[-len(shape) :]).any():
+        raise ValueError(
+            f"a phantom does not fit in shape {shape}. "
+            f"Use at least {_SMALLEST_SHAPE} in 3D or {_SMALLEST_SHAPE[1:]} in 2D."
+        )
+    if training < 1 or test < 0:
+        raise ValueError(f"asked for {training} training and {test} test cases; use at least 1 and 0.")
+    for part in ("dataset.json", "imagesTr", "labelsTr", "imagesTs", "labelsTs"):
+        if (folder / part).exists():
+            raise FileExistsError(f"{folder} already holds {part}. Remove it or choose another folder.")
+
+    names = [f"phantom_{number:03d}.nii.gz" for number in range(training + test)]
+    _write_cases(folder, "Tr", names[:training], shape, np.random.default_rng([seed, 0]))
+    _write_cases(folder, "Ts", names[training:], shape, np.random.default_rng([seed, 1]))
+    description = {
+        "name": "Phantom",
+        "description": "Synthetic vessels of equal intensity, and small lesions",
+        "tensorImageSize": f"{len(shape)}D",
+        "modality": {"0": "MRI"},
+        "labels": dict(enumerate(_LABEL_NAMES)),
+        "numTraining": training,
+        "numTest": test,
+        "training": [
+            {"image": f"./imagesTr/{name}", "label": f"./labelsTr/{name}"} for name in names[:training]
+        ],
+        "test": [f"./imagesTs/{name}" for name in names[training:]],
+    }
+    with atomic_write(folder / "dataset.json") as temporary:
+        temporary.write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_cases(
+    folder: Path, split: str, names: list[str], shape: tuple[int, ...], random: np.random.Generator
+) -> None:
+    affine = np.eye(4)[:, [*reversed(range(len(shape))), 3]]
+    for kind in ("images", "labels"):
+        (folder / f"{kind}{split}").mkdir(parents=True)
+    for name in names:
+        # A 2D phantom is the middle slice of a volume that is one slice thick.
+        labels = _vessels((1, *shape)[-3:], random)
+        _add_lesions(labels, random)
+        labels = labels.reshape(shape)
+        for kind, data in (("images", _scan(labels, random)), ("labels", labels)):
+            write_image(
+                folder / f"{kind}{split}" / name, Image(data[None], (1.0,) * len(shape), "mm", affine)
+            )
+
+
+def _vessels(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """Draw two tubes along x, which meet in the middle slice."""
+    depth, height, width = shape
+    thick = max(2.6, 0.095 * height) * random.uniform(0.92, 1.08)
+    thin = thick / 2
+    x = np.linspace(-2, width + 1, 4 * width)
+    from_contact = x / width - random.uniform(0.35, 0.65)
+
+    bend = 0.07 * height * np.sin(2 * np.pi * random.uniform(0.6, 1.0) * from_contact + random.uniform(0, 7))
+    # Slightly negative along the contact, so that the tubes share a wall and not just a line.
+    gap = 0.2 * height * np.sin(np.pi / 2 * np.clip((np.abs(from_contact) - 0.12) / 0.45, 0, 1)) ** 2 - 0.8
+    side = random.choice([-1, 1])
+    wall = height * (0.5 + random.uniform(-0.06, 0.06)) + bend
+    depths = []
+    for centre, radius in (
+        (wall - side * (thick + gap / 3), thick),
+        (wall + side * (thin + 2 * gap / 3), thin),
+    ):
+        z = depth // 2 + (depth - 1) * random.uniform(-0.3, 0.3) * from_contact**2
+        depths.append(_depth_in_tube(shape, np.column_stack([z, centre, x]), radius))
+    in_artery, in_vein = depths
+    vessel = np.where(in_artery >= in_vein, _ARTERY, _VEIN)
+    return np.where(np.maximum(in_artery, in_vein) >= 0, vessel, 0).astype(np.uint8)
+
+
+def _depth_in_tube(shape: tuple[int, ...], centreline: np.ndarray, radius: float) -> np.ndarray:
+    """Return how far each voxel lies beneath the tube's surface; minus infinity outside."""
+    voxels = np.moveaxis(np.indices(shape), 0, -1)
+    return radius - KDTree(centreline).query(voxels, distance_upper_bound=radius)[0]
+
+
+def _add_lesions(labels: np.ndarray, random: np.random.Generator) -> None:
+    """Add balls that touch nothing else, the first of them in the middle slice."""
+    indices = np.indices(labels.shape)
+    clearance = ndimage.distance_transform_edt(labels == 0)
+    for index, size in zip(indices, labels.shape, strict=True):
+        if size > 1:
+            clearance = np.minimum(clearance, np.minimum(index, size - 1 - index) + _LESION_MARGIN)
+    for number in range(random.integers(4, 7)):
+        room = clearance * (indices[0] == len(labels) // 2) if number == 0 else clearance
+        largest = room.max() - _LESION_MARGIN
+        if number > 0 and largest < _LESION_RADII[0]:
+            break
+        radius = max(min(random.uniform(*_LESION_RADII), largest), _LESION_RADII[0])
+        centre = random.choice(np.argwhere(room - _LESION_MARGIN >= min(radius, largest)))
+        distance = np.linalg.norm(indices - centre[:, None, None, None], axis=0)
+        labels[distance <= radius] = _LESION
+        clearance = np.minimum(clearance, distance - radius)
+
+
+def _scan(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Image the labels with partial volumes, a smooth bias field and noise."""
+    blurred = ndimage.gaussian_filter(_INTENSITIES[labels], _BLUR_IN_VOXELS)
+    knots = random.uniform(-_BIAS, _BIAS, (3,) * labels.ndim)
+    bias = np.exp(ndimage.zoom(knots, np.array(labels.shape) / 3, order=2, mode="nearest"))
+    return (blurred * bias + random.normal(0, _NOISE, labels.shape)).astype(np.float32)

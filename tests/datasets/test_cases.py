@@ -1,0 +1,62 @@
+import nibabel
+import numpy as np
+import pytest
+
+from densefield.datasets import Case, load_case, open_dataset
+
+VOXELS = np.arange(60, dtype=np.int16).reshape(5, 4, 3)
+LEFTWARDS = np.array([[-1, 0, 0, 4], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1.0]])
+
+
+def save(path, voxels, affine=None):
+    nibabel.Nifti1Image(voxels, np.eye(4) if affine is None else affine).to_filename(path)
+    return path
+
+
+def test_channels_and_labels_follow_the_first_files_orientation(tmp_path):
+    first = save(tmp_path / "flair.nii", VOXELS[::-1], LEFTWARDS)
+    second = save(tmp_path / "t1.nii", np.stack([2 * VOXELS, 3 * VOXELS], axis=-1))
+    image, labels = load_case(Case("a", (first, second), save(tmp_path / "labels.nii", VOXELS)))
+    expected = VOXELS[::-1].T
+    assert image.data.dtype == np.float32
+    np.testing.assert_array_equal(image.data, [expected, 2 * expected, 3 * expected])
+    np.testing.assert_array_equal(image.affine, LEFTWARDS[:, [2, 1, 0, 3]])
+    np.testing.assert_array_equal(labels, expected)
+
+
+def test_unlabelled_case_has_no_labels(tmp_path):
+    assert load_case(Case("a", (save(tmp_path / "a.nii", VOXELS),)))[1] is None
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
+def test_intensities_that_are_not_finite_in_single_precision_are_counted(tmp_path, value):
+    path = save(tmp_path / "t1.nii", np.where(VOXELS < 2, value, 1.0))
+    with pytest.raises(ValueError, match=r"case a: .*t1\.nii .* 2 of 60 voxels"):
+        load_case(Case("a", (path,)))
+
+
+def test_mismatch_names_the_case_both_files_and_both_grids(tmp_path):
+    first, other = save(tmp_path / "flair.nii", VOXELS), save(tmp_path / "other.nii", VOXELS[1:])
+    for case in (Case("a", (first, other)), Case("a", (first,), other)):
+        with pytest.raises(ValueError, match=r"case a: .*other\.nii.*flair\.nii.*4×4×3.*5×4×3"):
+            load_case(case)
+
+
+def test_real_channels_stored_in_other_directions_come_out_aligned(real_data):
+    turned = 0
+    for flair in sorted(real_data.glob("lesions/*/FLAIR.nii.gz")):
+        t1 = flair.with_name("T1.nii.gz")
+        image, _ = load_case(Case(flair.parent.name, (flair, t1), flair.with_name("lesion.nii.gz")))
+        stored = nibabel.load(t1).get_fdata().T
+        if not np.array_equal(image.data[1], stored):
+            turned += 1
+            aligned, raw = np.corrcoef([*image.data.reshape(2, -1), stored.ravel()])[0, 1:]
+            assert aligned > raw
+    assert turned == 5
+
+
+def test_every_real_decathlon_case_loads(real_data):
+    dataset = open_dataset(real_data / "hippocampus")
+    assert len(dataset.cases) == 175
+    for case in dataset.cases:
+        assert np.unique(load_case(case)[1]).tolist() == list(dataset.label_names)
