@@ -1,0 +1,59 @@
+"""The four benchmark workloads, made from real images. Positions are in voxels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+from scipy.special import softmax
+
+from densefield.datasets import Case, load_case
+
+APPEARANCE_WEIGHT = 3.0
+SMOOTHNESS_WEIGHT = 1.0
+ITERATIONS = 5
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    logits: np.ndarray  # (C, *S)
+    image: np.ndarray | None  # (channels, *S); None makes the posterior the reference
+    position_sigma: float
+    feature_sigma: float
+    smoothness_sigma: float
+
+    def reference(self) -> np.ndarray:
+        return softmax(self.logits, axis=0) if self.image is None else self.image
+
+
+def load_workloads(data: Path) -> list[Workload]:
+    patient, chest = data / "lesions" / "101228", data / "arteries"
+    mri, lesions = _scan((patient / "FLAIR.nii.gz", patient / "T1.nii.gz"), patient / "lesion.nii.gz")
+    mri = (mri - mri.mean((1, 2, 3), keepdims=True)) / mri.std((1, 2, 3), keepdims=True)
+    ct, arteries = _scan((chest / "ct.nii.gz",), chest / "labels.nii.gz")
+    photo = Image.open(data / "photos" / "Abyssinian_106.jpg").resize((500, 375))
+    trimap = Image.open(data / "photos" / "Abyssinian_106_trimap.png").resize((500, 375), Image.NEAREST)
+    colours = np.ascontiguousarray(np.asarray(photo, np.float32).transpose(2, 0, 1))
+    return [
+        Workload("lesions, posterior", _logits(lesions, 2), None, 4.46, 0.3, 1.0),
+        Workload("lesions, FLAIR and T1", _logits(lesions, 2), mri, 4.46, 0.5, 1.0),
+        Workload("arteries CT", _logits(arteries, 3), ct, 4.09, 30.0, 1.0),
+        Workload("photo", _logits(np.asarray(trimap), 21), colours, 80.0, 13.0, 3.0),
+    ]
+
+
+def _scan(channels: tuple[Path, ...], label: Path) -> tuple[np.ndarray, np.ndarray]:
+    image, labels = load_case(Case(label.parent.name, channels, label))
+    return np.ascontiguousarray(image.data), labels
+
+
+def _logits(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Blurred labels plus smooth noise, as a network would give."""
+    generator = np.random.default_rng(0)
+    logits = np.empty((classes, *labels.shape), np.float32)
+    for label in range(classes):
+        noise = gaussian_filter(generator.standard_normal(labels.shape), 2)
+        logits[label] = 5 * gaussian_filter((labels == label).astype(float), 1) + noise / noise.std()
+    return logits

@@ -1,0 +1,54 @@
+"""The settings of one Gaussian kernel of a CRF."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+
+from densefield.filtering.checks import check_choice
+
+Reference = Literal["posterior", "image", "features"]
+Numbers = float | Sequence[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A Gaussian over position and, unless `reference` is None, over a reference map.
+
+    Each number may also be a sequence: of one weight a class, one position sigma an axis, or one feature
+    sigma a channel. Position sigmas are in the units of `spacing`, and feature sigmas in the map's own.
+    """
+
+    reference: Reference | None = None
+    weight: Numbers = 1.0
+    position_sigma: Numbers = 1.0
+    feature_sigma: Numbers = 0.3
+
+    def __post_init__(self) -> None:
+        check_choice("reference", self.reference, (*get_args(Reference), None))
+        for name in ("weight", "position_sigma", "feature_sigma"):
+            numbers = as_numbers(name, getattr(self, name), positive=name != "weight")
+            object.__setattr__(self, name, numbers[0] if len(numbers) == 1 else numbers)
+
+
+def as_numbers(name: str, value: Numbers, *, positive: bool) -> tuple[float, ...]:
+    """A number, or a sequence, array or tensor of them, as a checked tuple."""
+    rule = "a finite number" + " above zero" * positive + ", or a sequence of them"
+    try:
+        numbers = tuple(torch.atleast_1d(torch.as_tensor(value, dtype=torch.float64)).tolist())
+        valid = all(math.isfinite(number) and (number > 0 or not positive) for number in numbers)
+    except (TypeError, ValueError):
+        valid = False
+    if not valid or not numbers:
+        raise ValueError(f"{name} is {value!r}; expected {rule}.")
+    return numbers
+
+
+def one_each(name: str, value: Numbers, count: int, each: str, *, positive: bool = True) -> tuple[float, ...]:
+    """`value` as `count` numbers, where a single one serves for all."""
+    numbers = as_numbers(name, value, positive=positive)
+    if len(numbers) not in (1, count):
+        raise ValueError(f"{name} has {len(numbers)} values; expected one, or one for each {each} ({count}).")
+    return numbers * (count // len(numbers))

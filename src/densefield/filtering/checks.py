@@ -1,0 +1,48 @@
+"""Checks on the tensors and options that users hand to the filter and the layer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
+
+
+def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None:
+    """Require a finite (B, C, *S) tensor that shares its batch size, grid and device with `like`."""
+    if not isinstance(field, Tensor):
+        raise TypeError(f"{name} is a {type(field).__name__}, not a tensor: convert it with torch.as_tensor.")
+    if field.ndim < 3 or 0 in field.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(field.shape)}; expected (batch, channels, *space) with no empty axis."
+        )
+    if like is None and not field.is_floating_point():
+        raise ValueError(f"{name} has dtype {field.dtype}; expected a floating-point tensor.")
+    if like is not None and (field.shape[0], field.shape[2:]) != (like.shape[0], like.shape[2:]):
+        expected = ", ".join(map(str, (like.shape[0], "channels", *like.shape[2:])))
+        raise ValueError(f"{name} has shape {tuple(field.shape)}; expected ({expected}), channels first.")
+    if like is not None and field.device != like.device:
+        raise ValueError(f"{name} is on {field.device}; move it to {like.device}, beside the other input.")
+    if field.is_floating_point() and not _is_finite(field.detach()):
+        raise ValueError(f"{name} holds NaN or infinite values; replace them, for example with nan_to_num.")
+
+
+def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """Half precision cannot hold sums over many voxels, so nothing runs below float32."""
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def restore_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast back to the caller's precision, saturating where it would overflow."""
+    if result.dtype == dtype:
+        return result
+    return result.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def _is_finite(field: Tensor) -> bool:
+    # A sum is one pass with no temporary. It can overflow on finite input, hence the second look.
+    return math.isfinite(field.sum(dtype=working_dtype(field))) or bool(field.isfinite().all())

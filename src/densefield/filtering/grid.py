@@ -1,0 +1,54 @@
+"""The Gaussian over position alone, which is separable and needs no lattice."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densefield.filtering.operator import Operator, scaled
+
+# Beyond 4.5 sigmas lies 7e-6 of a Gaussian's mass.
+_REACH_IN_SIGMAS = 4.5
+
+
+def gaussian_taps(shape: Sequence[int], steps: Sequence[float], *, truncate: bool) -> list[np.ndarray]:
+    """For each axis, the weights of the offsets −r…r, where a voxel is `step` sigmas long."""
+    taps = []
+    for length, step in zip(shape, steps, strict=True):
+        distance = np.arange(1 - length, length) * step
+        if truncate:
+            distance = distance[np.abs(distance) <= _REACH_IN_SIGMAS]
+        taps.append(np.exp(-0.5 * distance**2))
+    return taps
+
+
+class Grid(Operator):
+    """Correlates each axis with its symmetric taps, with zeros outside. It is its own adjoint."""
+
+    def __init__(self, shape: tuple[int, ...], taps: list[np.ndarray]) -> None:
+        self.shape, self.taps = shape, taps
+
+    def multiply(
+        self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
+    ) -> Tensor:
+        field = scaled(values, before).unflatten(2, self.shape)
+        for axis, taps in enumerate(self.taps, start=2):
+            # Shifted sums and not a convolution, which a GPU would round to TF32.
+            centre, *sides = taps[len(taps) // 2 :].tolist()
+            blurred = field * centre
+            for offset, tap in enumerate(sides, start=1):
+                overlap = field.shape[axis] - offset
+                blurred.narrow(axis, 0, overlap).add_(field.narrow(axis, offset, overlap), alpha=tap)
+                blurred.narrow(axis, offset, overlap).add_(field.narrow(axis, 0, overlap), alpha=tap)
+            field = blurred
+        return scaled(field.flatten(2), after)
+
+    def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
+        gradients = []
+        for axis, step in enumerate(source.tolist()):
+            taps = list(self.taps)
+            offsets = np.arange(len(taps[axis])) - len(taps[axis]) // 2
+            taps[axis] = -step * offsets**2 * taps[axis]
+            gradients.append((cotangent * type(self)(self.shape, taps).multiply(values)).sum())
+        return torch.stack(gradients).to(source)

@@ -1,0 +1,1 @@
+"""The fast CPU back end: vectorised Numba kernels on a thread pool."""
