@@ -54,6 +54,11 @@ def test_other_spellings_of_the_description_mean_the_same(folder, resave):
     assert open_dataset(folder) == expected
 
 
+def test_unused_keys_may_hold_anything(folder):
+    describe(folder, numTraining=float("nan"), test=None)
+    assert open_dataset(folder).cases == cases(folder, "ab")
+
+
 def test_without_a_list_the_folders_are_paired(folder):
     assert open_dataset(folder) == Dataset(cases(folder, "ab"), (), {})
     describe(folder, training=[])

@@ -55,8 +55,10 @@ def _read_description(path: Path) -> dict[str, Any]:
 def _with_plain_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in pairs:
-        if plain.setdefault(key.strip().lower(), value) != value:
+        name = key.strip().lower()
+        if name in plain and plain[name] != value:
             raise ValueError(f'the key "{key}" occurs twice in one object, with different values')
+        plain[name] = value
     return plain
 
 
