@@ -11,7 +11,7 @@ from densefield.images import Image, atomic_write, write_image
 
 _ARTERY, _VEIN, _LESION = 1, 2, 3
 _LABEL_NAMES = ("background", "artery", "vein", "lesion")
-_INTENSITIES = np.array([100.0, 200.0, 200.0, 300.0])  # by label
+_INTENSITIES = np.array([100.0, 200.0, 200.0, 340.0])  # by label
 _NOISE = 15.0
 _BIAS = 0.12  # in log intensity
 _BLUR_IN_VOXELS = 0.6
@@ -120,7 +120,7 @@ def _add_lesions(labels: np.ndarray, random: np.random.Generator) -> None:
     for index, size in zip(indices, labels.shape, strict=True):
         if size > 1:
             clearance = np.minimum(clearance, np.minimum(index, size - 1 - index) + _LESION_MARGIN)
-    for number in range(random.integers(4, 7)):
+    for number in range(random.integers(7, 10)):
         room = clearance * (indices[0] == len(labels) // 2) if number == 0 else clearance
         largest = room.max() - _LESION_MARGIN
         if number > 0 and largest < _LESION_RADII[0]:
