@@ -1,0 +1,61 @@
+"""What planning needs to know about a case, small enough to keep for thousands of them."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from densefield.datasets.cases import Case, load_case
+from densefield.images import Image, canonical
+
+MAX_LABELS = 200
+_SAMPLES_PER_LABEL = 1000
+
+
+@dataclass(frozen=True)
+class Structure:
+    """One label's voxels in one case."""
+
+    intensities: np.ndarray  # (C, samples)
+    radius: float  # of the ball with the same ratio of volume to surface
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    name: str
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+    unit: str | None
+    minima: np.ndarray  # (C,)
+    structures: dict[int, Structure]  # by label value, background included
+    checksum: int
+
+
+def load_canonical(case: Case) -> tuple[Image, np.ndarray]:
+    """A labelled case, turned so that every case has the same axes however it was stored."""
+    image, labels = load_case(case)
+    assert labels is not None
+    return canonical(image), canonical(Image(labels[None], image.spacing, image.unit, image.affine)).data[0]
+
+
+def fingerprint(case: Case) -> Fingerprint:
+    image, labels = load_canonical(case)
+    spacing = image.spacing or (1.0,) * labels.ndim
+    values = np.unique(labels)
+    if len(values) > MAX_LABELS:
+        raise ValueError(
+            f"case {case.name}: {case.label} holds {len(values):,} different values; a label map may have "
+            f"{MAX_LABELS}. Is it an image, or a map of instances or probabilities?"
+        )
+    intensities = image.data.reshape(len(image.data), -1)
+    generator = np.random.default_rng(0)
+    structures = {}
+    for value in values.tolist():
+        inside = labels == value
+        voxels = np.flatnonzero(inside)
+        # Surface over volume, from the faces across each axis.
+        faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
+        radius = labels.ndim * len(voxels) / faces if faces else np.inf
+        structures[value] = Structure(intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)], radius)
+    checksum = zlib.crc32(labels.data, zlib.crc32(image.data.data, zlib.crc32(np.array(spacing).data)))
+    return Fingerprint(case.name, labels.shape, spacing, image.unit, intensities.min(1), structures, checksum)

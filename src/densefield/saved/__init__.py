@@ -1,0 +1,1 @@
+"""A trained model, and the folder that it is kept in."""

@@ -1,0 +1,69 @@
+"""Segment scans with a trained model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from densefield.datasets import Case, find_cases, load_case
+from densefield.images import split_name, write_image
+from densefield.reports.progress import counted
+from densefield.saved.folder import load
+from densefield.saved.model import Model
+from densefield.workflows.outputs import check_outputs
+
+_PROBABILITIES_FOLDER = "probabilities"
+
+
+def predict(
+    run: str | Path,
+    inputs: str | Path | Sequence[str | Path],
+    *,
+    out: str | Path,
+    probabilities: bool = False,
+    crf: bool = True,
+    device: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> list[Path]:
+    """Write a label map for each scan in `inputs` to the folder `out`, and return their paths.
+
+    A scan that fails does not stop the others: all failures are raised together at the end.
+
+    Args:
+        run: The folder that `train` wrote.
+        inputs: Image files, or folders of them.
+        probabilities: Also write each label's probability, to the subfolder `probabilities`.
+        crf: False stops after the network.
+    """
+    model = load(run, device=device)
+    cases = find_cases([Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)])
+    # A subfolder, so that `out` holds label maps alone and can go straight to `evaluate`.
+    folders = [Path(out), Path(out) / _PROBABILITIES_FOLDER] if probabilities else [Path(out)]
+    outputs = [[folder / (case.name + split_name(case.images[0])[1]) for folder in folders] for case in cases]
+    check_outputs(
+        (path for paths in outputs for path in paths),
+        inputs=(path for case in cases for path in case.images),
+        overwrite=overwrite,
+    )
+
+    failures = []
+    for case, paths in counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress):
+        try:
+            _predict_case(model, case, paths, crf)
+        except (ValueError, FileNotFoundError) as error:
+            failures.append(str(error))
+    if failures:
+        done = f" The other results are in {out}." if len(failures) < len(cases) else ""
+        raise ValueError("\n".join([f"{len(failures)} of {len(cases)} scans failed.{done}", *failures]))
+    return [paths[0] for paths in outputs]
+
+
+def _predict_case(model: Model, case: Case, paths: Sequence[Path], crf: bool) -> None:
+    image, _ = load_case(case)
+    try:
+        prediction = model.predict(image, probabilities=len(paths) > 1, crf=crf)
+    except ValueError as error:
+        raise ValueError(f"case {case.name}: {error}") from error
+    paths[-1].parent.mkdir(parents=True, exist_ok=True)
+    write_image(paths[0], prediction.labels)
+    if prediction.probabilities is not None:
+        write_image(paths[1], prediction.probabilities)

@@ -1,0 +1,48 @@
+"""The one file that a run resumes from. It is replaced in one move, so a kill leaves the last one whole."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+from safetensors import safe_open
+from torch import Tensor
+
+from densefield.saved.description import FORMAT_VERSION, Description
+from densefield.saved.folder import check_version, reading, write_tensors
+from densefield.workflows.training.schedule import Progress
+from densefield.workflows.training.settings import TrainingSettings
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+Tensors = dict[str, dict[str, Tensor]]
+"""Named groups of named tensors."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    format_version: int = FORMAT_VERSION
+    settings: TrainingSettings
+    description: Description
+    checksums: dict[str, int]  # of each case, to notice a data set that has changed
+    validation_cases: tuple[str, ...]
+    progress: Progress
+
+
+_RUN = TypeAdapter(Run)
+
+
+def write_checkpoint(folder: Path, run: Run, tensors: Tensors) -> None:
+    flat = {f"{group}/{name}": tensor for group, named in tensors.items() for name, tensor in named.items()}
+    write_tensors(folder / CHECKPOINT_FILE, flat, {"run": json.dumps(_RUN.dump_python(run))})
+
+
+def read_checkpoint(folder: Path) -> tuple[Run, Tensors]:
+    tensors: Tensors = {}
+    with reading(folder / CHECKPOINT_FILE), safe_open(folder / CHECKPOINT_FILE, "pt") as file:
+        content = json.loads(file.metadata()["run"])
+        check_version(content)
+        for key in file.keys():  # noqa: SIM118 (it is not a dict)
+            group, name = key.split("/", 1)
+            tensors.setdefault(group, {})[name] = file.get_tensor(key).clone()
+        return _RUN.validate_python(content), tensors
