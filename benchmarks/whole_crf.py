@@ -45,9 +45,7 @@ def with_densefield(workload: Workload) -> Callable[[], np.ndarray]:
 def with_pydensecrf(workload: Workload) -> Callable[[], np.ndarray]:
     classes, *shape = workload.logits.shape
     position = np.indices(shape, np.float32)
-    stacked = np.concatenate(
-        [position / workload.position_sigma, workload.reference() / workload.feature_sigma]
-    )
+    stacked = np.concatenate([position / workload.position_sigma, workload.reference() / workload.feature_sigma])
     kernels = [
         (stacked.reshape(len(stacked), -1), APPEARANCE_WEIGHT),
         (position.reshape(len(shape), -1) / workload.smoothness_sigma, SMOOTHNESS_WEIGHT),

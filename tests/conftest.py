@@ -2,7 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+import densefield
+from densefield.datasets import write_phantom_dataset
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -14,3 +18,26 @@ def real_data():
     if not folder:
         pytest.skip("set DENSEFIELD_DATA to the folder of real data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def thread_count():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def phantom(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phantom") / "data"
+    write_phantom_dataset(folder, training=6, test=2, shape=(16, 24, 24))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(phantom, tmp_path_factory):
+    """A run that has learned the phantom. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    densefield.train(phantom, folder, steps=160, filters=8, device="cpu", progress=False)
+    return folder

@@ -20,8 +20,7 @@ def entries(names):
 
 def cases(folder, names):
     return tuple(
-        Case(name, (folder / f"imagesTr/{name}.nii.gz",), folder / f"labelsTr/{name}.nii.gz")
-        for name in names
+        Case(name, (folder / f"imagesTr/{name}.nii.gz",), folder / f"labelsTr/{name}.nii.gz") for name in names
     )
 
 

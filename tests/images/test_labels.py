@@ -26,9 +26,7 @@ def test_labels_keep_their_values_in_a_compact_type(tmp_path, values, stored, ex
     assert labels.dtype == dtype
 
 
-@pytest.mark.parametrize(
-    ("value", "message"), [(0.25, "fractions such as 0.25"), (np.nan, "NaN"), (1e30, "too large")]
-)
+@pytest.mark.parametrize(("value", "message"), [(0.25, "fractions such as 0.25"), (np.nan, "NaN"), (1e30, "too large")])
 def test_values_that_cannot_be_labels_are_refused(tmp_path, value, message):
     with pytest.raises(ValueError, match=f"labels.nii .*{message}"):
         read_labels(saved(tmp_path, [0, value], np.float32))

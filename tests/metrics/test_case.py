@@ -12,9 +12,7 @@ def line(text):
 
 def test_overlap_metrics_match_hand_worked_values():
     scores = score_case(line("0111110"), line("1110000")).of(1)
-    assert (scores.dice, scores.iou, scores.recall, scores.avd) == pytest.approx(
-        (4 / 8, 2 / 6, 2 / 3, 200 / 3)
-    )
+    assert (scores.dice, scores.iou, scores.recall, scores.avd) == pytest.approx((4 / 8, 2 / 6, 2 / 3, 200 / 3))
 
 
 def test_h95_interpolates_the_worse_direction_in_physical_units():
@@ -49,18 +47,14 @@ def test_empty_masks_follow_the_documented_table():
         return score_case(predicted, reference, spacing=(1, 2)).of(1)
 
     assert scores(empty, full) == Scores(0, 0, 5, 100, 0, lesion_recall=0, lesion_precision=1, lesion_f1=0)
-    assert scores(full, empty) == Scores(
-        0, 0, 5, None, None, lesion_recall=1, lesion_precision=0, lesion_f1=0
-    )
+    assert scores(full, empty) == Scores(0, 0, 5, None, None, lesion_recall=1, lesion_precision=0, lesion_f1=0)
     assert scores(empty, empty) == Scores(None, None, None, None, None, 1, 1, 1)
 
 
 @pytest.mark.parametrize("label", [-7, 255, 2**40])
 def test_scores_do_not_depend_on_the_label_value(label):
     predicted, reference = line("0111010"), line("1110000")
-    assert score_case(predicted * label, reference * label).scores == {
-        label: score_case(predicted, reference).of(1)
-    }
+    assert score_case(predicted * label, reference * label).scores == {label: score_case(predicted, reference).of(1)}
 
 
 def test_only_chosen_labels_are_scored_and_zero_may_be_one():

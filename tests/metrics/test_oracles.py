@@ -40,8 +40,7 @@ def test_dice_iou_and_h95_match_monai(shape, spacing, seed):
         from monai import metrics
 
         pair = [
-            torch.tensor(np.stack([labels == label for label in (1, 2, 3)]))[None]
-            for labels in (predicted, reference)
+            torch.tensor(np.stack([labels == label for label in (1, 2, 3)]))[None] for labels in (predicted, reference)
         ]
         expected = {
             "dice": metrics.compute_dice(*pair),

@@ -25,9 +25,7 @@ def test_a_volume_gets_two_rows_in_physical_proportions():
 @pytest.mark.parametrize("count", [2, 12])
 def test_a_label_has_its_own_colour_in_every_panel_and_the_legend(count):
     truth = np.arange(count + 1)[None] * 10
-    figure = draw_comparison(
-        truth * 1.0, {"Truth": truth, "CNN": truth * (truth != 10)}, {0: "air", 10: "aorta"}
-    )
+    figure = draw_comparison(truth * 1.0, {"Truth": truth, "CNN": truth * (truth != 10)}, {0: "air", 10: "aorta"})
     first, second = (panel.images[1].get_array()[0] for panel in figure.axes[1:])
     legend = figure.legends[0]
     assert first[0, 3] == second[1, 3] == 0

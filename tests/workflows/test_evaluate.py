@@ -79,9 +79,7 @@ def test_a_missing_prediction_is_an_error(folders):
 def test_a_prediction_in_another_axis_order_is_aligned_by_its_header(tmp_path):
     labels = dots(one=(1, 2, 0), two=(6, 0, 1))
     turned = nibabel.Nifti1Image(labels.astype(np.int16), AFFINE).as_reoriented([[2, -1], [0, 1], [1, -1]])
-    result = evaluate(
-        save(tmp_path / "p.nii", turned.dataobj, turned.affine), save(tmp_path / "r.nii", labels)
-    )
+    result = evaluate(save(tmp_path / "p.nii", turned.dataobj, turned.affine), save(tmp_path / "r.nii", labels))
     assert [row["dice"] for row in result.rows] == [1, 1]
 
 

@@ -26,9 +26,7 @@ def test_an_existing_output_needs_overwrite(scan):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize(
-    "alias", ["scans/a.nii", "new/../scans/a.nii", "linked/a.nii", "symbolic.nii", "hard.nii"]
-)
+@pytest.mark.parametrize("alias", ["scans/a.nii", "new/../scans/a.nii", "linked/a.nii", "symbolic.nii", "hard.nii"])
 def test_an_input_is_never_replaced_under_any_name(scan, tmp_path, monkeypatch, alias, overwrite):
     monkeypatch.chdir(tmp_path)
     Path("linked").symlink_to(scan.parent)

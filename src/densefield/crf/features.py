@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 
-def stack_features(
-    shape: tuple[int, ...], origin: tuple[float, ...], steps: Tensor, scaled: Tensor
-) -> Tensor:
+def stack_features(shape: tuple[int, ...], origin: tuple[float, ...], steps: Tensor, scaled: Tensor) -> Tensor:
     """(B, axes + R, N): each voxel's (index + origin) × steps, then the (B, R, N) scaled reference."""
     features = scaled.new_empty(len(scaled), len(shape) + scaled.shape[1], *shape)
     for axis, (length, first) in enumerate(zip(shape, origin, strict=True)):

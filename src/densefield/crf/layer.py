@@ -83,9 +83,7 @@ class DenseCRF(nn.Module):
         self.normalize: Normalization = normalize
         self.backend: Backend | None = backend
         classes = max(num_classes, 2)
-        weights = [
-            one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels
-        ]
+        weights = [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels]
         self.weights = nn.Parameter(torch.tensor(weights))
         self.compatibility = nn.Parameter(torch.eye(classes))
         self.log_sigma_factors = nn.ParameterDict()
@@ -188,9 +186,7 @@ def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, not a tensor: convert it with torch.as_tensor.")
     if mask.shape not in ((batch, *shape), (batch, 1, *shape)):
-        raise ValueError(
-            f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}."
-        )
+        raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
     if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
         raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
     return mask.to(logits.device, torch.bool).reshape(batch, 1, -1)

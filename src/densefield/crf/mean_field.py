@@ -27,9 +27,7 @@ def mean_field(
     return state
 
 
-def update(
-    unary: Tensor, mixing: Tensor, messages: Sequence[Tensor], backend: Backend, *, softmax: bool
-) -> Tensor:
+def update(unary: Tensor, mixing: Tensor, messages: Sequence[Tensor], backend: Backend, *, softmax: bool) -> Tensor:
     """unary + Σₖ mixing[k] · messages[k], or its softmax."""
     if backend == "numba" and unary.dtype == torch.float32:
         from densefield.crf.fused_update import FusedUpdate

@@ -40,9 +40,7 @@ def random_intensity(patch: Tensor, generator: np.random.Generator) -> Tensor:
     for channel in patch:
         gamma, contrast, noise = generator.random(3) < _INTENSITY_CHANCE
         if gamma and (span := channel.max() - channel.min()) > 0:
-            channel = ((channel - channel.min()) / span) ** (
-                1.4 ** generator.uniform(-1, 1)
-            ) * span + channel.min()
+            channel = ((channel - channel.min()) / span) ** (1.4 ** generator.uniform(-1, 1)) * span + channel.min()
         if contrast:
             channel = channel * generator.uniform(0.8, 1.25) + generator.uniform(-0.2, 0.2)
         if noise:

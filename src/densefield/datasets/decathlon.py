@@ -73,8 +73,7 @@ def _numbered_names(description: dict[str, Any], key: str, path: Path, *, exampl
         if len(names) == len(entries):
             return dict(sorted(names.items()))
     raise ValueError(
-        f'{path}: "{key}" is {_excerpt(entries)}, but it must give each number one name. '
-        f"Write it like {example}."
+        f'{path}: "{key}" is {_excerpt(entries)}, but it must give each number one name. Write it like {example}.'
     )
 
 
@@ -90,9 +89,7 @@ def _paired_cases(folder: Path) -> list[Case]:
 
 def _listed_cases(training: Any, path: Path) -> list[Case]:
     if not isinstance(training, list):
-        raise ValueError(
-            f'{path}: "training" is {_excerpt(training)}, not a list. Write it like [{_ENTRY_EXAMPLE}].'
-        )
+        raise ValueError(f'{path}: "training" is {_excerpt(training)}, not a list. Write it like [{_ENTRY_EXAMPLE}].')
     pairs = [_listed_files(entry, number, path) for number, entry in enumerate(training, start=1)]
     if missing := [str(file) for pair in pairs for file in pair if not file.is_file()]:
         raise FileNotFoundError(
@@ -109,9 +106,7 @@ def _listed_cases(training: Any, path: Path) -> list[Case]:
 
 def _listed_files(entry: Any, number: int, path: Path) -> tuple[Path, Path]:
     if not (isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("image", "label"))):
-        raise ValueError(
-            f'{path}: entry {number} of "training" is {_excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.'
-        )
+        raise ValueError(f'{path}: entry {number} of "training" is {_excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.')
     # Lists made on Windows have backslashes.
     image, label = (path.parent / entry[key].strip().replace("\\", "/") for key in ("image", "label"))
     return image, label

@@ -41,9 +41,7 @@ class Volume:
         found = classes.ravel()[foreground]
         members = (foreground[found == index] for index in np.flatnonzero(np.bincount(found)))
         generator = np.random.default_rng(0)
-        return cls(
-            image, classes, tuple(generator.choice(voxels, _LANDMARKS_PER_CLASS) for voxels in members)
-        )
+        return cls(image, classes, tuple(generator.choice(voxels, _LANDMARKS_PER_CLASS) for voxels in members))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +79,7 @@ class PatchSampler:
         for volume in volumes:
             to_cover = math.ceil(volume.classes.size / math.prod(self.patch_size))
             for number in range(max(1, min(to_cover, _VALIDATION_PATCHES // len(volumes)))):
-                patches.append(
-                    _crop(volume, self._corner(volume, number % 2 == 0, generator), self.patch_size)
-                )
+                patches.append(_crop(volume, self._corner(volume, number % 2 == 0, generator), self.patch_size))
         starts = range(0, len(patches), self.batch_size)
         return [_stack(patches[start : start + self.batch_size]) for start in starts]
 
@@ -117,9 +113,7 @@ def _warp(volume: Volume, corner: np.ndarray, size: Sequence[int], pose: np.ndar
     matrix = np.pad((pose * size / around[:, None])[::-1, ::-1], ((0, 0), (0, 1)))
     grid = torch.nn.functional.affine_grid(torch.tensor(matrix[None]).float(), [1, 1, *size], False)
     image = torch.nn.functional.grid_sample(image[None], grid, align_corners=False)
-    classes = torch.nn.functional.grid_sample(
-        classes[None, None].float(), grid, "nearest", align_corners=False
-    )
+    classes = torch.nn.functional.grid_sample(classes[None, None].float(), grid, "nearest", align_corners=False)
     return image[0], classes[0, 0].short()
 
 

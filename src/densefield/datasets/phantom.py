@@ -56,9 +56,7 @@ def write_phantom_dataset(
         "labels": dict(enumerate(_LABEL_NAMES)),
         "numTraining": training,
         "numTest": test,
-        "training": [
-            {"image": f"./imagesTr/{name}", "label": f"./labelsTr/{name}"} for name in names[:training]
-        ],
+        "training": [{"image": f"./imagesTr/{name}", "label": f"./labelsTr/{name}"} for name in names[:training]],
         "test": [f"./imagesTs/{name}" for name in names[training:]],
     }
     with atomic_write(folder / "dataset.json") as temporary:
@@ -77,9 +75,7 @@ def _write_cases(
         _add_lesions(labels, random)
         labels = labels.reshape(shape)
         for kind, data in (("images", _scan(labels, random)), ("labels", labels)):
-            write_image(
-                folder / f"{kind}{split}" / name, Image(data[None], (1.0,) * len(shape), "mm", affine)
-            )
+            write_image(folder / f"{kind}{split}" / name, Image(data[None], (1.0,) * len(shape), "mm", affine))
 
 
 def _vessels(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:

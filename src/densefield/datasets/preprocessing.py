@@ -69,9 +69,7 @@ def resample(field: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if field.shape == shape:
         return field
     mode = "trilinear" if len(shape) == 3 else "bilinear"
-    return torch.nn.functional.interpolate(torch.from_numpy(field)[None, None], shape, mode=mode)[
-        0, 0
-    ].numpy()
+    return torch.nn.functional.interpolate(torch.from_numpy(field)[None, None], shape, mode=mode)[0, 0].numpy()
 
 
 def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -26,9 +26,7 @@ def choose_backend(backend: Backend | None, device: torch.device) -> Backend:
     return backend or ("numba" if device.type == "cpu" else "torch")
 
 
-def feature_operator(
-    features: Tensor, mask: Tensor | None, dtype: torch.dtype, backend: Backend
-) -> FeatureOperator:
+def feature_operator(features: Tensor, mask: Tensor | None, dtype: torch.dtype, backend: Backend) -> FeatureOperator:
     if backend == "exact":
         return ExactGaussian(features)
     if backend == "torch":

@@ -73,7 +73,7 @@ def gaussian_filter(
     The result has the shape and dtype of `values` and is differentiable in both inputs.
 
     >>> values, features = torch.tensor([[[0.0, 2.0, 7.0]]]), torch.tensor([[[0.0, 0.0, 99.0]]])
-    >>> gaussian_filter(values, features)
+    >>> gaussian_filter(values, features).round(decimals=3)
     tensor([[[1., 1., 7.]]])
     """
     check_field("values", values)

@@ -24,15 +24,11 @@ class TorchLattice(FeatureOperator):
         vertices = keys.new_zeros(weights.shape)
         vertices[:, valid] = index.vertex_of_row.view(len(weights), len(index.vertex_of_row) // len(weights))
         steps = torch.as_tensor(layout.axis_steps, device=builder)
-        neighbours = [
-            torch.stack([index.find(index.keys + step), index.find(index.keys - step)]) for step in steps
-        ]
+        neighbours = [torch.stack([index.find(index.keys + step), index.find(index.keys - step)]) for step in steps]
 
         self._vertices = vertices.to(device)  # (D+1, B·N)
         self._weights = weights.to(dtype).to(device).unsqueeze(2)  # (D+1, B·N, 1)
-        self._neighbours = torch.nn.functional.pad(torch.stack(neighbours), (1, 0)).to(
-            device
-        )  # (D+1, 2, V+1)
+        self._neighbours = torch.nn.functional.pad(torch.stack(neighbours), (1, 0)).to(device)  # (D+1, 2, V+1)
         self._scale = output_scale(features.shape[1])
 
     def multiply(

@@ -27,9 +27,7 @@ def read_labels(path: str | Path) -> Image:
     for dtype in _DTYPES:
         if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
             return replace(image, data=values.astype(dtype, copy=False))
-    raise ValueError(
-        f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them."
-    )
+    raise ValueError(f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them.")
 
 
 def _whole_numbers(values: np.ndarray, path: str | Path) -> np.ndarray:

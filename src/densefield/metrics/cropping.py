@@ -38,8 +38,7 @@ def find_boxes(predicted: np.ndarray, reference: np.ndarray) -> dict[int, Box]:
                 low[label] = np.minimum(low.get(label, start), start)
                 high[label] = np.maximum(high.get(label, end), end)
     return {
-        label: tuple(map(slice, np.maximum(low[label] - 1, 0), np.minimum(high[label] + 2, shape)))
-        for label in low
+        label: tuple(map(slice, np.maximum(low[label] - 1, 0), np.minimum(high[label] + 2, shape))) for label in low
     }
 
 

@@ -20,9 +20,7 @@ class Overlap:
     shared: int = 0
 
     def __add__(self, other: "Overlap") -> "Overlap":
-        return Overlap(
-            self.predicted + other.predicted, self.reference + other.reference, self.shared + other.shared
-        )
+        return Overlap(self.predicted + other.predicted, self.reference + other.reference, self.shared + other.shared)
 
     @property
     def dice(self) -> float | None:

@@ -25,18 +25,11 @@ def summarize(cases: Sequence[CaseScores], labels: Sequence[int]) -> dict[str, A
 def _describe(cases: Sequence[CaseScores], labels: Sequence[int]) -> dict[str, Any]:
     scores = [case.of(label) for case in cases for label in labels]
     overlaps = [case.overlaps.get(label, Overlap()) for case in cases for label in labels]
-    defined = {
-        metric: [value for row in scores if (value := getattr(row, metric)) is not None] for metric in METRICS
-    }
+    defined = {metric: [value for row in scores if (value := getattr(row, metric)) is not None] for metric in METRICS}
     return {
         "mean": {metric: statistics.fmean(values) if values else None for metric, values in defined.items()},
-        "sd": {
-            metric: statistics.stdev(values) if len(values) > 1 else None
-            for metric, values in defined.items()
-        },
-        "median": {
-            metric: statistics.median(values) if values else None for metric, values in defined.items()
-        },
+        "sd": {metric: statistics.stdev(values) if len(values) > 1 else None for metric, values in defined.items()},
+        "median": {metric: statistics.median(values) if values else None for metric, values in defined.items()},
         "undefined": {metric: len(scores) - len(values) for metric, values in defined.items()},
         "missed": sum(overlap.reference > 0 and overlap.predicted == 0 for overlap in overlaps),
         "spurious": sum(overlap.predicted > 0 and overlap.reference == 0 for overlap in overlaps),

@@ -20,9 +20,7 @@ class ConvBlock(nn.Sequential):
         axes = len(kernel_size)
         padding = tuple(size // 2 for size in kernel_size)
         for channels in (in_channels, out_channels):
-            convolution = _CONVOLUTIONS[axes](
-                channels, out_channels, kernel_size, padding=padding, bias=False
-            )
+            convolution = _CONVOLUTIONS[axes](channels, out_channels, kernel_size, padding=padding, bias=False)
             self.append(convolution)
             if norm == "batch":
                 self.append(_BATCH_NORMS[axes](out_channels))

@@ -45,11 +45,7 @@ def draw_curves(history: History) -> Figure:
 
 
 def _draw_series(panel: Axes, history: History, key: str, name: str, colour: str, style: str = "-") -> None:
-    points = [
-        (row["step"], value)
-        for row in history
-        if (value := row.get(key)) is not None and math.isfinite(value)
-    ]
+    points = [(row["step"], value) for row in history if (value := row.get(key)) is not None and math.isfinite(value)]
     if points:
         # Without markers a single row would draw nothing.
         panel.plot(*zip(*points, strict=True), linestyle=style, marker=".", color=colour, label=name)

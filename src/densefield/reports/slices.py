@@ -41,9 +41,7 @@ def draw_comparison(
     """The figure that `plot_comparison` saves."""
     steps = np.ones(image.ndim) if spacing is None else np.asarray(spacing, float)
     _check_shapes(image, masks, steps)
-    cuts: Sequence[tuple[int, int] | None] = (
-        [None] if image.ndim == 2 else best_cuts(next(iter(masks.values())), steps)
-    )
+    cuts: Sequence[tuple[int, int] | None] = [None] if image.ndim == 2 else best_cuts(next(iter(masks.values())), steps)
     shown = {int(label) for mask in masks.values() for cut in cuts for label in np.unique(_take(mask, cut))}
     colours = _colours(sorted((shown | set(label_names)) - {0}))
 
@@ -100,9 +98,7 @@ def _slice_merits(truth: np.ndarray) -> list[np.ndarray]:
 
 def _check_shapes(image: np.ndarray, masks: Mapping[str, np.ndarray], steps: np.ndarray) -> None:
     if image.ndim not in (2, 3):
-        raise ValueError(
-            f"The image has shape {image.shape}; expected (y, x) or (z, y, x). Pass one channel."
-        )
+        raise ValueError(f"The image has shape {image.shape}; expected (y, x) or (z, y, x). Pass one channel.")
     if steps.shape != (image.ndim,) or not (steps > 0).all():
         raise ValueError(f"The spacing is {steps.tolist()}; expected {image.ndim} positive numbers, or None.")
     if not masks:

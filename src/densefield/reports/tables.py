@@ -28,9 +28,7 @@ SHOWN = {
 }
 
 
-def write_csv(
-    path: Path, rows: Sequence[Mapping[str, object]], *, columns: Sequence[str] | None = None
-) -> None:
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]], *, columns: Sequence[str] | None = None) -> None:
     """Write rows under `columns`, which default to every key in order of appearance.
 
     None, NaN and absent keys become empty cells. Text that looks like a formula gets a leading apostrophe.

@@ -56,9 +56,7 @@ def build_model(description: Description, seed: int) -> Model:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with atomic_write(path) as temporary:
-        temporary.write_bytes(
-            save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata)
-        )
+        temporary.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
 
 
 def check_version(content: Mapping[str, Any]) -> None:

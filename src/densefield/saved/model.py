@@ -33,9 +33,7 @@ class Model(nn.Module):
         self.crf: DenseCRF | None = None
         if crf := description.crf:
             classes = description.network.num_classes
-            self.crf = DenseCRF(
-                classes, kernels=crf.kernels, iterations=crf.iterations, normalize=crf.normalize
-            )
+            self.crf = DenseCRF(classes, kernels=crf.kernels, iterations=crf.iterations, normalize=crf.normalize)
 
     @property
     def device(self) -> torch.device:
@@ -51,9 +49,7 @@ class Model(nn.Module):
             return logits
         return self.crf(logits, images, spacing=self.description.preprocessing.spacing, mask=mask)
 
-    def predict(
-        self, image: Image | str | Path, *, probabilities: bool = False, crf: bool = True
-    ) -> Prediction:
+    def predict(self, image: Image | str | Path, *, probabilities: bool = False, crf: bool = True) -> Prediction:
         """Segment a file, or an image from `read_image`. With `crf=False`, stop after the network."""
         original = image if isinstance(image, Image) else read_image(image)
         self._check(original)

@@ -21,16 +21,12 @@ def unused_folder() -> Path:
     return next(folder for folder in names if not folder.exists())
 
 
-def demo(
-    out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False
-) -> dict[str, Evaluation]:
+def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False) -> dict[str, Evaluation]:
     """Generate, train, predict, score and draw. Returns the scores before and after the CRF."""
     data, run = out / "data", out / "run"
     check_outputs([out / PICTURE_FILE], inputs=[], overwrite=overwrite)
     if not overwrite and out.is_dir() and any(out.iterdir()):
-        raise FileExistsError(
-            f"{out} is not empty. Pass --overwrite to write into it, or choose another --out."
-        )
+        raise FileExistsError(f"{out} is not empty. Pass --overwrite to write into it, or choose another --out.")
     with TemporaryDirectory() as fresh:  # the generator itself never overwrites
         write_phantom_dataset(Path(fresh, "data"))
         copytree(Path(fresh, "data"), data, dirs_exist_ok=True)
@@ -43,9 +39,7 @@ def demo(
     for title, name, crf in (("CNN", "cnn", False), ("CNN + CRF", "crf", True)):
         predicted = out / f"predicted-{name}"
         files = predict(run, data / "imagesTs", out=predicted, crf=crf, device=device, overwrite=overwrite)
-        scores[title] = evaluate(
-            predicted, data / "labelsTs", out=out / f"scores-{name}", overwrite=overwrite
-        )
+        scores[title] = evaluate(predicted, data / "labelsTs", out=out / f"scores-{name}", overwrite=overwrite)
         masks[title] = read_labels(files[0]).data[0]
     names = dict(zip(model.description.label_values, model.description.label_names, strict=True))
     plot_comparison(out / PICTURE_FILE, image.data[0], masks, names, image.spacing)

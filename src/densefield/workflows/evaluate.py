@@ -135,9 +135,7 @@ def _check_one_unit(units: dict[str, Path]) -> None:
         )
 
 
-def _labels_to_report(
-    cases: Sequence[CaseScores], chosen: list[int] | None, reference: str | Path
-) -> list[int]:
+def _labels_to_report(cases: Sequence[CaseScores], chosen: list[int] | None, reference: str | Path) -> list[int]:
     found = {label for case in cases for label in case.overlaps}
     foreground = sorted(found - {BACKGROUND})
     if chosen is None:

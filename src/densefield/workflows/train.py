@@ -111,9 +111,7 @@ def _check_folder(folder: Path, data: Dataset, *, resume: bool, overwrite: bool)
     check_outputs((folder / name for name in _FILES), inputs=inputs, overwrite=overwrite or has_checkpoint)
 
 
-def _new_run(
-    cases: Sequence[Fingerprint], data: Dataset, settings: TrainingSettings, device: torch.device
-) -> Run:
+def _new_run(cases: Sequence[Fingerprint], data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
     label_values = check_cases(cases, data)
     validation = choose_validation(cases, settings)
     training = [case for case in cases if case.name not in validation]
@@ -128,7 +126,7 @@ def _new_run(
 
 def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:
     """A budget given on resuming replaces the old one. Any other change would make it another run."""
-    budget = {name: given.get(name) for name in ("minutes", "steps")}
+    budget: dict[str, Any] = {name: given.get(name) for name in ("minutes", "steps")}
     for name, value in given.items():
         if name not in budget and value != getattr(run.settings, name):
             raise ValueError(

@@ -69,9 +69,7 @@ def _in_planes(field: np.ndarray, y_taps: np.ndarray, x_taps: np.ndarray, scale:
 
 
 @inlined
-def _correlate(
-    source: np.ndarray, offset: int, stride: int, index: int, length: int, taps: np.ndarray
-) -> Any:
+def _correlate(source: np.ndarray, offset: int, stride: int, index: int, length: int, taps: np.ndarray) -> Any:
     """The weighted sum around `offset`, which is step `index` of `length` along an axis."""
     radius = len(taps) // 2
     total = zeros(source, _LANES)
@@ -90,9 +88,7 @@ def _correlate_strips(field: np.ndarray, taps: np.ndarray, start: int, stop: int
         for index in range(length):
             for column in range(first, min(first + _STRIP, inner), _WIDTH):
                 place = (outer * length + index) * inner + column
-                store_first(
-                    result, place, _correlate(field, place, inner, index, length, taps), inner - column
-                )
+                store_first(result, place, _correlate(field, place, inner, index, length, taps), inner - column)
 
 
 @kernel

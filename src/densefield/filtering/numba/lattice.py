@@ -75,9 +75,7 @@ class NumbaLattice(FeatureOperator):
             in_parallel(partial(self._slice, lattice, as_scale(after, sent), channel, result), self._parts)
         return torch.from_numpy(result)
 
-    def _splat(
-        self, values: np.ndarray, scale: np.ndarray, channel: int, width: int, part: _Part
-    ) -> np.ndarray:
+    def _splat(self, values: np.ndarray, scale: np.ndarray, channel: int, width: int, part: _Part) -> np.ndarray:
         scratch = aligned_zeros((2, width, BLOCK), values.dtype)
 
         def sum_over(blocks: range) -> np.ndarray:
@@ -109,9 +107,7 @@ class NumbaLattice(FeatureOperator):
             lattice, spare = spare, lattice
         return lattice
 
-    def _slice(
-        self, lattice: np.ndarray, scale: np.ndarray, channel: int, result: np.ndarray, part: _Part
-    ) -> None:
+    def _slice(self, lattice: np.ndarray, scale: np.ndarray, channel: int, result: np.ndarray, part: _Part) -> None:
         width = lattice.shape[1]
         own = lattice
         if part is not self._parts[0]:  # whose vertices kept their numbers

@@ -46,9 +46,7 @@ def splat(
 
 
 @kernel
-def blur(
-    source: np.ndarray, neighbours: np.ndarray, start: int, stop: int, target: np.ndarray, width: Lanes
-) -> None:
+def blur(source: np.ndarray, neighbours: np.ndarray, start: int, stop: int, target: np.ndarray, width: Lanes) -> None:
     """Taps of ½, 1, ½ along one lattice axis."""
     for vertex in range(start, stop):
         ahead = load(source, neighbours[vertex, 0] * len(width), width)

@@ -39,9 +39,7 @@ class VertexTable:
         """Add the other table's vertices, and return their numbers here."""
         self.reserve(other.count)
         numbers = np.zeros(other.count, np.int32)
-        self.count = _insert_all(
-            self.slots, self.keys, self.count, other.keys[: other.count], numbers, self.words
-        )
+        self.count = _insert_all(self.slots, self.keys, self.count, other.keys[: other.count], numbers, self.words)
         return numbers
 
     def neighbours(self, axis_steps: np.ndarray) -> np.ndarray:

@@ -51,15 +51,11 @@ class _Emitter:
         if isinstance(given, Vector):
             return value
         number = self.context.cast(self.builder, value, given, wanted.dtype)
-        single = self.builder.insert_element(
-            ir.Constant(ir.VectorType(number.type, 1), None), number, _I32(0)
-        )
+        single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, _I32(0))
         return self.shuffle(single, [0] * wanted.width)
 
     def shuffle(self, vector: Any, order: list[int]) -> Any:
-        return self.builder.shuffle_vector(
-            vector, vector, ir.Constant(ir.VectorType(_I32, len(order)), order)
-        )
+        return self.builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_I32, len(order)), order))
 
     def integer(self, argument: int) -> Any:
         return self.context.cast(self.builder, self.values[argument], self.types[argument], types.int64)
@@ -171,9 +167,7 @@ def convert(_: Any, vector: Any, array: Any) -> Any:
         if isinstance(array.dtype, types.Integer):
             cast = code.builder.fptosi
         else:
-            cast = (
-                code.builder.fpext if array.dtype.bitwidth > vector.dtype.bitwidth else code.builder.fptrunc
-            )
+            cast = code.builder.fpext if array.dtype.bitwidth > vector.dtype.bitwidth else code.builder.fptrunc
         return cast(code.values[0], code.context.get_value_type(code.result))
 
     return _typed(Vector(array.dtype, vector.width), (vector, array), emit)
@@ -194,9 +188,7 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
 def floor(_: Any, vector: Any) -> Any:
     def emit(code: _Emitter) -> Any:
         value, name = code.values[0], f"llvm.floor.v{vector.width}f{vector.dtype.bitwidth}"
-        function = cgutils.get_or_insert_function(
-            code.builder.module, ir.FunctionType(value.type, [value.type]), name
-        )
+        function = cgutils.get_or_insert_function(code.builder.module, ir.FunctionType(value.type, [value.type]), name)
         return code.builder.call(function, [value])
 
     return _typed(vector, (vector,), emit)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,9 +32,7 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60
 class Trainer:
     """Takes a run from wherever its checkpoint left it to its end. `started` is on the monotonic clock."""
 
-    def __init__(
-        self, run: Run, folder: Path, device: torch.device, display: TrainingDisplay, started: float
-    ) -> None:
+    def __init__(self, run: Run, folder: Path, device: torch.device, display: TrainingDisplay, started: float) -> None:
         self._run, self._folder, self._display = run, folder, display
         self._progress, self._schedule = run.progress, Schedule(run.settings, run.progress)
         self._time_zero = started - run.progress.seconds
@@ -44,7 +43,11 @@ class Trainer:
         scales = [parameter for parameter in self._model.network.parameters() if parameter.ndim == 1]
         crf = list(self._model.crf.parameters()) if self._model.crf else []
         self._peak_rates = (run.settings.learning_rate, run.settings.learning_rate, _CRF_LEARNING_RATE)
-        groups = [{"params": filters, "weight_decay": _WEIGHT_DECAY}, {"params": scales}, {"params": crf}]
+        groups: list[dict[str, Any]] = [
+            {"params": filters, "weight_decay": _WEIGHT_DECAY},
+            {"params": scales},
+            {"params": crf},
+        ]
         self._optimizer = torch.optim.AdamW(groups, weight_decay=0, betas=(0.9, 0.99), fused=True)
 
     def restore(self, tensors: Tensors) -> None:
@@ -52,9 +55,7 @@ class Trainer:
         self._best_weights = tensors.get("best", {})
         for name, parameter in self._model.named_parameters():
             if moments := tensors.get(f"optimizer.{name}"):
-                self._optimizer.state[parameter] = {
-                    key: value.to(parameter.device) for key, value in moments.items()
-                }
+                self._optimizer.state[parameter] = {key: value.to(parameter.device) for key, value in moments.items()}
 
     def fit(self, training: Sequence[Volume], validation: Sequence[Volume]) -> None:
         run, progress, schedule = self._run, self._progress, self._schedule
@@ -96,9 +97,7 @@ class Trainer:
         images, classes = (tensor.to(model.device) for tensor in batch)
         logits = model.network(images)
         if not math.isfinite(logits.detach().sum()):
-            raise ValueError(
-                f"Training diverged at step {progress.step}. Start again with a lower learning rate."
-            )
+            raise ValueError(f"Training diverged at step {progress.step}. Start again with a lower learning rate.")
         if with_crf:
             logits = model.refine(logits, images, classes != OUTSIDE)
         loss = dice_and_cross_entropy(logits, classes)
@@ -122,9 +121,7 @@ class Trainer:
         }
         is_best = progress.record(row, self._schedule.done)
         if is_best:
-            self._best_weights = {
-                name: value.to("cpu", copy=True) for name, value in self._model.state_dict().items()
-            }
+            self._best_weights = {name: value.to("cpu", copy=True) for name, value in self._model.state_dict().items()}
         # It only ever grows, or a run that was over could find time left.
         progress.seconds_to_validate = max(progress.seconds_to_validate, self._tick() - begun)
         self._save()

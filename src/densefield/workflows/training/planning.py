@@ -1,6 +1,7 @@
 """From the cases' fingerprints to a description of the model to train."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,19 +52,14 @@ def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) 
         return ()
     wanted = min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES)
     shuffled = [cases[index] for index in np.random.default_rng(settings.seed).permutation(len(cases))]
-    # A case with foreground goes first, since Dice on empty cases alone cannot rank models.
-    shuffled.insert(
-        0, shuffled.pop(next((n for n, case in enumerate(shuffled) if len(case.structures) > 1), 0))
-    )
+    cases_left = Counter(value for case in cases for value in case.structures)
     chosen: list[str] = []
     for case in shuffled:
-        if len(chosen) == wanted:
-            break
-        left = {
-            value for other in cases if other.name not in (*chosen, case.name) for value in other.structures
-        }
-        if left >= case.structures.keys():
+        # The first must hold foreground, since Dice on empty cases alone cannot rank models.
+        informative = bool(chosen) or len(case.structures) > 1
+        if len(chosen) < wanted and informative and all(cases_left[value] > 1 for value in case.structures):
             chosen.append(case.name)
+            cases_left.subtract(case.structures.keys())
     return tuple(sorted(chosen))
 
 
@@ -80,9 +76,7 @@ def plan(
         if given is not None and len(given) != axes:
             raise ValueError(f"{name} is {given}, but the images are {axes}D: give {axes} numbers.")
     channel_names = dataset.channel_names or tuple(f"channel {index}" for index in range(channels))
-    foreground = [
-        [case.structures[value] for case in cases if value in case.structures] for value in label_values[1:]
-    ]
+    foreground = [[case.structures[value] for case in cases if value in case.structures] for value in label_values[1:]]
     preprocessing = Preprocessing(
         spacing=settings.spacing or tuple(np.median([case.spacing for case in cases], axis=0).tolist()),
         unit=next((case.unit for case in cases if case.unit), None),
@@ -114,9 +108,7 @@ def _is_ct(name: str, channel: int, cases: Sequence[Fingerprint]) -> bool:
 
 def _ct_window(foreground: list[list[Structure]], channel: int) -> Clipped:
     """A window that holds 99% of each label's intensities, however rare the label."""
-    samples = [
-        np.concatenate([structure.intensities[channel] for structure in label]) for label in foreground
-    ]
+    samples = [np.concatenate([structure.intensities[channel] for structure in label]) for label in foreground]
     ends = np.array([np.percentile(sample, (0.5, 99.5)) for sample in samples])
     # A structure of even intensity would otherwise get a window that hides its own edge.
     widening = max(0.0, _NARROWEST_CT_WINDOW - float(np.ptp(ends))) / 2
@@ -132,9 +124,7 @@ def _plan_crf(
     thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
     finest = min(preprocessing.spacing)
     reach = min(max(thinnest, 2 * finest), 8 * finest)
-    kernels = [
-        Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)
-    ]
+    kernels = [Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)]
     posterior = settings.crf == "posterior"
     if settings.crf != "spatial":
         appearance = Kernel(

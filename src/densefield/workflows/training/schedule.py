@@ -112,7 +112,5 @@ class Schedule:
     @property
     def _time_spent(self) -> float:
         """The share of the time for training that is gone. Time for a last validation is set aside."""
-        available = (
-            self.settings.seconds - self.progress.seconds_before_training - self.progress.seconds_to_validate
-        )
+        available = self.settings.seconds - self.progress.seconds_before_training - self.progress.seconds_to_validate
         return min(self._training_seconds / available, 1.0) if available > 0 else 1.0

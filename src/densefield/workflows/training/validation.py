@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,4 +35,4 @@ def validate(model: Model, batches: Sequence[Batch]) -> dict[str, float | None]:
 
 def _pooled_dice(predicted: list[Tensor], truth: list[Tensor]) -> float:
     overlaps = count_overlap(*(torch.cat(classes)[None].cpu().numpy() for classes in (predicted, truth)))
-    return float(np.mean([overlap.dice for index, overlap in overlaps.items() if index != 0] or [1.0]))
+    return fmean([overlap.dice or 0.0 for index, overlap in overlaps.items() if index != 0] or [1.0])

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+import densefield
+from densefield import cli
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs the command in this process, without its changes to the process."""
+    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    return lambda *arguments: cli.main([str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate"])
+def test_help_has_an_example_and_loads_no_torch(name):
+    code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert f"Example: densefield {name}" in shown.stdout
+
+
+def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, capsys):
+    run, predicted, scores = tmp_path / "run", tmp_path / "predicted", tmp_path / "scores"
+    command(
+        "train",
+        "--out",
+        run,
+        "--patch-size",
+        8,
+        16,
+        16,
+        "--steps",
+        2,
+        "--filters",
+        4,
+        phantom,
+        "--crf",
+        "intensity",
+    )
+    assert "left" in capsys.readouterr().err
+    description = densefield.load(run).description
+    assert (description.patch_size, description.crf.kernels[0].reference) == ((8, 16, 16), "image")
+    command("predict", run, *(phantom / "imagesTs").iterdir(), "--out", predicted, "--probabilities")
+    command("evaluate", predicted, phantom / "labelsTs", "--out", scores, "--labels", 1, 2)
+    assert json.loads((scores / "summary.json").read_text())["labels"].keys() == {"1", "2"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("train", "nowhere", "--out", "run"), "nowhere"),
+        (("train", "nowhere", "--out", "run", "--minutes", "0"), "minutes is 0"),
+        (("predict", "nowhere", "scan.nii", "--out", "out"), "holds no trained model"),
+        (("evaluate", "nowhere", "else", "--out", "out"), "nowhere"),
+    ],
+)
+def test_a_mistake_exits_with_a_message(command, arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    assert stop.value.code not in (0, None)
+    assert message in f"{stop.value.code} {capsys.readouterr().err}"
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_demo_draws_its_picture_in_a_new_folder(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "densefield-demo").mkdir()
+    (tmp_path / "densefield-demo" / "notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="not empty"):
+        command("demo", "--out", "densefield-demo")
+    command("demo", "--minutes", 0.01)
+    assert (tmp_path / "densefield-demo-2" / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "densefield-demo-2" / "scores-crf" / "metrics.csv").exists()

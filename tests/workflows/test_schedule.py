@@ -1,0 +1,50 @@
+import pytest
+
+from densefield.workflows.training.schedule import Progress, Schedule
+from densefield.workflows.training.settings import TrainingSettings
+
+
+def schedule(progress, **settings):
+    return Schedule(TrainingSettings(**settings), progress)
+
+
+def row(dice, loss):
+    return {"validation_dice": dice, "validation_loss": loss}
+
+
+def test_with_steps_the_clock_does_not_move_the_schedule():
+    fast, slow = (schedule(Progress(step=30, seconds=s), steps=100, minutes=10, warm_up=0.5) for s in (1, 590))
+    assert fast.rate_factor == slow.rate_factor == pytest.approx(0.7)
+    assert not slow.wants_crf
+
+
+def test_the_crf_is_attached_when_the_warm_up_ends():
+    attached = [schedule(Progress(step=9, seconds=s), minutes=1, warm_up=0.5).wants_crf for s in (29, 31)]
+    assert attached == [False, True]
+
+
+def test_a_spent_budget_still_owes_the_crf_a_step():
+    late = schedule(Progress(step=3, seconds=999), steps=100, minutes=1)
+    assert late.wants_crf
+    assert not late.is_over
+    late.progress.crf_steps = 1
+    assert late.is_over
+
+
+def test_stalling_ends_the_warm_up_first_and_then_the_run():
+    progress = Progress(step=5)
+    plan = schedule(progress, steps=1000, patience=2)
+    assert [progress.record(row(dice, 1 - dice), 0) for dice in (0.8, 0.7, 0.6)] == [True, False, False]
+    assert plan.wants_crf
+    assert not plan.is_over
+    progress.crf_steps = 1
+    progress.forget_best()
+    assert [progress.record(row(dice, 1 - dice), 0) for dice in (0.5, 0.4, 0.4)] == [True, False, False]
+    assert plan.is_over
+
+
+def test_a_falling_loss_is_progress_while_dice_is_not():
+    progress = Progress()
+    for dice, loss in ((0.1, 2.0), (0.0, 1.5), (0.0, 1.0)):
+        progress.record(row(dice, loss), 0)
+    assert (progress.stale_validations, progress.best_dice) == (0, 0.1)
