@@ -7,11 +7,9 @@ while densefield's time includes making them and checking its input.
 """
 
 import argparse
-import os
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,12 +41,10 @@ def with_densefield(workload: Workload) -> Callable[[], np.ndarray]:
 
 
 def with_pydensecrf(workload: Workload) -> Callable[[], np.ndarray]:
-    classes, *shape = workload.logits.shape
-    position = np.indices(shape, np.float32)
-    stacked = np.concatenate([position / workload.position_sigma, workload.reference() / workload.feature_sigma])
+    classes = len(workload.logits)
     kernels = [
-        (stacked.reshape(len(stacked), -1), APPEARANCE_WEIGHT),
-        (position.reshape(len(shape), -1) / workload.smoothness_sigma, SMOOTHNESS_WEIGHT),
+        (workload.features(), APPEARANCE_WEIGHT),
+        (workload.positions() / workload.smoothness_sigma, SMOOTHNESS_WEIGHT),
     ]
     energy = -workload.logits.reshape(classes, -1)
 
@@ -73,15 +69,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
-    if "DENSEFIELD_DATA" not in os.environ:
-        parser.error("set DENSEFIELD_DATA to the folder that holds lesions/, arteries/ and photos/")
     torch.set_num_threads(options.threads)
 
     print(f"Median of {options.repeats} alternating runs; densefield on {options.threads} thread(s)\n")
     print("| workload | voxels | classes | pydensecrf | densefield | speed-up | same label | mean ΔQ |")
     print("|---|---|---|---|---|---|---|---|")
     gains = []
-    for workload in load_workloads(Path(os.environ["DENSEFIELD_DATA"])):
+    for workload in load_workloads():
         peer, ours = with_pydensecrf(workload), with_densefield(workload)
         expected, found = peer(), ours()  # also compiles, which is not timed
         times = [(seconds(peer), seconds(ours)) for _ in range(options.repeats)]

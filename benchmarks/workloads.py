@@ -1,5 +1,6 @@
 """The four benchmark workloads, made from real images. Positions are in voxels."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,8 +28,20 @@ class Workload:
     def reference(self) -> np.ndarray:
         return softmax(self.logits, axis=0) if self.image is None else self.image
 
+    def positions(self) -> np.ndarray:
+        """(axes, N) voxel indices."""
+        return np.indices(self.logits.shape[1:], np.float32).reshape(self.logits.ndim - 1, -1)
 
-def load_workloads(data: Path) -> list[Workload]:
+    def features(self) -> np.ndarray:
+        """(D, N): the appearance kernel's positions and reference, over their sigmas."""
+        reference = self.reference().reshape(-1, self.logits[0].size)
+        return np.concatenate([self.positions() / self.position_sigma, reference / self.feature_sigma])
+
+
+def load_workloads() -> list[Workload]:
+    if "DENSEFIELD_DATA" not in os.environ:
+        raise SystemExit("Set DENSEFIELD_DATA to the folder that holds lesions/, arteries/ and photos/.")
+    data = Path(os.environ["DENSEFIELD_DATA"])
     patient, chest = data / "lesions" / "101228", data / "arteries"
     mri, lesions = _scan((patient / "FLAIR.nii.gz", patient / "T1.nii.gz"), patient / "lesion.nii.gz")
     mri = (mri - mri.mean((1, 2, 3), keepdims=True)) / mri.std((1, 2, 3), keepdims=True)

@@ -16,6 +16,9 @@ from torch import Tensor
 # keeps the last bit of a sum from choosing between them, so that every back end builds the same lattice.
 SUBDIVISIONS = 2.0**30
 
+# The usual scale, which pydensecrf has, matches the Gaussian's variance, but the lattice's kernel has a
+# flatter top. This much narrower, its worst error in benchmarks/filter_error.py is lowest.
+_NARROWING = 1.03
 _WORD_CAPACITY = 2**62
 # Up to here float64 places a point to a millionth of a sigma.
 _LARGEST_FEATURE = 1e9
@@ -67,11 +70,11 @@ def _bounds(features: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _lift(dimensions: int) -> np.ndarray:
-    """An orthogonal basis of the plane, scaled so that splat, blur and slice have a variance of one."""
+    """An orthogonal basis of the plane, scaled so that splat, blur and slice together have a sigma near one."""
     order = np.arange(1, dimensions + 1)
     basis = np.triu(np.ones((dimensions + 1, dimensions)))
     basis[order, order - 1] = -order
-    return basis * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
+    return basis * _NARROWING * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
 
 
 def _pack(extents: list[int]) -> np.ndarray:

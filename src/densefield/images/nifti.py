@@ -121,10 +121,8 @@ def _checked_affine(header: Nifti1Header, path: Path) -> np.ndarray:
 
 def _read_voxels(stream: Opener, header: Nifti1Header) -> np.ndarray:
     proxy = ArrayProxy(stream.fobj, header, mmap=False)
-    if header.get_data_dtype().names:  # RGB or RGBA
-        voxels = structured_to_unstructured(proxy.get_unscaled())
-    else:
-        voxels = np.asarray(proxy)
+    is_colour = header.get_data_dtype().names
+    voxels = structured_to_unstructured(proxy.get_unscaled()) if is_colour else np.asarray(proxy)
     stream.read(1)  # gzip checks its checksum only on reaching the end
     channels_first = voxels.T.reshape(-1, *_spatial_shape(header))
     return np.ascontiguousarray(channels_first, dtype=voxels.dtype.newbyteorder("="))
