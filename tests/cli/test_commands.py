@@ -45,6 +45,10 @@ def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, c
     assert "left" in capsys.readouterr().err
     description = densefield.load(run).description
     assert (description.patch_size, description.crf.kernels[0].reference) == ((8, 16, 16), "image")
+    with pytest.raises(SystemExit, match="began with crf='intensity'"):
+        command("train", phantom, "--out", run, "--resume", "--crf=posterior")
+    with pytest.raises(SystemExit, match="out of memory"):
+        command("train", phantom, "--out", run, "--overwrite", "--patch-size", 10**5, 10**5, 10**5)
     command("predict", run, *(phantom / "imagesTs").iterdir(), "--out", predicted, "--probabilities")
     command("evaluate", predicted, phantom / "labelsTs", "--out", scores, "--labels", 1, 2)
     assert json.loads((scores / "summary.json").read_text())["labels"].keys() == {"1", "2"}

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from densefield import DenseCRF
+from densefield import DenseCRF, Kernel
 
 LOGITS = 2 * torch.randn(2, 3, 6, 9, 8, generator=torch.Generator().manual_seed(0))
 IMAGE = torch.randint(-1024, 3000, (2, 1, 6, 9, 8), generator=torch.Generator().manual_seed(1))
@@ -88,6 +88,7 @@ def test_a_single_voxel_works():
         ({"reference": "intensity"}, "choose one of 'posterior'"),
         ({"iterations": -1}, "iterations is -1"),
         ({"kernels": []}, "at least one"),
+        ({"kernels": [Kernel()], "reference": "image"}, "kernels replaces reference"),
         ({"backend": "gpu"}, "backend is 'gpu'"),
     ],
 )

@@ -3,7 +3,7 @@ import pytest
 
 from densefield.datasets.preprocessing import Clipped, PerImage, Preprocessing, resample_classes
 
-SCAN = np.random.default_rng(0).uniform(10, 100, (6, 7, 8)).astype(np.float32)
+SCAN = np.random.default_rng(0).uniform(20, 100, (6, 7, 8)).astype(np.float32)
 
 
 def test_per_image_normalisation_ignores_gain_offset_and_padding():
@@ -13,9 +13,17 @@ def test_per_image_normalisation_ignores_gain_offset_and_padding():
     assert padded[1:-1, 1:-1, 1:-1].std() == pytest.approx(1, abs=1e-5)
 
 
+def test_undershoot_in_the_padding_does_not_change_the_scale():
+    clean = np.pad(SCAN, 4)
+    ringing = clean.copy()
+    ringing[0], ringing[-1, -1, -1] = -2, -60
+    np.testing.assert_allclose(PerImage()(ringing)[4:-4], PerImage()(clean)[4:-4], atol=1e-3)
+
+
 def test_constant_and_two_level_images_normalise_to_finite_values():
     assert not PerImage()(np.full((3, 3), 7, np.float32)).any()
-    assert PerImage()(np.array([[0, 255]], np.float32)).tolist() == [[-1, 1]]
+    assert PerImage()(np.array([[0, 0, 255, 255]], np.float32)).tolist() == [[-10, -10, 0, 0]]
+    assert PerImage()(np.eye(200, dtype=np.float32)).std() == pytest.approx(1, abs=1e-4)
 
 
 def test_ct_is_clipped_to_one_window():

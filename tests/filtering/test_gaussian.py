@@ -135,6 +135,14 @@ def test_the_lattices_feature_gradient_points_the_way_of_the_exact_one(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_feature_that_only_separates_far_clusters_gets_no_gradient(backend):
+    features = random(1, 3, 400)
+    features[0, 2] = 7000.0 * (features[0, 2] > 0)
+    gaussian_filter(random(1, 2, 400, seed=1), features.requires_grad_(), backend=backend).square().sum().backward()
+    assert features.grad[0, 2].abs().max() < 1e-6 * features.grad.abs().max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_batch_equals_its_items_one_by_one(backend):
     values = random(3, 2, 9, 11)
     features = random(3, 3, 9, 11, seed=1) * torch.tensor([1.0, 30.0, 0.2]).view(3, 1, 1, 1)

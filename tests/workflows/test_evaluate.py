@@ -90,7 +90,8 @@ def test_another_grid_is_refused_naming_both_files(tmp_path):
 
 def test_where_no_mask_holds_zero_every_value_is_scored(tmp_path):
     path = save(tmp_path / "r.nii", dots(one=(1, 1, 1)) + 1)
-    assert [row["label"] for row in evaluate(path, path).rows] == [1, 2]
+    with pytest.warns(UserWarning, match="--labels"):
+        assert [row["label"] for row in evaluate(path, path).rows] == [1, 2]
 
 
 def test_chosen_labels_limit_the_rows_but_not_the_pooled_scores(folders):

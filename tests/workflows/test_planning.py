@@ -11,8 +11,8 @@ from densefield.workflows.training.settings import TrainingSettings
 
 
 def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, radius=4.0, labels=(0, 1)):
-    structure = Structure(np.linspace(100, 400, 1000)[None], radius)
-    return Fingerprint(name, shape, spacing, "mm", np.array([minimum]), dict.fromkeys(labels, structure), 0)
+    structures = {value: Structure(np.linspace(100, 400, 1000)[None], radius, 10 + value) for value in labels}
+    return Fingerprint(name, shape, spacing, "mm", np.array([minimum]), structures, 0)
 
 
 def planned(*cases, channel=None, **settings):
@@ -84,10 +84,20 @@ def test_validation_leaves_a_labels_only_case_to_training_and_holds_foreground()
         assert chosen == ("b",)
 
 
+@pytest.mark.parametrize(
+    ("labels", "names", "ordered"),
+    [((-1, 0, 5), {}, (0, -1, 5)), ((1, 2, 3), {}, (3, 1, 2)), ((0, 1, 2), {1: "Background"}, (1, 0, 2))],
+)
+def test_the_background_is_the_label_so_named_else_zero_else_the_commonest(labels, names, ordered):
+    assert check_cases([case(labels=labels)], Dataset((), (), names)) == ordered
+
+
 def test_cases_that_cannot_share_a_model_are_named():
     with pytest.raises(ValueError, match="case b is 3D with 2 channel"):
         planned(case(), replace(case("b"), minima=np.zeros(2)))
     with pytest.raises(ValueError, match="1 different value"):
         planned(case(labels=(0,)))
+    with pytest.raises(ValueError, match=r"case c: .* times finer"):
+        planned(case(), case("b"), case("c", spacing=(1e-3,) * 3))
     with pytest.raises(ValueError, match="give 3 numbers"):
         planned(case(), patch_size=(8, 8))

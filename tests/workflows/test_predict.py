@@ -37,7 +37,7 @@ def test_a_finer_scan_is_resampled_and_comes_back_at_its_own_size(trained_run, s
     assert (found != expected).sum() < 0.2 * np.count_nonzero(expected)
 
 
-@pytest.mark.parametrize("values", [(0, 7, 255, 1000), (-1, 2, 3, 4)])
+@pytest.mark.parametrize("values", [(0, 7, 255, 1000), (3, -1, 2, 4)])
 def test_predictions_carry_the_users_label_values(phantom, tmp_path, scan, values):
     data = shutil.copytree(phantom, tmp_path / "data")
     (data / "dataset.json").unlink()
@@ -56,6 +56,12 @@ def test_probabilities_sum_to_one_and_agree_with_the_labels(trained_run, scan, t
     probabilities = nib.load(tmp_path / "probabilities" / scan.name).get_fdata()
     np.testing.assert_allclose(probabilities.sum(-1), 1, atol=1e-5)
     np.testing.assert_array_equal(probabilities.argmax(-1), labels.dataobj)
+
+
+def test_overwriting_leaves_no_probabilities_of_an_earlier_prediction(trained_run, scan, tmp_path):
+    predicted(trained_run, scan, tmp_path, probabilities=True)
+    predicted(trained_run, scan, tmp_path, crf=False, overwrite=True)
+    assert not any((tmp_path / "probabilities").iterdir())
 
 
 def test_a_failing_scan_is_named_and_the_others_are_done(trained_run, scan, tmp_path):

@@ -13,9 +13,15 @@ def row(dice, loss):
 
 
 def test_with_steps_the_clock_does_not_move_the_schedule():
-    fast, slow = (schedule(Progress(step=30, seconds=s), steps=100, minutes=10, warm_up=0.5) for s in (1, 590))
+    fast, slow = (schedule(Progress(step=30, seconds=s), steps=100, minutes=10, warm_up=0.5) for s in (1, 179))
     assert fast.rate_factor == slow.rate_factor == pytest.approx(0.7)
     assert not slow.wants_crf
+
+
+def test_steps_that_will_not_fit_the_time_limit_still_leave_the_crf_its_share():
+    behind = schedule(Progress(step=200, seconds=54), steps=10**6, minutes=1)
+    assert behind.wants_crf
+    assert behind.rate_factor == pytest.approx(0.2)
 
 
 def test_the_crf_is_attached_when_the_warm_up_ends():

@@ -108,8 +108,8 @@ def test_resuming_a_finished_run_changes_nothing_until_the_budget_grows(phantom,
     before = weights(tmp_path)
     densefield.train(phantom, tmp_path, resume=True, steps=3, **TINY)
     assert weights(tmp_path) == before
-    densefield.train(phantom, tmp_path, resume=True, steps=5, **TINY)
-    assert [row["step"] for row in history(tmp_path)] == ["3", "5"]
+    densefield.train(phantom, tmp_path, resume=True, steps=45, **TINY)
+    assert [row["step"] for row in history(tmp_path)] == ["3", "23", "43", "45"]
 
 
 def test_resuming_refuses_other_settings_and_other_data(phantom, tmp_path):
@@ -133,6 +133,22 @@ def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_usable_data(phan
     assert weights(tmp_path) == before
     densefield.train(phantom, tmp_path, steps=1, crf="none", overwrite=True, **TINY)
     assert "crf.weights" not in load_file(tmp_path / "weights.safetensors")
+
+
+def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom, trained_run, tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    monkeypatch.setattr(loop, "dice_and_cross_entropy", out_of_memory)
+    with pytest.raises(MemoryError):
+        densefield.train(phantom, run, overwrite=True, steps=5, **TINY)
+    assert all((run / path.name).read_bytes() == path.read_bytes() for path in trained_run.iterdir())
+
+
+def test_a_spacing_that_erases_a_label_is_refused(phantom, tmp_path):
+    with pytest.raises(ValueError, match="no training voxel is left of label"):
+        densefield.train(phantom, tmp_path, steps=1, spacing=(12, 12, 12), **TINY)
 
 
 def test_resuming_does_not_replace_a_model_that_has_no_checkpoint(phantom, trained_run, tmp_path):

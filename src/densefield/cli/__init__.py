@@ -1,5 +1,6 @@
 """The `densefield` command."""
 
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,19 @@ from densefield.cli.commands import app
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: f"densefield: warning: {message}\n"
+    words = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        app(arguments, result_action="return_value")
-    except (ValueError, OSError, MemoryError) as error:
-        sys.exit(f"densefield: {str(error) or 'out of memory'}")
+        command, bound, unparsed = app.parse_args(words)
+        if "typed" in unparsed:
+            options = (word[2:].partition("=")[0] for word in words if word.startswith("--"))
+            bound.arguments["typed"] = {option.replace("-", "_") for option in options}
+        command(*bound.args, **bound.kwargs)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        sys.exit(f"densefield: {error}")
+    except (MemoryError, RuntimeError) as error:
+        # Torch has no exception of its own for a failed allocation on the CPU.
+        if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
+            raise
+        sys.exit("densefield: out of memory. Use smaller scans, or a smaller --patch-size, --batch-size or --filters.")

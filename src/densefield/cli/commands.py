@@ -1,5 +1,7 @@
 """One function a command. Each imports its workflow when it runs, so that `--help` loads no torch."""
 
+import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -54,6 +56,7 @@ def train(
     resume: bool = False,
     device: Device = None,
     overwrite: Overwrite = False,
+    typed: Annotated[Collection[str], Parameter(parse=False)] = (),
 ) -> None:
     """Train a U-Net and its CRF. Whatever you do not set is chosen from the data.
 
@@ -70,8 +73,13 @@ def train(
     """
     from densefield.workflows.train import train
 
-    given = {name: value for name, value in vars(settings).items() if value != getattr(_DEFAULTS, name)}
-    train(dataset, out, resume=resume, overwrite=overwrite, device=device, **given)
+    # What was typed, and not what differs from its default, since a resumed run has defaults of its own.
+    given = {name: value for name, value in vars(settings).items() if name in typed}
+    try:
+        train(dataset, out, resume=resume, overwrite=overwrite, device=device, **given)
+    except KeyboardInterrupt:
+        print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
+        raise
 
 
 @app.command(sort_key=2)

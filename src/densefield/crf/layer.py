@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from numbers import Integral
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -76,6 +77,14 @@ class DenseCRF(nn.Module):
                 position_sigma=as_numbers("smoothness_sigma", smoothness_sigma, positive=True),
             )
             kernels = [smoothness] if reference is None else [appearance, smoothness]
+        else:
+            kernels = list(kernels)
+            six = (reference, appearance_weight, position_sigma, feature_sigma, smoothness_weight, smoothness_sigma)
+            defaults = DenseCRF.__init__.__kwdefaults__ or {}
+            if not all(
+                np.asarray(given).tolist() == usual for given, usual in zip(six, defaults.values(), strict=False)
+            ):
+                raise ValueError("kernels replaces reference, the weights and the sigmas: set those in each Kernel.")
         if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise ValueError(f"kernels is {kernels!r}; expected a list of at least one densefield.Kernel.")
 

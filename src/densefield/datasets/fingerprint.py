@@ -18,6 +18,7 @@ class Structure:
 
     intensities: np.ndarray  # (C, samples)
     radius: float  # of the ball with the same ratio of volume to surface
+    voxels: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,6 @@ def fingerprint(case: Case) -> Fingerprint:
         # Surface over volume, from the faces across each axis.
         faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
         radius = labels.ndim * len(voxels) / faces if faces else np.inf
-        structures[value] = Structure(intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)], radius)
+        structures[value] = Structure(intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)], radius, len(voxels))
     checksum = zlib.crc32(labels.data, zlib.crc32(image.data.data, zlib.crc32(np.array(spacing).data)))
     return Fingerprint(case.name, labels.shape, spacing, image.unit, intensities.min(1), structures, checksum)

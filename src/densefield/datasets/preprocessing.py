@@ -11,6 +11,10 @@ import torch
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
 _SPACING_TOLERANCE = 0.03
+# Voxels this many times smaller along every axis mean a wrong unit, not a finer scanner.
+_IMPLAUSIBLY_FINE = 50
+_INTENSITY_SAMPLE = 2**22
+_FADE_IN = (0.05, 0.1)  # as shares of an image's range
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,16 @@ class PerImage:
     kind: Literal["per-image"] = "per-image"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        # The lowest value is often padding or a stripped skull, whose amount must not change the scale.
-        for sample in (channel[channel > channel.min()], channel):
-            if sample.size and (deviation := sample.std(dtype=np.float64)) > 0:
-                return (channel - float(sample.mean(dtype=np.float64))) / float(deviation)
-        return np.zeros_like(channel)
+        sample = channel.ravel()[:: channel.size // _INTENSITY_SAMPLE + 1].astype(np.float64)
+        low, high = np.percentile(sample, (1, 99))
+        if low == high:
+            return (channel - float(low)) / (float(channel.std(dtype=np.float64)) or 1.0)
+        # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
+        # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
+        weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
+        mean = np.average(sample, weights=weights)
+        deviation = max(np.sqrt(np.average((sample - mean) ** 2, weights=weights)), (high - low) / 10)
+        return (channel - float(mean)) / float(deviation)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class Preprocessing:
     def shape_for(self, shape: Sequence[int], spacing: Sequence[float] | None) -> tuple[int, ...]:
         """The shape of an image once resampled. One of unknown spacing is left as it is."""
         zooms = np.divide(spacing or self.spacing, self.spacing)
+        if zooms.max() < 1 / _IMPLAUSIBLY_FINE:
+            raise ValueError(
+                f"A spacing of {spacing} is over {_IMPLAUSIBLY_FINE} times finer than the model's {self.spacing}. "
+                "Check the spacing and its unit in the header."
+            )
         return tuple(
             size if abs(zoom - 1) <= _SPACING_TOLERANCE else max(1, round(size * zoom))
             for size, zoom in zip(shape, zooms.tolist(), strict=True)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# In sigmas. Beyond it, the two terms of the feature gradient cancel in too many of their digits.
+_WIDEST_IN_FLOAT32 = 100
+
 
 class Operator(ABC):
     """Multiplies (B, C, N) values by K. Nothing here is tracked by autograd: see `apply_operator`."""
@@ -27,7 +30,10 @@ class FeatureOperator(Operator):
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         # A lattice's output jumps as features move, so its own derivative is useless. The Gaussian's,
         # ∂K(i, j)/∂fᵢ = K(i, j)·(fⱼ − fᵢ), is more passes of the same filter.
-        centred = (source - source.mean(2, keepdim=True)).to(values.dtype)  # limits cancellation
+        centred = source - source.mean(2, keepdim=True)  # limits cancellation
+        if centred.abs().max() > _WIDEST_IN_FLOAT32 and source.device.type != "mps":
+            values, cotangent = values.double(), cotangent.double()
+        centred = centred.to(values.dtype)
         gradient = torch.zeros_like(centred)
         for sent, received, adjoint in ((values, cotangent, False), (cotangent, values, True)):
             plain = self.multiply(sent, adjoint=adjoint)

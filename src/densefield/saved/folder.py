@@ -24,8 +24,12 @@ _DESCRIPTION = TypeAdapter(Description)
 
 
 def save_model(folder: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
-    with atomic_write(folder / DESCRIPTION_FILE) as temporary:
-        temporary.write_bytes(_DESCRIPTION.dump_json(description, indent=2) + b"\n")
+    path, content = folder / DESCRIPTION_FILE, _DESCRIPTION.dump_json(description, indent=2) + b"\n"
+    if not path.exists() or path.read_bytes() != content:
+        # A kill between the two writes must not leave another model's weights under this description.
+        (folder / WEIGHTS_FILE).unlink(missing_ok=True)
+        with atomic_write(path) as temporary:
+            temporary.write_bytes(content)
     write_tensors(folder / WEIGHTS_FILE, weights)
 
 

@@ -84,7 +84,7 @@ class Model(nn.Module):
         shape = preprocessing.shape_for(image.data.shape[1:], image.spacing)
         require_memory(
             [shape],
-            4 * len(image.data) + (80 + 24 * len(self.description.label_values)) // (1 if self.crf else 2),
+            4 * len(image.data) + (120 + 24 * len(self.description.label_values)) // (1 if self.crf else 2),
             f"Resampled from a spacing of {image.spacing} to the model's {preprocessing.spacing}, the image",
             "Check the spacing in its header, or crop it.",
         )

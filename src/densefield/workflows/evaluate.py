@@ -1,6 +1,7 @@
 """Score predicted label maps against their references."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -138,6 +139,12 @@ def _check_one_unit(units: dict[str, Path]) -> None:
 def _labels_to_report(cases: Sequence[CaseScores], chosen: list[int] | None, reference: str | Path) -> list[int]:
     found = {label for case in cases for label in case.overlaps}
     foreground = sorted(found - {BACKGROUND})
+    if chosen is None and BACKGROUND not in found:
+        warnings.warn(
+            f"No mask holds {BACKGROUND}, so every value is scored. If one is the background, it inflates the "
+            "means: name the others with --labels.",
+            stacklevel=3,
+        )
     if chosen is None:
         return foreground
     # Masks that are all background are a fair result; masks with only other labels suggest a slip.

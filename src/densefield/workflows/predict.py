@@ -36,9 +36,7 @@ def predict(
     """
     model = load(run, device=device)
     cases = find_cases([Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)])
-    # A subfolder, so that `out` holds label maps alone and can go straight to `evaluate`.
-    folders = [Path(out), Path(out) / _PROBABILITIES_FOLDER] if probabilities else [Path(out)]
-    outputs = [[folder / (case.name + split_name(case.images[0])[1]) for folder in folders] for case in cases]
+    outputs = [_outputs(case, Path(out), probabilities) for case in cases]
     check_outputs(
         (path for paths in outputs for path in paths),
         inputs=(path for case in cases for path in case.images),
@@ -48,8 +46,8 @@ def predict(
     failures = []
     for case, paths in counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress):
         try:
-            _predict_case(model, case, paths, crf)
-        except (ValueError, FileNotFoundError) as error:
+            _predict_case(model, case, paths, probabilities, crf)
+        except (ValueError, OSError) as error:
             failures.append(str(error))
     if failures:
         done = f" The other results are in {out}." if len(failures) < len(cases) else ""
@@ -57,13 +55,23 @@ def predict(
     return [paths[0] for paths in outputs]
 
 
-def _predict_case(model: Model, case: Case, paths: Sequence[Path], crf: bool) -> None:
+def _outputs(case: Case, out: Path, probabilities: bool) -> list[Path]:
+    """The label map, then the probabilities if they are wanted or an earlier run left some."""
+    name = case.name + split_name(case.images[0])[1]
+    # A subfolder, so that `out` holds label maps alone and can go straight to `evaluate`.
+    beside = out / _PROBABILITIES_FOLDER / name
+    return [out / name, beside] if probabilities or beside.exists() else [out / name]
+
+
+def _predict_case(model: Model, case: Case, paths: Sequence[Path], probabilities: bool, crf: bool) -> None:
     image, _ = load_case(case)
     try:
-        prediction = model.predict(image, probabilities=len(paths) > 1, crf=crf)
+        prediction = model.predict(image, probabilities=probabilities, crf=crf)
     except ValueError as error:
         raise ValueError(f"case {case.name}: {error}") from error
     paths[-1].parent.mkdir(parents=True, exist_ok=True)
+    for earlier in paths[1:]:
+        earlier.unlink(missing_ok=True)  # they would pass for the new label map's
     write_image(paths[0], prediction.labels)
     if prediction.probabilities is not None:
         write_image(paths[1], prediction.probabilities)

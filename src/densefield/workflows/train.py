@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,24 @@ from densefield.datasets.fingerprint import Fingerprint, fingerprint, load_canon
 from densefield.datasets.patches import Volume
 from densefield.datasets.preprocessing import require_memory, resample_classes
 from densefield.reports.progress import TrainingDisplay, counted
-from densefield.reports.tables import write_json
 from densefield.saved.description import Description
 from densefield.saved.devices import choose_device
 from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE, load
 from densefield.saved.model import Model
 from densefield.workflows.outputs import check_outputs
 from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
-from densefield.workflows.training.loop import CURVES_FILE, HISTORY_FILE, Trainer
-from densefield.workflows.training.planning import check_cases, choose_validation, plan, summarize_plan
+from densefield.workflows.training.loop import CURVES_FILE, HISTORY_FILE, RECORD_FILE, Trainer
+from densefield.workflows.training.planning import (
+    check_cases,
+    choose_validation,
+    plan,
+    resampled_shapes,
+    summarize_plan,
+)
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
 
-_RECORD_FILE = "training.json"
-_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, HISTORY_FILE, CURVES_FILE, _RECORD_FILE)
+_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE)
 
 
 def train(
@@ -69,19 +73,8 @@ def train(
     if resuming:
         trainer.restore(tensors)
         display.note(f"Resuming at step {run.progress.step}.")
-    else:
-        # Only now, when the data have proved usable, does an earlier run make way.
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
-            (folder / name).unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     trainer.fit(training, validation)
-
-    record = {"settings": asdict(run.settings), "validation_cases": run.validation_cases}
-    outcome = ("step", "crf_steps", "seconds", "best_step", "best_dice")
-    write_json(folder / _RECORD_FILE, record | {name: getattr(run.progress, name) for name in outcome})
-    display.note(
-        f"Kept the model of step {run.progress.best_step}, validation Dice {run.progress.best_dice:.4f}, in {folder}"
-    )
     return load(folder, device=target)
 
 
@@ -133,7 +126,10 @@ def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:
                 f"This run began with {name}={getattr(run.settings, name)!r} and cannot resume with {value!r}. "
                 "Leave the option out, or start a new run."
             )
-    return replace(run, settings=replace(run.settings, **budget)) if any(budget.values()) else run
+    settings = replace(run.settings, **budget)
+    if settings == run.settings or not any(budget.values()):
+        return run
+    return replace(run, settings=settings, progress=replace(run.progress, validated_at=0, stale_validations=0))
 
 
 def _check_same_cases(run: Run, cases: Sequence[Fingerprint]) -> None:
@@ -150,7 +146,7 @@ def _load_volumes(
 ) -> tuple[list[Volume], list[Volume]]:
     preprocessing = run.description.preprocessing
     require_memory(
-        (preprocessing.shape_for(case.shape, case.spacing) for case in cases),
+        resampled_shapes(cases, preprocessing),
         4 * len(preprocessing.normalization) + 1,
         f"At a spacing of {preprocessing.spacing}, the data set",
         "Check the spacings in the headers, or pass a coarser --spacing.",
@@ -159,6 +155,12 @@ def _load_volumes(
     validation: list[Volume] = []
     for case in counted(data.cases, "Preparing cases", show=display.show):
         (validation if case.name in run.validation_cases else training).append(_volume(case, run.description))
+    found = {index for volume in training for index in np.unique(volume.classes).tolist()}
+    if lost := [value for index, value in enumerate(run.description.label_values) if index not in found]:
+        raise ValueError(
+            f"At a spacing of {preprocessing.spacing}, no training voxel is left of label {lost[0]}. "
+            "Pass a finer --spacing."
+        )
     if not validation:
         display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
     else:
@@ -169,5 +171,6 @@ def _load_volumes(
 def _volume(case: Case, description: Description) -> Volume:
     image, labels = load_canonical(case)
     prepared = description.preprocessing(image.data, image.spacing)
-    classes = np.searchsorted(description.label_values, labels).astype(np.uint8)
+    order = np.argsort(description.label_values).astype(np.uint8)
+    classes = order[np.searchsorted(np.sort(description.label_values), labels)]
     return Volume.of(prepared, resample_classes(classes, len(description.label_values), prepared.shape[1:]))

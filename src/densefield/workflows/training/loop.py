@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 from densefield.datasets.patches import OUTSIDE, Batch, PatchSampler, Volume
 from densefield.reports.curves import plot_curves
 from densefield.reports.progress import TrainingDisplay
-from densefield.reports.tables import write_csv
+from densefield.reports.tables import write_csv, write_json
 from densefield.saved.folder import build_model, save_model
 from densefield.workflows.training.checkpoint import Run, Tensors, write_checkpoint
 from densefield.workflows.training.loss import dice_and_cross_entropy
@@ -22,6 +23,7 @@ from densefield.workflows.training.validation import validate
 
 HISTORY_FILE = "history.csv"
 CURVES_FILE = "curves.png"
+RECORD_FILE = "training.json"
 
 _WEIGHT_DECAY = 0.05
 _CRF_LEARNING_RATE = 1e-2
@@ -38,6 +40,7 @@ class Trainer:
         self._time_zero = started - run.progress.seconds
         self._model = build_model(run.description, run.settings.seed).to(device)
         self._best_weights: dict[str, Tensor] = {}
+        self._saved_at = run.progress.seconds
 
         filters = [parameter for parameter in self._model.network.parameters() if parameter.ndim > 1]
         scales = [parameter for parameter in self._model.network.parameters() if parameter.ndim == 1]
@@ -69,7 +72,8 @@ class Trainer:
         batches = sampler.validation_batches(validation)
         if progress.step == 0:
             progress.seconds_before_training = self._tick()
-        self._save()
+        else:
+            self._save()
         with self._display:
             # A step that has not been validated may be the best, so the run cannot end on one.
             while progress.losses or not schedule.is_over:
@@ -79,10 +83,16 @@ class Trainer:
                     self._display.step(progress.step, schedule.done, schedule.seconds_left)
                 if schedule.wants_validation:
                     self._validate(batches)
-                elif progress.seconds - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
+                # Nothing is written before one step has worked, so a run that cannot start replaces nothing.
+                elif progress.step == 1 or progress.seconds - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
                     self._checkpoint()
         if schedule.has_stalled:
             self._display.note(f"Stopped early: {run.settings.patience} validations brought no improvement.")
+        elif progress.step < (run.settings.steps or 0):
+            self._display.note(f"Time ran out at step {progress.step} of {run.settings.steps}.")
+        self._display.note(
+            f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}, in {self._folder}"
+        )
 
     def _step(self, batch: Batch) -> None:
         model, progress = self._model.train(), self._progress
@@ -134,6 +144,10 @@ class Trainer:
             save_model(self._folder, self._run.description, self._best_weights)
             write_csv(self._folder / HISTORY_FILE, self._progress.history)
             plot_curves(self._folder / CURVES_FILE, self._progress.history)
+            record = {"settings": asdict(self._run.settings), "validation_cases": self._run.validation_cases}
+            for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
+                record[name] = getattr(self._progress, name)
+            write_json(self._folder / RECORD_FILE, record)
 
     def _checkpoint(self) -> None:
         self._saved_at = self._tick()

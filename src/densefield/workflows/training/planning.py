@@ -24,7 +24,7 @@ _NARROWEST_CT_WINDOW = 100.0
 
 
 def check_cases(cases: Sequence[Fingerprint], dataset: Dataset) -> tuple[int, ...]:
-    """Refuse cases that one model cannot be trained on. Returns the label values."""
+    """Refuse cases that one model cannot be trained on. Returns the label values, the background first."""
     first = cases[0]
     for case in cases:
         if (len(case.shape), len(case.minima)) != (len(first.shape), len(first.minima)):
@@ -37,13 +37,18 @@ def check_cases(cases: Sequence[Fingerprint], dataset: Dataset) -> tuple[int, ..
             f"The data set names {len(dataset.channel_names)} channel(s), {', '.join(dataset.channel_names)}, "
             f"but its images have {len(first.minima)}. Correct dataset.json."
         )
-    values = tuple(sorted({value for case in cases for value in case.structures}))
+    voxels: Counter[int] = Counter()
+    for case in cases:
+        voxels.update({value: structure.voxels for value, structure in case.structures.items()})
+    values = sorted(voxels)
     if not 2 <= len(values) <= MAX_LABELS:
         raise ValueError(
             f"The label maps hold {len(values)} different value(s), starting at {values[0]}; training needs "
             f"from 2 to {MAX_LABELS}. Check that they are the right files."
         )
-    return values
+    named = [value for value in values if dataset.label_names.get(value, "").strip().lower() == "background"]
+    background = named[0] if named else 0 if 0 in voxels else voxels.most_common(1)[0][0]
+    return (background, *(value for value in values if value != background))
 
 
 def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
@@ -85,7 +90,7 @@ def plan(
             for channel, name in enumerate(channel_names)
         ),
     )
-    shape = np.median([preprocessing.shape_for(case.shape, case.spacing) for case in cases], axis=0)
+    shape = np.median(resampled_shapes(cases, preprocessing), axis=0)
     spacing = np.array(preprocessing.spacing)
     patch_size, network = size_network(shape, spacing, channels, len(label_values), settings, device)
     return Description(
@@ -97,6 +102,16 @@ def plan(
         network=network,
         crf=None if settings.crf == "none" else _plan_crf(foreground, preprocessing, settings),
     )
+
+
+def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing) -> list[tuple[int, ...]]:
+    shapes = []
+    for case in cases:
+        try:
+            shapes.append(preprocessing.shape_for(case.shape, case.spacing))
+        except ValueError as error:
+            raise ValueError(f"case {case.name}: {error}") from error
+    return shapes
 
 
 def _is_ct(name: str, channel: int, cases: Sequence[Fingerprint]) -> bool:

@@ -1,6 +1,5 @@
 """How far a run has come, and what that means for the learning rate, the CRF and when to stop."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +50,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Schedule:
-    """With a number of steps, nothing but the time limit depends on the clock."""
+    """With a number of steps that fits the time limit, nothing depends on the clock."""
 
     settings: TrainingSettings
     progress: Progress
@@ -60,7 +59,9 @@ class Schedule:
     def done(self) -> float:
         """The share of the budget that is spent."""
         if self.settings.steps:
-            return min(self.progress.step / self.settings.steps, 1.0)
+            # The clock counts only from half time, at double speed. Steps that fit the time limit then
+            # always lead it, and a run whose steps do not fit still gets its CRF and its falling rate.
+            return min(max(self.progress.step / self.settings.steps, 2 * self._time_spent - 1), 1.0)
         return self._time_spent
 
     @property
@@ -81,11 +82,8 @@ class Schedule:
     def wants_crf(self) -> bool:
         """Whether the next step trains through the CRF. Once true, it stays so."""
         settings, progress = self.settings, self.progress
-        warm_up_over = (
-            max(self.done, self._time_spent) >= (settings.warm_up if not settings.steps else 1)
-            or (settings.steps is not None and progress.step >= math.floor(settings.warm_up * settings.steps))
-            or self.has_stalled
-        )
+        last_step = progress.step + 1 == settings.steps
+        warm_up_over = self.done >= settings.warm_up or last_step or self.has_stalled
         return settings.crf != "none" and (progress.crf_steps > 0 or warm_up_over)
 
     @property
@@ -96,7 +94,7 @@ class Schedule:
     def is_over(self) -> bool:
         """However short the budget, the whole model gets at least one step."""
         trained = self.progress.step if self.settings.crf == "none" else self.progress.crf_steps
-        return trained > 0 and (max(self.done, self._time_spent) >= 1 or self.has_stalled)
+        return trained > 0 and (self.done >= 1 or self.has_stalled)
 
     @property
     def wants_validation(self) -> bool:
