@@ -19,7 +19,7 @@ class UNetSettings:
     filters: tuple[int, ...]
     kernel_sizes: tuple[tuple[int, ...], ...]
     strides: tuple[tuple[int, ...], ...]
-    norm: Norm = "batch"
+    norm: Norm = "instance"
 
     def __post_init__(self) -> None:
         if not len(self.filters) == len(self.kernel_sizes) == len(self.strides) + 1:

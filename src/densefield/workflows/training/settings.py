@@ -63,7 +63,7 @@ class TrainingSettings:
     seed: int = 0
     filters: int | None = None
     levels: int | None = None
-    norm: Literal["batch", "instance", "group"] = "batch"
+    norm: Literal["instance", "batch", "group"] = "instance"
     patch_size: tuple[int, ...] | None = None
     spacing: tuple[float, ...] | None = None
     batch_size: int = 2
