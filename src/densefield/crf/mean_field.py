@@ -23,7 +23,10 @@ def mean_field(
     state = posterior
     for remaining in reversed(range(iterations)):
         messages = [blur(state) for blur in filters]
+        # Each is dropped as soon as it is spent, so that the next result reuses memory that is already mapped.
+        del state
         state = update(unary, mixing, messages, backend, softmax=remaining > 0)
+        del messages
     return state
 
 

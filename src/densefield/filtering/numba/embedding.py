@@ -7,7 +7,7 @@ import numpy as np
 
 from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
 from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.table import VertexTable, insert
+from densefield.filtering.numba.table import VertexTable, expect, insert
 from densefield.filtering.numba.vectors import (
     Lanes,
     convert,
@@ -36,13 +36,14 @@ def embed(
     corners = vertices.shape[1]
     table = VertexTable(len(layout.item_step))
     floats, integers = np.empty((4, corners, BLOCK)), np.empty((2, corners, BLOCK), np.int64)
+    corner_keys = np.empty((corners, BLOCK, len(table.words)), np.int64)
     done = blocks.start
     while done < blocks.stop:
-        table.reserve(max(table.count, 4096, corners * BLOCK))
+        table.reserve(max(table.count // 2, 4096, corners * BLOCK))
         done, table.count = _embed(
             features, mask, layout.lift, layout.lowest_cell, layout.cell_steps, layout.item_step,
             layout.axis_steps, done, blocks.stop, vertices, weights, table.slots, table.keys, table.count,
-            table.words, *floats, *integers,
+            table.words, *floats, *integers, corner_keys,
         )  # fmt: skip
     return table
 
@@ -70,6 +71,7 @@ def _embed(
     corrected: np.ndarray,
     cells: np.ndarray,
     axes: np.ndarray,
+    corner_keys: np.ndarray,
 ) -> tuple[int, int]:
     """Embed blocks until the table may fill. Returns the next block and the count of vertices."""
     _, dimensions, points = features.shape
@@ -83,16 +85,21 @@ def _embed(
         _order_corners(ranks, corrected, axes, weights, block * corners * BLOCK)
 
         for lane in range(BLOCK):
-            if first + lane >= points or (mask.size > 0 and not mask[item, 0, first + lane]):
-                for corner in range(corners):
-                    vertices[block, corner, lane] = 0
-                continue
             key = load(item_step, 0, words) * item
             for axis in range(dimensions):
                 key = key + load(cell_steps, axis * len(words), words) * cells[axis, lane]
             for corner in range(corners):
-                vertices[block, corner, lane], count = insert(slots, keys, count, key, words)
+                expect(slots, key)
+                store(corner_keys, (corner * BLOCK + lane) * len(words), key)
                 key = key + load(axis_steps, axes[corner, lane] * len(words), words)
+
+        for corner in range(corners):
+            for lane in range(BLOCK):
+                vertex = 0
+                if first + lane < points and (mask.size == 0 or mask[item, 0, first + lane]):
+                    key = load(corner_keys, (corner * BLOCK + lane) * len(words), words)
+                    vertex, count = insert(slots, keys, count, key, words)
+                vertices[block, corner, lane] = vertex
     return stop, count
 
 

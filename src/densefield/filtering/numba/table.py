@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from densefield.filtering.numba.runtime import in_parallel, inlined, kernel, split
-from densefield.filtering.numba.vectors import Lanes, all_equal, hash_bits, lanes, load, store
+from densefield.filtering.numba.vectors import Lanes, all_equal, hash_bits, lanes, load, prefetch, store
 
 # A mostly empty table nearly always answers at the first slot, which keeps the branch predictable.
 _SLOTS_PER_VERTEX = 4
 MAX_VERTICES = 2**29
+_LOOK_AHEAD = 16
 
 
 class VertexTable:
@@ -55,9 +56,20 @@ class VertexTable:
 
 
 @inlined
+def _home_slot(slots: np.ndarray, key: Any) -> Any:
+    return np.uint64((hash_bits(key) * len(slots)) >> 32)
+
+
+@inlined
+def expect(slots: np.ndarray, key: Any) -> None:
+    """A large table misses the cache on most look-ups. Announcing them lets the misses overlap."""
+    prefetch(slots, _home_slot(slots, key))
+
+
+@inlined
 def _find_slot(slots: np.ndarray, keys: np.ndarray, key: Any, words: Lanes) -> Any:
     """The slot that holds `key`, or the empty one where it belongs."""
-    slot = np.uint64((hash_bits(key) * len(slots)) >> 32)
+    slot = _home_slot(slots, key)
     while slots[slot] != 0 and not all_equal(load(keys, slots[slot] * len(words), words), key):
         slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
     return slot
@@ -79,6 +91,7 @@ def _insert_all(
     slots: np.ndarray, keys: np.ndarray, count: int, new_keys: np.ndarray, numbers: np.ndarray, words: Lanes
 ) -> int:
     for row in range(1, len(new_keys)):
+        expect(slots, load(new_keys, min(row + _LOOK_AHEAD, len(new_keys) - 1) * len(words), words))
         numbers[row], count = insert(slots, keys, count, load(new_keys, row * len(words), words), words)
     return count
 
@@ -86,6 +99,7 @@ def _insert_all(
 @kernel
 def _link(slots: np.ndarray, keys: np.ndarray, step: np.ndarray, found: np.ndarray, words: Lanes) -> None:
     for vertex in range(1, len(found)):
+        expect(slots, load(keys, min(vertex + _LOOK_AHEAD, len(found) - 1) * len(words), words) + load(step, 0, words))
         key = load(keys, vertex * len(words), words) + load(step, 0, words)
         ahead = slots[_find_slot(slots, keys, key, words)]
         found[vertex, 0] = ahead

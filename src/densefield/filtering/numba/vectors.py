@@ -160,6 +160,19 @@ def store_first(_: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start to bring an element into the cache."""
+
+    def emit(code: _Emitter) -> None:
+        address = code.address(ir.IntType(8))
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(code.builder.module, signature, "llvm.prefetch.p0")
+        code.builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, keep, as data
+
+    return _typed(types.void, (array, offset), emit)
+
+
+@intrinsic
 def convert(_: Any, vector: Any, array: Any) -> Any:
     """Floats as the dtype of `array`. Conversion to integers truncates."""
 
@@ -217,14 +230,16 @@ def all_equal(_: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def hash_bits(_: Any, key: Any) -> Any:
-    """A 32-bit Fibonacci hash of int64 lanes. Its high bits are the well-mixed ones."""
+    """A 32-bit multiplicative hash of int64 lanes. Its high bits are the well-mixed ones."""
 
     def emit(code: _Emitter) -> Any:
-        builder, mixed = code.builder, _I64(0)
+        builder, mixed, golden = code.builder, _I64(0), _I64(0x9E3779B97F4A7C15 - 2**64)
         for lane in range(key.width):
             word = builder.extract_element(code.values[0], _I32(lane))
-            mixed = builder.mul(builder.add(mixed, word), _I64(0x9E3779B97F4A7C15 - 2**64))
-        return builder.lshr(mixed, _I64(32))
+            mixed = builder.mul(builder.add(mixed, word), golden)
+            # Multiplying alone is linear, like the keys, and on some images piles them into runs of slots.
+            mixed = builder.xor(mixed, builder.lshr(mixed, _I64(32)))
+        return builder.lshr(builder.mul(mixed, golden), _I64(32))
 
     return _typed(types.int64, (key,), emit)
 
