@@ -23,7 +23,7 @@ _DEFAULTS = TrainingSettings()
 
 
 @app.command(sort_key=0)
-def demo(*, out: Path | None = None, minutes: float = 1.5, device: Device = None, overwrite: Overwrite = False) -> None:
+def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None, overwrite: Overwrite = False) -> None:
     """Train, predict and score on a generated phantom, and draw the result.
 
     Example: `densefield demo --out demo`

@@ -34,7 +34,7 @@ def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: boo
 
     shown = find_cases([data / "imagesTs"])[0]
     image, _ = load_case(shown)
-    masks = {"truth": read_labels(data / "labelsTs" / shown.images[0].name).data[0]}
+    masks = {"Truth": read_labels(data / "labelsTs" / shown.images[0].name).data[0]}
     scores = {}
     for title, name, crf in (("CNN", "cnn", False), ("CNN + CRF", "crf", True)):
         predicted = out / f"predicted-{name}"
