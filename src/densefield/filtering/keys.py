@@ -17,7 +17,7 @@ from torch import Tensor
 SUBDIVISIONS = 2.0**30
 
 # The usual scale, which pydensecrf has, matches the Gaussian's variance, but the lattice's kernel has a
-# flatter top. This much narrower, its worst error in benchmarks/filter_error.py is lowest.
+# flatter top. From 2% to 4% narrower, its worst error in benchmarks/filter_error.py falls below 3%.
 _NARROWING = 1.03
 _WORD_CAPACITY = 2**62
 # Up to here float64 places a point to a millionth of a sigma.
