@@ -5,8 +5,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from densefield.cli import commands, train  # noqa: F401 (importing them registers the commands)
 from densefield.cli.allocator import keep_freed_memory
-from densefield.cli.commands import app
+from densefield.cli.app import app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,25 +1,12 @@
 """One function a command. Each imports its workflow when it runs, so that `--help` loads no torch."""
 
-import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 from rich.console import Console
 
-from densefield.workflows.training.settings import TrainingSettings
-
-app = App(
-    name="densefield",
-    help="Segment 2D and 3D images with a CNN and a fully connected CRF, trained together.",
-    default_parameter=Parameter(negative=(), consume_multiple=True),
-)
-
-Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
-Overwrite = Annotated[bool, Parameter(help="Replace earlier results in --out.")]
-
-_DEFAULTS = TrainingSettings()
+from densefield.cli.app import Device, Overwrite, app
 
 
 @app.command(sort_key=0)
@@ -44,42 +31,6 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
         Console().print(summary_table(scores.summary))
     print("'CNN' is the same model stopped before its CRF, not a network trained without one.")
     print(f"The picture is {folder / workflow.PICTURE_FILE}")
-
-
-@app.command(sort_key=1)
-def train(
-    dataset: Path,
-    /,
-    *,
-    out: Path,
-    settings: Annotated[TrainingSettings, Parameter(name="*")] = _DEFAULTS,
-    resume: bool = False,
-    device: Device = None,
-    overwrite: Overwrite = False,
-    typed: Annotated[Collection[str], Parameter(parse=False)] = (),
-) -> None:
-    """Train a U-Net and its CRF. Whatever you do not set is chosen from the data.
-
-    Example: `densefield train hippocampus --out run --minutes 20`
-
-    Parameters
-    ----------
-    dataset
-        A folder in the Decathlon layout: imagesTr, labelsTr and, if you have one, dataset.json.
-    out
-        The folder for the model, its curves and its checkpoint.
-    resume
-        Go on with the run in --out, from its last checkpoint.
-    """
-    from densefield.workflows.train import train
-
-    # What was typed, and not what differs from its default, since a resumed run has defaults of its own.
-    given = {name: value for name, value in vars(settings).items() if name in typed}
-    try:
-        train(dataset, out, resume=resume, overwrite=overwrite, device=device, **given)
-    except KeyboardInterrupt:
-        print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
-        raise
 
 
 @app.command(sort_key=2)
