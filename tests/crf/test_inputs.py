@@ -89,6 +89,8 @@ def test_a_single_voxel_works():
         ({"iterations": -1}, "iterations is -1"),
         ({"kernels": []}, "at least one"),
         ({"kernels": [Kernel()], "reference": "image"}, "kernels replaces reference"),
+        ({"compatibility": "fixed"}, "choose one of 'learned', 'potts'"),
+        ({"weights": (1, 2, 3)}, "choose one of 'diagonal', 'full'"),
         ({"backend": "gpu"}, "backend is 'gpu'"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -10,31 +11,36 @@ from torch import Tensor, nn
 from densefield.crf.features import scale_posterior, scale_reference, stack_features
 from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_each
 from densefield.crf.mean_field import mean_field, update
+from densefield.crf.sigmas import current_sigmas, sigma_names, zero_log_factors
 from densefield.filtering import Backend, GaussianFilter, Normalization, choose_backend
 from densefield.filtering.backends import check_backend
-from densefield.filtering.checks import check_field, restore_dtype, working_dtype
+from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
 
-# Anything smaller separates the same voxels, and its reciprocal could overflow float32 features.
-_SMALLEST_SIGMA = 1e-20
+Compatibility = Literal["learned", "potts"]
+Weights = Literal["diagonal", "full"]
 
 
 class DenseCRF(nn.Module):
     """A fully connected CRF from logits to logits. From z = u it repeats
 
         Q = softmax(z)
-        z = u + compatibility · Σₖ weights[k] ⊙ Kₖ(Q)
+        z = u + compatibility · Σₖ weights[k] · Kₖ(Q)
 
-    where Kₖ is a normalised Gaussian filter. `weights` (kernels, C) and `compatibility` (C, C) are learned.
+    where Kₖ is a normalised Gaussian filter.
 
     Args:
         num_classes: The logits' channels. 1 is a sigmoid network's single channel.
         reference: What the appearance kernel compares: the network's "posterior", the "image", other
-            "features", or None for no appearance kernel. No gradient flows into it.
+            "features", or None for no appearance kernel.
         appearance_weight, position_sigma, feature_sigma: ω1, θα and θβ of the appearance kernel.
         smoothness_weight, smoothness_sigma: ω2 and θγ of the smoothness kernel.
         kernels: Any kernels, in place of the six options above.
         normalize: "mean", "symmetric" or "none", as in `gaussian_filter`.
+        compatibility: "learned" trains the (C, C) matrix from the identity; "potts" keeps it there.
+        weights: "diagonal" trains a weight for each kernel and class, (kernels, C); "full" a matrix for
+            each kernel, (kernels, C, C), as CRF-RNN does.
+        reference_gradient: Let the gradient flow into the reference maps, which are otherwise detached.
         learn_sigmas: Train every sigma too, as a positive factor on its starting value.
         backend: "numba", "torch" or "exact". None picks the fastest for the device.
 
@@ -56,6 +62,9 @@ class DenseCRF(nn.Module):
         kernels: Sequence[Kernel] | None = None,
         iterations: int = 5,
         normalize: Normalization = "mean",
+        compatibility: Compatibility = "learned",
+        weights: Weights = "diagonal",
+        reference_gradient: bool = False,
         learn_sigmas: bool = False,
         backend: Backend | None = None,
     ) -> None:
@@ -64,6 +73,8 @@ class DenseCRF(nn.Module):
             if not isinstance(count, Integral) or count < least:
                 raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}.")
         check_normalization(normalize)
+        check_choice("compatibility", compatibility, get_args(Compatibility))
+        check_choice("weights", weights, get_args(Weights))
         check_backend(backend)
         if kernels is None:
             appearance = Kernel(
@@ -91,15 +102,18 @@ class DenseCRF(nn.Module):
         self.num_classes, self.kernels, self.iterations = num_classes, tuple(kernels), iterations
         self.normalize: Normalization = normalize
         self.backend: Backend | None = backend
+        self.reference_gradient = reference_gradient
         classes = max(num_classes, 2)
-        weights = [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels]
-        self.weights = nn.Parameter(torch.tensor(weights))
-        self.compatibility = nn.Parameter(torch.eye(classes))
-        self.log_sigma_factors = nn.ParameterDict()
-        for index, kernel in enumerate(kernels if learn_sigmas else ()):
-            for name in ("position_sigma", "feature_sigma") if kernel.reference else ("position_sigma",):
-                count = torch.tensor(getattr(kernel, name)).numel()
-                self.log_sigma_factors[f"{name}_{index}"] = nn.Parameter(torch.zeros(count))
+        diagonals = torch.tensor(
+            [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels]
+        )
+        self.weights = nn.Parameter(diagonals.diag_embed() if weights == "full" else diagonals)
+        self.compatibility: Tensor
+        if compatibility == "potts":
+            self.register_buffer("compatibility", torch.eye(classes))
+        else:
+            self.compatibility = nn.Parameter(torch.eye(classes))
+        self.log_sigma_factors = zero_log_factors(kernels if learn_sigmas else ())
 
     def forward(
         self,
@@ -133,9 +147,7 @@ class DenseCRF(nn.Module):
             unary = logits.to(working_dtype(logits)).contiguous().flatten(2)
             if self.num_classes == 1:
                 unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
-            mixing = self.compatibility.to(unary.dtype) * self.weights.to(unary.dtype).unsqueeze(1)
-            if not mixing.isfinite().all():
-                raise ValueError("The CRF's weights hold NaN or infinite values: training has diverged.")
+            mixing = self._mixing(unary.dtype)
             references["posterior"] = posterior = update(unary, mixing[:0], [], backend, softmax=True)
 
             filters = []
@@ -156,6 +168,20 @@ class DenseCRF(nn.Module):
                 refined = refined[:, 1:] - refined[:, :1]
             return restore_dtype(refined, logits.dtype).reshape(logits.shape)
 
+    def sigmas(self) -> list[dict[str, Tensor]]:
+        """Each kernel's current "position_sigma" and, if it has a reference, "feature_sigma".
+
+        They are detached 1-D tensors on the CPU, with as many values as the kernel was given.
+
+        >>> DenseCRF(2, reference=None, smoothness_sigma=(1, 2)).sigmas()
+        [{'position_sigma': tensor([1., 2.])}]
+        """
+        dtype = working_dtype(self.weights)
+        return [
+            {name: self._current_sigmas(index, name).detach().to(dtype) for name in sigma_names(kernel)}
+            for index, kernel in enumerate(self.kernels)
+        ]
+
     def extra_repr(self) -> str:
         return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}"
 
@@ -174,18 +200,27 @@ class DenseCRF(nn.Module):
                     raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
                 check_field(name, reference, like=logits)
 
+    def _mixing(self, dtype: torch.dtype) -> Tensor:
+        """(kernels, C, C): the compatibility times each kernel's weights."""
+        compatibility, weights = self.compatibility.to(dtype), self.weights.to(dtype)
+        mixing = compatibility @ weights if weights.ndim == 3 else compatibility * weights.unsqueeze(1)
+        if not mixing.isfinite().all():
+            raise ValueError("The CRF's weights hold NaN or infinite values: training has diverged.")
+        return mixing
+
+    def _current_sigmas(self, index: int, name: str) -> Tensor:
+        return current_sigmas(getattr(self.kernels[index], name), self.log_sigma_factors.get(f"{name}_{index}"))
+
     def _sigmas(self, index: int, name: str, count: int, each: str) -> Tensor:
-        """One kernel's current sigmas, in float64 on the CPU."""
-        starting = one_each(name, getattr(self.kernels[index], name), count, each)
-        sigmas = torch.tensor(starting, dtype=torch.float64, device="cpu")
-        if self.log_sigma_factors:
-            sigmas = sigmas * self.log_sigma_factors[f"{name}_{index}"].cpu().double().exp()
-        return sigmas.clamp(min=_SMALLEST_SIGMA)
+        one_each(name, getattr(self.kernels[index], name), count, each)  # for its error, which names the count
+        return self._current_sigmas(index, name).expand(count)
 
     def _scaled_reference(self, index: int, reference: Tensor | None, unary: Tensor) -> Tensor:
         assert reference is not None  # `_check` has seen to it
         kind = self.kernels[index].reference
-        flat = reference.detach().flatten(2).to(working_dtype(reference, unary))
+        if not self.reference_gradient:
+            reference = reference.detach()
+        flat = reference.flatten(2).to(working_dtype(reference, unary))
         sigmas = self._sigmas(index, "feature_sigma", flat.shape[1], f"channel of the {kind}")
         return scale_posterior(flat, sigmas) if kind == "posterior" else scale_reference(flat, sigmas)
 
