@@ -29,8 +29,8 @@ def test_folder_without_images_points_to_its_subfolders(tmp_path):
 def test_inputs_that_are_not_images_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"a\.nii does not exist"):
         find_cases([tmp_path / "a.nii"])
-    with pytest.raises(ValueError, match=r"a\.txt is not an image"):
-        find_cases([touch(tmp_path, "a.txt") / "a.txt"])
+    with pytest.raises(ValueError, match=r"a\.doc is not an image"):
+        find_cases([touch(tmp_path, "a.doc") / "a.txt"])
     with pytest.raises(ValueError, match="no input"):
         find_cases([])
 

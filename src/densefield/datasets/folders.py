@@ -4,41 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from densefield.datasets.cases import Case
 from densefield.images import SUFFIXES, is_image, split_name
 
-
-def find_cases(paths: Sequence[Path]) -> list[Case]:
-    """Return an unlabelled case for each file, and for each image directly inside each folder, in order."""
-    if not paths:
-        raise ValueError("no input was given. Name at least one image file or folder.")
-    files: list[Path] = []
-    for path in map(Path, paths):
-        files += _images_in(path) if path.is_dir() else [_checked_image(path)]
-    return [Case(name, (path,)) for name, path in by_case_name(files).items()]
-
-
-def pair_files(predicted: Path, reference: Path) -> list[tuple[str, Path, Path]]:
-    """Return `(case name, predicted file, reference file)` for two folders, or for two files."""
-    predicted, reference = Path(predicted), Path(reference)
-    for path in (predicted, reference):
-        if not path.is_dir():
-            _checked_image(path)
-    if predicted.is_dir() != reference.is_dir():
-        folder, file = (predicted, reference) if predicted.is_dir() else (reference, predicted)
-        raise ValueError(f"{folder} is a folder but {file} is a file. Give two folders or two files.")
-    if predicted.is_dir():
-        return pair_folders(predicted, reference)
-    return [(split_name(reference)[0], predicted, reference)]
+_NAMES_SHOWN = 10
 
 
 def pair_folders(first: Path, second: Path) -> list[tuple[str, Path, Path]]:
     """Match every image of one folder with its namesake in the other, sorted by case name."""
-    left, right = by_case_name(_images_in(first)), by_case_name(_images_in(second))
+    left, right = by_case_name(images_in(first)), by_case_name(images_in(second))
     problems = []
     for folder, files, other_folder, others in ((first, left, second, right), (second, right, first, left)):
         if alone := [path.name for name, path in files.items() if name not in others]:
-            problems.append(f"these files of {folder} have no partner in {other_folder}: {', '.join(alone)}")
+            problems.append(f"these files of {folder} have no partner in {other_folder}: {first_few(alone)}")
     if problems:
         advice = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
         raise ValueError("\n".join([*problems, advice]))
@@ -67,7 +44,14 @@ def list_images(folder: Path) -> list[Path]:
     return sorted(path for path in entries if is_image(path) and not path.is_dir())
 
 
-def _images_in(folder: Path) -> list[Path]:
+def first_few(names: Sequence[str]) -> str:
+    """Names for a message, which thousands of them would push off the screen."""
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def images_in(folder: Path) -> list[Path]:
+    """As `list_images`, but finding none is an error."""
     if files := list_images(folder):
         return files
     inner = [path.name for path in sorted(folder.iterdir()) if _holds_images(path)]
@@ -82,7 +66,8 @@ def _holds_images(path: Path) -> bool:
         return False
 
 
-def _checked_image(path: Path) -> Path:
+def checked_image(path: Path) -> Path:
+    """Refuse a path that is missing or not named like an image."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Check the path.")
     if not is_image(path):
