@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+RGB = ("red", "green", "blue")
+GREY = ("grey",)
+
 
 @dataclass(frozen=True, eq=False)
 class Image:
@@ -15,6 +18,7 @@ class Image:
         unit: the unit of `spacing` and `affine`, or None if the file states none.
         affine: `(4, len(S) + 1)`; maps a homogeneous index in `S` to RAS+ world coordinates.
         header: the source file's own description of its grid. Only that format's writer reads it.
+        channel_names: as read: `RGB` for colour, `GREY` for a grey photo, and otherwise empty.
     """
 
     data: np.ndarray = field(repr=False)
@@ -22,6 +26,7 @@ class Image:
     unit: str | None
     affine: np.ndarray
     header: object = field(default=None, repr=False)
+    channel_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         axes = self.data.ndim - 1

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.files import read_image
-from densefield.images.image import Image
+from densefield.images.files import read_file
+from densefield.images.image import RGB, Image
 
 # Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
 _ROUNDING = 0.01
@@ -16,7 +16,9 @@ _DTYPES = (np.uint8, np.int16, np.int32, np.int64)
 
 def read_labels(path: str | Path) -> Image:
     """Read a one-channel label map into the smallest of uint8, int16, int32 and int64 that holds it."""
-    image = read_image(path)
+    image = read_file(Path(path), as_labels=True)
+    if image.channel_names == RGB:
+        image = replace(image, data=_grey_levels(image.data, path))
     if len(image.data) != 1:
         raise ValueError(
             f"{path} has {len(image.data)} channels, but a label map has one. "
@@ -26,8 +28,19 @@ def read_labels(path: str | Path) -> Image:
     lowest, highest = int(values.min()), int(values.max())
     for dtype in _DTYPES:
         if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
-            return replace(image, data=values.astype(dtype, copy=False))
+            return replace(image, data=values.astype(dtype, copy=False), channel_names=())
     raise ValueError(f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them.")
+
+
+def _grey_levels(colours: np.ndarray, path: str | Path) -> np.ndarray:
+    is_coloured = (colours[1:] != colours[0]).any(axis=0)
+    if is_coloured.any():
+        example = tuple(colours.reshape(3, -1)[:, is_coloured.argmax()].tolist())
+        raise ValueError(
+            f"{path} is a colour mask, with colours such as {example}, but a label map has one number per pixel. "
+            "Give each colour a number, and save the mask as a grey or palette image."
+        )
+    return colours[:1].copy()
 
 
 def _whole_numbers(values: np.ndarray, path: str | Path) -> np.ndarray:

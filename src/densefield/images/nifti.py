@@ -1,7 +1,6 @@
 """NIfTI-1 and NIfTI-2 files, whose axes are (x, y, z, channel): the reverse of ours."""
 
 import gzip
-import math
 import zlib
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from nibabel.openers import Opener
 from nibabel.spatialimages import HeaderDataError
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from densefield.images.guards import check_size, damaged
 from densefield.images.image import Image
-
-MAX_VOXELS = 2**31
 
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 2: 1.0, 3: 0.001}
 # Only these pass from a source to an output. Free text and extensions can identify a patient.
@@ -40,7 +38,7 @@ def read_nifti(path: Path) -> Image:
                 f"{path} is named .gz but is not compressed with gzip. If it is NIfTI, rename it to .nii."
             ) from error
         reason = str(error).partition("\n")[0].partition(" from ")[0]
-        raise ValueError(f"{path} is truncated or damaged ({reason}). Copy or export it again.") from error
+        raise damaged(path, reason) from error
     # Through the shortest decimal of a single-precision number, so that 0.9 stays 0.9.
     spacing = tuple(float(str(np.float32(step))) for step in np.linalg.norm(affine[:3, :-1], axis=0))
     return Image(data, spacing, None if _millimetres(header) is None else "mm", affine, header)
@@ -87,11 +85,7 @@ def _check_contents(header: Nifti1Header, path: Path) -> None:
             f"{path} has shape {shape}, but a 2D or 3D image with at most one axis of channels was expected. "
             "Save the part to segment as a file of its own."
         )
-    if math.prod(shape) > MAX_VOXELS:
-        raise ValueError(
-            f"{path} claims {math.prod(shape):,} voxels (shape {shape}), over the limit of {MAX_VOXELS:,}. "
-            "If the header is right, crop or split the image."
-        )
+    check_size(shape, path)
     dtype = header.get_data_dtype()
     if dtype.kind not in "iuf" and not dtype.names:
         raise ValueError(

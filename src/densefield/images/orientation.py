@@ -7,6 +7,7 @@ import numpy as np
 from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, io_orientation
 
 from densefield.images.image import Image
+from densefield.images.unplaced import Unplaced
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
 _TOLERANCE_IN_VOXELS = 0.1
@@ -26,16 +27,40 @@ def canonical(image: Image) -> Image:
 def align(image: Image, like: Image) -> Image:
     """Put the voxels of `image` on the grid of `like`, whose geometry and header the result carries.
 
-    Raises ValueError unless both cover the same voxels, to within a tenth of one.
+    Raises ValueError unless both cover the same voxels, to within a tenth of one. A TIFF or photo has no
+    place in the world, so it is matched index by index and never turned.
     """
+    if isinstance(image.header, Unplaced) or isinstance(like.header, Unplaced):
+        _check_same_indices(image, like)
+        return replace(like, data=image.data, channel_names=image.channel_names)
     if image.data.ndim == like.data.ndim:
         # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
         orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
         if np.isfinite(orientation).all():
             turned = _reorient(image, orientation)
             if _same_grid(turned, like):
-                return replace(like, data=turned.data)
+                return replace(like, data=turned.data, channel_names=image.channel_names)
     raise ValueError(f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}.")
+
+
+def _check_same_indices(image: Image, like: Image) -> None:
+    grids = f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}."
+    shape = like.data.shape[1:]
+    if image.data.shape[1:] != shape:
+        was_turned = any(isinstance(one.header, Unplaced) and one.header.turned for one in (image, like))
+        if was_turned and image.data.shape[1:] == shape[::-1]:
+            grids += " A photo is turned upright by its EXIF orientation, and its mask must be upright too."
+        raise ValueError(grids)
+    for one in (image, like):
+        if aff2axcodes(one.affine) != ("S", "A", "R")[-len(shape) :]:
+            raise ValueError(
+                f"{grids} A TIFF or photo states no directions, so it can be matched only with axes RAS: "
+                "any others might need a flip. Save both files in one format."
+            )
+    if image.spacing is not None and like.spacing is not None:
+        drift = np.abs(np.divide(image.spacing, like.spacing) - 1) * np.subtract(shape, 1)
+        if drift.max() > _TOLERANCE_IN_VOXELS:
+            raise ValueError(grids)
 
 
 def _reorient(image: Image, orientation: np.ndarray) -> Image:
@@ -76,6 +101,8 @@ def _describe_grid(image: Image) -> str:
     lengths = np.linalg.norm(steps, axis=0)
     shape = "×".join(str(size) for size in image.data.shape[:0:-1])
     spacing = "×".join(f"{length:.6g}" for length in lengths) + (f" {image.unit}" if image.unit else "")
+    if isinstance(image.header, Unplaced):
+        return f"{shape} voxels of {'no stated size' if image.spacing is None else spacing}"
     directions = "".join(code or "?" for code in reversed(aff2axcodes(image.affine)))
     tilt = np.degrees(np.arccos((np.abs(steps).max(axis=0) / lengths).min().clip(max=1)))
     if tilt >= 0.005:

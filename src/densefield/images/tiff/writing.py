@@ -1,0 +1,92 @@
+"""Write TIFFs that state their axes and spacing, and nothing else about their source."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from densefield.images.image import RGB, Image
+from densefield.images.unplaced import Unplaced
+
+_IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
+_ORIENTATION_TAG = 274
+# Below the 4 GiB of a classic TIFF, with room for the tags and for data that compression enlarges.
+_BIGTIFF_BYTES = 2**32 - 2**26
+_MICROSCOPIC_MILLIMETRES = 0.1
+
+
+def write_tiff(path: Path, image: Image) -> None:
+    """Write ImageJ's format or, for what it cannot hold, the same fields in tifffile's JSON description."""
+    voxels, axes = _stored(image)
+    metadata: dict[str, Any] = {"axes": axes}
+    options: dict[str, Any] = {}
+    if image.spacing is not None:
+        steps, unit = _steps(image.spacing, image.unit)
+        metadata["unit"] = unit.replace("µm", "micron")  # the description is ASCII
+        options = {"resolution": (1 / steps["X"], 1 / steps["Y"]), "resolutionunit": "NONE"}
+        if "Z" in steps:
+            metadata["spacing"] = steps["Z"]
+    types = ("uint8",) if "S" in axes else _IMAGEJ_TYPES
+    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES
+    _write(path, image, voxels, metadata, imagej=imagej, ome=False, **options)
+
+
+def check_ome_tiff(path: Path, image: Image) -> None:
+    data = image.data
+    if _is_too_wide_for_ome(data):
+        limits = np.iinfo(f"{data.dtype.kind}4")
+        if data.min() < limits.min or data.max() > limits.max:
+            raise ValueError(
+                f"cannot write {path}: its values run from {data.min()} to {data.max()}, "
+                "but OME-TIFF holds integers of at most 32 bits. Write a plain .tif file instead."
+            )
+
+
+def write_ome_tiff(path: Path, image: Image) -> None:
+    voxels, axes = _stored(image)
+    if _is_too_wide_for_ome(voxels):
+        voxels = voxels.astype(f"{voxels.dtype.kind}4")
+    metadata: dict[str, Any] = {"axes": axes}
+    if image.spacing is not None:
+        steps, unit = _steps(image.spacing, image.unit)
+        for axis, step in steps.items():
+            metadata |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit}
+    _write(path, image, voxels, metadata, ome=True)
+
+
+def _is_too_wide_for_ome(data: np.ndarray) -> bool:
+    return data.dtype.kind in "iu" and data.dtype.itemsize > 4
+
+
+def _stored(image: Image) -> tuple[np.ndarray, str]:
+    """Return the voxels in ImageJ's order of axes, and the names of those."""
+    data = image.data
+    data = data.astype({"bool": "uint8", "float16": "float32"}.get(data.dtype.name, data.dtype.name), copy=False)
+    depth = "Z" if data.ndim == 4 else ""
+    if len(data) == 1:
+        return data[0], depth + "YX"
+    # Probabilities of three classes can inherit the channel names of their photo.
+    if image.channel_names == RGB and len(data) == 3 and data.dtype.name in ("uint8", "uint16"):
+        return np.moveaxis(data, 0, -1), depth + "YXS"
+    return np.moveaxis(data, 0, -3), depth + "CYX"
+
+
+def _steps(spacing: tuple[float, ...], unit: str | None) -> tuple[dict[str, float], str]:
+    if unit == "mm" and min(spacing) < _MICROSCOPIC_MILLIMETRES:
+        spacing, unit = tuple(step * 1000 for step in spacing), "µm"
+    return {axis: float(f"{step:.9g}") for axis, step in zip("XYZ", spacing[::-1], strict=False)}, unit or "pixel"
+
+
+def _write(path: Path, image: Image, voxels: np.ndarray, metadata: dict[str, Any], **options: Any) -> None:
+    orientation = image.header.tiff_orientation if isinstance(image.header, Unplaced) else 1
+    tifffile.imwrite(
+        path,
+        voxels,
+        photometric="rgb" if "S" in metadata["axes"] else "minisblack",
+        metadata=metadata,
+        compression="zlib",
+        bigtiff=voxels.nbytes >= _BIGTIFF_BYTES,
+        extratags=[(_ORIENTATION_TAG, "H", 1, orientation, False)] if orientation != 1 else [],
+        **options,
+    )
