@@ -17,7 +17,7 @@ def command(monkeypatch):
     return lambda *arguments: cli.main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate"])
+@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate", "simulate"])
 def test_help_has_an_example_and_loads_no_torch(name):
     code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
@@ -60,6 +60,8 @@ def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, c
         (("train", "nowhere", "--out", "run"), "nowhere"),
         (("train", "nowhere", "--out", "run", "--minutes", "0"), "minutes is 0"),
         (("predict", "nowhere", "scan.nii", "--out", "out"), "holds no trained model"),
+        (("simulate", "nowhere.tif", "--out", "out"), "nowhere.tif does not exist"),
+        (("simulate", "a.tif", "--out", "out", "--salt-and-pepper", "5"), "5% as 0.05"),
         (("evaluate", "nowhere", "else", "--out", "out"), "nowhere"),
     ],
 )

@@ -1,6 +1,8 @@
 import nibabel
 import numpy as np
+import PIL.Image
 import pytest
+import tifffile
 
 from densefield.datasets import Case, load_case, open_dataset
 
@@ -22,6 +24,22 @@ def test_channels_and_labels_follow_the_first_files_orientation(tmp_path):
     np.testing.assert_array_equal(image.data, [expected, 2 * expected, 3 * expected])
     np.testing.assert_array_equal(image.affine, LEFTWARDS[:, [2, 1, 0, 3]])
     np.testing.assert_array_equal(labels, expected)
+
+
+def test_colour_names_survive_only_where_one_file_holds_every_channel(tmp_path):
+    photo, mask = tmp_path / "a.jpg", tmp_path / "a.png"
+    PIL.Image.new("RGB", (5, 4), "red").save(photo)
+    PIL.Image.new("L", (5, 4)).save(mask)
+    assert load_case(Case("a", (photo,), mask))[0].channel_names == ("red", "green", "blue")
+    assert load_case(Case("a", (photo, mask)))[0].channel_names == ()
+
+
+def test_the_spacing_is_the_images_whichever_file_is_calibrated(tmp_path):
+    plain, calibrated = tmp_path / "plain.tif", tmp_path / "calibrated.tif"
+    tifffile.imwrite(plain, VOXELS[0])
+    tifffile.imwrite(calibrated, VOXELS[0], imagej=True, resolution=(2, 4), metadata={"unit": "mm"})
+    assert load_case(Case("a", (calibrated,), plain))[0].spacing == (0.25, 0.5)
+    assert load_case(Case("a", (plain,), calibrated))[0].spacing is None
 
 
 def test_unlabelled_case_has_no_labels(tmp_path):

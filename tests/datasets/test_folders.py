@@ -30,7 +30,7 @@ def test_inputs_that_are_not_images_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"a\.nii does not exist"):
         find_cases([tmp_path / "a.nii"])
     with pytest.raises(ValueError, match=r"a\.doc is not an image"):
-        find_cases([touch(tmp_path, "a.doc") / "a.txt"])
+        find_cases([touch(tmp_path, "a.doc") / "a.doc"])
     with pytest.raises(ValueError, match="no input"):
         find_cases([])
 

@@ -53,7 +53,7 @@ def predict(
     run
         The folder that train wrote.
     inputs
-        Image files, or folders of them.
+        Image files, folders of them, or a list such as pets/annotations/test.txt.
     out
         The folder for the label maps.
     probabilities
@@ -77,6 +77,7 @@ def evaluate(
     *,
     out: Path,
     labels: list[int] | None = None,
+    ignore_label: int | None = None,
     protocol: Literal["standard", "wmh"] = "standard",
     overwrite: Overwrite = False,
 ) -> None:
@@ -89,17 +90,58 @@ def evaluate(
     predicted
         A folder of label maps, or one file.
     reference
-        The true label maps, under the same case names.
+        The true label maps, under the same case names, or a list such as pets/annotations/test.txt.
     out
         The folder for metrics.csv and summary.json.
     labels
         The label values to score. By default all but the background.
+    ignore_label
+        Voxels with this value in the reference count in no metric.
     protocol
         'wmh' follows the WMH challenge.
     """
     from densefield.reports.tables import summary_table
     from densefield.workflows.evaluate import evaluate
 
-    scores = evaluate(predicted, reference, out=out, labels=labels, protocol=protocol, overwrite=overwrite)
+    scores = evaluate(
+        predicted, reference, out=out, labels=labels, ignore_label=ignore_label, protocol=protocol, overwrite=overwrite
+    )
     Console().print(summary_table(scores.summary))
     print(f"Wrote metrics.csv and summary.json to {out}")
+
+
+@app.command(sort_key=4)
+def simulate(
+    *volumes: Annotated[Path, Parameter(required=True)],
+    out: Path,
+    noise: float = 100.0,
+    salt_and_pepper: float = 0.05,
+    rings: float = 30.0,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a training set by corrupting binary volumes.
+
+    Example: `densefield simulate berea.tif ketton.tif --out rocks`
+
+    Parameters
+    ----------
+    volumes
+        Files of two values each, such as 0 and 255. All give equally many slices.
+    out
+        The folder for the data set.
+    noise
+        The standard deviation of Gaussian noise, in grey levels.
+    salt_and_pepper
+        The fraction of voxels set to 0 or 255, half of them to each.
+    rings
+        The amplitude of ring artefacts, in grey levels.
+    seed
+        The same seed gives the same files.
+    """
+    from densefield.workflows.simulate import simulate
+
+    dataset = simulate(
+        volumes, out, noise=noise, salt_and_pepper=salt_and_pepper, rings=rings, seed=seed, overwrite=overwrite
+    )
+    print(f"Wrote {len(dataset.cases)} case(s) to {out}")

@@ -27,7 +27,11 @@ class Dataset:
 
 
 def load_case(case: Case) -> tuple[Image, np.ndarray | None]:
-    """Return a float32 image of all channels and the labels `(*S)`, both on the first file's own grid."""
+    """Return a float32 image of all channels and the labels `(*S)`, both on the first file's own grid.
+
+    The spacing is that file's too, even if only the label map states one: prediction will see no label map,
+    and must find the scale that training did.
+    """
     if not case.images:
         raise ValueError(f"case {case.name} has no image files. Give it at least one.")
     try:
@@ -38,7 +42,7 @@ def load_case(case: Case) -> tuple[Image, np.ndarray | None]:
         raise FileNotFoundError(f"case {case.name}: {error}") from error
     except ValueError as error:
         raise ValueError(f"case {case.name}: {error}") from error
-    image = replace(first, data=np.concatenate([first.data, *others])) if others else first
+    image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
     return image, labels
 
 

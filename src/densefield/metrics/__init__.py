@@ -6,6 +6,7 @@ from densefield.metrics.case import (
     CaseScores,
     Protocol,
     Scores,
+    check_ignore_label,
     check_protocol,
     score_case,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "Overlap",
     "Protocol",
     "Scores",
+    "check_ignore_label",
     "check_protocol",
     "count_overlap",
     "holds_more_values_than",

@@ -55,27 +55,31 @@ def score_case(
     *,
     spacing: Sequence[float] | None = None,
     labels: Collection[int] | None = None,
+    background: int = BACKGROUND,
+    ignore_label: int | None = None,
     protocol: Protocol = "standard",
 ) -> CaseScores:
     """Score two integer label maps of shape (y, x) or (z, y, x).
 
-    `labels` defaults to every value but 0. H95 is in the units of `spacing`, and in voxels without one.
+    `labels` defaults to every value but `background`. H95 is in the units of `spacing`, and in voxels without one.
+    Voxels where the reference is `ignore_label` are in no label's mask, like those outside the image.
 
     >>> score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]])).of(1).dice
     0.5
     """
     check_label_maps(predicted, reference)
     check_protocol(protocol, labels)
+    check_ignore_label(ignore_label, labels)
     steps = _checked_spacing(spacing, reference.ndim)
-    if protocol == "wmh":
-        predicted, reference = _without_other_pathology(predicted, reference)
+    predicted, reference = _as_scored(predicted, reference, protocol, ignore_label)
 
-    overlaps = count_overlap(predicted, reference)
+    # The ignored label is no class. Predicted where the reference has another, it is a miss of that one.
+    overlaps = {label: counts for label, counts in count_overlap(predicted, reference).items() if label != ignore_label}
     boxes = find_boxes(predicted, reference)
     diagonal = math.hypot(*(steps * reference.shape))
     scores = {}
     for label, overlap in overlaps.items():
-        if (label == BACKGROUND) if labels is None else (label not in labels):
+        if (label == background) if labels is None else (label not in labels):
             continue
         crop = crop_label(predicted, reference, label, boxes[label])
         lesion_recall, lesion_precision, lesion_f1 = lesion_scores(crop.predicted, crop.reference)
@@ -103,6 +107,18 @@ def check_protocol(protocol: str, labels: Collection[int] | None) -> None:
         )
 
 
+def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None) -> None:
+    """Refuse to ignore what is no label, or one that is to be scored."""
+    if ignore_label is None:
+        return
+    if not isinstance(ignore_label, int | np.integer):
+        raise ValueError(f"The label to ignore is {ignore_label!r}; expected one integer, such as 255.")
+    if labels is not None and ignore_label in labels:
+        raise ValueError(
+            f"Label {ignore_label} is both to be scored and to be ignored. Drop it from --labels or --ignore-label."
+        )
+
+
 def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:
     steps = np.ones(axes) if spacing is None else np.asarray(spacing, float)
     if steps.shape != (axes,) or not (np.isfinite(steps) & (steps > 0)).all():
@@ -111,6 +127,17 @@ def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:
             "Leave it out to measure in voxels."
         )
     return steps
+
+
+def _as_scored(
+    predicted: np.ndarray, reference: np.ndarray, protocol: Protocol, ignore_label: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    guess, truth = _without_other_pathology(predicted, reference) if protocol == "wmh" else (predicted, reference)
+    if ignore_label is None:
+        return guess, truth
+    ignored = reference == ignore_label
+    # Copied from the reference: the prediction's own type may be too small for the value.
+    return np.where(ignored, reference, guess), np.where(ignored, reference, truth)
 
 
 def _without_other_pathology(predicted: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,23 +2,26 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from densefield.metrics.case import METRICS, CaseScores
 from densefield.metrics.overlap import Overlap
 
 
-def summarize(cases: Sequence[CaseScores], labels: Sequence[int]) -> dict[str, Any]:
+def summarize(
+    cases: Sequence[CaseScores], labels: Sequence[int], *, classes: Collection[int] | None = None
+) -> dict[str, Any]:
     """Statistics for each of `labels` and over all of them, and pooled scores over every class.
 
+    The classes are every value that occurs, unless `classes` names them.
     The result is what JSON can hold: keys are text and whatever is undefined is None.
     """
     return {
         "cases": len(cases),
         **_describe(cases, labels),
         "labels": {str(label): _describe(cases, [label]) for label in labels},
-        **_pool(cases),
+        **_pool(cases, classes),
     }
 
 
@@ -36,12 +39,13 @@ def _describe(cases: Sequence[CaseScores], labels: Sequence[int]) -> dict[str, A
     }
 
 
-def _pool(cases: Sequence[CaseScores]) -> dict[str, Any]:
+def _pool(cases: Sequence[CaseScores], classes: Collection[int] | None) -> dict[str, Any]:
     pooled: defaultdict[int, Overlap] = defaultdict(Overlap)
     for case in cases:
         for label, overlap in case.overlaps.items():
             pooled[label] += overlap
-    ious = {str(label): iou for label in sorted(pooled) if (iou := pooled[label].iou) is not None}
+    classes = pooled.keys() if classes is None else classes
+    ious = {str(label): iou for label in sorted(classes) if (iou := pooled[label].iou) is not None}
     return {
         # Each voxel has one reference label, so recall over all classes is the fraction labelled correctly.
         "accuracy": sum(pooled.values(), Overlap()).recall,

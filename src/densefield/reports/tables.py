@@ -55,12 +55,12 @@ def write_json(path: Path, content: Mapping[str, object]) -> None:
 
 def summary_table(summary: Mapping[str, Any]) -> Table:
     """The means of an evaluation's summary, a row for each label and one for all of them."""
-    cases = summary["cases"]
+    cases, ignored = summary["cases"], summary.get("ignore_label")
     table = Table(
         title=Text(f"Means over {cases} case{'s' * (cases != 1)}"),
         caption=Text(
             f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
-            f"H95 unit: {summary['distance_unit']}."
+            f"H95 unit: {summary['distance_unit']}." + ("" if ignored is None else f" Label {ignored} is ignored.")
         ),
         box=box.SIMPLE_HEAD,
         show_edge=False,

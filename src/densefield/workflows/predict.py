@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from densefield.datasets import Case, find_cases, load_case
-from densefield.images import split_name, write_image
+from densefield.images import output_suffix, write_image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.saved.model import Model
 from densefield.workflows.outputs import check_outputs
 
 _PROBABILITIES_FOLDER = "probabilities"
+_PNG_VALUES = range(2**16)
 
 
 def predict(
@@ -30,13 +31,13 @@ def predict(
 
     Args:
         run: The folder that `train` wrote.
-        inputs: Image files, or folders of them.
+        inputs: Image files, folders of them, or a data set's lists of cases.
         probabilities: Also write each label's probability, to the subfolder `probabilities`.
         crf: False stops after the network.
     """
     model = load(run, device=device)
     cases = find_cases([Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)])
-    outputs = [_outputs(case, Path(out), probabilities) for case in cases]
+    outputs = [_outputs(case, Path(out), model.description.label_values, probabilities) for case in cases]
     check_outputs(
         (path for paths in outputs for path in paths),
         inputs=(path for case in cases for path in case.images),
@@ -55,12 +56,16 @@ def predict(
     return [paths[0] for paths in outputs]
 
 
-def _outputs(case: Case, out: Path, probabilities: bool) -> list[Path]:
+def _outputs(case: Case, out: Path, label_values: Sequence[int], probabilities: bool) -> list[Path]:
     """The label map, then the probabilities if they are wanted or an earlier run left some."""
-    name = case.name + split_name(case.images[0])[1]
+    suffix = output_suffix(case.images[0])
+    # By the model's values and not by those predicted, so that all its outputs have one format.
+    if suffix == ".png" and any(value not in _PNG_VALUES for value in label_values):
+        suffix = ".tif"
+    labels = out / (case.name + suffix)
     # A subfolder, so that `out` holds label maps alone and can go straight to `evaluate`.
-    beside = out / _PROBABILITIES_FOLDER / name
-    return [out / name, beside] if probabilities or beside.exists() else [out / name]
+    beside = out / _PROBABILITIES_FOLDER / (case.name + output_suffix(case.images[0], probabilities=True))
+    return [labels, beside] if probabilities or beside.exists() else [labels]
 
 
 def _predict_case(model: Model, case: Case, paths: Sequence[Path], probabilities: bool, crf: bool) -> None:

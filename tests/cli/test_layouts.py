@@ -1,0 +1,109 @@
+"""Photos, lists and simulated volumes, from the files to the scores."""
+
+import inspect
+import json
+import warnings
+
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+
+from densefield import cli
+from densefield.workflows.simulate import simulate
+
+TRIMAP = np.repeat(np.array([[1, 1, 3, 2]], np.uint8), 4, axis=1).repeat(16, axis=0)
+BRIEFLY = ("--steps", 1, "--filters", 4, "--crf", "none")
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs the command in this process and in an empty folder."""
+    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: cli.main([str(argument) for argument in arguments])
+
+
+def save(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    PIL.Image.fromarray(pixels).save(path)
+
+
+def photo(seed):
+    return np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
+
+
+def summary(folder):
+    return json.loads((folder / "scores/summary.json").read_text())
+
+
+@pytest.fixture
+def test_list(tmp_path):
+    for seed, name in enumerate("abcd"):
+        save(tmp_path / f"pets/images/{name}.jpg", photo(seed))
+        save(tmp_path / f"pets/annotations/trimaps/{name}.png", TRIMAP)
+    (tmp_path / "pets/annotations/trainval.txt").write_text("a 1 1 1\nb 1 1 1\nc 1 1 1\n")
+    (tmp_path / "pets/annotations/test.txt").write_text("d 1 1 1\n")
+    return "pets/annotations/test.txt"
+
+
+def test_pets_are_trained_on_predicted_and_scored_by_their_lists(command, test_list, tmp_path):
+    command("train", "pets", "--out", "run", *BRIEFLY)
+    command("predict", "run", test_list, "--out", "predicted", "--probabilities")
+    assert {path.name for path in (tmp_path / "predicted").iterdir()} == {"d.png", "probabilities"}
+    assert tifffile.imread("predicted/probabilities/d.tif").shape == (3, 16, 16)
+    command("evaluate", "predicted", test_list, "--out", "scores")
+    assert summary(tmp_path)["pooled_iou"].keys() == {"1", "2", "3"}
+
+
+def test_a_list_scores_its_own_cases_and_knows_the_background(command, test_list, tmp_path, capsys):
+    save(tmp_path / "predicted/d.png", np.where(TRIMAP == 3, 2, TRIMAP))
+    save(tmp_path / "predicted/a.png", 0 * TRIMAP)
+    command("evaluate", "predicted", test_list, "--out", "scores")
+    assert (summary(tmp_path)["cases"], list(summary(tmp_path)["labels"])) == (1, ["1", "3"])
+    assert "Accuracy 0.7500, pooled mIoU 0.500" in capsys.readouterr().out
+    command("evaluate", "predicted", test_list, "--out", "scores", "--ignore-label", 3, "--overwrite")
+    assert [summary(tmp_path)[key] for key in ("ignore_label", "accuracy", "pooled_iou")] == [3, 1, {"1": 1, "2": 1}]
+
+
+def test_a_value_outside_a_lists_classes_is_an_error_and_no_fourth_class(command, test_list, tmp_path):
+    save(tmp_path / "predicted/d.png", np.where(TRIMAP == 3, 0, TRIMAP))
+    with pytest.warns(UserWarning, match=r"hold \[0\], but the classes .* are \[1, 2, 3\]"):
+        command("evaluate", "predicted", test_list, "--out", "scores")
+    assert [summary(tmp_path)[key] for key in ("accuracy", "miou")] == pytest.approx([0.75, 2 / 3])
+
+
+def test_masks_of_0_and_255_are_scored_and_other_numbering_is_pointed_out(command, tmp_path):
+    save(tmp_path / "true.png", np.uint8(255) * (TRIMAP != 2))
+    save(tmp_path / "guess.png", np.uint8(255) * (TRIMAP == 1))
+    command("evaluate", "guess.png", "true.png", "--out", "scores")
+    assert (summary(tmp_path)["labels"]["255"]["mean"]["dice"], summary(tmp_path)["distance_unit"]) == (0.8, "voxel")
+    save(tmp_path / "guess.png", np.uint8(1) * (TRIMAP == 1))
+    with pytest.warns(UserWarning, match=r"labels \[1\] but true\.png has \[255\]"):
+        command("evaluate", "guess.png", "true.png", "--out", "scores", "--overwrite")
+
+
+@pytest.mark.parametrize(("value", "suffix"), [(1000, ".png"), (-1, ".tif"), (70000, ".tif")])
+def test_labels_that_png_cannot_hold_are_written_as_tiff(command, tmp_path, value, suffix):
+    for seed, name in enumerate("abc"):
+        save(tmp_path / f"data/images/{name}.png", photo(seed))
+        save(tmp_path / f"data/masks/{name}.tif", np.int32(value) * (TRIMAP == 1))
+    command("train", "data", "--out", "run", *BRIEFLY)
+    command("predict", "run", "data/images/a.png", "--out", "predicted")
+    assert [path.name for path in (tmp_path / "predicted").iterdir()] == [f"a{suffix}"]
+
+
+def test_a_simulated_data_set_is_trained_on_as_it_is(command, tmp_path):
+    tifffile.imwrite("rock.tif", np.stack([TRIMAP == 1] * 16))
+    command("simulate", "rock.tif", "--out", "rocks")
+    command("train", "rocks", "--out", "run", *BRIEFLY)
+    command("predict", "run", "rocks/imagesTr", "--out", "predicted")
+    command("evaluate", "predicted", "rocks/labelsTr", "--out", "scores")
+    assert (summary(tmp_path)["cases"], list(summary(tmp_path)["labels"])) == (2, ["255"])
+
+
+def test_the_simulate_command_has_the_functions_defaults():
+    flags, options = (inspect.signature(function).parameters for function in (cli.commands.simulate, simulate))
+    for name in ("noise", "salt_and_pepper", "rings", "seed"):
+        assert flags[name].default == options[name].default
