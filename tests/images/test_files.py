@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from densefield.images import Image, is_image, read_image, split_name, write_image
+from densefield.images import Image, is_image, output_suffix, read_image, split_name, write_image
 
 
 @pytest.mark.parametrize(
@@ -32,3 +34,17 @@ def test_unknown_suffix_lists_the_supported_ones(tmp_path):
 def test_image_without_a_channel_axis_is_refused():
     with pytest.raises(ValueError, match="channel axis"):
         Image(np.zeros((2, 3, 4)), None, None, np.eye(4))
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "probabilities"),
+    [
+        ("a.NII.gz", ".NII.gz", ".NII.gz"),
+        ("a.1.OME.tif", ".OME.tif", ".OME.tif"),
+        ("a.TIFF", ".TIFF", ".TIFF"),
+        ("a.JPEG", ".png", ".tif"),
+        ("a.png", ".png", ".tif"),
+    ],
+)
+def test_outputs_keep_a_suffix_that_can_hold_them(name, labels, probabilities):
+    assert (output_suffix(Path(name)), output_suffix(Path(name), probabilities=True)) == (labels, probabilities)

@@ -8,14 +8,15 @@ from tifffile import TiffFile, TiffPageSeries
 from densefield.images.guards import check_size, damaged, decoding
 
 _WITHOUT_METADATA = ("generic", "uniform")
+_MEANING_TAGS = {270, 282, 283}  # ImageDescription, XResolution, YResolution
 
 
 def find_series(tiff: TiffFile, path: Path) -> list[TiffPageSeries]:
     """Return one series, or several of one shape that are the slices of a stack."""
     with decoding(path):
-        is_cut_short = _is_cut_short(tiff)
+        is_cut_short = _is_cut_short(tiff) or _has_lost_tags(tiff)
     if is_cut_short:
-        raise damaged(path, "its list of pages breaks off")
+        raise damaged(path, "its pages or their tags break off")
     with decoding(path):
         is_plain = not (tiff.is_imagej or tiff.is_ome)
         # Every page, because tifffile calls a file uniform after looking at a few.
@@ -55,6 +56,17 @@ def _is_cut_short(tiff: TiffFile) -> bool:
         return True
     tiff.filehandle.seek(link)
     return bool(struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize))[0])
+
+
+def _has_lost_tags(tiff: TiffFile) -> bool:
+    """tifffile drops a tag whose value is cut off. OME's axes and spacing often come last in the file."""
+    layout, page = tiff.tiff, tiff.pages.first
+    tiff.filehandle.seek(page.offset)
+    (count,) = struct.unpack(layout.tagnoformat, tiff.filehandle.read(layout.tagnosize))
+    entries = struct.iter_unpack(
+        f"{layout.byteorder}H{layout.tagsize - 2}x", tiff.filehandle.read(count * layout.tagsize)
+    )
+    return any(code in _MEANING_TAGS and code not in page.tags for (code,) in entries)
 
 
 def _is_whole(series: TiffPageSeries) -> bool:

@@ -28,7 +28,8 @@ def write_tiff(path: Path, image: Image) -> None:
         if "Z" in steps:
             metadata["spacing"] = steps["Z"]
     types = ("uint8",) if "S" in axes else _IMAGEJ_TYPES
-    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES
+    # In ImageJ's format, tifffile mistakes a width of 1 for an axis of samples.
+    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES and voxels.shape[-1] > 1
     _write(path, image, voxels, metadata, imagej=imagej, ome=False, **options)
 
 

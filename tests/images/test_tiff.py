@@ -1,0 +1,242 @@
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+
+from densefield.images import RGB, Image, canonical, read_image, read_labels, write_image
+
+
+def noise(*shape, dtype="uint8"):
+    return np.random.default_rng(0).integers(0, 120, shape).astype(dtype)
+
+
+def in_memory(data, spacing=None, unit=None, names=()):
+    return Image(data, spacing, unit, np.eye(4)[:, 4 - data.ndim :], channel_names=names)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(data, name="a.tif", **options):
+        tifffile.imwrite(tmp_path / name, data, **options)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"metadata": None}, {"bigtiff": True}, {"byteorder": ">"}, {"compression": "lzw", "tile": (16, 16)}],
+)
+def test_pages_are_slices_in_their_stored_order(save, options):
+    stack = noise(5, 6, 7, dtype="uint16")
+    image = read_image(save(stack, "a.TIFF", **options))
+    np.testing.assert_array_equal(image.data, stack[None], strict=True)
+    np.testing.assert_array_equal(canonical(image).data, image.data)
+    assert (image.spacing, image.unit, image.channel_names) == (None, None, ())
+
+
+def test_pages_appended_one_by_one_are_a_stack(save):
+    stack = noise(3, 6, 7)
+    for page in stack:
+        path = save(page, append=True)
+    np.testing.assert_array_equal(read_image(path).data, stack[None])
+
+
+def test_thumbnails_are_skipped(save):
+    save(noise(6, 8), metadata=None)
+    path = save(noise(2, 3), append=True, subfiletype=1, metadata=None)
+    np.testing.assert_array_equal(read_image(path).data, noise(1, 6, 8))
+
+
+@pytest.mark.parametrize("axes", ["ZCYX", "CZYX"])
+def test_ome_axes_and_mixed_units_are_followed(save, axes):
+    data = noise(2, 5, 6, 7)
+    sizes = {"PhysicalSizeZ": 2, "PhysicalSizeY": 500, "PhysicalSizeYUnit": "nm", "PhysicalSizeX": 0.25}
+    stored = data if axes == "CZYX" else data.swapaxes(0, 1)
+    image = read_image(save(stored, "a.ome.tif", metadata={"axes": axes, **sizes}))
+    np.testing.assert_array_equal(image.data, data)
+    assert (image.spacing, image.unit) == ((0.002, 0.0005, 0.00025), "mm")
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"unit": "\\u00B5m", "spacing": 3}, ((0.003, 0.0005, 0.00025), "mm")),
+        ({"unit": "microns"}, ((0.001, 0.0005, 0.00025), "mm")),
+        ({"unit": "um", "zunit": "nm", "spacing": 50}, ((0.00005, 0.0005, 0.00025), "mm")),
+        ({"unit": "pixel", "spacing": 3}, ((3, 0.5, 0.25), None)),
+    ],
+)
+def test_imagej_calibration_is_converted(save, stated, expected):
+    image = read_image(save(noise(5, 6, 7), imagej=True, resolution=(4, 2), metadata={"axes": "ZYX", **stated}))
+    assert (image.spacing, image.unit) == expected
+
+
+@pytest.mark.parametrize(
+    ("resolution", "unit", "spacing"),
+    [
+        (72, "INCH", None),
+        (300, "INCH", None),
+        (96, "NONE", None),
+        (118.11, "CENTIMETER", None),
+        (1, "CENTIMETER", None),
+        (5000, "CENTIMETER", (0.002, 0.002)),
+        (25400, "INCH", (0.001, 0.001)),
+    ],
+)
+def test_print_resolution_is_not_a_spacing(save, resolution, unit, spacing):
+    assert read_image(save(noise(6, 7), resolution=(resolution,) * 2, resolutionunit=unit)).spacing == spacing
+
+
+def test_a_stack_without_a_slice_distance_is_not_given_one(save):
+    path = save(noise(5, 6, 7), resolution=(5000, 5000), resolutionunit="CENTIMETER")
+    with pytest.warns(UserWarning, match=r"a\.tif states a voxel size along only some"):
+        assert read_image(path).spacing is None
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+@pytest.mark.parametrize("samples", [3, 4])
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+def test_colour_keeps_its_order_and_loses_alpha(save, planar, samples, dtype):
+    data = noise(samples, 6, 7, dtype=dtype)
+    stored = data if planar == "separate" else np.moveaxis(data, 0, -1)
+    image = read_image(save(stored, photometric="rgb", planarconfig=planar, metadata=None))
+    np.testing.assert_array_equal(image.data, data[:3], strict=True)
+    assert image.channel_names == RGB
+
+
+def test_a_fourth_channel_that_tifffile_called_alpha_is_not_lost_silently(save):
+    assert len(read_image(save(noise(6, 7, 4, dtype="float32"), photometric="rgb")).data) == 4
+    with pytest.warns(UserWarning, match="transparency"):
+        read_image(save(noise(6, 7, 4, dtype="uint16"), photometric="rgb"))
+
+
+@pytest.mark.parametrize(
+    ("planes", "dtype", "shape"), [(3, "uint8", (3, 6, 7)), (4, "uint8", (1, 4, 6, 7)), (3, "uint16", (1, 3, 6, 7))]
+)
+def test_planes_that_may_be_slices_or_colours_give_a_warning(save, planes, dtype, shape):
+    data = noise(planes, 6, 7, dtype=dtype)
+    planar = {"photometric": "rgb", "planarconfig": "separate"}  # what imwrite assumes for this shape
+    with pytest.warns(UserWarning, match="slices or colours"):
+        np.testing.assert_array_equal(read_image(save(data, **planar)).data, data.reshape(shape))
+    np.testing.assert_array_equal(read_labels(save(data, **planar)).data, data[None])
+    np.testing.assert_array_equal(read_image(save(data, photometric="minisblack")).data, data[None])
+    np.testing.assert_array_equal(read_image(save(data, metadata={"axes": "SYX"}, **planar)).data, data[:3])
+
+
+def test_palette_is_colour_in_a_plain_file_and_only_display_in_imagej(save):
+    indices, palette = noise(6, 7), noise(3, 256)
+    colormap = palette.astype(np.uint16) * 257
+    np.testing.assert_array_equal(read_image(save(indices, colormap=colormap)).data, palette[:, indices])
+    np.testing.assert_array_equal(read_labels(save(indices, colormap=colormap)).data[0], indices)
+    np.testing.assert_array_equal(read_image(save(indices, colormap=colormap, imagej=True)).data, indices[None])
+
+
+def test_cmyk_becomes_rgb(tmp_path):
+    inks = PIL.Image.frombytes("CMYK", (7, 6), noise(6, 7, 4).tobytes())
+    inks.save(tmp_path / "a.tif")
+    np.testing.assert_allclose(read_image(tmp_path / "a.tif").data.transpose(1, 2, 0), inks.convert("RGB"), atol=1)
+
+
+def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
+    path = save(np.full((16, 16, 3), (200, 90, 10), np.uint8), compression="jpeg")
+    np.testing.assert_allclose(read_image(path).data[:, 0, 0], (200, 90, 10), atol=3)
+    with pytest.raises(ValueError, match="JPEG changes label values"):
+        read_labels(path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((2, 5, 6, 7), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"time axis \(2 frames\) and a z axis"),
+        ((2, 5, 6, 7), {}, "unclear which is z"),
+        ((6, 7, 3), {"photometric": "cielab"}, "CIELAB"),
+    ],
+)
+def test_unclear_files_are_refused_with_the_cause(save, shape, options, message):
+    with pytest.raises(ValueError, match=rf"a\.tif .*{message}"):
+        read_image(save(noise(*shape), **options))
+
+
+def test_one_odd_page_among_many_is_noticed(save):
+    for index in range(12):
+        path = save(noise(5 if index == 4 else 6, 7), append=True, metadata=None)
+    with pytest.raises(ValueError, match=r"different sizes .*6×7 uint8 and 5×7"):
+        read_image(path)
+
+
+def test_several_ome_images_are_not_taken_for_slices(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as writer:
+        writer.write(noise(6, 7))
+        writer.write(noise(6, 7))
+    with pytest.raises(ValueError, match="2 separate images"):
+        read_image(tmp_path / "a.ome.tif")
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("options", [{}, {"metadata": None}, {"imagej": True}, {"ome": True}])
+def test_a_truncated_stack_is_never_read_short(save, options, compression):
+    path = save(noise(5, 16, 17), compression=compression, **options)
+    whole = path.read_bytes()
+    for length in range(0, len(whole) - 40, 37):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match=r"a\.tif .*truncated"):
+            read_image(path)
+
+
+def test_a_header_past_the_limit_is_refused(save):
+    path = save(noise(6, 7), metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
+            tiff.pages.first.tags[tag].overwrite(60_000)
+    with pytest.raises(ValueError, match="3,600,000,000 voxels"):
+        read_image(path)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.OME.tiff"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", ">u2", "uint32", "int64", "float32"])
+@pytest.mark.parametrize(
+    "shape", [(1, 6, 7), (3, 6, 7), (4, 6, 3), (1, 3, 6, 7), (1, 4, 5, 4), (3, 4, 6, 7), (2, 2, 1, 5), (1, 5, 6, 1)]
+)
+def test_round_trip_keeps_voxels_and_spacing(tmp_path, name, dtype, shape):
+    data, spacing = noise(*shape, dtype=dtype), (0.9, 0.0022314505, 0.00025)[4 - len(shape) :]
+    write_image(tmp_path / name, in_memory(data, spacing, "mm"))
+    image = read_image(tmp_path / name)
+    np.testing.assert_array_equal(image.data, data)
+    assert (image.spacing, image.unit, image.channel_names) == (spacing, "mm", ())
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize(("spacing", "unit"), [(None, None), ((3, 0.5, 0.5), None), ((1, 1, 1), "mm")])
+def test_round_trip_invents_no_calibration(tmp_path, name, dtype, spacing, unit):
+    write_image(tmp_path / name, in_memory(noise(1, 5, 6, 7, dtype=dtype), spacing, unit))
+    image = read_image(tmp_path / name)
+    assert (image.spacing, image.unit) == (spacing, unit)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+@pytest.mark.parametrize("shape", [(3, 6, 7), (3, 4, 6, 7)])
+@pytest.mark.parametrize(("dtype", "names"), [("uint8", RGB), ("uint16", RGB), ("float32", ())])
+def test_colour_is_written_as_colour_and_probabilities_are_not(tmp_path, name, shape, dtype, names):
+    write_image(tmp_path / name, in_memory(noise(*shape, dtype=dtype), names=RGB))
+    image = read_image(tmp_path / name)
+    np.testing.assert_array_equal(image.data, noise(*shape))
+    assert image.channel_names == names
+
+
+def test_ome_refuses_integers_that_it_would_wrap(tmp_path):
+    with pytest.raises(ValueError, match="at most 32 bits"):
+        write_image(tmp_path / "a.ome.tif", in_memory(np.full((1, 2, 2), 2**40)))
+
+
+def test_output_opens_in_imagej_and_keeps_the_grid_but_no_text(save, tmp_path):
+    metadata = {"axes": "ZYX", "unit": "um", "spacing": 3, "Info": "Jane Doe"}
+    source = save(noise(5, 6, 7), imagej=True, resolution=(4, 2), metadata=metadata, extratags=[(274, "H", 1, 4)])
+    write_image(tmp_path / "b.tif", read_image(source))
+    with tifffile.TiffFile(tmp_path / "b.tif") as tiff:
+        stated, page = tiff.imagej_metadata, tiff.pages.first
+        assert (stated["slices"], stated["spacing"], stated["unit"], page.resolution) == (5, 3, "micron", (4, 2))
+        assert page.tags.valueof("Orientation") == 4
+        assert "Info" not in stated
+        np.testing.assert_array_equal(tiff.asarray(), noise(5, 6, 7))
