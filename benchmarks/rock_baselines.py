@@ -38,7 +38,7 @@ def otsu(histogram: np.ndarray) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset", type=Path)
-    parser.add_argument("--sizes-2d", type=int, nargs="+", default=[5], help="widths of the in-plane median")
+    parser.add_argument("--sizes-2d", type=int, nargs="+", default=[3], help="widths of the in-plane median")
     parser.add_argument("--sizes-3d", type=int, nargs="+", default=[3], help="widths of the 3D median")
     parser.add_argument("--cases", type=int, help="use only the first so many cases")
     options = parser.parse_args()

@@ -115,6 +115,11 @@ def test_the_data_sets_folder_is_answered_with_its_test_list(pets, tmp_path, par
         pair_files(touch(tmp_path / "predicted", "pug_2.png"), pets / part)
 
 
+def test_scoring_some_cases_against_every_trimap_is_answered_with_the_test_list(pets, tmp_path):
+    with pytest.raises(ValueError, match=r"(?s)no partner.*such as .*pets.annotations.test\.txt"):
+        pair_files(touch(tmp_path / "predicted", "pug_2.png"), pets / "annotations/trimaps")
+
+
 def test_real_pets_keep_their_test_cases_out_of_training(real_data):
     training = names(open_dataset(real_data / "pets").cases)
     test = names(find_cases([real_data / "pets/annotations/test.txt"]))

@@ -42,13 +42,23 @@ def pair_files(predicted: Path, reference: Path) -> list[tuple[str, Path, Path]]
         folder, file = (predicted, reference) if predicted.is_dir() else (reference, predicted)
         raise ValueError(f"{folder} is a folder but {file} is a file. Give two folders or two files.")
     if predicted.is_dir():
-        return pair_folders(predicted, reference)
+        return _folder_pairs(predicted, reference)
     return [(split_name(reference)[0], predicted, reference)]
 
 
 def known_classes(reference: Path) -> tuple[tuple[int, ...], int] | None:
     """The label values of a reference and the background among them, where its layout fixes both."""
     return (tuple(pets.LABEL_NAMES), pets.BACKGROUND) if is_list(reference) else None
+
+
+def _folder_pairs(predicted: Path, reference: Path) -> list[tuple[str, Path, Path]]:
+    try:
+        return pair_folders(predicted, reference)
+    except ValueError as error:
+        if reference.name == pets.TRIMAPS.name and (top := pets.enclosing_pets(reference.parent)):
+            advice = f"To score only some cases, give a list in place of the folder, such as {top / pets.TEST_LIST}."
+            raise ValueError(f"{error}\n{advice}") from error
+        raise
 
 
 def _listed_pairs(predicted: Path, source: Path) -> list[tuple[str, Path, Path]]:
