@@ -7,24 +7,43 @@ if TYPE_CHECKING:
     from densefield.crf import DenseCRF, Kernel
     from densefield.filtering import gaussian_filter
     from densefield.images import read_image
+    from densefield.networks import Network, WithCRF, segmentation_loss
     from densefield.saved.folder import load
     from densefield.workflows.evaluate import evaluate
     from densefield.workflows.predict import predict
+    from densefield.workflows.simulate import simulate
     from densefield.workflows.train import train
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _HOMES = {
     "DenseCRF": "crf",
     "Kernel": "crf",
+    "Network": "networks",
+    "WithCRF": "networks",
     "evaluate": "workflows.evaluate",
     "gaussian_filter": "filtering",
     "load": "saved.folder",
     "predict": "workflows.predict",
     "read_image": "images",
+    "segmentation_loss": "networks",
+    "simulate": "workflows.simulate",
     "train": "workflows.train",
 }
 
-__all__ = ["DenseCRF", "Kernel", "evaluate", "gaussian_filter", "load", "predict", "read_image", "train"]
+__all__ = [
+    "DenseCRF",
+    "Kernel",
+    "Network",
+    "WithCRF",
+    "evaluate",
+    "gaussian_filter",
+    "load",
+    "predict",
+    "read_image",
+    "segmentation_loss",
+    "simulate",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ def test_windows_leave_no_seams(trained_run):
     model = densefield.load(trained_run)
     torch.manual_seed(0)
     pointwise = torch.nn.Conv3d(1, 4, 1)
-    model.network.forward = pointwise.forward
+    model.network.with_auxiliary = lambda windows: (pointwise(windows), None)
     image = image_of(np.random.default_rng(0).random((21, 50, 61)))
     prepared = torch.from_numpy(model.description.preprocessing(image.data, image.spacing))[None]
     whole = model(prepared).softmax(1)[0].detach().numpy()

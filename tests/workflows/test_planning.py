@@ -6,7 +6,8 @@ import torch
 
 from densefield.datasets import Dataset
 from densefield.datasets.fingerprint import Fingerprint, Structure
-from densefield.workflows.training.planning import check_cases, choose_validation, plan
+from densefield.workflows.training.cases import check_cases, choose_validation
+from densefield.workflows.training.planning import plan
 from densefield.workflows.training.settings import TrainingSettings
 
 

@@ -47,7 +47,7 @@ def test_predictions_carry_the_users_label_values(phantom, tmp_path, scan, value
     model = densefield.train(data, tmp_path / "run", steps=1, filters=4, progress=False)
     assert model.description.label_values == values
     for index, value in enumerate(values):
-        model.network.head.bias.data[index] = 100 * (index + 1)
+        model.network.head[0].bias.data[index] = 100 * (index + 1)
         assert np.unique(model.predict(scan).labels.data).tolist() == [value]
 
 

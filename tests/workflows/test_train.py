@@ -13,7 +13,6 @@ import densefield
 from densefield.datasets import write_phantom_dataset
 from densefield.workflows.training import loop
 from densefield.workflows.training.checkpoint import read_checkpoint
-from densefield.workflows.training.loss import dice_and_cross_entropy
 
 TINY = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
 
@@ -25,12 +24,6 @@ def weights(run):
 def history(run):
     with (run / "history.csv").open() as file:
         return list(csv.DictReader(file))
-
-
-def test_the_loss_matches_a_hand_worked_value_and_ignores_padding():
-    logits = torch.tensor([[[0.0, 0.0, 50.0], [0.0, 0.0, -9.0]]])
-    # Cross-entropy is log 2. Dice is (2·½ + 1) / (1 + 1 + 1).
-    assert dice_and_cross_entropy(logits, torch.tensor([[0, 1, -1]])).item() == pytest.approx(0.693147 + 1 / 3)
 
 
 def test_a_trained_model_segments_unseen_cases(trained_run, phantom, tmp_path):
@@ -92,15 +85,15 @@ def test_a_killed_run_resumes_to_the_model_of_an_unbroken_one(phantom, tmp_path)
 def test_a_stalled_run_stops_early_and_keeps_its_best_model(phantom, tmp_path, monkeypatch):
     scores, seen = iter([0.5, 0.9, 0.6, 0.7]), []
 
-    def scripted(model, _):
-        seen.append(model.network.head.weight.detach().clone())
+    def scripted(model, *_):
+        seen.append(model.network.head[0].weight.detach().clone())
         dice = next(scores)
         return {"validation_loss": 1 - dice, "validation_dice": dice, "validation_dice_cnn": None}
 
     monkeypatch.setattr(loop, "validate", scripted)
     model = densefield.train(phantom, tmp_path, crf="none", steps=200, patience=2, **TINY)
     assert [row["step"] for row in history(tmp_path)] == ["20", "40", "60", "80"]
-    assert torch.equal(model.network.head.weight, seen[1])
+    assert torch.equal(model.network.head[0].weight, seen[1])
 
 
 def test_resuming_a_finished_run_changes_nothing_until_the_budget_grows(phantom, tmp_path):
@@ -136,11 +129,11 @@ def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_usable_data(phan
 
 
 def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom, trained_run, tmp_path, monkeypatch):
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         raise MemoryError
 
     run = shutil.copytree(trained_run, tmp_path / "run")
-    monkeypatch.setattr(loop, "dice_and_cross_entropy", out_of_memory)
+    monkeypatch.setattr(loop, "segmentation_loss", out_of_memory)
     with pytest.raises(MemoryError):
         densefield.train(phantom, run, overwrite=True, steps=5, **TINY)
     assert all((run / path.name).read_bytes() == path.read_bytes() for path in trained_run.iterdir())

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from densefield.cli import commands, train  # noqa: F401 (importing them registers the commands)
+from densefield.cli import commands, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 
@@ -14,6 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: f"densefield: warning: {message}\n"
     words = sys.argv[1:] if arguments is None else list(arguments)
+    if words[:1] == ["train"]:
+        words = train.with_dataset_first(words)
     try:
         command, bound, unparsed = app.parse_args(words)
         if "typed" in unparsed:

@@ -14,6 +14,9 @@ _POSE_CHANCE = 0.5
 _LARGEST_ANGLE = np.radians(15)
 _LARGEST_ZOOM = 1.15
 _INTENSITY_CHANCE = 0.3
+# Posterior-CRF's ranges about and along (z, y, x), in degrees and voxels.
+_PAPER_ANGLES = np.array([10, 5, 5])
+_PAPER_SHIFTS = np.array([7, 24, 24])
 
 
 def random_pose(spacing: Sequence[float], generator: np.random.Generator) -> np.ndarray | None:
@@ -32,6 +35,15 @@ def random_pose(spacing: Sequence[float], generator: np.random.Generator) -> np.
     pose = np.eye(len(size))
     pose[np.ix_(fine, fine)] = rotation * _LARGEST_ZOOM ** generator.uniform(-1, 1)
     return pose * size / size[:, None]
+
+
+def paper_pose(spacing: Sequence[float], generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Posterior-CRF's rotation, as a matrix like `random_pose`'s, and its shift in voxels."""
+    size, axes = np.array(spacing), len(spacing)
+    angles = generator.uniform(-_PAPER_ANGLES, _PAPER_ANGLES) * (1, axes == 3, axes == 3)
+    rotation = Rotation.from_euler("xyz", angles, degrees=True).as_matrix()[-axes:, -axes:]
+    shift = generator.integers(-_PAPER_SHIFTS, _PAPER_SHIFTS, endpoint=True)[-axes:]
+    return rotation * size / size[:, None], shift
 
 
 def random_intensity(patch: Tensor, generator: np.random.Generator) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from densefield.datasets.cases import Case, load_case
+from densefield.datasets.intensities import is_eight_bit
 from densefield.images import Image, canonical
 
 MAX_LABELS = 200
@@ -25,11 +26,13 @@ class Structure:
 class Fingerprint:
     name: str
     shape: tuple[int, ...]
-    spacing: tuple[float, ...]
+    spacing: tuple[float, ...] | None
     unit: str | None
     minima: np.ndarray  # (C,)
     structures: dict[int, Structure]  # by label value, background included
     checksum: int
+    channel_names: tuple[str, ...] = ()  # as the file gives them
+    is_eight_bit: bool = False
 
 
 def load_canonical(case: Case) -> tuple[Image, np.ndarray]:
@@ -39,10 +42,12 @@ def load_canonical(case: Case) -> tuple[Image, np.ndarray]:
     return canonical(image), canonical(Image(labels[None], image.spacing, image.unit, image.affine)).data[0]
 
 
-def fingerprint(case: Case) -> Fingerprint:
+def fingerprint(case: Case, *, ignore_label: int | None = None, in_voxels: bool = False) -> Fingerprint:
+    """With `in_voxels`, the case is described as if its file gave no spacing."""
     image, labels = load_canonical(case)
-    spacing = image.spacing or (1.0,) * labels.ndim
-    values = np.unique(labels)
+    stated, unit = (None, None) if in_voxels else (image.spacing, image.unit)
+    spacing = stated or (1.0,) * labels.ndim
+    values = [value for value in np.unique(labels).tolist() if value != ignore_label]
     if len(values) > MAX_LABELS:
         raise ValueError(
             f"case {case.name}: {case.label} holds {len(values):,} different values; a label map may have "
@@ -51,7 +56,7 @@ def fingerprint(case: Case) -> Fingerprint:
     intensities = image.data.reshape(len(image.data), -1)
     generator = np.random.default_rng(0)
     structures = {}
-    for value in values.tolist():
+    for value in values:
         inside = labels == value
         voxels = np.flatnonzero(inside)
         # Surface over volume, from the faces across each axis.
@@ -59,4 +64,14 @@ def fingerprint(case: Case) -> Fingerprint:
         radius = labels.ndim * len(voxels) / faces if faces else np.inf
         structures[value] = Structure(intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)], radius, len(voxels))
     checksum = zlib.crc32(labels.data, zlib.crc32(image.data.data, zlib.crc32(np.array(spacing).data)))
-    return Fingerprint(case.name, labels.shape, spacing, image.unit, intensities.min(1), structures, checksum)
+    return Fingerprint(
+        case.name,
+        labels.shape,
+        stated,
+        unit,
+        intensities.min(1),
+        structures,
+        checksum,
+        image.channel_names,
+        is_eight_bit(intensities),
+    )

@@ -12,11 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.datasets.augmentation import random_intensity, random_pose
+from densefield.datasets.augmentation import paper_pose, random_intensity, random_pose
+from densefield.options import Augmentation
 
 OUTSIDE = -1
 """The class of a patch's voxels that lie beyond the image."""
+IGNORED = 255
+"""The class of voxels with the ignore label. The network and the CRF see them, but no loss or score does."""
 
+_Patch = tuple[Tensor, Tensor]
+_PAPER_OVERLAP = 0.8
 _FOREGROUND_EVERY = 3
 _LANDMARKS_PER_CLASS = 2000
 _VALIDATION_PATCHES = 32
@@ -26,46 +31,59 @@ class Batch(NamedTuple):
     images: Tensor  # (B, C, *S)
     classes: Tensor  # (B, *S)
 
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The images, their classes with IGNORED wherever there is none, and which voxels lie inside the image."""
+        images, classes = self.images.to(device), self.classes.to(device)
+        inside = classes != OUTSIDE
+        return images, classes.where(inside, IGNORED), inside
+
 
 @dataclass(frozen=True)
 class Volume:
-    """A preprocessed case, with a sample of the voxels of each foreground class that it holds."""
+    """A preprocessed case, with samples of the voxels that patches should be drawn around, as flat indices."""
 
     image: np.ndarray  # (C, *S)
     classes: np.ndarray  # (*S)
-    landmarks: tuple[np.ndarray, ...]  # flat indices
+    landmarks: tuple[np.ndarray, ...] = ()  # of each foreground class that it holds
+    labelled: np.ndarray | None = None  # None if no voxel is ignored
 
     @classmethod
     def of(cls, image: np.ndarray, classes: np.ndarray) -> Self:
-        foreground = np.flatnonzero(classes)
+        counted = classes != IGNORED
+        foreground = np.flatnonzero((classes != 0) & counted)
         found = classes.ravel()[foreground]
         members = (foreground[found == index] for index in np.flatnonzero(np.bincount(found)))
         generator = np.random.default_rng(0)
-        return cls(image, classes, tuple(generator.choice(voxels, _LANDMARKS_PER_CLASS) for voxels in members))
+        landmarks = tuple(generator.choice(voxels, _LANDMARKS_PER_CLASS) for voxels in members)
+        if counted.all() or not counted.any():
+            return cls(image, classes, landmarks)
+        return cls(image, classes, landmarks, generator.choice(np.flatnonzero(counted), _LANDMARKS_PER_CLASS))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PatchSampler:
+    """A 2D `patch_size` draws from the slices of a 3D volume."""
+
     patch_size: tuple[int, ...]
     spacing: tuple[float, ...]
     batch_size: int
     seed: int
     mirror: bool
+    augmentation: Augmentation = "standard"
 
     def training_batch(self, volumes: Sequence[Volume], step: int) -> Batch:
-        """Augmented patches from the cases in shuffled rounds. Every third is on a foreground class."""
+        """Augmented patches from the cases in shuffled rounds."""
         patches = []
         for number in range(step * self.batch_size, (step + 1) * self.batch_size):
             round_, place = divmod(number, len(volumes))
             volume = volumes[np.random.default_rng([self.seed, 0, round_]).permutation(len(volumes))[place]]
             generator = np.random.default_rng([self.seed, 1, number])
-            corner = self._corner(volume, number % _FOREGROUND_EVERY == 0, generator)
-            pose = random_pose(self.spacing, generator)
-            if pose is None:
-                image, classes = _crop(volume, corner, self.patch_size)
+            if self.augmentation == "standard":
+                image, classes = self._standard_patch(volume, number % _FOREGROUND_EVERY == 0, generator)
+            elif self.augmentation == "posterior-crf":
+                image, classes = self._paper_patch(volume, generator)
             else:
-                image, classes = _warp(volume, corner, self.patch_size, pose)
-            image = random_intensity(image, generator) * (classes != OUTSIDE)
+                image, classes = _crop(*self._place(volume, False, generator), self.patch_size)
             if self.mirror:
                 axes = [axis for axis in range(-classes.ndim, 0) if generator.random() < 0.5]
                 image, classes = image.flip(axes), classes.flip(axes)
@@ -79,24 +97,57 @@ class PatchSampler:
         for volume in volumes:
             to_cover = math.ceil(volume.classes.size / math.prod(self.patch_size))
             for number in range(max(1, min(to_cover, _VALIDATION_PATCHES // len(volumes)))):
-                patches.append(_crop(volume, self._corner(volume, number % 2 == 0, generator), self.patch_size))
+                patches.append(_crop(*self._place(volume, number % 2 == 0, generator), self.patch_size))
         starts = range(0, len(patches), self.batch_size)
         return [_stack(patches[start : start + self.batch_size]) for start in starts]
 
-    def _corner(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> np.ndarray:
-        """A patch stays inside a larger image, and holds all of a smaller one."""
-        size = np.array(self.patch_size)
+    def _standard_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
+        source, corner = self._place(volume, on_foreground, generator)
+        pose = random_pose(self.spacing, generator)
+        if pose is None:
+            image, classes = _crop(source, corner, self.patch_size)
+        else:
+            image, classes = _warp(source, corner, self.patch_size, pose)
+        return random_intensity(image, generator) * (classes != OUTSIDE), classes
+
+    def _paper_patch(self, volume: Volume, generator: np.random.Generator) -> _Patch:
+        """One of a grid of overlapping patches, or the centred one, then rotated, shifted and flipped sideways."""
+        size = self._size_in(volume)
+        slack = volume.classes.shape - size
+        stride = np.maximum(np.rint(size * (1 - _PAPER_OVERLAP)).astype(int), 1)
+        on_grid = stride * generator.integers(np.maximum(slack, 0) // stride, endpoint=True)
+        source, corner = self._in_own_axes(volume, np.where(slack > 0, on_grid, slack // 2))
+        pose, shift = paper_pose(self.spacing, generator)
+        image, classes = _warp(source, corner + shift, self.patch_size, pose)
+        return (image.flip(-1), classes.flip(-1)) if generator.random() < 0.5 else (image, classes)
+
+    def _place(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> tuple[Volume, np.ndarray]:
+        """Where to cut, and the corner there. A patch stays inside a larger image, and holds all of a smaller one."""
+        size = self._size_in(volume)
         slack = volume.classes.shape - size
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
-        if not (on_foreground and volume.landmarks):
-            return generator.integers(lowest, highest, endpoint=True)
-        landmark = generator.choice(volume.landmarks[generator.integers(len(volume.landmarks))])
+        if on_foreground and volume.landmarks:
+            landmark = generator.choice(volume.landmarks[generator.integers(len(volume.landmarks))])
+        elif volume.labelled is not None:
+            # With a few labelled slices or scribbles, a patch placed at random would teach nothing.
+            landmark = generator.choice(volume.labelled)
+        else:
+            return self._in_own_axes(volume, generator.integers(lowest, highest, endpoint=True))
         # Off centre, or the network would learn that foreground lies in the middle of a patch.
         within = generator.integers(size // 8, size - size // 8)
-        return np.clip(np.unravel_index(landmark, volume.classes.shape) - within, lowest, highest)
+        corner = np.clip(np.unravel_index(landmark, volume.classes.shape) - within, lowest, highest)
+        return self._in_own_axes(volume, corner)
+
+    def _size_in(self, volume: Volume) -> np.ndarray:
+        return np.array((1, *self.patch_size)[-volume.classes.ndim :])
+
+    def _in_own_axes(self, volume: Volume, corner: np.ndarray) -> tuple[Volume, np.ndarray]:
+        if len(corner) == len(self.patch_size):
+            return volume, corner
+        return Volume(volume.image[:, corner[0]], volume.classes[corner[0]]), corner[1:]
 
 
-def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:
     start, stop = np.maximum(corner, 0), np.minimum(corner + size, volume.classes.shape)
     source, target = tuple(map(slice, start, stop)), tuple(map(slice, start - corner, stop - corner))
     image, classes = np.zeros((len(volume.image), *size), np.float32), np.full(size, OUTSIDE, np.int16)
@@ -104,7 +155,7 @@ def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> tuple[Tens
     return torch.from_numpy(image), torch.from_numpy(classes)
 
 
-def _warp(volume: Volume, corner: np.ndarray, size: Sequence[int], pose: np.ndarray) -> tuple[Tensor, Tensor]:
+def _warp(volume: Volume, corner: np.ndarray, size: Sequence[int], pose: np.ndarray) -> _Patch:
     """The patch turned about its centre. Only its surroundings are read, however large the image."""
     margin = np.ceil(np.maximum(np.abs(pose) @ size - size, 0) / 2).astype(int) + 1
     around = size + 2 * margin
@@ -117,6 +168,6 @@ def _warp(volume: Volume, corner: np.ndarray, size: Sequence[int], pose: np.ndar
     return image[0], classes[0, 0].short()
 
 
-def _stack(patches: Sequence[tuple[Tensor, Tensor]]) -> Batch:
+def _stack(patches: Sequence[_Patch]) -> Batch:
     images, classes = zip(*patches, strict=True)
     return Batch(torch.stack(images), torch.stack(classes).long())

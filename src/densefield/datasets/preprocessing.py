@@ -3,87 +3,86 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import psutil
 import torch
 
+from densefield.datasets.intensities import Normalization
+from densefield.images import GREY, RGB, Image
+
 # Interpolation blurs, which costs more than a voxel size that is this far off.
 _SPACING_TOLERANCE = 0.03
 # Voxels this many times smaller along every axis mean a wrong unit, not a finer scanner.
 _IMPLAUSIBLY_FINE = 50
-_INTENSITY_SAMPLE = 2**22
-_FADE_IN = (0.05, 0.1)  # as shares of an image's range
-
-
-@dataclass(frozen=True)
-class PerImage:
-    """Zero mean and unit variance in each image, for intensities on no fixed scale, such as MRI's."""
-
-    kind: Literal["per-image"] = "per-image"
-
-    def __call__(self, channel: np.ndarray) -> np.ndarray:
-        sample = channel.ravel()[:: channel.size // _INTENSITY_SAMPLE + 1].astype(np.float64)
-        low, high = np.percentile(sample, (1, 99))
-        if low == high:
-            return (channel - float(low)) / (float(channel.std(dtype=np.float64)) or 1.0)
-        # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
-        # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
-        weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
-        mean = np.average(sample, weights=weights)
-        deviation = max(np.sqrt(np.average((sample - mean) ** 2, weights=weights)), (high - low) / 10)
-        return (channel - float(mean)) / float(deviation)
-
-
-@dataclass(frozen=True)
-class Clipped:
-    """One window and scale for every image, for calibrated intensities such as CT's."""
-
-    low: float
-    high: float
-    mean: float
-    deviation: float
-    kind: Literal["clipped"] = "clipped"
-
-    def __call__(self, channel: np.ndarray) -> np.ndarray:
-        return (channel.clip(self.low, self.high) - self.mean) / self.deviation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """`spacing` follows the axes of a canonical image; `normalization` has an entry for each channel."""
+    """Crop, normalise each channel, then resample to `spacing`, or to the shape `resize`, or not at all.
 
-    spacing: tuple[float, ...]
+    Sizes follow the last axes of a canonical image. With `slices`, a volume keeps its first axis as it is.
+    """
+
+    spacing: tuple[float, ...] | None
     unit: str | None
-    normalization: tuple[PerImage | Clipped, ...]
+    normalization: tuple[Normalization, ...]
+    colour: bool = False
+    slices: bool = False
+    crop: tuple[int, ...] | None = None
+    resize: tuple[int, ...] | None = None
+
+    def channels_of(self, image: Image) -> np.ndarray:
+        """The image's data. A grey picture suits a colour model, and a grey model when it was saved in colour."""
+        if self.colour and image.channel_names == GREY:
+            return image.data.repeat(len(RGB), axis=0)
+        if len(self.normalization) == 1 and image.channel_names == RGB and (image.data == image.data[:1]).all():
+            return image.data[:1]
+        return image.data
+
+    def window(self, shape: Sequence[int]) -> tuple[slice, ...]:
+        """The central part of an image that is kept."""
+        kept = np.minimum(shape, _at_the_end(shape, self.crop or ())).tolist()
+        return tuple(slice((size - n) // 2, (size - n) // 2 + n) for size, n in zip(shape, kept, strict=True))
 
     def shape_for(self, shape: Sequence[int], spacing: Sequence[float] | None) -> tuple[int, ...]:
-        """The shape of an image once resampled. One of unknown spacing is left as it is."""
-        zooms = np.divide(spacing or self.spacing, self.spacing)
+        """The shape of an image once cropped and resampled. One of unknown spacing is not resampled."""
+        kept = tuple(part.stop - part.start for part in self.window(shape))
+        if self.resize or not (spacing and self.spacing):
+            return _at_the_end(kept, self.resize or ())
+        axes = len(self.spacing)
+        zooms = np.divide(spacing[-axes:], self.spacing)
         if zooms.max() < 1 / _IMPLAUSIBLY_FINE:
             raise ValueError(
                 f"A spacing of {spacing} is over {_IMPLAUSIBLY_FINE} times finer than the model's {self.spacing}. "
                 "Check the spacing and its unit in the header."
             )
-        return tuple(
+        resampled = [
             size if abs(zoom - 1) <= _SPACING_TOLERANCE else max(1, round(size * zoom))
-            for size, zoom in zip(shape, zooms.tolist(), strict=True)
-        )
+            for size, zoom in zip(kept[-axes:], zooms.tolist(), strict=True)
+        ]
+        return _at_the_end(kept, resampled)
 
     def __call__(self, data: np.ndarray, spacing: Sequence[float] | None) -> np.ndarray:
-        """Normalise and resample (C, *S) intensities."""
+        """Crop, normalise and resample (C, *S) intensities."""
         shape = self.shape_for(data.shape[1:], spacing)
-        channels = zip(self.normalization, data.astype(np.float32, copy=False), strict=True)
-        return np.stack([resample(normalize(channel), shape) for normalize, channel in channels])
+        kept = np.ascontiguousarray(data[:, *self.window(data.shape[1:])], np.float32)
+        # A photo can shrink tenfold, and its fine texture must not turn into noise.
+        antialias = self.resize is not None and len(shape) == 2
+        channels = zip(self.normalization, kept, strict=True)
+        return np.stack([resample(normalize(channel), shape, antialias=antialias) for normalize, channel in channels])
 
 
-def resample(field: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _at_the_end(sizes: Sequence[int], last: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[: len(sizes) - len(last)], *last)
+
+
+def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = False) -> np.ndarray:
     """Interpolate (*S) linearly onto another number of voxels that cover the same space."""
     if field.shape == shape:
         return field
-    mode = "trilinear" if len(shape) == 3 else "bilinear"
-    return torch.nn.functional.interpolate(torch.from_numpy(field)[None, None], shape, mode=mode)[0, 0].numpy()
+    mode, tensor = "trilinear" if len(shape) == 3 else "bilinear", torch.from_numpy(field)[None, None]
+    return torch.nn.functional.interpolate(tensor, shape, mode=mode, antialias=antialias)[0, 0].numpy()
 
 
 def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) -> np.ndarray:

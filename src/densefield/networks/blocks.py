@@ -1,32 +1,113 @@
-"""The parts that networks are built from. The length of a kernel size says whether a part is 2D or 3D."""
+"""The parts that networks are built from. The length of a kernel size or stride says whether a part is 2D or 3D."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-Norm = Literal["batch", "instance", "group"]
+from densefield.architecture import Activation, Norm, Pooling, Upsampling
+from densefield.options import Options
 
-_CONVOLUTIONS: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
-_BATCH_NORMS: dict[int, Any] = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
-_POOLS: dict[int, Any] = {2: nn.MaxPool2d, 3: nn.MaxPool3d}
+Sizes = tuple[int, ...]
+"""One number for each axis of space."""
+
+CONVOLUTIONS: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
+TRANSPOSED: dict[int, Any] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+BATCH_NORMS: dict[int, Any] = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
+_POOLS: dict[tuple[str, int], Any] = {
+    ("max", 2): nn.functional.max_pool2d,
+    ("max", 3): nn.functional.max_pool3d,
+    ("average", 2): nn.functional.avg_pool2d,
+    ("average", 3): nn.functional.avg_pool3d,
+}
 _LEAK = 0.01
 
 
-class ConvBlock(nn.Sequential):
-    """Twice over: convolution, normalisation, leaky ReLU."""
+@dataclass(frozen=True, kw_only=True)
+class Style(Options):
+    """What follows each convolution."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: tuple[int, ...], norm: Norm) -> None:
-        super().__init__()
-        axes = len(kernel_size)
+    norm: Norm = "instance"
+    activation: Activation = "relu"
+    norm_after_activation: bool = False
+
+    def layers(
+        self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes | int = 1, *, activate: bool = True
+    ) -> list[nn.Module]:
+        """A convolution that gives ⌈size / stride⌉ voxels, with its normalisation and activation."""
+        axes, norm_last = len(kernel_size), activate and self.norm_after_activation
+        # A normalisation that follows at once has a bias of its own.
+        bias = self.norm == "none" or norm_last
         padding = tuple(size // 2 for size in kernel_size)
-        for channels in (in_channels, out_channels):
-            convolution = _CONVOLUTIONS[axes](channels, out_channels, kernel_size, padding=padding, bias=False)
-            self.append(convolution)
-            if norm == "batch":
-                self.append(_BATCH_NORMS[axes](out_channels))
-            else:
-                self.append(nn.GroupNorm(out_channels if norm == "instance" else 1, out_channels))
-            self.append(nn.LeakyReLU(_LEAK, inplace=True))
+        following: list[nn.Module] = []
+        if self.norm == "batch":
+            following.append(BATCH_NORMS[axes](out_channels))
+        elif self.norm != "none":
+            following.append(nn.GroupNorm(out_channels if self.norm == "instance" else 1, out_channels))
+        if activate:
+            following.insert(0 if norm_last else len(following), self.nonlinearity())
+        before: list[nn.Module] = []
+        if axes == 3 and padding[0] > 1:
+            # Left to pad 5 to 7 slices itself, torch's CPU backward pass of a strided 7³ kernel corrupts memory.
+            before, padding = [nn.ZeroPad3d((0, 0, 0, 0, padding[0], padding[0]))], (0, *padding[1:])
+        convolution = CONVOLUTIONS[axes](in_channels, out_channels, kernel_size, stride, padding, bias=bias)
+        return [*before, convolution, *following]
+
+    def nonlinearity(self) -> nn.Module:
+        return nn.ReLU(inplace=True) if self.activation == "relu" else nn.LeakyReLU(_LEAK, inplace=True)
+
+
+DEFAULT_STYLE = Style()
+
+
+class ConvBlock(nn.Sequential):
+    """A level of a U-Net or of VGG: several convolutions, each normalised and activated."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        style: Style = DEFAULT_STYLE,
+        *,
+        convolutions: int = 2,
+    ) -> None:
+        super().__init__()
+        for index in range(convolutions):
+            self.extend(style.layers(out_channels if index else in_channels, out_channels, kernel_size))
+
+
+class ResidualBlock(nn.Module):
+    """A block of ResNet-34 or, as a `bottleneck` that gives four times `width` channels, of ResNet-50 and -101."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        width: int,
+        kernel_size: Sizes,
+        style: Style = DEFAULT_STYLE,
+        *,
+        stride: Sizes | None = None,
+        bottleneck: bool = False,
+    ) -> None:
+        super().__init__()
+        one = (1,) * len(kernel_size)
+        stride = stride or one
+        self.out_channels = 4 * width if bottleneck else width
+        self.branch = nn.Sequential(
+            *(style.layers(in_channels, width, one) if bottleneck else ()),
+            *style.layers(width if bottleneck else in_channels, width, kernel_size, stride),
+            *style.layers(width, self.out_channels, one if bottleneck else kernel_size, activate=False),
+        )
+        self.shortcut = nn.Sequential()
+        if (in_channels, stride) != (self.out_channels, one):
+            self.shortcut.extend(style.layers(in_channels, self.out_channels, one, stride, activate=False))
+        self.activation = style.nonlinearity()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.activation(self.branch(features) + self.shortcut(features))
 
 
 class Pointwise(nn.Linear):
@@ -36,6 +117,60 @@ class Pointwise(nn.Linear):
         return super().forward(input.movedim(1, -1)).movedim(-1, 1)
 
 
-def pool(stride: tuple[int, ...]) -> nn.Module:
-    """Max pooling that keeps the last, partial window of an odd size."""
-    return _POOLS[len(stride)](stride, ceil_mode=True)
+class Pool(nn.Module):
+    """Pooling to ⌈size / stride⌉ voxels: the last, partial window of an odd size is kept."""
+
+    def __init__(self, stride: Sizes, kind: Pooling = "max") -> None:
+        super().__init__()
+        self.stride, self.kind = stride, kind
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Average pooling in 3D refuses a window that is longer than the image.
+        window = [min(step, size) for step, size in zip(self.stride, features.shape[2:], strict=True)]
+        return _POOLS[self.kind, len(window)](features, window, ceil_mode=True)
+
+    def extra_repr(self) -> str:
+        return f"{self.stride}, {self.kind!r}"
+
+
+class Upsample(nn.Module):
+    """Enlarges by `factor`. Interpolation keeps the number of channels if `out_channels` is None."""
+
+    def __init__(self, in_channels: int, out_channels: int | None, factor: Sizes, kind: Upsampling = "nearest") -> None:
+        super().__init__()
+        self.factor, self.kind, self.out_channels = factor, kind, out_channels or in_channels
+        self.project: nn.Module = nn.Identity()
+        if kind == "transposed":
+            self.project = TRANSPOSED[len(factor)](in_channels, self.out_channels, factor, factor, bias=False)
+        elif out_channels is not None:
+            # Narrowing first does the work on a quarter or an eighth of the voxels.
+            self.project = Pointwise(in_channels, out_channels, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.project(features)
+        if self.kind == "transposed":
+            return features
+        mode = "nearest" if self.kind == "nearest" else "bilinear" if len(self.factor) == 2 else "trilinear"
+        return nn.functional.interpolate(features, scale_factor=self.factor, mode=mode)
+
+    def extra_repr(self) -> str:
+        return f"{self.factor}, {self.kind!r}"
+
+
+def crop(features: Tensor, shape: Sequence[int]) -> Tensor:
+    """Drop what upsampling or padding has added at the far end of each axis."""
+    if features.shape[2:] == tuple(shape):
+        return features
+    return features[:, :, *map(slice, shape)].contiguous(memory_format=channels_last(len(shape)))
+
+
+def pad(image: Tensor, shape: Sequence[int]) -> Tensor:
+    """Add zeros at the far end of each axis, up to `shape`."""
+    margins = [wanted - size for size, wanted in zip(image.shape[2:], shape, strict=True)]
+    if not any(margins):
+        return image
+    return nn.functional.pad(image, [side for margin in reversed(margins) for side in (0, margin)])
+
+
+def channels_last(axes: int) -> torch.memory_format:
+    return torch.channels_last_3d if axes == 3 else torch.channels_last

@@ -3,23 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from densefield.crf import Kernel
+from densefield.crf import Compatibility, Kernel, Weights
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.filtering import Normalization
-from densefield.networks import UNetSettings
+from densefield.networks import NetworkSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class CRFSettings:
-    """The CRF as training began. Its learned weights and compatibility are stored with the network's."""
+    """The CRF as training began. What it has learned is stored with the network's weights."""
 
     kernels: tuple[Kernel, ...]
     iterations: int
     normalize: Normalization = "mean"
+    compatibility: Compatibility = "learned"
+    weights: Weights = "diagonal"
+    learn_sigmas: bool = False
+    reference_gradient: bool = False
     position_unit: str
-    feature_unit: Literal["probability", "normalised intensity"] | None
+    # Of θβ on the image. On the posterior or a feature level, it is in probability.
+    image_unit: Literal["normalised intensity", "grey levels"] = "normalised intensity"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +37,7 @@ class Description:
     label_names: tuple[str, ...]
     preprocessing: Preprocessing
     patch_size: tuple[int, ...]
-    network: UNetSettings
+    network: NetworkSettings
     crf: CRFSettings | None
 
     def __post_init__(self) -> None:
@@ -40,10 +45,11 @@ class Description:
         counts = {
             "channels": {network.in_channels, len(self.channel_names), len(preprocessing.normalization)},
             "labels": {network.num_classes, len(self.label_values), len(self.label_names)},
-            "axes": {len(network.kernel_sizes[0]), len(self.patch_size), len(preprocessing.spacing)},
+            "axes": {network.axes, len(self.patch_size), len(preprocessing.spacing or self.patch_size)},
         }
         for name, found in counts.items():
             if len(found) > 1:
                 raise ValueError(f"its parts disagree on the number of {name}")
-        if min(*self.patch_size, *preprocessing.spacing, *network.filters) <= 0:
-            raise ValueError("its patch size, spacing and filters must be above zero")
+        sizes = (self.patch_size, preprocessing.spacing, preprocessing.crop, preprocessing.resize)
+        if any(min(size) <= 0 for size in sizes if size):
+            raise ValueError("its sizes and spacing must be above zero")

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -13,8 +12,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from densefield.images import atomic_write
-from densefield.saved.description import FORMAT_VERSION, Description
+from densefield.saved.description import Description
 from densefield.saved.devices import choose_device
+from densefield.saved.migration import current_description, current_names, stored_version
 from densefield.saved.model import Model
 
 DESCRIPTION_FILE = "model.json"
@@ -44,31 +44,22 @@ def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model
             )
     with reading(folder / DESCRIPTION_FILE):
         content = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        check_version(content)
-        model = build_model(_DESCRIPTION.validate_python(content), seed=0)
+        model = build_model(_DESCRIPTION.validate_python(current_description(content)), seed=0)
     with reading(folder / WEIGHTS_FILE):
-        model.load_state_dict(load_file(folder / WEIGHTS_FILE))
+        model.load_state_dict(current_names(load_file(folder / WEIGHTS_FILE), stored_version(content)))
     return model.to(target).eval()
 
 
-def build_model(description: Description, seed: int) -> Model:
+def build_model(description: Description, seed: int, *, pretrained: bool | str = False) -> Model:
     """A model with starting weights that depend on the seed alone. The caller's generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return Model(description)
+        return Model(description, pretrained=pretrained)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     with atomic_write(path) as temporary:
         temporary.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
-
-
-def check_version(content: Mapping[str, Any]) -> None:
-    if content["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {content['format_version']}, and this densefield reads up to "
-            f"{FORMAT_VERSION}. Upgrade densefield"
-        )
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """A network with its CRF, and the way from a scan to its label map."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from densefield.crf import DenseCRF
+from densefield.datasets.intensities import EightBit
 from densefield.datasets.preprocessing import most_likely, require_memory, resample
 from densefield.images import Image, align, canonical, read_image
-from densefield.networks import UNet
+from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
 
 _WINDOW_OVERLAP = 0.5
@@ -25,51 +27,80 @@ class Prediction:
     probabilities: Image | None
 
 
-class Model(nn.Module):
-    def __init__(self, description: Description) -> None:
-        super().__init__()
+class Model(WithCRF):
+    """Called as a module, it takes preprocessed (B, C, *S) images."""
+
+    network: Network
+
+    def __init__(self, description: Description, *, pretrained: bool | str = False) -> None:
+        crf = None
+        if description.crf:
+            options = {name: value for name, value in vars(description.crf).items() if not name.endswith("_unit")}
+            crf = DenseCRF(description.network.num_classes, **options)
+        network = Network(**vars(description.network), pretrained=pretrained)
+        super().__init__(network, crf, spacing=description.preprocessing.spacing)
         self.description = description
-        self.network = UNet(description.network)
-        self.crf: DenseCRF | None = None
-        if crf := description.crf:
-            classes = description.network.num_classes
-            self.crf = DenseCRF(classes, kernels=crf.kernels, iterations=crf.iterations, normalize=crf.normalize)
 
     @property
     def device(self) -> torch.device:
-        return self.network.head.weight.device
+        return next(self.parameters()).device
 
-    def forward(self, images: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The logits of preprocessed (B, C, *S) images."""
-        return self.refine(self.network(images), images, mask)
-
-    def refine(self, logits: Tensor, images: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The network's logits after the CRF, if there is one."""
-        if self.crf is None:
-            return logits
-        return self.crf(logits, images, spacing=self.description.preprocessing.spacing, mask=mask)
+    def refine(
+        self,
+        logits: Tensor,
+        image: Tensor,
+        auxiliary: Tensor | None = None,
+        *,
+        spacing: Sequence[float] | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        if self.description.crf and self.description.crf.image_unit == "grey levels":
+            channels = self.description.preprocessing.normalization
+            deviations = [channel.deviation for channel in channels if isinstance(channel, EightBit)]
+            # The CRF compares differences, so the mean need not be put back.
+            image = image * image.new_tensor(deviations).view(-1, *[1] * (image.ndim - 2))
+        return super().refine(logits, image, auxiliary, spacing=spacing, mask=mask)
 
     def predict(self, image: Image | str | Path, *, probabilities: bool = False, crf: bool = True) -> Prediction:
         """Segment a file, or an image from `read_image`. With `crf=False`, stop after the network."""
         original = image if isinstance(image, Image) else read_image(image)
+        preprocessing = self.description.preprocessing
+        original = replace(original, data=preprocessing.channels_of(original), channel_names=())
         self._check(original)
+        if original.data.ndim - 1 > self.network.settings.axes and not preprocessing.slices:
+            return self._predict_pictures(original, probabilities, crf)
         upright = canonical(original)
         shape = upright.data.shape[1:]
+        window = preprocessing.window(shape)
+        kept = upright.data[0][window].shape
         scores = self._probabilities(upright, crf)
 
-        def on_own_grid(data: np.ndarray) -> Image:
+        def on_own_grid(data: np.ndarray, beyond_crop: Sequence[float]) -> Image:
+            if kept != shape:
+                data, inner = np.stack([np.full(shape, value, data.dtype) for value in beyond_crop]), data
+                data[:, *window] = inner
             return align(replace(upright, data=data), like=original)
 
         values = self.description.label_values
         dtype = np.result_type(*map(np.min_scalar_type, values))
-        labels = on_own_grid(np.array(values, dtype)[most_likely(scores, shape)][None])
+        labels = on_own_grid(np.array(values, dtype)[most_likely(scores, kept)][None], values[:1])
         if not probabilities:
             return Prediction(labels, None)
-        return Prediction(labels, on_own_grid(np.stack([resample(score, shape) for score in scores])))
+        background = [float(value == values[0]) for value in values]
+        return Prediction(labels, on_own_grid(np.stack([resample(score, kept) for score in scores]), background))
+
+    def _predict_pictures(self, stack: Image, probabilities: bool, crf: bool) -> Prediction:
+        """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
+        plane = {"spacing": stack.spacing and stack.spacing[1:], "unit": stack.unit, "affine": stack.affine[:, 1:]}
+        pictures = (Image(data, **plane) for data in stack.data.swapaxes(0, 1))  # type: ignore[arg-type]
+        results = [self.predict(picture, probabilities=probabilities, crf=crf) for picture in pictures]
+        labels = replace(stack, data=np.stack([result.labels.data for result in results], axis=1))
+        scores = [result.probabilities.data for result in results if result.probabilities]
+        return Prediction(labels, replace(stack, data=np.stack(scores, axis=1)) if scores else None)
 
     def _check(self, image: Image) -> None:
-        names, axes = self.description.channel_names, len(self.description.patch_size)
-        if (len(image.data), image.data.ndim - 1) != (len(names), axes):
+        names, axes = self.description.channel_names, self.network.settings.axes
+        if len(image.data) != len(names) or image.data.ndim - 1 < axes:
             raise ValueError(
                 f"the image is {image.data.ndim - 1}D with {len(image.data)} channel(s), but the model was "
                 f"trained on {axes}D images with {len(names)}: {', '.join(names)}."
@@ -80,35 +111,40 @@ class Model(nn.Module):
     @torch.no_grad()
     def _probabilities(self, image: Image, crf: bool) -> np.ndarray:
         """(classes, *S) at the model's own spacing."""
-        preprocessing = self.description.preprocessing
+        preprocessing, settings = self.description.preprocessing, self.network.settings
         shape = preprocessing.shape_for(image.data.shape[1:], image.spacing)
+        by_slice = len(shape) > settings.axes
+        to_refine = (120 + 24 * settings.num_classes) // (1 if self.crf else 2)
         require_memory(
             [shape],
-            4 * len(image.data) + (120 + 24 * len(self.description.label_values)) // (1 if self.crf else 2),
+            4 * len(image.data) + (8 * settings.num_classes if by_slice else to_refine),
             f"Resampled from a spacing of {image.spacing} to the model's {preprocessing.spacing}, the image",
             "Check the spacing in its header, or crop it.",
         )
-        images = torch.from_numpy(preprocessing(image.data, image.spacing))[None].to(self.device)
-        logits = self._blended_logits(images)
-        # The CRF sees the whole volume at once: run on each window, it would draw their edges.
-        return (self.refine(logits, images) if crf else logits).softmax(1)[0].cpu().numpy()
-
-    def _blended_logits(self, images: Tensor) -> Tensor:
-        from monai.inferers.utils import sliding_window_inference  # takes seconds to import
-
-        def network(windows: Tensor) -> Tensor:
-            if len(windows) == 1 and windows.is_cpu:
-                # Torch convolves one small volume many times slower than two.
-                return self.network(torch.cat([windows, windows]))[:1]
-            return self.network(windows)
-
+        prepared = torch.from_numpy(preprocessing(image.data, image.spacing))
         was_training = self.training
         self.eval()
         try:
-            logits = sliding_window_inference(
-                images, self.description.patch_size, _WINDOWS_AT_ONCE, network, _WINDOW_OVERLAP, "gaussian"
-            )
+            if by_slice:
+                return np.stack([self._segment(picture, crf) for picture in prepared.unbind(1)], axis=1)
+            return self._segment(prepared, crf)
         finally:
             self.train(was_training)
-        assert isinstance(logits, Tensor)
-        return logits
+
+    def _segment(self, prepared: Tensor, crf: bool) -> np.ndarray:
+        from monai.inferers.utils import sliding_window_inference  # takes seconds to import
+
+        def network(windows: Tensor) -> Tensor:
+            # Torch convolves one small volume many times slower than two.
+            doubled = len(windows) == 1 and windows.is_cpu and windows.ndim == 5
+            logits, auxiliary = self.unaries(torch.cat([windows, windows]) if doubled else windows)
+            return (logits if auxiliary is None else torch.cat([logits, auxiliary], dim=1))[: len(windows)]
+
+        images = prepared[None].to(self.device)
+        blended = sliding_window_inference(
+            images, self.description.patch_size, _WINDOWS_AT_ONCE, network, _WINDOW_OVERLAP, "gaussian"
+        )
+        assert isinstance(blended, Tensor)
+        logits, *auxiliary = blended.split(self.network.settings.num_classes, dim=1)
+        # The CRF sees the whole image at once: run on each window, it would draw their edges.
+        return (self.refine(logits, images, *auxiliary) if crf else logits).softmax(1)[0].cpu().numpy()

@@ -1,1 +1,1 @@
-"""The parts of `train`: settings, planning, the loss, the schedule, the loop and its checkpoint."""
+"""The parts of `train`: options and presets, planning, the schedule, the loop and its checkpoint."""

@@ -3,13 +3,15 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 from safetensors import safe_open
 from torch import Tensor
 
 from densefield.saved.description import FORMAT_VERSION, Description
-from densefield.saved.folder import check_version, reading, write_tensors
+from densefield.saved.folder import reading, write_tensors
+from densefield.saved.migration import current_description, current_names, stored_version
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
 
@@ -41,8 +43,18 @@ def read_checkpoint(folder: Path) -> tuple[Run, Tensors]:
     tensors: Tensors = {}
     with reading(folder / CHECKPOINT_FILE), safe_open(folder / CHECKPOINT_FILE, "pt") as file:
         content = json.loads(file.metadata()["run"])
-        check_version(content)
-        for key in file.keys():  # noqa: SIM118 (it is not a dict)
+        flat = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it is not a dict)
+        for key, tensor in current_names(flat, stored_version(content)).items():
             group, name = key.split("/", 1)
-            tensors.setdefault(group, {})[name] = file.get_tensor(key).clone()
+            tensors.setdefault(group, {})[name] = tensor
+        if stored_version(content) == 1:
+            _migrate_version_1(content)
         return _RUN.validate_python(content), tensors
+
+
+def _migrate_version_1(content: dict[str, Any]) -> None:
+    content["format_version"] = FORMAT_VERSION
+    content["description"] = current_description(content["description"])
+    content["settings"] = TrainingSettings.with_tuples(content["settings"])
+    history = content["progress"]["history"]
+    history[:] = [{"epoch": epoch, **row} for epoch, row in enumerate(history, start=1)]

@@ -6,28 +6,33 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.datasets.patches import OUTSIDE, Batch, PatchSampler, Volume
+from densefield.datasets.patches import IGNORED, Batch, PatchSampler, Volume
+from densefield.networks import segmentation_loss
+from densefield.reports.crf_curves import plot_crf_curves
 from densefield.reports.curves import plot_curves
 from densefield.reports.progress import TrainingDisplay
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.folder import build_model, save_model
 from densefield.workflows.training.checkpoint import Run, Tensors, write_checkpoint
-from densefield.workflows.training.loss import dice_and_cross_entropy
+from densefield.workflows.training.crf_history import CRFHistory
+from densefield.workflows.training.optimizer import Optimizer
 from densefield.workflows.training.schedule import Schedule
+from densefield.workflows.training.sizing import batch_size
 from densefield.workflows.training.validation import validate
 
 HISTORY_FILE = "history.csv"
 CURVES_FILE = "curves.png"
 RECORD_FILE = "training.json"
+CRF_HISTORY_FILE = "crf.csv"
+CRF_CURVES_FILE = "crf.png"
+RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
 
-_WEIGHT_DECAY = 0.05
-_CRF_LEARNING_RATE = 1e-2
-_LARGEST_GRADIENT = 5.0
+_BACKGROUND_LOG_ODDS = 3.0
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
@@ -38,38 +43,38 @@ class Trainer:
         self._run, self._folder, self._display = run, folder, display
         self._progress, self._schedule = run.progress, Schedule(run.settings, run.progress)
         self._time_zero = started - run.progress.seconds
-        self._model = build_model(run.description, run.settings.seed).to(device)
+        pretrained = run.progress.step == 0 and run.settings.starting_weights
+        self._model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
+        if run.settings.initialization != "he":
+            # From even odds, the first steps all go to finding the background, and a rare class can be
+            # pushed so low that it never recovers.
+            self._model.network.favour_first_class(_BACKGROUND_LOG_ODDS)
+        self._optimizer = Optimizer(self._model, run.settings)
         self._best_weights: dict[str, Tensor] = {}
+        self._crf_history = CRFHistory()
         self._saved_at = run.progress.seconds
-
-        filters = [parameter for parameter in self._model.network.parameters() if parameter.ndim > 1]
-        scales = [parameter for parameter in self._model.network.parameters() if parameter.ndim == 1]
-        crf = list(self._model.crf.parameters()) if self._model.crf else []
-        self._peak_rates = (run.settings.learning_rate, run.settings.learning_rate, _CRF_LEARNING_RATE)
-        groups: list[dict[str, Any]] = [
-            {"params": filters, "weight_decay": _WEIGHT_DECAY},
-            {"params": scales},
-            {"params": crf},
-        ]
-        self._optimizer = torch.optim.AdamW(groups, weight_decay=0, betas=(0.9, 0.99), fused=True)
+        self._rate_factor = self._schedule.rate_factor
 
     def restore(self, tensors: Tensors) -> None:
         self._model.load_state_dict(tensors["model"])
         self._best_weights = tensors.get("best", {})
-        for name, parameter in self._model.named_parameters():
-            if moments := tensors.get(f"optimizer.{name}"):
-                self._optimizer.state[parameter] = {key: value.to(parameter.device) for key, value in moments.items()}
+        self._crf_history.tensors = tensors.get("crf history", {})
+        self._optimizer.restore(tensors)
 
     def fit(self, training: Sequence[Volume], validation: Sequence[Volume]) -> None:
         run, progress, schedule = self._run, self._progress, self._schedule
+        axes = run.description.network.axes
         sampler = PatchSampler(
             patch_size=run.description.patch_size,
-            spacing=run.description.preprocessing.spacing,
-            batch_size=run.settings.batch_size,
+            spacing=run.description.preprocessing.spacing or (1.0,) * axes,
+            batch_size=batch_size(run.settings, axes),
             seed=run.settings.seed,
             mirror=run.settings.mirror,
+            augmentation=run.settings.augmentation,
         )
         batches = sampler.validation_batches(validation)
+        if not self._crf_history.tensors:
+            self._record_crf()
         if progress.step == 0:
             progress.seconds_before_training = self._tick()
         else:
@@ -87,7 +92,7 @@ class Trainer:
                 elif progress.step == 1 or progress.seconds - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS:
                     self._checkpoint()
         if schedule.has_stalled:
-            self._display.note(f"Stopped early: {run.settings.patience} validations brought no improvement.")
+            self._display.note(f"Stopped early: {run.settings.patience} epochs brought no improvement.")
         elif progress.step < (run.settings.steps or 0):
             self._display.note(f"Time ran out at step {progress.step} of {run.settings.steps}.")
         self._display.note(
@@ -95,26 +100,26 @@ class Trainer:
         )
 
     def _step(self, batch: Batch) -> None:
-        model, progress = self._model.train(), self._progress
+        model, progress, settings = self._model.train(), self._progress, self._run.settings
         with_crf = self._schedule.wants_crf
         if with_crf and progress.crf_steps == 0:
             self._display.note(f"The CRF is attached at step {progress.step}.")
             # The model that is kept must be one whose CRF was trained with its network.
             progress.forget_best()
-        for group, peak in zip(self._optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * self._schedule.rate_factor
 
-        images, classes = (tensor.to(model.device) for tensor in batch)
-        logits = model.network(images)
-        if not math.isfinite(logits.detach().sum()):
+        images, classes, inside = batch.on(model.device)
+        # Dropout must depend on the seed and the step alone, as the batch does.
+        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+            torch.manual_seed(np.random.default_rng([settings.seed, 3, progress.step]).integers(2**63))
+            logits, auxiliary = model.unaries(images)
+        outputs = [logits] if auxiliary is None else [logits, auxiliary]
+        if not all(math.isfinite(output.detach().sum()) for output in outputs):
             raise ValueError(f"Training diverged at step {progress.step}. Start again with a lower learning rate.")
         if with_crf:
-            logits = model.refine(logits, images, classes != OUTSIDE)
-        loss = dice_and_cross_entropy(logits, classes)
-        self._optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)
-        self._optimizer.step()
+            outputs[0] = model.refine(logits, images, auxiliary, mask=inside)
+        loss, *others = (segmentation_loss(output, classes, settings.loss, ignore_label=IGNORED) for output in outputs)
+        self._rate_factor = self._schedule.rate_factor
+        self._optimizer.step(sum(others, loss), self._rate_factor)
         progress.losses.append(loss.item())
         progress.step += 1
         progress.crf_steps += with_crf
@@ -122,20 +127,26 @@ class Trainer:
     def _validate(self, batches: Sequence[Batch]) -> None:
         progress, begun = self._progress, self._progress.seconds
         row = {
+            "epoch": len(progress.history) + 1,
             "step": progress.step,
             "seconds": round(begun, 1),
-            "learning_rate": self._optimizer.param_groups[0]["lr"],
+            "learning_rate": self._run.settings.learning_rate * self._rate_factor,
             "crf_attached": int(progress.crf_steps > 0),
             "training_loss": fmean(progress.losses),
-            **validate(self._model, batches),
+            **validate(self._model, batches, self._run.settings.loss),
         }
         is_best = progress.record(row, self._schedule.done)
+        self._record_crf()
         if is_best:
             self._best_weights = {name: value.to("cpu", copy=True) for name, value in self._model.state_dict().items()}
         # It only ever grows, or a run that was over could find time left.
         progress.seconds_to_validate = max(progress.seconds_to_validate, self._tick() - begun)
         self._save()
         self._display.validation(row, self._schedule.seconds_left, is_best=is_best)
+
+    def _record_crf(self) -> None:
+        if self._model.crf is not None:
+            self._crf_history.record(self._model.crf, len(self._progress.history), self._progress.step)
 
     def _save(self) -> None:
         """The checkpoint goes first: the other files are made from it, and made again on resuming."""
@@ -144,17 +155,31 @@ class Trainer:
             save_model(self._folder, self._run.description, self._best_weights)
             write_csv(self._folder / HISTORY_FILE, self._progress.history)
             plot_curves(self._folder / CURVES_FILE, self._progress.history)
+            self._save_crf_history()
             record = {"settings": asdict(self._run.settings), "validation_cases": self._run.validation_cases}
             for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
                 record[name] = getattr(self._progress, name)
             write_json(self._folder / RECORD_FILE, record)
 
+    def _save_crf_history(self) -> None:
+        table, picture = self._folder / CRF_HISTORY_FILE, self._folder / CRF_CURVES_FILE
+        if self._model.crf is None:
+            # Those of a run that this one replaces would pass for its own.
+            table.unlink(missing_ok=True)
+            picture.unlink(missing_ok=True)
+        else:
+            rows = list(self._crf_history.rows(self._run.description))
+            write_csv(table, rows)
+            plot_crf_curves(picture, rows)
+
     def _checkpoint(self) -> None:
         self._saved_at = self._tick()
-        tensors = {"model": self._model.state_dict(), "best": self._best_weights}
-        for name, parameter in self._model.named_parameters():
-            tensors[f"optimizer.{name}"] = self._optimizer.state.get(parameter, {})
-        write_checkpoint(self._folder, self._run, tensors)
+        tensors = {
+            "model": self._model.state_dict(),
+            "best": self._best_weights,
+            "crf history": self._crf_history.tensors,
+        }
+        write_checkpoint(self._folder, self._run, tensors | self._optimizer.moments())
 
     def _tick(self) -> float:
         self._progress.seconds = time.monotonic() - self._time_zero

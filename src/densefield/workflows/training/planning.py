@@ -1,71 +1,25 @@
 """From the cases' fingerprints to a description of the model to train."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from densefield.crf import Kernel
+from densefield.crf.kernel import Reference, one_each
 from densefield.datasets import Dataset
-from densefield.datasets.fingerprint import MAX_LABELS, Fingerprint, Structure
-from densefield.datasets.preprocessing import Clipped, PerImage, Preprocessing
+from densefield.datasets.fingerprint import Fingerprint, Structure
+from densefield.datasets.intensities import EightBit
+from densefield.datasets.preprocessing import Preprocessing
+from densefield.images import RGB
 from densefield.saved.description import CRFSettings, Description
+from densefield.workflows.training.cases import is_colour
+from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.settings import TrainingSettings
 from densefield.workflows.training.sizing import size_network
 
-_MOST_VALIDATION_CASES = 32
-_CT_NAME = re.compile(r"(?<![a-z])(ct|cta|ncct|cect|hu)(?![a-z])", re.IGNORECASE)
-_MRI_NAME = re.compile(r"(?<![a-z])(mr|t1|t2|flair|dwi|adc)", re.IGNORECASE)
-# Air, and the lower values that scanners put outside their field of view.
-_CT_MINIMUM = (-3100, -900)
-_NARROWEST_CT_WINDOW = 100.0
-
-
-def check_cases(cases: Sequence[Fingerprint], dataset: Dataset) -> tuple[int, ...]:
-    """Refuse cases that one model cannot be trained on. Returns the label values, the background first."""
-    first = cases[0]
-    for case in cases:
-        if (len(case.shape), len(case.minima)) != (len(first.shape), len(first.minima)):
-            raise ValueError(
-                f"case {case.name} is {len(case.shape)}D with {len(case.minima)} channel(s), but {first.name} is "
-                f"{len(first.shape)}D with {len(first.minima)}. All cases must agree: leave out or convert one."
-            )
-    if len(dataset.channel_names) not in (0, len(first.minima)):
-        raise ValueError(
-            f"The data set names {len(dataset.channel_names)} channel(s), {', '.join(dataset.channel_names)}, "
-            f"but its images have {len(first.minima)}. Correct dataset.json."
-        )
-    voxels: Counter[int] = Counter()
-    for case in cases:
-        voxels.update({value: structure.voxels for value, structure in case.structures.items()})
-    values = sorted(voxels)
-    if not 2 <= len(values) <= MAX_LABELS:
-        raise ValueError(
-            f"The label maps hold {len(values)} different value(s), starting at {values[0]}; training needs "
-            f"from 2 to {MAX_LABELS}. Check that they are the right files."
-        )
-    named = [value for value in values if dataset.label_names.get(value, "").strip().lower() == "background"]
-    background = named[0] if named else 0 if 0 in voxels else voxels.most_common(1)[0][0]
-    return (background, *(value for value in values if value != background))
-
-
-def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
-    """Draw the validation cases, never taking a label's last case from training."""
-    if settings.validation_share == 0:
-        return ()
-    wanted = min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES)
-    shuffled = [cases[index] for index in np.random.default_rng(settings.seed).permutation(len(cases))]
-    cases_left = Counter(value for case in cases for value in case.structures)
-    chosen: list[str] = []
-    for case in shuffled:
-        # The first must hold foreground, since Dice on empty cases alone cannot rank models.
-        informative = bool(chosen) or len(case.structures) > 1
-        if len(chosen) < wanted and informative and all(cases_left[value] > 1 for value in case.structures):
-            chosen.append(case.name)
-            cases_left.subtract(case.structures.keys())
-    return tuple(sorted(chosen))
+_REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
+_FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0}
 
 
 def plan(
@@ -76,23 +30,32 @@ def plan(
     device: torch.device,
 ) -> Description:
     """`cases` are the training cases alone, so that validation says something about unseen scans."""
-    axes, channels = len(cases[0].shape), len(cases[0].minima)
-    for name, given in (("patch_size", settings.patch_size), ("spacing", settings.spacing)):
-        if given is not None and len(given) != axes:
-            raise ValueError(f"{name} is {given}, but the images are {axes}D: give {axes} numbers.")
-    channel_names = dataset.channel_names or tuple(f"channel {index}" for index in range(channels))
+    axes = 2 if settings.slices else len(cases[0].shape)
+    for name in ("patch_size", "spacing", "resize"):
+        if (given := getattr(settings, name)) is not None and len(given) != axes:
+            what = "the slices" if settings.slices else "the images"
+            advice = f"give {axes} numbers" + ", or work slice by slice (--slices)" * (len(given) == 2)
+            preset = f" The preset {settings.preset} may not suit these data." if settings.preset else ""
+            raise ValueError(f"{name} is {given}, but {what} are {axes}D: {advice}.{preset}")
+    colour = is_colour(cases)
+    unnamed = RGB if colour else tuple(f"channel {index}" for index in range(len(cases[0].minima)))
+    channel_names = dataset.channel_names or unnamed
     foreground = [[case.structures[value] for case in cases if value in case.structures] for value in label_values[1:]]
+    stated = [case.spacing[-axes:] for case in cases if case.spacing]
     preprocessing = Preprocessing(
-        spacing=settings.spacing or tuple(np.median([case.spacing for case in cases], axis=0).tolist()),
+        spacing=settings.spacing or (tuple(np.median(stated, axis=0).tolist()) if stated else None),
         unit=next((case.unit for case in cases if case.unit), None),
-        normalization=tuple(
-            _ct_window(foreground, channel) if _is_ct(name, channel, cases) else PerImage()
-            for channel, name in enumerate(channel_names)
-        ),
+        normalization=plan_normalization(cases, foreground, channel_names, colour, settings),
+        colour=colour,
+        slices=axes < len(cases[0].shape),
+        crop=settings.crop,
+        resize=settings.resize,
     )
-    shape = np.median(resampled_shapes(cases, preprocessing), axis=0)
-    spacing = np.array(preprocessing.spacing)
-    patch_size, network = size_network(shape, spacing, channels, len(label_values), settings, device)
+    if settings.spacing and not stated:
+        raise ValueError("spacing was given, but no image states its own, so none can be resampled. Use resize.")
+    shape = np.median(resampled_shapes(cases, preprocessing), axis=0)[-axes:]
+    spacing = np.array(preprocessing.spacing or (1.0,) * axes)
+    patch_size, network = size_network(shape, spacing, len(channel_names), len(label_values), settings, device)
     return Description(
         channel_names=channel_names,
         label_values=label_values,
@@ -100,7 +63,7 @@ def plan(
         preprocessing=preprocessing,
         patch_size=patch_size,
         network=network,
-        crf=None if settings.crf == "none" else _plan_crf(foreground, preprocessing, settings),
+        crf=None if settings.crf == "none" else _plan_crf(foreground, preprocessing, spacing, settings),
     )
 
 
@@ -114,64 +77,64 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
     return shapes
 
 
-def _is_ct(name: str, channel: int, cases: Sequence[Fingerprint]) -> bool:
-    if _CT_NAME.search(name):
-        return True
-    minimum = np.median([case.minima[channel] for case in cases])
-    return not _MRI_NAME.search(name) and _CT_MINIMUM[0] <= minimum <= _CT_MINIMUM[1]
-
-
-def _ct_window(foreground: list[list[Structure]], channel: int) -> Clipped:
-    """A window that holds 99% of each label's intensities, however rare the label."""
-    samples = [np.concatenate([structure.intensities[channel] for structure in label]) for label in foreground]
-    ends = np.array([np.percentile(sample, (0.5, 99.5)) for sample in samples])
-    # A structure of even intensity would otherwise get a window that hides its own edge.
-    widening = max(0.0, _NARROWEST_CT_WINDOW - float(np.ptp(ends))) / 2
-    low, high = float(ends.min()) - widening, float(ends.max()) + widening
-    inside = np.concatenate(samples).clip(low, high)
-    return Clipped(low, high, float(inside.mean()), max(float(inside.std()), (high - low) / 10))
-
-
 def _plan_crf(
-    foreground: list[list[Structure]], preprocessing: Preprocessing, settings: TrainingSettings
+    foreground: list[list[Structure]], preprocessing: Preprocessing, spacing: np.ndarray, settings: TrainingSettings
 ) -> CRFSettings:
+    in_grey_levels = all(isinstance(channel, EightBit) for channel in preprocessing.normalization)
+    image_unit = "grey levels" if in_grey_levels else "normalised intensity"
     # A kernel much wider than the thinnest structure would vote it away.
     thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
-    finest = min(preprocessing.spacing)
+    finest = float(spacing.min())
     reach = min(max(thinnest, 2 * finest), 8 * finest)
     kernels = [Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)]
-    posterior = settings.crf == "posterior"
     if settings.crf != "spatial":
+        reference = _REFERENCES.get(settings.crf, "features")
+        unit = image_unit if reference == "image" else "probability"
         appearance = Kernel(
-            reference="posterior" if posterior else "image",
+            reference=reference,
             weight=settings.appearance_weight,
             position_sigma=settings.position_sigma or reach,
-            feature_sigma=settings.feature_sigma or (0.3 if posterior else 0.5),
+            feature_sigma=settings.feature_sigma or _FEATURE_SIGMAS[unit],
         )
         kernels.insert(0, appearance)
+    # The layer would only say so when the warm-up is over.
+    for kernel in settings.kernels or kernels:
+        name = "position_sigma" if kernel.reference or settings.kernels else "smoothness_sigma"
+        one_each(name, kernel.position_sigma, len(spacing), "axis")
+        if kernel.reference == "image":
+            one_each("feature_sigma", kernel.feature_sigma, len(preprocessing.normalization), "channel")
+        elif kernel.reference:
+            one_each("feature_sigma", kernel.feature_sigma, len(foreground) + 1, "label")
     return CRFSettings(
-        kernels=tuple(kernels),
+        kernels=settings.kernels or tuple(kernels),
         iterations=settings.iterations,
-        position_unit=preprocessing.unit or "header units",
-        feature_unit=None if len(kernels) == 1 else "probability" if posterior else "normalised intensity",
+        compatibility=settings.compatibility,
+        weights=settings.kernel_weights,
+        learn_sigmas=settings.learn_sigmas,
+        reference_gradient=settings.reference_gradient,
+        position_unit="voxels" if preprocessing.spacing is None else preprocessing.unit or "header units",
+        image_unit="grey levels" if in_grey_levels else "normalised intensity",
     )
 
 
 def summarize_plan(description: Description) -> str:
-    def by(sizes: Sequence[float]) -> str:
-        return "×".join(f"{size:.3g}" if isinstance(size, float) else str(size) for size in sizes)
+    def by(sizes: Sequence[float] | float) -> str:
+        return "×".join(f"{size:.3g}" if isinstance(size, float) else str(size) for size in np.ravel(sizes).tolist())
 
-    preprocessing, crf = description.preprocessing, description.crf
+    preprocessing, network, crf = description.preprocessing, description.network, description.crf
     channels = zip(description.channel_names, preprocessing.normalization, strict=True)
     labels = zip(description.label_values, description.label_names, strict=True)
+    names = {None: "smoothness", "features": f"level {network.feature_level}"}
     kernels = [
-        f"{kernel.reference or 'smoothness'} over {kernel.position_sigma:.3g}"
+        f"{names.get(kernel.reference, kernel.reference)} over {by(kernel.position_sigma)}"
         for kernel in (crf.kernels if crf else ())
     ]
+    voxel = f" of {by(preprocessing.spacing)} {preprocessing.unit or ''}" if preprocessing.spacing else ""
+    filters = f" of {', '.join(map(str, network.filters))} filters" if network.filters else ""
     return "\n".join([
         f"  channels  {', '.join(f'{name} ({normalization.kind})' for name, normalization in channels)}",
         f"  labels    {', '.join(name if name == str(value) else f'{value} {name}' for value, name in labels)}",
-        f"  patch     {by(description.patch_size)} voxels of {by(preprocessing.spacing)} {preprocessing.unit or ''}",
-        f"  U-Net     {', '.join(map(str, description.network.filters))} filters",
+        f"  patch     {by(description.patch_size)} voxels{voxel.rstrip()}{', slice by slice' * preprocessing.slices}",
+        f"  network   {network.encoder} encoder{filters}, {network.decoder} decoder",
         f"  CRF       {', '.join(kernels) + ' ' + crf.position_unit if crf else 'none'}",
     ])  # fmt: skip

@@ -74,7 +74,9 @@ class Schedule:
 
     @property
     def rate_factor(self) -> float:
-        """A short ramp, then a straight line down to nearly zero."""
+        """A short ramp, then a straight line down to nearly zero. The papers' rate is fixed."""
+        if self.settings.optimizer == "adam":
+            return 1.0
         ramp = max(self.done / _RAMP, (self.progress.step + 1) / 100)
         return min(ramp, 1.0) * max(1 - self.done, 0.01)
 

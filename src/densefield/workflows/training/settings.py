@@ -1,101 +1,59 @@
-"""What a user may set for training. It imports no torch, because the command line's help is made from it."""
+"""All the options of one run: from a preset, then a TOML file, then what the caller gives."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, get_args, get_type_hints
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import TypeAdapter, ValidationError
+
+from densefield.architecture import FeatureLevel
+from densefield.crf import Kernel
+from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
+from densefield.workflows.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
 
 DEFAULT_MINUTES = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    """Whatever is None is chosen from the data and the budget.
+class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
+    """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe."""
 
-    Parameters
-    ----------
-    crf
-        What the CRF compares between voxels: the network's own probabilities, the image, or position alone.
-    minutes
-        The time budget. It is 30 if there is no limit on steps either.
-    steps
-        Train for this many steps. With the same seed, it gives the same model on the same CPU.
-    seed
-        Decides the validation cases, the starting weights and the patches.
-    filters
-        Filters at the U-Net's first level. Each deeper level has twice as many.
-    levels
-        The most levels that the U-Net may have.
-    norm
-        Normalisation inside the U-Net. 'group' is one group of all the filters.
-    patch_size
-        Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
-    spacing
-        The voxel size to resample to, in the same order.
-    batch_size
-        Patches in a step.
-    learning_rate
-        The highest learning rate of the U-Net.
-    mirror
-        Flip patches along every axis. Leave it off when labels depend on a side or direction.
-    validation_share
-        The share of cases kept out of training, to choose the best model.
-    patience
-        Stop after this many validations in a row without improvement.
-    warm_up
-        The share of the budget for which the U-Net trains alone, before the CRF is attached.
-    iterations
-        Mean-field iterations of the CRF.
-    appearance_weight
-        The starting weight of the CRF's appearance kernel.
-    smoothness_weight
-        The starting weight of the CRF's smoothness kernel.
-    position_sigma
-        The reach of the appearance kernel, in the images' unit of length.
-    feature_sigma
-        Its width in probability or in normalised intensity.
-    smoothness_sigma
-        The reach of the smoothness kernel, in the images' unit of length.
-    """
-
-    crf: Literal["posterior", "intensity", "spatial", "none"] = "posterior"
-    minutes: float | None = None
-    steps: int | None = None
-    seed: int = 0
-    filters: int | None = None
-    levels: int | None = None
-    norm: Literal["instance", "batch", "group"] = "instance"
-    patch_size: tuple[int, ...] | None = None
-    spacing: tuple[float, ...] | None = None
-    batch_size: int = 2
-    learning_rate: float = 3e-3
-    mirror: bool = False
-    validation_share: float = 0.15
-    patience: int = 10
-    warm_up: float = 0.7
-    iterations: int = 3
-    appearance_weight: float = 1.0
-    smoothness_weight: float = 1.0
-    position_sigma: float | None = None
-    feature_sigma: float | None = None
-    smoothness_sigma: float | None = None
+    kernels: tuple[Kernel, ...] | None = None
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
-        for name, value in vars(self).items():
-            if name in ("crf", "norm"):
-                choices = get_args(hints[name])
-                valid, rule = value in choices, f"one of {', '.join(choices)}"
-            elif value is None or name == "mirror":
-                continue
-            elif name in ("validation_share", "warm_up"):
-                valid, rule = 0 <= value < 1, "a share from 0 up to, but not including, 1"
-            elif name in ("seed", "appearance_weight", "smoothness_weight"):
-                valid, rule = 0 <= value < 2**63, "zero or more"
-            else:
-                numbers = value if isinstance(value, tuple) else (value,)
-                valid, rule = all(0 < number < math.inf for number in numbers), "a finite number above zero"
-            if not valid:
-                raise ValueError(f"{name} is {value!r}; expected {rule}.")
+        super().__post_init__()
+        if self.spacing and (self.in_voxels or self.resize):
+            raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
+        if self.crop and len(self.crop) != 2:
+            raise ValueError(f"crop is {self.crop}; expected a height and a width.")
+        if self.starting_weights and not self.timm_name:
+            raise ValueError(
+                f"Only timm's encoders have pretrained weights, and the encoder is {self.encoder}. "
+                "In 2D, choose one such as --encoder timm:resnet34."
+            )
+        if self.kernels is not None:
+            self._check_kernels(self.kernels)
+
+    def _check_kernels(self, kernels: tuple[Kernel, ...]) -> None:
+        if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(CRFOptions, name)]:
+            raise ValueError(f"kernels replaces {clashes[0]}: set it in each kernel.")
+        if not kernels or self.crf == "none":
+            raise ValueError('kernels needs at least one kernel, and cannot go with crf="none".')
+        if any(kernel.reference == "features" for kernel in kernels) != bool(self.feature_level):
+            raise ValueError('A kernel with reference "features" and an FL-CRF level, such as crf="e1", go together.')
+
+    @property
+    def feature_level(self) -> Any:
+        return self.crf if self.crf in get_args(FeatureLevel) else None
+
+    @property
+    def starting_weights(self) -> bool | str:
+        """What a network takes as `pretrained`."""
+        return self.encoder_weights or self.pretrained
 
     @property
     def seconds(self) -> float:
@@ -103,3 +61,64 @@ class TrainingSettings:
         if self.minutes is None:
             return math.inf if self.steps else 60 * DEFAULT_MINUTES
         return 60 * self.minutes
+
+
+_SETTINGS = TypeAdapter(TrainingSettings)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file of options, named as in Python or as on the command line, in any letter case."""
+    try:
+        options = _plain(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        _check_names(options)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f'{path} is not valid TOML: {error}. Write lines like crf = "none" or seed = 1.') from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    if isinstance(options.get("encoder_weights"), str):
+        options["encoder_weights"] = str(path.parent / options["encoder_weights"])
+    return options
+
+
+def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = None) -> TrainingSettings:
+    """Check what is `given`, and fill in the rest from `base`, or else from the preset and the defaults."""
+    _check_names(given)
+    options = TrainingSettings.with_tuples({k: str(v) if isinstance(v, Path) else v for k, v in given.items()})
+    if base is not None:
+        options = vars(base) | options
+    elif isinstance(name := options.get("preset"), str) and name in PRESETS:
+        options = TrainingSettings.with_tuples(preset_options(name, options)) | options
+    try:
+        return _SETTINGS.validate_python(options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if not first["loc"]:
+            raise first["ctx"]["error"] from None
+        if first["type"] == "value_error":
+            raise ValueError(f"{first['loc'][0]}: {first['ctx']['error']}") from None
+        raise ValueError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
+
+
+def _check_names(given: Mapping[str, Any], kind: type = TrainingSettings) -> None:
+    known = [field.name for field in fields(kind)]
+    if unknown := sorted(given.keys() - known):
+        close = get_close_matches(unknown[0], known)
+        advice = f"Did you mean {' or '.join(close)}?" if close else f"The settings are {', '.join(known)}."
+        raise ValueError(f"There is no {'kernel ' * (kind is Kernel)}setting {unknown[0]!r}. {advice}")
+    kernels = given.get("kernels")
+    for kernel in kernels if isinstance(kernels, list | tuple) else ():
+        if isinstance(kernel, Mapping):
+            _check_names(kernel, Kernel)
+
+
+def _plain(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        names = [key.strip().lower().lstrip("-").replace("-", "_") for key in value]
+        if repeated := [key for key in names if names.count(key) > 1]:
+            raise ValueError(f"{repeated[0]} is set twice. Keep one.")
+        return {key: _plain(item, key) for key, item in zip(names, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.strip().lower() if isinstance(value, str) and name != "encoder_weights" else value

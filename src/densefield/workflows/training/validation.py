@@ -6,26 +6,27 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from densefield.datasets.patches import OUTSIDE, Batch
+from densefield.datasets.patches import IGNORED, Batch
 from densefield.metrics import count_overlap
+from densefield.networks import segmentation_loss
+from densefield.options import Loss
 from densefield.saved.model import Model
-from densefield.workflows.training.loss import dice_and_cross_entropy
 
 
 @torch.no_grad()
-def validate(model: Model, batches: Sequence[Batch]) -> dict[str, float | None]:
+def validate(model: Model, batches: Sequence[Batch], loss: Loss) -> dict[str, float | None]:
     """The CRF is on even during the warm-up, so that any model that is saved was scored as it will run."""
     model.eval()
     losses, truth, before_crf, after_crf = [], [], [], []
     for batch in batches:
-        images, classes = (tensor.to(model.device) for tensor in batch)
-        inside = classes != OUTSIDE
-        logits = model.network(images)
-        refined = model.refine(logits, images, inside)
-        losses.append(dice_and_cross_entropy(refined, classes).item())
-        truth.append(classes[inside].byte())
-        before_crf.append(logits.max(1).indices[inside].byte())
-        after_crf.append(refined.max(1).indices[inside].byte())
+        images, classes, inside = batch.on(model.device)
+        logits, auxiliary = model.unaries(images)
+        refined = model.refine(logits, images, auxiliary, mask=inside)
+        losses.append(segmentation_loss(refined, classes, loss, ignore_label=IGNORED).item())
+        counted = classes != IGNORED
+        truth.append(classes[counted].byte())
+        before_crf.append(logits.max(1).indices[counted].byte())
+        after_crf.append(refined.max(1).indices[counted].byte())
     return {
         "validation_loss": fmean(losses),
         "validation_dice": _pooled_dice(after_crf, truth),

@@ -1,0 +1,149 @@
+"""An encoder and a decoder, put together from their options."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, channels_last, crop, pad
+from densefield.networks.decoders import FCN8Decoder, UNetDecoder
+from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
+from densefield.networks.initialization import he_initialize
+from densefield.networks.settings import NetworkSettings
+from densefield.networks.timm_encoder import TimmEncoder
+
+_VGG16_CONVOLUTIONS = (2, 2, 3, 3, 3)
+_RESNET_BLOCKS = {"resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+
+
+class Network(nn.Module):
+    """Maps images (B, in_channels, *S) of any size to logits (B, num_classes, *S).
+
+    Args:
+        axes: 2 or 3, the length of S.
+        pretrained: For a timm encoder, True to download its weights, or a file of them.
+        options: `encoder`, `decoder`, `levels`, `filters`, `norm` and the rest of `train`'s network options;
+            `feature_level`, "e1"…"e5" or "d1"…"d4", for the head of an FL-CRF; `kernel_sizes` and `strides`.
+
+    >>> Network(3, 2, axes=2, encoder="resnet34")(torch.randn(1, 3, 37, 50)).shape
+    torch.Size([1, 2, 37, 50])
+    """
+
+    def __init__(
+        self, in_channels: int, num_classes: int, *, axes: int, pretrained: bool | str | Path = False, **options: Any
+    ) -> None:
+        super().__init__()
+        known = [field.name for field in fields(NetworkSettings)]
+        if unknown := sorted(options.keys() - known):
+            raise ValueError(f"A network has no option {unknown[0]!r}. The options are {', '.join(known)}.")
+        options |= {"in_channels": in_channels, "num_classes": num_classes, "axes": axes}
+        self.settings = settings = NetworkSettings(**options)
+        style = Style(**{field.name: getattr(settings, field.name) for field in fields(Style)})
+        self.encoder = _encoder(settings, style, pretrained)
+        self.decoder = _decoder(settings, style, self.encoder)
+
+        self.head = nn.Sequential()
+        if isinstance(self.decoder, UNetDecoder):
+            self.head.append(Pointwise(self.decoder.channels[0], num_classes, bias=not settings.normalize_logits))
+        elif not settings.normalize_logits:
+            self.head.append(_Bias(num_classes))
+        if settings.normalize_logits:
+            self.head.append(BATCH_NORMS[axes](num_classes))
+
+        self.feature_head: Pointwise | None = None
+        if level := settings.feature_level:
+            part = self.encoder if level.startswith("e") else self.decoder
+            self._feature_index = index = int(level[1]) - 1
+            if isinstance(part, FCN8Decoder):
+                raise ValueError(f"FCN-8 has no level {level} for an FL-CRF. Choose an encoder level, e1 to e5.")
+            count = len(part.blocks if isinstance(part, UNetDecoder) else part.channels)
+            if index >= count:
+                raise ValueError(
+                    f"An FL-CRF at {level} needs a deeper network: this one ends at {level[0]}{count}. "
+                    "Raise levels, or choose another FL-CRF level."
+                )
+            self.feature_head = Pointwise(part.channels[index], num_classes)
+            self._feature_reduction = part.reductions[index]
+        if settings.initialization == "he":
+            he_initialize(self)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.with_auxiliary(image)[0]
+
+    def with_auxiliary(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits and, with a `feature_level`, that level's own logits at the image's size."""
+        settings, shape = self.settings, image.shape[2:]
+        if image.ndim != settings.axes + 2 or image.shape[1] != settings.in_channels:
+            space = "height, width" if settings.axes == 2 else "depth, height, width"
+            raise ValueError(
+                f"The image has shape {tuple(image.shape)}; "
+                f"this network expects (batch, {settings.in_channels}, {space})."
+            )
+        deepest = self.encoder.reductions[-1]
+        if all(size <= step for size, step in zip(shape, deepest, strict=True)):
+            # One voxel would be left at the deepest level, and normalisation needs several.
+            image = pad(image, (*shape[:-2], *(2 * step for step in deepest[-2:])))
+        # Unlike `contiguous`, `clone` also restrides one channel, which is how convolutions tell the layout.
+        image = image.clone(memory_format=channels_last(settings.axes))
+        encoded = self.encoder(image)
+        decoded = self.decoder(image, encoded)
+        logits = crop(self.head(decoded[0]), shape).contiguous()
+        if self.feature_head is None:
+            return logits, None
+        maps = encoded if str(settings.feature_level).startswith("e") else decoded
+        coarse = self.feature_head(maps[self._feature_index])
+        return logits, crop(nn.functional.interpolate(coarse, scale_factor=self._feature_reduction), shape).contiguous()
+
+    @torch.no_grad()
+    def favour_first_class(self, log_odds: float) -> None:
+        for layer in (self.head[-1], self.feature_head):
+            if layer is not None:
+                layer.get_parameter("bias")[0] += log_odds
+
+
+class _Bias(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return (scores.movedim(1, -1) + self.bias).movedim(-1, 1)
+
+
+def _encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | Path) -> Encoder:
+    if settings.timm_name:
+        return TimmEncoder(settings.timm_name, settings.in_channels, levels=settings.levels, pretrained=pretrained)
+    if pretrained:
+        raise ValueError(
+            f"Only timm's encoders have pretrained weights, and the encoder is {settings.encoder}. "
+            "In 2D, choose one such as timm:resnet34."
+        )
+    layout = (settings.in_channels, settings.filters or (), settings.kernel_sizes or (), settings.strides or ())
+    if settings.is_plain:
+        convolutions = _VGG16_CONVOLUTIONS if settings.encoder == "vgg16" else None
+        return PlainEncoder(*layout, style, convolutions=convolutions, pooling=settings.pooling)
+    blocks = _RESNET_BLOCKS[settings.encoder]
+    return ResNetEncoder(*layout, style, blocks=blocks, bottleneck=settings.encoder != "resnet34")
+
+
+def _decoder(settings: NetworkSettings, style: Style, encoder: Encoder) -> UNetDecoder | FCN8Decoder:
+    assert settings.upsampling is not None  # the settings fill it in
+    if settings.decoder == "fcn8":
+        return FCN8Decoder(
+            encoder,
+            settings.num_classes,
+            style,
+            upsampling=settings.upsampling,
+            pooled=settings.is_plain,
+            dense=settings.encoder == "vgg16",
+        )
+    return UNetDecoder(
+        encoder,
+        settings.decoder_filters,
+        style,
+        kernel_sizes=settings.kernel_sizes,
+        upsampling=settings.upsampling,
+        wide=settings.wide_upsampling,
+    )

@@ -1,0 +1,100 @@
+"""Any 2D feature extractor of timm, held to the same rule on sizes as our own encoders."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from pickle import UnpicklingError
+from types import ModuleType
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from densefield.networks.blocks import crop, pad
+from densefield.networks.encoders import Encoder
+
+# Networks with unpadded convolutions, such as Inception, have nothing left of a smaller image.
+_SMALLEST_SIDE = 96
+
+
+class TimmEncoder(Encoder):
+    """The first `levels` feature maps of timm's model `name`, or all that it offers.
+
+    `pretrained` is True for the published weights, which timm downloads, or a file of them.
+    """
+
+    def __init__(
+        self, name: str, in_channels: int, *, levels: int | None = None, pretrained: bool | str | Path = False
+    ) -> None:
+        model = _create(name, in_channels, levels, pretrained)
+        reductions = [(step, step) for step in model.feature_info.reduction()]
+        super().__init__(in_channels, [model], model.feature_info.channels(), reductions)
+        config = published_config(name)
+        self._fixed_size = tuple(config.input_size[1:]) if config.fixed_input_size else None
+        self._smallest_side = max((*(config.min_input_size or ())[1:], _SMALLEST_SIDE))
+        self._channels_last = getattr(model, "output_fmt", None) == "NHWC"
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        shape, step = image.shape[2:], self.reductions[-1][0]
+        padded = [-(-max(size, self._smallest_side) // step) * step for size in shape]
+        given = pad(image, padded)
+        maps = self.stages[0](given if self._fixed_size is None else _resized(given, self._fixed_size))
+        fitted = []
+        for features, (reduction, _) in zip(maps, self.reductions, strict=True):
+            features = features.movedim(-1, 1) if self._channels_last else features
+            features = _resized(features, tuple(size // reduction for size in padded))
+            fitted.append(crop(features, [-(-size // reduction) for size in shape]))
+        return fitted
+
+
+def published_config(name: str) -> Any:
+    """timm's record of how the model was trained: its input size, and the `mean` and `std` of its 0–1 pixels."""
+    timm = _import_timm()
+    # Only names in timm's own registry: with a prefix such as hf-hub:, opening a saved model would go online.
+    if not timm.is_model(name):
+        close = get_close_matches(name.partition(".")[0].lower(), timm.list_models())
+        advice = f"Did you mean {' or '.join(close)}?" if close else "timm.list_models() gives the names."
+        raise ValueError(f"timm has no model {name!r}. {advice}")
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError as error:
+        known = timm.list_pretrained(name.partition(".")[0] + ".*")
+        raise ValueError(f"timm has no weights named {name!r}. It has {', '.join(known) or 'none'}.") from error
+
+
+def _create(name: str, in_channels: int, levels: int | None, pretrained: bool | str | Path) -> Any:
+    timm, config = _import_timm(), published_config(name)
+    options: dict[str, Any] = {"features_only": True, "in_chans": in_channels}
+    try:
+        model = timm.create_model(name, **options)
+    except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
+        raise ValueError(f"timm's {name} cannot be an encoder of {in_channels} channel(s): {error}") from error
+    if levels is not None:
+        options["out_indices"] = tuple(model.feature_info.out_indices[:levels])
+    if isinstance(pretrained, str | Path):
+        if not Path(pretrained).is_file():
+            raise FileNotFoundError(f"{pretrained} is not a file. Give the model's weights, such as model.safetensors.")
+        options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
+    elif pretrained and not config.has_weights:
+        raise ValueError(f"timm has no pretrained weights for {name}. timm.list_pretrained() names those with some.")
+    if levels is None and not pretrained:
+        return model
+    try:
+        return timm.create_model(name, pretrained=bool(pretrained), **options)
+    except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        reason = str(error).strip()[:300]
+        raise ValueError(
+            f"Cannot load the pretrained weights of {name}: {reason}\n"
+            "Without access to Hugging Face, fetch that model's model.safetensors elsewhere and give the file."
+        ) from error
+
+
+def _import_timm() -> ModuleType:
+    try:
+        import timm
+    except ImportError as error:
+        raise ValueError("A timm encoder needs the package timm: pip install 'densefield[timm]'") from error
+    return timm
+
+
+def _resized(features: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return features if features.shape[2:] == shape else nn.functional.interpolate(features, shape, mode="bilinear")

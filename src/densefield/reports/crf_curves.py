@@ -1,0 +1,51 @@
+"""The CRF's parameters over the course of training."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from densefield.reports.figures import save_figure
+
+_TITLES = {
+    "weight": "Kernel weights",
+    "compatibility": "Compatibility",
+    "position_sigma": "Position sigmas",
+    "feature_sigma": "Feature sigmas",
+}
+# As many as there are colours to tell them apart.
+_MOST_IN_A_LEGEND = 10
+_MOST_CURVES = 100
+
+
+def plot_crf_curves(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    save_figure(path, draw_crf_curves(rows))
+
+
+def draw_crf_curves(rows: Iterable[Mapping[str, Any]]) -> Figure:
+    """A panel for each kind of parameter, and in it a curve for each number, from the rows of crf.csv."""
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        entry = " from ".join(filter(None, (row["of"], row["from"])))
+        name = ": ".join(part for part in (row["kernel"], entry) if part not in (None, "all"))
+        curves[row["parameter"]][name].append((row["step"], row["value"]))
+
+    shown = [parameter for parameter in _TITLES if parameter in curves]
+    figure = Figure(figsize=(3.6 * len(shown), 5), layout="constrained")
+    for panel, parameter in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        named = list(curves[parameter].items())
+        lines = [panel.plot(*zip(*points, strict=True), marker=".")[0] for _, points in named[:_MOST_CURVES]]
+        panel.set_title(_TITLES[parameter] + f", the first {_MOST_CURVES}" * (len(named) > _MOST_CURVES))
+        panel.set_xlabel("step")
+        panel.xaxis.set_major_locator(MaxNLocator(nbins=4, integer=True))
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+        if len(named) <= _MOST_IN_A_LEGEND:
+            place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -0.18)}
+            legend = panel.legend(lines, [name for name, _ in named], frameon=False, fontsize="small", **place)
+            for text in legend.get_texts():
+                text.set_parse_math(False)  # the names are the user's
+    return figure
