@@ -114,6 +114,9 @@ def test_the_lattices_reference_gradient_is_near_the_exact_one(reference, normal
 
     # The logits get a far larger gradient as the unary term, which would hide the reference's share.
     found, exact = (gradient(name, True) - gradient(name, False) for name in (backend, "exact"))
-    assert cosine_similarity(found.flatten(), exact.flatten(), dim=0, eps=0) > 0.9
-    assert 0.6 < found.norm() / exact.norm() < 1.25
+    cosine, norm = cosine_similarity(found.flatten(), exact.flatten(), dim=0, eps=0), found.norm() / exact.norm()
+    # Without a normaliser, nothing cancels the mass that a sparse lattice loses.
+    least_cosine, least_norm = (0.85, 0.25) if normalize == "none" else (0.95, 0.9)
+    assert cosine > least_cosine
+    assert least_norm < norm < 1.1
     assert found.masked_select(~mask).abs().max() < 1e-9

@@ -1,6 +1,6 @@
 """`DenseCRF`, the layer that goes after a network's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Literal, get_args
 
@@ -16,6 +16,7 @@ from densefield.filtering import Backend, GaussianFilter, Normalization, choose_
 from densefield.filtering.backends import check_backend
 from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
+from densefield.filtering.sigma_gradient import SigmaLearningFilter
 
 Compatibility = Literal["learned", "potts"]
 Weights = Literal["diagonal", "full"]
@@ -150,19 +151,10 @@ class DenseCRF(nn.Module):
             mixing = self._mixing(unary.dtype)
             references["posterior"] = posterior = update(unary, mixing[:0], [], backend, softmax=True)
 
-            filters = []
-            for index, kernel in enumerate(self.kernels):
-                sigmas = self._sigmas(index, "position_sigma", len(shape), "axis")
-                steps = sigmas.new_tensor(voxel) / sigmas
-                options = (unary, valid, self.normalize, backend)
-                if kernel.reference is None:
-                    filters.append(GaussianFilter.over_grid(shape, steps, *options))
-                else:
-                    scaled = self._scaled_reference(index, references[kernel.reference], unary)
-                    points = stack_features(shape, start, steps, scaled)
-                    filters.append(GaussianFilter.over_features(points, *options))
-                    del scaled, points  # the lattice has replaced them, and they are as large
-
+            filters = [
+                self._filter(index, references, unary, shape, voxel, start, valid, backend)
+                for index in range(len(self.kernels))
+            ]
             refined = mean_field(unary, posterior, filters, mixing, self.iterations, backend)
             if self.num_classes == 1:
                 refined = refined[:, 1:] - refined[:, :1]
@@ -215,14 +207,42 @@ class DenseCRF(nn.Module):
         one_each(name, getattr(self.kernels[index], name), count, each)  # for its error, which names the count
         return self._current_sigmas(index, name).expand(count)
 
-    def _scaled_reference(self, index: int, reference: Tensor | None, unary: Tensor) -> Tensor:
+    def _filter(
+        self,
+        index: int,
+        references: dict[str, Tensor | None],
+        unary: Tensor,
+        shape: tuple[int, ...],
+        voxel: tuple[float, ...],
+        origin: tuple[float, ...],
+        mask: Tensor | None,
+        backend: Backend,
+    ) -> Callable[[Tensor], Tensor]:
+        """One kernel's filter, at its current sigmas."""
+        kind, options = self.kernels[index].reference, (unary, mask, self.normalize, backend)
+        position_sigmas = self._sigmas(index, "position_sigma", len(shape), "axis")
+        steps = position_sigmas.new_tensor(voxel) / position_sigmas
+        if kind is None:
+            return GaussianFilter.over_grid(shape, steps, *options)
+
+        reference = references[kind]
         assert reference is not None  # `_check` has seen to it
-        kind = self.kernels[index].reference
         if not self.reference_gradient:
             reference = reference.detach()
-        flat = reference.flatten(2).to(working_dtype(reference, unary))
-        sigmas = self._sigmas(index, "feature_sigma", flat.shape[1], f"channel of the {kind}")
-        return scale_posterior(flat, sigmas) if kind == "posterior" else scale_reference(flat, sigmas)
+        reference = reference.flatten(2).to(working_dtype(reference, unary))
+        feature_sigmas = self._sigmas(index, "feature_sigma", reference.shape[1], f"channel of the {kind}")
+        log_sigmas = torch.cat([position_sigmas, feature_sigmas]).log()
+        sampled = log_sigmas.requires_grad and backend != "exact"
+        if sampled:
+            steps, feature_sigmas = steps.detach(), feature_sigmas.detach()
+
+        scale = scale_posterior if kind == "posterior" else scale_reference
+        points = stack_features(shape, origin, steps, scale(reference, feature_sigmas))
+        blur = GaussianFilter.over_features(points, *options, fixed=0 if steps.requires_grad else len(shape))
+        if not sampled:
+            return blur
+        scaled = scale_reference(reference.detach(), feature_sigmas)
+        return SigmaLearningFilter(blur, log_sigmas, shape, steps, scaled, unary, self.iterations)
 
 
 def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:

@@ -1,17 +1,17 @@
 """Mean-field inference: the one loop behind every CRF in densefield."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from densefield.filtering import Backend, GaussianFilter
+from densefield.filtering import Backend
 
 
 def mean_field(
     unary: Tensor,
     posterior: Tensor,
-    filters: Sequence[GaussianFilter],
+    filters: Sequence[Callable[[Tensor], Tensor]],
     mixing: Tensor,
     iterations: int,
     backend: Backend,

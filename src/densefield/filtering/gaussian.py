@@ -26,6 +26,7 @@ class GaussianFilter:
         self, operator: Operator, source: Tensor, like: Tensor, mask: Tensor | None, normalize: Normalization
     ) -> None:
         self._operator, self._source = operator, source
+        self.mask, self.normalize = mask, normalize
         valid = None if mask is None else mask.to(like.dtype)
         self._before = self._after = valid
         if normalize == "none":
@@ -40,11 +41,21 @@ class GaussianFilter:
 
     @classmethod
     def over_features(
-        cls, features: Tensor, like: Tensor, mask: Tensor | None, normalize: Normalization, backend: Backend
+        cls,
+        features: Tensor,
+        like: Tensor,
+        mask: Tensor | None,
+        normalize: Normalization,
+        backend: Backend,
+        *,
+        fixed: int = 0,
     ) -> Self:
-        """The Gaussian over (B, D, N) features that are already divided by their sigmas."""
+        """The Gaussian over (B, D, N) features that are already divided by their sigmas.
+
+        The first `fixed` features get no gradient, which spares two filter passes each.
+        """
         operator = feature_operator(features.detach(), mask, like.dtype, backend)
-        return cls(operator, features, like, mask, normalize)
+        return cls(operator, features[:, fixed:], like, mask, normalize)
 
     @classmethod
     def over_grid(
@@ -58,6 +69,11 @@ class GaussianFilter:
     ) -> Self:
         """The Gaussian over position alone. `steps` is a voxel's size in sigmas along each axis."""
         return cls(grid_operator(shape, steps, backend), steps, like, mask, normalize)
+
+    @property
+    def sender_scale(self) -> Tensor | None:
+        """(B, 1, N): what the values are multiplied by before they are summed, if anything."""
+        return self._before
 
     def __call__(self, values: Tensor) -> Tensor:
         return apply_operator(self._operator, self._source, values, self._before, self._after)

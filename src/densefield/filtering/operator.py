@@ -29,7 +29,8 @@ class FeatureOperator(Operator):
 
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         # A lattice's output jumps as features move, so its own derivative is useless. The Gaussian's,
-        # ∂K(i, j)/∂fᵢ = K(i, j)·(fⱼ − fᵢ), is more passes of the same filter.
+        # ∂K(i, j)/∂fᵢ = K(i, j)·(fⱼ − fᵢ), is more passes of the same filter. Each feature's stands alone,
+        # so `source` may hold only some of them.
         centred = source - source.mean(2, keepdim=True)  # limits cancellation
         if centred.abs().max() > _WIDEST_IN_FLOAT32 and source.device.type != "mps":
             values, cotangent = values.double(), cotangent.double()
