@@ -36,6 +36,8 @@ class Options:
                 continue
             kind = next((kind for kind in (int, float) if kind in _members(hint)), None)
             holds, rule = _RULES[ranges.get(name, "positive")]
+            if kind and isinstance(value, tuple) and not value:
+                raise ValueError(f"{name} is empty. Give a number, or leave it out.")
             for item in (value if isinstance(value, tuple) else (value,)) if kind else ():
                 if not isinstance(item, Integral if kind is int else Real):
                     raise ValueError(f"{name} is {item!r}; expected a {'whole ' * (kind is int)}number.")

@@ -21,6 +21,7 @@ AWKWARD_SHAPES = {2: [(1, 1), (2, 3), (1, 37), (33, 5)], 3: [(1, 1, 1), (3, 2, 5
 OPTIONS = [
     {"levels": 3},
     {"norm": "batch"},
+    {"norm": "instance"},
     {"norm": "group"},
     {"norm": "none", "initialization": "he"},
     {"norm_after_activation": True},

@@ -42,6 +42,21 @@ def test_the_ct_window_spans_the_foreground():
     assert (window.low, window.high, window.mean) == pytest.approx((101.5, 398.5, 250))
 
 
+@pytest.mark.parametrize(
+    ("share", "options", "norm"),
+    [(0.02, {}, "instance"), (0.2, {}, "batch"), (0.02, {"slices": True}, "batch"), (0.2, {"norm": "group"}, "group")],
+)
+def test_instance_normalisation_is_kept_for_small_structures_in_3d(share, options, norm):
+    sized = {
+        value: replace(case().structures[value], voxels=round(1000 * n)) for value, n in enumerate((1 - share, share))
+    }
+    assert planned(replace(case(), structures=sized), **options).network.norm == norm
+
+
+def test_a_case_with_no_spacing_does_not_move_the_median():
+    assert planned(case(spacing=(0.002,) * 3), case("b", spacing=None)).preprocessing.spacing == (0.002,) * 3
+
+
 def test_the_spacing_is_the_median():
     cases = [case(name, spacing=(size, 1.0, 1.0)) for name, size in zip("abc", (1.0, 1.2, 5.0), strict=True)]
     assert planned(*cases).preprocessing.spacing == (1.2, 1, 1)

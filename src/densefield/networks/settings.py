@@ -27,6 +27,7 @@ class NetworkSettings(Architecture):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._default("norm", "batch" if self.axes == 2 else "instance")
         self._default("activation", "leaky-relu" if self.encoder == "unet" else "relu")
         self._default("upsampling", "nearest" if self.decoder == "unet" else "transposed")
         if self.decoder == "unet" and not self.is_plain:

@@ -32,7 +32,7 @@ CRF_HISTORY_FILE = "crf.csv"
 CRF_CURVES_FILE = "crf.png"
 RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
 
-_BACKGROUND_LOG_ODDS = 3.0
+_MOST_BACKGROUND_LOG_ODDS = 3.0
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
@@ -45,10 +45,6 @@ class Trainer:
         self._time_zero = started - run.progress.seconds
         pretrained = run.progress.step == 0 and run.settings.starting_weights
         self._model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
-        if run.settings.initialization != "he":
-            # From even odds, the first steps all go to finding the background, and a rare class can be
-            # pushed so low that it never recovers.
-            self._model.network.favour_first_class(_BACKGROUND_LOG_ODDS)
         self._optimizer = Optimizer(self._model, run.settings)
         self._best_weights: dict[str, Tensor] = {}
         self._crf_history = CRFHistory()
@@ -76,6 +72,10 @@ class Trainer:
         if not self._crf_history.tensors:
             self._record_crf()
         if progress.step == 0:
+            if run.settings.initialization != "he":
+                self._model.network.favour_first_class(
+                    _background_log_odds(training, len(run.description.label_values))
+                )
             progress.seconds_before_training = self._tick()
         else:
             self._save()
@@ -184,3 +184,14 @@ class Trainer:
     def _tick(self) -> float:
         self._progress.seconds = time.monotonic() - self._time_zero
         return self._progress.seconds
+
+
+def _background_log_odds(volumes: Sequence[Volume], classes: int) -> float:
+    """How much commoner the background is than the average other class.
+
+    From even odds, the first steps all go to finding the background, and a rare class can be pushed so low
+    that it never recovers.
+    """
+    background = sum(np.count_nonzero(volume.classes == 0) for volume in volumes)
+    others = sum(np.count_nonzero(volume.classes != IGNORED) for volume in volumes) - background
+    return min(max(math.log(background * (classes - 1) / others), 0.0), _MOST_BACKGROUND_LOG_ODDS)

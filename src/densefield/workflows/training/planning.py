@@ -1,6 +1,7 @@
 """From the cases' fingerprints to a description of the model to train."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.settings import TrainingSettings
 from densefield.workflows.training.sizing import size_network
 
+_RARE_FOREGROUND = 0.1
 _REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
 _FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0}
 
@@ -55,6 +57,9 @@ def plan(
         raise ValueError("spacing was given, but no image states its own, so none can be resampled. Use resize.")
     shape = np.median(resampled_shapes(cases, preprocessing), axis=0)[-axes:]
     spacing = np.array(preprocessing.spacing or (1.0,) * axes)
+    if settings.norm is None and _foreground_share(cases, label_values[0]) > _RARE_FOREGROUND:
+        # Instance normalisation hides a patch's mean, and in a material that is what tells its phases apart.
+        settings = replace(settings, norm="batch")
     patch_size, network = size_network(shape, spacing, len(channel_names), len(label_values), settings, device)
     return Description(
         channel_names=channel_names,
@@ -65,6 +70,11 @@ def plan(
         network=network,
         crf=None if settings.crf == "none" else _plan_crf(foreground, preprocessing, spacing, settings),
     )
+
+
+def _foreground_share(cases: Sequence[Fingerprint], background: int) -> float:
+    structures = [(value, found.voxels) for case in cases for value, found in case.structures.items()]
+    return sum(voxels for value, voxels in structures if value != background) / sum(n for _, n in structures)
 
 
 def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing) -> list[tuple[int, ...]]:
