@@ -3,13 +3,28 @@ from pathlib import Path
 
 import pytest
 
+from densefield.workflows.training.settings import parse_settings, read_config
+
 ROOT = Path(__file__).parent.parent
-EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/crf.md"])
-def test_the_layers_examples_run(page):
-    examples, names = EXAMPLE.findall((ROOT / page).read_text(encoding="utf-8")), {}
-    for example in examples:
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("page", "given", "result"),
+    [("README.md", "images", "logits"), ("docs/networks.md", "images", "logits"), ("docs/crf.md", "logits", "refined")],
+)
+def test_the_layers_examples_run(page, given, result):
+    names = {}
+    for example in examples(page, "python"):
         exec(example, names)
-    assert names["refined"].shape == names["logits"].shape
+    assert names[result].shape[2:] == names[given].shape[2:]
+
+
+def test_the_settings_file_is_valid(tmp_path):
+    (text,) = examples("docs/training.md", "toml")
+    (tmp_path / "settings.toml").write_text(text)
+    kernels = parse_settings(read_config(tmp_path / "settings.toml")).kernels
+    assert [kernel.reference for kernel in kernels] == ["posterior", "image", None]

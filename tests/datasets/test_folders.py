@@ -11,7 +11,7 @@ def touch(folder, *names):
 
 
 def test_folders_give_their_visible_images_and_files_give_themselves(tmp_path):
-    scans = touch(tmp_path / "scans", "b.nii", "a.NII.GZ", "._a.nii.gz", "notes.txt")
+    scans = touch(tmp_path / "scans", "b.nii", "a.NII.GZ", "._a.nii.gz", "notes.txt", "a.png", "overview.JPG")
     single = touch(tmp_path, "c.nii") / "c.nii"
     assert find_cases([single, scans]) == [
         Case("c", (single,)),

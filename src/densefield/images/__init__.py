@@ -1,7 +1,15 @@
 """Image files and their geometry."""
 
 from densefield.images.atomic import atomic_write
-from densefield.images.files import SUFFIXES, is_image, output_suffix, read_image, split_name, write_image
+from densefield.images.files import (
+    SUFFIXES,
+    is_image,
+    output_suffix,
+    read_image,
+    split_name,
+    without_previews,
+    write_image,
+)
 from densefield.images.image import GREY, RGB, Image
 from densefield.images.labels import read_labels
 from densefield.images.orientation import align, canonical
@@ -19,5 +27,6 @@ __all__ = [
     "read_image",
     "read_labels",
     "split_name",
+    "without_previews",
     "write_image",
 ]

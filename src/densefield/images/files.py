@@ -1,6 +1,6 @@
 """Recognise image files by name and hand each to its format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,13 @@ def split_name(path: str | Path) -> tuple[str, str]:
 def is_image(path: str | Path) -> bool:
     """Tell from the name alone whether this is an image; hidden files, such as macOS's `._*`, are not."""
     return not Path(path).name.startswith(".") and split_name(path)[1].lower() in SUFFIXES
+
+
+def without_previews(paths: Sequence[Path]) -> list[Path]:
+    """Among NIfTI scans, a PNG or JPEG is a picture of one and no case of its own."""
+    suffixes = [split_name(path)[1].lower() for path in paths]
+    has_scans = any(suffix in _NIFTI for suffix in suffixes)
+    return [path for path, suffix in zip(paths, suffixes, strict=True) if not (has_scans and suffix in _PHOTOS)]
 
 
 def output_suffix(source: Path, *, probabilities: bool = False) -> str:

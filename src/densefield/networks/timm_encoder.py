@@ -92,7 +92,7 @@ def _import_timm() -> ModuleType:
     try:
         import timm
     except ImportError as error:
-        raise ValueError("A timm encoder needs the package timm: pip install 'densefield[timm]'") from error
+        raise ValueError("A timm encoder needs the package timm: pip install timm") from error
     return timm
 
 

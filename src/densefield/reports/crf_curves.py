@@ -31,7 +31,9 @@ def draw_crf_curves(rows: Iterable[Mapping[str, Any]]) -> Figure:
     for row in rows:
         entry = " from ".join(filter(None, (row["of"], row["from"])))
         name = ": ".join(part for part in (row["kernel"], entry) if part not in (None, "all"))
-        curves[row["parameter"]][name].append((row["step"], row["value"]))
+        # One more than is drawn, to know that some are left out.
+        if name in (kind := curves[row["parameter"]]) or len(kind) <= _MOST_CURVES:
+            kind[name].append((row["step"], row["value"]))
 
     shown = [parameter for parameter in _TITLES if parameter in curves]
     figure = Figure(figsize=(3.6 * len(shown), 5), layout="constrained")

@@ -3,7 +3,7 @@
 import csv
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,13 @@ SHOWN = {
 }
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, object]], *, columns: Sequence[str] | None = None) -> None:
+def write_csv(path: Path, rows: Iterable[Mapping[str, object]], *, columns: Sequence[str] | None = None) -> None:
     """Write rows under `columns`, which default to every key in order of appearance.
 
     None, NaN and absent keys become empty cells. Text that looks like a formula gets a leading apostrophe.
     """
     if columns is None:
+        rows = list(rows)
         columns = list(dict.fromkeys(key for row in rows for key in row))
     with (
         atomic_write(path) as temporary,

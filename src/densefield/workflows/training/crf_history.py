@@ -1,6 +1,7 @@
 """The CRF's parameters at every epoch."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,15 @@ import torch
 from torch import Tensor
 
 from densefield.crf import DenseCRF
+from densefield.reports.crf_curves import plot_crf_curves
+from densefield.reports.tables import write_csv
 from densefield.saved.description import Description
 
-COLUMNS = ("epoch", "step", "parameter", "kernel", "of", "from", "value")
+CRF_HISTORY_FILE = "crf.csv"
+CRF_CURVES_FILE = "crf.png"
+
+_ROWS_WRITTEN_IN_A_MOMENT = 50_000
+_COLUMNS = ("epoch", "step", "parameter", "kernel", "of", "from", "value")
 
 
 class CRFHistory:
@@ -27,7 +34,21 @@ class CRFHistory:
             latest = value.detach().cpu()[None]
             self.tensors[name] = torch.cat([self.tensors.get(name, latest[:0]), latest])
 
-    def rows(self, description: Description) -> Iterator[dict[str, Any]]:
+    def write(self, folder: Path, description: Description, *, is_last: bool) -> None:
+        """The picture, and a table too long to rewrite every epoch, wait until the epochs have doubled or ended."""
+        table, picture = folder / CRF_HISTORY_FILE, folder / CRF_CURVES_FILE
+        if description.crf is None:
+            # Those of a run that this one replaces would pass for its own.
+            table.unlink(missing_ok=True)
+            picture.unlink(missing_ok=True)
+            return
+        is_due = is_last or int(self.tensors["epoch"][-1]).bit_count() == 1
+        if is_due or sum(map(torch.numel, self.tensors.values())) <= _ROWS_WRITTEN_IN_A_MOMENT:
+            write_csv(table, self._rows(description), columns=_COLUMNS)
+        if is_due:
+            plot_crf_curves(picture, self._rows(description))
+
+    def _rows(self, description: Description) -> Iterator[dict[str, Any]]:
         """One for each number at each epoch. In a matrix, it is the pull on the label `of` `from` another."""
         assert description.crf is not None
         moments = list(zip(self.tensors["epoch"].tolist(), self.tensors["step"].tolist(), strict=True))
@@ -40,7 +61,7 @@ class CRFHistory:
             for at, *index in np.ndindex(values.shape):
                 of, source = (*(entries[position] for position in index), None)[:2]
                 row = (*moments[at], parameter, kernel, of, source, float(f"{values[at, *index]:.7g}"))
-                yield dict(zip(COLUMNS, row, strict=True))
+                yield dict(zip(_COLUMNS, row, strict=True))
 
 
 def _entry_names(parameter: str, reference: str | None, count: int, description: Description) -> tuple[str, ...]:

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from densefield.datasets.patches import IGNORED, Batch, PatchSampler, Volume
 from densefield.networks import segmentation_loss
-from densefield.reports.crf_curves import plot_crf_curves
 from densefield.reports.curves import plot_curves
 from densefield.reports.progress import TrainingDisplay
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.folder import build_model, save_model
 from densefield.workflows.training.checkpoint import Run, Tensors, write_checkpoint
-from densefield.workflows.training.crf_history import CRFHistory
+from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
 from densefield.workflows.training.optimizer import Optimizer
 from densefield.workflows.training.schedule import Schedule
 from densefield.workflows.training.sizing import batch_size
@@ -28,8 +27,6 @@ from densefield.workflows.training.validation import validate
 HISTORY_FILE = "history.csv"
 CURVES_FILE = "curves.png"
 RECORD_FILE = "training.json"
-CRF_HISTORY_FILE = "crf.csv"
-CRF_CURVES_FILE = "crf.png"
 RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
 
 _MOST_BACKGROUND_LOG_ODDS = 3.0
@@ -155,22 +152,11 @@ class Trainer:
             save_model(self._folder, self._run.description, self._best_weights)
             write_csv(self._folder / HISTORY_FILE, self._progress.history)
             plot_curves(self._folder / CURVES_FILE, self._progress.history)
-            self._save_crf_history()
+            self._crf_history.write(self._folder, self._run.description, is_last=self._schedule.is_over)
             record = {"settings": asdict(self._run.settings), "validation_cases": self._run.validation_cases}
             for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
                 record[name] = getattr(self._progress, name)
             write_json(self._folder / RECORD_FILE, record)
-
-    def _save_crf_history(self) -> None:
-        table, picture = self._folder / CRF_HISTORY_FILE, self._folder / CRF_CURVES_FILE
-        if self._model.crf is None:
-            # Those of a run that this one replaces would pass for its own.
-            table.unlink(missing_ok=True)
-            picture.unlink(missing_ok=True)
-        else:
-            rows = list(self._crf_history.rows(self._run.description))
-            write_csv(table, rows)
-            plot_crf_curves(picture, rows)
 
     def _checkpoint(self) -> None:
         self._saved_at = self._tick()
