@@ -1,4 +1,5 @@
 import sys
+from itertools import product
 
 import monai
 import pytest
@@ -84,9 +85,9 @@ def test_weights_of_another_model_or_of_none_are_refused(tmp_path):
     save_file({"conv1.weight": torch.zeros(1, 3, 1, 1)}, tmp_path / "other.safetensors")
     for name in ("text.safetensors", "text.pth"):
         (tmp_path / name).write_text("no weights")
-    for file in tmp_path.iterdir():
+    for file, encoder in product(tmp_path.iterdir(), ("timm:test_resnet", "timm:test_efficientnet")):
         with pytest.raises(ValueError, match="Cannot load the pretrained weights"):
-            Network(3, 2, axes=2, encoder="timm:resnet18", pretrained=file)
+            Network(3, 2, axes=2, encoder=encoder, pretrained=file)
 
 
 def test_a_missing_timm_gives_its_install_command(monkeypatch):
@@ -114,6 +115,8 @@ def test_a_missing_timm_gives_its_install_command(monkeypatch):
         ({"levels": 1, "feature_level": "d1"}, "needs a deeper network"),
         ({"levels": 3, "filters": (4, 8)}, "one for each level"),
         ({"levels": 2, "strides": [(2, 2, 2)]}, "1 entries of 2"),
+        ({"levels": 3, "strides": (2, 2)}, "2 entries of 2"),
+        ({"encoder": "timm:resnet18", "levels": 9}, "has 5"),
         ({"levels": 2.5}, "levels is 2.5"),
         ({"norm": "layer"}, "norm is 'layer'"),
         ({"filters": 0}, "filters is 0"),

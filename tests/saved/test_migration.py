@@ -1,6 +1,7 @@
 """version1/ is a run that format version 1 wrote, on the phantom made below, with what it then predicted."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 
 import densefield
 from densefield.datasets import write_phantom_dataset
+from densefield.networks import NetworkSettings
+from densefield.saved.migration import current_description
 
 STORED = Path(__file__).parent / "version1"
 
@@ -34,3 +37,9 @@ def test_a_version_1_run_resumes_as_it_would_have(data, tmp_path):
     losses = [float(rows[-1][name]) for name in ("training_loss", "validation_loss")]
     assert losses == pytest.approx([1.582469, 1.536370], abs=1e-4)
     assert densefield.load(run).description.format_version == 2
+
+
+def test_a_version_1_network_of_one_level_stays_one_level():
+    content = json.loads((STORED / "model.json").read_text())
+    content["network"] |= {"filters": [2], "kernel_sizes": [[3, 3, 3]], "strides": []}
+    assert NetworkSettings(**current_description(content)["network"]).filters == (2,)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -9,7 +10,9 @@ from PIL import Image as Picture
 from scipy.ndimage import gaussian_filter
 
 import densefield
+from densefield.datasets.intensities import NonZero, Raw
 from densefield.datasets.patches import IGNORED, PatchSampler, Volume
+from densefield.datasets.preprocessing import Preprocessing, resample_sparse_classes
 from densefield.images import read_labels
 
 QUICK = {"filters": 4, "levels": 2, "batch_size": 4, "learning_rate": 3e-2, "device": "cpu", "progress": False}
@@ -131,3 +134,62 @@ def test_the_first_papers_augmentation_shifts_turns_and_flips_within_its_ranges(
     along_x = centres[:, :, 0, 0, 1] - centres[:, :, 0, 0, 0]
     assert 20 < (along_x[:, 2] < 0).sum() < 40
     assert np.degrees(np.abs(np.arcsin(along_x[:, :2]))).max(0) == pytest.approx((5, 10), abs=1.1)
+
+
+def test_a_tiffs_spacing_without_a_unit_is_not_taken_for_millimetres(tmp_path):
+    mask = blobs((6, 24, 28), 0)
+    data = dataset(tmp_path / "data", [(grey(mask), mask)], ".tif")
+    tifffile.imwrite(data / "images" / "0.tif", grey(mask), imagej=True, metadata={"axes": "ZYX", "spacing": 4})
+    assert densefield.train(data, tmp_path / "run", steps=1, **QUICK).description.preprocessing.spacing is None
+
+
+def test_thick_sagittal_slices_are_trained_and_predicted_in_their_own_plane(tmp_path):
+    mask = blobs((6, 24, 28), 0)  # left-right first
+    for kind, array in (("images", grey(mask)), ("masks", mask.astype(np.uint8))):
+        (tmp_path / kind).mkdir()
+        nibabel.save(nibabel.Nifti1Image(array, np.diag([-6.0, 1, 1, 1])), tmp_path / kind / "a.nii")
+    model = densefield.train(tmp_path, tmp_path / "run", slices=True, steps=80, **QUICK)
+    assert (model.description.patch_size, model.description.preprocessing.spacing) == ((28, 24), (1, 1))
+    assert agreement(model.predict(tmp_path / "images" / "a.nii").labels, mask.T) > 0.9
+
+
+def test_shrinking_keeps_thin_scribbles():
+    classes = np.full((400, 400), IGNORED, np.uint8)
+    classes[3], classes[:, 205] = 0, 1
+    small = resample_sparse_classes(classes, 2, (20, 20), IGNORED)
+    assert (small[0, :10] == 0).all()
+    assert (small[1:, 10] == 1).all()
+    assert (small != IGNORED).sum() == 39
+
+
+def test_resizing_averages_fine_texture_alike_in_a_stack_and_in_its_slices():
+    noise = np.random.default_rng(0).standard_normal((1, 2, 128, 128), np.float32)
+    shrink = Preprocessing(spacing=None, unit=None, normalization=(Raw(),), slices=True, resize=(16, 16))
+    np.testing.assert_allclose(shrink(noise, None)[:, 1], shrink(noise[:, 1], None), atol=1e-6)
+    assert shrink(noise, None).std() < 0.15
+
+
+def test_non_zero_scaling_leaves_a_stripped_skull_out():
+    assert NonZero()(np.array([0, 0, 10, 30], np.float32)).tolist() == [0, 0, -1, 1]
+
+
+def test_the_first_papers_shifts_keep_a_small_patch_on_the_image():
+    volume = Volume.of(np.ones((1, 20, 20, 20), np.float32), np.zeros((20, 20, 20), np.uint8))
+    options = {"spacing": (1, 1, 1), "batch_size": 60, "seed": 0, "mirror": False, "augmentation": "posterior-crf"}
+    assert PatchSampler(patch_size=(8, 8, 8), **options).training_batch([volume], 0).images.flatten(1).any(1).all()
+
+
+def test_slips_that_would_spoil_a_data_set_or_a_score_are_reported(tmp_path):
+    mask = blobs((24, 28), 0)
+    data = dataset(tmp_path / "data", [(grey(mask), mask)], ".png")
+    Picture.open(png := data / "images" / "0.png").save(png.with_suffix(".jpg"))
+    png.unlink()
+    with pytest.warns(UserWarning, match="no label map holds the ignore label 7"):
+        densefield.train(data, tmp_path / "run", steps=1, ignore_label=7, **QUICK)
+    with pytest.raises(ValueError, match="holds inputs"):
+        densefield.predict(tmp_path / "run", data / "images", out=data / "images")
+    with pytest.raises(FileExistsError, match="would hide"):
+        densefield.simulate([data / "masks" / "0.png"], data)
+    Picture.fromarray(np.dstack([0 * mask] * 3 + [255 * mask]).astype(np.uint8)).save(tmp_path / "alpha.png")
+    with pytest.raises(ValueError, match="drawn in its transparency"):
+        read_labels(tmp_path / "alpha.png")

@@ -120,6 +120,8 @@ def test_a_settings_file_is_read_however_it_was_typed(tmp_path):
         ("[[kernels]]\nposition_sigma = -2", "position_sigma is -2"),
         ("position_sigma = 2\n[[kernels]]\nweight = 2", "kernels replaces position_sigma"),
         ('[[kernels]]\nreference = "features"', "FL-CRF level"),
+        ('crf = "spatial"\n[[kernels]]\nreference = "image"', "both say what the CRF compares"),
+        ("[[kernels]]\nfeature_sigma = 0.1", "nothing to compare"),
         ("filters = []", "filters is empty"),
     ],
 )
@@ -218,3 +220,30 @@ def test_options_that_do_not_go_together_are_refused_before_training(phantom, tm
     with pytest.raises(ValueError, match=message):
         densefield.train(phantom, tmp_path / "run", steps=1, progress=False, **setting)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "sigmas"),
+    [
+        ({"preset": "wmh", "crf": "intensity"}, ((4.46,), (4.83,))),
+        ({"preset": "wmh", "crf": "e1", "intensities": "per-image"}, ((4.46,), (4.83,))),
+        ({"preset": "wmh", "spacing": (2, 2, 2)}, (None, (4.83,))),
+        ({"preset": "pets", "crf": "posterior"}, ((160,), None)),
+        ({"preset": "pets", "intensities": "per-image"}, ((160,), None)),
+    ],
+)
+def test_a_presets_sigma_is_dropped_where_its_unit_would_change(given, sigmas):
+    settings = parse_settings(given)
+    assert (settings.position_sigma, settings.feature_sigma) == sigmas
+
+
+def test_options_of_a_kernel_that_is_not_there_are_pointed_out():
+    with pytest.warns(UserWarning, match="no effect: position_sigma"):
+        parse_settings({"crf": "spatial", "position_sigma": 9, "learn_sigmas": True})
+
+
+def test_resizing_sets_the_patch_and_scales_the_crfs_reach(phantom, tmp_path):
+    options = {"slices": True, "steps": 1, "filters": 2, "progress": False}
+    small, large = (densefield.train(phantom, tmp_path / str(n), resize=(n, n), **options) for n in (24, 200))
+    assert large.description.patch_size == (200, 200)
+    assert large.crf.kernels[0].position_sigma > 2 * small.crf.kernels[0].position_sigma

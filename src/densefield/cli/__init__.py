@@ -25,7 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except (ValueError, OSError) as error:
-        sys.exit(f"densefield: {error}")
+        # Torch's own words, when an encoder batch-normalises one value for each image.
+        sys.exit(f"densefield: {error}" + ". Raise --batch-size." * ("more than 1 value per channel" in str(error)))
     except (MemoryError, RuntimeError) as error:
         # Torch has no exception of its own for a failed allocation on the CPU.
         if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):

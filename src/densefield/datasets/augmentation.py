@@ -7,8 +7,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
-# Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
-THICK_SLICE_RATIO = 2.0
+from densefield.images.orientation import THICK_SLICE_RATIO
 
 _POSE_CHANCE = 0.5
 _LARGEST_ANGLE = np.radians(15)

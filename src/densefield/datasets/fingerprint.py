@@ -1,13 +1,13 @@
 """What planning needs to know about a case, small enough to keep for thousands of them."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from densefield.datasets.cases import Case, load_case
 from densefield.datasets.intensities import is_eight_bit
-from densefield.images import Image, canonical
+from densefield.images import Image, for_model
 
 MAX_LABELS = 200
 _SAMPLES_PER_LABEL = 1000
@@ -35,16 +35,18 @@ class Fingerprint:
     is_eight_bit: bool = False
 
 
-def load_canonical(case: Case) -> tuple[Image, np.ndarray]:
+def load_canonical(case: Case, *, slices: bool = False) -> tuple[Image, np.ndarray]:
     """A labelled case, turned so that every case has the same axes however it was stored."""
     image, labels = load_case(case)
     assert labels is not None
-    return canonical(image), canonical(Image(labels[None], image.spacing, image.unit, image.affine)).data[0]
+    return for_model(image, slices=slices), for_model(replace(image, data=labels[None]), slices=slices).data[0]
 
 
-def fingerprint(case: Case, *, ignore_label: int | None = None, in_voxels: bool = False) -> Fingerprint:
+def fingerprint(
+    case: Case, *, ignore_label: int | None = None, in_voxels: bool = False, slices: bool = False
+) -> Fingerprint:
     """With `in_voxels`, the case is described as if its file gave no spacing."""
-    image, labels = load_canonical(case)
+    image, labels = load_canonical(case, slices=slices)
     stated, unit = (None, None) if in_voxels else (image.spacing, image.unit)
     spacing = stated or (1.0,) * labels.ndim
     values = [value for value in np.unique(labels).tolist() if value != ignore_label]

@@ -35,6 +35,11 @@ def open_dataset(folder: str | Path) -> Dataset:
     return Dataset(tuple(cases), description.channel_names, description.label_names)
 
 
+def loose_images(folder: Path) -> Path | None:
+    """The images/ of the two layouts that a Decathlon data set in the same folder would hide."""
+    return _subfolder(folder, "images") if folder.is_dir() else None
+
+
 def _side_by_side_cases(folder: Path) -> list[Case]:
     images, labels = _subfolder(folder, "images"), _subfolder(folder, "labels", "masks")
     if images and labels:

@@ -118,6 +118,9 @@ class PatchSampler:
         on_grid = stride * generator.integers(np.maximum(slack, 0) // stride, endpoint=True)
         source, corner = self._in_own_axes(volume, np.where(slack > 0, on_grid, slack // 2))
         pose, shift = paper_pose(self.spacing, generator)
+        # The paper's shifts would carry a smaller patch than its own off the image.
+        most = (np.array(self.patch_size) - 1) // 2
+        shift = shift.clip(-most, most)
         image, classes = _warp(source, corner + shift, self.patch_size, pose)
         return (image.flip(-1), classes.flip(-1)) if generator.random() < 0.5 else (image, classes)
 
@@ -148,7 +151,8 @@ class PatchSampler:
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:
-    start, stop = np.maximum(corner, 0), np.minimum(corner + size, volume.classes.shape)
+    start = np.maximum(corner, 0)
+    stop = np.maximum(np.minimum(corner + size, volume.classes.shape), start)
     source, target = tuple(map(slice, start, stop)), tuple(map(slice, start - corner, stop - corner))
     image, classes = np.zeros((len(volume.image), *size), np.float32), np.full(size, OUTSIDE, np.int16)
     image[:, *target], classes[target] = volume.image[:, *source], volume.classes[source]

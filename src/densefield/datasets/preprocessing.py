@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 import torch
+from torch.nn.functional import interpolate
 
 from densefield.datasets.intensities import Normalization
 from densefield.images import GREY, RGB, Image
@@ -55,7 +56,7 @@ class Preprocessing:
         if zooms.max() < 1 / _IMPLAUSIBLY_FINE:
             raise ValueError(
                 f"A spacing of {spacing} is over {_IMPLAUSIBLY_FINE} times finer than the model's {self.spacing}. "
-                "Check the spacing and its unit in the header."
+                "Check the spacing and its unit in the header, and that any --spacing was in millimetres."
             )
         resampled = [
             size if abs(zoom - 1) <= _SPACING_TOLERANCE else max(1, round(size * zoom))
@@ -68,7 +69,7 @@ class Preprocessing:
         shape = self.shape_for(data.shape[1:], spacing)
         kept = np.ascontiguousarray(data[:, *self.window(data.shape[1:])], np.float32)
         # A photo can shrink tenfold, and its fine texture must not turn into noise.
-        antialias = self.resize is not None and len(shape) == 2
+        antialias = len(self.resize or ()) == 2
         channels = zip(self.normalization, kept, strict=True)
         return np.stack([resample(normalize(channel), shape, antialias=antialias) for normalize, channel in channels])
 
@@ -81,8 +82,10 @@ def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = Fal
     """Interpolate (*S) linearly onto another number of voxels that cover the same space."""
     if field.shape == shape:
         return field
-    mode, tensor = "trilinear" if len(shape) == 3 else "bilinear", torch.from_numpy(field)[None, None]
-    return torch.nn.functional.interpolate(tensor, shape, mode=mode, antialias=antialias)[0, 0].numpy()
+    if field.shape[:-2] != shape[:-2]:
+        return interpolate(torch.from_numpy(field)[None, None], shape, mode="trilinear")[0, 0].numpy()
+    planes = torch.from_numpy(field).reshape(-1, 1, *field.shape[-2:])
+    return interpolate(planes, shape[-2:], mode="bilinear", antialias=antialias).reshape(shape).numpy()
 
 
 def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -90,6 +93,18 @@ def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) ->
     if classes.shape == shape:
         return classes
     return most_likely(((classes == index).astype(np.float32) for index in range(count)), shape)
+
+
+def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, ...], unlabelled: int) -> np.ndarray:
+    """A new voxel takes the commonest class that it covers, so that shrinking cannot erase a thin scribble."""
+    if classes.shape == shape:
+        return classes
+    winner, best = np.full(shape, unlabelled, np.uint8), np.zeros(shape, np.float32)
+    for index in range(count):
+        share = interpolate(torch.from_numpy(classes == index).float()[None, None], shape, mode="area")[0, 0].numpy()
+        winner[share > best] = index
+        np.maximum(best, share, out=best)
+    return winner
 
 
 def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

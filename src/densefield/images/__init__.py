@@ -12,7 +12,7 @@ from densefield.images.files import (
 )
 from densefield.images.image import GREY, RGB, Image
 from densefield.images.labels import read_labels
-from densefield.images.orientation import align, canonical
+from densefield.images.orientation import align, canonical, for_model
 
 __all__ = [
     "GREY",
@@ -22,6 +22,7 @@ __all__ = [
     "align",
     "atomic_write",
     "canonical",
+    "for_model",
     "is_image",
     "output_suffix",
     "read_image",

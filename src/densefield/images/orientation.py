@@ -11,6 +11,8 @@ from densefield.images.unplaced import Unplaced
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
 _TOLERANCE_IN_VOXELS = 0.1
+# Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
+THICK_SLICE_RATIO = 2.0
 
 
 def canonical(image: Image) -> Image:
@@ -22,6 +24,24 @@ def canonical(image: Image) -> Image:
     world_axes = orientation[:, 0]
     orientation[:, 0] = np.argsort(np.argsort(-world_axes))
     return _reorient(image, orientation)
+
+
+def for_model(image: Image, *, slices: bool = False) -> Image:
+    """The canonical image, with only a spacing that can be compared with other files'.
+
+    With `slices`, a scan of thick slices is turned so that they lie along its first axis.
+    """
+    if isinstance(image.header, Unplaced):
+        # NIfTI files with no unit are in millimetres in practice. TIFFs with none could be in anything.
+        return image if image.unit else replace(image, spacing=None)
+    upright = canonical(image)
+    if not (slices and upright.spacing and len(upright.spacing) == 3):
+        return upright
+    thickest = int(np.argmax(upright.spacing))
+    if upright.spacing[thickest] <= THICK_SLICE_RATIO * np.median(upright.spacing):
+        return upright
+    order = [thickest, *(axis for axis in range(3) if axis != thickest)]
+    return _reorient(upright, np.column_stack([np.argsort(order), np.ones(3, int)]))
 
 
 def align(image: Image, like: Image) -> Image:

@@ -58,7 +58,11 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
             pixels = _decode(photo, start, path, as_labels=as_labels)
         turn = _TURNS.get(_exif_orientation(photo))
 
-    data = np.atleast_3d(pixels).transpose(2, 0, 1)[: 1 if is_grey else 3]
+    data, alpha = np.split(np.atleast_3d(pixels).transpose(2, 0, 1), [1 if is_grey else 3])
+    if as_labels and alpha.size and np.ptp(alpha) and not np.ptp(data, axis=(1, 2)).any():
+        raise ValueError(
+            f"{path} has one colour, and its mask is drawn in its transparency. Save the alpha channel as a grey image."
+        )
     if turn:
         swap, down, across = turn
         data = (data.swapaxes(1, 2) if swap else data)[:, ::down, ::across]

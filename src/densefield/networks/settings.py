@@ -53,8 +53,12 @@ class NetworkSettings(Architecture):
         scales = levels + (not self.is_plain)
         for name, count, usual in (("kernel_sizes", scales, 3), ("strides", scales - 1, 2)):
             given = getattr(self, name)
-            sizes = tuple(map(tuple, ((usual,) * self.axes,) * count if given is None else given))
-            if [len(size) for size in sizes] != [self.axes] * count or any(min(size) < 1 for size in sizes):
+            try:
+                sizes = tuple(map(tuple, ((usual,) * self.axes,) * count if given is None else given))
+                valid = [len(size) for size in sizes] == [self.axes] * count and all(min(size) > 0 for size in sizes)
+            except TypeError:
+                valid = False
+            if not valid:
                 raise ValueError(
                     f"{name} is {given}; {self.encoder} with {levels} levels needs {count} entries "
                     f"of {self.axes} positive numbers each."

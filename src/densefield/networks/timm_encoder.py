@@ -1,11 +1,14 @@
 """Any 2D feature extractor of timm, held to the same rule on sizes as our own encoders."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from types import ModuleType
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -13,7 +16,7 @@ from densefield.networks.blocks import crop, pad
 from densefield.networks.encoders import Encoder
 
 # Networks with unpadded convolutions, such as Inception, have nothing left of a smaller image.
-_SMALLEST_SIDE = 96
+_SMALLEST_UNPADDED_SIDE = 128
 
 
 class TimmEncoder(Encoder):
@@ -25,12 +28,14 @@ class TimmEncoder(Encoder):
     def __init__(
         self, name: str, in_channels: int, *, levels: int | None = None, pretrained: bool | str | Path = False
     ) -> None:
+        config = published_config(name)  # first, as it checks the name
         model = _create(name, in_channels, levels, pretrained)
         reductions = [(step, step) for step in model.feature_info.reduction()]
         super().__init__(in_channels, [model], model.feature_info.channels(), reductions)
-        config = published_config(name)
         self._fixed_size = tuple(config.input_size[1:]) if config.fixed_input_size else None
-        self._smallest_side = max((*(config.min_input_size or ())[1:], _SMALLEST_SIDE))
+        self._smallest_side = 2 * reductions[-1][0]
+        if self._fixed_size is None and not _keeps_two_voxels(model, in_channels, self._smallest_side):
+            self._smallest_side = max((*(config.min_input_size or ())[1:], _SMALLEST_UNPADDED_SIDE))
         self._channels_last = getattr(model, "output_fmt", None) == "NHWC"
 
     def forward(self, image: Tensor) -> list[Tensor]:
@@ -62,30 +67,52 @@ def published_config(name: str) -> Any:
 
 
 def _create(name: str, in_channels: int, levels: int | None, pretrained: bool | str | Path) -> Any:
-    timm, config = _import_timm(), published_config(name)
-    options: dict[str, Any] = {"features_only": True, "in_chans": in_channels}
+    create = partial(_import_timm().create_model, name, features_only=True, in_chans=in_channels)
     try:
-        model = timm.create_model(name, **options)
+        with torch.random.fork_rng(devices=[]):
+            offered = create().feature_info.out_indices
     except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
         raise ValueError(f"timm's {name} cannot be an encoder of {in_channels} channel(s): {error}") from error
     if levels is not None:
-        options["out_indices"] = tuple(model.feature_info.out_indices[:levels])
-    if isinstance(pretrained, str | Path):
-        if not Path(pretrained).is_file():
-            raise FileNotFoundError(f"{pretrained} is not a file. Give the model's weights, such as model.safetensors.")
-        options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
-    elif pretrained and not config.has_weights:
+        if levels > len(offered):
+            raise ValueError(f"levels is {levels}, but timm's {name} has {len(offered)}.")
+        create = partial(create, out_indices=tuple(offered[:levels]))
+    return _with_weights(create, name, pretrained) if pretrained else create()
+
+
+def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Path) -> Any:
+    overlay = None
+    if isinstance(source, str | Path):
+        if not Path(source).is_file():
+            raise FileNotFoundError(f"{source} is not a file. Give the model's weights, such as model.safetensors.")
+        overlay = {"file": str(source)}
+    elif not published_config(name).has_weights:
         raise ValueError(f"timm has no pretrained weights for {name}. timm.list_pretrained() names those with some.")
-    if levels is None and not pretrained:
-        return model
+    with torch.random.fork_rng(devices=[]):
+        untrained = create()
     try:
-        return timm.create_model(name, pretrained=bool(pretrained), **options)
+        model = create(pretrained=True, pretrained_cfg_overlay=overlay)
+        # For some models timm skips weights that do not fit. Those are left as the same random numbers made them.
+        for (key, loaded), random in zip(model.named_parameters(), untrained.parameters(), strict=True):
+            if loaded.ndim > 1 and loaded.min() < loaded.max() and torch.equal(loaded, random):
+                raise RuntimeError(f"they lack {key}, so they are another model's.")
     except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        reason = str(error).strip()[:300]
+        advice = "Without access to Hugging Face, fetch" if overlay is None else "Fetch"
         raise ValueError(
-            f"Cannot load the pretrained weights of {name}: {reason}\n"
-            "Without access to Hugging Face, fetch that model's model.safetensors elsewhere and give the file."
+            f"Cannot load the pretrained weights of {name}: {str(error).strip()[:300]}\n"
+            f"{advice} that model's model.safetensors, and give the file."
         ) from error
+    return model
+
+
+@torch.no_grad()
+def _keeps_two_voxels(model: nn.Module, in_channels: int, side: int) -> bool:
+    try:
+        return min(model.eval()(torch.zeros(1, in_channels, side, side))[-1].shape[1:]) >= 2
+    except RuntimeError:
+        return False
+    finally:
+        model.train()
 
 
 def _import_timm() -> ModuleType:

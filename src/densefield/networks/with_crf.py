@@ -44,7 +44,13 @@ class WithCRF(nn.Module):
         if self._has_feature_head:
             assert isinstance(self.network, Network)
             return self.network.with_auxiliary(image)
-        return self.network(image), None
+        logits = self.network(image)
+        if not isinstance(logits, Tensor):
+            raise TypeError(
+                f"The network returned a {type(logits).__name__}, but WithCRF needs one tensor of logits. "
+                "Pick them out in your own forward, and call crf(logits, image) there."
+            )
+        return logits, None
 
     def refine(
         self,

@@ -10,6 +10,8 @@ from densefield.networks import NetworkSettings
 
 FORMAT_VERSION = 2
 
+ImageUnit = Literal["normalised intensity", "grey levels", "raw intensity"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CRFSettings:
@@ -24,7 +26,7 @@ class CRFSettings:
     reference_gradient: bool = False
     position_unit: str
     # Of θβ on the image. On the posterior or a feature level, it is in probability.
-    image_unit: Literal["normalised intensity", "grey levels"] = "normalised intensity"
+    image_unit: ImageUnit = "normalised intensity"
 
 
 @dataclass(frozen=True, kw_only=True)

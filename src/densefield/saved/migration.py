@@ -31,6 +31,7 @@ def current_description(content: dict[str, Any]) -> dict[str, Any]:
     # Version 1 had one network, and these were its only ways.
     network = content["network"] | {
         "axes": len(content["patch_size"]),
+        "levels": len(content["network"]["filters"]),
         "encoder": "unet",
         "decoder": "unet",
         "activation": "leaky-relu",

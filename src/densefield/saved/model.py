@@ -11,7 +11,7 @@ from torch import Tensor
 from densefield.crf import DenseCRF
 from densefield.datasets.intensities import EightBit
 from densefield.datasets.preprocessing import most_likely, require_memory, resample
-from densefield.images import Image, align, canonical, read_image
+from densefield.images import Image, align, for_model, read_image
 from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
 
@@ -69,7 +69,7 @@ class Model(WithCRF):
         self._check(original)
         if original.data.ndim - 1 > self.network.settings.axes and not preprocessing.slices:
             return self._predict_pictures(original, probabilities, crf)
-        upright = canonical(original)
+        upright = for_model(original, slices=preprocessing.slices)
         shape = upright.data.shape[1:]
         window = preprocessing.window(shape)
         kept = upright.data[0][window].shape
@@ -91,8 +91,8 @@ class Model(WithCRF):
 
     def _predict_pictures(self, stack: Image, probabilities: bool, crf: bool) -> Prediction:
         """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
-        plane = {"spacing": stack.spacing and stack.spacing[1:], "unit": stack.unit, "affine": stack.affine[:, 1:]}
-        pictures = (Image(data, **plane) for data in stack.data.swapaxes(0, 1))  # type: ignore[arg-type]
+        spacing, affine = stack.spacing and stack.spacing[1:], stack.affine[:, 1:]
+        pictures = (replace(stack, data=data, spacing=spacing, affine=affine) for data in stack.data.swapaxes(0, 1))
         results = [self.predict(picture, probabilities=probabilities, crf=crf) for picture in pictures]
         labels = replace(stack, data=np.stack([result.labels.data for result in results], axis=1))
         scores = [result.probabilities.data for result in results if result.probabilities]

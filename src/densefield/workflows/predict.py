@@ -43,6 +43,9 @@ def predict(
         inputs=(path for case in cases for path in case.images),
         overwrite=overwrite,
     )
+    for folder in {case.images[0].parent for case in cases}:
+        if Path(out).exists() and Path(out).samefile(folder):
+            raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 
     failures = []
     for case, paths in counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress):

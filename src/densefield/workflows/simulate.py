@@ -16,6 +16,7 @@ from densefield.datasets.corruption import RING_PERIODS, WHITE, Corruption, corr
 from densefield.datasets.decathlon import IMAGES, LABELS
 from densefield.datasets.description import DESCRIPTION_FILE, read_description
 from densefield.datasets.folders import list_images
+from densefield.datasets.layouts import loose_images
 from densefield.datasets.slabs import equal_slabs
 from densefield.images import read_labels, split_name, write_image
 from densefield.images.unplaced import Unplaced, unplaced_image
@@ -128,6 +129,8 @@ def _files_of(name: str) -> tuple[Path, Path]:
 
 def _earlier_files(out: Path, files: Sequence[Path]) -> list[Path]:
     """The cases' files that an earlier call wrote. Refuses to replace or hide anyone else's."""
+    if images := loose_images(out):
+        raise FileExistsError(f"{images} is part of a data set that a simulated one would hide. Choose another --out.")
     description = read_description(out)
     try:
         names = [name for volume in description.entries[_RECORD]["volumes"] for name in volume["cases"]]

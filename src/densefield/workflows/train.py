@@ -60,8 +60,9 @@ def train(
     data = open_dataset(Path(dataset))
     _check_folder(folder, data, resume=resume, overwrite=overwrite)
 
+    in_voxels = chosen.in_voxels or bool(chosen.resize)
     cases = [
-        fingerprint(case, ignore_label=chosen.ignore_label, in_voxels=chosen.in_voxels or bool(chosen.resize))
+        fingerprint(case, ignore_label=chosen.ignore_label, in_voxels=in_voxels, slices=chosen.slices)
         for case in counted(data.cases, "Checking cases", show=progress)
     ]
     if resuming:

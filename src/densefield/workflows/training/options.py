@@ -88,7 +88,7 @@ class CRFOptions(Options):
     smoothness_weight
         The starting weight of the smoothness kernel.
     position_sigma
-        The reach of the appearance kernel, in the images' unit of length: one number, or one for each axis.
+        The reach of the appearance kernel, in millimetres or else voxels: one number, or one for each axis.
     feature_sigma
         Its width in probability, normalised intensity or a photo's grey levels: one number, or one for each channel.
     smoothness_sigma
@@ -133,7 +133,7 @@ class DataOptions(Options):
     patch_size
         Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
     spacing
-        The voxel size to resample to, in the same order.
+        The voxel size to resample to, in millimetres, in the same order.
     resize
         The shape to resample to, whatever the spacing.
     in_voxels

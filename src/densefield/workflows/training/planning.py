@@ -9,11 +9,10 @@ import torch
 from densefield.crf import Kernel
 from densefield.crf.kernel import Reference, one_each
 from densefield.datasets import Dataset
-from densefield.datasets.fingerprint import Fingerprint, Structure
-from densefield.datasets.intensities import EightBit
+from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.images import RGB
-from densefield.saved.description import CRFSettings, Description
+from densefield.saved.description import CRFSettings, Description, ImageUnit
 from densefield.workflows.training.cases import is_colour
 from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.settings import TrainingSettings
@@ -21,7 +20,8 @@ from densefield.workflows.training.sizing import size_network
 
 _RARE_FOREGROUND = 0.1
 _REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
-_FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0}
+_FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0, "raw intensity": 30.0}
+_IMAGE_UNITS: dict[str, ImageUnit] = {"8-bit": "grey levels", "raw": "raw intensity"}
 
 
 def plan(
@@ -60,7 +60,13 @@ def plan(
     if settings.norm is None and _foreground_share(cases, label_values[0]) > _RARE_FOREGROUND:
         # Instance normalisation hides a patch's mean, and in a material that is what tells its phases apart.
         settings = replace(settings, norm="batch")
+    if axes == 2 and settings.patch_size is None:
+        settings = replace(settings, patch_size=settings.resize)
     patch_size, network = size_network(shape, spacing, len(channel_names), len(label_values), settings, device)
+    # A kernel much wider than the thinnest structure would vote it away.
+    thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
+    if settings.resize:
+        thinnest *= float(np.median([np.min(shape / case.shape[-axes:]) for case in cases]))
     return Description(
         channel_names=channel_names,
         label_values=label_values,
@@ -68,7 +74,9 @@ def plan(
         preprocessing=preprocessing,
         patch_size=patch_size,
         network=network,
-        crf=None if settings.crf == "none" else _plan_crf(foreground, preprocessing, spacing, settings),
+        crf=None
+        if settings.crf == "none"
+        else _plan_crf(thinnest, len(label_values), preprocessing, spacing, settings),
     )
 
 
@@ -88,12 +96,9 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
 
 
 def _plan_crf(
-    foreground: list[list[Structure]], preprocessing: Preprocessing, spacing: np.ndarray, settings: TrainingSettings
+    thinnest: float, labels: int, preprocessing: Preprocessing, spacing: np.ndarray, settings: TrainingSettings
 ) -> CRFSettings:
-    in_grey_levels = all(isinstance(channel, EightBit) for channel in preprocessing.normalization)
-    image_unit = "grey levels" if in_grey_levels else "normalised intensity"
-    # A kernel much wider than the thinnest structure would vote it away.
-    thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
+    image_unit = _IMAGE_UNITS.get(preprocessing.normalization[0].kind, "normalised intensity")
     finest = float(spacing.min())
     reach = min(max(thinnest, 2 * finest), 8 * finest)
     kernels = [Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)]
@@ -114,7 +119,7 @@ def _plan_crf(
         if kernel.reference == "image":
             one_each("feature_sigma", kernel.feature_sigma, len(preprocessing.normalization), "channel")
         elif kernel.reference:
-            one_each("feature_sigma", kernel.feature_sigma, len(foreground) + 1, "label")
+            one_each("feature_sigma", kernel.feature_sigma, labels, "label")
     return CRFSettings(
         kernels=settings.kernels or tuple(kernels),
         iterations=settings.iterations,
@@ -123,7 +128,7 @@ def _plan_crf(
         learn_sigmas=settings.learn_sigmas,
         reference_gradient=settings.reference_gradient,
         position_unit="voxels" if preprocessing.spacing is None else preprocessing.unit or "header units",
-        image_unit="grey levels" if in_grey_levels else "normalised intensity",
+        image_unit=image_unit,
     )
 
 

@@ -65,7 +65,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def preset_options(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """The preset's values, less those that have no meaning beside what the user has `given`."""
-    dropped: list[str] = []
+    preset, dropped = PRESETS[name], list[str]()
     if given.get("encoder", "unet") != "unet":
         dropped += ["filters", "levels", "pooling"]
     if given.get("filters") and len(given["filters"]) > 1:
@@ -74,7 +74,14 @@ def preset_options(name: str, given: dict[str, Any]) -> dict[str, Any]:
         dropped += KERNEL_OPTIONS
     if given.get("spacing"):
         dropped += ["in_voxels", "resize"]
-    options = {key: value for key, value in PRESETS[name].items() if key not in dropped}
+    if given.get("spacing") or given.get("in_voxels") is False:
+        dropped += ["position_sigma", "smoothness_sigma"]  # they are in voxels
+    # The first paper gives the image's θβ to probabilities too. The second's is in grey levels alone.
+    if given.get("crf", preset["crf"]) != "intensity":
+        dropped += ["feature_sigma"] * (preset["crf"] == "intensity")
+    elif given.get("intensities", preset["intensities"]) != preset["intensities"]:
+        dropped += ["feature_sigma"]
+    options = {key: value for key, value in preset.items() if key not in dropped}
     if "resize" in options and given.get("resize"):
         options["patch_size"] = given["resize"]
     return options

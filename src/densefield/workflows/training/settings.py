@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -16,6 +17,10 @@ from densefield.workflows.training.options import CRFOptions, DataOptions, Netwo
 from densefield.workflows.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
 
 DEFAULT_MINUTES = 30.0
+_IDLE_WITH = {
+    "none": tuple(field.name for field in fields(CRFOptions) if field.name != "crf"),
+    "spatial": ("appearance_weight", "position_sigma", "feature_sigma", "reference_gradient"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +83,19 @@ def read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     if isinstance(options.get("encoder_weights"), str):
-        options["encoder_weights"] = str(path.parent / options["encoder_weights"])
+        options["encoder_weights"] = path.parent / options["encoder_weights"]
     return options
 
 
 def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = None) -> TrainingSettings:
     """Check what is `given`, and fill in the rest from `base`, or else from the preset and the defaults."""
     _check_names(given)
-    options = TrainingSettings.with_tuples({k: str(v) if isinstance(v, Path) else v for k, v in given.items()})
+    options = TrainingSettings.with_tuples(dict(given))
+    if isinstance(file := options.get("encoder_weights"), str | Path):
+        options["encoder_weights"] = str(Path(file).resolve())
+    if options.get("kernels") and options.get("crf") in ("posterior", "intensity", "spatial"):
+        raise ValueError(f"crf={options['crf']!r} and kernels both say what the CRF compares. Leave one out.")
+    _warn_of_idle(options)
     if base is not None:
         options = vars(base) | options
     elif isinstance(name := options.get("preset"), str) and name in PRESETS:
@@ -101,6 +111,13 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
         raise ValueError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
 
 
+def _warn_of_idle(given: Mapping[str, Any]) -> None:
+    """Not an error, so that one command or file can serve every arm of a comparison."""
+    idle = _IDLE_WITH.get(str(given.get("crf")), ())
+    if named := [name for name in idle if given.get(name) not in (None, getattr(CRFOptions, name))]:
+        warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
+
+
 def _check_names(given: Mapping[str, Any], kind: type = TrainingSettings) -> None:
     known = [field.name for field in fields(kind)]
     if unknown := sorted(given.keys() - known):
@@ -111,6 +128,8 @@ def _check_names(given: Mapping[str, Any], kind: type = TrainingSettings) -> Non
     for kernel in kernels if isinstance(kernels, list | tuple) else ():
         if isinstance(kernel, Mapping):
             _check_names(kernel, Kernel)
+            if "feature_sigma" in kernel and not kernel.get("reference"):
+                raise ValueError('A kernel has a feature_sigma but nothing to compare. Add reference = "image", say.')
 
 
 def _plain(value: Any, name: str = "") -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from densefield.architecture import PUBLISHED_LEVELS, Architecture
-from densefield.datasets.augmentation import THICK_SLICE_RATIO
+from densefield.images.orientation import THICK_SLICE_RATIO
 from densefield.networks import NetworkSettings
 from densefield.workflows.training.settings import DEFAULT_MINUTES, TrainingSettings
 

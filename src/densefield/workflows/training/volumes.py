@@ -1,5 +1,6 @@
 """Reads the cases into memory, as the model will see them."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from densefield.datasets import Case, Dataset
 from densefield.datasets.fingerprint import Fingerprint, load_canonical
 from densefield.datasets.patches import IGNORED, Volume
-from densefield.datasets.preprocessing import require_memory, resample_classes
+from densefield.datasets.preprocessing import require_memory, resample_classes, resample_sparse_classes
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.planning import resampled_shapes
@@ -38,6 +39,9 @@ def load_volumes(
             f"After cropping and resampling, no training voxel is left of label {lost[0]}. "
             "Pass a finer --spacing, or a larger --resize or --crop."
         )
+    labelled = (sum(structure.voxels for structure in case.structures.values()) for case in cases)
+    if run.settings.ignore_label is not None and sum(labelled) == sum(math.prod(case.shape) for case in cases):
+        warnings.warn(f"no label map holds the ignore label {run.settings.ignore_label}.", stacklevel=3)
     if cut:
         warnings.warn(
             f"the central crop of {preprocessing.crop} cuts off foreground in {len(cut)} case(s), among them "
@@ -54,16 +58,19 @@ def load_volumes(
 def _volume(case: Case, run: Run) -> tuple[Volume, bool]:
     """Also says whether the crop has cut off any foreground."""
     preprocessing, values = run.description.preprocessing, run.description.label_values
-    image, labels = load_canonical(case)
+    image, labels = load_canonical(case, slices=preprocessing.slices)
     try:
         prepared = preprocessing(preprocessing.channels_of(image), image.spacing)
     except ValueError as error:
         raise ValueError(f"case {case.name}: {error}") from error
-    # The ignore label is resampled as one more class.
-    known = values if run.settings.ignore_label is None else (*values, run.settings.ignore_label)
-    whole = np.argsort(known).astype(np.uint8)[np.searchsorted(np.sort(known), labels)]
+    known, indices = list(values), list(range(len(values)))
+    if run.settings.ignore_label is not None:
+        known, indices = [*known, run.settings.ignore_label], [*indices, IGNORED]
+    whole = np.array(indices, np.uint8)[np.argsort(known)][np.searchsorted(np.sort(known), labels)]
     kept = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
-    before, after = (np.count_nonzero((part > 0) & (part < len(values))) for part in (whole, kept))
-    classes = resample_classes(kept, len(known), prepared.shape[1:])
-    classes[classes == len(values)] = IGNORED
+    before, after = (np.count_nonzero((part != 0) & (part != IGNORED)) for part in (whole, kept))
+    if (kept == IGNORED).any():
+        classes = resample_sparse_classes(kept, len(values), prepared.shape[1:], IGNORED)
+    else:
+        classes = resample_classes(kept, len(values), prepared.shape[1:])
     return Volume.of(prepared, classes), bool(after < before)
