@@ -85,6 +85,13 @@ class Architecture(Options):
         if self.encoder in ENCODERS[1:] and (self.levels or 0) > PUBLISHED_LEVELS:
             raise ValueError(f"levels is {self.levels}, but {self.encoder} has {PUBLISHED_LEVELS}.")
 
+    def check_pretrained(self, pretrained: object) -> None:
+        if pretrained and not self.timm_name:
+            raise ValueError(
+                f"Only timm's encoders have pretrained weights, and the encoder is {self.encoder}. "
+                "In 2D, choose one such as timm:resnet34."
+            )
+
     @property
     def timm_name(self) -> str | None:
         return self.encoder.removeprefix(TIMM) if self.encoder.startswith(TIMM) else None

@@ -115,11 +115,7 @@ class _Bias(nn.Module):
 def _encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | Path) -> Encoder:
     if settings.timm_name:
         return TimmEncoder(settings.timm_name, settings.in_channels, levels=settings.levels, pretrained=pretrained)
-    if pretrained:
-        raise ValueError(
-            f"Only timm's encoders have pretrained weights, and the encoder is {settings.encoder}. "
-            "In 2D, choose one such as timm:resnet34."
-        )
+    settings.check_pretrained(pretrained)
     layout = (settings.in_channels, settings.filters or (), settings.kernel_sizes or (), settings.strides or ())
     if settings.is_plain:
         convolutions = _VGG16_CONVOLUTIONS if settings.encoder == "vgg16" else None

@@ -69,15 +69,14 @@ def published_config(name: str) -> Any:
 def _create(name: str, in_channels: int, levels: int | None, pretrained: bool | str | Path) -> Any:
     create = partial(_import_timm().create_model, name, features_only=True, in_chans=in_channels)
     try:
-        with torch.random.fork_rng(devices=[]):
+        if levels is not None:
             offered = create().feature_info.out_indices
+            if levels > len(offered):
+                raise ValueError(f"levels is {levels}, but timm's {name} has {len(offered)}.")
+            create = partial(create, out_indices=tuple(offered[:levels]))
+        return _with_weights(create, name, pretrained) if pretrained else create()
     except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
         raise ValueError(f"timm's {name} cannot be an encoder of {in_channels} channel(s): {error}") from error
-    if levels is not None:
-        if levels > len(offered):
-            raise ValueError(f"levels is {levels}, but timm's {name} has {len(offered)}.")
-        create = partial(create, out_indices=tuple(offered[:levels]))
-    return _with_weights(create, name, pretrained) if pretrained else create()
 
 
 def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Path) -> Any:

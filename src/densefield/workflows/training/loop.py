@@ -107,7 +107,9 @@ class Trainer:
         images, classes, inside = batch.on(model.device)
         # Dropout must depend on the seed and the step alone, as the batch does.
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-            torch.manual_seed(np.random.default_rng([settings.seed, 3, progress.step]).integers(2**63))
+            # On a CPU, torch.manual_seed would also reseed the caller's GPUs.
+            reseed = torch.default_generator.manual_seed if model.device.type == "cpu" else torch.manual_seed
+            reseed(int(np.random.default_rng([settings.seed, 3, progress.step]).integers(2**63)))
             logits, auxiliary = model.unaries(images)
         outputs = [logits] if auxiliary is None else [logits, auxiliary]
         if not all(math.isfinite(output.detach().sum()) for output in outputs):

@@ -35,11 +35,7 @@ class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
             raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
         if self.crop and len(self.crop) != 2:
             raise ValueError(f"crop is {self.crop}; expected a height and a width.")
-        if self.starting_weights and not self.timm_name:
-            raise ValueError(
-                f"Only timm's encoders have pretrained weights, and the encoder is {self.encoder}. "
-                "In 2D, choose one such as --encoder timm:resnet34."
-            )
+        self.check_pretrained(self.starting_weights)
         if self.kernels is not None:
             self._check_kernels(self.kernels)
 
