@@ -24,6 +24,6 @@ def test_the_grid_filter_is_an_untruncated_gaussian_between_its_scales(backend, 
         taps = np.exp(-0.5 * (np.arange(-length, length + 1) * step) ** 2)
         expected = correlate1d(expected, taps, axis, mode="constant")
 
-    operator = grid_operator(tuple(shape), torch.tensor(steps), backend)
+    operator = grid_operator(tuple(shape), tuple(steps), backend, torch.device("cpu"))
     found = operator.multiply(*(torch.from_numpy(array).flatten(2) for array in (values, before, after)))
     np.testing.assert_allclose(found.view(values.shape), expected * after, atol=3e-5 * expected.max())

@@ -1,11 +1,14 @@
 """Apart from any lattice, the sampled gradient in the sigmas is the exact filter's."""
 
-import numpy as np
+import math
+
 import pytest
 import torch
 
 from densefield.filtering import GaussianFilter
-from densefield.filtering.sigma_gradient import SigmaLearningFilter
+from densefield.filtering.exact import ExactGaussian
+from densefield.filtering.points import Points
+from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 
 @pytest.mark.parametrize("normalize", ["mean", "symmetric", "none"])
@@ -16,20 +19,14 @@ from densefield.filtering.sigma_gradient import SigmaLearningFilter
 )
 def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma, tolerance, normalize):
     generator = torch.Generator().manual_seed(0)
-    position = torch.tensor(np.indices(shape), dtype=torch.float32).flatten(1).expand(batch, -1, -1)
-    reference = torch.randn(batch, 2, position.shape[2], generator=generator)
-    mask = torch.rand(batch, 1, position.shape[2], generator=generator) > 0.2
-    log_sigmas = torch.tensor([position_sigma] * len(shape) + [0.8, 1.2]).log().requires_grad_()
-    features = torch.cat([position, reference], dim=1) / log_sigmas.exp().unsqueeze(1)
+    reference = torch.randn(batch, 2, math.prod(shape), generator=generator)
+    valid = (torch.rand(batch, 1, reference.shape[2], generator=generator) > 0.2).float()
+    points = Points(reference, shape, (0,) * len(shape), (1 / position_sigma,) * len(shape))
+    features = points.stacked()
     # Values that follow every feature, so that no gradient is near zero.
-    values = torch.cat([(position - position.mean(2, keepdim=True)) / position.std(), reference], dim=1)
+    values = (features - features.mean(2, keepdim=True)) / features.std()
 
-    exact, fixed = (
-        GaussianFilter.over_features(f, values, mask, normalize, "exact") for f in (features, features.detach())
-    )
-    steps = torch.full((len(shape),), 1 / position_sigma)
-    sampled = SigmaLearningFilter(fixed, log_sigmas, shape, steps, features[:, len(shape) :], values, calls=2)
-    found, expected = (
-        torch.autograd.grad((blur(blur(values)) * values).sum(), log_sigmas)[0] for blur in (sampled, exact)
-    )
-    assert (found - expected).norm() < tolerance * expected.norm()
+    blur = GaussianFilter.build(ExactGaussian(features), normalize, valid, values)
+    calls = [(blur(values), values), (values, blur(values, adjoint=True))]
+    expected = -sum((features * blur.source_gradient(features, *call)).sum((0, 2)) for call in calls)
+    assert (sampled_sigma_gradient(blur, points, calls) - expected).norm() < tolerance * expected.norm()

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 
 from densefield.filtering.checks import check_choice
@@ -35,13 +36,15 @@ class Kernel:
 
 def as_numbers(name: str, value: Numbers, *, positive: bool) -> tuple[float, ...]:
     """A number, or a sequence, array or tensor of them, as a checked tuple."""
-    rule = "a finite number" + " above zero" * positive + ", or a sequence of them"
     try:
-        numbers = tuple(torch.atleast_1d(torch.as_tensor(value, dtype=torch.float64)).tolist())
-        valid = all(math.isfinite(number) and (number > 0 or not positive) for number in numbers)
+        # Plain Python, as a tensor made here would break the graph under torch.compile.
+        given: Any = value.tolist() if isinstance(value, (np.ndarray, torch.Tensor)) else value
+        numbers = tuple(float(number + 0) for number in (given if isinstance(given, Sequence) else [given]))
+        valid = all((0 if positive else -math.inf) < number < math.inf for number in numbers)
     except (TypeError, ValueError):
         valid = False
     if not valid or not numbers:
+        rule = "a finite number" + " above zero" * positive + ", or a sequence of them"
         raise ValueError(f"{name} is {value!r}; expected {rule}.")
     return numbers
 

@@ -1,6 +1,6 @@
 """`DenseCRF`, the layer that goes after a network's logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Literal, get_args
 
@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densefield.crf.features import scale_posterior, scale_reference, stack_features
 from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_each
-from densefield.crf.mean_field import mean_field, update
-from densefield.crf.sigmas import current_sigmas, sigma_names, zero_log_factors
-from densefield.filtering import Backend, GaussianFilter, Normalization, choose_backend
+from densefield.crf.operation import solve
+from densefield.crf.problem import Problem
+from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
+from densefield.filtering import Backend, Normalization, choose_backend
 from densefield.filtering.backends import check_backend
 from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
-from densefield.filtering.sigma_gradient import SigmaLearningFilter
 
 Compatibility = Literal["learned", "potts"]
 Weights = Literal["diagonal", "full"]
@@ -43,7 +42,7 @@ class DenseCRF(nn.Module):
             each kernel, (kernels, C, C), as CRF-RNN does.
         reference_gradient: Let the gradient flow into the reference maps, which are otherwise detached.
         learn_sigmas: Train every sigma too, as a positive factor on its starting value.
-        backend: "numba", "torch" or "exact". None picks the fastest for the device.
+        backend: "numba", "triton", "torch" or "exact". None picks the fastest for the device.
 
     >>> crf = DenseCRF(3)
     >>> crf(torch.randn(2, 3, 8, 16, 16), spacing=(3.0, 1.0, 1.0)).shape
@@ -134,31 +133,44 @@ class DenseCRF(nn.Module):
             origin: The index of the first voxel in a larger volume that this is a tile of.
             mask: (B, *S) or (B, 1, *S), True where valid. Other voxels take no part and keep their logits.
         """
-        references = {"image": image, "features": features}
-        self._check(logits, references)
-        shape = tuple(logits.shape[2:])
-        voxel = one_each("spacing", 1.0 if spacing is None else spacing, len(shape), "axis")
-        start = one_each("origin", 0.0 if origin is None else origin, len(shape), "axis", positive=False)
-        valid = None if mask is None else _flat_mask(mask, logits)
-        backend = choose_backend(self.backend, logits.device)
+        self._check(logits)
+        axes = logits.ndim - 2
+        unary = logits.to(working_dtype(logits)).contiguous()
+        if self.num_classes == 1:
+            unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
+        image, features = self._reference("image", image, logits), self._reference("features", features, logits)
+        sigmas, log_factors = self._starting_sigmas(axes, {"posterior": unary, "image": image, "features": features})
+        mixing = self._mixing(unary.dtype)
+
+        # Which of the things that the filters are built from need a gradient.
+        through_posterior = self.reference_gradient and self._uses("posterior")
+        sources = {"log_factors": log_factors, "image": image, "features": features}
+        sources["posterior"] = unary if through_posterior else None
+        tracked = [name for name, source in sources.items() if _is_tracked(source)]
+        problem = Problem(
+            unary,
+            mixing,
+            log_factors,
+            image,
+            features,
+            mask=None if mask is None else _flat_mask(mask, logits),
+            references=" ".join(kernel.reference or "none" for kernel in self.kernels),
+            sigmas=sigmas,
+            spacing=one_each("spacing", 1.0 if spacing is None else spacing, axes, "axis"),
+            origin=one_each("origin", 0.0 if origin is None else origin, axes, "axis", positive=False),
+            iterations=int(self.iterations),
+            normalize=self.normalize,
+            backend=choose_backend(self.backend, logits.device),
+            keep=_is_tracked(unary) or _is_tracked(mixing) or len(tracked) > 0,
+            sources=" ".join(tracked),
+        )
         if self.iterations == 0:
+            problem.check()
             return logits
-
-        with torch.autocast(logits.device.type, enabled=False):
-            unary = logits.to(working_dtype(logits)).contiguous().flatten(2)
-            if self.num_classes == 1:
-                unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
-            mixing = self._mixing(unary.dtype)
-            references["posterior"] = posterior = update(unary, mixing[:0], [], backend, softmax=True)
-
-            filters = [
-                self._filter(index, references, unary, shape, voxel, start, valid, backend)
-                for index in range(len(self.kernels))
-            ]
-            refined = mean_field(unary, posterior, filters, mixing, self.iterations, backend)
-            if self.num_classes == 1:
-                refined = refined[:, 1:] - refined[:, :1]
-            return restore_dtype(refined, logits.dtype).reshape(logits.shape)
+        refined = solve(problem)
+        if self.num_classes == 1:
+            refined = refined[:, 1:] - refined[:, :1]
+        return restore_dtype(refined, logits.dtype)
 
     def sigmas(self) -> list[dict[str, Tensor]]:
         """Each kernel's current "position_sigma" and, if it has a reference, "feature_sigma".
@@ -170,14 +182,17 @@ class DenseCRF(nn.Module):
         """
         dtype = working_dtype(self.weights)
         return [
-            {name: self._current_sigmas(index, name).detach().to(dtype) for name in sigma_names(kernel)}
+            {
+                name: torch.from_numpy(current_sigmas(getattr(kernel, name), self._log_factor(index, name))).to(dtype)
+                for name in sigma_names(kernel)
+            }
             for index, kernel in enumerate(self.kernels)
         ]
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}"
 
-    def _check(self, logits: Tensor, references: dict[str, Tensor | None]) -> None:
+    def _check(self, logits: Tensor) -> None:
         check_field("logits", logits)
         if logits.shape[1] != self.num_classes:
             raise ValueError(
@@ -186,63 +201,49 @@ class DenseCRF(nn.Module):
             )
         if logits.device != self.weights.device:
             raise ValueError(f"logits is on {logits.device} but the CRF on {self.weights.device}: move one.")
-        for name, reference in references.items():
-            if any(kernel.reference == name for kernel in self.kernels):
-                if reference is None:
-                    raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
-                check_field(name, reference, like=logits)
+
+    def _uses(self, reference: Reference) -> bool:
+        return any(kernel.reference == reference for kernel in self.kernels)
+
+    def _reference(self, name: Reference, reference: Tensor | None, logits: Tensor) -> Tensor | None:
+        """The map as (B, channels, N) floats, if a kernel needs it."""
+        if not self._uses(name):
+            return None
+        if reference is None:
+            raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
+        check_field(name, reference, like=logits)
+        reference = reference if self.reference_gradient else reference.detach()
+        return reference.flatten(2).to(working_dtype(reference, logits))
 
     def _mixing(self, dtype: torch.dtype) -> Tensor:
         """(kernels, C, C): the compatibility times each kernel's weights."""
         compatibility, weights = self.compatibility.to(dtype), self.weights.to(dtype)
-        mixing = compatibility @ weights if weights.ndim == 3 else compatibility * weights.unsqueeze(1)
-        if not mixing.isfinite().all():
-            raise ValueError("The CRF's weights hold NaN or infinite values: training has diverged.")
-        return mixing
+        if weights.ndim == 2:
+            return compatibility * weights.unsqueeze(1)
+        # Not a matrix product, which autocast would round to half precision, forward or backward.
+        return (compatibility.unsqueeze(2) * weights.unsqueeze(1)).sum(2)
 
-    def _current_sigmas(self, index: int, name: str) -> Tensor:
-        return current_sigmas(getattr(self.kernels[index], name), self.log_sigma_factors.get(f"{name}_{index}"))
+    def _log_factor(self, index: int, name: str) -> Tensor | None:
+        key = f"{name}_{index}"
+        return bounded(self.log_sigma_factors[key]) if key in self.log_sigma_factors else None
 
-    def _sigmas(self, index: int, name: str, count: int, each: str) -> Tensor:
-        one_each(name, getattr(self.kernels[index], name), count, each)  # for its error, which names the count
-        return self._current_sigmas(index, name).expand(count)
+    def _starting_sigmas(self, axes: int, references: dict[str, Tensor | None]) -> tuple[list[float], Tensor | None]:
+        """Every kernel's sigmas, one an axis and one a channel, and the log factors that training has put on them."""
+        sigmas: list[float] = []
+        log_factors = []
+        for index, kernel in enumerate(self.kernels):
+            counts = [("position_sigma", axes, "axis")]
+            if (reference := references.get(kernel.reference or "none")) is not None:
+                counts.append(("feature_sigma", int(reference.shape[1]), f"channel of the {kernel.reference}"))
+            for name, count, each in counts:
+                sigmas += one_each(name, getattr(kernel, name), count, each)
+                if (log_factor := self._log_factor(index, name)) is not None:
+                    log_factors.append(log_factor.expand(count))
+        return sigmas, torch.cat(log_factors) if log_factors else None
 
-    def _filter(
-        self,
-        index: int,
-        references: dict[str, Tensor | None],
-        unary: Tensor,
-        shape: tuple[int, ...],
-        voxel: tuple[float, ...],
-        origin: tuple[float, ...],
-        mask: Tensor | None,
-        backend: Backend,
-    ) -> Callable[[Tensor], Tensor]:
-        """One kernel's filter, at its current sigmas."""
-        kind, options = self.kernels[index].reference, (unary, mask, self.normalize, backend)
-        position_sigmas = self._sigmas(index, "position_sigma", len(shape), "axis")
-        steps = position_sigmas.new_tensor(voxel) / position_sigmas
-        if kind is None:
-            return GaussianFilter.over_grid(shape, steps, *options)
 
-        reference = references[kind]
-        assert reference is not None  # `_check` has seen to it
-        if not self.reference_gradient:
-            reference = reference.detach()
-        reference = reference.flatten(2).to(working_dtype(reference, unary))
-        feature_sigmas = self._sigmas(index, "feature_sigma", reference.shape[1], f"channel of the {kind}")
-        log_sigmas = torch.cat([position_sigmas, feature_sigmas]).log()
-        sampled = log_sigmas.requires_grad and backend != "exact"
-        if sampled:
-            steps, feature_sigmas = steps.detach(), feature_sigmas.detach()
-
-        scale = scale_posterior if kind == "posterior" else scale_reference
-        points = stack_features(shape, origin, steps, scale(reference, feature_sigmas))
-        blur = GaussianFilter.over_features(points, *options, fixed=0 if steps.requires_grad else len(shape))
-        if not sampled:
-            return blur
-        scaled = scale_reference(reference.detach(), feature_sigmas)
-        return SigmaLearningFilter(blur, log_sigmas, shape, steps, scaled, unary, self.iterations)
+def _is_tracked(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
@@ -251,6 +252,4 @@ def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
         raise TypeError(f"mask is a {type(mask).__name__}, not a tensor: convert it with torch.as_tensor.")
     if mask.shape not in ((batch, *shape), (batch, 1, *shape)):
         raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
-    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
-        raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
-    return mask.to(logits.device, torch.bool).reshape(batch, 1, -1)
+    return mask.detach().to(logits.device).reshape(batch, 1, -1)

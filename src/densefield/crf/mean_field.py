@@ -1,42 +1,65 @@
-"""Mean-field inference: the one loop behind every CRF in densefield."""
+"""Mean-field inference and its backward pass in plain torch, for any device and dtype.
+
+Fields are (B, C, N), and `mixing` is (K, C, C). `fused.py` is the twin for float32 on the CPU.
+"""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from densefield.filtering import Backend
+from densefield.filtering import GaussianFilter
 
 
-def mean_field(
+def first_posterior(unary: Tensor) -> Tensor:
+    return unary.softmax(1)
+
+
+def iterate(
     unary: Tensor,
-    posterior: Tensor,
-    filters: Sequence[Callable[[Tensor], Tensor]],
+    posteriors: list[Tensor],
+    filters: Sequence[GaussianFilter],
     mixing: Tensor,
     iterations: int,
-    backend: Backend,
+    keep: bool,
 ) -> Tensor:
-    """Repeat z = unary + Σₖ mixing[k] · filters[k](softmax(z)), from softmax(z) = `posterior`.
+    """Repeat z = unary + Σₖ mixing[k] · filters[k](softmax(z)), and return z.
 
-    `unary`, `posterior` and the result z are (B, C, N); `mixing` is (K, C, C).
+    `posteriors` starts with the first softmax(z). If `keep`, it ends with each one, for `pull_back`.
     """
-    state = posterior
     for remaining in reversed(range(iterations)):
-        messages = [blur(state) for blur in filters]
-        # Each is dropped as soon as it is spent, so that the next result reuses memory that is already mapped.
-        del state
-        state = update(unary, mixing, messages, backend, softmax=remaining > 0)
-        del messages
-    return state
+        posterior, logits = posteriors[-1] if keep else posteriors.pop(), unary
+        for matrix, blur in zip(mixing, filters, strict=True):
+            logits = torch.baddbmm(logits, matrix.expand(len(unary), -1, -1), blur(posterior))
+        if remaining:
+            posteriors.append(logits.softmax(1))
+    return logits
 
 
-def update(unary: Tensor, mixing: Tensor, messages: Sequence[Tensor], backend: Backend, *, softmax: bool) -> Tensor:
-    """unary + Σₖ mixing[k] · messages[k], or its softmax."""
-    if backend == "numba" and unary.dtype == torch.float32:
-        from densefield.crf.fused_update import FusedUpdate
+def pull_back(
+    cotangent: Tensor,
+    posteriors: Sequence[Tensor],
+    filters: Sequence[GaussianFilter],
+    mixing: Tensor,
+    observe: Callable[[Tensor], None] = lambda cotangent: None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients in the unary and the mixing. `observe` sees that in each iteration's z, the last first."""
+    in_unary, in_mixing = cotangent, torch.zeros_like(mixing)
+    for posterior in reversed(posteriors):
+        observe(cotangent)
+        # Mixing classes and filtering commute, so the forward messages need not be kept.
+        returned = [blur(cotangent, adjoint=True) for blur in filters]
+        in_mixing = in_mixing + torch.stack([(field @ posterior.mT).sum(0) for field in returned])
+        cotangent = through_softmax(torch.stack(list(map(mix, mixing.mT, returned))).sum(0), posterior)
+        in_unary = in_unary + cotangent
+    return in_unary, in_mixing
 
-        return FusedUpdate.apply(softmax, unary, mixing, *messages)
-    logits = unary
-    for matrix, message in zip(mixing, messages, strict=True):
-        logits = torch.baddbmm(logits, matrix.expand(len(unary), -1, -1), message)
-    return logits.softmax(1) if softmax else logits
+
+def mix(matrix: Tensor, field: Tensor) -> Tensor:
+    return torch.bmm(matrix.expand(len(field), -1, -1), field)
+
+
+def through_softmax(gradient: Tensor, posterior: Tensor) -> Tensor:
+    """A gradient in the posterior, as one in its logits."""
+    weighted = gradient * posterior
+    return torch.addcmul(weighted, posterior, weighted.sum(1, keepdim=True), value=-1)

@@ -7,10 +7,12 @@ and weight decay pulls a sigma towards its starting value.
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from densefield.crf.kernel import Kernel
+from densefield.filtering.checks import working_dtype
 
 # Anything smaller separates the same voxels, and its reciprocal could overflow float32 features.
 _SMALLEST_SIGMA = 1e-20
@@ -32,12 +34,10 @@ def zero_log_factors(kernels: Sequence[Kernel]) -> nn.ParameterDict:
     return log_factors
 
 
-def current_sigmas(starting: float | Sequence[float], log_factor: Tensor | None) -> Tensor:
-    """1-D, in float64 on the CPU."""
-    sigmas = torch.tensor(starting, dtype=torch.float64, device="cpu").reshape(-1)
-    if log_factor is not None:
-        log_factor = log_factor.cpu().double()
-        if log_factor.isnan().any():
-            raise ValueError("The CRF's learned sigmas hold NaN: training has diverged.")
-        sigmas = sigmas * log_factor.clamp(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR).exp()
-    return sigmas.clamp(min=_SMALLEST_SIGMA)
+def bounded(log_factor: Tensor) -> Tensor:
+    return log_factor.to(working_dtype(log_factor)).clamp(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR)
+
+
+def current_sigmas(starting: float | Sequence[float], bounded_log_factors: Tensor | None) -> np.ndarray:
+    factors = 1 if bounded_log_factors is None else np.exp(bounded_log_factors.tolist())
+    return np.maximum(np.atleast_1d(starting) * factors, _SMALLEST_SIGMA)

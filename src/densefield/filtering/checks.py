@@ -1,7 +1,6 @@
 """Checks on the tensors and options that users hand to the filter and the layer."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None:
-    """Require a finite (B, C, *S) tensor that shares its batch size, grid and device with `like`."""
+    """Require a (B, C, *S) tensor that shares its batch size, grid and device with `like`."""
     if not isinstance(field, Tensor):
         raise TypeError(f"{name} is a {type(field).__name__}, not a tensor: convert it with torch.as_tensor.")
     if field.ndim < 3 or 0 in field.shape:
@@ -27,8 +26,19 @@ def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None
         raise ValueError(f"{name} has shape {tuple(field.shape)}; expected ({expected}), channels first.")
     if like is not None and field.device != like.device:
         raise ValueError(f"{name} is on {field.device}; move it to {like.device}, beside the other input.")
-    if field.is_floating_point() and not _is_finite(field.detach()):
-        raise ValueError(f"{name} holds NaN or infinite values; replace them, for example with nan_to_num.")
+
+
+def check_finite(fields: Mapping[str, Tensor | None], parameters: Mapping[str, Tensor | None] | None = None) -> None:
+    """Refuse NaN and infinity in floating-point tensors on one device, waiting for it only once."""
+    present = {name: field.detach() for name, field in {**fields, **(parameters or {})}.items() if field is not None}
+    # A sum is one pass with no temporary. It can overflow on finite input, hence the second look.
+    sums = torch.stack([field.sum(dtype=working_dtype(field)) for field in present.values()])
+    for (name, field), finite in zip(present.items(), sums.isfinite().tolist(), strict=True):
+        if finite or field.isfinite().all():
+            continue
+        if name in fields:
+            raise ValueError(f"{name} holds NaN or infinite values; replace them, for example with nan_to_num.")
+        raise ValueError(f"{name} hold NaN or infinite values: training has diverged.")
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
@@ -41,8 +51,3 @@ def restore_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
     if result.dtype == dtype:
         return result
     return result.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
-
-
-def _is_finite(field: Tensor) -> bool:
-    # A sum is one pass with no temporary. It can overflow on finite input, hence the second look.
-    return math.isfinite(field.sum(dtype=working_dtype(field))) or bool(field.isfinite().all())

@@ -1,103 +1,98 @@
 """The normalised Gaussian filter, built once and applied many times."""
 
-from typing import Literal, Self, get_args
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
-from densefield.filtering.backends import Backend, choose_backend, feature_operator, grid_operator
-from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
-from densefield.filtering.operator import Operator, apply_operator, scaled
+from densefield.filtering.checks import check_choice
+from densefield.filtering.operator import Lattice, Operator, Tables, scaled
 
 Normalization = Literal["mean", "symmetric", "none"]
+
+# What `GaussianFilter.saved` gives. None stands for the dtype of the values.
+SAVED_DTYPES = (None, None, *[torch.int32] * (len(Tables._fields) - 1))
 
 
 def check_normalization(normalize: Normalization) -> None:
     check_choice("normalize", normalize, get_args(Normalization))
 
 
+@dataclass(frozen=True)
 class GaussianFilter:
-    """Filters (B, C, N) values of the size, dtype and device of `like`.
+    """Takes (B, C, N) values to `after · K(before · values)`.
 
-    Points outside `mask`, (B, 1, N), send nothing and receive zero.
+    Points where `valid`, (B, 1, N), is 0 and not 1 send nothing and receive zero.
     """
 
-    def __init__(
-        self, operator: Operator, source: Tensor, like: Tensor, mask: Tensor | None, normalize: Normalization
-    ) -> None:
-        self._operator, self._source = operator, source
-        self.mask, self.normalize = mask, normalize
-        valid = None if mask is None else mask.to(like.dtype)
-        self._before = self._after = valid
+    operator: Operator
+    normalize: Normalization
+    valid: Tensor | None
+    after: Tensor | None
+
+    @classmethod
+    def build(cls, operator: Operator, normalize: Normalization, valid: Tensor | None, like: Tensor) -> Self:
+        """A filter for values with the batch size, points, dtype and device of `like`."""
         if normalize == "none":
-            return
-        total = self(like.new_ones(like.shape[0], 1, like.shape[2]))
+            return cls(operator, normalize, valid, valid)
+        total = operator.row_sums(valid, like)
         if valid is not None:
-            total = total + (1 - valid)
-        if normalize == "mean":
-            self._after = scaled(total.reciprocal(), valid)
-        else:
-            self._before = self._after = scaled(total.rsqrt(), valid)
+            total = torch.where(valid > 0, total, torch.inf)
+        return cls(operator, normalize, valid, total.reciprocal_() if normalize == "mean" else total.rsqrt_())
+
+    def saved(self, like: Tensor) -> list[Tensor]:
+        """What a backward pass needs, as tensors of one axis: the normaliser, and then a lattice's tables."""
+        saved = [like.new_empty(0, dtype=dtype) for dtype in SAVED_DTYPES]
+        if self.normalize != "none":
+            assert self.after is not None
+            saved[0] = self.after.flatten()
+        if isinstance(self.operator, Lattice):
+            saved[1:] = self.operator.tables
+        return saved
 
     @classmethod
-    def over_features(
-        cls,
-        features: Tensor,
-        like: Tensor,
-        mask: Tensor | None,
-        normalize: Normalization,
-        backend: Backend,
-        *,
-        fixed: int = 0,
+    def restore(
+        cls, operator: Operator, normalize: Normalization, valid: Tensor | None, saved: Sequence[Tensor], batch: int
     ) -> Self:
-        """The Gaussian over (B, D, N) features that are already divided by their sigmas.
-
-        The first `fixed` features get no gradient, which spares two filter passes each.
-        """
-        operator = feature_operator(features.detach(), mask, like.dtype, backend)
-        return cls(operator, features[:, fixed:], like, mask, normalize)
-
-    @classmethod
-    def over_grid(
-        cls,
-        shape: tuple[int, ...],
-        steps: Tensor,
-        like: Tensor,
-        mask: Tensor | None,
-        normalize: Normalization,
-        backend: Backend,
-    ) -> Self:
-        """The Gaussian over position alone. `steps` is a voxel's size in sigmas along each axis."""
-        return cls(grid_operator(shape, steps, backend), steps, like, mask, normalize)
+        return cls(operator, normalize, valid, valid if normalize == "none" else saved[0].view(batch, 1, -1))
 
     @property
-    def sender_scale(self) -> Tensor | None:
-        """(B, 1, N): what the values are multiplied by before they are summed, if anything."""
-        return self._before
+    def before(self) -> Tensor | None:
+        return self.after if self.normalize == "symmetric" else self.valid
 
-    def __call__(self, values: Tensor) -> Tensor:
-        return apply_operator(self._operator, self._source, values, self._before, self._after)
+    def scales(self, adjoint: bool) -> tuple[Tensor | None, Tensor | None]:
+        """What a point's value is multiplied by as it is sent, and its sum as it is received."""
+        return (self.after, self.before) if adjoint else (self.before, self.after)
+
+    def __call__(self, values: Tensor, adjoint: bool = False) -> Tensor:
+        if values.requires_grad and torch.is_grad_enabled():
+            return _Tracked.apply(values, self, adjoint)
+        return self.operator.multiply(values, *self.scales(adjoint), adjoint)
+
+    def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
+        """The gradient of ⟨cotangent, self(values)⟩ in what the operator was built from, through the normaliser too."""
+        sent, received = scaled(values, self.before), scaled(cotangent, self.after)
+        if self.normalize != "none":
+            assert self.after is not None
+            # The normaliser is K applied to one more channel, of ones, and this is that channel's cotangent.
+            pull = (cotangent * self(values)).sum(1, keepdim=True)
+            if self.normalize == "symmetric":
+                pull = (pull + (values * self(cotangent, adjoint=True)).sum(1, keepdim=True)) * self.after / 2
+            sent = torch.cat([sent, scaled(torch.ones_like(pull), self.valid)], dim=1)
+            received = torch.cat([received, -pull * self.after], dim=1)
+        return self.operator.source_gradient(source, sent, received)
 
 
-def gaussian_filter(
-    values: Tensor, features: Tensor, *, normalize: Normalization = "mean", backend: Backend | None = None
-) -> Tensor:
-    """Filter `values` (B, C, *S) with K(i, j) = exp(−|fᵢ − fⱼ|² / 2) over `features` (B, D, *S).
+class _Tracked(torch.autograd.Function):
+    """Lets autograd follow a backward pass, for second derivatives."""
 
-    The features are already divided by their sigmas, and include position only if you put it there.
-    With n = K·1, `normalize` gives K(v)/n ("mean"), K(v/√n)/√n ("symmetric") or K(v) ("none").
-    The result has the shape and dtype of `values` and is differentiable in both inputs.
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, blur: GaussianFilter, adjoint: bool) -> Tensor:
+        ctx.blur, ctx.adjoint = blur, adjoint
+        return blur(values, adjoint)
 
-    >>> values, features = torch.tensor([[[0.0, 2.0, 7.0]]]), torch.tensor([[[0.0, 0.0, 99.0]]])
-    >>> gaussian_filter(values, features).round(decimals=3)
-    tensor([[[1., 1., 7.]]])
-    """
-    check_field("values", values)
-    check_field("features", features, like=values)
-    check_normalization(normalize)
-    backend = choose_backend(backend, values.device)
-    with torch.autocast(values.device.type, enabled=False):
-        flat_values = values.flatten(2).to(working_dtype(values))
-        flat_features = features.flatten(2).to(working_dtype(values, features))
-        blur = GaussianFilter.over_features(flat_features, flat_values, None, normalize, backend)
-        return restore_dtype(blur(flat_values), values.dtype).reshape(values.shape)
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.blur(cotangent, not ctx.adjoint), None, None

@@ -1,20 +1,25 @@
-"""The permutohedral lattice's geometry, and integer keys for its vertices that cannot overflow.
+"""The permutohedral lattice's geometry, and integer keys for its vertices that never collide.
 
 D features are lifted into the plane of D+1 coordinates that sum to zero (Adams, Baek and Davis, 2010).
-A point lies in a simplex whose first corner is (D+1)·cell, for a whole-number vector `cell`. A key is
-linear in a vertex's coordinates, so each step through the lattice adds a constant to it.
+The whole parts of a point's coordinates, its cell, are the first corner of its simplex. Lowering them by one,
+from the smallest fraction to the largest, walks round the other corners, and the gaps between the fractions
+are the corners' weights. A key is linear in the cell, so each step through the lattice adds a constant to it.
 """
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from densefield.filtering.points import Points, float64_device
+
 # Grid points often lie exactly between two simplices. Rounding coordinates to this fraction of a cell
 # keeps the last bit of a sum from choosing between them, so that every back end builds the same lattice.
 SUBDIVISIONS = 2.0**30
+MAX_VERTICES = 2**29
 
 # The usual scale, which pydensecrf has, matches the Gaussian's variance, but the lattice's kernel has a
 # flatter top. From 2% to 4% narrower, its worst error in benchmarks/filter_error.py falls below 3%.
@@ -22,19 +27,23 @@ _NARROWING = 1.03
 _WORD_CAPACITY = 2**62
 # Up to here float64 places a point to a millionth of a sigma.
 _LARGEST_FEATURE = 1e9
+# A simplex reaches one layer of vertices beyond a point, along any feature. The rest covers rounding.
+_MARGIN = Fraction(65, 64)
 
 
 @dataclass(frozen=True)
 class KeyLayout:
-    """How to embed one batch of features. A key has W int64 words, as many as the data need."""
+    """How to embed one batch of points. A key has W int64 words, as many as the data need.
+
+    A cell's key is `origin_key + item · item_step − Σ cell[i] · axis_steps[i]`, in arithmetic that wraps round.
+    Keys of one word sort by item, then by the first feature, then the second, and so on.
+    """
 
     lift: np.ndarray  # (D+1, D): features to coordinates, in cells
-    lowest_cell: np.ndarray  # (D+1,): subtracted from every cell
-    cell_steps: np.ndarray  # (D+1, W): the key's change for one cell along each coordinate
+    origin_key: np.ndarray  # (W,)
     item_step: np.ndarray  # (W,): the change from one item of the batch to the next
-    # (D+1, W): the change to the neighbour along each lattice axis. The same steps, in the order of
-    # the point's residuals from smallest to largest, walk round the corners of its simplex.
-    axis_steps: np.ndarray
+    axis_steps: np.ndarray  # (D+1, W): the change to the neighbour along each lattice axis
+    size: int | None  # with one word, every vertex's and neighbour's key lies in range(size)
 
 
 def output_scale(dimensions: int) -> float:
@@ -42,31 +51,23 @@ def output_scale(dimensions: int) -> float:
     return 1 / (1 + 2.0**-dimensions)
 
 
-def plan_keys(features: Tensor) -> tuple[Tensor, KeyLayout]:
-    """Size the keys for (B, D, N) features. Returns the features to embed, too."""
-    batch, dimensions, _ = features.shape
-    low, high = _bounds(features)
-    if not np.isfinite([low, high]).all():
+def check_vertex_count(count: int) -> None:
+    if count > MAX_VERTICES:
+        raise ValueError(
+            f"The lattice needs more than {MAX_VERTICES:,} vertices: use larger sigmas or a smaller image."
+        )
+
+
+def plan_keys(points: Points) -> tuple[Points, KeyLayout]:
+    """Size the keys from the features' range. Returns the points to embed, too."""
+    bounds = points.bounds()
+    if not np.isfinite(bounds).all():
         raise ValueError("The features overflow once divided by their sigmas: use larger sigmas.")
-    if max(-low.min(), high.max()) > _LARGEST_FEATURE:
-        features = _close_gaps(features)
-        low, high = _bounds(features)
-
-    lift = _lift(dimensions)
-    # The margin covers rounding to a cell, the other corners of the simplex, and their neighbours.
-    lowest_cell = np.floor(np.minimum(lift * low, lift * high).sum(1)) - 4
-    highest_cell = np.ceil(np.maximum(lift * low, lift * high).sum(1)) + 4
-    # The coordinates sum to zero, so the last one is left out of the key.
-    extents = [int(cells) * (dimensions + 1) for cells in (highest_cell - lowest_cell)[:-1]]
-    strides = _pack([*extents, batch])
-    item_step = strides[-1].copy()
-    strides[-1] = 0
-    cell_steps = (dimensions + 1) * strides
-    return features, KeyLayout(lift, lowest_cell, cell_steps, item_step, strides.sum(0) - cell_steps)
-
-
-def _bounds(features: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    return np.array(features.amin((0, 2)).tolist()), np.array(features.amax((0, 2)).tolist())
+    if np.abs(bounds).max() > _LARGEST_FEATURE:
+        points = Points(_close_gaps(points.stacked()))
+        bounds = points.bounds()
+    lift = _lift(points.dimensions)
+    return points, _lay_out(lift, bounds * lift[0] * np.arange(2, points.dimensions + 2), len(points.channels))
 
 
 def _lift(dimensions: int) -> np.ndarray:
@@ -77,30 +78,48 @@ def _lift(dimensions: int) -> np.ndarray:
     return basis * _NARROWING * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
 
 
-def _pack(extents: list[int]) -> np.ndarray:
-    """Mixed-radix strides, (fields, W). A field that would overflow its word starts the next one."""
-    places, word, stride = [], 0, 1
-    for extent in extents:
-        if stride * extent > _WORD_CAPACITY:
-            word, stride = word + 1, 1
-        places.append((word, stride))
-        stride *= extent
+def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
+    """Mixed-radix keys that fit the features' box tightly, though the lattice's own axes are oblique to it.
+
+    The lift is triangular, so vertices that agree in the features before j lie in evenly spaced layers along
+    feature j. `bounds`, (2, D), counts those layers. With the digits yⱼ = cell[j] − cell[j+1], a vertex's
+    layer is uⱼ = yⱼ + uⱼ₋₁ · j/(j+1). So the key Σ strideⱼ · yⱼ is also Σ gainⱼ · uⱼ, and it names one vertex
+    if each gain exceeds all that the later features can add.
+    """
+    dimensions = bounds.shape[1]
+    strides = np.zeros((dimensions + 1, dimensions + 2), np.int64)  # by word and digit, with a zero at each end
+    word = stride = 0
+    reach = lowest = Fraction(0)
+    for feature, (low, high) in reversed(list(enumerate(bounds.T.tolist()))):
+        layers = math.ceil(16 * (high - low)) * Fraction(1, 16) + 2 * _MARGIN + 1  # the last for a neighbour
+        if (reach + 1) * (layers + 1) > _WORD_CAPACITY:
+            word, stride, reach = word + 1, 0, Fraction(0)
+        carried = stride * Fraction(feature + 1, feature + 2)
+        strides[word, feature + 1] = stride = math.floor(reach + carried) + 1
+        reach += layers * (stride - carried)
+        lowest += (Fraction(low) - _MARGIN) * (stride - carried)
+    item_stride = math.floor(reach) + 1
+    if item_stride * batch > _WORD_CAPACITY:
+        word, item_stride = word + 1, 1
+
     # Kernels are compiled for each word count, so it is rounded up to a power of two.
-    strides = np.zeros((len(extents), 1 << word.bit_length()), np.int64)
-    for field, (word, stride) in enumerate(places):
-        strides[field, word] = stride
-    return strides
+    words = 1 << word.bit_length()
+    axis_steps, (origin_key, item_step) = np.zeros((dimensions + 1, words), np.int64), np.zeros((2, words), np.int64)
+    axis_steps[:, : word + 1] = -np.diff(strides[word::-1]).T
+    item_step[0] = item_stride
+    if words > 1:
+        return KeyLayout(lift, origin_key, item_step, axis_steps, None)
+    longest_step = int(np.abs(axis_steps).max())
+    origin_key[0] = (longest_step - math.floor(lowest) + 2**63) % 2**64 - 2**63
+    return KeyLayout(lift, origin_key, item_step, axis_steps, item_stride * batch + 2 * longest_step + 1)
 
 
 def _close_gaps(features: Tensor) -> Tensor:
     """Shrink the empty stretches of huge features to a width that still no weight crosses."""
-    features = features.cpu().to(torch.float64, copy=True)
+    features = features.to(float64_device(features.device)).double()
     # The blur reaches further in more dimensions, about √(D+1) sigmas times a small constant.
     widest_gap = 16 * math.sqrt(features.shape[1] + 1)
-    for item in features:
-        for feature in item:
-            if feature.abs().max() > _LARGEST_FEATURE:
-                levels, level_of_point = feature.unique(return_inverse=True)
-                gaps = levels.diff(prepend=levels[:1]).clamp(max=widest_gap)
-                feature.copy_(gaps.cumsum(0)[level_of_point])
-    return features
+    levels, order = features.sort(dim=2)
+    closed = levels.diff(dim=2, prepend=levels[..., :1]).clamp_(max=widest_gap).cumsum(2)
+    huge = features.abs().amax(2, keepdim=True) > _LARGEST_FEATURE
+    return torch.where(huge, closed.scatter(2, order, closed), features)

@@ -1,23 +1,29 @@
 """What every back end provides: a matrix K of Gaussian weights between points, and its derivatives."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from densefield.filtering.points import Points
 
 # In sigmas. Beyond it, the two terms of the feature gradient cancel in too many of their digits.
 _WIDEST_IN_FLOAT32 = 100
 
 
 class Operator(ABC):
-    """Multiplies (B, C, N) values by K. Nothing here is tracked by autograd: see `apply_operator`."""
+    """Multiplies (B, C, N) values by K. Nothing here is tracked by autograd."""
 
     @abstractmethod
     def multiply(
         self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
     ) -> Tensor:
-        """`after · K(before · values)`, with Kᵀ if `adjoint`. The scales are (B, 1, N)."""
+        """`after · K(before · values)` as a new contiguous tensor, with Kᵀ if `adjoint`. The scales are (B, 1, N)."""
+
+    def row_sums(self, valid: Tensor | None, like: Tensor) -> Tensor:
+        """K(`valid`), or K(1), as a new (B, 1, N) tensor. Its values at points that are not valid may be anything."""
+        return self.multiply(like.new_ones(len(like), 1, like.shape[2]) if valid is None else valid)
 
     @abstractmethod
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
@@ -34,53 +40,43 @@ class FeatureOperator(Operator):
         centred = source - source.mean(2, keepdim=True)  # limits cancellation
         if centred.abs().max() > _WIDEST_IN_FLOAT32 and source.device.type != "mps":
             values, cotangent = values.double(), cotangent.double()
-        centred = centred.to(values.dtype)
+        return self._centred_gradient(centred.to(values.dtype), values, cotangent).to(source.dtype)
+
+    def _centred_gradient(self, centred: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         gradient = torch.zeros_like(centred)
         for sent, received, adjoint in ((values, cotangent, False), (cotangent, values, True)):
             plain = self.multiply(sent, adjoint=adjoint)
             for axis, feature in enumerate(centred.split(1, dim=1)):
                 weighted = self.multiply(sent, before=feature, adjoint=adjoint)
                 gradient[:, axis] += (received * (weighted - feature * plain)).sum(1)
-        return gradient.to(source.dtype)
+        return gradient
+
+
+class Tables(NamedTuple):
+    """All that a lattice is, as tensors, which can pass from a forward operation to its backward one.
+
+    Each has one axis, memory of its own, and an order that is the back end's business. One that a back end
+    does not need is empty. `weights` has the dtype that the lattice was built for, and the rest are int32.
+    """
+
+    weights: Tensor  # of each corner of each point
+    vertices: Tensor  # at each corner of each point
+    neighbours: Tensor  # of each vertex, along each axis
+    senders: Tensor  # the corners in the order that the splat takes them
+    shares: Tensor  # how the splat is divided
+
+
+class Lattice(FeatureOperator):
+    """A permutohedral lattice. Points outside the mask that it was built with send and receive nothing."""
+
+    def __init__(self, tables: Tables, dimensions: int) -> None:
+        self.tables, self.dimensions = tables, dimensions
+
+    @classmethod
+    @abstractmethod
+    def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
+        """`mask` is (B, 1, N), True where valid. `dtype` is that of the values to come, or narrower."""
 
 
 def scaled(values: Tensor, scale: Tensor | None) -> Tensor:
     return values if scale is None else values * scale
-
-
-def apply_operator(
-    operator: Operator, source: Tensor, values: Tensor, before: Tensor | None, after: Tensor | None
-) -> Tensor:
-    """`operator.multiply`, differentiable in the values, the scales and the operator's source."""
-    if source.requires_grad:
-        # The scales then depend on the source too, so they cannot hide inside the kernels.
-        return scaled(_Multiply.apply(scaled(values, before), source, operator, None, None, False), after)
-    return _Multiply.apply(values, None, operator, before, after, False)
-
-
-class _Multiply(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        values: Tensor,
-        source: Tensor | None,
-        operator: Operator,
-        before: Tensor | None,
-        after: Tensor | None,
-        adjoint: bool,
-    ) -> Tensor:
-        ctx.transposed = (operator, after, before, not adjoint)
-        ctx.save_for_backward(None if source is None else values, source)
-        return operator.multiply(values.detach(), before, after, adjoint)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        values, source = ctx.saved_tensors
-        in_values = in_source = None
-        if source is not None:
-            if torch.is_grad_enabled():
-                raise RuntimeError("The Gaussian filter has no second derivative in its features or sigmas.")
-            in_source = ctx.transposed[0].source_gradient(source, values, cotangent)
-        if ctx.needs_input_grad[0]:
-            in_values = _Multiply.apply(cotangent, None, *ctx.transposed)
-        return in_values, in_source, None, None, None, None

@@ -1,170 +1,116 @@
-"""Finds the lattice simplex around each point: its corners and their barycentric weights.
+"""Finds the lattice simplex around each point: its cell, the order of its corners, and their weights.
 
-Points are taken in blocks of `BLOCK`, one to a vector lane. A block never spans two items of a batch.
+Points are taken in blocks of `BLOCK`, one to a vector lane. Each item of a batch is padded to whole strips
+of `STRIP` points, and the padding, like masked points, gets weights of zero.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
+from torch import Tensor
 
 from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.table import VertexTable, expect, insert
+from densefield.filtering.numba.memory import as_array, as_scale
+from densefield.filtering.numba.runtime import inlined
 from densefield.filtering.numba.vectors import (
-    Lanes,
+    AHEAD,
+    Pointer,
+    at,
     convert,
     floor,
+    lane_numbers,
     lanes,
     load,
-    load_clipped,
+    load_first,
+    prefetch,
     store,
     where_less,
     zeros,
 )
+from densefield.filtering.points import Points
 
-BLOCK = 16
-POINTS = lanes(BLOCK)
-
-
-def embed(
-    features: np.ndarray,
-    mask: np.ndarray,
-    layout: KeyLayout,
-    blocks: range,
-    vertices: np.ndarray,
-    weights: np.ndarray,
-) -> VertexTable:
-    """Fill these blocks of `vertices` and `weights`, (blocks, D+1, BLOCK), numbering vertices afresh."""
-    corners = vertices.shape[1]
-    table = VertexTable(len(layout.item_step))
-    floats, integers = np.empty((4, corners, BLOCK)), np.empty((2, corners, BLOCK), np.int64)
-    corner_keys = np.empty((corners, BLOCK, len(table.words)), np.int64)
-    done = blocks.start
-    while done < blocks.stop:
-        table.reserve(max(table.count // 2, 4096, corners * BLOCK))
-        done, table.count = _embed(
-            features, mask, layout.lift, layout.lowest_cell, layout.cell_steps, layout.item_step,
-            layout.axis_steps, done, blocks.stop, vertices, weights, table.slots, table.keys, table.count,
-            table.words, *floats, *integers, corner_keys,
-        )  # fmt: skip
-    return table
+BLOCK, STRIP = 16, 64
+BLOCK_LANES, STRIP_LANES = lanes(BLOCK), lanes(STRIP)
+BLOCKS_IN_STRIP = STRIP // BLOCK
+# The blocks of one job.
+CHUNK = 512
 
 
-@kernel
-def _embed(
-    features: np.ndarray,
-    mask: np.ndarray,
-    lift: np.ndarray,
-    lowest_cell: np.ndarray,
-    cell_steps: np.ndarray,
-    item_step: np.ndarray,
-    axis_steps: np.ndarray,
-    start: int,
-    stop: int,
-    vertices: np.ndarray,
-    weights: np.ndarray,
-    slots: np.ndarray,
-    keys: np.ndarray,
-    count: int,
-    words: Lanes,
-    nearest: np.ndarray,
-    residuals: np.ndarray,
-    ranks: np.ndarray,
-    corrected: np.ndarray,
-    cells: np.ndarray,
-    axes: np.ndarray,
-    corner_keys: np.ndarray,
-) -> tuple[int, int]:
-    """Embed blocks until the table may fill. Returns the next block and the count of vertices."""
-    _, dimensions, points = features.shape
-    corners, blocks_per_item = dimensions + 1, (points + BLOCK - 1) // BLOCK
-    for block in range(start, stop):
-        if count + corners * BLOCK > len(keys):
-            return block, count
-        item, first = block // blocks_per_item, block % blocks_per_item * BLOCK
-        _round_to_cells(features, item * dimensions * points + first, lift, nearest, residuals)
-        _rank_residuals(nearest, residuals, lowest_cell, ranks, corrected, cells)
-        _order_corners(ranks, corrected, axes, weights, block * corners * BLOCK)
+class Source(NamedTuple):
+    """`Points` as kernels read them."""
 
-        for lane in range(BLOCK):
-            key = load(item_step, 0, words) * item
-            for axis in range(dimensions):
-                key = key + load(cell_steps, axis * len(words), words) * cells[axis, lane]
-            for corner in range(corners):
-                expect(slots, key)
-                store(corner_keys, (corner * BLOCK + lane) * len(words), key)
-                key = key + load(axis_steps, axes[corner, lane] * len(words), words)
+    channels: np.ndarray  # (B, R, N)
+    mask: np.ndarray  # (B, 1, N) of int8, or empty
+    grid: np.ndarray  # (axes, 3): length, origin and step
+    lift: np.ndarray
+    blocks_in_item: int
 
-        for corner in range(corners):
-            for lane in range(BLOCK):
-                vertex = 0
-                if first + lane < points and (mask.size == 0 or mask[item, 0, first + lane]):
-                    key = load(corner_keys, (corner * BLOCK + lane) * len(words), words)
-                    vertex, count = insert(slots, keys, count, key, words)
-                vertices[block, corner, lane] = vertex
-    return stop, count
+
+def as_source(points: Points, mask: Tensor | None, layout: KeyLayout) -> Source:
+    channels = as_array(points.channels)
+    grid = np.array([points.shape, points.origin, points.steps], float).T.copy()
+    return Source(
+        channels, as_scale(mask, np.int8), grid, layout.lift, -(-channels.shape[2] // STRIP) * BLOCKS_IN_STRIP
+    )
 
 
 @inlined
-def _round_to_cells(
-    features: np.ndarray, offset: int, lift: np.ndarray, nearest: np.ndarray, residuals: np.ndarray
-) -> None:
-    _, dimensions, points = features.shape
+def locate(
+    source: Source, block: int, labels: Pointer, cells: Pointer, fractions: Pointer, order: Pointer, weights: Pointer
+) -> Any:
+    """Embed one block. Returns a vector that is 1 for the points that count, and 0 for the others.
+
+    The last four hold a vector for each of the D+1 axes: float64 `cells`, int32 scratch, the axes' int32
+    `labels` in the `order` that walks round the simplex, and the corners' `weights`.
+    """
+    _, channels, points = source.channels.shape
+    axes, corners = len(source.grid), len(source.lift)
+    item = block // source.blocks_in_item
+    first = (block - item * source.blocks_in_item) * BLOCK
+    valid = where_less(lane_numbers(order, BLOCK_LANES), min(points - first, BLOCK), 1, 0)
+    # Padding repeats a real point, so that its keys are in range.
+    first = min(first, points - 1)
+    index = where_less(0, valid, lane_numbers(cells, BLOCK_LANES), 0) + first
+
     # Each column of the lift is constant above its last entry, so a running sum does the product.
-    later = zeros(nearest, POINTS)
-    for axis in range(dimensions, -1, -1):
+    later = zeros(cells, BLOCK_LANES)
+    for axis in range(corners - 1, -1, -1):
         lifted = later
         if axis > 0:
-            feature = convert(load_clipped(features, offset + (axis - 1) * points, POINTS), nearest)
-            lifted = later + feature * lift[axis, axis - 1]
-            later = later + feature * lift[0, axis - 1]
-        lifted = floor(lifted * SUBDIVISIONS + 0.5) * (1 / SUBDIVISIONS)
-        cell = floor(lifted + 0.5)
-        store(nearest, axis * BLOCK, cell)
-        store(residuals, axis * BLOCK, lifted - cell)
+            if axis > axes:
+                row = at(source.channels, (item * channels + axis - 1 - axes) * points + first)
+                prefetch(row, AHEAD, BLOCK_LANES)
+                feature = where_less(0, valid, load_first(row, 0, BLOCK_LANES, points - first), row[0])
+            else:
+                along = at(source.grid, 3 * (axis - 1))
+                outer = floor((index + 0.5) * (1 / along[0]))
+                feature = convert((index - outer * along[0] + along[1]) * along[2], source.channels)
+                index = outer
+            column = at(source.lift, axis - 1)
+            lifted = later + convert(feature, cells) * column[axis * (corners - 1)]
+            later = later + convert(feature, cells) * column[0]
+        lifted = floor(lifted * SUBDIVISIONS + 0.5)
+        cell = floor(lifted * (1 / SUBDIVISIONS))
+        store(cells, axis * BLOCK, cell)
 
+        # An insertion sort, which keeps equal fractions in their order of arrival.
+        fraction, label = convert(lifted - cell * SUBDIVISIONS, fractions), zeros(order, BLOCK_LANES) + labels[axis]
+        for place in range((corners - 1 - axis) * BLOCK, 0, -BLOCK):
+            other, its_label = load(fractions, place - BLOCK, BLOCK_LANES), load(order, place - BLOCK, BLOCK_LANES)
+            store(fractions, place, where_less(fraction, other, other, fraction))
+            store(order, place, where_less(fraction, other, its_label, label))
+            label = where_less(fraction, other, label, its_label)
+            fraction = where_less(fraction, other, fraction, other)
+        store(fractions, 0, fraction)
+        store(order, 0, label)
 
-@inlined
-def _rank_residuals(
-    nearest: np.ndarray,
-    residuals: np.ndarray,
-    lowest_cell: np.ndarray,
-    ranks: np.ndarray,
-    corrected: np.ndarray,
-    cells: np.ndarray,
-) -> None:
-    """Rank from the largest residual down, and move the worst-rounded coordinates back into the plane."""
-    corners = len(nearest)
-    excess = zeros(nearest, POINTS)
-    for axis in range(corners):
-        excess = excess + load(nearest, axis * BLOCK, POINTS)
-    for axis in range(corners):
-        residual, rank = load(residuals, axis * BLOCK, POINTS), excess
-        for other in range(axis):
-            rank = where_less(load(residuals, other * BLOCK, POINTS), residual, rank, rank + 1)
-        for other in range(axis + 1, corners):
-            rank = where_less(residual, load(residuals, other * BLOCK, POINTS), rank + 1, rank)
-        move = where_less(rank, 0, 1, where_less(rank, corners, 0, -1))
-        store(ranks, axis * BLOCK, rank + move * corners)
-        store(corrected, axis * BLOCK, residual - move)
-        cell = load(nearest, axis * BLOCK, POINTS) + move - lowest_cell[axis]
-        store(cells, axis * BLOCK, convert(cell, cells))
-
-
-@inlined
-def _order_corners(
-    ranks: np.ndarray, residuals: np.ndarray, axes: np.ndarray, weights: np.ndarray, offset: int
-) -> None:
-    """Sort the axes from the smallest residual up. The gaps between the residuals are the weights."""
-    corners = len(ranks)
-    smallest = previous = zeros(ranks, POINTS)
-    for corner in range(corners):
-        residual = chosen_axis = zeros(ranks, POINTS)
-        for axis in range(corners):
-            miss = load(ranks, axis * BLOCK, POINTS) - (corners - 1 - corner)
-            residual = where_less(miss * miss, 0.5, load(residuals, axis * BLOCK, POINTS), residual)
-            chosen_axis = where_less(miss * miss, 0.5, axis, chosen_axis)
-        store(axes, corner * BLOCK, convert(chosen_axis, axes))
-        store(weights, offset + corner * BLOCK, convert(residual - previous, weights))
-        previous = residual
-        if corner == 0:
-            smallest = residual
-    store(weights, offset, convert(1 + smallest - previous, weights))
+    if source.mask.size > 0:
+        valid = valid * convert(load_first(source.mask, item * points + first, BLOCK_LANES, points - first), order)
+    unit = convert(valid, weights) * (1 / SUBDIVISIONS)
+    previous = load(fractions, (corners - 1) * BLOCK, BLOCK_LANES) - int(SUBDIVISIONS)
+    for place in range(0, corners * BLOCK, BLOCK):
+        fraction = load(fractions, place, BLOCK_LANES)
+        prefetch(weights, place + AHEAD, BLOCK_LANES)
+        store(weights, place, convert(fraction - previous, weights) * unit)
+        previous = fraction
+    return valid

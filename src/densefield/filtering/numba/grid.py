@@ -1,6 +1,7 @@
 """The separable Gaussian on the CPU."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,118 +9,161 @@ import torch
 from torch import Tensor
 
 from densefield.filtering.grid import Grid
-from densefield.filtering.numba.runtime import (
-    aligned_empty,
-    aligned_zeros,
-    as_array,
-    as_scale,
-    in_parallel,
-    inlined,
-    kernel,
-    split,
-)
-from densefield.filtering.numba.vectors import lanes, load_clipped, store, store_first, zeros
-from densefield.filtering.operator import scaled
+from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
+from densefield.filtering.numba.operator import NumbaOperator
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.threads import scratch_for
+from densefield.filtering.numba.vectors import Pointer, at, lanes, load, load_first, prefetch, store, store_first, zeros
 
-# Several registers wide, so that the multiply-adds of one tap do not wait for the last.
-_WIDTH = 64
-_LANES = lanes(_WIDTH)
-_STRIP = 8 * _WIDTH
-_BAND = 8
+# Across rows, four results share each value that is read.
+_BAND, _ACROSS = 4, 32
+# Along a row, taps that lie one register apart share theirs.
+_ALONG, _REGISTER = 64, 16
+_ACROSS_LANES, _ALONG_LANES = lanes(_ACROSS), lanes(_ALONG)
+_NUMBERS_IN_JOB = 2**15
+_STRIP = 2048
 
 
-class NumbaGrid(Grid):
-    def multiply(
-        self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
-    ) -> Tensor:
-        field = as_array(scaled(values, before))
-        scale = as_scale(after, field)
+class NumbaGrid(NumbaOperator, Grid):
+    def __init__(self, shape: tuple[int, ...], taps: list[np.ndarray]) -> None:
+        super().__init__(shape, taps)
         # An axis of length one in front changes nothing, and gives 1D signals their two last axes.
-        shape, taps = (1, *self.shape), [np.ones(1), *self.taps]
-        taps = [axis_taps.astype(field.dtype) for axis_taps in taps]
-        for axis in range(len(shape) - 2):
-            if taps[axis].tolist() != [1]:
-                field = _along(field.reshape(-1, shape[axis], math.prod(shape[axis + 1 :])), taps[axis])
-        planes = field.reshape(*values.shape[:2], -1, *shape[-2:])
-        return torch.from_numpy(_in_planes(planes, taps[-2], taps[-1], scale).reshape(values.shape))
+        self._lengths = (1, *shape)
+        self._padded = [np.concatenate([np.zeros(_BAND - 1), row, np.zeros(_BAND - 1)]) for row in [[1], *taps[:-1]]]
+        # Only the last two axes are done together. With thick slices, the others often need nothing.
+        self._outer = [axis for axis, row in enumerate(taps[:-2], start=1) if row.tolist() != [1]]
+        self._spare = np.empty(0)
 
+    def row_sums(self, valid: Tensor | None, like: Tensor) -> Tensor:
+        if valid is not None:
+            return super().row_sums(valid, like)
+        dtype = as_array(like[:0]).dtype
+        factors: list[Any] = [np.ones(len(like))]
+        for length, taps in zip(self.shape, self.taps, strict=True):
+            factors.append(np.convolve(np.ones(length), taps)[len(taps) // 2 :][:length])
+        outer, inner = reduce(np.outer, factors[:-1]).reshape(-1, 1), factors[-1]
+        sums = aligned_empty((len(outer), len(inner)), dtype)
+        np.multiply(outer.astype(dtype), inner.astype(dtype), out=sums)
+        return torch.from_numpy(sums.reshape(len(like), 1, -1))
 
-def _along(field: np.ndarray, taps: np.ndarray) -> np.ndarray:
-    """Correlate the middle one of three axes."""
-    result = aligned_empty(field.shape, field.dtype)
-    strips = len(field) * -(-field.shape[2] // _STRIP)
-    in_parallel(
-        lambda part: _correlate_strips(field, taps, part.start, part.stop, result),
-        split(strips, field.size // strips),
-    )
-    return result
+    def apply(
+        self, values: np.ndarray, before: Tensor | None, after: Tensor | None, adjoint: bool, result: np.ndarray
+    ) -> None:
+        dtype, (batch, channels, _) = values.dtype, values.shape
+        if self._outer and (self._spare.shape, self._spare.dtype) != (values.shape, dtype):
+            self._spare = aligned_empty(values.shape, dtype)
+        for remaining, axis in zip(range(len(self._outer), 0, -1), self._outer, strict=True):
+            target = self._spare if remaining % 2 else result
+            view = (batch, channels, -1, self._lengths[axis], math.prod(self._lengths[axis + 1 :]))
+            field, taps = values.reshape(view), self._padded[axis].astype(dtype)
+            jobs = math.prod(field.shape[:3]) * -(-view[-1] // _STRIP) if field.size > 0 else 0
+            _correlate_strip(jobs, field, as_scale(before, dtype), taps, target)
+            values, before = target, None
 
-
-def _in_planes(field: np.ndarray, y_taps: np.ndarray, x_taps: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """Correlate the last two axes of (B, C, planes, Y, X), and scale the result."""
-    result = aligned_empty(field.shape, field.dtype)
-    columns = field.shape[-1]
-
-    def correlate(rows: range) -> None:
-        lines = aligned_zeros((_BAND, columns + len(x_taps) + 2 * _WIDTH), field.dtype)
-        _correlate_rows(field, y_taps, x_taps, scale, rows.start, rows.stop, lines, result)
-
-    in_parallel(correlate, split(field.size // columns, columns))
-    return result
+        height, columns = self._lengths[-2:]
+        field = values.reshape(batch, channels, -1, height, columns)
+        bands, run = math.prod(field.shape[:3]) * -(-height // _BAND), -(-_NUMBERS_IN_JOB // (_BAND * columns))
+        jobs, pitch = -(-bands // run), -(-(columns + len(self.taps[-1]) + _ALONG) // _REGISTER) * _REGISTER
+        _correlate_bands(
+            jobs, run, field, as_scale(before, dtype), self._padded[-1].astype(dtype), self.taps[-1].astype(dtype),
+            as_scale(after, dtype), scratch_for(jobs, (_BAND + 1, pitch), dtype), pitch, result,
+        )  # fmt: skip
 
 
 @inlined
-def _correlate(source: np.ndarray, offset: int, stride: int, index: int, length: int, taps: np.ndarray) -> Any:
-    """The weighted sum around `offset`, which is step `index` of `length` along an axis."""
-    radius = len(taps) // 2
-    total = zeros(source, _LANES)
-    for tap in range(max(0, radius - index), min(len(taps), radius + length - index)):
-        total = total + load_clipped(source, offset + (tap - radius) * stride, _LANES) * taps[np.uint64(tap)]
-    return total
+def _across(
+    source: Pointer, scale: Pointer, scaled: bool, stride: int, count: int, top: int, length: int, taps: np.ndarray
+) -> tuple[Any, Any, Any, Any]:
+    """Results for the four rows from `top`, in the first `count` columns. `taps` has three zeros at each end."""
+    radius = len(taps) // 2 - (_BAND - 1)
+    a = b = c = d = zeros(source, _ACROSS_LANES)
+    for row in range(max(0, top - radius), min(length, top + _BAND + radius)):
+        value = load_first(source, row * stride, _ACROSS_LANES, count)
+        if scaled:
+            value = value * load_first(scale, row * stride, _ACROSS_LANES, count)
+        tap = at(taps, row - top + radius)
+        a, b, c, d = a + value * tap[3], b + value * tap[2], c + value * tap[1], d + value * tap[0]
+    return a, b, c, d
+
+
+@inlined
+def _along(line: Pointer, taps: np.ndarray) -> Any:
+    near = far = zeros(line, _ALONG_LANES)
+    tap = at(taps, 0)
+    for start in range(0, len(taps), 2 * _REGISTER):
+        stop = min(start + _REGISTER, len(taps))
+        paired = max(start, min(stop, len(taps) - _REGISTER))
+        for offset in range(start, paired):
+            near = near + load(line, offset, _ALONG_LANES) * tap[offset]
+            far = far + load(line, offset + _REGISTER, _ALONG_LANES) * tap[offset + _REGISTER]
+        for offset in range(paired, stop):
+            near = near + load(line, offset, _ALONG_LANES) * tap[offset]
+    return near + far
 
 
 @kernel
-def _correlate_strips(field: np.ndarray, taps: np.ndarray, start: int, stop: int, result: np.ndarray) -> None:
-    # Going down one narrow strip at a time reads each value from memory once, however many taps there are.
-    _, length, inner = field.shape
-    strips = (inner + _STRIP - 1) // _STRIP
-    for strip in range(start, stop):
-        outer, first = strip // strips, strip % strips * _STRIP
-        for index in range(length):
-            for column in range(first, min(first + _STRIP, inner), _WIDTH):
-                place = (outer * length + index) * inner + column
-                store_first(result, place, _correlate(field, place, inner, index, length, taps), inner - column)
+def _correlate_strip(
+    job: int, thread: int, field: np.ndarray, scale: np.ndarray, taps: np.ndarray, result: np.ndarray
+) -> None:
+    """Go down the last axis but one. A narrow strip stays in the cache however many taps there are."""
+    _, channels, outer, length, inner = field.shape
+    sheet, strip = divmod(job, (inner + _STRIP - 1) // _STRIP)
+    offset, scale_offset = (
+        sheet * length * inner,
+        (sheet // (channels * outer) * outer + sheet % outer) * length * inner,
+    )
+    for top in range(0, length, _BAND):
+        for column in range(strip * _STRIP, min((strip + 1) * _STRIP, inner), _ACROSS):
+            source, gains, count = at(field, offset + column), at(scale, scale_offset + column), inner - column
+            a, b, c, d = _across(source, gains, scale.size > 0, inner, count, top, length, taps)
+            target = at(result, offset + top * inner + column)
+            for row in range(top, top + _BAND):
+                prefetch(field, offset + (row + len(taps) // 2 + 1) * inner + column, _ACROSS_LANES)
+                prefetch(result, offset + (row + _BAND) * inner + column, _ACROSS_LANES)
+            store_first(target, 0, a, count)
+            store_first(target, inner, b, count if top + 1 < length else 0)
+            store_first(target, 2 * inner, c, count if top + 2 < length else 0)
+            store_first(target, 3 * inner, d, count if top + 3 < length else 0)
 
 
 @kernel
-def _correlate_rows(
+def _correlate_bands(
+    job: int,
+    thread: int,
+    run: int,
     field: np.ndarray,
+    before: np.ndarray,
     y_taps: np.ndarray,
     x_taps: np.ndarray,
-    scale: np.ndarray,
-    start: int,
-    stop: int,
-    lines: np.ndarray,
+    after: np.ndarray,
+    scratch: np.ndarray,
+    pitch: int,
     result: np.ndarray,
 ) -> None:
-    _, channels, planes, height, columns = field.shape
-    radius, rows_per_channel = len(x_taps) // 2, planes * height
-    for band in range(start, stop, _BAND):
-        rows, top = min(_BAND, stop - band), band % height
-        # The rows of a band read mostly the same values, which then stay in the first-level cache.
-        for column in range(0, columns, _WIDTH):
-            y = top
-            for line in range(rows):
-                blurred = _correlate(field, (band + line) * columns + column, columns, y, height, y_taps)
-                store(lines, line * lines.shape[1] + radius + column, blurred)
-                y = y + 1 if y + 1 < height else 0
-        for line in range(rows):
-            row, centre = band + line, line * lines.shape[1] + radius
-            # The last vector ran on into the next row; the margin must be zeros again.
-            store(lines, centre + columns, zeros(lines, _LANES))
-            scale_row = row // (channels * rows_per_channel) * rows_per_channel + row % rows_per_channel
-            for column in range(0, columns, _WIDTH):
-                blurred = _correlate(lines, centre + column, 1, radius, len(x_taps), x_taps)
-                if scale.size > 0:
-                    blurred = blurred * load_clipped(scale, scale_row * columns + column, _LANES)
-                store_first(result, row * columns + column, blurred, columns - column)
+    """The last two axes, for a run of bands. Between them, a band lies in lines with zeros on either side."""
+    batch, channels, planes, height, columns = field.shape
+    bands, radius = (height + _BAND - 1) // _BAND, len(x_taps) // 2
+    lines = at(scratch, thread * scratch.shape[1] + (radius + _REGISTER - 1) // _REGISTER * _REGISTER)
+    for band in range(job * run, min((job + 1) * run, batch * channels * planes * bands)):
+        plane, top = band // bands, band % bands * _BAND
+        offset = plane * height * columns
+        scale_offset = (plane // (channels * planes) * planes + plane % planes) * height * columns
+        for column in range(0, columns, _ACROSS):
+            source, gains = at(field, offset + column), at(before, scale_offset + column)
+            a, b, c, d = _across(source, gains, before.size > 0, columns, columns - column, top, height, y_taps)
+            store(lines, column, a)
+            store(lines, pitch + column, b)
+            store(lines, 2 * pitch + column, c)
+            store(lines, 3 * pitch + column, d)
+        for line in range(min(_BAND, height - top)):
+            for column in range(0, columns, _ALONG):
+                place, blurred = (
+                    (top + line) * columns + column,
+                    _along(at(lines, line * pitch + column - radius), x_taps),
+                )
+                prefetch(field, offset + place + (len(y_taps) // 2 + 1 + _BAND) * columns, _ALONG_LANES)
+                prefetch(result, offset + place + 2 * _BAND * columns, _ALONG_LANES)
+                if after.size > 0:
+                    prefetch(after, scale_offset + place + 2 * _BAND * columns, _ALONG_LANES)
+                    blurred = blurred * load_first(after, scale_offset + place, _ALONG_LANES, columns - column)
+                store_first(result, offset + place, blurred, columns - column)

@@ -1,119 +1,111 @@
-"""The permutohedral lattice on the CPU.
+"""The permutohedral lattice on the CPU."""
 
-Each thread owns one run of the points and numbers the vertices that they touch by itself. No two threads
-write to one place, so there are no locks, and sums come in the same order on every run.
-"""
-
-from dataclasses import dataclass
-from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from densefield.filtering.keys import output_scale, plan_keys
-from densefield.filtering.numba import passes
-from densefield.filtering.numba.embedding import BLOCK, embed
-from densefield.filtering.numba.runtime import (
-    aligned_empty,
-    aligned_zeros,
-    as_array,
-    as_scale,
-    in_parallel,
-    split,
-)
-from densefield.filtering.numba.vectors import lanes
-from densefield.filtering.operator import FeatureOperator
+from densefield.filtering.numba import bitmap, hashing, passes
+from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP, as_source
+from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
+from densefield.filtering.numba.operator import NumbaOperator
+from densefield.filtering.numba.threads import scratch_for
+from densefield.filtering.numba.vectors import Lanes, lanes
+from densefield.filtering.operator import Lattice, Tables
+from densefield.filtering.points import Points
 
-# Channels are padded to one of these, so that few kernels are ever compiled. More go in several groups.
-_WIDTHS = (2, 4, 8, 16, 24, 32)
-_SHORTEST_RUN_IN_BLOCKS = 512
-
-
-@dataclass(frozen=True)
-class _Part:
-    blocks: range
-    numbers: np.ndarray  # the lattice's number for each of the part's own vertices
+# More channels than this go in several groups.
+_WIDEST = 32
+# Enough to pay for waking a thread.
+_NUMBERS_IN_JOB = 2**14
+# Every part costs rows of its own, which must be cleared and merged.
+_POINTS_PER_EXTRA_ROW = 16
 
 
-class NumbaLattice(FeatureOperator):
-    """Vertices count from 1. Vertex 0 stays zero, and stands for masked points and missing neighbours."""
+class NumbaLattice(NumbaOperator, Lattice):
+    """Vertices count from 1. Vertex 0 stays zero, and stands for missing neighbours."""
 
-    def __init__(self, features: Tensor, mask: Tensor | None, dtype: torch.dtype) -> None:
-        features, layout = plan_keys(features)
-        batch, dimensions, points = features.shape
-        shape = (batch * -(-points // BLOCK), dimensions + 1, BLOCK)
-        self._vertices = np.empty(shape, np.int32)
-        self._weights = np.empty(shape, np.float64 if dtype == torch.float64 else np.float32)
-        self._corners = lanes(dimensions + 1)
-        self._factor = output_scale(dimensions)
+    def __init__(self, tables: Tables, dimensions: int) -> None:
+        super().__init__(tables, dimensions)
+        weights, vertices, neighbours, _, parts = map(as_array, tables)
+        by_block = (-1, dimensions + 1, BLOCK)
+        self.wiring = passes.Wiring(vertices.reshape(by_block), weights.reshape(by_block), parts.reshape(-1, 3))
+        self.part_count = len(self.wiring.parts) - 1
+        self._neighbours = neighbours.reshape(dimensions + 1, 2, -1)  # ahead and behind, along each axis
 
-        array = as_array(features)
-        valid = np.empty((0, 1, 0), bool) if mask is None else as_array(mask)
-        runs = split(shape[0], shape[1] * BLOCK)
-        table, *others = in_parallel(
-            lambda blocks: embed(array, valid, layout, blocks, self._vertices, self._weights), runs
-        )
-        numbers = [np.arange(table.count, dtype=np.int32), *(table.absorb(other) for other in others)]
-        self._parts = [_Part(*part) for part in zip(runs, numbers, strict=True)]
-        self._neighbours = table.neighbours(layout.axis_steps)
+    @classmethod
+    def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
+        points, layout = plan_keys(points)
+        source = as_source(points, mask, layout)
+        blocks = len(source.channels) * source.blocks_in_item
+        vertices = aligned_empty((blocks, points.dimensions + 1, BLOCK), np.int32)
+        weights = aligned_empty(vertices.shape, np.float64 if dtype == torch.float64 else np.float32)
+        extents = np.empty((-(-blocks // CHUNK), 2, BLOCK), np.int32)  # each chunk's lowest and highest vertex, by lane
+        method = bitmap if bitmap.fits(layout, blocks * BLOCK) else hashing
+        neighbours = method.number_vertices(source, layout, vertices, weights, extents)
+        tables = weights, vertices, neighbours, np.empty(0, np.int32), _share_out(extents, blocks)
+        return cls(Tables(*(torch.from_numpy(table.reshape(-1)) for table in tables)), points.dimensions)
 
-    def multiply(
-        self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
-    ) -> Tensor:
-        sent = as_array(values)
-        result = aligned_empty(sent.shape, sent.dtype)
-        channels = sent.shape[1]
-        width = next((width for width in _WIDTHS if width >= channels), _WIDTHS[-1])
-        for channel in range(0, channels, width):
-            lattice = aligned_zeros((self._neighbours.shape[1], width), sent.dtype)
-            splat = partial(self._splat, sent, as_scale(before, sent), channel, width)
-            for part, sums in zip(self._parts, in_parallel(splat, self._parts), strict=True):
-                passes.add_rows(sums, part.numbers, lattice, lanes(width))
-            lattice[0] = 0
-            lattice = self._blur(lattice, adjoint)
-            in_parallel(partial(self._slice, lattice, as_scale(after, sent), channel, result), self._parts)
-        return torch.from_numpy(result)
+    def apply(
+        self, values: np.ndarray, before: Tensor | None, after: Tensor | None, adjoint: bool, result: np.ndarray
+    ) -> None:
+        sums = Sums(self, values.shape[1], values.dtype)
+        sums.splat(values, before)
+        arguments = sums.blur(adjoint), self.wiring, as_scale(after, values.dtype), result, sums.scratch, sums.width
+        passes.slice_(self.part_count, *arguments)
 
-    def _splat(self, values: np.ndarray, scale: np.ndarray, channel: int, width: int, part: _Part) -> np.ndarray:
-        scratch = aligned_zeros((2, width, BLOCK), values.dtype)
 
-        def sum_over(blocks: range) -> np.ndarray:
-            sums = aligned_zeros((len(part.numbers), width), values.dtype)
-            passes.splat(
-                values, scale, channel, self._vertices, self._weights, blocks.start, blocks.stop,
-                sums, scratch, lanes(width), self._corners,
-            )  # fmt: skip
-            return sums
+def channel_lanes(channels: int) -> Lanes:
+    return lanes(min(1 << (channels - 1).bit_length(), _WIDEST))
 
-        # With wide sigmas a vertex gathers millions of points, and a float32 sum that long drifts by
-        # percents. Summing in runs prevents it; runs grow with the lattice, so adding them up stays cheap.
-        run = max(_SHORTEST_RUN_IN_BLOCKS, len(part.numbers))
-        total = sum_over(part.blocks[:run])
-        for start in range(run, len(part.blocks), run):
-            total += sum_over(part.blocks[start : start + run])
-        return total
 
-    def _blur(self, lattice: np.ndarray, adjoint: bool) -> np.ndarray:
-        count, width = lattice.shape
-        spare = aligned_empty(lattice.shape, lattice.dtype)
+class Sums:
+    """The memory for values on a lattice, which can be filled and blurred many times."""
 
-        def along(neighbours: np.ndarray, source: np.ndarray, target: np.ndarray, vertices: range) -> None:
-            passes.blur(source, neighbours, vertices.start, vertices.stop, target, lanes(width))
+    def __init__(self, lattice: NumbaLattice, channels: int, dtype: DTypeLike) -> None:
+        self._lattice = lattice
+        self.width = channel_lanes(channels)
+        width = len(self.width)
+        groups, count, rows = -(-channels // width), lattice._neighbours.shape[2], lattice.wiring.parts[-1, 2]
+        self.scratch = scratch_for(lattice.part_count, (groups * width * STRIP + width * BLOCK,), dtype)
+        self.of_parts = aligned_empty((groups, rows, width), dtype)
+        self._buffers = [aligned_empty((groups, count, width), dtype) for _ in range(2)]
 
+    def splat(self, values: np.ndarray, scale: Tensor | None) -> None:
+        arguments = values, as_scale(scale, values.dtype), self._lattice.wiring, self.of_parts, self.scratch, self.width
+        passes.splat(self._lattice.part_count, *arguments)
+
+    def blur(self, adjoint: bool) -> np.ndarray:
+        """What was splatted, merged and blurred. It stays valid while the next values are splatted."""
+        lattice, (whole, spare) = self._lattice, self._buffers
+        run = _NUMBERS_IN_JOB // max(1, len(self.width) // 4)
+        jobs = -(-whole.shape[1] // run)
+        factor = whole.dtype.type(output_scale(lattice.dimensions))
+        passes.merge(jobs, run, self.of_parts, lattice.wiring.parts, factor, whole)
         # The passes do not commute on a sparse lattice, so the adjoint must run them backwards.
-        for neighbours in self._neighbours[:: -1 if adjoint else 1]:
-            in_parallel(partial(along, neighbours, lattice, spare), split(count, 1 + width // 8))
-            lattice, spare = spare, lattice
-        return lattice
+        for neighbours in lattice._neighbours[:: -1 if adjoint else 1]:
+            passes.blur(jobs, run, whole, neighbours, spare, self.width)
+            whole, spare = spare, whole
+        return whole
 
-    def _slice(self, lattice: np.ndarray, scale: np.ndarray, channel: int, result: np.ndarray, part: _Part) -> None:
-        width = lattice.shape[1]
-        own = lattice
-        if part is not self._parts[0]:  # whose vertices kept their numbers
-            own = aligned_empty((len(part.numbers), width), lattice.dtype)
-            lattice.take(part.numbers, axis=0, out=own, mode="clip")  # the default mode copies twice
-        passes.slice_(
-            own, self._vertices, self._weights, part.blocks.start, part.blocks.stop, self._factor,
-            scale, channel, result, aligned_zeros((2, width, BLOCK), result.dtype), lanes(width), self._corners,
-        )  # fmt: skip
+
+def _share_out(extents: np.ndarray, blocks: int) -> np.ndarray:
+    """Join chunks into the parts of `Wiring`: as many as are cheap, and at least one for each thread.
+
+    More parts even out the threads' work. They also keep sums short: with wide sigmas a vertex gathers millions
+    of points, and a float32 sum that long drifts by percents.
+    """
+    threads, chunks = torch.get_num_threads(), len(extents)
+    affordable = int(extents.max()) + blocks * BLOCK // _POINTS_PER_EXTRA_ROW
+    count = chunks
+    while True:
+        firsts = np.arange(count) * chunks // count
+        lowest = np.minimum.reduceat(extents[:, 0].min(1), firsts)
+        rows = np.cumsum(np.maximum.reduceat(extents[:, 1].max(1), firsts) + 1 - lowest)
+        if rows[-1] <= affordable or (count <= threads and rows[-1] < 2**31):
+            strips = np.append(firsts * CHUNK, blocks) // BLOCKS_IN_STRIP
+            return np.stack([strips, np.append(lowest, 0), np.append(0, rows)], axis=1).astype(np.int32)
+        count = max(count // 2 // threads, 1) * threads if count > threads else count // 2

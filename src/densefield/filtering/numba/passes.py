@@ -1,97 +1,229 @@
 """The lattice's three passes: splat, blur and slice.
 
-Images keep their channels apart, (B, C, N), and the lattice keeps them together, (V, W), so that a
-vertex is one vector. Each block of points is transposed between the two while it is in the cache.
-A call handles the W channels that start at `channel`. Kernels are compiled for each W and each count of
-corners, which unrolls the inner loops.
+Images keep their channels apart, (B, C, N), and the lattice keeps them together, (groups, V, W), so that a
+vertex is one vector of W channels. Between the two, points go a strip at a time through rows of scratch
+memory, one row a channel, where a caller may work on them while they are in the cache.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from densefield.filtering.numba.embedding import BLOCK, POINTS
-from densefield.filtering.numba.runtime import kernel
-from densefield.filtering.numba.vectors import Lanes, load, load_clipped, store, store_first, transpose, zeros
+from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, BLOCKS_IN_STRIP, STRIP, STRIP_LANES
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.vectors import (
+    AHEAD,
+    Lanes,
+    Pointer,
+    at,
+    deinterleave,
+    interleave,
+    load,
+    load_first,
+    prefetch,
+    store,
+    store_first,
+    zeros,
+)
+
+# Less than `AHEAD`, as the strips of every channel share the first-level cache.
+_STRIPS_AHEAD = 4
+
+
+class Wiring(NamedTuple):
+    """A lattice's tables as kernels read them."""
+
+    vertices: np.ndarray  # (blocks, D+1, BLOCK)
+    weights: np.ndarray  # (blocks, D+1, BLOCK)
+    # (parts + 1, 3). A part is a run of strips that splats into rows of its own, one for each vertex from its
+    # lowest to its highest. The columns are its first strip, its lowest vertex and its first row.
+    parts: np.ndarray
+
+
+@inlined
+def strip_place(strip: int, points: int) -> tuple[int, int]:
+    """A strip's item, and its first point there."""
+    strips = (points + STRIP - 1) // STRIP
+    item = strip // strips
+    return item, (strip - item * strips) * STRIP
+
+
+@inlined
+def read(field: np.ndarray, item: int, channel: int, first: int) -> Any:
+    """One strip of one channel of a (B, C, N) array."""
+    _, channels, points = field.shape
+    offset = (item * channels + channel) * points + first
+    prefetch(field, offset + _STRIPS_AHEAD * STRIP, STRIP_LANES)
+    return load_first(field, offset, STRIP_LANES, points - first)
+
+
+@inlined
+def write(field: np.ndarray, item: int, channel: int, first: int, strip: Any) -> None:
+    _, channels, points = field.shape
+    offset = (item * channels + channel) * points + first
+    prefetch(field, offset + _STRIPS_AHEAD * STRIP, STRIP_LANES)
+    store_first(field, offset, strip, points - first)
+
+
+@inlined
+def read_scale(scale: np.ndarray, item: int, first: int) -> Any:
+    return read(scale, item, np.int64(0), first) if scale.size > 0 else zeros(scale, STRIP_LANES) + 1
+
+
+@inlined
+def prefetch_strip(wiring: Wiring, strip: int) -> None:
+    size = wiring.vertices.shape[1] * STRIP
+    for place in range((strip + 2) * size, (strip + 3) * size, STRIP):
+        prefetch(wiring.vertices, place, STRIP_LANES)
+        prefetch(wiring.weights, place, STRIP_LANES)
+
+
+@inlined
+def clear_part(wiring: Wiring, part: int, sums: np.ndarray) -> None:
+    groups, rows, width = sums.shape
+    for group in range(groups):
+        own = at(sums, group * rows * width)
+        for place in range(wiring.parts[part, 2] * width, wiring.parts[part + 1, 2] * width):
+            own[place] = 0
+
+
+@inlined
+def splat_strip(
+    rows: Pointer, wiring: Wiring, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
+) -> None:
+    """Add the strip in `rows` to the part's sums. `by_point` has room for W blocks."""
+    size = wiring.vertices.shape[1] * BLOCK
+    for group in range(len(sums)):
+        lattice = at(sums, (group * sums.shape[1] + wiring.parts[part, 2] - wiring.parts[part, 1]) * len(width))
+        for block in range(BLOCKS_IN_STRIP):
+            for row in range(0, len(width), BLOCK):
+                by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
+                interleave(by_channel, STRIP, at(by_point, row), max(len(width), BLOCK), width[:BLOCK], BLOCK_LANES)
+            # Four points at a time share the cost of the loop over corners, whose length is not compiled in.
+            for lane in range(0, BLOCK, 4):
+                vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size + lane)
+                weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size + lane)
+                points = at(by_point, lane * len(width))
+                a, b = load(points, 0, width), load(points, len(width), width)
+                c, d = load(points, 2 * len(width), width), load(points, 3 * len(width), width)
+                for place in range(0, size, BLOCK):
+                    vertex = at(lattice, vertices[place] * len(width))
+                    store(vertex, 0, load(vertex, 0, width) + a * weights[place])
+                    vertex = at(lattice, vertices[place + 1] * len(width))
+                    store(vertex, 0, load(vertex, 0, width) + b * weights[place + 1])
+                    vertex = at(lattice, vertices[place + 2] * len(width))
+                    store(vertex, 0, load(vertex, 0, width) + c * weights[place + 2])
+                    vertex = at(lattice, vertices[place + 3] * len(width))
+                    store(vertex, 0, load(vertex, 0, width) + d * weights[place + 3])
+
+
+@inlined
+def slice_strip(
+    blurred: np.ndarray, wiring: Wiring, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
+) -> None:
+    """Interpolate the lattice at one strip's points, into `rows`. `by_point` has room for W blocks."""
+    size = wiring.vertices.shape[1] * BLOCK
+    for group in range(len(blurred)):
+        lattice = at(blurred, group * blurred.shape[1] * len(width))
+        for block in range(BLOCKS_IN_STRIP):
+            for lane in range(0, BLOCK, 4):
+                vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size + lane)
+                weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size + lane)
+                a = b = c = d = zeros(lattice, width)
+                for place in range(0, size, BLOCK):
+                    a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
+                    b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
+                    c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
+                    d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
+                points = at(by_point, lane * len(width))
+                store(points, 0, a)
+                store(points, len(width), b)
+                store(points, 2 * len(width), c)
+                store(points, 3 * len(width), d)
+            for row in range(0, len(width), BLOCK):
+                by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
+                deinterleave(at(by_point, row), max(len(width), BLOCK), by_channel, STRIP, width[:BLOCK], BLOCK_LANES)
 
 
 @kernel
 def splat(
+    part: int,
+    thread: int,
     values: np.ndarray,
     scale: np.ndarray,
-    channel: int,
-    vertices: np.ndarray,
-    weights: np.ndarray,
-    start: int,
-    stop: int,
-    lattice: np.ndarray,
+    wiring: Wiring,
+    sums: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
-    corners: Lanes,
 ) -> None:
-    """Add the points of blocks `start` to `stop` to their vertices. `scratch` starts as zeros."""
     _, channels, points = values.shape
-    blocks_per_item, by_point = (points + BLOCK - 1) // BLOCK, len(width) * BLOCK
-    for block in range(start, stop):
-        item, first = block // blocks_per_item, block % blocks_per_item * BLOCK
-        for row in range(min(len(width), channels - channel)):
-            sent = load_clipped(values, (item * channels + channel + row) * points + first, POINTS)
-            if scale.size > 0:
-                sent = sent * load_clipped(scale, item * points + first, POINTS)
-            store(scratch, row * BLOCK, sent)
-        store(scratch, by_point, transpose(scratch, 0, width, POINTS))
-        for lane in range(BLOCK):
-            point = load(scratch, by_point + lane * len(width), width)
-            for corner in range(len(corners)):
-                place = vertices[block, corner, lane] * len(width)
-                store(lattice, place, load(lattice, place, width) + point * weights[block, corner, lane])
-
-
-@kernel
-def blur(source: np.ndarray, neighbours: np.ndarray, start: int, stop: int, target: np.ndarray, width: Lanes) -> None:
-    """Taps of ½, 1, ½ along one lattice axis."""
-    for vertex in range(start, stop):
-        ahead = load(source, neighbours[vertex, 0] * len(width), width)
-        behind = load(source, neighbours[vertex, 1] * len(width), width)
-        store(target, vertex * len(width), load(source, vertex * len(width), width) + (ahead + behind) * 0.5)
+    rows = at(scratch, thread * scratch.shape[1])
+    clear_part(wiring, part, sums)
+    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+        item, first = strip_place(strip, points)
+        gain = read_scale(scale, item, first)
+        for channel in range(channels):
+            store(rows, channel * STRIP, read(values, item, channel, first) * gain)
+        prefetch_strip(wiring, strip)
+        splat_strip(rows, wiring, part, strip, sums, at(rows, len(sums) * len(width) * STRIP), width)
 
 
 @kernel
 def slice_(
-    lattice: np.ndarray,
-    vertices: np.ndarray,
-    weights: np.ndarray,
-    start: int,
-    stop: int,
-    factor: float,
+    part: int,
+    thread: int,
+    blurred: np.ndarray,
+    wiring: Wiring,
     scale: np.ndarray,
-    channel: int,
     result: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
-    corners: Lanes,
 ) -> None:
-    """Interpolate the lattice at the points of blocks `start` to `stop`."""
     _, channels, points = result.shape
-    blocks_per_item, by_point = (points + BLOCK - 1) // BLOCK, len(width) * BLOCK
-    for block in range(start, stop):
-        item, first = block // blocks_per_item, block % blocks_per_item * BLOCK
-        for lane in range(BLOCK):
-            point = zeros(lattice, width)
-            for corner in range(len(corners)):
-                vertex = load(lattice, vertices[block, corner, lane] * len(width), width)
-                point = point + vertex * weights[block, corner, lane]
-            store(scratch, by_point + lane * len(width), point)
-        store(scratch, 0, transpose(scratch, by_point, POINTS, width))
-        gain = zeros(result, POINTS) + factor
-        if scale.size > 0:
-            gain = gain * load_clipped(scale, item * points + first, POINTS)
-        for row in range(min(len(width), channels - channel)):
-            place = (item * channels + channel + row) * points + first
-            store_first(result, place, load(scratch, row * BLOCK, POINTS) * gain, points - first)
+    rows = at(scratch, thread * scratch.shape[1])
+    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+        prefetch_strip(wiring, strip)
+        slice_strip(blurred, wiring, strip, rows, at(rows, len(blurred) * len(width) * STRIP), width)
+        item, first = strip_place(strip, points)
+        gain = read_scale(scale, item, first)
+        for channel in range(channels):
+            write(result, item, channel, first, load(rows, channel * STRIP, STRIP_LANES) * gain)
 
 
 @kernel
-def add_rows(source: np.ndarray, numbers: np.ndarray, target: np.ndarray, width: Lanes) -> None:
-    """`target[numbers] += source`, which NumPy does several times slower."""
-    for row in range(len(numbers)):
-        place = numbers[row] * len(width)
-        store(target, place, load(target, place, width) + load(source, row * len(width), width))
+def merge(
+    job: int, thread: int, run: int, sums: np.ndarray, parts: np.ndarray, factor: float, whole: np.ndarray
+) -> None:
+    """Add up the parts' sums, always in the same order, for one run of vertices."""
+    groups, count, width = whole.shape
+    start, stop = job * run, min((job + 1) * run, count)
+    for group in range(groups):
+        total = at(whole, group * count * width)
+        for place in range(start * width, stop * width):
+            total[place] = 0
+        for part in range(len(parts) - 1):
+            lowest, row = parts[part, 1], parts[part, 2]
+            own = at(sums, (group * sums.shape[1] + row - lowest) * width)
+            end = min(stop, lowest + parts[part + 1, 2] - row) * width
+            for place in range(max(start, lowest, 1) * width, end, BLOCK):
+                prefetch(own, place + AHEAD, BLOCK_LANES)
+                share = load_first(own, place, BLOCK_LANES, end - place) * factor
+                store_first(total, place, load_first(total, place, BLOCK_LANES, end - place) + share, end - place)
+
+
+@kernel
+def blur(
+    job: int, thread: int, run: int, source: np.ndarray, neighbours: np.ndarray, target: np.ndarray, width: Lanes
+) -> None:
+    """Taps of ½, 1, ½ along one lattice axis, for one run of vertices."""
+    groups, count, _ = source.shape
+    ahead, behind = at(neighbours, 0), at(neighbours, count)
+    for group in range(groups):
+        old, new = at(source, group * count * len(width)), at(target, group * count * len(width))
+        stop = min((job + 1) * run, count)
+        for first in range(job * run, stop, BLOCK):
+            prefetch(ahead, first + AHEAD, BLOCK_LANES)
+            prefetch(behind, first + AHEAD, BLOCK_LANES)
+            for vertex in range(first, min(first + BLOCK, stop)):
+                sides = load(old, ahead[vertex] * len(width), width) + load(old, behind[vertex] * len(width), width)
+                store(new, vertex * len(width), load(old, vertex * len(width), width) + sides * 0.5)

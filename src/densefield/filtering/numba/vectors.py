@@ -1,9 +1,11 @@
 """Explicit SIMD vectors for Numba kernels.
 
-LLVM does not vectorise a loop over a handful of channels well, but it maps a vector type of any width
-onto whatever registers the processor has. Vectors support `+`, `-`, `*` and `/`, with each other and with
-numbers. A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length.
-Offsets count elements of a C-contiguous array, whatever its shape.
+LLVM does not vectorise a loop over a handful of channels well, but it maps a vector type onto whatever
+registers the processor has. Vectors support `+`, `-`, `*`, `/`, `&`, `<<` and `>>`, with each other and with numbers.
+A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. It must be a
+power of two: LLVM breaks any other into single numbers wherever it crosses a branch.
+
+Memory is a C-contiguous array of any shape, or a pointer into one (see `at`). Offsets count elements.
 """
 
 import operator
@@ -17,6 +19,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Lanes = tuple[int, ...]
+Pointer = Any
+# How many elements ahead to prefetch a stream. Processors follow streams themselves, but too few and too closely.
+AHEAD = 1024
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -38,21 +43,27 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.width))
 
 
-class _Emitter:
+class Emitter:
     """Writes the LLVM instructions of one call."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
         self.context, self.builder, self.values = context, builder, values
         self.types, self.result = signature.args, signature.return_type
+        self.result_type = context.get_value_type(self.result)
+        # This code is unrolled by hand. Left to itself, LLVM unrolls every short loop again, which is slower
+        # to run and far slower to compile.
+        builder.function.attributes.add("optsize")
 
     def vector(self, argument: int, wanted: Vector) -> Any:
         """An argument as a vector; a number fills every lane."""
         value, given = self.values[argument], self.types[argument]
         if isinstance(given, Vector):
             return value
-        number = self.context.cast(self.builder, value, given, wanted.dtype)
+        return self.spread(self.context.cast(self.builder, value, given, wanted.dtype), wanted.width)
+
+    def spread(self, number: Any, width: int) -> Any:
         single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, _I32(0))
-        return self.shuffle(single, [0] * wanted.width)
+        return self.shuffle(single, [0] * width)
 
     def shuffle(self, vector: Any, order: list[int]) -> Any:
         return self.builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_I32, len(order)), order))
@@ -60,20 +71,37 @@ class _Emitter:
     def integer(self, argument: int) -> Any:
         return self.context.cast(self.builder, self.values[argument], self.types[argument], types.int64)
 
-    def array(self) -> Any:
-        return self.context.make_array(self.types[0])(self.context, self.builder, self.values[0])
+    def start(self) -> Any:
+        """The first element of the first argument, which is memory."""
+        if isinstance(self.types[0], types.Array):
+            return self.context.make_array(self.types[0])(self.context, self.builder, self.values[0]).data
+        return self.values[0]
 
-    def address(self, vector_type: Any) -> Any:
-        """The place that the first two arguments, an array and an offset, name."""
-        element = self.builder.gep(self.array().data, [self.integer(1)])
-        return self.builder.bitcast(element, vector_type.as_pointer())
+    def address(self, pointee: Any = None) -> Any:
+        """The place that the first two arguments, memory and an offset, name."""
+        element = self.builder.gep(self.start(), [self.integer(1)])
+        return element if pointee is None else self.builder.bitcast(element, pointee.as_pointer())
 
-    def copy(self, target: Any, source: Any, count: Any) -> None:
-        cgutils.raw_memcpy(self.builder, target, source, count, _I64(self.types[0].dtype.bitwidth // 8))
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
+
+    def first_lanes(self, count: Any, width: int) -> Any:
+        """A mask of the lanes below `count`."""
+        order = ir.Constant(ir.VectorType(_I32, width), list(range(width)))
+        return self.builder.icmp_signed("<", order, self.spread(self.builder.trunc(count, _I32), width))
 
 
-def _typed(result: Any, arguments: tuple[Any, ...], emit: Callable[[_Emitter], Any]) -> tuple[Any, Any]:
-    return result(*arguments), lambda *call: emit(_Emitter(*call))
+def typed(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> tuple[Any, Any]:
+    return result(*arguments), lambda *call: emit(Emitter(*call))
+
+
+def _is_float(vector: Vector) -> bool:
+    return isinstance(vector.dtype, types.Float)
+
+
+def _suffix(vector: Vector) -> str:
+    return f"v{vector.width}{'f' if _is_float(vector) else 'i'}{vector.dtype.bitwidth}"
 
 
 def _vector_among(*arguments: Any) -> Any:
@@ -84,9 +112,9 @@ def _define_arithmetic(function: Any, on_floats: str, on_integers: str) -> None:
     type_callable(function)(lambda _: lambda left, right: _vector_among(left, right))
 
     def lower(*call: Any) -> Any:
-        code = _Emitter(*call)
+        code = Emitter(*call)
         operands = code.vector(0, code.result), code.vector(1, code.result)
-        if isinstance(code.result.dtype, types.Float):
+        if _is_float(code.result):
             return getattr(code.builder, on_floats)(*operands, flags=["contract"])
         return getattr(code.builder, on_integers)(*operands)
 
@@ -98,166 +126,242 @@ _define_arithmetic(operator.add, "fadd", "add")
 _define_arithmetic(operator.sub, "fsub", "sub")
 _define_arithmetic(operator.mul, "fmul", "mul")
 _define_arithmetic(operator.truediv, "fdiv", "sdiv")
+_define_arithmetic(operator.and_, "", "and_")
+_define_arithmetic(operator.lshift, "", "shl")
+_define_arithmetic(operator.rshift, "", "ashr")
 
 
 @intrinsic
-def zeros(_: Any, array: Any, width: Any) -> Any:
-    """A vector of zeros of the array's dtype."""
-    return _typed(
-        Vector(array.dtype, len(width)),
-        (array, width),
-        lambda code: ir.Constant(code.context.get_value_type(code.result), None),
-    )
+def at(_: Any, memory: Any, offset: Any) -> Any:
+    """A pointer to an element. It is indexed like a flat array, with no checks for negative indices."""
+    return typed(types.CPointer(memory.dtype), (memory, offset), Emitter.address)
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any, width: Any) -> Any:
-    def emit(code: _Emitter) -> Any:
-        vector_type = code.context.get_value_type(code.result)
-        return code.builder.load(code.address(vector_type), align=1, typ=vector_type)
-
-    return _typed(Vector(array.dtype, len(width)), (array, offset, width), emit)
+def zeros(_: Any, memory: Any, width: Any) -> Any:
+    """A vector of zeros of the memory's dtype."""
+    return typed(Vector(memory.dtype, len(width)), (memory, width), lambda code: code.result_type(None))
 
 
 @intrinsic
-def load_clipped(_: Any, array: Any, offset: Any, width: Any) -> Any:
-    """Like `load`, but lanes past the end of the array are zero."""
+def lane_numbers(_: Any, memory: Any, width: Any) -> Any:
+    """0, 1, 2 and so on, in the memory's dtype."""
+    numbers = list(range(len(width)))
+    return typed(Vector(memory.dtype, len(width)), (memory, width), lambda code: code.result_type(numbers))
 
-    def emit(code: _Emitter) -> Any:
-        builder, vector_type = code.builder, code.context.get_value_type(code.result)
-        address, spare = code.address(vector_type), cgutils.alloca_once(builder, vector_type)
-        left = builder.sub(code.array().nitems, code.integer(1))
-        short = builder.icmp_signed("<", left, _I64(len(width)))
-        with builder.if_then(short, likely=False):
-            builder.store(ir.Constant(vector_type, None), spare)
-            code.copy(spare, address, left)
-        return builder.load(builder.select(short, spare, address), align=1, typ=vector_type)
 
-    return _typed(Vector(array.dtype, len(width)), (array, offset, width), emit)
+def _load(code: Emitter) -> Any:
+    return code.builder.load(code.address(code.result_type), align=1, typ=code.result_type)
+
+
+def _store(code: Emitter) -> None:
+    code.builder.store(code.values[2], code.address(code.values[2].type), align=1)
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
-    def emit(code: _Emitter) -> None:
-        code.builder.store(code.values[2], code.address(code.values[2].type), align=1)
-
-    return _typed(types.void, (array, offset, vector), emit) if vector.dtype == array.dtype else None
+def load(_: Any, memory: Any, offset: Any, width: Any) -> Any:
+    return typed(Vector(memory.dtype, len(width)), (memory, offset, width), _load)
 
 
 @intrinsic
-def store_first(_: Any, array: Any, offset: Any, vector: Any, count: Any) -> Any:
-    """Store no more than `count` lanes."""
-
-    def emit(code: _Emitter) -> None:
-        builder, value = code.builder, code.values[2]
-        address, spare = code.address(value.type), cgutils.alloca_once(builder, value.type)
-        short = builder.icmp_signed("<", code.integer(3), _I64(vector.width))
-        builder.store(value, builder.select(short, spare, address), align=1)
-        with builder.if_then(short, likely=False):
-            code.copy(address, spare, code.integer(3))
-
-    return _typed(types.void, (array, offset, vector, count), emit) if vector.dtype == array.dtype else None
+def store(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
+    return typed(types.void, (memory, offset, vector), _store) if vector.dtype == memory.dtype else None
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start to bring an element into the cache."""
+def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
+    """Read no more than `count` lanes. The rest are zero."""
 
-    def emit(code: _Emitter) -> None:
-        address = code.address(ir.IntType(8))
-        signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(code.builder.module, signature, "llvm.prefetch.p0")
-        code.builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, keep, as data
+    def emit(code: Emitter) -> Any:
+        builder, count, kind = code.builder, code.integer(3), code.result_type
+        # Some processors have no masked moves, so whole vectors go without.
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(kind.count)), likely=True) as (whole, part):
+            with whole:
+                options = [(_load(code), builder.block)]
+            with part:
+                operands = code.address(kind), _I32(1), code.first_lanes(count, kind.count), kind(None)
+                options.append(
+                    (code.call(f"llvm.masked.load.{_suffix(code.result)}.p0", kind, *operands), builder.block)
+                )
+        vector = builder.phi(kind)
+        for option in options:
+            vector.add_incoming(*option)
+        return vector
 
-    return _typed(types.void, (array, offset), emit)
+    return typed(Vector(memory.dtype, len(width)), (memory, offset, width, count), emit)
 
 
 @intrinsic
-def convert(_: Any, vector: Any, array: Any) -> Any:
-    """Floats as the dtype of `array`. Conversion to integers truncates."""
+def store_first(_: Any, memory: Any, offset: Any, vector: Any, count: Any) -> Any:
+    """Write no more than `count` lanes."""
 
-    def emit(code: _Emitter) -> Any:
-        if isinstance(array.dtype, types.Integer):
-            cast = code.builder.fptosi
-        else:
-            cast = code.builder.fpext if array.dtype.bitwidth > vector.dtype.bitwidth else code.builder.fptrunc
-        return cast(code.values[0], code.context.get_value_type(code.result))
+    def emit(code: Emitter) -> None:
+        builder, value, count = code.builder, code.values[2], code.integer(3)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(vector.width)), likely=True) as (whole, part):
+            with whole:
+                _store(code)
+            with part:
+                operands = value, code.address(value.type), _I32(1), code.first_lanes(count, vector.width)
+                code.call(f"llvm.masked.store.{_suffix(vector)}.p0", ir.VoidType(), *operands)
 
-    return _typed(Vector(array.dtype, vector.width), (vector, array), emit)
+    return typed(types.void, (memory, offset, vector, count), emit) if vector.dtype == memory.dtype else None
+
+
+@intrinsic
+def prefetch(_: Any, memory: Any, offset: Any, width: Any) -> Any:
+    """Start to bring some elements into the cache. They need not exist."""
+
+    def emit(code: Emitter) -> None:
+        for byte in range(0, len(width) * memory.dtype.bitwidth // 8, 64):
+            line = code.builder.gep(code.address(ir.IntType(8)), [_I64(byte)])
+            code.call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))  # to read, keep, as data
+
+    return typed(types.void, (memory, offset, width), emit)
+
+
+@intrinsic
+def convert(_: Any, vector: Any, memory: Any) -> Any:
+    """A vector in the dtype of `memory`. Floats become integers by truncation."""
+
+    def emit(code: Emitter) -> Any:
+        casts = {
+            (True, True): "fpext" if memory.dtype.bitwidth > vector.dtype.bitwidth else "fptrunc",
+            (False, False): "sext" if memory.dtype.bitwidth > vector.dtype.bitwidth else "trunc",
+            (True, False): "fptosi",
+            (False, True): "sitofp",
+        }
+        return getattr(code.builder, casts[_is_float(vector), _is_float(code.result)])(code.values[0], code.result_type)
+
+    return typed(Vector(memory.dtype, vector.width), (vector, memory), emit)
+
+
+@intrinsic
+def low_bits(_: Any, vector: Any) -> Any:
+    """Whole float64 numbers below 2⁵¹ as int32, wrapping round. Few processors convert them to int64 in a vector."""
+
+    def emit(code: Emitter) -> Any:
+        value = code.values[0]
+        in_mantissa = code.builder.fadd(value, value.type([1.5 * 2**52] * vector.width))
+        return code.builder.trunc(
+            code.builder.bitcast(in_mantissa, ir.VectorType(_I64, vector.width)), code.result_type
+        )
+
+    return typed(Vector(types.int32, vector.width), (vector,), emit)
 
 
 @intrinsic
 def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen if left < right else otherwise`, lane by lane, on floats."""
+    """`chosen if left < right else otherwise`, lane by lane."""
+    compared = _vector_among(left, right)
 
-    def emit(code: _Emitter) -> Any:
-        operands = [code.vector(argument, code.result) for argument in range(4)]
-        return code.builder.select(code.builder.fcmp_ordered("<", *operands[:2]), *operands[2:])
+    def emit(code: Emitter) -> Any:
+        compare = code.builder.fcmp_ordered if _is_float(compared) else code.builder.icmp_signed
+        less = compare("<", code.vector(0, compared), code.vector(1, compared))
+        return code.builder.select(less, code.vector(2, code.result), code.vector(3, code.result))
 
-    return _typed(_vector_among(left, right), (left, right, chosen, otherwise), emit)
+    return typed(_vector_among(chosen, otherwise, compared), (left, right, chosen, otherwise), emit)
 
 
 @intrinsic
 def floor(_: Any, vector: Any) -> Any:
-    def emit(code: _Emitter) -> Any:
-        value, name = code.values[0], f"llvm.floor.v{vector.width}f{vector.dtype.bitwidth}"
-        function = cgutils.get_or_insert_function(code.builder.module, ir.FunctionType(value.type, [value.type]), name)
-        return code.builder.call(function, [value])
+    name = f"llvm.floor.{_suffix(vector)}"
+    return typed(vector, (vector,), lambda code: code.call(name, code.result_type, *code.values))
 
-    return _typed(vector, (vector,), emit)
+
+@intrinsic
+def folded(_: Any, vector: Any, width: Any) -> Any:
+    """A vector's halves added together, again and again, until it has this width."""
+
+    def emit(code: Emitter) -> Any:
+        value = code.values[0]
+        while (half := value.type.count // 2) >= len(width):
+            value = code.builder.fadd(*(code.shuffle(value, list(range(start, start + half))) for start in (0, half)))
+        return value
+
+    return typed(Vector(vector.dtype, len(width)), (vector, width), emit)
 
 
 @intrinsic
 def power_of_two(_: Any, exponent: Any) -> Any:
     """2 to the power of whole float32 numbers from −126 to 127, written straight into the exponent bits."""
 
-    def emit(code: _Emitter) -> Any:
+    def emit(code: Emitter) -> Any:
         builder, integers = code.builder, ir.VectorType(_I32, exponent.width)
         biased = builder.add(builder.fptosi(code.values[0], integers), integers([127] * exponent.width))
-        return builder.bitcast(builder.shl(biased, integers([23] * exponent.width)), code.values[0].type)
+        return builder.bitcast(builder.shl(biased, integers([23] * exponent.width)), code.result_type)
 
-    return _typed(exponent, (exponent,), emit) if exponent.dtype == types.float32 else None
-
-
-@intrinsic
-def all_equal(_: Any, left: Any, right: Any) -> Any:
-    def emit(code: _Emitter) -> Any:
-        differing = code.builder.bitcast(code.builder.icmp_signed("!=", *code.values), ir.IntType(left.width))
-        return code.builder.icmp_unsigned("==", differing, differing.type(0))
-
-    return _typed(types.boolean, (left, right), emit)
+    return typed(exponent, (exponent,), emit) if exponent.dtype == types.float32 else None
 
 
 @intrinsic
-def hash_bits(_: Any, key: Any) -> Any:
-    """A 32-bit multiplicative hash of int64 lanes. Its high bits are the well-mixed ones."""
+def differing_lanes(_: Any, left: Any, right: Any) -> Any:
+    """An int64 with a bit set for each of up to 64 integer lanes that differ, the first lane lowest."""
 
-    def emit(code: _Emitter) -> Any:
-        builder, mixed, golden = code.builder, _I64(0), _I64(0x9E3779B97F4A7C15 - 2**64)
-        for lane in range(key.width):
-            word = builder.extract_element(code.values[0], _I32(lane))
-            mixed = builder.mul(builder.add(mixed, word), golden)
-            # Multiplying alone is linear, like the keys, and on some images piles them into runs of slots.
-            mixed = builder.xor(mixed, builder.lshr(mixed, _I64(32)))
-        return builder.lshr(builder.mul(mixed, golden), _I64(32))
+    def emit(code: Emitter) -> Any:
+        differing = code.builder.icmp_signed("!=", code.values[0], code.vector(1, left))
+        return code.builder.zext(code.builder.bitcast(differing, ir.IntType(left.width)), _I64)
 
-    return _typed(types.int64, (key,), emit)
+    return typed(types.int64, (left, right), emit)
 
 
 @intrinsic
-def transpose(_: Any, array: Any, offset: Any, rows: Any, columns: Any) -> Any:
-    """The `rows` × `columns` matrix at `offset`, transposed, as one long vector. One side is a power of 2."""
+def gather(_: Any, memory: Any, offsets: Any) -> Any:
+    def emit(code: Emitter) -> Any:
+        builder, vector, start = code.builder, code.result_type(None), code.start()
+        for lane in map(_I32, range(offsets.width)):
+            element = builder.load(builder.gep(start, [builder.extract_element(code.values[1], lane)]))
+            vector = builder.insert_element(vector, element, lane)
+        return vector
 
-    def emit(code: _Emitter) -> Any:
-        vector_type = code.context.get_value_type(code.result)
-        matrix = code.builder.load(code.address(vector_type), align=1, typ=vector_type)
-        # Riffling 2ᵏ rows k times transposes them, as does unriffling 2ᵏ columns. Each round is one
-        # instruction a register, whereas LLVM turns the whole permutation into many times more.
-        side = min(side for side in (len(rows), len(columns)) if side.bit_count() == 1)
-        height = 2 if side == len(rows) else vector_type.count // 2
-        order = np.arange(vector_type.count).reshape(height, -1).T.ravel().tolist()
-        for _ in range(side.bit_length() - 1):
-            matrix = code.shuffle(matrix, order)
-        return matrix
+    return typed(Vector(memory.dtype, offsets.width), (memory, offsets), emit)
 
-    return _typed(Vector(array.dtype, len(rows) * len(columns)), (array, offset, rows, columns), emit)
+
+@intrinsic
+def scatter(_: Any, memory: Any, offsets: Any, number: Any) -> Any:
+    def emit(code: Emitter) -> None:
+        builder, start = code.builder, code.start()
+        value = code.context.cast(builder, code.values[2], number, memory.dtype)
+        for lane in map(_I32, range(offsets.width)):
+            builder.store(value, builder.gep(start, [builder.extract_element(code.values[1], lane)]))
+
+    return typed(types.void, (memory, offsets, number), emit)
+
+
+@intrinsic
+def bit_count(_: Any, bits: Any) -> Any:
+    """Of an integer, or of each lane."""
+    name = f"llvm.ctpop.{_suffix(bits) if isinstance(bits, Vector) else f'i{bits.bitwidth}'}"
+    return typed(bits, (bits,), lambda code: code.call(name, code.result_type, *code.values))
+
+
+def _transposer(to_points: bool) -> Any:
+    @intrinsic
+    def transpose(_: Any, source: Any, source_step: Any, target: Any, target_step: Any, count: Any, width: Any) -> Any:
+        def emit(code: Emitter) -> None:
+            builder, kind = code.builder, code.context.get_value_type(Vector(source.dtype, len(width)))
+
+            def places(pointer: int) -> list[Any]:
+                offsets = (builder.mul(code.integer(pointer + 1), _I64(row)) for row in range(len(count)))
+                return [builder.bitcast(builder.gep(code.values[pointer], [by]), kind.as_pointer()) for by in offsets]
+
+            # Riffling 2ᵏ rows k times transposes them, and unriffling undoes it. Each round is one
+            # instruction a register, whereas LLVM turns the whole permutation into many times more.
+            order = np.arange(2 * len(width)).reshape(2 if to_points else len(width), -1).T.reshape(2, -1)
+            masks = [ir.VectorType(_I32, len(width))(half) for half in order.tolist()]
+            rows, half = [builder.load(place, align=1, typ=kind) for place in places(0)], len(count) // 2
+            for _ in range(half.bit_length()):
+                if to_points:
+                    rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
+                else:
+                    rows = [builder.shuffle_vector(rows[2 * i], rows[2 * i + 1], m) for m in masks for i in range(half)]
+            for row, place in zip(rows, places(2), strict=True):
+                builder.store(row, place, align=1)
+
+        return typed(types.void, (source, source_step, target, target_step, count, width), emit)
+
+    return transpose
+
+
+# Each takes (source, step, target, step, count, width), and moves `count` vectors that lie a step apart.
+# The first turns `count` channels of `width` points into `width` points of `count` channels, and the second back.
+interleave, deinterleave = _transposer(to_points=True), _transposer(to_points=False)

@@ -1,0 +1,212 @@
+"""One mean-field iteration, forward and backward, on strips of points that stay in the cache.
+
+Scratch memory holds rows of one strip each: C for each kernel's message, and C to work in. After each
+of the two come W more, as the lattice reads and writes whole vectors of channels. The last W + C are spare.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from densefield.filtering.numba.embedding import STRIP, STRIP_LANES
+from densefield.filtering.numba.passes import (
+    Wiring,
+    clear_part,
+    prefetch_strip,
+    read,
+    read_scale,
+    slice_strip,
+    splat_strip,
+    strip_place,
+    write,
+)
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.vectors import (
+    Lanes,
+    Pointer,
+    at,
+    convert,
+    floor,
+    folded,
+    lanes,
+    load,
+    power_of_two,
+    store,
+    where_less,
+    zeros,
+)
+
+SUM_LANES = lanes(8)
+_LN_2 = math.log(2)
+# Smaller probabilities and gradients become zero: times a weight they would be denormal, which is many times slower.
+_LOWEST_EXPONENT = -50.0
+_LEAST_GRADIENT = 1e-28
+
+
+class Messages(NamedTuple):
+    """Where a step's messages come from, and where its result is sent. An empty array is a part left out."""
+
+    blurred: np.ndarray  # the lattice of the first kernel
+    received_scale: np.ndarray
+    filtered: np.ndarray  # (kernels · B, C−1, N), the others' messages
+    totals: np.ndarray  # (kernels or 1, B, N), the sum of a message over the classes
+    sums: np.ndarray  # the first kernel's next splat
+    sent_scale: np.ndarray
+
+
+@inlined
+def _exp(exponent: Any) -> Any:
+    """eˣ for x ≤ 0, to float32 rounding: a power of two times a short series for what is left."""
+    clipped = where_less(exponent, _LOWEST_EXPONENT, _LOWEST_EXPONENT, exponent)
+    power = floor(clipped * (1 / _LN_2) + 0.5)
+    rest = clipped - power * _LN_2
+    tail = 1 / 24 + rest * (1 / 120 + rest * (1 / 720))
+    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * tail)))
+    return where_less(exponent, _LOWEST_EXPONENT, 0, series * power_of_two(power))
+
+
+@inlined
+def _receive(
+    messages: Messages, usual_total: float, batch: int, item: int, first: int, rows: Pointer, kernels: int, classes: int
+) -> None:
+    """Complete every kernel's rows, of which the sliced ones are there already."""
+    sliced = min(len(messages.blurred), 1)
+    for index in range(kernels):
+        own, rest = at(rows, index * classes * STRIP), zeros(rows, STRIP_LANES) + usual_total
+        if messages.totals.size > 0:
+            rest = read(messages.totals, min(index, len(messages.totals) - 1), item, first)
+        if index < sliced:
+            gain = read_scale(messages.received_scale, item, first)
+            for label in range(1, classes):
+                message = load(own, label * STRIP, STRIP_LANES) * gain
+                store(own, label * STRIP, message)
+                rest = rest - message
+        else:
+            for label in range(1, classes):
+                message = read(messages.filtered, (index - sliced) * batch + item, label - 1, first)
+                store(own, label * STRIP, message)
+                rest = rest - message
+        store(own, 0, rest)
+
+
+@inlined
+def _mixed(total: Any, rows: Pointer, matrices: np.ndarray, diagonal: bool, label: int) -> Any:
+    """`total` plus one row of Σₖ matrices[k] · messages[k]."""
+    kernels, classes, _ = matrices.shape
+    for index in range(kernels):
+        factors = at(matrices, (index * classes + label) * classes)
+        for sender in range(label if diagonal else 0, label + 1 if diagonal else classes):
+            total = total + load(rows, (index * classes + sender) * STRIP, STRIP_LANES) * factors[sender]
+    return total
+
+
+@kernel
+def forward_step(
+    part: int,
+    thread: int,
+    messages: Messages,
+    wiring: Wiring,
+    scratch: np.ndarray,
+    width: Lanes,
+    unary: np.ndarray,
+    matrices: np.ndarray,
+    diagonal: bool,
+    result: np.ndarray,
+) -> None:
+    """The next posterior, or the logits themselves if `result` has room for every class."""
+    batch, classes, points = unary.shape
+    rows = at(scratch, thread * scratch.shape[1])
+    work = at(rows, (len(matrices) * classes + len(width)) * STRIP)
+    by_point = at(work, (classes + len(width)) * STRIP)
+    clear_part(wiring, part, messages.sums)
+    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+        item, first = strip_place(strip, points)
+        prefetch_strip(wiring, strip)
+        slice_strip(messages.blurred, wiring, strip, at(rows, STRIP), by_point, width)
+        _receive(messages, 1.0, batch, item, first, rows, len(matrices), classes)
+        largest = zeros(rows, STRIP_LANES) - np.inf
+        for label in range(classes):
+            logit = _mixed(read(unary, item, label, first), rows, matrices, diagonal, label)
+            store(work, label * STRIP, logit)
+            largest = where_less(largest, logit, logit, largest)
+        if result.shape[1] == classes:
+            for label in range(classes):
+                write(result, item, label, first, load(work, label * STRIP, STRIP_LANES))
+            continue
+
+        total = zeros(rows, STRIP_LANES)
+        for label in range(classes):
+            odds = _exp(load(work, label * STRIP, STRIP_LANES) - largest)
+            store(work, label * STRIP, odds)
+            total = total + odds
+        share, gain = 1 / total, read_scale(messages.sent_scale, item, first)
+        for label in range(1, classes):
+            probability = load(work, label * STRIP, STRIP_LANES) * share
+            write(result, item, label - 1, first, probability)
+            store(work, label * STRIP, probability * gain)
+        splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)
+
+
+@kernel
+def backward_step(
+    part: int,
+    thread: int,
+    messages: Messages,
+    wiring: Wiring,
+    scratch: np.ndarray,
+    width: Lanes,
+    posterior: np.ndarray,
+    transposes: np.ndarray,
+    diagonal: bool,
+    so_far: np.ndarray,
+    in_unary: np.ndarray,
+    in_matrices: np.ndarray,
+    result: np.ndarray,
+) -> None:
+    """From the filters' adjoints of one iteration's gradient, the `result` for the iteration before.
+
+    `in_unary` becomes `so_far` plus that, and the part's own `in_matrices` gain their share.
+    """
+    batch, classes, points = in_unary.shape
+    rows = at(scratch, thread * scratch.shape[1])
+    work = at(rows, (len(transposes) * classes + len(width)) * STRIP)
+    by_point = at(work, (classes + len(width)) * STRIP)
+    probabilities = at(by_point, len(width) * STRIP)
+    products = at(in_matrices, part * transposes.size * len(SUM_LANES))
+    clear_part(wiring, part, messages.sums)
+    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+        item, first = strip_place(strip, points)
+        prefetch_strip(wiring, strip)
+        slice_strip(messages.blurred, wiring, strip, at(rows, STRIP), by_point, width)
+        _receive(messages, 0.0, batch, item, first, rows, len(transposes), classes)
+        # A softmax ignores what its classes' gradients have in common, so the first one's is taken from all.
+        expected = nothing = zeros(rows, STRIP_LANES)
+        common, rest = _mixed(nothing, rows, transposes, diagonal, np.int64(0)), nothing + 1
+        for label in range(1, classes):
+            probability = read(posterior, item, label - 1, first)
+            gradient = _mixed(nothing - common, rows, transposes, diagonal, label)
+            store(probabilities, label * STRIP, probability)
+            store(work, label * STRIP, gradient)
+            expected, rest = expected + probability * gradient, rest - probability
+        store(probabilities, 0, rest)
+
+        for row in range(len(transposes) * classes):
+            message = load(rows, row * STRIP, STRIP_LANES)
+            for label in range(classes):
+                place = (row * classes + label) * len(SUM_LANES)
+                product = folded(message * load(probabilities, label * STRIP, STRIP_LANES), SUM_LANES)
+                store(products, place, load(products, place, SUM_LANES) + convert(product, products))
+
+        gain, rest = read_scale(messages.sent_scale, item, first), nothing
+        for label in range(1, classes):
+            gradient = load(work, label * STRIP, STRIP_LANES) - expected
+            gradient = gradient * load(probabilities, label * STRIP, STRIP_LANES)
+            write(in_unary, item, label, first, read(so_far, item, label, first) + gradient)
+            rest = rest - gradient
+            size = where_less(gradient, 0, nothing - gradient, gradient)
+            gradient = where_less(size, _LEAST_GRADIENT, 0, gradient)
+            write(result, item, label - 1, first, gradient)
+            store(work, label * STRIP, gradient * gain)
+        write(in_unary, item, np.int64(0), first, read(so_far, item, np.int64(0), first) + rest)
+        splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)

@@ -1,0 +1,133 @@
+"""One call of the CRF, as the registered operations receive it, and the filters that it asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densefield.crf.sigmas import current_sigmas
+from densefield.filtering import Backend, GaussianFilter, Normalization
+from densefield.filtering.backends import feature_operator, grid_operator, restore_lattice
+from densefield.filtering.checks import check_finite
+from densefield.filtering.gaussian import SAVED_DTYPES
+from densefield.filtering.operator import Operator, Tables
+from densefield.filtering.points import Points
+
+SCHEMA = (
+    "Tensor unary, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "
+    "str references, float[] sigmas, float[] spacing, float[] origin, int iterations, str normalize, str backend, "
+    "bool keep, str sources"
+)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One kernel at its current sigmas."""
+
+    reference: str | None
+    steps: tuple[float, ...]  # a voxel's size in sigmas, along each axis
+    feature_sigmas: np.ndarray
+
+
+class Problem(NamedTuple):
+    """An operation takes only tensors, numbers and strings, so lists of names are joined by spaces."""
+
+    unary: Tensor  # (B, C, *S), contiguous
+    mixing: Tensor  # (K, C, C)
+    log_factors: Tensor | None  # learned, one for each of `sigmas`
+    image: Tensor | None  # (B, R, N)
+    features: Tensor | None  # (B, R, N)
+    mask: Tensor | None  # (B, 1, N)
+    references: str  # each kernel's, or "none"
+    sigmas: Sequence[float]  # for each kernel, one an axis and then one a channel of its reference
+    spacing: Sequence[float]
+    origin: Sequence[float]
+    iterations: int
+    normalize: Normalization
+    backend: Backend
+    keep: bool  # whether a backward pass may follow
+    sources: str  # which of "log_factors", "image", "features" and "posterior" get a gradient through the filters
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.unary.shape[2:])
+
+    def check(self) -> None:
+        """The checks that read the data, which `torch.compile` could not trace."""
+        check_finite(
+            {"logits": self.unary, "image": self.image, "features": self.features},
+            parameters={"The CRF's weights": self.mixing, "The CRF's learned sigmas": self.log_factors},
+        )
+        if self.mask is not None and self.mask.dtype != torch.bool and (self.mask != self.mask.bool()).any():
+            raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
+
+    def terms(self) -> list[Term]:
+        terms, sigmas, axes = [], current_sigmas(self.sigmas, self.log_factors), len(self.shape)
+        for name in self.references.split():
+            channels = 0 if name == "none" else self.reference(name, self.unary).shape[1]
+            in_position, in_features, sigmas = np.split(sigmas, [axes, axes + channels])
+            terms.append(Term(None if name == "none" else name, tuple(self.spacing / in_position), in_features))
+        return terms
+
+    def reference(self, name: str, posterior: Tensor) -> Tensor:
+        return posterior if name == "posterior" else getattr(self, name)
+
+    def build_filters(self, posterior: Tensor) -> list[GaussianFilter]:
+        mask, valid = self._masks()
+        filters = []
+        for term in self.terms():
+            if term.reference is None:
+                operator: Operator = grid_operator(self.shape, term.steps, self.backend, posterior.device)
+            else:
+                operator = feature_operator(self._points(term, posterior), mask, posterior.dtype, self.backend)
+            filters.append(GaussianFilter.build(operator, self.normalize, valid, posterior))
+        return filters
+
+    def restore_filters(self, posterior: Tensor, saved: Sequence[Tensor]) -> list[GaussianFilter]:
+        """The filters again, from what each one saved."""
+        if self.backend == "exact":  # which has no lattice to save
+            return self.build_filters(posterior)
+        _, valid = self._masks()
+        filters = []
+        for index, term in enumerate(self.terms()):
+            own = saved[index * len(SAVED_DTYPES) :][: len(SAVED_DTYPES)]
+            if term.reference is None:
+                operator: Operator = grid_operator(self.shape, term.steps, self.backend, posterior.device)
+            else:
+                dimensions = len(self.shape) + len(term.feature_sigmas) - (term.reference == "posterior")
+                operator = restore_lattice(Tables(*own[1:]), dimensions, self.backend)
+            filters.append(GaussianFilter.restore(operator, self.normalize, valid, own, len(posterior)))
+        return filters
+
+    def _masks(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        if self.mask is None:
+            return None, None
+        return self.mask.bool().contiguous(), self.mask.to(self.unary.dtype).contiguous()
+
+    def _points(self, term: Term, posterior: Tensor) -> Points:
+        assert term.reference is not None
+        scale = scale_posterior if term.reference == "posterior" else scale_reference
+        channels = scale(self.reference(term.reference, posterior), term.feature_sigmas)
+        return Points(channels, self.shape, tuple(self.origin), term.steps)
+
+
+def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
+    return reference * reference.new_tensor(1 / sigmas).unsqueeze(1)
+
+
+def scale_posterior(posterior: Tensor, sigmas: np.ndarray) -> Tensor:
+    """C probabilities over their sigmas as C−1 features with the same distances, for a smaller lattice.
+
+    Probabilities sum to one, so the scaled ones lie in a plane whose normal is `sigmas`. A reflection
+    turns that normal onto the last axis, which is then constant and can go. For the same reason the first
+    class is never read, and `posterior` may leave it out.
+    """
+    identity = np.eye(len(sigmas))
+    mirror = sigmas / np.linalg.norm(sigmas) + identity[-1]
+    projection = (identity - 2 * np.outer(mirror, mirror) / (mirror @ mirror))[:-1] / sigmas
+    projection[:, 1:] -= projection[:, :1]
+    first, others = posterior.new_tensor(projection).tensor_split([1], dim=1)
+    return torch.baddbmm(first, others.expand(len(posterior), -1, -1), posterior[:, 1 - len(sigmas) :])

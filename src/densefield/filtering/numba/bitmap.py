@@ -1,0 +1,168 @@
+"""Numbers the vertices with a bitmap of every key, when there are few enough: no hashing, probing or locks.
+
+A vertex's number is the count of bits set up to its own. Vertices so come in the order of their keys, which is
+the image's own order, and the blur reads each one's neighbours almost in sequence.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from densefield.filtering.keys import KeyLayout, check_vertex_count
+from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
+from densefield.filtering.numba.memory import aligned_empty
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.threads import scratch_for
+from densefield.filtering.numba.vectors import (
+    AHEAD,
+    Pointer,
+    at,
+    bit_count,
+    convert,
+    differing_lanes,
+    gather,
+    lanes,
+    load,
+    load_first,
+    low_bits,
+    prefetch,
+    scatter,
+    store,
+    store_first,
+    where_less,
+    zeros,
+)
+
+# A key costs a byte and a quarter while the lattice is built. Past this, hashing needs less memory.
+_KEYS_PER_POINT = 48
+_ALWAYS_AFFORDABLE = 2**21
+_LARGEST_KEY = 2**31 - 1
+# An entry of the bitmap has a bit for each of 32 keys, and above them the count of all the earlier entries' bits.
+_ENTRY = 32
+_ENTRY_LANES = lanes(_ENTRY)
+_VERTICES_IN_JOB = 2**13
+
+
+def fits(layout: KeyLayout, points: int) -> bool:
+    return layout.size is not None and layout.size <= min(
+        max(_KEYS_PER_POINT * points, _ALWAYS_AFFORDABLE), _LARGEST_KEY
+    )
+
+
+def number_vertices(
+    source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
+) -> np.ndarray:
+    """Fill the last three, and return the neighbours. `NumbaLattice` gives their shapes."""
+    assert layout.size is not None
+    steps, corners, chunks = layout.axis_steps[:, 0].astype(np.int32), vertices.shape[1], len(extents)
+    # Bytes first, as threads can set those without atomics.
+    marks = np.zeros((layout.size // _ENTRY + 1, _ENTRY), np.int8)
+    scratch = scratch_for(chunks, (corners, BLOCK), np.float64), scratch_for(chunks, (2, corners, BLOCK), np.int32)
+    _embed(chunks, source, steps, layout.origin_key[0], layout.item_step[0], *scratch, marks, vertices, weights)
+    marks[0, 0] = 0
+    bitmap = np.empty(len(marks) + 1, np.int64)
+    _count(1, marks, bitmap)
+    del marks
+    count = int(bitmap[-1] >> _ENTRY) + 1
+    check_vertex_count(count)
+    _renumber(chunks, bitmap, vertices, extents)
+
+    neighbours = aligned_empty((corners, 2, count), np.int32)
+    neighbours[..., 0] = 0
+    firsts = np.append(np.searchsorted(bitmap, np.arange(0, count - 1, _VERTICES_IN_JOB) << _ENTRY), len(bitmap) - 1)
+    _link(len(firsts) - 1, bitmap, firsts, steps, np.empty(count, np.int32), neighbours)
+    return neighbours
+
+
+@inlined
+def _look_up(bitmap: np.ndarray, keys: Any, like: Pointer) -> tuple[Any, Any]:
+    """The number of the last vertex at or before each key, and a value that is negative if it is at the key."""
+    entries = gather(bitmap, keys >> 5)
+    bits = convert(entries, like) << (_ENTRY - 1) - (keys & (_ENTRY - 1))
+    return convert(entries >> _ENTRY, like) + bit_count(bits), bits
+
+
+@kernel
+def _embed(
+    chunk: int,
+    thread: int,
+    source: Source,
+    steps: np.ndarray,
+    origin_key: int,
+    item_step: int,
+    floats: np.ndarray,
+    integers: np.ndarray,
+    marks: np.ndarray,
+    keys: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    size = len(steps) * BLOCK
+    cells, fractions = at(floats, thread * floats.shape[1]), at(integers, thread * integers.shape[1])
+    order = at(fractions, size)
+    for block in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(keys))):
+        valid = locate(source, block, at(steps, 0), cells, fractions, order, at(weights, block * size))
+        key = zeros(keys, BLOCK_LANES) + (origin_key + block // source.blocks_in_item * item_step)
+        for axis in range(len(steps)):
+            key = key - low_bits(load(cells, axis * BLOCK, BLOCK_LANES)) * steps[axis]
+        for place in range(0, size, BLOCK):
+            prefetch(keys, block * size + place + AHEAD, BLOCK_LANES)
+            store(keys, block * size + place, key)
+            store(fractions, place, key * valid)  # no vertex has the key 0
+            key = key + load(order, place, BLOCK_LANES)
+        for place in range(0, size, BLOCK):
+            scatter(marks, load(fractions, place, BLOCK_LANES), 1)
+
+
+@kernel
+def _count(job: int, thread: int, marks: np.ndarray, bitmap: np.ndarray) -> None:
+    count, entries = 0, at(bitmap, 0)
+    for entry in range(len(marks)):
+        bits = differing_lanes(load(marks, entry * _ENTRY, _ENTRY_LANES), 0)
+        entries[entry] = count << _ENTRY | bits
+        count += bit_count(bits)
+    entries[len(marks)] = count << _ENTRY
+
+
+@kernel
+def _renumber(chunk: int, thread: int, bitmap: np.ndarray, vertices: np.ndarray, extents: np.ndarray) -> None:
+    """Replace keys by numbers. A masked point, whose keys were not marked, gets some vertex nearby."""
+    size = vertices.shape[1] * BLOCK
+    corners, lowest, highest = (
+        at(vertices, 0),
+        zeros(vertices, BLOCK_LANES) + _LARGEST_KEY,
+        zeros(vertices, BLOCK_LANES),
+    )
+    for place in range(chunk * CHUNK * size, min((chunk + 1) * CHUNK * size, vertices.size), BLOCK):
+        prefetch(corners, place + AHEAD, BLOCK_LANES)
+        found, _ = _look_up(bitmap, load(corners, place, BLOCK_LANES), corners)
+        store(corners, place, found)
+        lowest, highest = where_less(found, lowest, found, lowest), where_less(highest, found, found, highest)
+    store(extents, 2 * chunk * BLOCK, lowest)
+    store(extents, (2 * chunk + 1) * BLOCK, highest)
+
+
+@kernel
+def _link(
+    job: int,
+    thread: int,
+    bitmap: np.ndarray,
+    firsts: np.ndarray,
+    steps: np.ndarray,
+    key_of: np.ndarray,
+    neighbours: np.ndarray,
+) -> None:
+    entries, keys = at(bitmap, 0), at(key_of, 0)
+    start = stop = (entries[firsts[job]] >> _ENTRY) + 1
+    for index in range(firsts[job], firsts[job + 1]):
+        bits = entries[index] & (2**_ENTRY - 1)
+        while bits:
+            keys[stop] = index * _ENTRY + bit_count(~bits & (bits - 1))
+            bits &= bits - 1
+            stop += 1
+    for row in range(2 * len(steps)):
+        step, found = steps[row // 2] * (1 - 2 * (row % 2)), at(neighbours, row * len(key_of))
+        for vertex in range(start, stop, BLOCK):
+            prefetch(found, vertex + AHEAD, BLOCK_LANES)
+            key = load_first(keys, vertex, BLOCK_LANES, stop - vertex)
+            number, present = _look_up(bitmap, where_less(0, key, key + step, 0), found)
+            store_first(found, vertex, where_less(present, 0, number, 0), stop - vertex)

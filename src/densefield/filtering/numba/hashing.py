@@ -1,0 +1,241 @@
+"""Numbers the vertices with hash tables, for keys that are too sparse for a bitmap.
+
+Each thread fills a table of its own from one run of the points, with no locks. The first then absorbs the rest.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from densefield.filtering.keys import KeyLayout, check_vertex_count
+from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.threads import in_parallel
+from densefield.filtering.numba.vectors import (
+    AHEAD,
+    Emitter,
+    Lanes,
+    at,
+    differing_lanes,
+    gather,
+    lanes,
+    load,
+    prefetch,
+    store,
+    typed,
+    where_less,
+)
+
+# A mostly empty table nearly always answers at the first slot, which keeps the branch predictable.
+_SLOTS_PER_VERTEX = 4
+_LOOK_AHEAD = 16
+_ONE = lanes(1)
+
+
+def number_vertices(
+    source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
+) -> np.ndarray:
+    """Fill the last three, and return the neighbours. `NumbaLattice` gives their shapes."""
+    threads = min(torch.get_num_threads(), len(extents))
+    runs = list(pairwise(len(extents) * thread // threads for thread in range(threads + 1)))
+    tables = in_parallel(lambda run: _fill(source, layout, *run, vertices, weights), runs)
+    whole = tables[0]
+    for start, stop in runs:
+        table = tables.pop(0)
+        numbers = np.arange(table.count, dtype=np.int32) if table is whole else whole.absorb(table)
+        _renumber(stop - start, numbers, vertices[start * CHUNK :], extents[start:])
+    neighbours = np.zeros((vertices.shape[1], 2, whole.count), np.int32)
+    _link(len(neighbours), whole.slots, whole.keys, layout.axis_steps, neighbours, whole.words)
+    return neighbours
+
+
+class _Table:
+    """Vertices count from 1, in order of arrival. 0 marks an empty slot, and so a missing vertex."""
+
+    def __init__(self, words: int) -> None:
+        self.words = lanes(words)
+        self.count = 1
+        self.keys = np.zeros((1, words), np.int64)
+        self.slots = np.zeros(_SLOTS_PER_VERTEX, np.int32)
+
+    def reserve(self, more: int) -> None:
+        """Make room for `more` vertices. The kernels cannot allocate, so they stop and come back here."""
+        if self.count + more <= len(self.keys):
+            return
+        check_vertex_count(self.count + more)
+        known = self.keys[: self.count]
+        capacity = 1 << (self.count + more - 1).bit_length()
+        self.keys = np.empty((capacity, len(self.words)), np.int64)
+        self.slots = np.zeros(_SLOTS_PER_VERTEX * capacity, np.int32)
+        self.count = 1
+        self._insert(known)
+
+    def absorb(self, other: "_Table") -> np.ndarray:
+        """Add the other table's vertices, and return their numbers here."""
+        self.reserve(other.count)
+        return self._insert(other.keys[: other.count])
+
+    def _insert(self, keys: np.ndarray) -> np.ndarray:
+        numbers, count = np.zeros(len(keys), np.int32), np.array([self.count])
+        _insert_all(1, self.slots, self.keys, count, keys, numbers, self.words)
+        self.count = count.item()
+        return numbers
+
+
+def _fill(
+    source: Source, layout: KeyLayout, first_chunk: int, last_chunk: int, vertices: np.ndarray, weights: np.ndarray
+) -> _Table:
+    corners, table = vertices.shape[1], _Table(len(layout.item_step))
+    axes, cells = np.arange(corners, dtype=np.int32), np.empty((corners, BLOCK))
+    integers = np.empty((2, corners, BLOCK), np.int32)
+    corner_keys = np.empty((corners, BLOCK, len(table.words)), np.int64)
+    done, stop = first_chunk * CHUNK, min(last_chunk * CHUNK, len(vertices))
+    while done < stop:
+        table.reserve(max(table.count // 2, 4096, corners * BLOCK))
+        progress = np.array([done, table.count])
+        _embed(
+            1, source, layout.item_step, layout.axis_steps, progress, stop, vertices, weights, table.slots, table.keys,
+            table.words, axes, cells, integers, corner_keys,
+        )  # fmt: skip
+        done, table.count = progress.tolist()
+    return table
+
+
+@intrinsic
+def _hash(_: Any, key: Any) -> Any:
+    """A 32-bit multiplicative hash of int64 lanes. Its high bits are the well-mixed ones."""
+
+    def emit(code: Emitter) -> Any:
+        builder, word_type = code.builder, code.result_type
+        mixed, golden = word_type(0), word_type(0x9E3779B97F4A7C15 - 2**64)
+        for lane in range(key.width):
+            word = builder.extract_element(code.values[0], ir.IntType(32)(lane))
+            mixed = builder.mul(builder.add(mixed, word), golden)
+            # Multiplying alone is linear, like the keys, and on some images piles them into runs of slots.
+            mixed = builder.xor(mixed, builder.lshr(mixed, word_type(32)))
+        return builder.lshr(builder.mul(mixed, golden), word_type(32))
+
+    return typed(types.uint64, (key,), emit)
+
+
+@inlined
+def _home_slot(slots: np.ndarray, key: Any) -> Any:
+    return _hash(key) * np.uint64(len(slots)) >> np.uint64(32)
+
+
+@inlined
+def _expect(slots: np.ndarray, key: Any) -> None:
+    """A large table misses the cache on most look-ups. Announcing them lets the misses overlap."""
+    prefetch(slots, _home_slot(slots, key), _ONE)
+
+
+@inlined
+def _find_slot(slots: np.ndarray, keys: np.ndarray, key: Any, words: Lanes) -> Any:
+    """The slot that holds `key`, or the empty one where it belongs."""
+    slot = _home_slot(slots, key)
+    while slots[slot] != 0 and differing_lanes(load(keys, slots[slot] * len(words), words), key):
+        slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+    return slot
+
+
+@inlined
+def _insert(slots: np.ndarray, keys: np.ndarray, count: int, key: Any, words: Lanes) -> tuple[int, int]:
+    """The key's vertex, new if need be, and the new count of vertices."""
+    slot = _find_slot(slots, keys, key, words)
+    if slots[slot] == 0:
+        slots[slot] = count
+        store(keys, count * len(words), key)
+        count += 1
+    return slots[slot], count
+
+
+@kernel
+def _embed(
+    job: int,
+    thread: int,
+    source: Source,
+    item_step: np.ndarray,
+    axis_steps: np.ndarray,
+    progress: np.ndarray,
+    stop: int,
+    vertices: np.ndarray,
+    weights: np.ndarray,
+    slots: np.ndarray,
+    keys: np.ndarray,
+    words: Lanes,
+    axes: np.ndarray,
+    floats: np.ndarray,
+    integers: np.ndarray,
+    corner_keys: np.ndarray,
+) -> None:
+    """Embed blocks until the table may fill. `progress` holds the next block and the count of vertices."""
+    size, (block, count) = len(axes) * BLOCK, progress
+    cells, spare, order = at(floats, 0), at(integers, 0), at(integers, size)
+    vertex = count - 1  # masked points repeat the last one, which keeps a chunk's vertices close together
+    while block < stop and count + size <= len(keys):
+        store(spare, 0, locate(source, block, at(axes, 0), cells, spare, order, at(weights, block * size)))
+        for lane in range(BLOCK):
+            key = load(item_step, 0, words) * (block // source.blocks_in_item)
+            for axis in range(len(axes)):
+                key = key - load(axis_steps, axis * len(words), words) * np.int64(cells[axis * BLOCK + lane])
+            for place in range(lane, size, BLOCK):
+                _expect(slots, key)
+                store(corner_keys, place * len(words), key)
+                key = key + load(axis_steps, order[place] * len(words), words)
+        found = at(vertices, block * size)
+        for place in range(size):
+            if spare[place & (BLOCK - 1)]:
+                vertex, count = _insert(slots, keys, count, load(corner_keys, place * len(words), words), words)
+            found[place] = vertex
+        block += 1
+    progress[0], progress[1] = block, count
+
+
+@kernel
+def _insert_all(
+    job: int,
+    thread: int,
+    slots: np.ndarray,
+    keys: np.ndarray,
+    count: np.ndarray,
+    new_keys: np.ndarray,
+    numbers: np.ndarray,
+    words: Lanes,
+) -> None:
+    total = count[0]
+    for row in range(1, len(new_keys)):
+        _expect(slots, load(new_keys, min(row + _LOOK_AHEAD, len(new_keys) - 1) * len(words), words))
+        numbers[row], total = _insert(slots, keys, total, load(new_keys, row * len(words), words), words)
+    count[0] = total
+
+
+@kernel
+def _renumber(chunk: int, thread: int, numbers: np.ndarray, vertices: np.ndarray, extents: np.ndarray) -> None:
+    size, number_of = vertices.shape[1] * BLOCK, at(numbers, 0)
+    corners = at(vertices, chunk * CHUNK * size)
+    lowest = highest = gather(number_of, load(corners, 0, BLOCK_LANES))
+    for place in range(0, min(CHUNK, len(vertices) - chunk * CHUNK) * size, BLOCK):
+        prefetch(corners, place + AHEAD, BLOCK_LANES)
+        found = gather(number_of, load(corners, place, BLOCK_LANES))
+        store(corners, place, found)
+        lowest, highest = where_less(found, lowest, found, lowest), where_less(highest, found, found, highest)
+    store(extents, 2 * chunk * BLOCK, lowest)
+    store(extents, (2 * chunk + 1) * BLOCK, highest)
+
+
+@kernel
+def _link(
+    axis: int, thread: int, slots: np.ndarray, keys: np.ndarray, steps: np.ndarray, found: np.ndarray, words: Lanes
+) -> None:
+    count, step = found.shape[2], load(steps, axis * len(words), words)
+    ahead, behind = at(found, 2 * axis * count), at(found, (2 * axis + 1) * count)
+    for vertex in range(1, count):
+        _expect(slots, load(keys, min(vertex + _LOOK_AHEAD, count - 1) * len(words), words) + step)
+        neighbour = slots[_find_slot(slots, keys, load(keys, vertex * len(words), words) + step, words)]
+        ahead[vertex], behind[neighbour] = neighbour, vertex
+    behind[0] = 0
