@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from densefield import DenseCRF, Kernel, WithCRF, gaussian_filter
+
+# Torch's tracing raises this itself and hides it, which does not stop it from becoming an error here.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 
 EVERY_KIND = [Kernel(reference=name, feature_sigma=0.7) for name in ("posterior", "image", "features", None)]
 OPTIONS = {
@@ -104,6 +108,7 @@ def test_the_filter_compiles_as_one_graph():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch's default compiler needs a C++ compiler on a CPU")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_model_trains_under_the_default_compiler(fullgraph):
     model, image = small_model(), random(2, 1, 12, 10)

@@ -11,7 +11,6 @@ from densefield.crf.problem import SCHEMA, Problem
 from densefield.crf.sources import source_gradients
 from densefield.filtering.gaussian import SAVED_DTYPES
 from densefield.filtering.registration import (
-    keep_for_backward,
     kept_for_backward,
     of_unknown_length,
     refuse_second_derivative,
@@ -103,6 +102,5 @@ def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | Non
     return tuple(gradients.get(name) for name in Problem._fields)
 
 
-register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward)
+register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward, _gradients)
 register("mean_field_backward", f"(Tensor cotangent, Tensor[] saved, {SCHEMA}) -> Tensor[]", _backward, _fake_backward)
-torch.library.register_autograd("densefield::mean_field", _gradients, setup_context=keep_for_backward)

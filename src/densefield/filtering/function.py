@@ -11,7 +11,6 @@ from densefield.filtering.gaussian import SAVED_DTYPES, GaussianFilter, Normaliz
 from densefield.filtering.operator import Tables
 from densefield.filtering.points import Points
 from densefield.filtering.registration import (
-    keep_for_backward,
     kept_for_backward,
     of_unknown_length,
     refuse_second_derivative,
@@ -93,11 +92,10 @@ def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | Non
 
 
 _INPUTS = "Tensor values, Tensor features, str normalize, str backend"
-register("gaussian_filter", f"({_INPUTS}) -> (Tensor, Tensor[])", _forward, _fake_forward)
+register("gaussian_filter", f"({_INPUTS}) -> (Tensor, Tensor[])", _forward, _fake_forward, _gradients)
 register(
     "gaussian_filter_backward",
     f"(Tensor cotangent, Tensor[] saved, {_INPUTS}, bool in_features) -> Tensor[]",
     _backward,
     _fake_backward,
 )
-torch.library.register_autograd("densefield::gaussian_filter", _gradients, setup_context=keep_for_backward)

@@ -77,12 +77,17 @@ def _across(
     """Results for the four rows from `top`, in the first `count` columns. `taps` has three zeros at each end."""
     radius = len(taps) // 2 - (_BAND - 1)
     a = b = c = d = zeros(source, _ACROSS_LANES)
-    for row in range(max(0, top - radius), min(length, top + _BAND + radius)):
-        value = load_first(source, row * stride, _ACROSS_LANES, count)
-        if scaled:
-            value = value * load_first(scale, row * stride, _ACROSS_LANES, count)
-        tap = at(taps, row - top + radius)
-        a, b, c, d = a + value * tap[3], b + value * tap[2], c + value * tap[1], d + value * tap[0]
+    start, stop = max(0, top - radius), min(length, top + _BAND + radius)
+    if scaled or count < _ACROSS:
+        for row in range(start, stop):
+            value, tap = load_first(source, row * stride, _ACROSS_LANES, count), at(taps, row - top + radius)
+            if scaled:
+                value = value * load_first(scale, row * stride, _ACROSS_LANES, count)
+            a, b, c, d = a + value * tap[3], b + value * tap[2], c + value * tap[1], d + value * tap[0]
+    else:  # the usual case, which runs a third faster without those branches
+        for row in range(start, stop):
+            value, tap = load(source, row * stride, _ACROSS_LANES), at(taps, row - top + radius)
+            a, b, c, d = a + value * tap[3], b + value * tap[2], c + value * tap[1], d + value * tap[0]
     return a, b, c, d
 
 

@@ -16,11 +16,15 @@ from densefield.filtering.numba.vectors import (
     Lanes,
     Pointer,
     at,
+    convert,
     deinterleave,
+    gather_rows,
     interleave,
     load,
     load_first,
+    load_like,
     prefetch,
+    repeated,
     store,
     store_first,
     zeros,
@@ -28,6 +32,8 @@ from densefield.filtering.numba.vectors import (
 
 # Less than `AHEAD`, as the strips of every channel share the first-level cache.
 _STRIPS_AHEAD = 4
+# With no more channels than this, a vector across them is mostly empty, so it goes across points too.
+_NARROW = 2
 
 
 class Wiring(NamedTuple):
@@ -126,20 +132,27 @@ def slice_strip(
     for group in range(len(blurred)):
         lattice = at(blurred, group * blurred.shape[1] * len(width))
         for block in range(BLOCKS_IN_STRIP):
-            for lane in range(0, BLOCK, 4):
-                vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size + lane)
-                weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size + lane)
-                a = b = c = d = zeros(lattice, width)
+            vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size)
+            weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size)
+            if len(width) <= _NARROW:
+                total = repeated(zeros(lattice, BLOCK_LANES), width[:_NARROW])
                 for place in range(0, size, BLOCK):
-                    a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
-                    b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
-                    c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
-                    d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
-                points = at(by_point, lane * len(width))
-                store(points, 0, a)
-                store(points, len(width), b)
-                store(points, 2 * len(width), c)
-                store(points, 3 * len(width), d)
+                    shares = repeated(convert(load(weights, place, BLOCK_LANES), lattice), width[:_NARROW])
+                    total = total + gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW]) * shares
+                store(by_point, 0, total)
+            else:
+                for lane in range(0, BLOCK, 4):
+                    a = b = c = d = zeros(lattice, width)
+                    for place in range(lane, size, BLOCK):
+                        a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
+                        b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
+                        c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
+                        d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
+                    points = at(by_point, lane * len(width))
+                    store(points, 0, a)
+                    store(points, len(width), b)
+                    store(points, 2 * len(width), c)
+                    store(points, 3 * len(width), d)
             for row in range(0, len(width), BLOCK):
                 by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
                 deinterleave(at(by_point, row), max(len(width), BLOCK), by_channel, STRIP, width[:BLOCK], BLOCK_LANES)
@@ -224,6 +237,12 @@ def blur(
         for first in range(job * run, stop, BLOCK):
             prefetch(ahead, first + AHEAD, BLOCK_LANES)
             prefetch(behind, first + AHEAD, BLOCK_LANES)
+            if len(width) <= _NARROW and first + BLOCK <= stop:
+                narrow = width[:_NARROW]
+                both = gather_rows(old, at(ahead, first), BLOCK_LANES, narrow)
+                both = both + gather_rows(old, at(behind, first), BLOCK_LANES, narrow)
+                store(new, first * len(width), load_like(old, first * len(width), both) + both * 0.5)
+                continue
             for vertex in range(first, min(first + BLOCK, stop)):
                 sides = load(old, ahead[vertex] * len(width), width) + load(old, behind[vertex] * len(width), width)
                 store(new, vertex * len(width), load(old, vertex * len(width), width) + sides * 0.5)

@@ -164,6 +164,11 @@ def load(_: Any, memory: Any, offset: Any, width: Any) -> Any:
 
 
 @intrinsic
+def load_like(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
+    return typed(Vector(memory.dtype, vector.width), (memory, offset, vector), _load)
+
+
+@intrinsic
 def store(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
     return typed(types.void, (memory, offset, vector), _store) if vector.dtype == memory.dtype else None
 
@@ -314,6 +319,34 @@ def gather(_: Any, memory: Any, offsets: Any) -> Any:
         return vector
 
     return typed(Vector(memory.dtype, offsets.width), (memory, offsets), emit)
+
+
+@intrinsic
+def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
+    """The `count` rows that the pointer `rows` names, end to end, of memory that has `width` columns."""
+
+    def emit(code: Emitter) -> Any:
+        builder, row_type = code.builder, code.context.get_value_type(Vector(memory.dtype, len(width)))
+        table, whole = (
+            builder.bitcast(code.start(), row_type.as_pointer()),
+            ir.IntType(len(width) * memory.dtype.bitwidth),
+        )
+        # A row moves as one integer, which LLVM then loads straight into its place in a register.
+        vector = ir.VectorType(whole, len(count))(None)
+        for lane in map(_I32, range(len(count))):
+            row = builder.gep(table, [builder.load(builder.gep(code.values[1], [lane]))])
+            element = builder.load(builder.bitcast(row, whole.as_pointer()), align=1, typ=whole)
+            vector = builder.insert_element(vector, element, lane)
+        return builder.bitcast(vector, code.result_type)
+
+    return typed(Vector(memory.dtype, len(count) * len(width)), (memory, rows, count, width), emit)
+
+
+@intrinsic
+def repeated(_: Any, vector: Any, times: Any) -> Any:
+    """Each lane several times over."""
+    order = np.arange(vector.width).repeat(len(times)).tolist()
+    return typed(Vector(vector.dtype, len(order)), (vector, times), lambda code: code.shuffle(code.values[0], order))
 
 
 @intrinsic
