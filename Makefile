@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/densefield demo
@@ -15,6 +15,10 @@ test: .venv/installed-test
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python benchmarks/whole_crf.py
+
+# Uses the torch that the machine already has, and installs nothing.
+gpu:
+	$(PYTHON) tests/gpu/run.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
