@@ -8,7 +8,7 @@ The exact sum runs over every voxel, but is taken at a random sample of them, si
 import numpy as np
 import torch
 from scipy.ndimage import gaussian_filter
-from workloads import load_workloads
+from workloads import load_workloads, with_posterior_reference
 
 import densefield
 
@@ -27,7 +27,8 @@ def exact_mean(values: torch.Tensor, features: torch.Tensor, receivers: torch.Te
 def main() -> None:
     print("Relative L2 error when filtering:\n")
     print("| workload | its probabilities | its reference map | random blobs |\n|---|---|---|---|")
-    for workload in load_workloads():
+    workloads = load_workloads()
+    for workload in workloads + with_posterior_reference(workloads[-1]):
         generator, shape = np.random.default_rng(0), workload.logits.shape[1:]
         blobs = np.stack([gaussian_filter(generator.standard_normal(shape, np.float32), 2) for _ in range(3)])
         fields = [

@@ -1,7 +1,7 @@
 """The four benchmark workloads, made from real images. Positions are in voxels."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,12 @@ def load_workloads() -> list[Workload]:
         Workload("arteries CT", _logits(arteries, 3), ct, 4.09, 30.0, 1.0),
         Workload("photo", _logits(np.asarray(trimap), 21), colours, 80.0, 13.0, 3.0),
     ]
+
+
+def with_posterior_reference(photo: Workload) -> list[Workload]:
+    """The photo's 21 classes as their own reference: with its sigmas in position, and with the layer's defaults."""
+    wide = replace(photo, name="photo, posterior", image=None, feature_sigma=0.3)
+    return [wide, replace(wide, name="photo, posterior, default sigmas", position_sigma=3.0, smoothness_sigma=1.0)]
 
 
 def _scan(channels: tuple[Path, ...], label: Path) -> tuple[np.ndarray, np.ndarray]:

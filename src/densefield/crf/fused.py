@@ -5,6 +5,7 @@ pass over memory. And the first class is never filtered: probabilities sum to on
 so its message is a known total less the others. Posteriors here are (B, C−1, N), without that class.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +22,7 @@ from densefield.filtering.numba.passes import Wiring
 from densefield.filtering.numba.threads import scratch_for
 
 _NOTHING = np.empty((0, 0, 0), np.float32)
+_ROUNDING = 8 * float(np.finfo(np.float32).eps)
 
 
 class _Exchange:
@@ -50,6 +52,13 @@ class _Exchange:
         if self._sums is not None:
             self._sums.splat(values, self._scales[0])
 
+    def trade(self, spent: np.ndarray) -> np.ndarray:
+        """Memory for a step's result. A message's is best, since each strip is read just before it is written."""
+        if len(self._filtered) != 1:
+            return spent
+        result, self._filtered = self._filtered[0], spent[None]
+        return result
+
     def messages(self, values: np.ndarray, totals: np.ndarray, last: bool) -> tuple[object, ...]:
         """A step's first arguments, for `values` that have been splatted."""
         for blur, filtered in zip(self._apart, self._filtered, strict=True):
@@ -72,6 +81,12 @@ def _without_lattice(strips: int) -> Wiring:
 
 def _is_diagonal(matrices: np.ndarray) -> bool:
     return np.count_nonzero(matrices) == np.count_nonzero(matrices.diagonal(axis1=1, axis2=2))
+
+
+def _largest(field: Tensor) -> float:
+    """The largest magnitude, or NaN if that is not finite."""
+    low, high = map(float, field.aminmax())
+    return max(-low, high) if math.isfinite(high - low) else math.nan
 
 
 def first_posterior(unary: Tensor) -> Tensor:
@@ -107,6 +122,8 @@ def iterate(
         elif keep:
             state = aligned_empty(state.shape, np.float32)
             posteriors.append(torch.from_numpy(state))
+        else:
+            state = exchange.trade(state)
         forward_step(*messages, logits, matrices, _is_diagonal(matrices), state)
     return torch.from_numpy(state)
 
@@ -119,8 +136,9 @@ def pull_back(
     matrices = as_array(mixing.mT)[exchange.order].copy()
     in_unary, state = aligned_empty(so_far.shape, np.float32), so_far[:, 1:].copy()
     in_matrices = aligned_zeros((exchange.parts, *matrices.shape, len(SUM_LANES)), np.float64)
-    # The caller's gradient alone need not sum to zero over the classes.
-    totals = exchange.filter_whole(cotangent.sum(1, keepdim=True))
+    # The caller's gradient need not sum to zero over the classes, though that of any loss on a softmax does.
+    total = cotangent.sum(1, keepdim=True)
+    totals = _NOTHING if _largest(total) <= _ROUNDING * _largest(cotangent) else exchange.filter_whole(total)
     exchange.splat(state)
     for remaining, posterior in reversed(list(enumerate(posteriors))):
         messages = exchange.messages(state, totals, last=not remaining)

@@ -49,7 +49,7 @@ def pull_back(
         observe(cotangent)
         # Mixing classes and filtering commute, so the forward messages need not be kept.
         returned = [blur(cotangent, adjoint=True) for blur in filters]
-        in_mixing = in_mixing + torch.stack([(field @ posterior.mT).sum(0) for field in returned])
+        in_mixing = in_mixing + torch.stack([torch.einsum("bin,bjn->ij", field, posterior) for field in returned])
         cotangent = through_softmax(torch.stack(list(map(mix, mixing.mT, returned))).sum(0), posterior)
         in_unary = in_unary + cotangent
     return in_unary, in_mixing

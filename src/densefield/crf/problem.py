@@ -114,8 +114,13 @@ class Problem(NamedTuple):
         return Points(channels, self.shape, tuple(self.origin), term.steps)
 
 
+def _beside(field: Tensor, table: np.ndarray) -> Tensor:
+    """A small table with the field's dtype and device. Unlike `new_tensor`, this does not wait for a GPU."""
+    return torch.from_numpy(table).to(field.dtype).to(field.device, non_blocking=field.is_cuda)
+
+
 def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
-    return reference * reference.new_tensor(1 / sigmas).unsqueeze(1)
+    return reference * _beside(reference, 1 / sigmas).unsqueeze(1)
 
 
 def scale_posterior(posterior: Tensor, sigmas: np.ndarray) -> Tensor:
@@ -129,5 +134,5 @@ def scale_posterior(posterior: Tensor, sigmas: np.ndarray) -> Tensor:
     mirror = sigmas / np.linalg.norm(sigmas) + identity[-1]
     projection = (identity - 2 * np.outer(mirror, mirror) / (mirror @ mirror))[:-1] / sigmas
     projection[:, 1:] -= projection[:, :1]
-    first, others = posterior.new_tensor(projection).tensor_split([1], dim=1)
+    first, others = _beside(posterior, projection).tensor_split([1], dim=1)
     return torch.baddbmm(first, others.expand(len(posterior), -1, -1), posterior[:, 1 - len(sigmas) :])

@@ -42,7 +42,7 @@ class Grid(Operator):
                 blurred.narrow(axis, 0, overlap).add_(field.narrow(axis, offset, overlap), alpha=tap)
                 blurred.narrow(axis, offset, overlap).add_(field.narrow(axis, 0, overlap), alpha=tap)
             field = blurred
-        return scaled(field.flatten(2), after)
+        return scaled(field.flatten(2), after).contiguous()
 
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         gradients = []

@@ -19,8 +19,8 @@ from densefield.filtering.points import Points
 
 # More channels than this go in several groups.
 _WIDEST = 32
-# Enough to pay for waking a thread.
-_NUMBERS_IN_JOB = 2**14
+# A smaller blur stays on one core: it would gain less than moving it between caches costs.
+_NUMBERS_IN_JOB, _FEWEST_JOBS = 2**14, 3
 # Every part costs rows of its own, which must be cleared and merged.
 _POINTS_PER_EXTRA_ROW = 16
 
@@ -34,7 +34,7 @@ class NumbaLattice(NumbaOperator, Lattice):
         by_block = (-1, dimensions + 1, BLOCK)
         self.wiring = passes.Wiring(vertices.reshape(by_block), weights.reshape(by_block), parts.reshape(-1, 3))
         self.part_count = len(self.wiring.parts) - 1
-        self._neighbours = neighbours.reshape(dimensions + 1, 2, -1)  # ahead and behind, along each axis
+        self.neighbours = neighbours.reshape(dimensions + 1, 2, -1)  # ahead and behind, along each axis
 
     @classmethod
     def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
@@ -69,10 +69,10 @@ class Sums:
         self._lattice = lattice
         self.width = channel_lanes(channels)
         width = len(self.width)
-        groups, count, rows = -(-channels // width), lattice._neighbours.shape[2], lattice.wiring.parts[-1, 2]
+        groups, count, rows = -(-channels // width), lattice.neighbours.shape[2], lattice.wiring.parts[-1, 2]
         self.scratch = scratch_for(lattice.part_count, (groups * width * STRIP + width * BLOCK,), dtype)
         self.of_parts = aligned_empty((groups, rows, width), dtype)
-        self._buffers = [aligned_empty((groups, count, width), dtype) for _ in range(2)]
+        self._buffers = aligned_empty((2, groups, count, width), dtype)
 
     def splat(self, values: np.ndarray, scale: Tensor | None) -> None:
         arguments = values, as_scale(scale, values.dtype), self._lattice.wiring, self.of_parts, self.scratch, self.width
@@ -80,16 +80,18 @@ class Sums:
 
     def blur(self, adjoint: bool) -> np.ndarray:
         """What was splatted, merged and blurred. It stays valid while the next values are splatted."""
-        lattice, (whole, spare) = self._lattice, self._buffers
-        run = _NUMBERS_IN_JOB // max(1, len(self.width) // 4)
-        jobs = -(-whole.shape[1] // run)
-        factor = whole.dtype.type(output_scale(lattice.dimensions))
-        passes.merge(jobs, run, self.of_parts, lattice.wiring.parts, factor, whole)
+        lattice, (_, _, count, width) = self._lattice, self._buffers.shape
+        run = _NUMBERS_IN_JOB // max(1, width // 4)
+        run = count if count < _FEWEST_JOBS * run else run
+        jobs, factor = -(-count // run), self._buffers.dtype.type(output_scale(lattice.dimensions))
+        passes.merge(jobs, run, self.of_parts, lattice.wiring.parts, factor, self._buffers[0])
         # The passes do not commute on a sparse lattice, so the adjoint must run them backwards.
-        for neighbours in lattice._neighbours[:: -1 if adjoint else 1]:
-            passes.blur(jobs, run, whole, neighbours, spare, self.width)
-            whole, spare = spare, whole
-        return whole
+        axes = range(lattice.dimensions + 1)[:: -1 if adjoint else 1]
+        plan = np.array([(axis, turn % 2) for turn, axis in enumerate(axes)])
+        # Each pass needs all of the last, so only a single job can go on to the next by itself.
+        for some in plan[None] if jobs == 1 else plan[:, None]:
+            passes.blur(jobs, run, self._buffers, lattice.neighbours, some, self.width)
+        return self._buffers[len(axes) % 2]
 
 
 def _share_out(extents: np.ndarray, blocks: int) -> np.ndarray:

@@ -226,19 +226,21 @@ def merge(
 
 @kernel
 def blur(
-    job: int, thread: int, run: int, source: np.ndarray, neighbours: np.ndarray, target: np.ndarray, width: Lanes
+    job: int, thread: int, run: int, buffers: np.ndarray, neighbours: np.ndarray, passes: np.ndarray, width: Lanes
 ) -> None:
-    """Taps of ½, 1, ½ along one lattice axis, for one run of vertices."""
-    groups, count, _ = source.shape
-    ahead, behind = at(neighbours, 0), at(neighbours, count)
-    for group in range(groups):
-        old, new = at(source, group * count * len(width)), at(target, group * count * len(width))
-        stop = min((job + 1) * run, count)
+    """Taps of ½, 1, ½ for one run of vertices. Each of `passes` is an axis, and which of two buffers it reads."""
+    _, groups, count, _ = buffers.shape
+    stop, narrow = min((job + 1) * run, count), width[:_NARROW]
+    for turn in range(len(passes) * groups):
+        index, group = divmod(turn, groups)
+        axis, source = passes[index, 0], passes[index, 1]
+        ahead, behind = at(neighbours, 2 * axis * count), at(neighbours, (2 * axis + 1) * count)
+        old = at(buffers, (source * groups + group) * count * len(width))
+        new = at(buffers, ((1 - source) * groups + group) * count * len(width))
         for first in range(job * run, stop, BLOCK):
             prefetch(ahead, first + AHEAD, BLOCK_LANES)
             prefetch(behind, first + AHEAD, BLOCK_LANES)
             if len(width) <= _NARROW and first + BLOCK <= stop:
-                narrow = width[:_NARROW]
                 both = gather_rows(old, at(ahead, first), BLOCK_LANES, narrow)
                 both = both + gather_rows(old, at(behind, first), BLOCK_LANES, narrow)
                 store(new, first * len(width), load_like(old, first * len(width), both) + both * 0.5)
