@@ -19,10 +19,14 @@ CLASSES = 3
 
 def backward_cost(repeats: int) -> None:
     """With a random cotangent, which costs one filter pass more than that of a loss on the softmax."""
-    print_header("workload", "inference", "forward, for training", "forward and backward", "over inference", "over forward")
+    print_header(
+        "workload", "inference", "forward, for training", "forward and backward", "over inference", "over forward"
+    )
     for workload in load_workloads():
         inference, forward, both = median_seconds(*_passes(workload), repeats=repeats)
-        print_row(workload.name, ms(inference), ms(forward), ms(both), f"{both / inference:.2f}×", f"{both / forward:.2f}×")
+        print_row(
+            workload.name, ms(inference), ms(forward), ms(both), f"{both / inference:.2f}×", f"{both / forward:.2f}×"
+        )
 
 
 def _passes(workload: Workload) -> list[Callable[[], object]]:

@@ -18,7 +18,9 @@ def compare(workload: Workload, repeats: int) -> float:
     peer_time, our_time = median_seconds(peer, ours, repeats=repeats)
     size, same = "×".join(map(str, found.shape[:0:-1])), np.mean(expected.argmax(0) == found.argmax(0))
     gain, difference = peer_time / our_time, np.abs(expected - found).mean()
-    print_row(workload.name, size, len(found), ms(peer_time), ms(our_time), f"{gain:.1f}×", f"{same:.3%}", f"{difference:.0e}")
+    print_row(
+        workload.name, size, len(found), ms(peer_time), ms(our_time), f"{gain:.1f}×", f"{same:.3%}", f"{difference:.0e}"
+    )
     return gain
 
 

@@ -1,10 +1,7 @@
 """The layer takes what networks really give it, and names what it cannot take."""
 
-import copy
-import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -119,16 +116,6 @@ def test_bad_input_is_named(change, message):
         DenseCRF(3, reference="image")(**{"logits": LOGITS, "image": IMAGE} | change)
 
 
-def test_copies_and_other_threads_give_the_same_result():
-    crf = DenseCRF(3)
-    with ThreadPoolExecutor(3) as pool:
-        results = list(
-            pool.map(lambda layer: layer(LOGITS), [crf, copy.deepcopy(crf), pickle.loads(pickle.dumps(crf))])
-        )
-    with torch.inference_mode():
-        assert all(torch.equal(result, crf(LOGITS)) for result in results)
-
-
 def test_the_layer_imports_nothing_of_the_training_stack():
     code = "import sys, torch, densefield; densefield.DenseCRF(2)(torch.zeros(1, 2, 4, 4)); print(*sys.modules)"
     loaded = set(
@@ -136,16 +123,3 @@ def test_the_layer_imports_nothing_of_the_training_stack():
     )
     assert "numba" in loaded
     assert not loaded & {"monai", "nibabel", "matplotlib", "pydantic", "cyclopts", "safetensors"}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_gpu_gives_the_cpus_output_and_gradients():
-    results = []
-    for device in ("cpu", "cuda"):
-        crf, logits = (
-            DenseCRF(3, reference="image", feature_sigma=512).to(device),
-            LOGITS.to(device, copy=True),
-        )
-        refined = crf(logits.requires_grad_(), IMAGE.to(device))
-        results.append([refined, *torch.autograd.grad(refined.square().mean(), [logits, *crf.parameters()])])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_device=False)

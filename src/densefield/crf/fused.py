@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf.fused_kernels import SUM_LANES, Messages, backward_step, forward_step
+from densefield.crf.fused_kernels import Messages, backward_step, forward_step
 from densefield.filtering import GaussianFilter
 from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
 from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes
@@ -135,7 +135,7 @@ def pull_back(
     exchange = _Exchange(filters, so_far.shape, adjoint=True)
     matrices = as_array(mixing.mT)[exchange.order].copy()
     in_unary, state = aligned_empty(so_far.shape, np.float32), so_far[:, 1:].copy()
-    in_matrices = aligned_zeros((exchange.parts, *matrices.shape, len(SUM_LANES)), np.float64)
+    in_matrices = aligned_zeros((exchange.parts, *matrices.shape, BLOCK), np.float32)
     # The caller's gradient need not sum to zero over the classes, though that of any loss on a softmax does.
     total = cotangent.sum(1, keepdim=True)
     totals = _NOTHING if _largest(total) <= _ROUNDING * _largest(cotangent) else exchange.filter_whole(total)

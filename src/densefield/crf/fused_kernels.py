@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from densefield.filtering.numba.embedding import STRIP, STRIP_LANES
+from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
 from densefield.filtering.numba.passes import (
     Wiring,
     clear_part,
@@ -26,10 +26,8 @@ from densefield.filtering.numba.vectors import (
     Lanes,
     Pointer,
     at,
-    convert,
     floor,
     folded,
-    lanes,
     load,
     power_of_two,
     store,
@@ -37,7 +35,6 @@ from densefield.filtering.numba.vectors import (
     zeros,
 )
 
-SUM_LANES = lanes(8)
 _LN_2 = math.log(2)
 # Smaller probabilities and gradients become zero: times a weight they would be denormal, which is many times slower.
 _LOWEST_EXPONENT = -50.0
@@ -173,7 +170,7 @@ def backward_step(
     work = at(rows, (len(transposes) * classes + len(width)) * STRIP)
     by_point = at(work, (classes + len(width)) * STRIP)
     probabilities = at(by_point, len(width) * STRIP)
-    products = at(in_matrices, part * transposes.size * len(SUM_LANES))
+    products = at(in_matrices, part * transposes.size * BLOCK)
     clear_part(wiring, part, messages.sums)
     for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
         item, first = strip_place(strip, points)
@@ -194,9 +191,9 @@ def backward_step(
         for row in range(len(transposes) * classes):
             message = load(rows, row * STRIP, STRIP_LANES)
             for label in range(classes):
-                place = (row * classes + label) * len(SUM_LANES)
-                product = folded(message * load(probabilities, label * STRIP, STRIP_LANES), SUM_LANES)
-                store(products, place, load(products, place, SUM_LANES) + convert(product, products))
+                place = (row * classes + label) * BLOCK
+                product = folded(message * load(probabilities, label * STRIP, STRIP_LANES), BLOCK_LANES)
+                store(products, place, load(products, place, BLOCK_LANES) + product)
 
         gain, rest = read_scale(messages.sent_scale, item, first), nothing
         for label in range(1, classes):

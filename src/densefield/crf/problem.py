@@ -68,7 +68,7 @@ class Problem(NamedTuple):
         terms, sigmas, axes = [], current_sigmas(self.sigmas, self.log_factors), len(self.shape)
         for name in self.references.split():
             channels = 0 if name == "none" else self.reference(name, self.unary).shape[1]
-            in_position, in_features, sigmas = np.split(sigmas, [axes, axes + channels])
+            in_position, in_features, sigmas = sigmas[:axes], sigmas[axes : axes + channels], sigmas[axes + channels :]
             terms.append(Term(None if name == "none" else name, tuple(self.spacing / in_position), in_features))
         return terms
 

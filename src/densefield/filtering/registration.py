@@ -45,9 +45,12 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     `torch.library.custom_op` prevents that too, but always imports the compiler to do so, which takes two seconds.
     """
 
+    disabled: list[Callable[..., Any]] = []
+
     def call(*arguments: Any, **keywords: Any) -> Any:
-        chosen = torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
-        return chosen(*arguments, **keywords)
+        if not disabled and "torch._dynamo" in sys.modules:
+            disabled.append(torch.compiler.disable(function))
+        return (disabled[0] if disabled else function)(*arguments, **keywords)
 
     return call
 

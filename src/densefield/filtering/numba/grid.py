@@ -62,8 +62,9 @@ class NumbaGrid(NumbaOperator, Grid):
 
         height, columns = self._lengths[-2:]
         field = values.reshape(batch, channels, -1, height, columns)
-        bands, run = math.prod(field.shape[:3]) * -(-height // _BAND), -(-_NUMBERS_IN_JOB // (_BAND * columns))
-        jobs, pitch = -(-bands // run), -(-(columns + len(self.taps[-1]) + _ALONG) // _REGISTER) * _REGISTER
+        bands, run = field.shape[2] * -(-height // _BAND), -(-_NUMBERS_IN_JOB // (_BAND * columns))
+        jobs = batch * channels * -(-bands // run)
+        pitch = -(-(columns + len(self.taps[-1]) + _ALONG) // _REGISTER) * _REGISTER
         _correlate_bands(
             jobs, run, field, as_scale(before, dtype), self._padded[-1].astype(dtype), self.taps[-1].astype(dtype),
             as_scale(after, dtype), scratch_for(jobs, (_BAND + 1, pitch), dtype), pitch, result,
@@ -145,14 +146,16 @@ def _correlate_bands(
     pitch: int,
     result: np.ndarray,
 ) -> None:
-    """The last two axes, for a run of bands. Between them, a band lies in lines with zeros on either side."""
-    batch, channels, planes, height, columns = field.shape
+    """The last two axes, for a run of one channel's bands. In between, a band lies in lines padded with zeros."""
+    _, channels, planes, height, columns = field.shape
     bands, radius = (height + _BAND - 1) // _BAND, len(x_taps) // 2
     lines = at(scratch, thread * scratch.shape[1] + (radius + _REGISTER - 1) // _REGISTER * _REGISTER)
-    for band in range(job * run, min((job + 1) * run, batch * channels * planes * bands)):
+    # Channels vary fastest, so that a thread's share is one part of the image, as in the lattice's kernels.
+    item, section = divmod(job // channels, (planes * bands + run - 1) // run)
+    for band in range(section * run, min((section + 1) * run, planes * bands)):
         plane, top = band // bands, band % bands * _BAND
-        offset = plane * height * columns
-        scale_offset = (plane // (channels * planes) * planes + plane % planes) * height * columns
+        offset = ((item * channels + job % channels) * planes + plane) * height * columns
+        scale_offset = (item * planes + plane) * height * columns
         for column in range(0, columns, _ACROSS):
             source, gains = at(field, offset + column), at(before, scale_offset + column)
             a, b, c, d = _across(source, gains, before.size > 0, columns, columns - column, top, height, y_taps)

@@ -4,7 +4,8 @@ After each operation torch's OpenMP threads spin for a while, and would take the
 its runtime cannot be reached, as on Windows, a plain thread pool does the work. Numba's own `parallel=True`
 changes torch's thread count and kills forked DataLoader workers.
 
-Threads take jobs as they come free, and no two jobs write to one place, so timing never changes a result.
+Each thread starts on its own share of the jobs, whose memory is mostly still in its cache from the last kernel,
+and then helps with the others'. No two jobs write to one place, so timing never changes a result.
 """
 
 import ctypes
@@ -28,8 +29,8 @@ from densefield.filtering.numba.vectors import Emitter, typed
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
-# The fields of a team, the int64 array that one call's threads share.
-_LAUNCHER, _THREADS, _JOBS, _NEXT_JOB, _NEXT_THREAD = range(5)
+# The fields of a team, the int64 array that one call's threads share. The last is one count for each share of jobs.
+_LAUNCHER, _THREADS, _JOBS, _NEXT_THREAD, _TAKEN = range(5)
 # Between two threads' scratch memory, as a core fetches lines beyond those that it uses.
 _GAP_IN_BYTES = 4096
 
@@ -44,7 +45,7 @@ def scratch_for(jobs: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarr
 def run_jobs(compiled: Callable[..., None], jobs: int, arguments: tuple[Any, ...]) -> None:
     threads = torch.get_num_threads() if jobs > 1 else 1
     # OpenMP gets all its threads even for fewer jobs: a smaller team would end the others, only to start them again.
-    team = np.array([_openmp if threads > 1 else 0, threads, jobs, 0, 0], np.int64)
+    team = np.array([_openmp if threads > 1 else 0, threads, jobs, 0, *[0] * threads], np.int64)
     if threads > 1 and not _openmp:
         in_parallel(lambda _: compiled(team, *arguments), range(min(threads, jobs)))
     else:
@@ -75,23 +76,27 @@ def claim_jobs(typing: Any, work: Any, team: Any, arguments: Any) -> Any:
         builder = ir.IRBuilder(worker.append_basic_block())
         packed = builder.load(builder.bitcast(worker.args[0], packed_type.as_pointer()))
         fields, values = cgutils.unpack_tuple(builder, packed)
-        jobs = builder.load(builder.gep(fields, [i64(_JOBS)]))
+        jobs, threads = (builder.load(builder.gep(fields, [i64(field)])) for field in (_JOBS, _THREADS))
+        shares = builder.select(builder.icmp_signed("<", jobs, threads), jobs, threads)
 
-        def take(field: int) -> Any:
-            return builder.atomic_rmw("add", builder.gep(fields, [i64(field)]), i64(1), "monotonic")
+        def take(field: Any) -> Any:
+            return builder.atomic_rmw("add", builder.gep(fields, [field]), i64(1), "monotonic")
 
-        thread = take(_NEXT_THREAD)
-        claim, run, done = (worker.append_basic_block() for _ in range(3))
-        builder.cbranch(builder.icmp_signed("<", thread, jobs), claim, done)
-        with builder.goto_block(claim):
-            job = take(_NEXT_JOB)
-            builder.cbranch(builder.icmp_signed("<", job, jobs), run, done)
-        with builder.goto_block(run):
+        thread = take(i64(_NEXT_THREAD))
+        with builder.if_then(builder.icmp_signed("<", thread, shares)), cgutils.for_range(builder, shares) as turn:
+            share = builder.urem(builder.add(thread, turn.index), shares)
+            start, stop = (builder.udiv(builder.mul(builder.add(share, i64(end)), jobs), shares) for end in (0, 1))
+            claim, run, done = (worker.append_basic_block() for _ in range(3))
+            builder.branch(claim)
+            builder.position_at_end(claim)
+            job = builder.add(start, take(builder.add(share, i64(_TAKEN))))
+            builder.cbranch(builder.icmp_signed("<", job, stop), run, done)
+            builder.position_at_end(run)
             operands = [job, thread, *cgutils.unpack_tuple(builder, values)]
             code.context.call_internal_no_propagate(builder, compiled.fndesc, signature, operands)
             builder.branch(claim)
-        with builder.goto_block(done):
-            builder.ret_void()
+            builder.position_at_end(done)
+        builder.ret_void()
         worker.attributes.add("noinline")
         worker.attributes.add("optsize")
         return worker
