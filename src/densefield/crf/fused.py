@@ -117,7 +117,7 @@ def iterate(
     for remaining in reversed(range(iterations)):
         messages = exchange.messages(state, totals, last=not remaining)
         if not remaining:
-            del state  # so that the result can have its memory
+            del state  # first, which lowers the peak
             state = aligned_empty(logits.shape, np.float32)
         elif keep:
             state = aligned_empty(state.shape, np.float32)
