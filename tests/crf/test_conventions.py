@@ -5,6 +5,7 @@ import io
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -69,19 +70,20 @@ def check_both_operations(run, differentiable):
 
     def leaves(values, tracked):
         return [
-            value.detach().requires_grad_(place in tracked) if isinstance(value, torch.Tensor) else value
+            value.detach().contiguous().requires_grad_(place in tracked) if isinstance(value, torch.Tensor) else value
             for place, value in enumerate(values)
         ]
 
     assert set(torch.library.opcheck(forward, leaves(arguments, differentiable)).values()) == {"SUCCESS"}
-    cotangent, saved, *rest = leaves(backward_arguments, ())
-    assert set(torch.library.opcheck(backward, [cotangent, saved, *rest]).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(backward, leaves(backward_arguments, ())).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_layers_operations_pass_opcheck(name):
     crf = DenseCRF(3, iterations=2, **OPTIONS[name])
-    check_both_operations(lambda: crf(**inputs(5, 6)), differentiable=range(5))
+    check_both_operations(
+        lambda: crf(**inputs(5, 6)), differentiable=(0, 2, 3) if name != "everything" else (0, 2, 3, 4, 5)
+    )
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch", "exact"])
@@ -162,3 +164,75 @@ def test_second_derivatives_in_the_logits_and_values_are_right(backend):
     logits, image = random(1, 2, 3, 4).double().requires_grad_(), random(1, 1, 3, 4, seed=1).double()
     assert torch.autograd.gradgradcheck(lambda logits: crf(logits, image), logits)
     assert torch.autograd.gradgradcheck(lambda values: gaussian_filter(values, image, backend=backend), logits)
+
+
+def test_second_derivatives_of_the_fused_iterations_are_the_plain_ones():
+    results = []
+    for backend in ("numba", "torch"):
+        crf, given = DenseCRF(3, reference="image", iterations=3, backend=backend), inputs(7, 6)
+        (gradient,) = torch.autograd.grad(crf(**given).square().sum(), given["logits"], create_graph=True)
+        results.append(with_gradients(crf, gradient, given["logits"]))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_inputs_and_the_output_may_be_changed_in_place(name):
+    crf, results = DenseCRF(3, **OPTIONS[name]), []
+    for in_place in (False, True):
+        leaves = inputs(5, 6)
+        given = {name: field.clone() for name, field in leaves.items()}
+        output = crf(**given)
+        if in_place:
+            for field in given.values():
+                field.zero_()
+        results.append(with_gradients(crf, output.div_(2) if in_place else output / 2, *list(leaves.values())[:3]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch", "exact"])
+def test_the_filters_inputs_and_output_may_be_changed_in_place(backend):
+    values, features = random(1, 1, 30).requires_grad_(), random(1, 3, 30, seed=1)
+    expected = gaussian_filter(torch.ones(1, 1, 30), features, backend=backend, normalize="none")
+    sent = values.clone()
+    output = gaussian_filter(sent, features, backend=backend, normalize="none")
+    sent.zero_(), features.zero_()
+    output.mul_(2).sum().backward()
+    torch.testing.assert_close(values.grad.sum(), 2 * expected.sum())
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_crf_alone_trains_on_what_a_frozen_network_inferred(name):
+    crf, given = DenseCRF(3, **OPTIONS[name]), inputs(5, 6)
+    with torch.inference_mode():
+        inferred = {name: field.clone() for name, field in given.items()}
+    torch.testing.assert_close(with_gradients(crf, crf(**inferred)), with_gradients(crf, crf(**given)))
+
+
+def test_forward_mode_is_refused_and_not_taken_as_zero():
+    logits = random(1, 3, 4, 4)
+    for function in (DenseCRF(3), lambda values: gaussian_filter(values, logits)):
+        with pytest.raises(NotImplementedError, match="no forward-mode"):
+            torch.func.jvp(function, (logits,), (logits,))
+
+
+@pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor, lambda values: tuple(np.float32(values))])
+def test_new_spacings_and_origins_do_not_keep_compiling(kind):
+    crf, logits = DenseCRF(3, iterations=1), random(1, 3, 5, 6)
+    compiled = torch.compile(crf, fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=2), torch.no_grad():
+        for step in range(2, 6):
+            place = {"spacing": kind([1 + step / 7, 0.6]), "origin": (8 * step, 3)}
+            torch.testing.assert_close(compiled(logits, **place), crf(logits, **place))
+        with pytest.raises(ValueError, match="above zero"):
+            compiled(logits, spacing=kind([-2.5, 0.6]), origin=(9, 3))
+
+
+def test_an_export_gives_the_right_gradient_or_says_that_it_cannot():
+    crf, logits = DenseCRF(3, reference_gradient=True, iterations=2), random(1, 3, 6, 7)
+    trainable = torch.export.export(crf, (logits,)).module()
+    with torch.no_grad():
+        frozen = torch.export.export(crf, (logits,)).module()
+    logits = logits.clone().requires_grad_()
+    torch.testing.assert_close(*(with_gradients(nn.Module(), run(logits), logits) for run in (trainable, crf)))
+    with pytest.raises(RuntimeError, match="traced without this gradient"):
+        frozen(logits).sum().backward()

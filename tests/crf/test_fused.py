@@ -81,3 +81,13 @@ def test_a_posterior_of_21_classes_is_near_the_exact_filter():
     logits = torch.nn.functional.interpolate(4 * random(1, 21, 4, 4), size=(40, 40), mode="bicubic")
     found, exact = (DenseCRF(21, backend=backend)(logits) - logits for backend in (None, "exact"))
     assert (found - exact).norm() < 0.1 * exact.norm()
+
+
+def test_one_large_gradient_does_not_hide_many_small_ones():
+    logits, gradients = random(1, 2, 1100, 1100), []
+    for dtype in (torch.float32, torch.float64):
+        crf = DenseCRF(2, reference=None, iterations=1).to(dtype)
+        output = crf(logits.to(dtype))
+        (10 * (output[0, 0, 5, 5] - output[0, 1, 5, 5]) + output.mean()).backward()
+        gradients.append(crf.weights.grad.float())
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=0)

@@ -118,3 +118,19 @@ print(round(result.mean().item(), 4), len(compilations.buffer) > 0, "torch._dyna
     runs = [subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True) for _ in range(2)]
     assert [run.stdout for run in runs] == ["0.5 True False\n", "0.5 False False\n"], [run.stderr for run in runs]
     assert list(cache.rglob("*.nbc"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_fork_that_is_the_first_to_use_it_does_not_wait_for_its_parents_threads():
+    program = """
+import os, signal, torch
+torch.set_num_threads(2)
+torch.ones(10**6).exp()
+if os.fork() == 0:
+    signal.alarm(100)
+    import densefield
+    print(densefield.gaussian_filter(torch.ones(1, 1, 10_000), torch.zeros(1, 1, 10_000)).mean().round(decimals=2))
+else:
+    os.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "tensor(1.)\n"

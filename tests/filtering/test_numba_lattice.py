@@ -35,3 +35,19 @@ def test_the_lattice_and_its_adjoint_are_the_twins(dense, batch, shape, referenc
     for adjoint in (False, True):
         found, expected = (lattice.multiply(values, adjoint=adjoint) for lattice in (fast, twin))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
+
+
+def test_a_flat_background_keeps_its_mean_beside_a_textured_object():
+    image = torch.zeros(1, 1, 100, 160, 160)
+    image[..., :30, :30] = 20_000 * torch.rand(100, 30, 30, generator=torch.Generator().manual_seed(0))
+    image[..., :30, :30] *= torch.randint(2, (100, 30, 30), generator=torch.Generator().manual_seed(1)) * 8 - 4
+    lattice = NumbaLattice.build(Points(image.flatten(2), (100, 160, 160), (0, 0, 0), (1e-4,) * 3), None, torch.float32)
+    mean = lattice.multiply(torch.full_like(image, 0.3).flatten(2)) / lattice.row_sums(None, image.flatten(2))
+    assert (mean - 0.3).abs().max() < 1e-3
+
+
+def test_many_threads_do_not_each_get_a_copy_of_the_lattice(thread_count):
+    thread_count(16)
+    features = 12 * torch.randn(1, 3, 2**18, generator=torch.Generator().manual_seed(0))
+    lattice = NumbaLattice.build(Points(features), None, torch.float32)
+    assert lattice.wiring.parts[-1, 2] < 6 * lattice.neighbours.shape[2]

@@ -26,7 +26,7 @@ def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma,
     # Values that follow every feature, so that no gradient is near zero.
     values = (features - features.mean(2, keepdim=True)) / features.std()
 
-    blur = GaussianFilter.build(ExactGaussian(features), normalize, valid, values)
+    blur = GaussianFilter.build(ExactGaussian.build(points, None, values.dtype), normalize, valid, values)
     calls = [(blur(values), values), (values, blur(values, adjoint=True))]
     expected = -sum((features * blur.source_gradient(features, *call)).sum((0, 2)) for call in calls)
     assert (sampled_sigma_gradient(blur, points, calls) - expected).norm() < tolerance * expected.norm()

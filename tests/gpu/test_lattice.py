@@ -4,7 +4,7 @@ import pytest
 import torch
 from twins import DEVICE, assert_equal_to_rounding, random
 
-from densefield.filtering.backends import feature_operator, restore_lattice
+from densefield.filtering.backends import feature_operator, restore_feature_operator
 from densefield.filtering.keys import plan_keys
 from densefield.filtering.operator import Tables
 from densefield.filtering.points import Points
@@ -103,7 +103,7 @@ def test_a_lattice_repeats_to_the_bit_from_its_tables_alone():
     points, values = Points(random(2, 2, 200)), random(2, 2, 200)
     first, second = (feature_operator(points, None, torch.float32, "triton") for _ in range(2))
     assert all(table.untyped_storage().nbytes() == len(table) * 4 for table in first.tables)
-    restored = restore_lattice(Tables(*map(torch.clone, second.tables)), 2, "triton")
+    restored = restore_feature_operator(Tables(*map(torch.clone, second.tables)), 2, "triton")
     assert torch.equal(first.multiply(values), restored.multiply(values))
 
 

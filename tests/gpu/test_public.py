@@ -61,6 +61,8 @@ def test_the_crf_is_a_well_formed_operation(monkeypatch):
     problems = []
     monkeypatch.setattr("densefield.crf.layer.solve", lambda problem: problems.append(problem) or problem.unary)
     DenseCRF(2, iterations=1, backend="triton").to(DEVICE)(random(1, 2, 6).requires_grad_())
-    arguments = [value.detach().requires_grad_() if torch.is_tensor(value) else value for value in problems[0]]
+    arguments = [
+        value.detach().requires_grad_(value.requires_grad) if torch.is_tensor(value) else value for value in problems[0]
+    ]
     outcomes = torch.library.opcheck(torch.ops.densefield.mean_field.default, tuple(arguments))
     assert set(outcomes.values()) == {"SUCCESS"}

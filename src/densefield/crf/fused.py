@@ -5,7 +5,6 @@ pass over memory. And the first class is never filtered: probabilities sum to on
 so its message is a known total less the others. Posteriors here are (B, C−1, N), without that class.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from densefield.crf.fused_kernels import Messages, backward_step, forward_step
 from densefield.filtering import GaussianFilter
 from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
 from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes
-from densefield.filtering.numba.memory import aligned_empty, aligned_zeros, as_array, as_scale
+from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
 from densefield.filtering.numba.operator import NumbaOperator
 from densefield.filtering.numba.passes import Wiring
 from densefield.filtering.numba.threads import scratch_for
@@ -42,6 +41,7 @@ class _Exchange:
         self._filtered = aligned_empty((len(self._apart), batch, classes - 1, points), np.float32)
         self.parts, self._width = len(self._wiring.parts) - 1, channel_lanes(classes - 1)
         room = ((len(filters) + 2) * classes + 3 * len(self._width)) * STRIP
+        room += len(filters) * classes**2 * BLOCK if adjoint else 0
         self._scratch = scratch_for(self.parts, (room,), np.float32)
 
     def filter_whole(self, total: Tensor) -> np.ndarray:
@@ -83,10 +83,10 @@ def _is_diagonal(matrices: np.ndarray) -> bool:
     return np.count_nonzero(matrices) == np.count_nonzero(matrices.diagonal(axis1=1, axis2=2))
 
 
-def _largest(field: Tensor) -> float:
-    """The largest magnitude, or NaN if that is not finite."""
-    low, high = map(float, field.aminmax())
-    return max(-low, high) if math.isfinite(high - low) else math.nan
+def _sums_to_zero(field: Tensor, total: Tensor) -> bool:
+    """Whether, in each item, the `total` over the classes is no more than rounding leaves."""
+    left, whole = (torch.linalg.vector_norm(part.flatten(1), ord=1, dim=1) for part in (total, field))
+    return bool((left < _ROUNDING * whole).all())
 
 
 def first_posterior(unary: Tensor) -> Tensor:
@@ -135,10 +135,10 @@ def pull_back(
     exchange = _Exchange(filters, so_far.shape, adjoint=True)
     matrices = as_array(mixing.mT)[exchange.order].copy()
     in_unary, state = aligned_empty(so_far.shape, np.float32), so_far[:, 1:].copy()
-    in_matrices = aligned_zeros((exchange.parts, *matrices.shape, BLOCK), np.float32)
+    in_matrices = np.zeros((exchange.parts, *matrices.shape), np.float32)
     # The caller's gradient need not sum to zero over the classes, though that of any loss on a softmax does.
     total = cotangent.sum(1, keepdim=True)
-    totals = _NOTHING if _largest(total) <= _ROUNDING * _largest(cotangent) else exchange.filter_whole(total)
+    totals = _NOTHING if _sums_to_zero(cotangent, total) else exchange.filter_whole(total)
     exchange.splat(state)
     for remaining, posterior in reversed(list(enumerate(posteriors))):
         messages = exchange.messages(state, totals, last=not remaining)
@@ -146,5 +146,5 @@ def pull_back(
             *messages, as_array(posterior), matrices, _is_diagonal(matrices), so_far, in_unary, in_matrices, state
         )
         so_far, totals = in_unary, _NOTHING
-    in_mixing = in_matrices.sum((0, -1))[np.argsort(exchange.order)]
+    in_mixing = in_matrices.sum(0, dtype=np.float64)[np.argsort(exchange.order)]
     return torch.from_numpy(in_unary), torch.from_numpy(in_mixing.astype(np.float32))

@@ -1,7 +1,8 @@
 """One mean-field iteration, forward and backward, on strips of points that stay in the cache.
 
 Scratch memory holds rows of one strip each: C for each kernel's message, and C to work in. After each
-of the two come W more, as the lattice reads and writes whole vectors of channels. The last W + C are spare.
+of the two come W more, as the lattice reads and writes whole vectors of channels. Then come W + C spare ones
+and, for the backward pass, a block of running sums for each entry of the mixing.
 """
 
 import math
@@ -23,6 +24,7 @@ from densefield.filtering.numba.passes import (
 )
 from densefield.filtering.numba.runtime import inlined, kernel
 from densefield.filtering.numba.vectors import (
+    ONE_LANE,
     Lanes,
     Pointer,
     at,
@@ -170,7 +172,7 @@ def backward_step(
     work = at(rows, (len(transposes) * classes + len(width)) * STRIP)
     by_point = at(work, (classes + len(width)) * STRIP)
     probabilities = at(by_point, len(width) * STRIP)
-    products = at(in_matrices, part * transposes.size * BLOCK)
+    products = at(probabilities, classes * STRIP)
     clear_part(wiring, part, messages.sums)
     for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
         item, first = strip_place(strip, points)
@@ -207,3 +209,8 @@ def backward_step(
             store(work, label * STRIP, gradient * gain)
         write(in_unary, item, np.int64(0), first, read(so_far, item, np.int64(0), first) + rest)
         splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)
+
+    for entry in range(transposes.size):
+        own = at(in_matrices, part * transposes.size + entry)
+        store(own, 0, folded(load(products, entry * BLOCK, BLOCK_LANES), ONE_LANE) + own[0])
+        store(products, entry * BLOCK, zeros(products, BLOCK_LANES))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_ea
 from densefield.crf.operation import solve
 from densefield.crf.problem import Problem
 from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
-from densefield.filtering import Backend, Normalization, choose_backend
+from densefield.filtering import Backend, Normalization
 from densefield.filtering.backends import check_backend
 from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
@@ -99,7 +99,7 @@ class DenseCRF(nn.Module):
         if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise ValueError(f"kernels is {kernels!r}; expected a list of at least one densefield.Kernel.")
 
-        self.num_classes, self.kernels, self.iterations = num_classes, tuple(kernels), iterations
+        self.num_classes, self.kernels, self.iterations = int(num_classes), tuple(kernels), int(iterations)
         self.normalize: Normalization = normalize
         self.backend: Backend | None = backend
         self.reference_gradient = reference_gradient
@@ -142,30 +142,35 @@ class DenseCRF(nn.Module):
         sigmas, log_factors = self._starting_sigmas(axes, {"posterior": unary, "image": image, "features": features})
         mixing = self._mixing(unary.dtype)
 
-        # Which of the things that the filters are built from need a gradient.
-        through_posterior = self.reference_gradient and self._uses("posterior")
+        # Which of the things that the filters are built from need a gradient. An export must serve later inputs too.
         sources = {"log_factors": log_factors, "image": image, "features": features}
-        sources["posterior"] = unary if through_posterior else None
         tracked = [name for name, source in sources.items() if _is_tracked(source)]
+        keep = _is_tracked(unary) or _is_tracked(mixing) or len(tracked) > 0
+        if self.reference_gradient and self._uses("posterior"):
+            tracked += ["posterior"] * (_is_tracked(unary) or (keep and torch.compiler.is_exporting()))
+        if tracked:  # the backward pass then reads the maps, which the caller may have changed by then
+            image, features = (None if field is None else field.clone() for field in (image, features))
         problem = Problem(
             unary,
+            None,
             mixing,
             log_factors,
             image,
             features,
             mask=None if mask is None else _flat_mask(mask, logits),
+            spacing=_per_axis("spacing", 1.0 if spacing is None else spacing, axes, positive=True),
+            origin=_per_axis("origin", 0.0 if origin is None else origin, axes, positive=False),
             references=" ".join(kernel.reference or "none" for kernel in self.kernels),
             sigmas=sigmas,
-            spacing=one_each("spacing", 1.0 if spacing is None else spacing, axes, "axis"),
-            origin=one_each("origin", 0.0 if origin is None else origin, axes, "axis", positive=False),
             iterations=int(self.iterations),
             normalize=self.normalize,
-            backend=choose_backend(self.backend, logits.device),
-            keep=_is_tracked(unary) or _is_tracked(mixing) or len(tracked) > 0,
+            backend=self.backend,
+            keep=keep,
             sources=" ".join(tracked),
         )
         if self.iterations == 0:
-            problem.check()
+            if not torch.compiler.is_compiling():
+                problem.check()
             return logits
         refined = solve(problem)
         if self.num_classes == 1:
@@ -246,10 +251,24 @@ def _is_tracked(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
+def _per_axis(name: str, value: Any, axes: int, *, positive: bool) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return torch.tensor(one_each(name, value, axes, "axis", positive=positive), dtype=torch.float64, device="cpu")
+    # To read the values here would tie the graph to them. The operation checks them.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    numbers = [
+        one * (number if isinstance(number, (int, float)) else torch.as_tensor(number).cpu())
+        for number in (value if isinstance(value, Sequence) else [value])
+    ]
+    return torch.cat([number.flatten() for number in numbers]).detach().expand(axes).contiguous()
+
+
 def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
     batch, _, *shape = logits.shape
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask is a {type(mask).__name__}, not a tensor: convert it with torch.as_tensor.")
     if mask.shape not in ((batch, *shape), (batch, 1, *shape)):
         raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
+    if mask.dtype == torch.float64:  # which Apple's GPUs lack
+        mask = mask.float()
     return mask.detach().to(logits.device).reshape(batch, 1, -1)

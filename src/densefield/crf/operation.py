@@ -8,23 +8,29 @@ from torch import Tensor
 
 from densefield.crf import mean_field
 from densefield.crf.problem import SCHEMA, Problem
+from densefield.crf.second_derivative import Link, tracked_pull_back
 from densefield.crf.sources import source_gradients
-from densefield.filtering.gaussian import SAVED_DTYPES
+from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
     kept_for_backward,
     of_unknown_length,
+    refuse_forward_mode,
     refuse_second_derivative,
     register,
+    register_gradients,
 )
 
 
 def solve(problem: Problem) -> Tensor:
     """The refined logits, differentiable in the unary, the mixing and the problem's sources."""
+    refuse_forward_mode(problem.unary, problem.mixing, problem.log_factors, problem.image, problem.features)
+    if problem.keep and not torch.compiler.is_compiling():
+        problem = problem._replace(link=Link.apply(problem.unary))
     return torch.ops.densefield.mean_field(*problem)[0]
 
 
 def _solver(problem: Problem) -> ModuleType:
-    if problem.backend == "numba" and problem.unary.dtype == torch.float32 and not problem.sources:
+    if problem.chosen_backend == "numba" and problem.unary.dtype == torch.float32 and not problem.sources:
         from densefield.crf import fused
 
         return fused
@@ -40,13 +46,16 @@ def _forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
     refined = solver.iterate(unary, posteriors, filters, problem.mixing, problem.iterations, problem.keep)
     saved = []
     if problem.keep:
-        saved = [*map(torch.flatten, posteriors), *(tensor for blur in filters for tensor in blur.saved(unary))]
-    return refined.view(problem.unary.shape), saved
+        saved = [posterior.flatten() for posterior in posteriors]
+        saved += [tensor for blur in filters for tensor in blur.saved(unary, problem.chosen_backend)]
+    # Detached, as autograd forbids changing in place an output that is a view.
+    return refined.view(problem.unary.shape).detach(), saved
 
 
 def _fake_forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
     problem = Problem(*inputs)
-    dtypes = (None,) * int(problem.iterations) + SAVED_DTYPES * len(problem.references.split())
+    of_a_filter = saved_dtypes(problem.unary.dtype, problem.backend)
+    dtypes = [problem.unary.dtype] * int(problem.iterations) + of_a_filter * len(problem.references.split())
     return problem.unary.new_empty(problem.unary.shape), of_unknown_length(problem.unary, dtypes * problem.keep)
 
 
@@ -59,9 +68,11 @@ def _backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tens
     problem, cotangent = Problem(*inputs), cotangent.contiguous().flatten(2)
     batch, _, points = cotangent.shape
     posteriors = [posterior.view(batch, -1, points) for posterior in saved[: problem.iterations]]
-    filters = problem.restore_filters(posteriors[0], saved[problem.iterations :])
+    filters = problem.restore_filters(saved[problem.iterations :])
     gradients: dict[str, Tensor] = {}
-    if problem.sources:
+    if torch.is_grad_enabled() and problem.link is not None:
+        in_unary, in_mixing = tracked_pull_back(cotangent, posteriors, filters, problem.mixing, problem.link.flatten(2))
+    elif problem.sources:
         cotangents: list[Tensor] = []
         in_unary, in_mixing = mean_field.pull_back(cotangent, posteriors, filters, problem.mixing, cotangents.append)
         gradients = source_gradients(problem, filters, posteriors, cotangents[::-1])
@@ -69,7 +80,7 @@ def _backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tens
             in_unary += mean_field.through_softmax(gradients["posterior"], posteriors[0])
     else:
         in_unary, in_mixing = _solver(problem).pull_back(cotangent, posteriors, filters, problem.mixing)
-    gradients |= {"unary": in_unary.view(problem.unary.shape), "mixing": in_mixing}
+    gradients |= {"unary": in_unary.reshape(problem.unary.shape), "mixing": in_mixing}
     return [gradients[name].contiguous() for name in _differentiated(problem)]
 
 
@@ -79,28 +90,30 @@ def _fake_backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list
     return [field.new_empty(field.shape) for field in fields]
 
 
-def _tracked_backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
-    """`_backward` in steps that autograd can follow, for a second derivative."""
-    problem = Problem(*inputs)
-    if problem.sources:
-        refuse_second_derivative()
-    with torch.autocast(cotangent.device.type, enabled=False):
-        unary = problem.unary.flatten(2)
-        posteriors = [mean_field.first_posterior(unary)]
-        filters = problem.restore_filters(posteriors[0].detach(), saved[problem.iterations :])
-        mean_field.iterate(unary, posteriors, filters, problem.mixing, problem.iterations, keep=True)
-        in_unary, in_mixing = mean_field.pull_back(cotangent.flatten(2), posteriors, filters, problem.mixing)
-    return [in_unary.reshape(cotangent.shape), in_mixing]
-
-
 def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
-    gradients = {}
-    if cotangent is not None:
-        saved, inputs = kept_for_backward(ctx)
-        backward = _tracked_backward if torch.is_grad_enabled() else torch.ops.densefield.mean_field_backward
-        gradients = dict(zip(_differentiated(Problem(*inputs)), backward(cotangent, saved, *inputs), strict=True))
+    if cotangent is None:
+        return (None,) * len(Problem._fields)
+    saved, inputs = kept_for_backward(ctx)
+    problem = Problem(*inputs)
+    needed = {name for name, wanted in zip(Problem._fields, ctx.needs_input_grad, strict=True) if wanted is True}
+    if not problem.keep or not needed <= {"link", *_differentiated(problem)}:
+        raise RuntimeError("The CRF was traced without this gradient: export it with inputs that require one.")
+    if not torch.is_grad_enabled():
+        found = torch.ops.densefield.mean_field_backward(cotangent, saved, *inputs)
+    elif problem.sources or problem.link is None:
+        refuse_second_derivative()
+    else:  # outside the operation, so that autograd can follow
+        with torch.autocast(cotangent.device.type, enabled=False):
+            found = _backward(cotangent, saved, *inputs)
+    gradients = dict(zip(_differentiated(problem), found, strict=True))
     return tuple(gradients.get(name) for name in Problem._fields)
 
 
-register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward, _gradients)
+def _read_by_backward(*inputs: Any) -> list[bool]:
+    unread = {"unary", "mask"} if Problem(*inputs).sources else {"unary", "mask", "image", "features"}
+    return [name not in unread for name in Problem._fields[: SCHEMA.count("Tensor")]]
+
+
+register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward)
 register("mean_field_backward", f"(Tensor cotangent, Tensor[] saved, {SCHEMA}) -> Tensor[]", _backward, _fake_backward)
+register_gradients("mean_field", _gradients, _read_by_backward)

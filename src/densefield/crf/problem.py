@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from densefield.crf.kernel import as_numbers
 from densefield.crf.sigmas import current_sigmas
 from densefield.filtering import Backend, GaussianFilter, Normalization
-from densefield.filtering.backends import feature_operator, grid_operator, restore_lattice
+from densefield.filtering.backends import choose_backend, feature_operator, grid_operator, restore_feature_operator
 from densefield.filtering.checks import check_finite
-from densefield.filtering.gaussian import SAVED_DTYPES
+from densefield.filtering.gaussian import SAVED_COUNT
 from densefield.filtering.operator import Operator, Tables
 from densefield.filtering.points import Points
 
 SCHEMA = (
-    "Tensor unary, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "
-    "str references, float[] sigmas, float[] spacing, float[] origin, int iterations, str normalize, str backend, "
+    "Tensor unary, Tensor? link, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "
+    "Tensor spacing, Tensor origin, str references, float[] sigmas, int iterations, str normalize, str? backend, "
     "bool keep, str sources"
 )
 
@@ -36,18 +37,19 @@ class Problem(NamedTuple):
     """An operation takes only tensors, numbers and strings, so lists of names are joined by spaces."""
 
     unary: Tensor  # (B, C, *S), contiguous
+    link: Tensor | None  # stands for the unary in a second derivative
     mixing: Tensor  # (K, C, C)
     log_factors: Tensor | None  # learned, one for each of `sigmas`
     image: Tensor | None  # (B, R, N)
     features: Tensor | None  # (B, R, N)
     mask: Tensor | None  # (B, 1, N)
+    spacing: Tensor  # (axes,) on the CPU, like `origin`. As numbers, each new value would compile a new graph.
+    origin: Tensor
     references: str  # each kernel's, or "none"
     sigmas: Sequence[float]  # for each kernel, one an axis and then one a channel of its reference
-    spacing: Sequence[float]
-    origin: Sequence[float]
     iterations: int
     normalize: Normalization
-    backend: Backend
+    backend: Backend | None
     keep: bool  # whether a backward pass may follow
     sources: str  # which of "log_factors", "image", "features" and "posterior" get a gradient through the filters
 
@@ -55,13 +57,19 @@ class Problem(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.unary.shape[2:])
 
+    @property
+    def chosen_backend(self) -> Backend:
+        return choose_backend(self.backend, self.unary.device)
+
     def check(self) -> None:
         """The checks that read the data, which `torch.compile` could not trace."""
+        as_numbers("spacing", self.spacing.tolist(), positive=True)
+        as_numbers("origin", self.origin.tolist(), positive=False)
         check_finite(
             {"logits": self.unary, "image": self.image, "features": self.features},
             parameters={"The CRF's weights": self.mixing, "The CRF's learned sigmas": self.log_factors},
         )
-        if self.mask is not None and self.mask.dtype != torch.bool and (self.mask != self.mask.bool()).any():
+        if self.mask is not None and self.mask.dtype != torch.bool and ((self.mask != 0) & (self.mask != 1)).any():
             raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
 
     def terms(self) -> list[Term]:
@@ -69,49 +77,43 @@ class Problem(NamedTuple):
         for name in self.references.split():
             channels = 0 if name == "none" else self.reference(name, self.unary).shape[1]
             in_position, in_features, sigmas = sigmas[:axes], sigmas[axes : axes + channels], sigmas[axes + channels :]
-            terms.append(Term(None if name == "none" else name, tuple(self.spacing / in_position), in_features))
+            terms.append(
+                Term(None if name == "none" else name, tuple(self.spacing.tolist() / in_position), in_features)
+            )
         return terms
 
     def reference(self, name: str, posterior: Tensor) -> Tensor:
         return posterior if name == "posterior" else getattr(self, name)
 
+    def points(self, term: Term, channels: Tensor) -> Points:
+        return Points(channels, self.shape, tuple(self.origin.tolist()), term.steps)
+
     def build_filters(self, posterior: Tensor) -> list[GaussianFilter]:
-        mask, valid = self._masks()
-        filters = []
+        mask = None if self.mask is None else self.mask.bool().contiguous()
+        valid = None if mask is None else mask.to(posterior.dtype)
+        filters, backend = [], self.chosen_backend
         for term in self.terms():
             if term.reference is None:
-                operator: Operator = grid_operator(self.shape, term.steps, self.backend, posterior.device)
+                operator: Operator = grid_operator(self.shape, term.steps, backend, posterior.device)
             else:
-                operator = feature_operator(self._points(term, posterior), mask, posterior.dtype, self.backend)
+                scale = scale_posterior if term.reference == "posterior" else scale_reference
+                channels = scale(self.reference(term.reference, posterior), term.feature_sigmas)
+                operator = feature_operator(self.points(term, channels), mask, posterior.dtype, backend)
             filters.append(GaussianFilter.build(operator, self.normalize, valid, posterior))
         return filters
 
-    def restore_filters(self, posterior: Tensor, saved: Sequence[Tensor]) -> list[GaussianFilter]:
+    def restore_filters(self, saved: Sequence[Tensor]) -> list[GaussianFilter]:
         """The filters again, from what each one saved."""
-        if self.backend == "exact":  # which has no lattice to save
-            return self.build_filters(posterior)
-        _, valid = self._masks()
-        filters = []
+        filters, backend, batch = [], self.chosen_backend, len(self.unary)
         for index, term in enumerate(self.terms()):
-            own = saved[index * len(SAVED_DTYPES) :][: len(SAVED_DTYPES)]
+            after, *tables = saved[index * SAVED_COUNT : (index + 1) * SAVED_COUNT]
             if term.reference is None:
-                operator: Operator = grid_operator(self.shape, term.steps, self.backend, posterior.device)
+                operator: Operator = grid_operator(self.shape, term.steps, backend, after.device)
             else:
                 dimensions = len(self.shape) + len(term.feature_sigmas) - (term.reference == "posterior")
-                operator = restore_lattice(Tables(*own[1:]), dimensions, self.backend)
-            filters.append(GaussianFilter.restore(operator, self.normalize, valid, own, len(posterior)))
+                operator = restore_feature_operator(Tables(*tables), dimensions, backend)
+            filters.append(GaussianFilter.restore(operator, self.normalize, self.mask is not None, after, batch))
         return filters
-
-    def _masks(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        if self.mask is None:
-            return None, None
-        return self.mask.bool().contiguous(), self.mask.to(self.unary.dtype).contiguous()
-
-    def _points(self, term: Term, posterior: Tensor) -> Points:
-        assert term.reference is not None
-        scale = scale_posterior if term.reference == "posterior" else scale_reference
-        channels = scale(self.reference(term.reference, posterior), term.feature_sigmas)
-        return Points(channels, self.shape, tuple(self.origin), term.steps)
 
 
 def _beside(field: Tensor, table: np.ndarray) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 from densefield.crf.mean_field import mix
 from densefield.crf.problem import Problem, Term, scale_reference
 from densefield.filtering import GaussianFilter
-from densefield.filtering.points import Points
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 
@@ -41,7 +40,7 @@ def _in_log_sigmas(
     if scaled is None:
         steps = torch.tensor(term.steps, dtype=torch.float64)
         return -steps * _summed_gradient(blur, steps, calls)
-    points = Points(scaled, problem.shape, tuple(problem.origin), term.steps)
+    points = problem.points(term, scaled)
     if problem.backend != "exact":
         return sampled_sigma_gradient(blur, points, calls)
     features = points.stacked()

@@ -3,6 +3,8 @@
 Numba and Triton are imported only when they are used: each takes a while to load, and a machine may lack one.
 """
 
+import warnings
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -13,12 +15,10 @@ from densefield.filtering.checks import check_choice
 from densefield.filtering.exact import ExactGaussian
 from densefield.filtering.grid import Grid, gaussian_taps
 from densefield.filtering.lattice import TorchLattice
-from densefield.filtering.operator import FeatureOperator, Lattice, Tables
+from densefield.filtering.operator import FeatureOperator, Tables
 from densefield.filtering.points import Points
 
 Backend = Literal["numba", "triton", "torch", "exact"]
-
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def check_backend(backend: Backend | None) -> None:
@@ -26,27 +26,38 @@ def check_backend(backend: Backend | None) -> None:
 
 
 def choose_backend(backend: Backend | None, device: torch.device) -> Backend:
-    """The back end asked for, or the fastest on this device."""
-    check_backend(backend)
+    """The back end asked for, or the fastest that works on this device."""
     if backend == "numba" and device.type != "cpu":
         raise ValueError(f"The numba back end runs on the CPU, but the input is on {device}: leave backend as None.")
-    if backend == "triton" and not _HAS_TRITON:
+    if backend == "triton" and find_spec("triton") is None:
         raise ValueError("The triton back end needs Triton, which comes with CUDA builds of torch on Linux.")
     if backend is not None:
         return backend
     if device.type == "cpu":
         return "numba"
-    return "triton" if device.type == "cuda" and _HAS_TRITON else "torch"
+    return "triton" if device.type == "cuda" and _triton_works(device) else "torch"
+
+
+@cache
+def _triton_works(device: torch.device) -> bool:
+    if find_spec("triton") is None or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()  # which compiles a C module the first time
+    except Exception as error:  # of several types, for a missing compiler, Python header or driver library
+        warnings.warn(f"Triton cannot start, so densefield uses its torch back end: {error}", stacklevel=1)
+        return False
+    return True
 
 
 def feature_operator(points: Points, mask: Tensor | None, dtype: torch.dtype, backend: Backend) -> FeatureOperator:
-    if backend == "exact":
-        return ExactGaussian(points.stacked())
-    return _lattice_class(backend, points.channels.device).build(points, mask, dtype)
+    return _feature_class(backend, points.channels.device).build(points, mask, dtype)
 
 
-def restore_lattice(tables: Tables, dimensions: int, backend: Backend) -> Lattice:
-    return _lattice_class(backend, tables.weights.device)(tables, dimensions)
+def restore_feature_operator(tables: Tables, dimensions: int, backend: Backend) -> FeatureOperator:
+    return _feature_class(backend, tables.weights.device)(tables, dimensions)
 
 
 def grid_operator(shape: tuple[int, ...], steps: tuple[float, ...], backend: Backend, device: torch.device) -> Grid:
@@ -64,7 +75,7 @@ def grid_operator(shape: tuple[int, ...], steps: tuple[float, ...], backend: Bac
     return Grid(shape, taps)
 
 
-def _lattice_class(backend: Backend, device: torch.device) -> type[Lattice]:
+def _feature_class(backend: Backend, device: torch.device) -> type[FeatureOperator]:
     if backend == "numba":
         from densefield.filtering.numba.lattice import NumbaLattice
 
@@ -74,4 +85,4 @@ def _lattice_class(backend: Backend, device: torch.device) -> type[Lattice]:
 
         check_device(device)
         return TritonLattice
-    return TorchLattice
+    return ExactGaussian if backend == "exact" else TorchLattice

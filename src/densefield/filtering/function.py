@@ -5,16 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from densefield.filtering.backends import Backend, choose_backend, feature_operator, restore_lattice
+from densefield.filtering.backends import (
+    Backend,
+    check_backend,
+    choose_backend,
+    feature_operator,
+    restore_feature_operator,
+)
 from densefield.filtering.checks import check_field, check_finite, restore_dtype, working_dtype
-from densefield.filtering.gaussian import SAVED_DTYPES, GaussianFilter, Normalization, check_normalization
+from densefield.filtering.gaussian import GaussianFilter, Normalization, check_normalization, saved_dtypes
 from densefield.filtering.operator import Tables
 from densefield.filtering.points import Points
 from densefield.filtering.registration import (
     kept_for_backward,
     of_unknown_length,
+    refuse_forward_mode,
     refuse_second_derivative,
     register,
+    register_gradients,
 )
 
 
@@ -34,68 +42,68 @@ def gaussian_filter(
     check_field("values", values)
     check_field("features", features, like=values)
     check_normalization(normalize)
-    filtered, _ = torch.ops.densefield.gaussian_filter(
-        values.flatten(2).to(working_dtype(values)),
-        features.flatten(2).to(working_dtype(values, features)),
-        normalize,
-        choose_backend(backend, values.device),
-    )
+    check_backend(backend)
+    refuse_forward_mode(values, features)
+    flat_values = values.flatten(2).to(working_dtype(values))
+    flat_features = features.flatten(2).to(working_dtype(values, features))
+    filtered, _ = torch.ops.densefield.gaussian_filter(flat_values, flat_features, normalize, backend)
     return restore_dtype(filtered, values.dtype).reshape(values.shape)
 
 
 def _forward(
-    values: Tensor, features: Tensor, normalize: Normalization, backend: Backend
+    values: Tensor, features: Tensor, normalize: Normalization, backend: Backend | None
 ) -> tuple[Tensor, list[Tensor]]:
     check_finite({"values": values, "features": features})
+    backend = choose_backend(backend, values.device)
     operator = feature_operator(Points(features), None, values.dtype, backend)
     blur = GaussianFilter.build(operator, normalize, None, values)
-    return blur(values), blur.saved(values)
+    # Detached, as autograd forbids changing in place an output that is a view.
+    return blur(values).detach(), blur.saved(values, backend)
 
 
-def _fake_forward(values: Tensor, *_: Any) -> tuple[Tensor, list[Tensor]]:
-    return values.new_empty(values.shape), of_unknown_length(values, SAVED_DTYPES)
+def _fake_forward(values: Tensor, features: Tensor, normalize: str, backend: str | None) -> tuple[Tensor, list[Tensor]]:
+    return values.new_empty(values.shape), of_unknown_length(values, saved_dtypes(values.dtype, backend))
 
 
 def _backward(
     cotangent: Tensor,
     saved: list[Tensor],
+    in_features: bool,
     values: Tensor,
     features: Tensor,
     normalize: Normalization,
-    backend: Backend,
-    in_features: bool,
+    backend: Backend | None,
 ) -> list[Tensor]:
-    if backend == "exact":  # which has no lattice to save
-        operator = feature_operator(Points(features.detach()), None, values.dtype, backend)
-    else:
-        operator = restore_lattice(Tables(*saved[1:]), features.shape[1], backend)
-    blur = GaussianFilter.restore(operator, normalize, None, saved, len(values))
+    operator = restore_feature_operator(Tables(*saved[1:]), features.shape[1], choose_backend(backend, values.device))
+    blur = GaussianFilter.restore(operator, normalize, False, saved[0], len(values))
     gradients = [blur(cotangent, adjoint=True)]
     if in_features:
         gradients.append(blur.source_gradient(features, values, cotangent).contiguous())
     return gradients
 
 
-def _fake_backward(cotangent: Tensor, saved: list[Tensor], values: Tensor, features: Tensor, *rest: Any) -> Any:
-    return [field.new_empty(field.shape) for field in (values, features)[: 2 if rest[-1] else 1]]
+def _fake_backward(_: Tensor, saved: list[Tensor], in_features: bool, *inputs: Any) -> list[Tensor]:
+    return [field.new_empty(field.shape) for field in (inputs[:2] if in_features else inputs[:1])]
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     if cotangent is None:
-        return (None,) * 4
+        return None, None, None, None
     saved, inputs = kept_for_backward(ctx)
     in_features = ctx.needs_input_grad[1]
     if torch.is_grad_enabled() and in_features:
         refuse_second_derivative()
     backward: Any = _backward if torch.is_grad_enabled() else torch.ops.densefield.gaussian_filter_backward
-    return (*backward(cotangent, saved, *inputs, in_features), None, None, None)[:4]
+    gradients = backward(cotangent, saved, in_features, *inputs)
+    return gradients[0], gradients[1] if in_features else None, None, None
 
 
-_INPUTS = "Tensor values, Tensor features, str normalize, str backend"
-register("gaussian_filter", f"({_INPUTS}) -> (Tensor, Tensor[])", _forward, _fake_forward, _gradients)
+_INPUTS = "Tensor values, Tensor features, str normalize, str? backend"
+register("gaussian_filter", f"({_INPUTS}) -> (Tensor, Tensor[])", _forward, _fake_forward)
 register(
     "gaussian_filter_backward",
-    f"(Tensor cotangent, Tensor[] saved, {_INPUTS}, bool in_features) -> Tensor[]",
+    f"(Tensor cotangent, Tensor[] saved, bool in_features, {_INPUTS}) -> Tensor[]",
     _backward,
     _fake_backward,
 )
+register_gradients("gaussian_filter", _gradients, reads=lambda values, features, *_: [features.requires_grad] * 2)

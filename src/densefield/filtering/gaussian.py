@@ -1,6 +1,5 @@
 """The normalised Gaussian filter, built once and applied many times."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
@@ -8,12 +7,16 @@ import torch
 from torch import Tensor
 
 from densefield.filtering.checks import check_choice
-from densefield.filtering.operator import Lattice, Operator, Tables, scaled
+from densefield.filtering.operator import FeatureOperator, Operator, Tables, scaled
 
 Normalization = Literal["mean", "symmetric", "none"]
 
-# What `GaussianFilter.saved` gives. None stands for the dtype of the values.
-SAVED_DTYPES = (None, None, *[torch.int32] * (len(Tables._fields) - 1))
+SAVED_COUNT = 1 + len(Tables._fields)
+
+
+def saved_dtypes(values: torch.dtype, backend: str | None) -> list[torch.dtype]:
+    """Those of `GaussianFilter.saved`."""
+    return [values, torch.float64 if backend == "exact" else values, *[torch.int32] * (SAVED_COUNT - 2)]
 
 
 def check_normalization(normalize: Normalization) -> None:
@@ -42,21 +45,21 @@ class GaussianFilter:
             total = torch.where(valid > 0, total, torch.inf)
         return cls(operator, normalize, valid, total.reciprocal_() if normalize == "mean" else total.rsqrt_())
 
-    def saved(self, like: Tensor) -> list[Tensor]:
-        """What a backward pass needs, as tensors of one axis: the normaliser, and then a lattice's tables."""
-        saved = [like.new_empty(0, dtype=dtype) for dtype in SAVED_DTYPES]
-        if self.normalize != "none":
-            assert self.after is not None
-            saved[0] = self.after.flatten()
-        if isinstance(self.operator, Lattice):
+    def saved(self, like: Tensor, backend: str) -> list[Tensor]:
+        """What a backward pass needs, as tensors of one axis: `after`, and then the operator's tables."""
+        saved = [like.new_empty(0, dtype=dtype) for dtype in saved_dtypes(like.dtype, backend)]
+        if self.after is not None:
+            saved[0] = self.after.flatten().clone() if self.after is self.valid else self.after.flatten()
+        if isinstance(self.operator, FeatureOperator):
             saved[1:] = self.operator.tables
         return saved
 
     @classmethod
-    def restore(
-        cls, operator: Operator, normalize: Normalization, valid: Tensor | None, saved: Sequence[Tensor], batch: int
-    ) -> Self:
-        return cls(operator, normalize, valid, valid if normalize == "none" else saved[0].view(batch, 1, -1))
+    def restore(cls, operator: Operator, normalize: Normalization, masked: bool, after: Tensor, batch: int) -> Self:
+        if after.numel() == 0:
+            return cls(operator, normalize, None, None)
+        after = after.view(batch, 1, -1)
+        return cls(operator, normalize, (after > 0).to(after.dtype) if masked else None, after)
 
     @property
     def before(self) -> Tensor | None:

@@ -51,4 +51,4 @@ class Grid(Operator):
             offsets = np.arange(len(taps[axis])) - len(taps[axis]) // 2
             taps[axis] = -step * offsets**2 * taps[axis]
             gradients.append((cotangent * type(self)(self.shape, taps).multiply(values)).sum())
-        return torch.stack(gradients).to(source)
+        return torch.stack(gradients).to(source.device).to(source.dtype)

@@ -18,6 +18,7 @@ from densefield.filtering.points import Points, float64_device
 
 # Grid points often lie exactly between two simplices. Rounding coordinates to this fraction of a cell
 # keeps the last bit of a sum from choosing between them, so that every back end builds the same lattice.
+# Beyond about a million sigmas float64 is coarser than this, and they may differ at a few points.
 SUBDIVISIONS = 2.0**30
 MAX_VERTICES = 2**29
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from densefield.filtering.key_index import KeyIndex
 from densefield.filtering.keys import SUBDIVISIONS, KeyLayout, check_vertex_count, output_scale, plan_keys
-from densefield.filtering.operator import Lattice, Tables, scaled
+from densefield.filtering.operator import FeatureOperator, Tables, scaled
 from densefield.filtering.points import Points, float64_device
 
 
-class TorchLattice(Lattice):
+class TorchLattice(FeatureOperator):
     """Vertices count from 1. Vertex 0 stays zero, and stands for masked points and missing neighbours."""
 
     @classmethod

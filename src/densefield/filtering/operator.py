@@ -30,8 +30,31 @@ class Operator(ABC):
         """The gradient of ⟨cotangent, K(values)⟩ in the tensor that K was built from."""
 
 
+class Tables(NamedTuple):
+    """All that a lattice is, as tensors, which can pass from a forward operation to its backward one.
+
+    Each has one axis, memory of its own, and an order that is the back end's business. One that a back end
+    does not need is empty. `weights` has the dtype that the lattice was built for, and the rest are int32.
+    The exact back end has no lattice, and keeps its float64 features as the `weights`.
+    """
+
+    weights: Tensor  # of each corner of each point
+    vertices: Tensor  # at each corner of each point
+    neighbours: Tensor  # of each vertex, along each axis
+    senders: Tensor  # the corners in the order that the splat takes them
+    shares: Tensor  # how the splat is divided
+
+
 class FeatureOperator(Operator):
     """K(i, j) = exp(−|fᵢ − fⱼ|² / 2) for (B, D, N) features, or an approximation of it."""
+
+    def __init__(self, tables: Tables, dimensions: int) -> None:
+        self.tables, self.dimensions = tables, dimensions
+
+    @classmethod
+    @abstractmethod
+    def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
+        """Where `mask`, (B, 1, N), is False, a lattice makes no vertices. `dtype` is the values', or narrower."""
 
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         # A lattice's output jumps as features move, so its own derivative is useless. The Gaussian's,
@@ -50,32 +73,6 @@ class FeatureOperator(Operator):
                 weighted = self.multiply(sent, before=feature, adjoint=adjoint)
                 gradient[:, axis] += (received * (weighted - feature * plain)).sum(1)
         return gradient
-
-
-class Tables(NamedTuple):
-    """All that a lattice is, as tensors, which can pass from a forward operation to its backward one.
-
-    Each has one axis, memory of its own, and an order that is the back end's business. One that a back end
-    does not need is empty. `weights` has the dtype that the lattice was built for, and the rest are int32.
-    """
-
-    weights: Tensor  # of each corner of each point
-    vertices: Tensor  # at each corner of each point
-    neighbours: Tensor  # of each vertex, along each axis
-    senders: Tensor  # the corners in the order that the splat takes them
-    shares: Tensor  # how the splat is divided
-
-
-class Lattice(FeatureOperator):
-    """A permutohedral lattice. Points outside the mask that it was built with send and receive nothing."""
-
-    def __init__(self, tables: Tables, dimensions: int) -> None:
-        self.tables, self.dimensions = tables, dimensions
-
-    @classmethod
-    @abstractmethod
-    def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
-        """`mask` is (B, 1, N), True where valid. `dtype` is that of the values to come, or narrower."""
 
 
 def scaled(values: Tensor, scale: Tensor | None) -> Tensor:

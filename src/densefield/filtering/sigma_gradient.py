@@ -106,7 +106,7 @@ class _Pairs:
             jumps += stride * shift
             stride *= length
         senders = (receivers.unsqueeze(1) + receivers.new_tensor(jumps)).clamp_(0, len(self.reference) * stride - 1)
-        return senders, valid if self.blur.valid is None else valid & self.blur.valid.take(senders).bool()
+        return senders, valid if self.blur.valid is None else valid & self.blur.valid.flatten()[senders].bool()
 
     def _pull(self, weights: Tensor, here: Tensor, there: Tensor, values: Tensor, cotangents: Tensor) -> Tensor:
         """The gradient in the logarithm of each pair's weight, (receivers, senders)."""
@@ -116,10 +116,10 @@ class _Pairs:
         if self.blur.normalize == "symmetric":
             # K/√(nᵢnⱼ) is the mean's K/nᵢ times √(nᵢ/nⱼ), a ratio in which the lattice's scale cancels.
             # Averaging a pair's two directions moves the derivative of nⱼ into row j.
-            scale = self.blur.before
-            assert scale is not None
+            assert self.blur.before is not None
+            scale = self.blur.before.flatten()
             agreement += (values[here].unsqueeze(1) @ _take(cotangents, there).mT).squeeze(1)
-            agreement *= scale.take(there) / (2 * scale.take(here).unsqueeze(1))
+            agreement *= scale[there] / (2 * scale[here].unsqueeze(1))
         weights = weights / weights.sum(1, keepdim=True)
         return weights * (agreement - (weights * agreement).sum(1, keepdim=True))
 

@@ -18,6 +18,7 @@ from densefield.filtering.numba.runtime import inlined, kernel
 from densefield.filtering.numba.threads import in_parallel
 from densefield.filtering.numba.vectors import (
     AHEAD,
+    ONE_LANE,
     Emitter,
     Lanes,
     at,
@@ -34,7 +35,6 @@ from densefield.filtering.numba.vectors import (
 # A mostly empty table nearly always answers at the first slot, which keeps the branch predictable.
 _SLOTS_PER_VERTEX = 4
 _LOOK_AHEAD = 16
-_ONE = lanes(1)
 
 
 def number_vertices(
@@ -131,7 +131,7 @@ def _home_slot(slots: np.ndarray, key: Any) -> Any:
 @inlined
 def _expect(slots: np.ndarray, key: Any) -> None:
     """A large table misses the cache on most look-ups. Announcing them lets the misses overlap."""
-    prefetch(slots, _home_slot(slots, key), _ONE)
+    prefetch(slots, _home_slot(slots, key), ONE_LANE)
 
 
 @inlined

@@ -1,5 +1,6 @@
 """The permutohedral lattice on the CPU."""
 
+import math
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
 from densefield.filtering.numba.operator import NumbaOperator
 from densefield.filtering.numba.threads import scratch_for
 from densefield.filtering.numba.vectors import Lanes, lanes
-from densefield.filtering.operator import Lattice, Tables
+from densefield.filtering.operator import FeatureOperator, Tables
 from densefield.filtering.points import Points
 
 # More channels than this go in several groups.
@@ -22,10 +23,11 @@ _WIDEST = 32
 # A smaller blur stays on one core: it would gain less than moving it between caches costs.
 _NUMBERS_IN_JOB, _FEWEST_JOBS = 2**14, 3
 # Every part costs rows of its own, which must be cleared and merged.
-_POINTS_PER_EXTRA_ROW = 16
+_POINTS_PER_EXTRA_ROW, _MOST_COPIES = 16, 4
+_LONGEST_SUM = 2**16
 
 
-class NumbaLattice(NumbaOperator, Lattice):
+class NumbaLattice(NumbaOperator, FeatureOperator):
     """Vertices count from 1. Vertex 0 stays zero, and stands for missing neighbours."""
 
     def __init__(self, tables: Tables, dimensions: int) -> None:
@@ -46,7 +48,13 @@ class NumbaLattice(NumbaOperator, Lattice):
         extents = np.empty((-(-blocks // CHUNK), 2, BLOCK), np.int32)  # each chunk's lowest and highest vertex, by lane
         method = bitmap if bitmap.fits(layout, blocks * BLOCK) else hashing
         neighbours = method.number_vertices(source, layout, vertices, weights, extents)
-        tables = weights, vertices, neighbours, np.empty(0, np.int32), _share_out(extents, blocks)
+        tables = (
+            weights,
+            vertices,
+            neighbours,
+            np.empty(0, np.int32),
+            _share_out(extents, blocks, _most_senders(points)),
+        )
         return cls(Tables(*(torch.from_numpy(table.reshape(-1)) for table in tables)), points.dimensions)
 
     def apply(
@@ -94,20 +102,32 @@ class Sums:
         return self._buffers[len(axes) % 2]
 
 
-def _share_out(extents: np.ndarray, blocks: int) -> np.ndarray:
-    """Join chunks into the parts of `Wiring`: as many as are cheap, and at least one for each thread.
+def _most_senders(points: Points) -> float:
+    """Roughly the most points that one vertex can gather: those within its reach in position."""
+    if not points.shape:
+        return points.channels.shape[2]
+    return math.prod(
+        length / max(1, length * step / 2) for length, step in zip(points.shape, points.steps, strict=True)
+    )
+
+
+def _share_out(extents: np.ndarray, blocks: int, most_senders: float) -> np.ndarray:
+    """Join chunks into the parts of `Wiring`: as many as are cheap, and one for each thread if memory allows.
 
     More parts even out the threads' work. They also keep sums short: with wide sigmas a vertex gathers millions
-    of points, and a float32 sum that long drifts by percents.
+    of points, and a float32 sum that long drifts by percents. That is worth a row for every point.
     """
-    threads, chunks = torch.get_num_threads(), len(extents)
-    affordable = int(extents.max()) + blocks * BLOCK // _POINTS_PER_EXTRA_ROW
-    count = chunks
+    threads, count = torch.get_num_threads(), len(extents)
+    low, high = extents[:, 0].min(1), extents[:, 1].max(1) + 1
+    cheap = int(high.max()) + blocks * BLOCK // _POINTS_PER_EXTRA_ROW
     while True:
-        firsts = np.arange(count) * chunks // count
-        lowest = np.minimum.reduceat(extents[:, 0].min(1), firsts)
-        rows = np.cumsum(np.maximum.reduceat(extents[:, 1].max(1), firsts) + 1 - lowest)
-        if rows[-1] <= affordable or (count <= threads and rows[-1] < 2**31):
+        firsts = np.arange(count) * len(extents) // count
+        lowest = np.minimum.reduceat(low, firsts)
+        rows = np.cumsum(np.maximum.reduceat(high, firsts) - lowest, dtype=np.int64)
+        allowed = cheap * (_MOST_COPIES if count <= threads else 1)
+        if min(most_senders, 2 * blocks * BLOCK / count) > _LONGEST_SUM:
+            allowed += blocks * BLOCK
+        if rows[-1] <= min(allowed, 2**31 - 1):
             strips = np.append(firsts * CHUNK, blocks) // BLOCKS_IN_STRIP
             return np.stack([strips, np.append(lowest, 0), np.append(0, rows)], axis=1).astype(np.int32)
         count = max(count // 2 // threads, 1) * threads if count > threads else count // 2

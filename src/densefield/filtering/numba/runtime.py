@@ -8,13 +8,12 @@ from typing import Any
 
 import numba
 
-from densefield.filtering import keys
 from densefield.filtering.numba.threads import claim_jobs, run_jobs
 
 # Reference counting is off, as it would put atomic operations into the inner loops.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 # Numba's cache notices a change only in a kernel's own file, and would miss one in what the kernel inlines.
-_SHARED_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(keys.__file__)]
+_SHARED_FILES = [*sorted(Path(__file__).parent.glob("*.py")), *Path(__file__).parents[1].glob("keys.py")]
 _SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in _SHARED_FILES)).hexdigest()
 
 

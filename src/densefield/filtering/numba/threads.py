@@ -13,6 +13,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,6 +34,7 @@ _Result = TypeVar("_Result")
 _LAUNCHER, _THREADS, _JOBS, _NEXT_THREAD, _TAKEN = range(5)
 # Between two threads' scratch memory, as a core fetches lines beyond those that it uses.
 _GAP_IN_BYTES = 4096
+_FORKED_FLAG = 0x40  # PF_FORKNOEXEC
 
 
 def scratch_for(jobs: int, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -126,6 +128,12 @@ def _find_openmp() -> int:
     return ctypes.cast(launcher, ctypes.c_void_p).value or 0
 
 
+def _was_forked() -> bool:
+    """For a fork that came before this module was loaded. Linux flags a process until it starts a new program."""
+    status = Path("/proc/self/stat")
+    return status.exists() and bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_FLAG)
+
+
 def _start_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="densefield")
 
@@ -136,6 +144,6 @@ def _forget_threads() -> None:
     _openmp, _pool = 0, _start_pool()
 
 
-_openmp, _pool = _find_openmp(), _start_pool()
+_openmp, _pool = 0 if _was_forked() else _find_openmp(), _start_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)

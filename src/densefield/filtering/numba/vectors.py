@@ -30,6 +30,9 @@ def lanes(width: int) -> Lanes:
     return (0,) * width
 
 
+ONE_LANE = lanes(1)
+
+
 class Vector(types.Type):
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width

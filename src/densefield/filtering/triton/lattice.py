@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from densefield.filtering.keys import plan_keys
-from densefield.filtering.operator import Lattice
+from densefield.filtering.operator import FeatureOperator
 from densefield.filtering.points import Points
 from densefield.filtering.triton.blur import blur
 from densefield.filtering.triton.embedding import embed
@@ -19,7 +19,7 @@ from densefield.filtering.triton.vertices import tabulate
 _GRADIENT_ELEMENTS = 2**26
 
 
-class TritonLattice(Lattice):
+class TritonLattice(FeatureOperator):
     """V vertices count from 1. Vertex 0 stays zero, and stands for masked points and missing neighbours.
 
     `weights` and `vertices` are (D+1, B, N), and `neighbours` is (D+1, 2, V+1). `senders` indexes the first two,
