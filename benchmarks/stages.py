@@ -39,7 +39,7 @@ KERNELS: dict[str, tuple[str, Callable[..., int]]] = {
     "splat": (FIRST, lambda values, scale, wiring, sums, *_: size(values, scale, wiring, sums)),
     "slice_": (FIRST, lambda blurred, wiring, scale, result, *_: size(blurred, wiring, scale, result)),
     "merge": (BLUR, size),
-    "blur": (BLUR, lambda run, buffers, neighbours, passes, _: len(passes) * size(buffers, neighbours[0])),
+    "blur": (BLUR, lambda runs, buffers, neighbours, passes, _: len(passes) * size(buffers, neighbours[0])),
     "_correlate_strip": (SMOOTH, size),
     "_correlate_bands": (SMOOTH, lambda run, field, before, y, x, after, *rest: size(field, before, after, rest[-1])),
     "forward_step": (STEP, lambda messages, wiring, scratch, *rest: size(messages, wiring, *rest)),

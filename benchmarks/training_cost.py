@@ -12,6 +12,7 @@ from timing import median_seconds, ms, parse_options, print_header, print_row
 from workloads import Workload, load_workloads
 
 import densefield
+from densefield.cli.allocator import keep_freed_memory
 
 PATCH = (40, 56, 44)
 CLASSES = 3
@@ -72,6 +73,8 @@ def step_cost(repeats: int) -> None:
 
 
 def main() -> None:
+    # As `densefield train` does. Without it, either arm of a comparison may be the one to pay for page faults.
+    keep_freed_memory()
     parts = {"backward": backward_cost, "step": step_cost}
     options = parse_options(__doc__, repeats=15, parts=parts)
     for name in [options.part] if options.part else parts:

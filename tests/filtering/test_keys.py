@@ -49,6 +49,8 @@ def test_no_vertex_or_neighbour_shares_a_vertexs_key(spreads, offset, batch):
     if layout.size is not None:
         assert keys.min() >= 0
         assert keys.max() < layout.size
+        items = (keys[0, ..., 0] - layout.first_key) // layout.item_step
+        assert (items == names[0, ..., 0]).all()
         assert keys[0].min() > 0, "the bitmap keeps key 0 for masked points"
 
 

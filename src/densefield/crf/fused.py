@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf.fused_kernels import Messages, backward_step, forward_step
+from densefield.crf.fused_kernels import Messages, backward_step, forward_step, split_gradient
 from densefield.filtering import GaussianFilter
 from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
 from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes
@@ -52,6 +52,20 @@ class _Exchange:
         if self._sums is not None:
             self._sums.splat(values, self._scales[0])
 
+    def splat_gradient(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Splat the caller's gradient. Returns it without the first class, and its messages' totals."""
+        batch, classes, points = gradient.shape
+        others, total = (aligned_empty((batch, count, points), np.float32) for count in (classes - 1, 1))
+        sums, sizes = _NOTHING if self._sums is None else self._sums.of_parts, np.zeros((self.parts, batch, 2))
+        scale = as_scale(self._scales[0], np.float32)
+        split_gradient(
+            self.parts, gradient, scale, self._wiring, sums, self._scratch, self._width, others, total, sizes
+        )
+        # Any loss on a softmax has a total of zero but for rounding, which is not worth a pass of each filter.
+        of_total, of_gradient = sizes.sum(0).T
+        rounding = (of_total < _ROUNDING * of_gradient).all()
+        return others, _NOTHING if rounding else self.filter_whole(torch.from_numpy(total))
+
     def trade(self, spent: np.ndarray) -> np.ndarray:
         """Memory for a step's result. A message's is best, since each strip is read just before it is written."""
         if len(self._filtered) != 1:
@@ -81,12 +95,6 @@ def _without_lattice(strips: int) -> Wiring:
 
 def _is_diagonal(matrices: np.ndarray) -> bool:
     return np.count_nonzero(matrices) == np.count_nonzero(matrices.diagonal(axis1=1, axis2=2))
-
-
-def _sums_to_zero(field: Tensor, total: Tensor) -> bool:
-    """Whether, in each item, the `total` over the classes is no more than rounding leaves."""
-    left, whole = (torch.linalg.vector_norm(part.flatten(1), ord=1, dim=1) for part in (total, field))
-    return bool((left < _ROUNDING * whole).all())
 
 
 def first_posterior(unary: Tensor) -> Tensor:
@@ -134,12 +142,9 @@ def pull_back(
     so_far = as_array(cotangent)
     exchange = _Exchange(filters, so_far.shape, adjoint=True)
     matrices = as_array(mixing.mT)[exchange.order].copy()
-    in_unary, state = aligned_empty(so_far.shape, np.float32), so_far[:, 1:].copy()
+    in_unary = aligned_empty(so_far.shape, np.float32)
     in_matrices = np.zeros((exchange.parts, *matrices.shape), np.float32)
-    # The caller's gradient need not sum to zero over the classes, though that of any loss on a softmax does.
-    total = cotangent.sum(1, keepdim=True)
-    totals = _NOTHING if _sums_to_zero(cotangent, total) else exchange.filter_whole(total)
-    exchange.splat(state)
+    state, totals = exchange.splat_gradient(so_far)
     for remaining, posterior in reversed(list(enumerate(posteriors))):
         messages = exchange.messages(state, totals, last=not remaining)
         backward_step(

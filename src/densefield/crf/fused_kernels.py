@@ -28,6 +28,7 @@ from densefield.filtering.numba.vectors import (
     Lanes,
     Pointer,
     at,
+    convert,
     floor,
     folded,
     load,
@@ -147,6 +148,51 @@ def forward_step(
         splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)
 
 
+@inlined
+def _magnitude(value: Any) -> Any:
+    return where_less(value, 0, 0 - value, value)
+
+
+@kernel
+def split_gradient(
+    part: int,
+    thread: int,
+    gradient: np.ndarray,
+    scale: np.ndarray,
+    wiring: Wiring,
+    sums: np.ndarray,
+    scratch: np.ndarray,
+    width: Lanes,
+    others: np.ndarray,
+    totals: np.ndarray,
+    sizes: np.ndarray,
+) -> None:
+    """Splat the classes but the first, and write them and the sum over all.
+
+    `sizes`, (parts, B, 2), gains the magnitudes of that sum and of the gradient.
+    """
+    batch, classes, points = gradient.shape
+    rows = at(scratch, thread * scratch.shape[1])
+    by_point = at(rows, (classes + len(width)) * STRIP)
+    clear_part(wiring, part, sums)
+    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+        item, first = strip_place(strip, points)
+        prefetch_strip(wiring, strip)
+        total = size = zeros(rows, STRIP_LANES)
+        gain = read_scale(scale, item, first)
+        for label in range(classes):
+            value = read(gradient, item, label, first)
+            total, size = total + value, size + _magnitude(value)
+            if label > 0:
+                write(others, item, label - 1, first, value)
+                store(rows, label * STRIP, value * gain)
+        write(totals, item, np.int64(0), first, total)
+        own = at(sizes, 2 * (part * batch + item))
+        store(own, 0, convert(folded(_magnitude(total), ONE_LANE), own) + own[0])
+        store(own, 1, convert(folded(size, ONE_LANE), own) + own[1])
+        splat_strip(at(rows, STRIP), wiring, part, strip, sums, by_point, width)
+
+
 @kernel
 def backward_step(
     part: int,
@@ -203,8 +249,7 @@ def backward_step(
             gradient = gradient * load(probabilities, label * STRIP, STRIP_LANES)
             write(in_unary, item, label, first, read(so_far, item, label, first) + gradient)
             rest = rest - gradient
-            size = where_less(gradient, 0, nothing - gradient, gradient)
-            gradient = where_less(size, _LEAST_GRADIENT, 0, gradient)
+            gradient = where_less(_magnitude(gradient), _LEAST_GRADIENT, 0, gradient)
             write(result, item, label - 1, first, gradient)
             store(work, label * STRIP, gradient * gain)
         write(in_unary, item, np.int64(0), first, read(so_far, item, np.int64(0), first) + rest)

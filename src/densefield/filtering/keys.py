@@ -8,7 +8,7 @@ are the corners' weights. A key is linear in the cell, so each step through the 
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
+from functools import cache
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ _WORD_CAPACITY = 2**62
 # Up to here float64 places a point to a millionth of a sigma.
 _LARGEST_FEATURE = 1e9
 # A simplex reaches one layer of vertices beyond a point, along any feature. The rest covers rounding.
-_MARGIN = Fraction(65, 64)
+_MARGIN = 1.01
+_PARTS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class KeyLayout:
     item_step: np.ndarray  # (W,): the change from one item of the batch to the next
     axis_steps: np.ndarray  # (D+1, W): the change to the neighbour along each lattice axis
     size: int | None  # with one word, every vertex's and neighbour's key lies in range(size)
+    first_key: int = 0  # and the first item's vertices have the `item_step` keys from this one
 
 
 def output_scale(dimensions: int) -> float:
@@ -71,6 +73,7 @@ def plan_keys(points: Points) -> tuple[Points, KeyLayout]:
     return points, _lay_out(lift, bounds * lift[0] * np.arange(2, points.dimensions + 2), len(points.channels))
 
 
+@cache
 def _lift(dimensions: int) -> np.ndarray:
     """An orthogonal basis of the plane, scaled so that splat, blur and slice together have a sigma near one."""
     order = np.arange(1, dimensions + 1)
@@ -90,16 +93,19 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
     dimensions = bounds.shape[1]
     strides = np.zeros((dimensions + 1, dimensions + 2), np.int64)  # by word and digit, with a zero at each end
     word = stride = 0
-    reach = lowest = Fraction(0)
+    reach = lowest = 0  # in whole parts of a key, rounded outwards, since floats would lose the last digits
     for feature, (low, high) in reversed(list(enumerate(bounds.T.tolist()))):
-        layers = math.ceil(16 * (high - low)) * Fraction(1, 16) + 2 * _MARGIN + 1  # the last for a neighbour
-        if (reach + 1) * (layers + 1) > _WORD_CAPACITY:
-            word, stride, reach = word + 1, 0, Fraction(0)
-        carried = stride * Fraction(feature + 1, feature + 2)
-        strides[word, feature + 1] = stride = math.floor(reach + carried) + 1
-        reach += layers * (stride - carried)
-        lowest += (Fraction(low) - _MARGIN) * (stride - carried)
-    item_stride = math.floor(reach) + 1
+        first = math.floor((low - _MARGIN) * _PARTS)
+        layers = math.ceil((high + _MARGIN + 1) * _PARTS) - first  # one more for a neighbour
+        if (reach + _PARTS) * (layers + _PARTS) > _WORD_CAPACITY * _PARTS**2:
+            word, stride, reach = word + 1, 0, 0
+        # The gain is this stride less a share of the last one. Here both are times (feature + 2).
+        carried, divisor = stride * (feature + 1), feature + 2
+        strides[word, feature + 1] = stride = (reach * divisor + carried * _PARTS) // (divisor * _PARTS) + 1
+        gain = stride * divisor - carried
+        reach += layers * gain // divisor + 1
+        lowest += first * gain // divisor
+    item_stride = reach // _PARTS + 1
     if item_stride * batch > _WORD_CAPACITY:
         word, item_stride = word + 1, 1
 
@@ -111,8 +117,8 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
     if words > 1:
         return KeyLayout(lift, origin_key, item_step, axis_steps, None)
     longest_step = int(np.abs(axis_steps).max())
-    origin_key[0] = (longest_step - math.floor(lowest) + 2**63) % 2**64 - 2**63
-    return KeyLayout(lift, origin_key, item_step, axis_steps, item_stride * batch + 2 * longest_step + 1)
+    origin_key[0] = (longest_step - lowest // _PARTS + 2**63) % 2**64 - 2**63
+    return KeyLayout(lift, origin_key, item_step, axis_steps, item_stride * batch + 2 * longest_step + 1, longest_step)
 
 
 def _close_gaps(features: Tensor) -> Tensor:

@@ -41,8 +41,8 @@ class Tables(NamedTuple):
     weights: Tensor  # of each corner of each point
     vertices: Tensor  # at each corner of each point
     neighbours: Tensor  # of each vertex, along each axis
-    senders: Tensor  # the corners in the order that the splat takes them
-    shares: Tensor  # how the splat is divided
+    senders: Tensor  # with `shares`, how the work is divided
+    shares: Tensor
 
 
 class FeatureOperator(Operator):

@@ -43,7 +43,8 @@ class Points:
 
     def bounds(self) -> np.ndarray:
         """(2, D): each feature's least and greatest value."""
-        ends = (np.outer([0, 1], np.subtract(self.shape, 1)) + self.origin) * self.steps
-        positions = torch.from_numpy(ends).to(self.channels.dtype)
-        channels = torch.stack([self.channels.amin((0, 2)), self.channels.amax((0, 2))])
-        return np.hstack([positions.tolist(), channels.tolist()])
+        axes = list(zip(self.shape, self.origin, self.steps, strict=True))
+        ends = [[(index * (length - 1) + first) * step for length, first, step in axes] for index in (0, 1)]
+        positions = torch.tensor(ends, dtype=self.channels.dtype, device="cpu").tolist()
+        channels = torch.stack([self.channels.amin((0, 2)), self.channels.amax((0, 2))]).tolist()
+        return np.array([position + channel for position, channel in zip(positions, channels, strict=True)])

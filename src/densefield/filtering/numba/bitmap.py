@@ -51,8 +51,8 @@ def fits(layout: KeyLayout, points: int) -> bool:
 
 def number_vertices(
     source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
-) -> np.ndarray:
-    """Fill the last three, and return the neighbours. `NumbaLattice` gives their shapes."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fill the last three, and return the neighbours and islands. `NumbaLattice` gives their shapes."""
     assert layout.size is not None
     steps, corners, chunks = layout.axis_steps[:, 0].astype(np.int32), vertices.shape[1], len(extents)
     # Bytes first, as threads can set those without atomics.
@@ -71,7 +71,10 @@ def number_vertices(
     neighbours[..., 0] = 0
     firsts = np.append(np.searchsorted(bitmap, np.arange(0, count - 1, _VERTICES_IN_JOB) << _ENTRY), len(bitmap) - 1)
     _link(len(firsts) - 1, bitmap, firsts, steps, np.empty(count, np.int32), neighbours)
-    return neighbours
+
+    entry, bit = np.divmod(layout.first_key + layout.item_step * np.arange(1, len(source.channels)), _ENTRY)
+    earlier = (bitmap[entry] >> _ENTRY) + np.bitwise_count(bitmap[entry] & (1 << bit) - 1)
+    return neighbours, np.concatenate([[0], earlier + 1, [count]])
 
 
 @inlined

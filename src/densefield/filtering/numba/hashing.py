@@ -39,8 +39,8 @@ _LOOK_AHEAD = 16
 
 def number_vertices(
     source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
-) -> np.ndarray:
-    """Fill the last three, and return the neighbours. `NumbaLattice` gives their shapes."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fill the last three, and return the neighbours and islands. `NumbaLattice` gives their shapes."""
     threads = min(torch.get_num_threads(), len(extents))
     runs = list(pairwise(len(extents) * thread // threads for thread in range(threads + 1)))
     tables = in_parallel(lambda run: _fill(source, layout, *run, vertices, weights), runs)
@@ -51,7 +51,7 @@ def number_vertices(
         _renumber(stop - start, numbers, vertices[start * CHUNK :], extents[start:])
     neighbours = np.zeros((vertices.shape[1], 2, whole.count), np.int32)
     _link(len(neighbours), whole.slots, whole.keys, layout.axis_steps, neighbours, whole.words)
-    return neighbours
+    return neighbours, np.array([0, whole.count])
 
 
 class _Table:

@@ -28,11 +28,15 @@ _LONGEST_SUM = 2**16
 
 
 class NumbaLattice(NumbaOperator, FeatureOperator):
-    """Vertices count from 1. Vertex 0 stays zero, and stands for missing neighbours."""
+    """Vertices count from 1. Vertex 0 stays zero, and stands for missing neighbours.
+
+    No neighbour lies outside a vertex's island, which is a run of vertices: an item of the batch, or all of them.
+    The islands' bounds are kept as the `senders` table.
+    """
 
     def __init__(self, tables: Tables, dimensions: int) -> None:
         super().__init__(tables, dimensions)
-        weights, vertices, neighbours, _, parts = map(as_array, tables)
+        weights, vertices, neighbours, self.islands, parts = map(as_array, tables)
         by_block = (-1, dimensions + 1, BLOCK)
         self.wiring = passes.Wiring(vertices.reshape(by_block), weights.reshape(by_block), parts.reshape(-1, 3))
         self.part_count = len(self.wiring.parts) - 1
@@ -47,12 +51,12 @@ class NumbaLattice(NumbaOperator, FeatureOperator):
         weights = aligned_empty(vertices.shape, np.float64 if dtype == torch.float64 else np.float32)
         extents = np.empty((-(-blocks // CHUNK), 2, BLOCK), np.int32)  # each chunk's lowest and highest vertex, by lane
         method = bitmap if bitmap.fits(layout, blocks * BLOCK) else hashing
-        neighbours = method.number_vertices(source, layout, vertices, weights, extents)
+        neighbours, islands = method.number_vertices(source, layout, vertices, weights, extents)
         tables = (
             weights,
             vertices,
             neighbours,
-            np.empty(0, np.int32),
+            islands.astype(np.int32),
             _share_out(extents, blocks, _most_senders(points)),
         )
         return cls(Tables(*(torch.from_numpy(table.reshape(-1)) for table in tables)), points.dimensions)
@@ -89,16 +93,18 @@ class Sums:
     def blur(self, adjoint: bool) -> np.ndarray:
         """What was splatted, merged and blurred. It stays valid while the next values are splatted."""
         lattice, (_, _, count, width) = self._lattice, self._buffers.shape
-        run = _NUMBERS_IN_JOB // max(1, width // 4)
-        run = count if count < _FEWEST_JOBS * run else run
-        jobs, factor = -(-count // run), self._buffers.dtype.type(output_scale(lattice.dimensions))
-        passes.merge(jobs, run, self.of_parts, lattice.wiring.parts, factor, self._buffers[0])
         # The passes do not commute on a sparse lattice, so the adjoint must run them backwards.
         axes = range(lattice.dimensions + 1)[:: -1 if adjoint else 1]
-        plan = np.array([(axis, turn % 2) for turn, axis in enumerate(axes)])
-        # Each pass needs all of the last, so only a single job can go on to the next by itself.
-        for some in plan[None] if jobs == 1 else plan[:, None]:
-            passes.blur(jobs, run, self._buffers, lattice.neighbours, some, self.width)
+        plan = np.array([[(axis, turn % 2) for turn, axis in enumerate(axes)]])
+        # A job that has a whole island can do every pass by itself. Others must wait for each other after each.
+        runs, run = lattice.islands, _NUMBERS_IN_JOB // max(1, width // 4)
+        if len(runs) <= torch.get_num_threads() and count > _FEWEST_JOBS * run * (len(runs) - 1):
+            runs, plan = np.append(np.arange(0, count, run), count).astype(np.int32), plan.reshape(-1, 1, 2)
+        factor = self._buffers.dtype.type(output_scale(lattice.dimensions))
+        passes.merge(len(runs) - 1, runs, self.of_parts, lattice.wiring.parts, factor, self._buffers[0])
+        self._buffers[1, :, 0] = 0  # which every job reads, perhaps before the first has written it
+        for some in plan:
+            passes.blur(len(runs) - 1, runs, self._buffers, lattice.neighbours, some, self.width)
         return self._buffers[len(axes) % 2]
 
 

@@ -23,8 +23,8 @@ from densefield.filtering.numba.vectors import (
     load,
     load_first,
     load_like,
+    outer_columns,
     prefetch,
-    repeated,
     store,
     store_first,
     zeros,
@@ -135,24 +135,27 @@ def slice_strip(
             vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size)
             weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size)
             if len(width) <= _NARROW:
-                total = repeated(zeros(lattice, BLOCK_LANES), width[:_NARROW])
+                first = last = zeros(lattice, BLOCK_LANES)
                 for place in range(0, size, BLOCK):
-                    shares = repeated(convert(load(weights, place, BLOCK_LANES), lattice), width[:_NARROW])
-                    total = total + gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW]) * shares
-                store(by_point, 0, total)
-            else:
-                for lane in range(0, BLOCK, 4):
-                    a = b = c = d = zeros(lattice, width)
-                    for place in range(lane, size, BLOCK):
-                        a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
-                        b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
-                        c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
-                        d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
-                    points = at(by_point, lane * len(width))
-                    store(points, 0, a)
-                    store(points, len(width), b)
-                    store(points, 2 * len(width), c)
-                    store(points, 3 * len(width), d)
+                    share = convert(load(weights, place, BLOCK_LANES), lattice)
+                    found = gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW])
+                    in_first, in_last = outer_columns(found, width[:_NARROW])
+                    first, last = first + in_first * share, last + in_last * share
+                store(rows, block * BLOCK, first)
+                store(rows, (len(width) - 1) * STRIP + block * BLOCK, last)
+                continue
+            for lane in range(0, BLOCK, 4):
+                a = b = c = d = zeros(lattice, width)
+                for place in range(lane, size, BLOCK):
+                    a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
+                    b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
+                    c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
+                    d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
+                points = at(by_point, lane * len(width))
+                store(points, 0, a)
+                store(points, len(width), b)
+                store(points, 2 * len(width), c)
+                store(points, 3 * len(width), d)
             for row in range(0, len(width), BLOCK):
                 by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
                 deinterleave(at(by_point, row), max(len(width), BLOCK), by_channel, STRIP, width[:BLOCK], BLOCK_LANES)
@@ -205,11 +208,11 @@ def slice_(
 
 @kernel
 def merge(
-    job: int, thread: int, run: int, sums: np.ndarray, parts: np.ndarray, factor: float, whole: np.ndarray
+    job: int, thread: int, runs: np.ndarray, sums: np.ndarray, parts: np.ndarray, factor: float, whole: np.ndarray
 ) -> None:
     """Add up the parts' sums, always in the same order, for one run of vertices."""
     groups, count, width = whole.shape
-    start, stop = job * run, min((job + 1) * run, count)
+    start, stop = runs[job], runs[job + 1]
     for group in range(groups):
         total = at(whole, group * count * width)
         for place in range(start * width, stop * width):
@@ -226,18 +229,24 @@ def merge(
 
 @kernel
 def blur(
-    job: int, thread: int, run: int, buffers: np.ndarray, neighbours: np.ndarray, passes: np.ndarray, width: Lanes
+    job: int,
+    thread: int,
+    runs: np.ndarray,
+    buffers: np.ndarray,
+    neighbours: np.ndarray,
+    passes: np.ndarray,
+    width: Lanes,
 ) -> None:
     """Taps of ½, 1, ½ for one run of vertices. Each of `passes` is an axis, and which of two buffers it reads."""
     _, groups, count, _ = buffers.shape
-    stop, narrow = min((job + 1) * run, count), width[:_NARROW]
+    start, stop, narrow = runs[job], runs[job + 1], width[:_NARROW]
     for turn in range(len(passes) * groups):
         index, group = divmod(turn, groups)
         axis, source = passes[index, 0], passes[index, 1]
         ahead, behind = at(neighbours, 2 * axis * count), at(neighbours, (2 * axis + 1) * count)
         old = at(buffers, (source * groups + group) * count * len(width))
         new = at(buffers, ((1 - source) * groups + group) * count * len(width))
-        for first in range(job * run, stop, BLOCK):
+        for first in range(start, stop, BLOCK):
             prefetch(ahead, first + AHEAD, BLOCK_LANES)
             prefetch(behind, first + AHEAD, BLOCK_LANES)
             if len(width) <= _NARROW and first + BLOCK <= stop:

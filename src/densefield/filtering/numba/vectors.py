@@ -346,10 +346,14 @@ def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
 
 
 @intrinsic
-def repeated(_: Any, vector: Any, times: Any) -> Any:
-    """Each lane several times over."""
-    order = np.arange(vector.width).repeat(len(times)).tolist()
-    return typed(Vector(vector.dtype, len(order)), (vector, times), lambda code: code.shuffle(code.values[0], order))
+def outer_columns(_: Any, vector: Any, width: Any) -> Any:
+    """The first and the last column of a matrix of this width, which a vector holds row by row."""
+    columns = np.arange(vector.width).reshape(-1, len(width)).T[[0, -1]].tolist()
+
+    def emit(code: Emitter) -> Any:
+        return code.context.make_tuple(code.builder, code.result, [code.shuffle(code.values[0], c) for c in columns])
+
+    return typed(types.UniTuple(Vector(vector.dtype, len(columns[0])), 2), (vector, width), emit)
 
 
 @intrinsic
