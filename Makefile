@@ -14,7 +14,7 @@ test: .venv/installed-test
 	$(BIN)/pytest
 
 benchmark: .venv/installed-benchmark
-	$(BIN)/python benchmarks/whole_crf.py
+	$(BIN)/python benchmarks/whole_crf.py workloads
 
 # Uses the torch that the machine already has, and installs nothing.
 gpu:

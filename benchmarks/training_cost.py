@@ -68,7 +68,7 @@ def step_cost(repeats: int) -> None:
         for reference, sigma in (("posterior", 0.3), ("image", 0.5)):
             crf = densefield.DenseCRF(CLASSES, reference=reference, feature_sigma=sigma, iterations=3)
             models = (densefield.WithCRF(copy.deepcopy(network), layer) for layer in (None, crf))
-            plain, refined = median_seconds(*(stepper(model, 0.0) for model in models), repeats=3 * repeats)
+            plain, refined = median_seconds(*(stepper(model, 0.0) for model in models), repeats=5 * repeats)
             print_row(state, reference, ms(plain), ms(refined), f"{refined / plain - 1:.0%}")
 
 

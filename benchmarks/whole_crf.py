@@ -1,6 +1,6 @@
 """Time the whole CRF (lattice build, both kernels, five iterations) beside pydensecrf.
 
-DENSEFIELD_DATA=FOLDER python benchmarks/whole_crf.py [--threads N] [--repeats N]
+DENSEFIELD_DATA=FOLDER python benchmarks/whole_crf.py [workloads | many-classes] [--threads N] [--repeats N]
 """
 
 import statistics
@@ -25,13 +25,15 @@ def compare(workload: Workload, repeats: int) -> float:
 
 
 def main() -> None:
-    options, workloads = parse_options(__doc__, repeats=9), load_workloads()
-    print(f"Median of {options.repeats} alternating runs; densefield on {options.threads} thread(s)")
+    options, workloads = parse_options(__doc__, repeats=9, parts=["workloads", "many-classes"]), load_workloads()
+    print(f"Medians of alternating runs; densefield on {options.threads} thread(s)")
     print_header("workload", "voxels", "classes", "pydensecrf", "densefield", "speed-up", "same label", "mean ΔQ")
-    gains = [compare(workload, options.repeats) for workload in workloads]
-    print_row("geometric mean", *[""] * 4, f"{statistics.geometric_mean(gains):.1f}×", "", "")
-    for workload in with_posterior_reference(workloads[-1]):
-        compare(workload, options.repeats)
+    if options.part != "many-classes":
+        gains = [compare(workload, options.repeats) for workload in workloads]
+        print_row("geometric mean", *[""] * 4, f"{statistics.geometric_mean(gains):.1f}×", "", "")
+    if options.part != "workloads":
+        for workload in with_posterior_reference(workloads[-1]):
+            compare(workload, max(1, options.repeats // 3))  # pydensecrf takes up to half a minute a run
 
 
 if __name__ == "__main__":
