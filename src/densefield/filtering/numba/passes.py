@@ -97,30 +97,32 @@ def clear_part(wiring: Wiring, part: int, sums: np.ndarray) -> None:
 def splat_strip(
     rows: Pointer, wiring: Wiring, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
 ) -> None:
-    """Add the strip in `rows` to the part's sums. `by_point` has room for W blocks."""
-    size = wiring.vertices.shape[1] * BLOCK
+    """Add the strip in `rows` to the part's sums. `by_point` has room for W strips."""
+    size, apart = wiring.vertices.shape[1] * BLOCK, len(width) * BLOCK
     for group in range(len(sums)):
         lattice = at(sums, (group * sums.shape[1] + wiring.parts[part, 2] - wiring.parts[part, 1]) * len(width))
         for block in range(BLOCKS_IN_STRIP):
             for row in range(0, len(width), BLOCK):
                 by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
-                interleave(by_channel, STRIP, at(by_point, row), max(len(width), BLOCK), width[:BLOCK], BLOCK_LANES)
-            # Four points at a time share the cost of the loop over corners, whose length is not compiled in.
-            for lane in range(0, BLOCK, 4):
-                vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size + lane)
-                weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size + lane)
-                points = at(by_point, lane * len(width))
-                a, b = load(points, 0, width), load(points, len(width), width)
-                c, d = load(points, 2 * len(width), width), load(points, 3 * len(width), width)
-                for place in range(0, size, BLOCK):
-                    vertex = at(lattice, vertices[place] * len(width))
-                    store(vertex, 0, load(vertex, 0, width) + a * weights[place])
-                    vertex = at(lattice, vertices[place + 1] * len(width))
-                    store(vertex, 0, load(vertex, 0, width) + b * weights[place + 1])
-                    vertex = at(lattice, vertices[place + 2] * len(width))
-                    store(vertex, 0, load(vertex, 0, width) + c * weights[place + 2])
-                    vertex = at(lattice, vertices[place + 3] * len(width))
-                    store(vertex, 0, load(vertex, 0, width) + d * weights[place + 3])
+                target = at(by_point, block * apart + row)
+                interleave(by_channel, STRIP, target, max(len(width), BLOCK), width[:BLOCK], BLOCK_LANES)
+        # One point from each of the four blocks at a time: next-door points share most vertices, so each sum
+        # would wait for the last.
+        for lane in range(BLOCK):
+            vertices = at(wiring.vertices, strip * BLOCKS_IN_STRIP * size + lane)
+            weights = at(wiring.weights, strip * BLOCKS_IN_STRIP * size + lane)
+            points = at(by_point, lane * len(width))
+            a, b = load(points, 0, width), load(points, apart, width)
+            c, d = load(points, 2 * apart, width), load(points, 3 * apart, width)
+            for place in range(0, size, BLOCK):
+                vertex = at(lattice, vertices[place] * len(width))
+                store(vertex, 0, load(vertex, 0, width) + a * weights[place])
+                vertex = at(lattice, vertices[place + size] * len(width))
+                store(vertex, 0, load(vertex, 0, width) + b * weights[place + size])
+                vertex = at(lattice, vertices[place + 2 * size] * len(width))
+                store(vertex, 0, load(vertex, 0, width) + c * weights[place + 2 * size])
+                vertex = at(lattice, vertices[place + 3 * size] * len(width))
+                store(vertex, 0, load(vertex, 0, width) + d * weights[place + 3 * size])
 
 
 @inlined
