@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
+from densefield.filtering.numba.moves import Pointer, at, load, store
 from densefield.filtering.numba.passes import (
     Wiring,
     clear_part,
@@ -23,20 +24,7 @@ from densefield.filtering.numba.passes import (
     write,
 )
 from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.vectors import (
-    ONE_LANE,
-    Lanes,
-    Pointer,
-    at,
-    convert,
-    floor,
-    folded,
-    load,
-    power_of_two,
-    store,
-    where_less,
-    zeros,
-)
+from densefield.filtering.numba.vectors import ONE_LANE, Lanes, convert, floor, folded, power_of_two, where_less, zeros
 
 _LN_2 = math.log(2)
 # Smaller probabilities and gradients become zero: times a weight they would be denormal, which is many times slower.

@@ -11,27 +11,21 @@ import numpy as np
 from densefield.filtering.keys import KeyLayout, check_vertex_count
 from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
 from densefield.filtering.numba.memory import aligned_empty
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.threads import scratch_for
-from densefield.filtering.numba.vectors import (
+from densefield.filtering.numba.moves import (
     AHEAD,
     Pointer,
     at,
-    bit_count,
-    convert,
-    differing_lanes,
     gather,
-    lanes,
     load,
     load_first,
-    low_bits,
     prefetch,
     scatter,
     store,
     store_first,
-    where_less,
-    zeros,
 )
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.threads import scratch_for
+from densefield.filtering.numba.vectors import bit_count, convert, differing_lanes, lanes, low_bits, where_less, zeros
 
 # A key costs a byte and a quarter while the lattice is built. Past this, hashing needs less memory.
 _KEYS_PER_POINT = 48

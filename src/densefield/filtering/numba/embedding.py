@@ -11,22 +11,9 @@ from torch import Tensor
 
 from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
 from densefield.filtering.numba.memory import as_array, as_scale
+from densefield.filtering.numba.moves import AHEAD, Pointer, at, load, load_first, prefetch, store
 from densefield.filtering.numba.runtime import inlined
-from densefield.filtering.numba.vectors import (
-    AHEAD,
-    Pointer,
-    at,
-    convert,
-    floor,
-    lane_numbers,
-    lanes,
-    load,
-    load_first,
-    prefetch,
-    store,
-    where_less,
-    zeros,
-)
+from densefield.filtering.numba.vectors import convert, floor, lane_numbers, lanes, where_less, zeros
 from densefield.filtering.points import Points
 
 BLOCK, STRIP = 16, 64

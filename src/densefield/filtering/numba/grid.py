@@ -10,10 +10,11 @@ from torch import Tensor
 
 from densefield.filtering.grid import Grid
 from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
+from densefield.filtering.numba.moves import Pointer, at, load, load_first, prefetch, store, store_first
 from densefield.filtering.numba.operator import NumbaOperator
 from densefield.filtering.numba.runtime import inlined, kernel
 from densefield.filtering.numba.threads import scratch_for
-from densefield.filtering.numba.vectors import Pointer, at, lanes, load, load_first, prefetch, store, store_first, zeros
+from densefield.filtering.numba.vectors import lanes, zeros
 
 # Across rows, four results share each value that is read.
 _BAND, _ACROSS = 4, 32

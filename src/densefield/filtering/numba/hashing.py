@@ -14,23 +14,10 @@ from numba.extending import intrinsic
 
 from densefield.filtering.keys import KeyLayout, check_vertex_count
 from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
+from densefield.filtering.numba.moves import AHEAD, at, gather, load, prefetch, store
 from densefield.filtering.numba.runtime import inlined, kernel
 from densefield.filtering.numba.threads import in_parallel
-from densefield.filtering.numba.vectors import (
-    AHEAD,
-    ONE_LANE,
-    Emitter,
-    Lanes,
-    at,
-    differing_lanes,
-    gather,
-    lanes,
-    load,
-    prefetch,
-    store,
-    typed,
-    where_less,
-)
+from densefield.filtering.numba.vectors import ONE_LANE, Emitter, Lanes, differing_lanes, lanes, typed, where_less
 
 # A mostly empty table nearly always answers at the first slot, which keeps the branch predictable.
 _SLOTS_PER_VERTEX = 4

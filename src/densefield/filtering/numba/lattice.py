@@ -81,7 +81,7 @@ class Sums:
         self._lattice = lattice
         self.width = channel_lanes(channels)
         width = len(self.width)
-        groups, count, rows = -(-channels // width), lattice.neighbours.shape[2], lattice.wiring.parts[-1, 2]
+        groups, count, rows = -(-channels // width), lattice.neighbours.shape[2], int(lattice.wiring.parts[-1, 2])
         self.scratch = scratch_for(lattice.part_count, ((groups + 1) * width * STRIP,), dtype)
         self.of_parts = aligned_empty((groups, rows, width), dtype)
         self._buffers = aligned_empty((2, groups, count, width), dtype)

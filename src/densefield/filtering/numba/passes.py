@@ -10,25 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, BLOCKS_IN_STRIP, STRIP, STRIP_LANES
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.vectors import (
+from densefield.filtering.numba.moves import (
     AHEAD,
-    Lanes,
     Pointer,
     at,
-    convert,
     deinterleave,
     gather_rows,
     interleave,
     load,
     load_first,
     load_like,
-    outer_columns,
     prefetch,
     store,
     store_first,
-    zeros,
 )
+from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.vectors import Lanes, convert, outer_columns, zeros
 
 # Less than `AHEAD`, as the strips of every channel share the first-level cache.
 _STRIPS_AHEAD = 4

@@ -4,8 +4,6 @@ LLVM does not vectorise a loop over a handful of channels well, but it maps a ve
 registers the processor has. Vectors support `+`, `-`, `*`, `/`, `&`, `<<` and `>>`, with each other and with numbers.
 A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. It must be a
 power of two: LLVM breaks any other into single numbers wherever it crosses a branch.
-
-Memory is a C-contiguous array of any shape, or a pointer into one (see `at`). Offsets count elements.
 """
 
 import operator
@@ -19,11 +17,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Lanes = tuple[int, ...]
-Pointer = Any
-# How many elements ahead to prefetch a stream. Processors follow streams themselves, but too few and too closely.
-AHEAD = 1024
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 def lanes(width: int) -> Lanes:
@@ -65,11 +60,11 @@ class Emitter:
         return self.spread(self.context.cast(self.builder, value, given, wanted.dtype), wanted.width)
 
     def spread(self, number: Any, width: int) -> Any:
-        single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, _I32(0))
+        single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, I32(0))
         return self.shuffle(single, [0] * width)
 
     def shuffle(self, vector: Any, order: list[int]) -> Any:
-        return self.builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_I32, len(order)), order))
+        return self.builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(order)), order))
 
     def integer(self, argument: int) -> Any:
         return self.context.cast(self.builder, self.values[argument], self.types[argument], types.int64)
@@ -91,8 +86,8 @@ class Emitter:
 
     def first_lanes(self, count: Any, width: int) -> Any:
         """A mask of the lanes below `count`."""
-        order = ir.Constant(ir.VectorType(_I32, width), list(range(width)))
-        return self.builder.icmp_signed("<", order, self.spread(self.builder.trunc(count, _I32), width))
+        order = ir.Constant(ir.VectorType(I32, width), list(range(width)))
+        return self.builder.icmp_signed("<", order, self.spread(self.builder.trunc(count, I32), width))
 
 
 def typed(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> tuple[Any, Any]:
@@ -103,7 +98,7 @@ def _is_float(vector: Vector) -> bool:
     return isinstance(vector.dtype, types.Float)
 
 
-def _suffix(vector: Vector) -> str:
+def suffix(vector: Vector) -> str:
     return f"v{vector.width}{'f' if _is_float(vector) else 'i'}{vector.dtype.bitwidth}"
 
 
@@ -135,12 +130,6 @@ _define_arithmetic(operator.rshift, "", "ashr")
 
 
 @intrinsic
-def at(_: Any, memory: Any, offset: Any) -> Any:
-    """A pointer to an element. It is indexed like a flat array, with no checks for negative indices."""
-    return typed(types.CPointer(memory.dtype), (memory, offset), Emitter.address)
-
-
-@intrinsic
 def zeros(_: Any, memory: Any, width: Any) -> Any:
     """A vector of zeros of the memory's dtype."""
     return typed(Vector(memory.dtype, len(width)), (memory, width), lambda code: code.result_type(None))
@@ -151,80 +140,6 @@ def lane_numbers(_: Any, memory: Any, width: Any) -> Any:
     """0, 1, 2 and so on, in the memory's dtype."""
     numbers = list(range(len(width)))
     return typed(Vector(memory.dtype, len(width)), (memory, width), lambda code: code.result_type(numbers))
-
-
-def _load(code: Emitter) -> Any:
-    return code.builder.load(code.address(code.result_type), align=1, typ=code.result_type)
-
-
-def _store(code: Emitter) -> None:
-    code.builder.store(code.values[2], code.address(code.values[2].type), align=1)
-
-
-@intrinsic
-def load(_: Any, memory: Any, offset: Any, width: Any) -> Any:
-    return typed(Vector(memory.dtype, len(width)), (memory, offset, width), _load)
-
-
-@intrinsic
-def load_like(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
-    return typed(Vector(memory.dtype, vector.width), (memory, offset, vector), _load)
-
-
-@intrinsic
-def store(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
-    return typed(types.void, (memory, offset, vector), _store) if vector.dtype == memory.dtype else None
-
-
-@intrinsic
-def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
-    """Read no more than `count` lanes. The rest are zero."""
-
-    def emit(code: Emitter) -> Any:
-        builder, count, kind = code.builder, code.integer(3), code.result_type
-        # Some processors have no masked moves, so whole vectors go without.
-        with builder.if_else(builder.icmp_signed(">=", count, _I64(kind.count)), likely=True) as (whole, part):
-            with whole:
-                options = [(_load(code), builder.block)]
-            with part:
-                operands = code.address(kind), _I32(1), code.first_lanes(count, kind.count), kind(None)
-                options.append(
-                    (code.call(f"llvm.masked.load.{_suffix(code.result)}.p0", kind, *operands), builder.block)
-                )
-        vector = builder.phi(kind)
-        for option in options:
-            vector.add_incoming(*option)
-        return vector
-
-    return typed(Vector(memory.dtype, len(width)), (memory, offset, width, count), emit)
-
-
-@intrinsic
-def store_first(_: Any, memory: Any, offset: Any, vector: Any, count: Any) -> Any:
-    """Write no more than `count` lanes."""
-
-    def emit(code: Emitter) -> None:
-        builder, value, count = code.builder, code.values[2], code.integer(3)
-        with builder.if_else(builder.icmp_signed(">=", count, _I64(vector.width)), likely=True) as (whole, part):
-            with whole:
-                _store(code)
-            with part:
-                operands = value, code.address(value.type), _I32(1), code.first_lanes(count, vector.width)
-                code.call(f"llvm.masked.store.{_suffix(vector)}.p0", ir.VoidType(), *operands)
-
-    return typed(types.void, (memory, offset, vector, count), emit) if vector.dtype == memory.dtype else None
-
-
-@intrinsic
-def prefetch(_: Any, memory: Any, offset: Any, width: Any) -> Any:
-    """Start to bring some elements into the cache. They need not exist."""
-
-    def emit(code: Emitter) -> None:
-        for byte in range(0, len(width) * memory.dtype.bitwidth // 8, 64):
-            line = code.builder.gep(code.address(ir.IntType(8)), [_I64(byte)])
-            code.call("llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))  # to read, keep, as data
-
-    return typed(types.void, (memory, offset, width), emit)
 
 
 @intrinsic
@@ -250,9 +165,7 @@ def low_bits(_: Any, vector: Any) -> Any:
     def emit(code: Emitter) -> Any:
         value = code.values[0]
         in_mantissa = code.builder.fadd(value, value.type([1.5 * 2**52] * vector.width))
-        return code.builder.trunc(
-            code.builder.bitcast(in_mantissa, ir.VectorType(_I64, vector.width)), code.result_type
-        )
+        return code.builder.trunc(code.builder.bitcast(in_mantissa, ir.VectorType(I64, vector.width)), code.result_type)
 
     return typed(Vector(types.int32, vector.width), (vector,), emit)
 
@@ -272,7 +185,7 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
 
 @intrinsic
 def floor(_: Any, vector: Any) -> Any:
-    name = f"llvm.floor.{_suffix(vector)}"
+    name = f"llvm.floor.{suffix(vector)}"
     return typed(vector, (vector,), lambda code: code.call(name, code.result_type, *code.values))
 
 
@@ -294,7 +207,7 @@ def power_of_two(_: Any, exponent: Any) -> Any:
     """2 to the power of whole float32 numbers from −126 to 127, written straight into the exponent bits."""
 
     def emit(code: Emitter) -> Any:
-        builder, integers = code.builder, ir.VectorType(_I32, exponent.width)
+        builder, integers = code.builder, ir.VectorType(I32, exponent.width)
         biased = builder.add(builder.fptosi(code.values[0], integers), integers([127] * exponent.width))
         return builder.bitcast(builder.shl(biased, integers([23] * exponent.width)), code.result_type)
 
@@ -307,42 +220,9 @@ def differing_lanes(_: Any, left: Any, right: Any) -> Any:
 
     def emit(code: Emitter) -> Any:
         differing = code.builder.icmp_signed("!=", code.values[0], code.vector(1, left))
-        return code.builder.zext(code.builder.bitcast(differing, ir.IntType(left.width)), _I64)
+        return code.builder.zext(code.builder.bitcast(differing, ir.IntType(left.width)), I64)
 
     return typed(types.int64, (left, right), emit)
-
-
-@intrinsic
-def gather(_: Any, memory: Any, offsets: Any) -> Any:
-    def emit(code: Emitter) -> Any:
-        builder, vector, start = code.builder, code.result_type(None), code.start()
-        for lane in map(_I32, range(offsets.width)):
-            element = builder.load(builder.gep(start, [builder.extract_element(code.values[1], lane)]))
-            vector = builder.insert_element(vector, element, lane)
-        return vector
-
-    return typed(Vector(memory.dtype, offsets.width), (memory, offsets), emit)
-
-
-@intrinsic
-def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
-    """The `count` rows that the pointer `rows` names, end to end, of memory that has `width` columns."""
-
-    def emit(code: Emitter) -> Any:
-        builder, row_type = code.builder, code.context.get_value_type(Vector(memory.dtype, len(width)))
-        table, whole = (
-            builder.bitcast(code.start(), row_type.as_pointer()),
-            ir.IntType(len(width) * memory.dtype.bitwidth),
-        )
-        # A row moves as one integer, which LLVM then loads straight into its place in a register.
-        vector = ir.VectorType(whole, len(count))(None)
-        for lane in map(_I32, range(len(count))):
-            row = builder.gep(table, [builder.load(builder.gep(code.values[1], [lane]))])
-            element = builder.load(builder.bitcast(row, whole.as_pointer()), align=1, typ=whole)
-            vector = builder.insert_element(vector, element, lane)
-        return builder.bitcast(vector, code.result_type)
-
-    return typed(Vector(memory.dtype, len(count) * len(width)), (memory, rows, count, width), emit)
 
 
 @intrinsic
@@ -357,51 +237,7 @@ def outer_columns(_: Any, vector: Any, width: Any) -> Any:
 
 
 @intrinsic
-def scatter(_: Any, memory: Any, offsets: Any, number: Any) -> Any:
-    def emit(code: Emitter) -> None:
-        builder, start = code.builder, code.start()
-        value = code.context.cast(builder, code.values[2], number, memory.dtype)
-        for lane in map(_I32, range(offsets.width)):
-            builder.store(value, builder.gep(start, [builder.extract_element(code.values[1], lane)]))
-
-    return typed(types.void, (memory, offsets, number), emit)
-
-
-@intrinsic
 def bit_count(_: Any, bits: Any) -> Any:
     """Of an integer, or of each lane."""
-    name = f"llvm.ctpop.{_suffix(bits) if isinstance(bits, Vector) else f'i{bits.bitwidth}'}"
+    name = f"llvm.ctpop.{suffix(bits) if isinstance(bits, Vector) else f'i{bits.bitwidth}'}"
     return typed(bits, (bits,), lambda code: code.call(name, code.result_type, *code.values))
-
-
-def _transposer(to_points: bool) -> Any:
-    @intrinsic
-    def transpose(_: Any, source: Any, source_step: Any, target: Any, target_step: Any, count: Any, width: Any) -> Any:
-        def emit(code: Emitter) -> None:
-            builder, kind = code.builder, code.context.get_value_type(Vector(source.dtype, len(width)))
-
-            def places(pointer: int) -> list[Any]:
-                offsets = (builder.mul(code.integer(pointer + 1), _I64(row)) for row in range(len(count)))
-                return [builder.bitcast(builder.gep(code.values[pointer], [by]), kind.as_pointer()) for by in offsets]
-
-            # Riffling 2ᵏ rows k times transposes them, and unriffling undoes it. Each round is one
-            # instruction a register, whereas LLVM turns the whole permutation into many times more.
-            order = np.arange(2 * len(width)).reshape(2 if to_points else len(width), -1).T.reshape(2, -1)
-            masks = [ir.VectorType(_I32, len(width))(half) for half in order.tolist()]
-            rows, half = [builder.load(place, align=1, typ=kind) for place in places(0)], len(count) // 2
-            for _ in range(half.bit_length()):
-                if to_points:
-                    rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
-                else:
-                    rows = [builder.shuffle_vector(rows[2 * i], rows[2 * i + 1], m) for m in masks for i in range(half)]
-            for row, place in zip(rows, places(2), strict=True):
-                builder.store(row, place, align=1)
-
-        return typed(types.void, (source, source_step, target, target_step, count, width), emit)
-
-    return transpose
-
-
-# Each takes (source, step, target, step, count, width), and moves `count` vectors that lie a step apart.
-# The first turns `count` channels of `width` points into `width` points of `count` channels, and the second back.
-interleave, deinterleave = _transposer(to_points=True), _transposer(to_points=False)

@@ -1,0 +1,174 @@
+"""Moves vectors to and from memory.
+
+Memory is a C-contiguous array of any shape, or a pointer into one (see `at`). Offsets count elements.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from densefield.filtering.numba.vectors import I32, I64, Emitter, Vector, suffix, typed
+
+Pointer = Any
+# How many elements ahead to prefetch a stream. Processors follow streams themselves, but too few and too closely.
+AHEAD = 1024
+
+
+@intrinsic
+def at(_: Any, memory: Any, offset: Any) -> Any:
+    """A pointer to an element. It is indexed like a flat array, with no checks for negative indices."""
+    return typed(types.CPointer(memory.dtype), (memory, offset), Emitter.address)
+
+
+def _load(code: Emitter) -> Any:
+    return code.builder.load(code.address(code.result_type), align=1, typ=code.result_type)
+
+
+def _store(code: Emitter) -> None:
+    code.builder.store(code.values[2], code.address(code.values[2].type), align=1)
+
+
+@intrinsic
+def load(_: Any, memory: Any, offset: Any, width: Any) -> Any:
+    return typed(Vector(memory.dtype, len(width)), (memory, offset, width), _load)
+
+
+@intrinsic
+def load_like(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
+    return typed(Vector(memory.dtype, vector.width), (memory, offset, vector), _load)
+
+
+@intrinsic
+def store(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
+    return typed(types.void, (memory, offset, vector), _store) if vector.dtype == memory.dtype else None
+
+
+@intrinsic
+def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
+    """Read no more than `count` lanes. The rest are zero."""
+
+    def emit(code: Emitter) -> Any:
+        builder, count, kind = code.builder, code.integer(3), code.result_type
+        # Some processors have no masked moves, so whole vectors go without.
+        with builder.if_else(builder.icmp_signed(">=", count, I64(kind.count)), likely=True) as (whole, part):
+            with whole:
+                options = [(_load(code), builder.block)]
+            with part:
+                operands = code.address(kind), I32(1), code.first_lanes(count, kind.count), kind(None)
+                options.append(
+                    (code.call(f"llvm.masked.load.{suffix(code.result)}.p0", kind, *operands), builder.block)
+                )
+        vector = builder.phi(kind)
+        for option in options:
+            vector.add_incoming(*option)
+        return vector
+
+    return typed(Vector(memory.dtype, len(width)), (memory, offset, width, count), emit)
+
+
+@intrinsic
+def store_first(_: Any, memory: Any, offset: Any, vector: Any, count: Any) -> Any:
+    """Write no more than `count` lanes."""
+
+    def emit(code: Emitter) -> None:
+        builder, value, count = code.builder, code.values[2], code.integer(3)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(vector.width)), likely=True) as (whole, part):
+            with whole:
+                _store(code)
+            with part:
+                operands = value, code.address(value.type), I32(1), code.first_lanes(count, vector.width)
+                code.call(f"llvm.masked.store.{suffix(vector)}.p0", ir.VoidType(), *operands)
+
+    return typed(types.void, (memory, offset, vector, count), emit) if vector.dtype == memory.dtype else None
+
+
+@intrinsic
+def prefetch(_: Any, memory: Any, offset: Any, width: Any) -> Any:
+    """Start to bring some elements into the cache. They need not exist."""
+
+    def emit(code: Emitter) -> None:
+        for byte in range(0, len(width) * memory.dtype.bitwidth // 8, 64):
+            line = code.builder.gep(code.address(ir.IntType(8)), [I64(byte)])
+            code.call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # to read, keep, as data
+
+    return typed(types.void, (memory, offset, width), emit)
+
+
+@intrinsic
+def gather(_: Any, memory: Any, offsets: Any) -> Any:
+    def emit(code: Emitter) -> Any:
+        builder, vector, start = code.builder, code.result_type(None), code.start()
+        for lane in map(I32, range(offsets.width)):
+            element = builder.load(builder.gep(start, [builder.extract_element(code.values[1], lane)]))
+            vector = builder.insert_element(vector, element, lane)
+        return vector
+
+    return typed(Vector(memory.dtype, offsets.width), (memory, offsets), emit)
+
+
+@intrinsic
+def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
+    """The `count` rows that the pointer `rows` names, end to end, of memory that has `width` columns."""
+
+    def emit(code: Emitter) -> Any:
+        builder, row_type = code.builder, code.context.get_value_type(Vector(memory.dtype, len(width)))
+        table, whole = (
+            builder.bitcast(code.start(), row_type.as_pointer()),
+            ir.IntType(len(width) * memory.dtype.bitwidth),
+        )
+        # A row moves as one integer, which LLVM then loads straight into its place in a register.
+        vector = ir.VectorType(whole, len(count))(None)
+        for lane in map(I32, range(len(count))):
+            row = builder.gep(table, [builder.load(builder.gep(code.values[1], [lane]))])
+            element = builder.load(builder.bitcast(row, whole.as_pointer()), align=1, typ=whole)
+            vector = builder.insert_element(vector, element, lane)
+        return builder.bitcast(vector, code.result_type)
+
+    return typed(Vector(memory.dtype, len(count) * len(width)), (memory, rows, count, width), emit)
+
+
+@intrinsic
+def scatter(_: Any, memory: Any, offsets: Any, number: Any) -> Any:
+    def emit(code: Emitter) -> None:
+        builder, start = code.builder, code.start()
+        value = code.context.cast(builder, code.values[2], number, memory.dtype)
+        for lane in map(I32, range(offsets.width)):
+            builder.store(value, builder.gep(start, [builder.extract_element(code.values[1], lane)]))
+
+    return typed(types.void, (memory, offsets, number), emit)
+
+
+def _transposer(to_points: bool) -> Any:
+    @intrinsic
+    def transpose(_: Any, source: Any, source_step: Any, target: Any, target_step: Any, count: Any, width: Any) -> Any:
+        def emit(code: Emitter) -> None:
+            builder, kind = code.builder, code.context.get_value_type(Vector(source.dtype, len(width)))
+
+            def places(pointer: int) -> list[Any]:
+                offsets = (builder.mul(code.integer(pointer + 1), I64(row)) for row in range(len(count)))
+                return [builder.bitcast(builder.gep(code.values[pointer], [by]), kind.as_pointer()) for by in offsets]
+
+            # Riffling 2ᵏ rows k times transposes them, and unriffling undoes it. Each round is one
+            # instruction a register, whereas LLVM turns the whole permutation into many times more.
+            order = np.arange(2 * len(width)).reshape(2 if to_points else len(width), -1).T.reshape(2, -1)
+            masks = [ir.VectorType(I32, len(width))(half) for half in order.tolist()]
+            rows, half = [builder.load(place, align=1, typ=kind) for place in places(0)], len(count) // 2
+            for _ in range(half.bit_length()):
+                if to_points:
+                    rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
+                else:
+                    rows = [builder.shuffle_vector(rows[2 * i], rows[2 * i + 1], m) for m in masks for i in range(half)]
+            for row, place in zip(rows, places(2), strict=True):
+                builder.store(row, place, align=1)
+
+        return typed(types.void, (source, source_step, target, target_step, count, width), emit)
+
+    return transpose
+
+
+# Each takes (source, step, target, step, count, width), and moves `count` vectors that lie a step apart.
+# The first turns `count` channels of `width` points into `width` points of `count` channels, and the second back.
+interleave, deinterleave = _transposer(to_points=True), _transposer(to_points=False)
