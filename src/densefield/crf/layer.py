@@ -162,7 +162,7 @@ class DenseCRF(nn.Module):
             origin=_per_axis("origin", 0.0 if origin is None else origin, axes, positive=False),
             references=" ".join(kernel.reference or "none" for kernel in self.kernels),
             sigmas=sigmas,
-            iterations=int(self.iterations),
+            iterations=self.iterations,
             normalize=self.normalize,
             backend=self.backend,
             keep=keep,
