@@ -11,8 +11,11 @@ if TYPE_CHECKING:
     from densefield.saved.folder import load
     from densefield.workflows.evaluate import evaluate
     from densefield.workflows.predict import predict
+    from densefield.workflows.refine import refine
+    from densefield.workflows.refine_files import refine_files
     from densefield.workflows.simulate import simulate
     from densefield.workflows.train import train
+    from densefield.workflows.tune import tune
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _HOMES = {
@@ -25,9 +28,12 @@ _HOMES = {
     "load": "saved.folder",
     "predict": "workflows.predict",
     "read_image": "images",
+    "refine": "workflows.refine",
+    "refine_files": "workflows.refine_files",
     "segmentation_loss": "networks",
     "simulate": "workflows.simulate",
     "train": "workflows.train",
+    "tune": "workflows.tune",
 }
 
 __all__ = [
@@ -40,9 +46,12 @@ __all__ = [
     "load",
     "predict",
     "read_image",
+    "refine",
+    "refine_files",
     "segmentation_loss",
     "simulate",
     "train",
+    "tune",
 ]
 
 

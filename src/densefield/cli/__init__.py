@@ -4,18 +4,21 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from itertools import pairwise
 
-from densefield.cli import commands, train  # noqa: F401 (importing a command registers it)
+from densefield.cli import commands, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
+
+_NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: f"densefield: warning: {message}\n"
     words = sys.argv[1:] if arguments is None else list(arguments)
-    if words[:1] == ["train"]:
-        words = train.with_dataset_first(words)
+    if words[:1] in (["train"], ["refine"], ["tune"]):
+        words = _with_path_first(words)
     try:
         command, bound, unparsed = app.parse_args(words)
         if "typed" in unparsed:
@@ -31,4 +34,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # Torch has no exception of its own for a failed allocation on the CPU.
         if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
             raise
-        sys.exit("densefield: out of memory. Use smaller scans, or a smaller --patch-size, --batch-size or --filters.")
+        others = (
+            "wider sigmas" if words[0] in ("refine", "tune") else "a smaller --patch-size, --batch-size or --filters"
+        )
+        sys.exit(f"densefield: out of memory. Use smaller scans, or {others}.")
+
+
+def _with_path_first(words: list[str]) -> list[str]:
+    """An option that takes several numbers would swallow a path that follows them."""
+    for index, (previous, word) in enumerate(pairwise(words), start=1):
+        if _NUMBER.fullmatch(previous) and not (word.startswith("-") or _NUMBER.fullmatch(word)):
+            path_came_first = not words[1].startswith("-")
+            return words if path_came_first else [words[0], word, *words[1:index], *words[index + 1 :]]
+    return words

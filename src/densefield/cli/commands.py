@@ -110,7 +110,7 @@ def evaluate(
     print(f"Wrote metrics.csv and summary.json to {out}")
 
 
-@app.command(sort_key=4)
+@app.command(sort_key=6)
 def simulate(
     *volumes: Annotated[Path, Parameter(required=True)],
     out: Path,

@@ -10,6 +10,7 @@ from densefield.crf import mean_field
 from densefield.crf.problem import SCHEMA, Problem
 from densefield.crf.second_derivative import Link, tracked_pull_back
 from densefield.crf.sources import source_gradients
+from densefield.filtering import Backend
 from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
     kept_for_backward,
@@ -29,12 +30,17 @@ def solve(problem: Problem) -> Tensor:
     return torch.ops.densefield.mean_field(*problem)[0]
 
 
-def _solver(problem: Problem) -> ModuleType:
-    if problem.chosen_backend == "numba" and problem.unary.dtype == torch.float32 and not problem.sources:
+def fastest_solver(backend: Backend, dtype: torch.dtype) -> ModuleType:
+    """`mean_field` or its fused twin."""
+    if backend == "numba" and dtype == torch.float32:
         from densefield.crf import fused
 
         return fused
     return mean_field
+
+
+def _solver(problem: Problem) -> ModuleType:
+    return mean_field if problem.sources else fastest_solver(problem.chosen_backend, problem.unary.dtype)
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:

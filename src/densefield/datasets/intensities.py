@@ -16,16 +16,22 @@ class PerImage:
     kind: Literal["per-image"] = "per-image"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
+        mean, deviation = self.statistics(channel)
+        return (channel - mean) / deviation
+
+    @staticmethod
+    def statistics(channel: np.ndarray) -> tuple[float, float]:
+        """What is taken away, and what is then divided by."""
         sample = channel.ravel()[:: channel.size // _INTENSITY_SAMPLE + 1].astype(np.float64)
         low, high = np.percentile(sample, (1, 99))
         if low == high:
-            return (channel - float(low)) / (float(channel.std(dtype=np.float64)) or 1.0)
+            return float(low), float(channel.std(dtype=np.float64)) or 1.0
         # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
         # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
         weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
         mean = np.average(sample, weights=weights)
         deviation = max(np.sqrt(np.average((sample - mean) ** 2, weights=weights)), (high - low) / 10)
-        return (channel - float(mean)) / float(deviation)
+        return float(mean), float(deviation)
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,20 @@ def read_labels(path: str | Path) -> Image:
     image = read_file(Path(path), as_labels=True)
     if image.channel_names == RGB:
         image = replace(image, data=_grey_levels(image.data, path))
-    if len(image.data) != 1:
+    return replace(image, data=as_labels(image.data, path), channel_names=())
+
+
+def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True) -> np.ndarray:
+    """The values of the file `path` as labels. With `channels`, their first axis is one of channels."""
+    if channels and len(values) != 1:
         raise ValueError(
-            f"{path} has {len(image.data)} channels, but a label map has one. "
-            "Merge them into one label value per voxel."
+            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel."
         )
-    values = _whole_numbers(image.data, path) if image.data.dtype.kind == "f" else image.data
+    values = _whole_numbers(values, path) if values.dtype.kind == "f" else values
     lowest, highest = int(values.min()), int(values.max())
     for dtype in _DTYPES:
         if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
-            return replace(image, data=values.astype(dtype, copy=False), channel_names=())
+            return values.astype(dtype, copy=False)
     raise ValueError(f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them.")
 
 

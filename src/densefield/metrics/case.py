@@ -71,7 +71,7 @@ def score_case(
     check_protocol(protocol, labels)
     check_ignore_label(ignore_label, labels)
     steps = _checked_spacing(spacing, reference.ndim)
-    predicted, reference = _as_scored(predicted, reference, protocol, ignore_label)
+    predicted, reference = as_scored(predicted, reference, protocol, ignore_label)
 
     # The ignored label is no class. Predicted where the reference has another, it is a miss of that one.
     overlaps = {label: counts for label, counts in count_overlap(predicted, reference).items() if label != ignore_label}
@@ -129,7 +129,7 @@ def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:
     return steps
 
 
-def _as_scored(
+def as_scored(
     predicted: np.ndarray, reference: np.ndarray, protocol: Protocol, ignore_label: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     guess, truth = _without_other_pathology(predicted, reference) if protocol == "wmh" else (predicted, reference)

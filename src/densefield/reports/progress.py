@@ -21,7 +21,7 @@ def counted(items: Sequence[_Item], task: str, *, show: bool) -> Iterable[_Item]
     return track(items, task, console=console, transient=True, disable=not (show and console.is_terminal))
 
 
-class TrainingDisplay:
+class _Display:
     def __init__(self, *, show: bool) -> None:
         self.show, self._console = show, _console(show)
         self._bar = Progress(
@@ -45,6 +45,8 @@ class TrainingDisplay:
     def note(self, text: str) -> None:
         self._console.print(text)
 
+
+class TrainingDisplay(_Display):
     def step(self, step: int, done: float, seconds_left: float) -> None:
         self._bar.update(self._task, completed=done, description=f"step {step}, {_clock(seconds_left)} left")
 
@@ -53,6 +55,19 @@ class TrainingDisplay:
             f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation Dice {row['validation_dice']:.4f}"
             f"{' (best)' if is_best else ' ' * 7}  {_clock(seconds_left)} left"
         )
+
+
+class SearchDisplay(_Display):
+    def __init__(self, metric: str, trials: int, no_crf: float, *, show: bool) -> None:
+        super().__init__(show=show)
+        self._metric, self._trials, self._no_crf, self._tenths = metric, trials, no_crf, 0
+
+    def advance(self, done: int, best: float) -> None:
+        text = f"trial {done} of {self._trials}: best {self._metric} {best:.4f}, no CRF {self._no_crf:.4f}"
+        self._bar.update(self._task, completed=done / self._trials, description=text)
+        if not self._console.is_terminal and 10 * done // self._trials > self._tenths:
+            self._tenths = 10 * done // self._trials
+            self.note(text)
 
 
 def _clock(seconds: float) -> str:

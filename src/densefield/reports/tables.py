@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -74,6 +75,22 @@ def summary_table(summary: Mapping[str, Any]) -> Table:
     if len(summary["labels"]) != 1:
         table.add_row(*_row("all", summary), style="bold")
     return table
+
+
+def print_tuning(summary: Mapping[str, Any]) -> None:
+    """The goal for each candidate and, on the held-out cases, the other metrics beside it."""
+    sets = {name.replace("_", "-"): summary[name] for name in ("searched", "held_out") if summary[name]}
+    others = summary["held_out"]["metrics"] if summary["held_out"] else {}
+    extra = [metric for metric in ("dice", "h95", "lesion_recall") if others and metric != summary["metric"]]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table.add_column("")
+    for heading in [f"{name}\n{summary['metric']}" for name in sets] + [f"held-out\n{metric}" for metric in extra]:
+        table.add_column(Text(heading), justify="right")
+    for arm, title in (("no_crf", "no CRF"), ("threshold", "best threshold"), ("crf", "best CRF")):
+        values = [scores[arm] for scores in sets.values()] + [others.get(arm, {}).get(metric) for metric in extra]
+        if values[0] is not None:
+            table.add_row(title, *(_number(value, ".4f") for value in values))
+    Console().print(table, "")
 
 
 def _cell(value: object) -> object:

@@ -1,8 +1,14 @@
-"""Find out before any work whether its results can be written without destroying anything."""
+"""Write a result for each case without destroying anything, and find out before any work whether that can be done."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
+
+# A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
+PROBABILITIES_FOLDER = "probabilities"
+
+_Result = TypeVar("_Result")
 
 
 def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -28,6 +34,26 @@ def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite:
         raise FileExistsError(
             f"{existing[0]} already exists{others}. Pass --overwrite to replace, or choose another --out."
         )
+
+
+def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
+    if out.exists() and any(out.samefile(folder) for folder in {path.parent for path in inputs}):
+        raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
+
+
+def for_each_case(work: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], out: Path) -> list[_Result]:
+    """Call `work(*job)` for each. One that fails does not stop the others: all failures are raised together."""
+    results, failures = [], []
+    for job in jobs:
+        try:
+            results.append(work(*job))
+        except (ValueError, OSError) as error:
+            failures.append(str(error))
+    if failures:
+        done = f" The other results are in {out}." if results else ""
+        count = f"{len(failures)} of {len(failures) + len(results)} scans failed.{done}"
+        raise ValueError("\n".join([count] * (len(failures) + len(results) > 1) + failures))
+    return results
 
 
 def _check_folder(folder: Path) -> None:

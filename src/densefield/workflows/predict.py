@@ -8,9 +8,8 @@ from densefield.images import output_suffix, write_image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.saved.model import Model
-from densefield.workflows.outputs import check_outputs
+from densefield.workflows.outputs import PROBABILITIES_FOLDER, check_not_among_inputs, check_outputs, for_each_case
 
-_PROBABILITIES_FOLDER = "probabilities"
 _PNG_VALUES = range(2**16)
 
 
@@ -43,19 +42,9 @@ def predict(
         inputs=(path for case in cases for path in case.images),
         overwrite=overwrite,
     )
-    for folder in {case.images[0].parent for case in cases}:
-        if Path(out).exists() and Path(out).samefile(folder):
-            raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
-
-    failures = []
-    for case, paths in counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress):
-        try:
-            _predict_case(model, case, paths, probabilities, crf)
-        except (ValueError, OSError) as error:
-            failures.append(str(error))
-    if failures:
-        done = f" The other results are in {out}." if len(failures) < len(cases) else ""
-        raise ValueError("\n".join([f"{len(failures)} of {len(cases)} scans failed.{done}", *failures]))
+    check_not_among_inputs(Path(out), (case.images[0] for case in cases))
+    jobs = counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress)
+    for_each_case(lambda case, paths: _predict_case(model, case, paths, probabilities, crf), jobs, Path(out))
     return [paths[0] for paths in outputs]
 
 
@@ -66,8 +55,7 @@ def _outputs(case: Case, out: Path, label_values: Sequence[int], probabilities: 
     if suffix == ".png" and any(value not in _PNG_VALUES for value in label_values):
         suffix = ".tif"
     labels = out / (case.name + suffix)
-    # A subfolder, so that `out` holds label maps alone and can go straight to `evaluate`.
-    beside = out / _PROBABILITIES_FOLDER / (case.name + output_suffix(case.images[0], probabilities=True))
+    beside = out / PROBABILITIES_FOLDER / (case.name + output_suffix(case.images[0], probabilities=True))
     return [labels, beside] if probabilities or beside.exists() else [labels]
 
 

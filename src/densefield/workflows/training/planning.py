@@ -15,8 +15,10 @@ from densefield.images import RGB
 from densefield.saved.description import CRFSettings, Description, ImageUnit
 from densefield.workflows.training.cases import is_colour
 from densefield.workflows.training.normalization import plan_normalization
+from densefield.workflows.training.presets import is_chens
 from densefield.workflows.training.settings import TrainingSettings
 from densefield.workflows.training.sizing import size_network
+from densefield.workflows.training.tuned import carries_feature_sigma, feature_sigmas, position_sigmas
 
 _RARE_FOREGROUND = 0.1
 _REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
@@ -67,6 +69,8 @@ def plan(
     thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
     if settings.resize:
         thinnest *= float(np.median([np.min(shape / case.shape[-axes:]) for case in cases]))
+    if settings.crf != "none":
+        settings = _with_tuned_sigmas(settings, cases, preprocessing, axes)
     return Description(
         channel_names=channel_names,
         label_values=label_values,
@@ -93,6 +97,24 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
         except ValueError as error:
             raise ValueError(f"case {case.name}: {error}") from error
     return shapes
+
+
+def _with_tuned_sigmas(
+    settings: TrainingSettings, cases: Sequence[Fingerprint], preprocessing: Preprocessing, axes: int
+) -> TrainingSettings:
+    if settings.tuned is None or settings.kernels:
+        return settings
+    if preprocessing.spacing:
+        voxel = np.median([case.spacing[-axes:] for case in cases if case.spacing], axis=0)
+    else:
+        unresized = np.median(resampled_shapes(cases, replace(preprocessing, resize=None)), axis=0)[-axes:]
+        voxel = np.divide(preprocessing.resize or unresized, unresized)
+    sigmas, to_image = position_sigmas(settings.tuned, preprocessing, voxel), settings.crf == "intensity"
+    if settings.crf != "spatial" and carries_feature_sigma(
+        settings.tuned, to_image=to_image, as_in_paper=is_chens(settings.preset)
+    ):
+        sigmas["feature_sigma"] = feature_sigmas(settings.tuned, preprocessing, to_image=to_image)
+    return replace(settings, **{name: value for name, value in sigmas.items() if getattr(settings, name) is None})
 
 
 def _plan_crf(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from densefield.workflows.training.tuned import carries_feature_sigma
+
 _CHEN = {
     "levels": 5,
     "filters": 32,
@@ -63,6 +65,11 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def is_chens(name: str | None) -> bool:
+    """Whether this is one of the Posterior-CRF paper's experiments."""
+    return name is not None and PRESETS[name]["crf"] == "posterior"
+
+
 def preset_options(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """The preset's values, less those that have no meaning beside what the user has `given`."""
     preset, dropped = PRESETS[name], list[str]()
@@ -81,6 +88,10 @@ def preset_options(name: str, given: dict[str, Any]) -> dict[str, Any]:
         dropped += ["feature_sigma"] * (preset["crf"] == "intensity")
     elif given.get("intensities", preset["intensities"]) != preset["intensities"]:
         dropped += ["feature_sigma"]
+    if tuned := given.get("tuned"):
+        dropped += [name for name in ("position_sigma", "smoothness_sigma") if getattr(tuned, name)]
+        to_image = given.get("crf", preset["crf"]) == "intensity"
+        dropped += ["feature_sigma"] * carries_feature_sigma(tuned, to_image=to_image, as_in_paper=is_chens(name))
     options = {key: value for key, value in preset.items() if key not in dropped}
     if "resize" in options and given.get("resize"):
         options["patch_size"] = given["resize"]

@@ -1,20 +1,21 @@
 """All the options of one run: from a preset, then a TOML file, then what the caller gives."""
 
 import math
-import tomllib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from densefield.architecture import FeatureLevel
 from densefield.crf import Kernel
+from densefield.workflows.refining.options import RefineSettings
+from densefield.workflows.settings_files import check_names, read_toml, validated
 from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
 from densefield.workflows.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
+from densefield.workflows.training.tuned import starting_options
 
 DEFAULT_MINUTES = 30.0
 _IDLE_WITH = {
@@ -25,9 +26,13 @@ _IDLE_WITH = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
-    """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe."""
+    """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe.
+
+    `tuned` is a file of `tune`'s, whose sigmas fill in for those that are not set.
+    """
 
     kernels: tuple[Kernel, ...] | None = None
+    tuned: RefineSettings | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,14 +73,11 @@ _SETTINGS = TypeAdapter(TrainingSettings)
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A TOML file of options, named as in Python or as on the command line, in any letter case."""
+    options = read_toml(path)
     try:
-        options = _plain(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        if "format_version" in options:
+            options = starting_options(options)
         _check_names(options)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f'{path} is not valid TOML: {error}. Write lines like crf = "none" or seed = 1.') from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     if isinstance(options.get("encoder_weights"), str):
@@ -96,15 +98,7 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
         options = vars(base) | options
     elif isinstance(name := options.get("preset"), str) and name in PRESETS:
         options = TrainingSettings.with_tuples(preset_options(name, options)) | options
-    try:
-        return _SETTINGS.validate_python(options)
-    except ValidationError as error:
-        first = error.errors()[0]
-        if not first["loc"]:
-            raise first["ctx"]["error"] from None
-        if first["type"] == "value_error":
-            raise ValueError(f"{first['loc'][0]}: {first['ctx']['error']}") from None
-        raise ValueError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
+    return validated(_SETTINGS, options)
 
 
 def _warn_of_idle(given: Mapping[str, Any]) -> None:
@@ -114,26 +108,11 @@ def _warn_of_idle(given: Mapping[str, Any]) -> None:
         warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
 
 
-def _check_names(given: Mapping[str, Any], kind: type = TrainingSettings) -> None:
-    known = [field.name for field in fields(kind)]
-    if unknown := sorted(given.keys() - known):
-        close = get_close_matches(unknown[0], known)
-        advice = f"Did you mean {' or '.join(close)}?" if close else f"The settings are {', '.join(known)}."
-        raise ValueError(f"There is no {'kernel ' * (kind is Kernel)}setting {unknown[0]!r}. {advice}")
+def _check_names(given: Mapping[str, Any]) -> None:
+    check_names(given, TrainingSettings)
     kernels = given.get("kernels")
     for kernel in kernels if isinstance(kernels, list | tuple) else ():
         if isinstance(kernel, Mapping):
-            _check_names(kernel, Kernel)
+            check_names(kernel, Kernel, what="kernel setting")
             if "feature_sigma" in kernel and not kernel.get("reference"):
                 raise ValueError('A kernel has a feature_sigma but nothing to compare. Add reference = "image", say.')
-
-
-def _plain(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        names = [key.strip().lower().lstrip("-").replace("-", "_") for key in value]
-        if repeated := [key for key in names if names.count(key) > 1]:
-            raise ValueError(f"{repeated[0]} is set twice. Keep one.")
-        return {key: _plain(item, key) for key, item in zip(names, value.values(), strict=True)}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.strip().lower() if isinstance(value, str) and name != "encoder_weights" else value

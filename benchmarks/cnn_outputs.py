@@ -1,0 +1,69 @@
+"""Train plain U-Nets, and write their probabilities for scans that they have not seen.
+
+DENSEFIELD_DATA=FOLDER python benchmarks/cnn_outputs.py WORK
+
+Each WORK/validation/NAME and WORK/test/NAME gets probabilities/, images/ and labels/. The two halves of the lesions
+patients take turns: a network trained on the first predicts the validation cases, and one on the second the test cases.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import densefield
+from densefield.cli.allocator import keep_freed_memory
+from densefield.datasets import Case, load_case, open_dataset
+from densefield.images import write_image
+
+# A short run is less sure of itself, and so gives a CRF more to change.
+STEPS = {"long": 1500, "short": 150}
+
+
+def write_cases(cases: Sequence[Case], folder: Path) -> Path:
+    for case in cases:
+        image, labels = load_case(case)
+        for part, content in (("images", image), ("labels", replace(image, data=labels[None]))):
+            (folder / part).mkdir(parents=True, exist_ok=True)
+            write_image(folder / part / f"{case.name}.nii.gz", content)
+    return folder
+
+
+def train(dataset: Path, run: Path, steps: int, patch_size: tuple[int, ...]) -> Path:
+    densefield.train(dataset, run, crf="none", steps=steps, patch_size=patch_size, filters=8, patience=100, resume=True)
+    return run
+
+
+def predict(run: Path, cases: Sequence[Case], folder: Path) -> None:
+    densefield.predict(run, write_cases(cases, folder) / "images", out=folder, probabilities=True, overwrite=True)
+
+
+def main() -> None:
+    keep_freed_memory()
+    data, work = Path(os.environ["DENSEFIELD_DATA"]), Path(sys.argv[1])
+    patients = [
+        Case(folder.name, (folder / "FLAIR.nii.gz", folder / "T1.nii.gz"), folder / "lesion.nii.gz")
+        for folder in sorted((data / "lesions").glob("[0-9]*"))
+    ]
+    first, second = patients[:7], patients[7:]
+    hippocampus = data / "hippocampus"
+    test_cases = [
+        Case(path.name.removesuffix(".nii.gz"), (path,), hippocampus / "labelsTs" / path.name)
+        for path in sorted((hippocampus / "imagesTs").glob("h*"))
+    ]
+    for length, steps in reversed(STEPS.items()):
+        run = train(hippocampus, work / "runs" / f"hippocampus-{length}", steps, (32, 48, 32))
+        held_out = json.loads((run / "training.json").read_text())["validation_cases"]
+        validation_cases = [case for case in open_dataset(hippocampus).cases if case.name in held_out]
+        predict(run, validation_cases, work / "validation" / f"hippocampus-{length}")
+        predict(run, test_cases, work / "test" / f"hippocampus-{length}")
+        for part, seen, unseen in (("validation", first, second), ("test", second, first)):
+            dataset = write_cases(seen, work / "runs" / f"lesions-for-{part}")
+            run = train(dataset, work / "runs" / f"lesions-{length}-for-{part}", steps, (8, 80, 80))
+            predict(run, unseen, work / part / f"lesions-{length}")
+
+
+if __name__ == "__main__":
+    main()

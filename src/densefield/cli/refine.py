@@ -1,0 +1,138 @@
+"""The `refine` and `tune` commands, whose options are the fields of their settings."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
+from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
+from densefield.workflows.tuning.options import SearchOptions
+
+_UNARY, _KERNELS, _SEARCH = UnaryOptions(), KernelOptions(), SearchOptions()
+_KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
+_Spacing = Annotated[
+    list[float] | None, Parameter(help="The voxel size in millimetres, slowest axis first, for files that state none.")
+]
+# One value each time, so that it cannot swallow a PREDICTION that follows it.
+_Images = Annotated[list[Path] | None, Parameter(name=("--image", "--images"), consume_multiple=False)]
+
+
+@app.command(sort_key=4)
+def refine(
+    prediction: Path,
+    /,
+    *,
+    out: Path,
+    image: _Images = None,
+    kind: _KindOption = "probabilities",
+    settings: Path | None = None,
+    probabilities: bool = False,
+    spacing: _Spacing = None,
+    unary: Annotated[UnaryOptions, heading("Prediction")] = _UNARY,
+    kernels: Annotated[KernelOptions, heading("CRF")] = _KERNELS,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    typed: Typed = (),
+) -> None:
+    """Refine any model's output with a CRF. Whatever you do not set is chosen from the data.
+
+    Example: `densefield refine case.npz --image case_0000.nii.gz --out refined.nii.gz`
+
+    Parameters
+    ----------
+    prediction
+        A NIfTI, TIFF, PNG, .npy or nnU-Net .npz file, or a folder of them.
+    out
+        The label map to write, or a folder for them.
+    image
+        The scan, or a folder of scans under the predictions' names. Repeat it for more channels.
+    settings
+        A TOML file of the options below, such as tune writes.
+    probabilities
+        Also write the refined probabilities, to a subfolder.
+    """
+    from densefield.workflows.refine_files import refine_files
+    from densefield.workflows.refining.settings import describe
+
+    results = refine_files(
+        prediction,
+        image,
+        out=out,
+        kind=kind,
+        spacing=spacing,
+        settings=settings,
+        probabilities=probabilities,
+        device=device,
+        overwrite=overwrite,
+        **only_typed(typed, unary, kernels),
+    )
+    changed, voxels = sum(result.changed for result in results), sum(result.voxels for result in results)
+    if len({describe(result.settings) for result in results}) == 1:
+        print(describe(results[0].settings))
+    print(f"Wrote {len(results)} label map(s) to {out}. The CRF changed {changed:,} of {voxels:,} voxels.")
+    if not settings:
+        print("densefield tune finds better settings from labelled cases, and tells whether the CRF helps.")
+
+
+@app.command(sort_key=5)
+def tune(
+    predictions: Path,
+    /,
+    *,
+    labels: Path,
+    out: Path,
+    images: _Images = None,
+    kind: _KindOption = "probabilities",
+    spacing: _Spacing = None,
+    search: Annotated[SearchOptions, heading("Search")] = _SEARCH,
+    unary: Annotated[UnaryOptions, heading("Predictions")] = _UNARY,
+    kernels: Annotated[KernelOptions, heading("CRF: what you set is not searched")] = _KERNELS,
+    resume: bool = False,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    typed: Typed = (),
+) -> None:
+    """Search for the best CRF for a model's outputs, and tell whether it helps.
+
+    Example: `densefield tune predicted/probabilities --labels labels --images scans --out tuned`
+
+    Parameters
+    ----------
+    predictions
+        A folder of outputs for scans that the model was not trained on, or one file.
+    labels
+        The true label maps, under the same names.
+    out
+        The folder for settings.toml, the trials and their explanation.
+    images
+        The scans, under the same names. Repeat it for more channels.
+    resume
+        Go on with the search in --out.
+    """
+    from densefield.reports.tables import print_tuning
+    from densefield.workflows.refining.settings import describe
+    from densefield.workflows.tune import SETTINGS_FILE, SHAP_PICTURE, tune
+
+    options = only_typed(typed, search, unary, kernels)
+    try:
+        tuning = tune(
+            predictions,
+            labels,
+            images,
+            out=out,
+            kind=kind,
+            spacing=spacing,
+            resume=resume,
+            overwrite=overwrite,
+            device=device,
+            **options,
+        )
+    except KeyboardInterrupt:
+        print("Interrupted. Add --resume to go on from the last trials.", file=sys.stderr)
+        raise
+    print_tuning(tuning.summary)
+    print(f"{tuning.verdict}\n\n{describe(tuning.settings)}\nThe settings are in {out / SETTINGS_FILE}.")
+    reason = tuning.summary["unexplained"]
+    print(f"There is no SHAP plot: {reason}." if reason else f"{out / SHAP_PICTURE} shows which of them mattered.")

@@ -1,0 +1,141 @@
+"""Read another model's output, with its image and reference labels, onto one grid.
+
+A bare array has no geometry. It takes that of a file that has, whose voxels it must follow in their stored order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from densefield.images import RGB, Image, align, read_image, read_labels
+from densefield.images.arrays import is_array, read_array
+from densefield.images.labels import as_labels
+from densefield.images.unplaced import Unplaced, unplaced_image
+
+# What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
+ROUNDING = 0.05
+
+
+@dataclass(frozen=True)
+class PredictedCase:
+    """`sibling` is the label map that nnU-Net writes beside its probabilities, which has their geometry."""
+
+    name: str
+    prediction: Path
+    images: tuple[Path, ...] = ()
+    label: Path | None = None
+    sibling: Path | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (self.prediction, self.sibling, *self.images, self.label) if path]
+
+    @property
+    def grid_file(self) -> Path:
+        """The first file that has a geometry, or else the prediction."""
+        return next((path for path in self.files if not is_array(path)), self.prediction)
+
+
+def load_prediction(case: PredictedCase, *, is_labels: bool) -> tuple[Image, np.ndarray | None, np.ndarray | None]:
+    """The prediction and, on its grid, the image (channels, *S) and the reference labels (*S)."""
+    images = {path: read_image(path) for path in case.images if not is_array(path)}
+    truth = read_labels(case.label) if case.label and not is_array(case.label) else None
+    if is_array(case.prediction):
+        grid = read_image(case.sibling) if case.sibling else next(iter(images.values()), truth)
+        prediction = _from_array(case, grid, is_labels)
+    elif is_labels:
+        prediction = read_labels(case.prediction)
+    else:
+        prediction = _from_file(read_image(case.prediction), next(iter(images.values()), truth))
+    if isinstance(prediction.header, Unplaced) and prediction.spacing is None:
+        prediction = _with_spacing_of(prediction, list(images.values()))
+
+    channels = [_on_grid(path, images.get(path), prediction, case) for path in case.images]
+    labels = None
+    if case.label:
+        labels = as_labels(_on_grid(case.label, truth, prediction, case), case.label)[0]
+    return prediction, np.concatenate(channels) if channels else None, labels
+
+
+def channels_first(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """(channels, *shape) from that, `shape` alone, or (*shape, channels). An axis of length 1 may be there or not."""
+    found, wanted = ([size for size in sizes if size > 1] for sizes in (array.shape, shape))
+    if array.shape[1:] == shape or found == wanted or (found[1:] == wanted and array.ndim > len(shape)):
+        return array.reshape(-1, *shape)
+    if found[:-1] == wanted and array.ndim > len(shape):
+        return np.moveaxis(array.reshape(*shape, -1), -1, 0)
+    is_reversed = wanted[::-1] in (found, found[1:], found[:-1])
+    raise ValueError(
+        f"{name} has shape {array.shape}, but the grid is {shape}. "
+        + (
+            "Its axes seem reversed: they run (z, y, x), slowest first."
+            if is_reversed
+            else "Resample it onto that grid."
+        )
+    )
+
+
+def sums_to_one(values: np.ndarray, axis: int = 0) -> bool:
+    """Whether these are the probabilities of the classes along `axis`, on any one scale. Voxels of zeros aside."""
+    if values.shape[axis] < 2 or not values.min() >= -ROUNDING:
+        return False
+    with np.errstate(over="ignore"):
+        totals = values.sum(axis, dtype=np.result_type(values, np.float32))
+    highest = totals.max()
+    return bool(0 < highest < np.inf and totals.min(where=totals > 0, initial=highest) >= (1 - 2 * ROUNDING) * highest)
+
+
+def _are_classes(values: np.ndarray, axis: int) -> bool:
+    """Stricter than `sums_to_one`, which a foreground volume can pass if its slices are much alike."""
+    full = np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1
+    return sums_to_one(values, axis) and abs(values.sum(axis, dtype=np.float32).max() / full - 1) < ROUNDING
+
+
+def _from_array(case: PredictedCase, grid: Image | None, is_labels: bool) -> Image:
+    array = read_array(case.prediction)
+    if is_labels:
+        array = as_labels(array, case.prediction, channels=False)
+    if grid is not None:
+        name = f"{case.prediction}, which goes with {case.grid_file},"
+        return replace(grid, data=channels_first(array, grid.data.shape[1:], name), channel_names=())
+    if array.ndim == 2 or (is_labels and array.ndim == 3 and len(array) > 1):
+        array = array[None]
+    elif not is_labels and array.ndim > 2 and not sums_to_one(array) and _are_classes(array, -1):
+        array = np.moveaxis(array, -1, 0)
+    if array.ndim not in (3, 4):
+        raise ValueError(f"{case.prediction} has shape {array.shape}; expected (classes, y, x) or (classes, z, y, x).")
+    # nnU-Net gives a picture a z axis of length 1.
+    return unplaced_image(array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array, Unplaced())
+
+
+def _from_file(image: Image, partner: Image | None) -> Image:
+    data = image.data
+    if image.channel_names == RGB and (data == data[:1]).all():
+        data = data[:1]
+    # A picture's classes are often saved as the pages of a stack.
+    if data.shape[0] == 1 and data.ndim == 4 and (partner.data.ndim == 3 if partner else _are_classes(data[0], 0)):
+        spacing, affine = image.spacing and image.spacing[1:], image.affine[:, 1:]
+        return replace(image, data=data[0], spacing=spacing, affine=affine, channel_names=())
+    return replace(image, data=data, channel_names=())
+
+
+def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:
+    """Tools often drop the calibration when they save probabilities."""
+    for image in images:
+        if image.spacing and image.data.shape[1:] == prediction.data.shape[1:] and isinstance(image.header, Unplaced):
+            return replace(image, data=prediction.data, channel_names=())
+    return prediction
+
+
+def _on_grid(path: Path, image: Image | None, prediction: Image, case: PredictedCase) -> np.ndarray:
+    if image is None:
+        return channels_first(read_array(path), prediction.data.shape[1:], str(path))
+    try:
+        return align(image, like=prediction).data
+    except ValueError as error:
+        raise ValueError(
+            f"{path} does not match {case.prediction}: {error}\n"
+            "Resample it onto the prediction's grid or, if the voxels already correspond, correct the header."
+        ) from error

@@ -1,0 +1,63 @@
+"""NumPy's .npy and .npz files, which hold bare arrays: no axes, no spacing. Nothing is ever unpickled."""
+
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from densefield.images.atomic import atomic_write
+from densefield.images.guards import check_size, decoding
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+_NNUNET_KEY = "probabilities.npy"
+_OLD_NNUNET_KEY = "softmax.npy"
+
+
+def is_array(path: Path) -> bool:
+    return not path.name.startswith(".") and path.suffix.lower() in ARRAY_SUFFIXES
+
+
+def read_array(path: Path) -> np.ndarray:
+    """From a .npz, the array that nnU-Net names `probabilities`, or else the only one."""
+    with path.open("rb") as stream:
+        if path.suffix.lower() == ".npy":
+            return _read(stream, path)
+        with decoding(path):
+            archive = zipfile.ZipFile(stream)
+        name = _member(archive.namelist(), path)
+        with decoding(path):
+            member = archive.open(name)
+        return _read(member, path)
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    with atomic_write(path) as temporary, temporary.open("wb") as stream:
+        np.save(stream, array, allow_pickle=False)
+
+
+def _member(names: list[str], path: Path) -> str:
+    if _NNUNET_KEY in names:
+        return _NNUNET_KEY
+    if _OLD_NNUNET_KEY in names:
+        raise ValueError(
+            f"{path} holds 'softmax', as nnU-Net 1 saves it: cropped, by a box that only its pickled side file gives. "
+            "Paste it into the whole image and save that as 'probabilities', or predict with nnU-Net 2."
+        )
+    if len(names) != 1:
+        found = ", ".join(name.removesuffix(".npy") for name in names) or "nothing"
+        raise ValueError(f"{path} holds {found}; expected one array, or one named 'probabilities'.")
+    return names[0]
+
+
+def _read(stream: IO[bytes], path: Path) -> np.ndarray:
+    with decoding(path):
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    if dtype.kind not in "biuf" or 0 in shape:
+        raise ValueError(f"{path} holds {dtype} values of shape {shape}; expected an array of real numbers.")
+    check_size(shape, path)
+    with decoding(path):
+        stream.seek(0)
+        return npy.read_array(stream, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)

@@ -1,0 +1,191 @@
+"""One case, ready to be refined with any settings."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Literal
+
+import numpy as np
+import psutil
+import torch
+
+from densefield.crf import Kernel
+from densefield.crf.kernel import one_each
+from densefield.crf.postprocessing import FixedUnary
+from densefield.datasets.intensities import PerImage
+from densefield.datasets.preprocessing import require_memory
+from densefield.filtering import Backend, GaussianFilter
+from densefield.workflows.refining.defaults import choose_defaults, typical_voxel
+from densefield.workflows.refining.options import RefineSettings
+from densefield.workflows.refining.unary import Unary, check_real
+
+MOST_CHANNELS = 64
+# While a lattice is built and used, its keys and sums take about as much again as its tables.
+_LATTICE_COPIES = 2
+
+
+class Refiner:
+    """`image` is (channels, *S). `spacing` is one size for each axis, in millimetres if `in_millimetres`.
+
+    Attributes:
+        scales: The standard deviation of each channel, in the image's own values.
+    """
+
+    def __init__(
+        self,
+        unary: Unary,
+        image: np.ndarray | None,
+        spacing: Sequence[float] | float | None,
+        *,
+        in_millimetres: bool,
+        device: torch.device,
+        backend: Backend | None = None,
+    ) -> None:
+        self.unary, self.shape = unary, unary.logits.shape[1:]
+        self.spacing = np.array(one_each("spacing", 1.0 if spacing is None else spacing, len(self.shape), "axis"))
+        self.in_millimetres = in_millimetres and spacing is not None
+        self._image: np.ndarray | None = None
+        self.scales: np.ndarray = np.empty(0)
+        if image is not None:
+            self._image, self.scales = _standardised(image)
+        self._device, self._backend = device, backend
+
+    @property
+    def bytes_a_voxel(self) -> int:
+        """Of one refinement, apart from its lattice."""
+        return 28 * len(self.unary.logits) + 12 * len(self.scales) + 16
+
+    def part(self, window: tuple[slice, ...]) -> "Refiner":
+        """A part of the case, which keeps the whole one's intensity scale."""
+        unary = replace(self.unary, logits=self.unary.logits[:, *window].copy())
+        part = Refiner(unary, None, self.spacing.tolist(), in_millimetres=self.in_millimetres, device=self._device)
+        part._image, part.scales = None if self._image is None else self._image[:, *window].copy(), self.scales
+        return part
+
+    def checksum(self) -> int:
+        arrays = (self.unary.logits, self.spacing, np.empty(0) if self._image is None else self._image)
+        return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
+
+    def reference(self, settings: RefineSettings) -> Literal["image", "posterior", "none"]:
+        reference = settings.reference
+        if reference == "auto":
+            reference = "posterior" if self._image is None and not settings.feature_unit else "image"
+        if reference == "image" and self._image is None:
+            raise ValueError(
+                "These settings compare the image's intensities, but there is no image. Give it, or set reference to "
+                "posterior, to compare the probabilities with a width of their own."
+            )
+        return reference
+
+    def complete(self, settings: RefineSettings) -> RefineSettings:
+        """The settings with nothing left to choose."""
+        reference = self.reference(settings)
+        if settings.position_unit == "mm" and not self.in_millimetres:
+            raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
+        sigmas = (settings.position_sigma, settings.feature_sigma, settings.smoothness_sigma)
+        if None in (settings.appearance_weight, settings.smoothness_weight, *sigmas):
+            settings = self._with_defaults(settings, reference == "image")
+        return replace(settings, reference=reference)
+
+    def kernels(self, settings: RefineSettings) -> list[Kernel]:
+        """From complete settings, those that have any weight. Sigmas are in voxels and standard deviations."""
+        voxel = np.ones(len(self.shape)) if settings.position_unit == "voxels" else self.spacing
+        kernels = []
+        if settings.appearance_weight and settings.reference != "none":
+            assert settings.reference != "auto"
+            widths = np.array(settings.feature_sigma)
+            if settings.reference == "image":
+                widths = np.array(one_each("feature_sigma", widths.tolist(), len(self.scales), "channel of the image"))
+                widths /= 1 if settings.feature_unit == "sd" else self.scales
+            kernels.append(
+                Kernel(
+                    reference=settings.reference,
+                    weight=settings.appearance_weight,
+                    position_sigma=_in_voxels("position_sigma", settings.position_sigma, voxel),
+                    feature_sigma=widths.tolist(),
+                )
+            )
+        if settings.smoothness_weight:
+            reach = _in_voxels("smoothness_sigma", settings.smoothness_sigma, voxel)
+            kernels.append(Kernel(weight=settings.smoothness_weight, position_sigma=reach))
+        return kernels
+
+    def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
+        """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""
+        kernels, filters = self.kernels(settings), {} if filters is None else filters
+        if not (settings.use_crf and settings.iterations and kernels) or len(self.unary.logits) == 1:
+            return self.unary.logits
+        used = []
+        for kernel in kernels:
+            weightless = replace(kernel, weight=1.0)
+            if kernel.reference and weightless not in filters:
+                filters.clear()
+                self._check_memory(kernel)
+                filters[weightless] = self._crf.filter(kernel, settings.normalize)
+            used.append(filters.get(weightless) or self._crf.filter(kernel, settings.normalize))
+        weights = [float(np.mean(kernel.weight)) for kernel in kernels]
+        return self._crf.solve(used, weights, settings.iterations).cpu().numpy()
+
+    def worst_bytes(self, reference: str) -> int:
+        """Of one refinement, if no two voxels shared a vertex of the lattice."""
+        corners = len(self.shape) + self._features(reference) + 1
+        return math.prod(self.shape) * (self.bytes_a_voxel + _LATTICE_COPIES * 8 * corners * (corners + 1))
+
+    @cached_property
+    def _crf(self) -> FixedUnary:
+        image = None if self._image is None else torch.from_numpy(self._image).to(self._device)
+        return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend)
+
+    def _with_defaults(self, settings: RefineSettings, on_image: bool) -> RefineSettings:
+        defaults = choose_defaults(self.unary.logits, len(self.scales) * on_image)
+        voxel = np.array([typical_voxel(self.shape, self.spacing)])
+        if settings.position_unit == "voxels":
+            voxel = voxel / self.spacing
+        chosen: dict = {
+            "appearance_weight": defaults.appearance_weight,
+            "smoothness_weight": defaults.smoothness_weight,
+            "position_sigma": tuple((defaults.position_sigma * voxel).tolist()),
+            "smoothness_sigma": tuple((defaults.smoothness_sigma * voxel).tolist()),
+        }
+        if settings.feature_sigma is None:
+            settings = replace(
+                settings, feature_sigma=(defaults.feature_sigma,), feature_unit="sd" if on_image else None
+            )
+        return replace(settings, **{name: value for name, value in chosen.items() if getattr(settings, name) is None})
+
+    def _features(self, reference: str | None) -> int:
+        return {"image": len(self.scales), "posterior": len(self.unary.logits)}.get(str(reference), 0)
+
+    def _check_memory(self, kernel: Kernel) -> None:
+        features = self._features(kernel.reference)
+        if self.worst_bytes(str(kernel.reference)) > psutil.virtual_memory().total:
+            require_memory(
+                [self.shape],
+                self.bytes_a_voxel + round(_LATTICE_COPIES * self._crf.lattice_bytes(kernel)),
+                f"Comparing {features} channel(s) of the {kernel.reference} over {math.prod(self.shape):,} voxels",
+                "Use wider sigmas, fewer channels or a smaller image, or set reference to none.",
+            )
+
+
+def _in_voxels(name: str, sigmas: tuple[float, ...] | None, voxel: np.ndarray) -> list[float]:
+    assert sigmas is not None
+    return (np.array(one_each(name, sigmas, len(voxel), "axis")) / voxel).tolist()
+
+
+def _standardised(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel as `train` scales it for each image, and what it was divided by."""
+    check_real("The image", image)
+    if len(image) > MOST_CHANNELS:
+        raise ValueError(
+            f"The image has {len(image)} channels; the limit is {MOST_CHANNELS}. Keep the telling ones, or a few "
+            "principal components."
+        )
+    standardised, scales = np.empty(image.shape, np.float32), np.empty(len(image))
+    for index, channel in enumerate(image):
+        # Wide types keep their precision until the mean is gone.
+        values = channel.astype(np.result_type(channel, np.float32), copy=False)
+        mean, scales[index] = PerImage.statistics(values)
+        standardised[index] = (values - mean) / float(scales[index])
+    return standardised, scales

@@ -1,0 +1,176 @@
+"""From probabilities, logits or a label map to the logits that the CRF starts from."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+from scipy.ndimage import distance_transform_edt
+
+from densefield.datasets.predictions import ROUNDING, sums_to_one
+from densefield.datasets.preprocessing import require_memory
+from densefield.filtering.checks import check_choice
+from densefield.workflows.refining.options import Kind, UnaryOptions
+
+MOST_CLASSES = 256
+# float32 cannot tell one less this from one, so a foreground channel and its two-class form give the same logits.
+_LEAST_PROBABILITY = 1e-7
+_LOWEST_LOGIT = -1e30
+_CONFIDENCE = 0.7
+_FULL_SCALES = {"uint8": 255, "uint16": 65535}
+# Enough to beat rounding errors, and too little to resist any neighbour.
+_TIE_BREAK = 1e-3
+
+
+@dataclass(frozen=True)
+class Unary:
+    logits: np.ndarray  # (C, *S) of float32. Only a label map of one value has fewer than two classes.
+    label_values: tuple[int, ...]  # of each class
+
+
+def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions) -> Unary:
+    """`prediction` is (C, *S), where a label map and a foreground channel have C = 1."""
+    check_choice("kind", kind, get_args(Kind))
+    check_real("The prediction", prediction)
+    if len(prediction) > MOST_CLASSES:
+        raise ValueError(
+            f"The prediction has shape {prediction.shape}, which would be {len(prediction)} classes; the limit is "
+            f"{MOST_CLASSES}. The classes come first, and one foreground channel is (1, *space)."
+        )
+    if kind == "labels":
+        logits, values = _from_labels(prediction, options)
+    else:
+        logits = _from_logits(prediction) if kind == "logits" else _from_probabilities(prediction, options.full_scale)
+        values = options.label_values or tuple(range(len(logits)))
+        if len(values) != len(logits):
+            raise ValueError(f"label_values is {list(values)}, but the prediction has {len(logits)} classes.")
+    logits[0] += logit(options.threshold)
+    return Unary(logits, values)
+
+
+def logit(probability: float) -> float:
+    return math.log(probability / (1 - probability))
+
+
+def check_real(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind not in "biuf" or values.size == 0:
+        raise ValueError(f"{name} has dtype {values.dtype} and shape {values.shape}; expected some real numbers.")
+    if values.dtype.kind == "f" and (invalid := values.size - np.count_nonzero(np.isfinite(values))):
+        raise ValueError(
+            f"{name} has NaN or infinite values in {invalid:,} of {values.size:,} places. "
+            "Replace them, for example with numpy.nan_to_num."
+        )
+
+
+def check_layout(logits: np.ndarray) -> None:
+    """Logits with their classes last would pass for many classes on a narrow strip, and no sum gives them away."""
+    first, *middle, last = logits.shape
+    if last < min(middle) and 4 * last <= first:
+        raise ValueError(
+            f"The logits have shape {logits.shape}, so their classes seem to come last. They must come first: use "
+            "numpy.moveaxis(logits, -1, 0). If they do, give the image, which settles it."
+        )
+
+
+def _from_logits(values: np.ndarray) -> np.ndarray:
+    if 0 <= values.min() < values.max() <= 1 and (len(values) == 1 or sums_to_one(values)) and values[0].size > 1:
+        raise ValueError("kind is logits, but these are probabilities from 0 to 1. Set kind to probabilities.")
+    # In the input's own precision, where a common offset could hide the differences in float32.
+    logits = values.astype(np.result_type(values, np.float32))
+    if len(logits) == 1:
+        logits = np.concatenate([np.zeros_like(logits), logits])
+    with np.errstate(over="ignore"):
+        logits -= logits.max(0)
+    return np.ascontiguousarray(logits.clip(min=_LOWEST_LOGIT, out=logits), np.float32)
+
+
+def _from_probabilities(values: np.ndarray, full_scale: float | None) -> np.ndarray:
+    probabilities = _with_background(values, full_scale) if len(values) == 1 else _normalised(values)
+    if not ((probabilities > 0) & (probabilities < 1)).any() and probabilities[1:].any() and probabilities[0].any():
+        warnings.warn(
+            "every probability is 0 or 1, which leaves the CRF nothing to decide. For a label map, set kind to labels.",
+            stacklevel=2,
+        )
+    return np.log(probabilities.clip(min=_LEAST_PROBABILITY, out=probabilities), out=probabilities)
+
+
+def _with_background(foreground: np.ndarray, full_scale: float | None) -> np.ndarray:
+    low, high = float(foreground.min()), float(foreground.max())
+    scale = full_scale or _FULL_SCALES.get(foreground.dtype.name, 1)
+    is_whole = foreground.dtype.kind != "f" and not full_scale and high > 0
+    # On the type's own scale, labels or percentages would all come out as background.
+    unclear = is_whole and (high < scale / 2 or not ((foreground > 0) & (foreground < high)).any())
+    if unclear or low < -ROUNDING * scale or high > (1 + ROUNDING) * scale:
+        raise ValueError(
+            f"The prediction holds {foreground.dtype} values from {low:g} to {high:g}, which do not look like "
+            f"probabilities from 0 to {scale:g}. Set kind to labels or logits, or give the value that means 1 as "
+            "full_scale."
+        )
+    probability = np.divide(foreground, scale, dtype=np.float32, order="C").clip(0, 1)
+    return np.concatenate([1 - probability, probability])
+
+
+def _normalised(values: np.ndarray) -> np.ndarray:
+    if values.any() and not sums_to_one(values):
+        raise ValueError(_why_not_probabilities(values))
+    probabilities = np.empty(values.shape, np.float32)
+    np.divide(values, float(values.max()) or 1, out=probabilities, casting="unsafe")
+    totals = probabilities.clip(min=0, out=probabilities).sum(0)
+    # Zeros in every class are padding, or lie outside a mask.
+    probabilities[0][totals == 0] = totals[totals == 0] = 1
+    return np.divide(probabilities, totals, out=probabilities)
+
+
+def _why_not_probabilities(values: np.ndarray) -> str:
+    if values.min() < -ROUNDING:
+        return f"The prediction goes down to {values.min():g}, so it is not probabilities. Set kind to logits?"
+    if sums_to_one(values, -1):
+        return (
+            f"The prediction has shape {values.shape}, and sums to one along its last axis. "
+            "The classes must come first: use numpy.moveaxis(prediction, -1, 0)."
+        )
+    totals = values.sum(0, dtype=np.float64)
+    return (
+        f"The prediction's {len(values)} channels sum to between {totals.min():.3g} and {totals.max():.3g}, but "
+        "probabilities sum to one. Include the background as the first channel; refine labels that may overlap one "
+        "at a time; give a foreground volume as (1, z, y, x); or set kind to logits or labels."
+    )
+
+
+def _from_labels(prediction: np.ndarray, options: UnaryOptions) -> tuple[np.ndarray, tuple[int, ...]]:
+    if len(prediction) != 1:
+        raise ValueError(f"The prediction has {len(prediction)} channels, but a label map has one. Check its kind.")
+    labels, present = prediction[0], np.unique(prediction)
+    if len(present) > MOST_CLASSES or (present.dtype.kind == "f" and (present % 1).any()):
+        raise ValueError(
+            f"The prediction holds {len(present):,} different values from {present[0]:g} to {present[-1]:g}, but a "
+            f"label map holds up to {MOST_CLASSES} whole numbers. Check its kind."
+        )
+    known = [int(value) for value in present.tolist() if value != options.unknown]
+    # The background comes first, as it does among channels.
+    values = options.label_values or tuple(sorted(known, key=bool))
+    if strays := sorted(set(known) - set(values)):
+        raise ValueError(f"The label map holds {strays}, which are not among label_values, {list(values)}.")
+    if len(known) < min(len(present), 2):
+        raise ValueError(
+            f"Apart from the unknown {options.unknown}, the label map holds only {known or 'that'}, so the result "
+            "would be constant. Label some voxels of each class, the background too."
+        )
+    require_memory([labels.shape], 4 * len(values), f"A map of {len(values)} labels", "Crop it, or merge labels.")
+    logits = np.zeros((len(values), *labels.shape), np.float32)
+    if len(values) == 1:
+        return logits, values
+    if options.confidence is not None and options.confidence * len(values) <= 1:
+        raise ValueError(
+            f"confidence is {options.confidence}, no better than a guess among {len(values)} labels. Raise it."
+        )
+    lead: Any = np.float32(logit(options.confidence or _CONFIDENCE) + math.log(len(values) - 1))
+    if len(known) < len(present):
+        # Beyond the kernels' reach, unknown voxels would otherwise all fall to the first label.
+        is_unknown = labels == options.unknown
+        labels = labels[tuple(distance_transform_edt(is_unknown, return_distances=False, return_indices=True))]
+        lead = np.where(is_unknown, np.float32(_TIE_BREAK), lead)
+    for channel, value in zip(logits, values, strict=True):
+        np.multiply(labels == value, lead, out=channel)
+    return logits, values

@@ -1,0 +1,172 @@
+"""Search for the CRF that best refines a model's outputs, and find out whether it helps."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from densefield.datasets.predicted_cases import find_predictions
+from densefield.images import split_name
+from densefield.metrics.goal import Goal, OwnMetric
+from densefield.reports.progress import SearchDisplay, counted
+from densefield.reports.shap import draw_explanation
+from densefield.reports.tables import write_csv, write_json
+from densefield.saved.devices import choose_device
+from densefield.workflows.outputs import check_outputs
+from densefield.workflows.refine_files import Paths, as_paths
+from densefield.workflows.refining.options import Kind, RefineSettings
+from densefield.workflows.refining.settings import choose_settings, write_settings
+from densefield.workflows.settings_files import check_names
+from densefield.workflows.tuning.cases import LabelledCase, load_cases, numbered_alike, split_cases
+from densefield.workflows.tuning.explanation import explain, why_unexplained
+from densefield.workflows.tuning.options import Metric, SearchOptions
+from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record
+from densefield.workflows.tuning.samplers import Trial
+from densefield.workflows.tuning.search import Search
+from densefield.workflows.tuning.space import plan_space
+from densefield.workflows.tuning.verdict import judge
+from densefield.workflows.tuning.workers import Workers, usual_jobs
+
+SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE = "settings.toml", "summary.json", "trials.csv"
+SHAP_TABLE, SHAP_PICTURE = "shap.csv", "shap.png"
+_RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`settings` is settings.toml, which `refine` takes as it is, and `summary` is summary.json."""
+
+    settings: RefineSettings
+    verdict: str
+    summary: dict[str, Any]
+
+
+def tune(
+    predictions: str | Path,
+    labels: str | Path,
+    images: Paths = None,
+    *,
+    out: str | Path,
+    kind: Kind = "probabilities",
+    metric: Metric | OwnMetric = "dice",
+    spacing: Sequence[float] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Tuning:
+    """Search on some of the cases, measure the gain on the others, and write the settings to the folder `out`.
+
+    Args:
+        predictions: A folder of a model's outputs for scans that it was not trained on, or one file.
+        labels: The true label maps, under the same names.
+        images: The scans, likewise. Each further folder or file adds its channels.
+        metric: The goal: one of `evaluate`'s, or a function of the predicted and the true label map to maximise.
+        resume: Go on with the search in `out`. Only `trials` and `jobs` may change.
+        options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
+    """
+    check_names(options, SearchOptions, RefineSettings)
+    of_search = {field.name: options.pop(field.name) for field in fields(SearchOptions) if field.name in options}
+    how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
+    given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
+    files = find_predictions(Path(predictions), as_paths(images), Path(labels), is_labels=kind == "labels")
+    resuming = _check_folder(folder, [path for case in files for path in case.files], resume, overwrite)
+
+    cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
+    cases, (background, *foreground) = numbered_alike(cases, kind, given, how)
+    if cases[0].label_values != cases[0].refiner.unary.label_values:
+        given = replace(given, label_values=cases[0].label_values)
+    searched, unseen = split_cases(cases, foreground, how)
+    cases = [*searched, *unseen]
+    goal = Goal(metric, background, tuple(foreground), how.ignore_label, how.protocol)
+    in_millimetres = all(case.refiner.in_millimetres for case in cases)
+    fixed = [name for name, value in options.items() if value is not None]
+    space = plan_space([case.refiner for case in searched], given, fixed, in_millimetres, paper=how.search == "paper")
+
+    identity = {name: value for name, value in vars(how).items() if name not in ("trials", "jobs")}
+    identity |= {"metric": goal.name, "kind": kind, **vars(given)}
+    identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
+    done = read_record(folder, identity) if resuming else []
+    jobs = how.jobs or usual_jobs(searched, space.base, target)
+    with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
+        search = Search(goal, space, searched, workers)
+        with SearchDisplay(goal.name, how.trial_count, search.without_crf(), show=progress) as display:
+            display.note(f"Searching on {len(searched)} case(s), with {len(unseen)} held out.")
+
+            def after_batch(trials: list[Trial]) -> None:
+                folder.mkdir(parents=True, exist_ok=True)
+                for name in _RESULTS:
+                    (folder / name).unlink(missing_ok=True)  # an earlier search's would pass for this one's
+                write_record(folder, identity, trials)
+                display.advance(len(trials), search.best(trials).score)
+
+            trials = search.run(how, done, after_batch)
+        tuning = _conclude(search, trials, unseen, has_threshold=kind != "labels")
+    _write_results(folder, tuning, trials, goal, _channel_names(as_paths(images), tuning.settings))
+    return tuning
+
+
+def _check_folder(folder: Path, inputs: Sequence[Path], resume: bool, overwrite: bool) -> bool:
+    """Returns whether there is a search to resume."""
+    if resume and overwrite:
+        raise ValueError("--resume goes on with a search and --overwrite replaces it: choose one.")
+    begun = (folder / RECORD_FILE).exists()
+    if begun and not (resume or overwrite):
+        raise FileExistsError(
+            f"{folder} already holds a search. Pass --resume to go on with it or --overwrite to replace it, "
+            "or choose another --out."
+        )
+    check_outputs((folder / name for name in (RECORD_FILE, *_RESULTS)), inputs=inputs, overwrite=overwrite or begun)
+    return resume and begun
+
+
+def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool) -> Tuning:
+    best = search.space.settings(search.best(trials).parameters)
+    threshold = search.best_threshold() if has_threshold else None
+    on_searched, _ = search.compare(search.cases, best, threshold)
+    on_unseen, interval = search.compare(unseen, best, threshold) if unseen else (None, None)
+    verdict = judge(search.goal, on_searched, on_unseen, interval, threshold)
+    held_out = on_unseen and {
+        **asdict(on_unseen),
+        "change": on_unseen.crf - on_unseen.no_crf,
+        "interval": interval,
+        "metrics": search.every_metric(unseen, best),
+    }
+    summary = {
+        "verdict": verdict.text,
+        "use_crf": verdict.use_crf,
+        "metric": search.goal.name,
+        "trials": len(trials),
+        "threshold": threshold,
+        "searched": asdict(on_searched),
+        "held_out": held_out,
+    }
+    return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary)
+
+
+def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal, channels: Sequence[str]) -> None:
+    no_crf = tuning.summary["searched"]["no_crf"]
+    rows = [{"trial": number, **trial.parameters, goal.name: trial.score} for number, trial in enumerate(trials, 1)]
+    write_csv(folder / TRIALS_FILE, [{"trial": "no CRF", goal.name: no_crf}, *rows], columns=list(rows[0]))
+    write_settings(folder / SETTINGS_FILE, tuning.settings)
+    tuning.summary["unexplained"] = why_unexplained(trials)
+    # Before XGBoost is loaded, which beside torch can end the process on macOS.
+    write_json(folder / SUMMARY_FILE, tuning.summary)
+    if tuning.summary["unexplained"]:
+        return
+    explanation = explain(trials, channels)
+    names = list(trials[0].parameters)
+    shares = (dict(zip(names, row, strict=True)) for row in explanation.contributions.tolist())
+    write_csv(folder / SHAP_TABLE, ({"trial": n, "base": explanation.base, **row} for n, row in enumerate(shares, 1)))
+    draw_explanation(folder / SHAP_PICTURE, explanation, goal.name, sign=goal.sign, no_crf=no_crf)
+    tuning.summary["shap"] = {"importance": explanation.importance, "r2": explanation.fit}
+    write_json(folder / SUMMARY_FILE, tuning.summary)
+
+
+def _channel_names(sources: Sequence[Path], settings: RefineSettings) -> list[str]:
+    if not settings.intensity_scales:
+        return ["posterior"]
+    names = [split_name(source)[0] for source in sources]
+    channels = len(settings.intensity_scales)
+    return names if len(set(names)) == len(names) == channels else [f"channel {index}" for index in range(channels)]

@@ -1,0 +1,134 @@
+"""The labelled cases of a search: in memory, numbered alike, and split into those it sees and those it does not."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from densefield.datasets.folders import first_few
+from densefield.datasets.predictions import PredictedCase
+from densefield.datasets.preprocessing import require_memory
+from densefield.metrics import BACKGROUND, holds_more_values_than
+from densefield.metrics.case import WMH_OTHER_PATHOLOGY
+from densefield.workflows.refining.cases import open_case
+from densefield.workflows.refining.defaults import most_likely_class
+from densefield.workflows.refining.options import Kind, RefineSettings
+from densefield.workflows.refining.refiner import Refiner
+from densefield.workflows.refining.unary import MOST_CLASSES
+from densefield.workflows.tuning.options import SearchOptions
+
+
+@dataclass(frozen=True)
+class LabelledCase:
+    name: str
+    refiner: Refiner
+    truth: np.ndarray
+    label_values: tuple[int, ...]  # of the prediction's classes
+
+    def labels(self, logits: np.ndarray) -> np.ndarray:
+        classes, values = most_likely_class(logits), self.label_values
+        if values == tuple(range(len(values))):
+            return classes
+        return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.truth.data, self.refiner.checksum())
+
+
+def load_cases(
+    files: Iterable[PredictedCase],
+    kind: Kind,
+    settings: RefineSettings,
+    spacing: Sequence[float] | None,
+    device: torch.device,
+) -> list[LabelledCase]:
+    cases: list[LabelledCase] = []
+    for file in files:
+        try:
+            opened = open_case(file, kind, settings, spacing, device)
+        except ValueError as error:
+            raise ValueError(f"case {file.name}: {error}") from error
+        refiner, truth = opened.refiner, opened.labels
+        assert truth is not None
+        if holds_more_values_than(truth, MOST_CLASSES):
+            raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
+        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values))
+        if (found := _describe(cases[-1], kind)) != (expected := _describe(cases[0], kind)):
+            raise ValueError(f"case {file.name} is {found}, but {cases[0].name} is {expected}. Tune them apart.")
+        held = 8 * len(refiner.unary.logits) + 4 * len(refiner.scales) + 1
+        require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")
+    return cases
+
+
+def _describe(case: LabelledCase, kind: Kind) -> str:
+    classes = "" if kind == "labels" else f"{len(case.label_values)} classes and "
+    return f"{case.truth.ndim}D with {classes}{len(case.refiner.scales)} image channel(s)"
+
+
+def numbered_alike(
+    cases: Sequence[LabelledCase], kind: Kind, settings: RefineSettings, options: SearchOptions
+) -> tuple[list[LabelledCase], tuple[int, ...]]:
+    """The cases with the references' label values, and every such value, the background first."""
+    unscored = {options.ignore_label, WMH_OTHER_PATHOLOGY if options.protocol == "wmh" else None}
+    true = sorted({value for case in cases for value in np.unique(case.truth).tolist()} - unscored)
+    predicted = tuple(dict.fromkeys(value for case in cases for value in case.label_values))
+    background = (settings.label_values or (BACKGROUND,))[0]
+    if kind == "labels":
+        matches = bool((set(true) - {background}) & set(predicted)) or not set(predicted) - {background}
+    else:
+        matches = set(true) <= set(predicted)
+        # Such as masks of 0 and 255.
+        if not matches and not settings.label_values and len(true) == len(predicted) and true[0] == BACKGROUND:
+            cases, predicted, matches = [replace(case, label_values=tuple(true)) for case in cases], tuple(true), True
+    if not set(true) - {background}:
+        raise ValueError("The reference labels hold nothing but background, so no setting can be scored against them.")
+    if not matches:
+        raise ValueError(
+            f"The reference labels hold {true}, but the predictions stand for {sorted(predicted)}. Say which label "
+            "each channel is with label_values, name an ignore_label, or renumber the maps."
+        )
+    return list(cases), (background, *sorted({*true, *predicted} - unscored - {background}))
+
+
+def split_cases(
+    cases: Sequence[LabelledCase], foreground: Sequence[int], options: SearchOptions
+) -> tuple[list[LabelledCase], list[LabelledCase]]:
+    """The cases to search on, and those held out."""
+    filled = [case.name for case in cases if np.isin(case.truth, foreground).any()]
+    if options.test_cases:
+        held_out, names = set(options.test_cases), [case.name for case in cases]
+        if unknown := sorted(held_out - set(names)):
+            raise ValueError(f"test_cases names {first_few(unknown)}, but the cases are {first_few(names)}.")
+    elif not options.held_out:
+        return list(cases), []
+    elif len(cases) == 1:
+        return _halves(cases[0], foreground)
+    else:
+        # Apart, so that each side gets its share of the cases that have anything to find.
+        generator, empty = np.random.default_rng(options.seed), [case.name for case in cases if case.name not in filled]
+        count = max(1, min(round(options.held_out * len(filled)), len(filled) - 1))
+        held_out = {*generator.permutation(filled)[:count].tolist()}
+        held_out |= {*generator.permutation(empty)[: round(options.held_out * len(empty))].tolist()}
+    if not (set(filled) & held_out and set(filled) - held_out):
+        raise ValueError(
+            f"The searched and the held-out cases each need some foreground, and only these have any: "
+            f"{first_few(filled)}. Add cases, choose other test_cases, or set held_out to 0."
+        )
+    return [case for case in cases if case.name not in held_out], [case for case in cases if case.name in held_out]
+
+
+def _halves(case: LabelledCase, foreground: Sequence[int]) -> tuple[list[LabelledCase], list[LabelledCase]]:
+    """Cut across the foreground's longest side, where the halves have least in common."""
+    inside, axes = np.isin(case.truth, foreground), range(case.truth.ndim)
+    ends = [np.flatnonzero(inside.any(tuple(set(axes) - {axis})))[[0, -1]].tolist() for axis in axes]
+    axis = int(np.argmax(np.ptp(ends, axis=1) * case.refiner.spacing))
+    if ends[axis][0] == ends[axis][1]:
+        raise ValueError(f"{case.name} has one voxel of foreground, so it cannot be cut in two. Set held_out to 0.")
+    middle, halves = (sum(ends[axis]) + 1) // 2, []
+    for name, part in (("first", slice(middle)), ("second", slice(middle, None))):
+        window = (*[slice(None)] * axis, part)
+        name = f"{case.name}, {name} half along {'zyx'[axis - case.truth.ndim]}"
+        halves.append(replace(case, name=name, refiner=case.refiner.part(window), truth=case.truth[window].copy()))
+    return halves[:1], halves[1:]

@@ -1,0 +1,63 @@
+"""Which settings mattered, as Posterior-CRF's appendix asks: SHAP values of an XGBoost model of the trials."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import numpy as np
+
+from densefield.reports.shap import Explanation
+from densefield.workflows.tuning.samplers import Trial
+
+# The paper's rounds. Its rate is 0.5 or 0.01 by data set; at 0.01, 100 rounds leave a third of each effect out.
+_ROUNDS = 100
+_MODEL = {"learning_rate": 0.1, "max_depth": 4, "nthread": 1, "seed": 0}
+_FOLDS, _FEWEST_TRIALS = 5, 10
+_SYMBOLS = {
+    "appearance_weight": "ω1",
+    "position_sigma": "θα",
+    "feature_sigma": "θβ",
+    "smoothness_weight": "ω2",
+    "smoothness_sigma": "θγ",
+}
+
+
+def why_unexplained(trials: Sequence[Trial]) -> str | None:
+    if len(trials) < _FEWEST_TRIALS:
+        return f"it takes at least {_FEWEST_TRIALS} trials"
+    if len({trial.score for trial in trials}) == 1:
+        return "every trial scored the same"
+    if find_spec("xgboost") is None:
+        return "it needs XGBoost. Run pip install 'densefield[explain]', then repeat the command with --resume"
+    return None
+
+
+def explain(trials: Sequence[Trial], channel_names: Sequence[str]) -> Explanation:
+    import xgboost
+
+    values = np.array([list(trial.parameters.values()) for trial in trials], float)
+    scores = np.array([trial.score for trial in trials])
+    # Standardised, as XGBoost makes no split that gains less than 1e-6, and scores can differ by less.
+    mean, deviation = scores.mean(), scores.std()
+    target = (scores - mean) / deviation
+
+    def fitted(rows: np.ndarray) -> "xgboost.Booster":
+        return xgboost.train(_MODEL, xgboost.DMatrix(values[rows], target[rows], nthread=1), _ROUNDS)
+
+    every, folds = xgboost.DMatrix(values, nthread=1), np.random.default_rng(0).permutation(len(trials)) % _FOLDS
+    unseen = np.choose(folds, [fitted(folds != fold).predict(every) for fold in range(_FOLDS)])
+    # XGBoost computes exact SHAP values itself. The last column is the model's mean.
+    contributions = fitted(folds >= 0).predict(every, pred_contribs=True).astype(float) * deviation
+    return Explanation(
+        names=tuple(_title(name, channel_names) for name in trials[0].parameters),
+        values=values,
+        scores=scores,
+        contributions=contributions[:, :-1],
+        base=float(mean + contributions[0, -1]),
+        fit=float(1 - np.mean((unseen - target) ** 2)),
+    )
+
+
+def _title(name: str, channel_names: Sequence[str]) -> str:
+    if name.startswith("feature_sigma"):
+        return f"θβ {channel_names[int(name.rpartition('_')[2])]}"
+    return f"{_SYMBOLS[name]} {name.replace('_', ' ')}" if name in _SYMBOLS else name

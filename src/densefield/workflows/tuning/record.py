@@ -1,0 +1,38 @@
+"""The file that a search resumes from. It is replaced in one move after each batch of trials."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from densefield.reports.tables import write_json
+from densefield.workflows.tuning.samplers import Trial
+
+RECORD_FILE = "search.json"
+_FORMAT_VERSION = 1
+
+
+def write_record(folder: Path, identity: Mapping[str, Any], trials: Sequence[Trial]) -> None:
+    """`identity` is all that the scores depend on."""
+    content = {"format_version": _FORMAT_VERSION, "identity": identity, "trials": [asdict(trial) for trial in trials]}
+    write_json(folder / RECORD_FILE, content)
+
+
+def read_record(folder: Path, identity: Mapping[str, Any]) -> list[Trial]:
+    path = folder / RECORD_FILE
+    try:
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) != _FORMAT_VERSION:
+            raise ValueError(f"it has format version {version}, and this densefield reads {_FORMAT_VERSION}")
+        began, trials = dict(content["identity"]), [Trial(**trial) for trial in content["trials"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} cannot be resumed from ({error}). Start again with --overwrite.") from error
+    for name, value in json.loads(json.dumps(identity)).items():
+        if began.get(name) != value:
+            change = f"other {name}" if isinstance(value, dict) else f"{name}={began.get(name)!r}, not {value!r}"
+            raise ValueError(
+                f"The search in {folder} began with {change}. Resume with the same files and options, apart from "
+                "trials and jobs, or start again with --overwrite."
+            )
+    return trials

@@ -1,0 +1,53 @@
+"""Whether the CRF helped, by the cases that the search did not see."""
+
+from dataclasses import dataclass
+
+from densefield.metrics.goal import Goal
+
+
+@dataclass(frozen=True)
+class Arms:
+    """The goal's value on one set of cases. The threshold and the CRF were both chosen on the searched ones."""
+
+    cases: tuple[str, ...]
+    no_crf: float
+    threshold: float | None
+    crf: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    use_crf: bool
+    text: str
+
+
+def judge(
+    goal: Goal, searched: Arms, unseen: Arms | None, interval: tuple[float, float] | None, threshold: float | None
+) -> Verdict:
+    """`interval` is that of the change on the unseen cases."""
+    arms = unseen or searched
+    count = len(arms.cases)
+    where = f"{count} {'unseen' if unseen else 'searched'} case{'s' * (count != 1)}"
+    change = f"from {arms.no_crf:.4f} to {arms.crf:.4f} ({arms.crf - arms.no_crf:+.4f}"
+    change += f", 95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ")"
+    effect = f"On {where}, the best setting takes {goal.name} {change}."
+
+    won_search, gains = (goal.sign * (one.crf - one.no_crf) > 0 for one in (searched, arms))
+    if not won_search:
+        text = f"The CRF does not help: no setting beat the prediction as it is on the searched cases. {effect}"
+    elif not gains:
+        text = f"The CRF does not help: its gain on the searched cases did not carry over. {effect}"
+    elif not unseen:
+        text = f"Whether the CRF helps is unknown: no case was held out, so this gain flatters. {effect}"
+    elif not interval:
+        text = f"The CRF may help, but one case cannot tell a gain from chance. {effect}"
+    elif min(goal.sign * end for end in interval) <= 0:
+        text = f"The CRF's gain could be chance. {effect}"
+    else:
+        text = f"The CRF helps. {effect}"
+    if arms.threshold is not None:
+        best = max(goal.sign * arms.crf, goal.sign * arms.no_crf)
+        rival = "does better, with" if goal.sign * arms.threshold > best else "gives"
+        text += f" The best plain threshold, {threshold:.7g}, {rival} {arms.threshold:.4f}."
+    use_crf = won_search and gains
+    return Verdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))
