@@ -1,12 +1,15 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from speckle import speckled
 
 import densefield
 from densefield.datasets import write_phantom_dataset
+from densefield.images import read_labels, write_image
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -32,6 +35,16 @@ def thread_count():
 def phantom(tmp_path_factory):
     folder = tmp_path_factory.mktemp("phantom") / "data"
     write_phantom_dataset(folder, training=6, test=2, shape=(16, 24, 24))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def speckled_phantom(phantom, tmp_path_factory):
+    """A folder of noisy probabilities for the phantom's training cases."""
+    folder = tmp_path_factory.mktemp("speckled")
+    for seed, path in enumerate(sorted((phantom / "labelsTr").iterdir())):
+        labels = read_labels(path)
+        write_image(folder / path.name, replace(labels, data=speckled(labels.data[0], 4, seed=seed)))
     return folder
 
 

@@ -14,7 +14,12 @@ def examples(page, language):
 
 @pytest.mark.parametrize(
     ("page", "given", "result"),
-    [("README.md", "images", "logits"), ("docs/networks.md", "images", "logits"), ("docs/crf.md", "logits", "refined")],
+    [
+        ("README.md", "images", "logits"),
+        ("docs/networks.md", "images", "logits"),
+        ("docs/crf.md", "logits", "refined"),
+        ("docs/refine.md", "probabilities", "refined"),
+    ],
 )
 def test_the_layers_examples_run(page, given, result):
     names = {}

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 import warnings
 
 import pytest
@@ -17,7 +18,7 @@ def command(monkeypatch):
     return lambda *arguments: cli.main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate", "simulate"])
+@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate", "refine", "tune", "simulate"])
 def test_help_has_an_example_and_loads_no_torch(name):
     code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
@@ -54,6 +55,25 @@ def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, c
     assert json.loads((scores / "summary.json").read_text())["labels"].keys() == {"1", "2"}
 
 
+def test_tune_refine_and_train_chain_together(command, phantom, speckled_phantom, tmp_path, capsys):
+    images, labels, settings = phantom / "imagesTr", phantom / "labelsTr", tmp_path / "tuned" / "settings.toml"
+    command("tune", "--trials", 8, speckled_phantom, "--labels", labels, "--images", images, "--out", settings.parent)
+    said = capsys.readouterr().out
+    assert "The CRF helps" in said or "could be chance" in said
+    assert "best threshold" in said
+    assert "no SHAP plot: it takes at least 10 trials" in said
+
+    command("refine", "--image", images, speckled_phantom, "--settings", settings, "--out", tmp_path / "refined")
+    assert "image kernel" in capsys.readouterr().out
+    assert densefield.evaluate(tmp_path / "refined", labels).summary["accuracy"] > 0.95
+    command("refine", speckled_phantom, "--out", tmp_path / "plain", "--no-use-crf")
+    assert "changed 0 of" in capsys.readouterr().out
+
+    command("train", phantom, "--out", tmp_path / "run", "--config", settings, "--steps", 1, "--filters", 4)
+    tuned, appearance = tomllib.loads(settings.read_text()), densefield.load(tmp_path / "run").crf.kernels[0]
+    assert (appearance.weight, [appearance.position_sigma]) == (tuned["appearance_weight"], tuned["position_sigma"])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -62,6 +82,9 @@ def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, c
         (("predict", "nowhere", "scan.nii", "--out", "out"), "holds no trained model"),
         (("simulate", "nowhere.tif", "--out", "out"), "nowhere.tif does not exist"),
         (("simulate", "a.tif", "--out", "out", "--salt-and-pepper", "5"), "5% as 0.05"),
+        (("refine", "nowhere.npz", "--out", "a.nii"), "nowhere.npz does not exist"),
+        (("refine", "a.npy", "--out", "a.nii", "--confidence", "0.9"), "confidence is for labels"),
+        (("tune", "nowhere", "--labels", "else", "--out", "out"), "nowhere does not exist"),
         (("evaluate", "nowhere", "else", "--out", "out"), "nowhere"),
     ],
 )

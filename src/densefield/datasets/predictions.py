@@ -3,6 +3,7 @@
 A bare array has no geometry. It takes that of a file that has, whose voxels it must follow in their stored order.
 """
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from densefield.images import RGB, Image, align, read_image, read_labels
 from densefield.images.arrays import is_array, read_array
 from densefield.images.labels import as_labels
+from densefield.images.tiff.reading import read_unnamed, unnamed_shape
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 # What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
@@ -38,17 +40,19 @@ class PredictedCase:
         return next((path for path in self.files if not is_array(path)), self.prediction)
 
 
-def load_prediction(case: PredictedCase, *, is_labels: bool) -> tuple[Image, np.ndarray | None, np.ndarray | None]:
+def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray | None, np.ndarray | None]:
     """The prediction and, on its grid, the image (channels, *S) and the reference labels (*S)."""
     images = {path: read_image(path) for path in case.images if not is_array(path)}
     truth = read_labels(case.label) if case.label and not is_array(case.label) else None
+    grid = read_image(case.sibling) if case.sibling else next(iter(images.values()), truth)
     if is_array(case.prediction):
-        grid = read_image(case.sibling) if case.sibling else next(iter(images.values()), truth)
-        prediction = _from_array(case, grid, is_labels)
-    elif is_labels:
+        prediction = _from_array(read_array(case.prediction), grid, kind, case)
+    elif kind == "labels":
         prediction = read_labels(case.prediction)
+    elif len(unnamed_shape(case.prediction)) == 4:
+        prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
-        prediction = _from_file(read_image(case.prediction), next(iter(images.values()), truth))
+        prediction = _from_file(case.prediction, grid, kind)
     if isinstance(prediction.header, Unplaced) and prediction.spacing is None:
         prediction = _with_spacing_of(prediction, list(images.values()))
 
@@ -87,22 +91,22 @@ def sums_to_one(values: np.ndarray, axis: int = 0) -> bool:
     return bool(0 < highest < np.inf and totals.min(where=totals > 0, initial=highest) >= (1 - 2 * ROUNDING) * highest)
 
 
-def _are_classes(values: np.ndarray, axis: int) -> bool:
+def are_classes(values: np.ndarray, axis: int = 0) -> bool:
     """Stricter than `sums_to_one`, which a foreground volume can pass if its slices are much alike."""
     full = np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1
     return sums_to_one(values, axis) and abs(values.sum(axis, dtype=np.float32).max() / full - 1) < ROUNDING
 
 
-def _from_array(case: PredictedCase, grid: Image | None, is_labels: bool) -> Image:
-    array = read_array(case.prediction)
+def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: PredictedCase) -> Image:
+    is_labels = kind == "labels"
     if is_labels:
         array = as_labels(array, case.prediction, channels=False)
     if grid is not None:
-        name = f"{case.prediction}, which goes with {case.grid_file},"
+        name = str(case.prediction)
         return replace(grid, data=channels_first(array, grid.data.shape[1:], name), channel_names=())
     if array.ndim == 2 or (is_labels and array.ndim == 3 and len(array) > 1):
         array = array[None]
-    elif not is_labels and array.ndim > 2 and not sums_to_one(array) and _are_classes(array, -1):
+    elif not is_labels and array.ndim > 2 and not sums_to_one(array) and are_classes(array, -1):
         array = np.moveaxis(array, -1, 0)
     if array.ndim not in (3, 4):
         raise ValueError(f"{case.prediction} has shape {array.shape}; expected (classes, y, x) or (classes, z, y, x).")
@@ -110,15 +114,27 @@ def _from_array(case: PredictedCase, grid: Image | None, is_labels: bool) -> Ima
     return unplaced_image(array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array, Unplaced())
 
 
-def _from_file(image: Image, partner: Image | None) -> Image:
-    data = image.data
-    if image.channel_names == RGB and (data == data[:1]).all():
-        data = data[:1]
-    # A picture's classes are often saved as the pages of a stack.
-    if data.shape[0] == 1 and data.ndim == 4 and (partner.data.ndim == 3 if partner else _are_classes(data[0], 0)):
-        spacing, affine = image.spacing and image.spacing[1:], image.affine[:, 1:]
-        return replace(image, data=data[0], spacing=spacing, affine=affine, channel_names=())
-    return replace(image, data=data, channel_names=())
+def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* slices or colours")  # which is settled below
+        image = read_image(path)
+    data = image.data[:1] if image.channel_names == RGB and (image.data == image.data[:1]).all() else image.data
+    image = replace(image, data=data, channel_names=())
+    if len(data) > 1 or data.ndim == 3 or (grid and grid.data.ndim == 4):
+        return image
+    # A picture's classes are often saved as the pages of a stack, or as its columns.
+    (stack,) = data
+    is_unplaced = isinstance(image.header, Unplaced)
+    if is_unplaced and (stack.shape[:2] == grid.data.shape[1:] if grid else are_classes(stack, -1)):
+        return unplaced_image(np.moveaxis(stack, -1, 0), Unplaced())
+    if grid or are_classes(stack):
+        return replace(image, data=stack, spacing=image.spacing and image.spacing[1:], affine=image.affine[:, 1:])
+    if kind == "logits" and unnamed_shape(path):
+        raise ValueError(
+            f"{path} does not say whether its {len(stack)} pages are slices or classes. Give the image, or save it "
+            "with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'CYX'."
+        )
+    return image
 
 
 def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:

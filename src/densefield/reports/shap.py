@@ -89,6 +89,6 @@ def _breakdown(axes: Axes, explanation: Explanation, trial: int, sign: int) -> N
     )
     axes.axvline(explanation.base, color="grey", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(steps)), names, parse_math=False)
-    axes.margins(x=0.3)
+    axes.margins(x=0.45)
     axes.locator_params(axis="x", nbins=4)
     axes.invert_yaxis()

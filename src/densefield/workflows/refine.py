@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from densefield.datasets.predictions import channels_first
+from densefield.datasets.predictions import are_classes, channels_first
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend
 from densefield.filtering.backends import check_backend
@@ -77,6 +77,12 @@ def _with_channel_axis(prediction: np.ndarray, image: np.ndarray | None, kind: K
         # (1, y, x) is a picture with its channel axis, unless something else says that it is a volume of one slice.
         lacks_axis = len(prediction) > 1 or np.size(spacing) == 3 or np.ndim(image) == 4  # type: ignore[arg-type]
     values = prediction[None] if lacks_axis else prediction
+    if kind == "probabilities" and len(values) == 1 and values.ndim < 5 and are_classes(values[0]):
+        slip = "be flattened" if lacks_axis else "have a batch axis"
+        raise ValueError(
+            f"The prediction has shape {prediction.shape} and seems to {slip}, as it sums to one over an axis of "
+            "space. Give it as (classes, y, x) or (classes, z, y, x)."
+        )
     if values.ndim not in (3, 4):
         raise ValueError(
             f"The prediction has shape {prediction.shape}; expected (classes, y, x) or (classes, z, y, x), "

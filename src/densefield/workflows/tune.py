@@ -131,7 +131,7 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
         **asdict(on_unseen),
         "change": on_unseen.crf - on_unseen.no_crf,
         "interval": interval,
-        "metrics": search.every_metric(unseen, best),
+        "metrics": search.every_metric(unseen, best, threshold),
     }
     summary = {
         "verdict": verdict.text,

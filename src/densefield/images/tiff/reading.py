@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage, imread
 
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
@@ -20,6 +20,21 @@ _READABLE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PH
 def is_tiff(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def unnamed_shape(path: Path) -> tuple[int, ...]:
+    """The shape of the array, if tifffile wrote this file from one whose axes were not named. Otherwise ()."""
+    if not (path.is_file() and is_tiff(path)):
+        return ()
+    with decoding(path), TiffFile(path) as tiff:
+        return tiff.series[0].shape if states_no_axes(tiff) and len(tiff.series) == 1 else ()
+
+
+def read_unnamed(path: Path) -> np.ndarray:
+    """Such a file's array, as it was written."""
+    check_size(unnamed_shape(path), path)
+    with decoding(path):
+        return imread(path)
 
 
 def read_tiff(path: Path, *, as_labels: bool = False) -> Image:

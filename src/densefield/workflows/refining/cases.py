@@ -33,7 +33,7 @@ def open_case(
     case: PredictedCase, kind: Kind, options: UnaryOptions, spacing: Sequence[float] | None, device: torch.device
 ) -> OpenCase:
     """`spacing`, in millimetres, is for files that state none."""
-    stored, image, labels = load_prediction(case, is_labels=kind == "labels")
+    stored, image, labels = load_prediction(case, kind)
     if spacing is not None:
         stored = _with_spacing(stored, spacing, case)
     if kind == "logits" and len(case.files) == 1 and isinstance(stored.header, Unplaced):

@@ -16,7 +16,7 @@ from densefield.workflows.refining.cases import open_case
 from densefield.workflows.refining.defaults import most_likely_class
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner
-from densefield.workflows.refining.unary import MOST_CLASSES
+from densefield.workflows.refining.unary import MOST_CLASSES, logit
 from densefield.workflows.tuning.options import SearchOptions
 
 
@@ -32,6 +32,12 @@ class LabelledCase:
         if values == tuple(range(len(values))):
             return classes
         return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
+
+    def thresholded(self, threshold: float, now: float) -> np.ndarray:
+        """The logits with no CRF, moved from being undecided at the foreground probability `now` to `threshold`."""
+        logits = self.refiner.unary.logits.copy()
+        logits[0] += logit(threshold) - logit(now)
+        return logits
 
     def checksum(self) -> int:
         return zlib.crc32(self.truth.data, self.refiner.checksum())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -64,13 +64,21 @@ class Search:
         names, at_threshold = tuple(case.name for case in cases), self._score(moved[0]) if moved else None
         return Arms(names, self._score(plain), at_threshold, self._score(refined)), gain_interval(plain, refined)
 
-    def every_metric(self, cases: Sequence[LabelledCase], best: RefineSettings) -> dict[str, Any]:
-        """Means with and without the CRF, as a gain in the goal can be a loss elsewhere."""
+    def every_metric(
+        self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
+    ) -> dict[str, Any]:
+        """Each candidate's means, as a gain in the goal can be a loss elsewhere."""
+        arms: dict[str, Callable[[LabelledCase], np.ndarray]] = {
+            "no_crf": lambda case: case.refiner.unary.logits,
+            "crf": lambda case: case.refiner.logits(best),
+        }
+        if threshold:
+            arms["threshold"] = lambda case: case.thresholded(threshold, best.threshold)
         goal, means = self.goal, {}
-        for arm, settings in (("no_crf", replace(best, use_crf=False)), ("crf", best)):
+        for arm, logits in arms.items():
             scores = [
                 score_case(
-                    case.labels(case.refiner.logits(settings)),
+                    case.labels(logits(case)),
                     case.truth,
                     spacing=self.workers.spacing(case),
                     labels=goal.labels,

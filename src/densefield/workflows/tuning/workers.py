@@ -16,7 +16,6 @@ import torch
 
 from densefield.metrics.goal import Goal
 from densefield.workflows.refining.options import RefineSettings
-from densefield.workflows.refining.unary import logit
 from densefield.workflows.tuning.cases import LabelledCase
 
 # A batch has at least this many lattices for each case, so this many workers can always be kept busy.
@@ -56,13 +55,7 @@ class Workers:
 
     def threshold(self, cases: Sequence[LabelledCase], values: Sequence[float], now: float) -> list[list[np.ndarray]]:
         """The same for plain thresholds. The cases' logits are undecided at the threshold `now`."""
-
-        def at_threshold(case: LabelledCase, value: float) -> list[np.ndarray]:
-            logits = case.refiner.unary.logits.copy()
-            logits[0] += logit(value) - logit(now)
-            return [self._tally(case, logits)]
-
-        return self._each(at_threshold, cases, values)
+        return self._each(lambda case, value: [self._tally(case, case.thresholded(value, now))], cases, values)
 
     def _tally(self, case: LabelledCase, logits: np.ndarray) -> np.ndarray:
         return self._goal.tally(case.labels(logits), case.truth, self.spacing(case))

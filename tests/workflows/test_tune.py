@@ -1,0 +1,254 @@
+import csv
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from speckle import ball, noisy_image, speckled
+
+import densefield
+from densefield.crf.postprocessing import FixedUnary
+from densefield.images import read_labels, write_image
+from densefield.metrics.goal import Goal
+from densefield.workflows import tune as workflow
+from densefield.workflows.refining.settings import read_settings
+from densefield.workflows.tuning import explanation
+from densefield.workflows.tuning.samplers import Trial
+from densefield.workflows.tuning.verdict import Arms, judge
+
+TRUTH = ball((28, 32))
+
+
+def write_cases(folder, predictions, truths, channels=2):
+    for name, prediction, truth in zip("abcdefghi", predictions, truths, strict=False):
+        for part, array in (
+            ("predictions", prediction),
+            ("labels", truth),
+            ("images", noisy_image(truth > 0, channels)),
+        ):
+            (folder / part).mkdir(exist_ok=True)
+            np.save(folder / part / f"{name}.npy", array)
+    return folder
+
+
+@pytest.fixture
+def cases(tmp_path):
+    return write_cases(tmp_path, [speckled(TRUTH, seed=seed) for seed in range(9)], [TRUTH] * 9)
+
+
+def tune(folder, out="out", **options):
+    return densefield.tune(
+        folder / "predictions",
+        folder / "labels",
+        folder / "images",
+        out=folder / out,
+        progress=False,
+        **{"trials": 8} | options,
+    )
+
+
+def table(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("metric", ["dice", "h95", "lesion_f1", "miou"])
+def test_the_reported_score_is_what_refine_and_evaluate_give(phantom, speckled_phantom, tmp_path, metric):
+    images, labels = phantom / "imagesTr", phantom / "labelsTr"
+    tuning = densefield.tune(speckled_phantom, labels, images, out=tmp_path, trials=4, metric=metric, progress=False)
+    held_out, searched = tuning.summary["held_out"], tuning.summary["searched"]
+    assert (len(searched["cases"]), len(held_out["cases"])) == (4, 2)
+    assert not set(searched["cases"]) & set(held_out["cases"])
+    assert read_settings(tmp_path / "settings.toml") == tuning.settings
+    assert searched["crf"] == (min if metric == "h95" else max)(
+        float(row[metric]) for row in table(tmp_path / "trials.csv")[1:]
+    )
+
+    (tmp_path / "truth").mkdir()
+    for name in (f"{name}.nii.gz" for name in held_out["cases"]):
+        write_image(tmp_path / "truth" / name, read_labels(labels / name))
+        densefield.refine_files(
+            speckled_phantom / name, images / name, out=tmp_path / "refined" / name, settings=tmp_path / "settings.toml"
+        )
+    summary = densefield.evaluate(tmp_path / "refined", tmp_path / "truth").summary
+    assert held_out["crf"] == pytest.approx((summary | summary["mean"])[metric])
+
+
+def test_the_search_never_sees_the_held_out_cases(cases):
+    first = tune(cases, test_cases=["h", "i"])
+    assert first.verdict.startswith("The CRF helps")
+    # Where the noise is the truth, no CRF can help.
+    for name, seed in (("h", 7), ("i", 8)):
+        np.save(cases / "labels" / f"{name}.npy", speckled(TRUTH, seed=seed).argmax(0))
+    second = tune(cases, "second", test_cases=["h", "i"])
+    assert (cases / "out" / "trials.csv").read_text() == (cases / "second" / "trials.csv").read_text()
+    assert second.verdict.startswith("The CRF does not help: its gain on the searched cases did not carry over")
+    assert second.settings == replace(first.settings, use_crf=False)
+
+
+def test_no_crf_wins_when_the_prediction_is_right_already(tmp_path):
+    prediction = speckled(TRUTH)
+    tuning = tune(write_cases(tmp_path, [prediction] * 3, [prediction.argmax(0)] * 3))
+    assert tuning.verdict.startswith("The CRF does not help: no setting beat")
+    assert table(tmp_path / "out" / "trials.csv")[0]["dice"] == "1.0"
+    refined = densefield.refine(prediction, noisy_image(TRUTH, 2), settings=tmp_path / "out" / "settings.toml")
+    np.testing.assert_allclose(refined, prediction, atol=1e-6)
+
+
+def test_one_case_is_cut_in_two_and_a_better_threshold_is_named(tmp_path):
+    truth = speckled(TRUTH, wrong=0.3).argmax(0)
+    tuning = tune(write_cases(tmp_path, [np.where(truth, 0.99, 0.9)], [truth]))
+    assert tuning.summary["held_out"]["cases"] == ("a, second half along x",)
+    assert 0.9 <= tuning.summary["threshold"] < 0.99
+    assert "does better, with 1.0000" in tuning.verdict
+
+
+def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkeypatch):
+    built, build = [], FixedUnary._lattice
+    monkeypatch.setattr(FixedUnary, "_lattice", lambda *arguments: built.append(1) or build(*arguments))
+    tuning = densefield.tune(
+        *(cases / part / "a.npy" for part in ("predictions", "labels", "images")),
+        out=cases / "out",
+        search="paper",
+        held_out=0,
+        progress=False,
+    )
+    rows = table(cases / "out" / "trials.csv")[1:]
+    assert (len(rows), len(built)) == (500, 100 + 1)
+    assert {row["iterations"] for row in rows} == set("12345")
+    for name in (
+        "appearance_weight",
+        "position_sigma",
+        "feature_sigma_0",
+        "feature_sigma_1",
+        "smoothness_weight",
+        "smoothness_sigma",
+    ):
+        values = [float(row[name]) for row in rows]
+        assert 0.1 <= min(values) < 1 < 9 < max(values) <= 10
+    assert tuning.verdict.startswith("Whether the CRF helps is unknown")
+
+    shares = table(cases / "out" / "shap.csv")
+    estimates = [sum(map(float, list(row.values())[1:])) for row in shares]
+    assert np.corrcoef(estimates, [float(row["dice"]) for row in rows])[0, 1] > 0.95
+    assert (cases / "out" / "shap.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("search", ["optuna", "paper"])
+def test_a_killed_search_resumes_to_the_same_trials_on_any_number_of_workers(cases, monkeypatch, search):
+    monkeypatch.setattr(explanation, "find_spec", lambda name: None)
+    options = {"search": search, "trials": 44, "held_out": 0.8}
+    whole = tune(cases, "whole", jobs=1, **options)
+    assert "densefield[explain]" in whole.summary["unexplained"]
+    write = workflow.write_record
+
+    def die_after_writing(*arguments):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(workflow, "write_record", die_after_writing)
+        with pytest.raises(KeyboardInterrupt):
+            tune(cases, **options)
+    assert 0 < len(json.loads((cases / "out" / "search.json").read_text())["trials"]) < 44
+    assert not (cases / "out" / "settings.toml").exists()
+    threads = torch.get_num_threads()
+    assert tune(cases, resume=True, jobs=3, **options) == whole
+    assert (cases / "out" / "trials.csv").read_text() == (cases / "whole" / "trials.csv").read_text()
+    assert torch.get_num_threads() == threads
+
+
+def test_a_search_resumes_only_with_the_same_cases_and_options(cases):
+    tune(cases, trials=2)
+    with pytest.raises(FileExistsError, match="--resume"):
+        tune(cases)
+    with pytest.raises(ValueError, match="began with metric='dice', not 'iou'"):
+        tune(cases, resume=True, metric="iou")
+    assert tune(cases, resume=True, trials=3).summary["trials"] == 3
+    np.save(cases / "labels" / "a.npy", TRUTH[::-1])
+    with pytest.raises(ValueError, match="began with other cases"):
+        tune(cases, resume=True)
+    (cases / "out" / "search.json").write_text("{")
+    with pytest.raises(ValueError, match="cannot be resumed"):
+        tune(cases, resume=True)
+
+
+def test_what_is_given_is_not_searched_and_any_function_can_be_the_goal(cases):
+    def agreement(predicted, truth):
+        return np.mean(predicted == truth)
+
+    tuning = tune(cases, iterations=2, reference="none", metric=agreement)
+    assert list(table(cases / "out" / "trials.csv")[0]) == [
+        "trial",
+        "smoothness_weight",
+        "smoothness_sigma",
+        "agreement",
+    ]
+    assert tuning.settings.iterations == 2
+    assert tuning.summary["searched"]["no_crf"] == pytest.approx(0.9, abs=0.02)
+
+
+def test_masks_of_0_and_255_are_matched_and_come_back(tmp_path):
+    tuning = tune(write_cases(tmp_path, [speckled(TRUTH)] * 2, [255 * TRUTH] * 2))
+    assert tuning.settings.label_values == (0, 255)
+    assert tuning.summary["held_out"]["crf"] > 0.9
+
+
+def test_label_maps_can_be_tuned_too(tmp_path):
+    tuning = tune(write_cases(tmp_path, [7 * speckled(TRUTH).argmax(0)] * 2, [7 * TRUTH] * 2), kind="labels")
+    assert tuning.summary["threshold"] is None
+    assert tuning.summary["held_out"]["change"] > 0.05
+
+
+@pytest.mark.parametrize(
+    ("truths", "options", "message"),
+    [
+        ([TRUTH, 2 * TRUTH], {}, r"hold \[0, 1, 2\], but the predictions stand for \[0, 1\]"),
+        ([0 * TRUTH] * 2, {}, "nothing but background"),
+        ([TRUTH, 0 * TRUTH], {}, "each need some foreground"),
+        ([TRUTH] * 2, {"test_cases": "z"}, "test_cases names z"),
+        ([TRUTH, TRUTH[1:]], {}, "case b: .*grid"),
+        ([TRUTH] * 2, {"metric": "f2"}, "expected one of dice"),
+        ([TRUTH] * 2, {"trails": 3}, "Did you mean trials"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(tmp_path, truths, options, message):
+    with pytest.raises(ValueError, match=message):
+        tune(write_cases(tmp_path, [speckled(TRUTH)] * 2, truths), **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_shap_finds_the_one_setting_that_matters():
+    values = np.random.default_rng(0).random((80, 3)).tolist()
+    names = ("smoothness_weight", "feature_sigma_0", "feature_sigma_1")
+    found = explanation.explain(
+        [Trial(dict(zip(names, row, strict=True)), 0.9 + 1e-4 * row[2]) for row in values], ["T1", "FLAIR"]
+    )
+    (first, largest), (_, second), _ = found.importance.items()
+    assert (first, largest > 20 * second, found.fit > 0.95) == ("θβ FLAIR", True, True)
+
+
+@pytest.mark.parametrize(
+    ("metric", "after", "interval", "start", "use_crf"),
+    [
+        ("dice", 0.6, (0.01, 0.19), "The CRF helps", True),
+        ("dice", 0.6, (-0.01, 0.21), "The CRF's gain could be chance", True),
+        ("dice", 0.6, None, "The CRF may help", True),
+        ("dice", 0.5, (0, 0), "The CRF does not help", False),
+        ("h95", 0.4, (-0.19, -0.01), "The CRF helps", True),
+        ("h95", 0.6, (0.01, 0.19), "The CRF does not help", False),
+    ],
+)
+def test_the_verdict_follows_the_unseen_cases(metric, after, interval, start, use_crf):
+    goal = Goal(metric, 0, (1,))
+    verdict = judge(
+        goal, Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign), Arms(("b",), 0.5, None, after), interval, None
+    )
+    assert (verdict.text.startswith(start), verdict.use_crf) == (True, use_crf)
+
+
+def test_tuning_on_half_of_the_membranes_improves_the_other_half(real_data, tmp_path):
+    files = [real_data / "membranes" / f"{name}.tif" for name in ("probability", "labels", "image")]
+    held_out = densefield.tune(*files, out=tmp_path, trials=40, progress=False).summary["held_out"]
+    assert held_out["crf"] > held_out["no_crf"] + 0.05
