@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf.fused_kernels import Messages, backward_step, forward_step, split_gradient
+from densefield.crf.fused_kernels import Link, Messages, backward_step, forward_step, split_gradient
 from densefield.filtering import GaussianFilter
 from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
-from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes
+from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes, divided_alike
 from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
 from densefield.filtering.numba.operator import NumbaOperator
 from densefield.filtering.numba.passes import Wiring
@@ -25,21 +25,25 @@ _ROUNDING = 8 * float(np.finfo(np.float32).eps)
 
 
 class _Exchange:
-    """Passes messages. The first lattice is sliced and splatted inside the kernels, and other filters run apart."""
+    """Passes messages. The first `fused` lattices are sliced and splatted in the kernels. Other filters run apart."""
 
-    def __init__(self, filters: Sequence[GaussianFilter], shape: tuple[int, ...], adjoint: bool) -> None:
+    def __init__(
+        self, filters: Sequence[GaussianFilter], shape: tuple[int, ...], adjoint: bool, fused: int = 1
+    ) -> None:
         batch, classes, points = shape
         self.order = sorted(range(len(filters)), key=lambda k: not isinstance(filters[k].operator, NumbaLattice))
         self._filters, self._adjoint = [filters[k] for k in self.order], adjoint
-        self._sums, self._apart = None, self._filters
-        self._scales: tuple[Tensor | None, Tensor | None] = None, None
-        if filters and isinstance(lattice := self._filters[0].operator, NumbaLattice):
-            self._sums, self._wiring = Sums(lattice, classes - 1, np.float32), lattice.wiring
-            self._apart, self._scales = self._filters[1:], self._filters[0].scales(adjoint)
-        else:
-            self._wiring = _without_lattice(batch * -(-points // STRIP))
+        lattices = [blur.operator for blur in self._filters[:fused] if isinstance(blur.operator, NumbaLattice)]
+        lattices = divided_alike(lattices) if len(lattices) > 1 else lattices
+        self._sums = [Sums(lattice, classes - 1, np.float32) for lattice in lattices]
+        self._apart, self._links = self._filters[len(lattices) :], []
+        for lattice, sums, blur in zip(lattices, self._sums, self._filters, strict=False):
+            sent_scale, received_scale = (as_scale(scale, np.float32) for scale in blur.scales(adjoint))
+            self._links.append(Link(lattice.wiring, _NOTHING, received_scale, sums.of_parts, sent_scale))
+        if not lattices:
+            self._links.append(Link(_without_lattice(batch * -(-points // STRIP)), *[_NOTHING] * 4))
         self._filtered = aligned_empty((len(self._apart), batch, classes - 1, points), np.float32)
-        self.parts, self._width = len(self._wiring.parts) - 1, channel_lanes(classes - 1)
+        self.parts, self._width = len(self._links[0].wiring.parts) - 1, channel_lanes(classes - 1)
         room = ((len(filters) + 2) * classes + 3 * len(self._width)) * STRIP
         room += len(filters) * classes**2 * BLOCK if adjoint else 0
         self._scratch = scratch_for(self.parts, (room,), np.float32)
@@ -48,19 +52,26 @@ class _Exchange:
         """(K, B, N): each filter's result for the (B, 1, N) sum over the classes."""
         return np.stack([as_array(blur(total, self._adjoint))[:, 0] for blur in self._filters])
 
+    def totals_of_ones(self, like: Tensor) -> np.ndarray:
+        """The messages' totals for a posterior that sums to one."""
+        if all(blur.normalize == "mean" for blur in self._filters):  # the mean of ones is one
+            return as_scale(self._filters[0].valid, np.float32).transpose(1, 0, 2)
+        return self.filter_whole(torch.ones_like(like[:, :1]))
+
     def splat(self, values: np.ndarray) -> None:
-        if self._sums is not None:
-            self._sums.splat(values, self._scales[0])
+        for sums, blur in zip(self._sums, self._filters, strict=False):
+            sums.splat(values, blur.scales(self._adjoint)[0])
+
+    def splat_softmax(self, logits: np.ndarray, result: np.ndarray) -> None:
+        """A step with no messages to receive."""
+        forward_step(*self._arguments(self._links, _NOTHING, _NOTHING), logits, _NOTHING, True, True, result)
 
     def splat_gradient(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Splat the caller's gradient. Returns it without the first class, and its messages' totals."""
         batch, classes, points = gradient.shape
         others, total = (aligned_empty((batch, count, points), np.float32) for count in (classes - 1, 1))
-        sums, sizes = _NOTHING if self._sums is None else self._sums.of_parts, np.zeros((self.parts, batch, 2))
-        scale = as_scale(self._scales[0], np.float32)
-        split_gradient(
-            self.parts, gradient, scale, self._wiring, sums, self._scratch, self._width, others, total, sizes
-        )
+        (wiring, _, _, sums, scale), sizes = self._links[0], np.zeros((self.parts, batch, 2))
+        split_gradient(self.parts, gradient, scale, wiring, sums, self._scratch, self._width, others, total, sizes)
         # Any loss on a softmax has a total of zero but for rounding, which is not worth a pass of each filter.
         of_total, of_gradient = sizes.sum(0).T
         rounding = (of_total < _ROUNDING * of_gradient).all()
@@ -78,12 +89,15 @@ class _Exchange:
         for blur, filtered in zip(self._apart, self._filtered, strict=True):
             assert isinstance(blur.operator, NumbaOperator)
             blur.operator.apply(values, *blur.scales(self._adjoint), self._adjoint, filtered)
-        blurred = _NOTHING if self._sums is None else self._sums.blur(self._adjoint)
-        sums = _NOTHING if self._sums is None or last else self._sums.of_parts
-        sent_scale, received_scale = (as_scale(scale, np.float32) for scale in self._scales)
-        filtered = self._filtered.reshape(-1, *values.shape[1:])
-        messages = Messages(blurred, received_scale, filtered, totals, sums, sent_scale)
-        return self.parts, messages, self._wiring, self._scratch, self._width
+        links = self._links.copy()
+        for index, sums in enumerate(self._sums):
+            next_splat = _NOTHING if last else sums.of_parts
+            links[index] = links[index]._replace(blurred=sums.blur(self._adjoint), sums=next_splat)
+        filtered = self._filtered.reshape(-1, *values.shape[1:]) if self._apart else _NOTHING
+        return self._arguments(links, filtered, totals)
+
+    def _arguments(self, links: list[Link], filtered: np.ndarray, totals: np.ndarray) -> tuple[object, ...]:
+        return self.parts, Messages(tuple(links), filtered, totals), links[0].wiring.parts, self._scratch, self._width
 
 
 def _without_lattice(strips: int) -> Wiring:
@@ -101,8 +115,7 @@ def first_posterior(unary: Tensor) -> Tensor:
     logits = as_array(unary)
     batch, classes, points = logits.shape
     posterior = aligned_empty((batch, classes - 1, points), np.float32)
-    nothing = _Exchange([], logits.shape, adjoint=False).messages(posterior, _NOTHING, last=True)
-    forward_step(*nothing, logits, _NOTHING, True, posterior)
+    _Exchange([], logits.shape, adjoint=False).splat_softmax(logits, posterior)
     return torch.from_numpy(posterior)
 
 
@@ -114,14 +127,45 @@ def iterate(
     iterations: int,
     keep: bool,
 ) -> Tensor:
-    logits, state = as_array(unary), as_array(posteriors[0] if keep else posteriors.pop())
-    exchange = _Exchange(filters, logits.shape, adjoint=False)
-    matrices = as_array(mixing)[exchange.order]
-    if filters[0].normalize == "mean":  # the mean of ones is one
-        totals = as_scale(filters[0].valid, np.float32).transpose(1, 0, 2)
+    exchange = _Exchange(filters, tuple(unary.shape), adjoint=False)
+    totals = exchange.totals_of_ones(unary)
+    exchange.splat(as_array(posteriors[0]))
+    return _repeat(exchange, as_array(unary), posteriors, totals, mixing, iterations, keep, softmax=False)
+
+
+def infer(
+    unary: Tensor, filters: Sequence[GaussianFilter], mixing: Tensor, iterations: int, start: Tensor | None = None
+) -> Tensor:
+    """The last posterior, (B, C, N), from lattices that were built and not restored, when no gradient is wanted.
+
+    They are all fused, so no posterior before it is ever written out. A `start` of C classes, whose sum may be
+    anything, stands in for the unary's softmax in a single iteration.
+    """
+    assert all(isinstance(blur.operator, NumbaLattice) for blur in filters)
+    logits = as_array(unary)
+    exchange = _Exchange(filters, logits.shape, adjoint=False, fused=len(filters))
+    if start is None:
+        totals = exchange.totals_of_ones(unary)
+        exchange.splat_softmax(logits, _NOTHING)
     else:
-        totals = exchange.filter_whole(torch.ones_like(unary[:, :1]))
-    exchange.splat(state)
+        assert iterations == 1
+        totals = exchange.filter_whole(start.sum(1, keepdim=True))
+        exchange.splat(as_array(start[:, 1:]))
+    return _repeat(exchange, logits, [torch.from_numpy(_NOTHING)], totals, mixing, iterations, keep=False, softmax=True)
+
+
+def _repeat(
+    exchange: _Exchange,
+    logits: np.ndarray,
+    posteriors: list[Tensor],
+    totals: np.ndarray,
+    mixing: Tensor,
+    iterations: int,
+    keep: bool,
+    softmax: bool,
+) -> Tensor:
+    """From a first posterior that has been splatted, the last logits or their `softmax`."""
+    state, matrices = as_array(posteriors[0] if keep else posteriors.pop()), as_array(mixing)[exchange.order]
     for remaining in reversed(range(iterations)):
         messages = exchange.messages(state, totals, last=not remaining)
         if not remaining:
@@ -132,7 +176,7 @@ def iterate(
             posteriors.append(torch.from_numpy(state))
         else:
             state = exchange.trade(state)
-        forward_step(*messages, logits, matrices, _is_diagonal(matrices), state)
+        forward_step(*messages, logits, matrices, _is_diagonal(matrices), softmax or remaining > 0, state)
     return torch.from_numpy(state)
 
 

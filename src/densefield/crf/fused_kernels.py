@@ -17,6 +17,8 @@ from densefield.filtering.numba.passes import (
     clear_part,
     prefetch_strip,
     read,
+    read_ahead,
+    read_now,
     read_scale,
     slice_strip,
     splat_strip,
@@ -24,23 +26,42 @@ from densefield.filtering.numba.passes import (
     write,
 )
 from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.vectors import ONE_LANE, Lanes, convert, floor, folded, power_of_two, where_less, zeros
+from densefield.filtering.numba.vectors import (
+    ONE_LANE,
+    Lanes,
+    convert,
+    floor,
+    folded,
+    has_wide_registers,
+    power_of_two,
+    where_less,
+    zeros,
+)
 
 _LN_2 = math.log(2)
 # Smaller probabilities and gradients become zero: times a weight they would be denormal, which is many times slower.
 _LOWEST_EXPONENT = -50.0
 _LEAST_GRADIENT = 1e-28
+# A whole strip's exponentials would not fit in narrower registers.
+_EXP_LANES = STRIP_LANES if has_wide_registers() else BLOCK_LANES
+
+
+class Link(NamedTuple):
+    """A lattice that a step slices, and splats its result into. An empty array is a part left out."""
+
+    wiring: Wiring
+    blurred: np.ndarray
+    received_scale: np.ndarray
+    sums: np.ndarray
+    sent_scale: np.ndarray
 
 
 class Messages(NamedTuple):
-    """Where a step's messages come from, and where its result is sent. An empty array is a part left out."""
+    """Where a step's messages come from."""
 
-    blurred: np.ndarray  # the lattice of the first kernel
-    received_scale: np.ndarray
+    links: tuple[Link, ...]  # the first kernels', or one that is all empty. The backward pass takes only one.
     filtered: np.ndarray  # (kernels · B, C−1, N), the others' messages
     totals: np.ndarray  # (kernels or 1, B, N), the sum of a message over the classes
-    sums: np.ndarray  # the first kernel's next splat
-    sent_scale: np.ndarray
 
 
 @inlined
@@ -59,13 +80,13 @@ def _receive(
     messages: Messages, usual_total: float, batch: int, item: int, first: int, rows: Pointer, kernels: int, classes: int
 ) -> None:
     """Complete every kernel's rows, of which the sliced ones are there already."""
-    sliced = min(len(messages.blurred), 1)
+    sliced = len(messages.links) if len(messages.links[0].blurred) > 0 else 0
     for index in range(kernels):
         own, rest = at(rows, index * classes * STRIP), zeros(rows, STRIP_LANES) + usual_total
         if messages.totals.size > 0:
             rest = read(messages.totals, min(index, len(messages.totals) - 1), item, first)
         if index < sliced:
-            gain = read_scale(messages.received_scale, item, first)
+            gain = read_scale(messages.links[index].received_scale, item, first)
             for label in range(1, classes):
                 message = load(own, label * STRIP, STRIP_LANES) * gain
                 store(own, label * STRIP, message)
@@ -94,46 +115,59 @@ def forward_step(
     part: int,
     thread: int,
     messages: Messages,
-    wiring: Wiring,
+    parts: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
     unary: np.ndarray,
     matrices: np.ndarray,
     diagonal: bool,
+    softmax: bool,
     result: np.ndarray,
 ) -> None:
-    """The next posterior, or the logits themselves if `result` has room for every class."""
+    """The next logits, or with `softmax` the last classes of the posterior, as many as `result` has room for."""
     batch, classes, points = unary.shape
+    left_out = classes - result.shape[1]
     rows = at(scratch, thread * scratch.shape[1])
-    work = at(rows, (len(matrices) * classes + len(width)) * STRIP)
+    work = at(rows, (max(len(matrices), 1) * classes + len(width)) * STRIP)
     by_point = at(work, (classes + len(width)) * STRIP)
-    clear_part(wiring, part, messages.sums)
-    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+    for index in range(len(messages.links)):
+        clear_part(messages.links[index].wiring, part, messages.links[index].sums)
+    for strip in range(parts[part, 0], parts[part + 1, 0]):
         item, first = strip_place(strip, points)
-        prefetch_strip(wiring, strip)
-        slice_strip(messages.blurred, wiring, strip, at(rows, STRIP), by_point, width)
+        for index in range(len(messages.links)):
+            link = messages.links[index]
+            prefetch_strip(link.wiring, strip)
+            slice_strip(link.blurred, link.wiring, strip, at(rows, (index * classes + 1) * STRIP), by_point, width)
         _receive(messages, 1.0, batch, item, first, rows, len(matrices), classes)
         largest = zeros(rows, STRIP_LANES) - np.inf
         for label in range(classes):
-            logit = _mixed(read(unary, item, label, first), rows, matrices, diagonal, label)
+            logit = _mixed(read_now(unary, item, label, first), rows, matrices, diagonal, label)
             store(work, label * STRIP, logit)
             largest = where_less(largest, logit, logit, largest)
-        if result.shape[1] == classes:
+        if not softmax:
             for label in range(classes):
+                read_ahead(unary, item, label, first, STRIP_LANES)
                 write(result, item, label, first, load(work, label * STRIP, STRIP_LANES))
             continue
 
-        total = zeros(rows, STRIP_LANES)
-        for label in range(classes):
-            odds = _exp(load(work, label * STRIP, STRIP_LANES) - largest)
-            store(work, label * STRIP, odds)
-            total = total + odds
-        share, gain = 1 / total, read_scale(messages.sent_scale, item, first)
-        for label in range(1, classes):
-            probability = load(work, label * STRIP, STRIP_LANES) * share
-            write(result, item, label - 1, first, probability)
-            store(work, label * STRIP, probability * gain)
-        splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)
+        store(by_point, 0, largest)
+        for place in range(0, STRIP, len(_EXP_LANES)):
+            top, total = load(by_point, place, _EXP_LANES), zeros(rows, _EXP_LANES)
+            for label in range(classes):
+                read_ahead(unary, item, label, first + place, _EXP_LANES)  # here, where arithmetic hides the wait
+                odds = _exp(load(work, label * STRIP + place, _EXP_LANES) - top)
+                store(rows, label * STRIP + place, odds)  # over the messages, which are spent
+                total = total + odds
+            store(by_point, place, total)
+        share = 1 / load(by_point, 0, STRIP_LANES)
+        for label in range(left_out, classes):
+            write(result, item, label - left_out, first, load(rows, label * STRIP, STRIP_LANES) * share)
+        for index in range(len(messages.links) if len(messages.links[0].sums) > 0 else 0):
+            link = messages.links[index]
+            gain = read_scale(link.sent_scale, item, first)
+            for label in range(1, classes):
+                store(work, label * STRIP, load(rows, label * STRIP, STRIP_LANES) * share * gain)
+            splat_strip(at(work, STRIP), link.wiring, part, strip, link.sums, by_point, width)
 
 
 @inlined
@@ -186,7 +220,7 @@ def backward_step(
     part: int,
     thread: int,
     messages: Messages,
-    wiring: Wiring,
+    parts: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
     posterior: np.ndarray,
@@ -207,11 +241,12 @@ def backward_step(
     by_point = at(work, (classes + len(width)) * STRIP)
     probabilities = at(by_point, len(width) * STRIP)
     products = at(probabilities, classes * STRIP)
-    clear_part(wiring, part, messages.sums)
-    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+    wiring, blurred, _, sums, sent_scale = messages.links[0]
+    clear_part(wiring, part, sums)
+    for strip in range(parts[part, 0], parts[part + 1, 0]):
         item, first = strip_place(strip, points)
         prefetch_strip(wiring, strip)
-        slice_strip(messages.blurred, wiring, strip, at(rows, STRIP), by_point, width)
+        slice_strip(blurred, wiring, strip, at(rows, STRIP), by_point, width)
         _receive(messages, 0.0, batch, item, first, rows, len(transposes), classes)
         # A softmax ignores what its classes' gradients have in common, so the first one's is taken from all.
         expected = nothing = zeros(rows, STRIP_LANES)
@@ -231,7 +266,7 @@ def backward_step(
                 product = folded(message * load(probabilities, label * STRIP, STRIP_LANES), BLOCK_LANES)
                 store(products, place, load(products, place, BLOCK_LANES) + product)
 
-        gain, rest = read_scale(messages.sent_scale, item, first), nothing
+        gain, rest = read_scale(sent_scale, item, first), nothing
         for label in range(1, classes):
             gradient = load(work, label * STRIP, STRIP_LANES) - expected
             gradient = gradient * load(probabilities, label * STRIP, STRIP_LANES)
@@ -241,7 +276,7 @@ def backward_step(
             write(result, item, label - 1, first, gradient)
             store(work, label * STRIP, gradient * gain)
         write(in_unary, item, np.int64(0), first, read(so_far, item, np.int64(0), first) + rest)
-        splat_strip(at(work, STRIP), wiring, part, strip, messages.sums, by_point, width)
+        splat_strip(at(work, STRIP), wiring, part, strip, sums, by_point, width)
 
     for entry in range(transposes.size):
         own = at(in_matrices, part * transposes.size + entry)

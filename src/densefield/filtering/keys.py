@@ -7,7 +7,7 @@ are the corners' weights. A key is linear in the cell, so each step through the 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -31,6 +31,8 @@ _LARGEST_FEATURE = 1e9
 # A simplex reaches one layer of vertices beyond a point, along any feature. The rest covers rounding.
 _MARGIN = 1.01
 _PARTS = 1024
+# In sigmas from the origin. Further out, pydensecrf's 16-bit keys have overflowed, so there is nothing to match.
+_FURTHEST_IN_FLOAT32 = 2**15
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class KeyLayout:
     axis_steps: np.ndarray  # (D+1, W): the change to the neighbour along each lattice axis
     size: int | None  # with one word, every vertex's and neighbour's key lies in range(size)
     first_key: int = 0  # and the first item's vertices have the `item_step` keys from this one
+    # (D,) for a classic lattice that is embedded in float32: each feature's factor, with a cell D+1 wide
+    float32_scales: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
 
 def output_scale(dimensions: int) -> float:
@@ -61,25 +65,39 @@ def check_vertex_count(count: int) -> None:
         )
 
 
-def plan_keys(points: Points) -> tuple[Points, KeyLayout]:
-    """Size the keys from the features' range. Returns the points to embed, too."""
+def plan_keys(points: Points, classic: bool = False) -> tuple[Points, KeyLayout]:
+    """Size the keys from the features' range. Returns the points to embed, too.
+
+    A `classic` lattice is pydensecrf's, vertex for vertex. It is not narrowed, and its coordinates are rounded as
+    there: the last bit chooses a point's simplex, and even a corner of no weight carries its neighbours' blur.
+    """
     bounds = points.bounds()
     if not np.isfinite(bounds).all():
         raise ValueError("The features overflow once divided by their sigmas: use larger sigmas.")
     if np.abs(bounds).max() > _LARGEST_FEATURE:
         points = Points(_close_gaps(points.stacked()))
         bounds = points.bounds()
-    lift = _lift(points.dimensions)
-    return points, _lay_out(lift, bounds * lift[0] * np.arange(2, points.dimensions + 2), len(points.channels))
+    dimensions, furthest = points.dimensions, np.linalg.norm(np.abs(bounds).max(0))
+    lift, in_float32 = _lift(dimensions, 1.0 if classic else _NARROWING), classic and furthest < _FURTHEST_IN_FLOAT32
+    if in_float32:  # whose rounding can carry a point out of the box
+        bounds = bounds + np.array([[-1], [1]]) * (dimensions + 3) ** 1.5 * np.finfo(np.float32).eps * furthest
+    layout = _lay_out(lift, bounds * lift[0] * np.arange(2, dimensions + 2), len(points.channels))
+    return points, replace(layout, float32_scales=_float32_scales(dimensions)) if in_float32 else layout
 
 
 @cache
-def _lift(dimensions: int) -> np.ndarray:
+def _lift(dimensions: int, narrowing: float) -> np.ndarray:
     """An orthogonal basis of the plane, scaled so that splat, blur and slice together have a sigma near one."""
     order = np.arange(1, dimensions + 1)
     basis = np.triu(np.ones((dimensions + 1, dimensions)))
     basis[order, order - 1] = -order
-    return basis * _NARROWING * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
+    return basis * narrowing * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
+
+
+def _float32_scales(dimensions: int) -> np.ndarray:
+    """The lift's first row times D+1, rounded twice as pydensecrf's is."""
+    order, length = np.arange(1, dimensions + 1), float(np.float32(math.sqrt(2 / 3) * (dimensions + 1)))
+    return (1 / np.sqrt(order * (order + 1)) * length).astype(np.float32)
 
 
 def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:

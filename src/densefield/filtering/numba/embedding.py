@@ -13,7 +13,16 @@ from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
 from densefield.filtering.numba.memory import as_array, as_scale
 from densefield.filtering.numba.moves import AHEAD, Pointer, at, load, load_first, prefetch, store
 from densefield.filtering.numba.runtime import inlined
-from densefield.filtering.numba.vectors import convert, floor, lane_numbers, lanes, where_less, zeros
+from densefield.filtering.numba.vectors import (
+    convert,
+    floor,
+    lane_numbers,
+    lanes,
+    nearest,
+    rounded_product,
+    where_less,
+    zeros,
+)
 from densefield.filtering.points import Points
 
 BLOCK, STRIP = 16, 64
@@ -30,15 +39,15 @@ class Source(NamedTuple):
     mask: np.ndarray  # (B, 1, N) of int8, or empty
     grid: np.ndarray  # (axes, 3): length, origin and step
     lift: np.ndarray
+    float32_scales: np.ndarray
     blocks_in_item: int
 
 
 def as_source(points: Points, mask: Tensor | None, layout: KeyLayout) -> Source:
     channels = as_array(points.channels)
     grid = np.array([points.shape, points.origin, points.steps], float).T.copy()
-    return Source(
-        channels, as_scale(mask, np.int8), grid, layout.lift, -(-channels.shape[2] // STRIP) * BLOCKS_IN_STRIP
-    )
+    blocks_in_item = -(-channels.shape[2] // STRIP) * BLOCKS_IN_STRIP
+    return Source(channels, as_scale(mask, np.int8), grid, layout.lift, layout.float32_scales, blocks_in_item)
 
 
 @inlined
@@ -60,9 +69,10 @@ def locate(
     index = where_less(0, valid, lane_numbers(cells, BLOCK_LANES), 0) + first
 
     # Each column of the lift is constant above its last entry, so a running sum does the product.
-    later = zeros(cells, BLOCK_LANES)
+    scales = source.float32_scales
+    later, later_in_float32 = zeros(cells, BLOCK_LANES), zeros(scales, BLOCK_LANES)
     for axis in range(corners - 1, -1, -1):
-        lifted = later
+        lifted, in_float32 = later, later_in_float32
         if axis > 0:
             if axis > axes:
                 row = at(source.channels, (item * channels + axis - 1 - axes) * points + first)
@@ -73,15 +83,26 @@ def locate(
                 outer = floor((index + 0.5) * (1 / along[0]))
                 feature = convert((index - outer * along[0] + along[1]) * along[2], source.channels)
                 index = outer
-            column = at(source.lift, axis - 1)
-            lifted = later + convert(feature, cells) * column[axis * (corners - 1)]
-            later = later + convert(feature, cells) * column[0]
-        lifted = floor(lifted * SUBDIVISIONS + 0.5)
-        cell = floor(lifted * (1 / SUBDIVISIONS))
+            if len(scales) > 0:
+                term = rounded_product(convert(feature, scales), scales[axis - 1])
+                in_float32, later_in_float32 = in_float32 - rounded_product(term, axis), later_in_float32 + term
+            else:
+                column = at(source.lift, axis - 1)
+                lifted = later + convert(feature, cells) * column[axis * (corners - 1)]
+                later = later + convert(feature, cells) * column[0]
+        if len(scales) > 0:
+            # Only the gaps between fractions count, so they may as well run from −½ to ½.
+            whole = nearest(in_float32 * (1 / corners))
+            cell, rest = convert(whole, cells), convert(in_float32 - whole * corners, cells)
+            fraction = convert(nearest(rest * (SUBDIVISIONS / corners)), fractions)
+        else:
+            lifted = floor(lifted * SUBDIVISIONS + 0.5)
+            cell = floor(lifted * (1 / SUBDIVISIONS))
+            fraction = convert(lifted - cell * SUBDIVISIONS, fractions)
         store(cells, axis * BLOCK, cell)
 
         # An insertion sort, which keeps equal fractions in their order of arrival.
-        fraction, label = convert(lifted - cell * SUBDIVISIONS, fractions), zeros(order, BLOCK_LANES) + labels[axis]
+        label = zeros(order, BLOCK_LANES) + labels[axis]
         for place in range((corners - 1 - axis) * BLOCK, 0, -BLOCK):
             other, its_label = load(fractions, place - BLOCK, BLOCK_LANES), load(order, place - BLOCK, BLOCK_LANES)
             store(fractions, place, where_less(fraction, other, other, fraction))

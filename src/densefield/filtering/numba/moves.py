@@ -5,7 +5,6 @@ Memory is a C-contiguous array of any shape, or a pointer into one (see `at`). O
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -139,36 +138,3 @@ def scatter(_: Any, memory: Any, offsets: Any, number: Any) -> Any:
             builder.store(value, builder.gep(start, [builder.extract_element(code.values[1], lane)]))
 
     return typed(types.void, (memory, offsets, number), emit)
-
-
-def _transposer(to_points: bool) -> Any:
-    @intrinsic
-    def transpose(_: Any, source: Any, source_step: Any, target: Any, target_step: Any, count: Any, width: Any) -> Any:
-        def emit(code: Emitter) -> None:
-            builder, kind = code.builder, code.context.get_value_type(Vector(source.dtype, len(width)))
-
-            def places(pointer: int) -> list[Any]:
-                offsets = (builder.mul(code.integer(pointer + 1), I64(row)) for row in range(len(count)))
-                return [builder.bitcast(builder.gep(code.values[pointer], [by]), kind.as_pointer()) for by in offsets]
-
-            # Riffling 2ᵏ rows k times transposes them, and unriffling undoes it. Each round is one
-            # instruction a register, whereas LLVM turns the whole permutation into many times more.
-            order = np.arange(2 * len(width)).reshape(2 if to_points else len(width), -1).T.reshape(2, -1)
-            masks = [ir.VectorType(I32, len(width))(half) for half in order.tolist()]
-            rows, half = [builder.load(place, align=1, typ=kind) for place in places(0)], len(count) // 2
-            for _ in range(half.bit_length()):
-                if to_points:
-                    rows = [builder.shuffle_vector(rows[i], rows[i + half], m) for i in range(half) for m in masks]
-                else:
-                    rows = [builder.shuffle_vector(rows[2 * i], rows[2 * i + 1], m) for m in masks for i in range(half)]
-            for row, place in zip(rows, places(2), strict=True):
-                builder.store(row, place, align=1)
-
-        return typed(types.void, (source, source_step, target, target_step, count, width), emit)
-
-    return transpose
-
-
-# Each takes (source, step, target, step, count, width), and moves `count` vectors that lie a step apart.
-# The first turns `count` channels of `width` points into `width` points of `count` channels, and the second back.
-interleave, deinterleave = _transposer(to_points=True), _transposer(to_points=False)

@@ -14,9 +14,7 @@ from densefield.filtering.numba.moves import (
     AHEAD,
     Pointer,
     at,
-    deinterleave,
     gather_rows,
-    interleave,
     load,
     load_first,
     load_like,
@@ -25,6 +23,7 @@ from densefield.filtering.numba.moves import (
     store_first,
 )
 from densefield.filtering.numba.runtime import inlined, kernel
+from densefield.filtering.numba.transposes import deinterleave, interleave
 from densefield.filtering.numba.vectors import Lanes, convert, outer_columns, zeros
 
 # Less than `AHEAD`, as the strips of every channel share the first-level cache.
@@ -52,12 +51,22 @@ def strip_place(strip: int, points: int) -> tuple[int, int]:
 
 
 @inlined
+def read_ahead(field: np.ndarray, item: int, channel: int, first: int, width: Lanes) -> None:
+    _, channels, points = field.shape
+    prefetch(field, (item * channels + channel) * points + first + _STRIPS_AHEAD * STRIP, width)
+
+
+@inlined
+def read_now(field: np.ndarray, item: int, channel: int, first: int) -> Any:
+    _, channels, points = field.shape
+    return load_first(field, (item * channels + channel) * points + first, STRIP_LANES, points - first)
+
+
+@inlined
 def read(field: np.ndarray, item: int, channel: int, first: int) -> Any:
     """One strip of one channel of a (B, C, N) array."""
-    _, channels, points = field.shape
-    offset = (item * channels + channel) * points + first
-    prefetch(field, offset + _STRIPS_AHEAD * STRIP, STRIP_LANES)
-    return load_first(field, offset, STRIP_LANES, points - first)
+    read_ahead(field, item, channel, first, STRIP_LANES)
+    return read_now(field, item, channel, first)
 
 
 @inlined
@@ -99,10 +108,8 @@ def splat_strip(
     for group in range(len(sums)):
         lattice = at(sums, (group * sums.shape[1] + wiring.parts[part, 2] - wiring.parts[part, 1]) * len(width))
         for block in range(BLOCKS_IN_STRIP):
-            for row in range(0, len(width), BLOCK):
-                by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
-                target = at(by_point, block * apart + row)
-                interleave(by_channel, STRIP, target, max(len(width), BLOCK), width[:BLOCK], BLOCK_LANES)
+            by_channel = at(rows, group * len(width) * STRIP + block * BLOCK)
+            interleave(by_channel, STRIP, at(by_point, block * apart), width, BLOCK_LANES)
         # One point from each of the four blocks at a time: next-door points share most vertices, so each sum
         # would wait for the last.
         for lane in range(BLOCK):
@@ -155,9 +162,7 @@ def slice_strip(
                 store(points, len(width), b)
                 store(points, 2 * len(width), c)
                 store(points, 3 * len(width), d)
-            for row in range(0, len(width), BLOCK):
-                by_channel = at(rows, (group * len(width) + row) * STRIP + block * BLOCK)
-                deinterleave(at(by_point, row), max(len(width), BLOCK), by_channel, STRIP, width[:BLOCK], BLOCK_LANES)
+            deinterleave(at(rows, group * len(width) * STRIP + block * BLOCK), STRIP, by_point, width, BLOCK_LANES)
 
 
 @kernel

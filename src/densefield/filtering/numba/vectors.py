@@ -2,18 +2,21 @@
 
 LLVM does not vectorise a loop over a handful of channels well, but it maps a vector type onto whatever
 registers the processor has. Vectors support `+`, `-`, `*`, `/`, `&`, `<<` and `>>`, with each other and with numbers.
-A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. It must be a
-power of two: LLVM breaks any other into single numbers wherever it crosses a branch.
+A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. LLVM breaks
+one that is not a power of two into single numbers wherever it crosses a branch. So such a vector is held as
+an array of pieces, and is good only for `zeros`, `load`, `store` and arithmetic.
 """
 
 import operator
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Lanes = tuple[int, ...]
@@ -28,17 +31,26 @@ def lanes(width: int) -> Lanes:
 ONE_LANE = lanes(1)
 
 
+@cache
+def has_wide_registers() -> bool:
+    """Whether kernels are compiled for registers of 512 bits."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return "+avx512f" in features
+
+
 class Vector(types.Type):
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
+        self.piece_width = width & -width  # the largest power of two that divides it
         super().__init__(name=f"Vector({dtype}, {width})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        element = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(element, vector.width))
+        piece = ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.piece_width)
+        count = vector.width // vector.piece_width
+        super().__init__(manager, vector, piece if count == 1 else ir.ArrayType(piece, count))
 
 
 class Emitter:
@@ -53,11 +65,11 @@ class Emitter:
         builder.function.attributes.add("optsize")
 
     def vector(self, argument: int, wanted: Vector) -> Any:
-        """An argument as a vector; a number fills every lane."""
+        """An argument as a vector; a number fills every lane of one piece."""
         value, given = self.values[argument], self.types[argument]
         if isinstance(given, Vector):
             return value
-        return self.spread(self.context.cast(self.builder, value, given, wanted.dtype), wanted.width)
+        return self.spread(self.context.cast(self.builder, value, given, wanted.dtype), wanted.piece_width)
 
     def spread(self, number: Any, width: int) -> Any:
         single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, I32(0))
@@ -111,10 +123,18 @@ def _define_arithmetic(function: Any, on_floats: str, on_integers: str) -> None:
 
     def lower(*call: Any) -> Any:
         code = Emitter(*call)
-        operands = code.vector(0, code.result), code.vector(1, code.result)
+        builder, operands = code.builder, (code.vector(0, code.result), code.vector(1, code.result))
         if _is_float(code.result):
-            return getattr(code.builder, on_floats)(*operands, flags=["contract"])
-        return getattr(code.builder, on_integers)(*operands)
+            operate = partial(getattr(builder, on_floats), flags=["contract"])
+        else:
+            operate = getattr(builder, on_integers)
+        if not isinstance(code.result_type, ir.ArrayType):
+            return operate(*operands)
+        pieces = (
+            cgutils.unpack_tuple(builder, value) if value.type == code.result_type else [value] * len(code.result_type)
+            for value in operands
+        )
+        return cgutils.pack_array(builder, list(map(operate, *pieces)))
 
     for operand_types in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *operand_types)(lower)
@@ -187,6 +207,19 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
 def floor(_: Any, vector: Any) -> Any:
     name = f"llvm.floor.{suffix(vector)}"
     return typed(vector, (vector,), lambda code: code.call(name, code.result_type, *code.values))
+
+
+@intrinsic
+def nearest(_: Any, vector: Any) -> Any:
+    """The nearest whole numbers, and of two the even one."""
+    name = f"llvm.rint.{suffix(vector)}"
+    return typed(vector, (vector,), lambda code: code.call(name, code.result_type, *code.values))
+
+
+@intrinsic
+def rounded_product(_: Any, vector: Any, factor: Any) -> Any:
+    """A product of floats that, unlike `*`, is never fused with a later sum."""
+    return typed(vector, (vector, factor), lambda code: code.builder.fmul(code.values[0], code.vector(1, vector)))
 
 
 @intrinsic
