@@ -1,0 +1,210 @@
+"""pydensecrf's models, with its names for every argument. A step is Q = softmax(−U − Σ μ·K(Q))."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from densefield.crf import fused
+from densefield.filtering import GaussianFilter
+from densefield.filtering.numba.lattice import senders_in_reach
+from densefield.pydensecrf import eigen
+from densefield.pydensecrf.arguments import as_constant, as_count, as_float32, as_real, as_sigmas, check_finite
+from densefield.pydensecrf.features import over_sigmas, positions
+from densefield.pydensecrf.pairwise import KernelType, NormalizationType, build_filter, mixing_matrix
+from densefield.pydensecrf.unary import ConstUnary, LogisticUnary, Unary
+
+__all__ = [
+    "CONST_KERNEL",
+    "DIAG_KERNEL",
+    "FULL_KERNEL",
+    "NORMALIZE_AFTER",
+    "NORMALIZE_BEFORE",
+    "NORMALIZE_SYMMETRIC",
+    "NO_NORMALIZATION",
+    "ConstUnary",
+    "DenseCRF",
+    "DenseCRF2D",
+    "KernelType",
+    "LogisticUnary",
+    "NormalizationType",
+    "Unary",
+    "eigen",
+]
+
+CONST_KERNEL, DIAG_KERNEL, FULL_KERNEL = KernelType
+NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = NormalizationType
+
+_LEAST_PROBABILITY = 1e-20
+
+
+class DenseCRF:
+    """A fully connected CRF on `nvar` points. Every Q is a (labels, points) float32 array.
+
+    Wherever an array has an axis of points, it may have the image's axes instead.
+    """
+
+    def __init__(self, nvar: int, nlabels: int) -> None:
+        self._points, self._labels = as_count("nvar", nvar), as_count("nlabels", nlabels)
+        self._unary: Tensor | None = None
+        self._filters: list[GaussianFilter] = []
+        self._matrices: list[np.ndarray] = []
+
+    def setUnary(self, u: Unary) -> None:
+        if not isinstance(u, Unary):
+            raise TypeError(f"u is a {type(u).__name__}, not a Unary: give an array to setUnaryEnergy.")
+        self._check_shape("The unary energy", tuple(u.logits.shape), self._labels)
+        u.check()
+        self._unary = u.logits.view(1, self._labels, self._points)
+
+    def setUnaryEnergy(self, u: ArrayLike, f: ArrayLike | None = None) -> None:
+        """`u` is −log p, (labels, points). With features `f`, the energy is `u @ f`."""
+        self.setUnary(ConstUnary(u) if f is None else LogisticUnary(u, f))
+
+    def addPairwiseEnergy(
+        self,
+        features: ArrayLike,
+        compat: ArrayLike,
+        kernel: int = DIAG_KERNEL,
+        normalization: int = NORMALIZE_SYMMETRIC,
+    ) -> None:
+        """A Gaussian kernel over (D, points) features that are already divided by their sigmas.
+
+        A number as `compat` rewards equal labels. A vector is a cost on equal labels, and a matrix on each pair.
+        """
+        array = as_float32("features", features)
+        self._check_shape("features", array.shape, None)
+        check_finite("features", array)
+        self._add_term(array, compat, kernel, normalization, self._points)
+
+    def inference(self, niter: int) -> np.ndarray:
+        """Q after `niter` steps from softmax(−U)."""
+        return self._iterate(None, as_count("niter", niter, least=0))
+
+    def startInference(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first Q, which is zero without a unary as in pydensecrf, and two arrays for `stepInference` to ignore."""
+        first = np.zeros((self._labels, self._points), np.float32) if self._unary is None else self.inference(0)
+        return first, eigen.MatrixXf(), eigen.MatrixXf()
+
+    def stepInference(self, Q: np.ndarray, tmp1: object = None, tmp2: object = None) -> None:
+        """One step, in place. `Q` need not sum to one."""
+        if not isinstance(Q, np.ndarray) or Q.dtype.kind != "f" or not Q.flags.writeable:
+            raise ValueError(
+                "Q is changed in place, so it must be a writable array of floats, as startInference gives."
+            )
+        Q[...] = self._iterate(self._as_posterior(Q), 1).reshape(Q.shape)
+
+    def klDivergence(self, Q: ArrayLike) -> float:
+        """Σ Q·(log Q + U + Σ μ·K(Q)). As in pydensecrf, it lacks log Z and counts each pair twice."""
+        posterior = self._as_posterior(Q)
+        energy = posterior.clamp(min=_LEAST_PROBABILITY).log_().double().sub_(self._logits())
+        for matrix, blur in zip(self._matrices, self._filters, strict=True):
+            energy -= torch.from_numpy(matrix) @ blur(posterior)
+        # A label that is ruled out costs nothing while it has no probability.
+        return energy.masked_fill_(posterior == 0, 0).mul_(posterior).sum().item()
+
+    def _add_term(
+        self, features: np.ndarray, compat: ArrayLike, kernel: int, normalization: int, most_senders: float
+    ) -> None:
+        as_constant("kernel", kernel, KernelType)
+        matrix = mixing_matrix(compat, self._labels)
+        kind = as_constant("normalization", normalization, NormalizationType)
+        self._filters.append(build_filter(features, kind, most_senders))
+        self._matrices.append(matrix)
+
+    def _logits(self) -> Tensor:
+        if self._unary is None:
+            return torch.from_numpy(np.zeros((1, self._labels, self._points), np.float32))
+        return self._unary
+
+    def _as_posterior(self, Q: ArrayLike) -> Tensor:
+        array = as_float32("Q", Q)
+        self._check_shape("Q", array.shape, self._labels)
+        check_finite("Q", array)
+        return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]).reshape(1, self._labels, -1))
+
+    def _iterate(self, start: Tensor | None, steps: int) -> np.ndarray:
+        logits = self._logits()
+        if steps == 0 or not self._filters:
+            return logits[0].softmax(0).numpy()
+        mixing = torch.from_numpy(np.stack(self._matrices))
+        result = fused.infer(logits, self._filters, mixing, steps, start)[0].numpy()
+        if not np.isfinite(result[0]).all():  # a softmax spreads NaN to every label
+            raise ValueError("The energies overflowed float32: use a smaller compat, or a normalised kernel.")
+        return result
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], rows: int | None) -> None:
+        """Require (rows, points), with any number of rows for None."""
+        if len(shape) > 1 and rows in (None, shape[0]) and math.prod(shape[1:]) == self._points:
+            return
+        hint = ""
+        if len(shape) > 1 and rows in (None, shape[-1]) and math.prod(shape[:-1]) == self._points:
+            hint = " Its last axis should come first: use np.moveaxis(array, -1, 0)."
+        raise ValueError(f"{name} has shape {shape}; expected ({rows or 'D'}, {self._points}), points last.{hint}")
+
+
+class DenseCRF2D(DenseCRF):
+    """A CRF on an image `w` wide and `h` high, which as an array has shape (h, w)."""
+
+    def __init__(self, w: int, h: int, nlabels: int) -> None:
+        self._grid = as_count("h", h), as_count("w", w)
+        super().__init__(math.prod(self._grid), nlabels)
+
+    def addPairwiseGaussian(
+        self, sxy: ArrayLike, compat: ArrayLike, kernel: int = DIAG_KERNEL, normalization: int = NORMALIZE_SYMMETRIC
+    ) -> None:
+        """A kernel over position. `sxy` is one sigma, or (x, y)."""
+        sigmas = as_sigmas("sxy", sxy, 2, forgive="too many")
+        self._add_on_grid([], sigmas, compat, kernel, normalization)
+
+    def addPairwiseBilateral(
+        self,
+        sxy: ArrayLike,
+        srgb: ArrayLike,
+        rgbim: ArrayLike,
+        compat: ArrayLike,
+        kernel: int = DIAG_KERNEL,
+        normalization: int = NORMALIZE_SYMMETRIC,
+    ) -> None:
+        """A kernel over position and an (h, w) or (h, w, channels) image. `srgb` is in the image's own units."""
+        image = as_real("rgbim", rgbim)
+        if image.ndim not in (2, 3) or image.shape[:2] != self._grid:
+            self._refuse_image(image.shape)
+        check_finite("rgbim", image)
+        channels = np.moveaxis(np.atleast_3d(image), 2, 0)
+        in_position = as_sigmas("sxy", sxy, 2, forgive="too many")
+        sigmas = np.append(in_position, as_sigmas("srgb", srgb, len(channels), forgive="too many"))
+        self._add_on_grid(list(channels), sigmas, compat, kernel, normalization)
+
+    def _add_on_grid(
+        self, channels: list[np.ndarray], sigmas: np.ndarray, compat: ArrayLike, kernel: int, normalization: int
+    ) -> None:
+        # x comes first, as in pydensecrf: the lattice's approximation depends on the features' order.
+        features = over_sigmas([*positions(self._grid)[::-1], *channels], sigmas, self._grid)
+        most_senders = senders_in_reach(self._grid[::-1], (1 / sigmas[:2].astype(float)).tolist())
+        self._add_term(features, compat, kernel, normalization, most_senders)
+
+    def _check_shape(self, name: str, shape: tuple[int, ...], rows: int | None) -> None:
+        super()._check_shape(name, shape, rows)
+        grid = tuple(length for length in shape[1:] if length > 1)
+        if len(grid) > 1 and grid != self._grid:
+            hint = self._swap_hint() if grid == self._grid[::-1] else "Resize it, or make a CRF of its size."
+            raise ValueError(f"{name} has shape {shape}; expected {(shape[0], *self._grid)}. {hint}")
+
+    def _refuse_image(self, shape: tuple[int, ...]) -> None:
+        hint = "Resize it, or make a CRF of its size."
+        if shape[-2:] == self._grid:
+            hint = "Its channels should come last: use np.moveaxis(image, 0, -1)."
+        elif self._grid[::-1] in (shape[:2], shape[-2:]):
+            hint = self._swap_hint()
+        height, width = self._grid
+        raise ValueError(f"rgbim has shape {shape}; expected {self._grid} or ({height}, {width}, channels). {hint}")
+
+    def _swap_hint(self) -> str:
+        height, width = self._grid
+        return (
+            "Width and height are swapped: DenseCRF2D takes the width first, "
+            f"so use DenseCRF2D({height}, {width}, {self._labels})."
+        )
