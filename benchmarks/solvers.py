@@ -1,10 +1,11 @@
 """One workload's CRF in densefield and in pydensecrf.
 
-Both start from arrays in memory and end with probabilities. pydensecrf is handed its features ready made,
-while densefield's time includes making them and checking its input.
+Both start from arrays in memory and end with probabilities. pydensecrf and the drop-in are handed their features
+ready made, while the layer's time includes making them and checking its input.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -37,6 +38,11 @@ def with_densefield(workload: Workload) -> Callable[[], np.ndarray]:
 def with_pydensecrf(workload: Workload) -> Callable[[], np.ndarray]:
     from pydensecrf import densecrf  # here, so that benchmarks that do without it need no C++ compiler
 
+    return through_interface(densecrf, workload)
+
+
+def through_interface(densecrf: ModuleType, workload: Workload) -> Callable[[], np.ndarray]:
+    """pydensecrf's calls, on its own `densecrf` module or on the drop-in's."""
     classes = len(workload.logits)
     kernels = [
         (workload.features(), APPEARANCE_WEIGHT),
