@@ -19,6 +19,7 @@ def examples(page, language):
         ("docs/networks.md", "images", "logits"),
         ("docs/crf.md", "logits", "refined"),
         ("docs/refine.md", "probabilities", "refined"),
+        ("docs/pydensecrf.md", "probabilities", "refined"),
     ],
 )
 def test_the_layers_examples_run(page, given, result):

@@ -14,7 +14,7 @@ def test_a_goal_is_the_summarys_value(metric):
         (generator.integers(count, size=(9, 8)), generator.choice([*range(count), 9], (9, 8))) for count in (2, 3, 3)
     ]
     summary = summarize([score_case(*pair, spacing=(2, 1), ignore_label=9) for pair in pairs], [1, 2])
-    goal = Goal(metric, 0, (1, 2), ignore_label=9)
+    goal = Goal(metric, (0, 1, 2), (1, 2), ignore_label=9)
     assert pooled([goal.tally(*pair, (2, 1)) for pair in pairs]) == pytest.approx((summary | summary["mean"])[metric])
 
 
@@ -23,3 +23,4 @@ def test_the_interval_of_a_mean_is_the_paired_t_tests():
     tallies = [[np.array([[score], [1]]) for score in scores] + [np.zeros((2, 1))] for scores in (before, after)]
     assert gain_interval(*tallies) == pytest.approx(tuple(ttest_rel(after, before).confidence_interval()))
     assert gain_interval(*(one[-2:] for one in tallies)) is None
+    assert gain_interval(tallies[0][:6], [tally + np.array([[0.25], [0]]) for tally in tallies[0][:6]]) is None

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
 import densefield
@@ -185,7 +186,7 @@ def test_what_is_given_is_not_searched_and_any_function_can_be_the_goal(cases):
         "smoothness_sigma",
         "agreement",
     ]
-    assert tuning.settings.iterations == 2
+    assert (tuning.settings.iterations, tuning.settings.position_sigma) == (2, None)
     assert tuning.summary["searched"]["no_crf"] == pytest.approx(0.9, abs=0.02)
 
 
@@ -193,6 +194,43 @@ def test_masks_of_0_and_255_are_matched_and_come_back(tmp_path):
     tuning = tune(write_cases(tmp_path, [speckled(TRUTH)] * 2, [255 * TRUTH] * 2))
     assert tuning.settings.label_values == (0, 255)
     assert tuning.summary["held_out"]["crf"] > 0.9
+
+
+def test_without_a_zero_every_label_is_scored_unless_some_are_named(tmp_path):
+    write_cases(tmp_path, [speckled(TRUTH)] * 2, [2 - TRUTH] * 2)
+    assert tune(tmp_path, label_values=[2, 1], seed=np.int64(1)).summary["labels"] == (1, 2)
+    assert tune(tmp_path, "one", label_values=[2, 1], score_labels=1).summary["labels"] == (1,)
+
+
+def test_more_trials_only_add_to_fewer_and_another_metric_of_one_name_cannot_resume(cases):
+    tune(cases, trials=3, metric=lambda predicted, truth: np.mean(predicted == truth))
+    with pytest.raises(ValueError, match="score with no CRF"):
+        tune(cases, resume=True, metric=lambda predicted, truth: -np.mean(predicted != truth))
+    for out in ("out", "whole"):
+        tune(cases, out, resume=True, metric=lambda predicted, truth: np.mean(predicted == truth))
+    assert table(cases / "out" / "trials.csv") == table(cases / "whole" / "trials.csv")
+
+
+def test_a_grey_photo_counts_as_colour_among_colour_ones(tmp_path):
+    write_cases(tmp_path, [speckled(TRUTH)] * 2, [TRUTH] * 2)
+    (tmp_path / "photos").mkdir()
+    Picture.fromarray(noisy_image(TRUTH)[0]).save(tmp_path / "photos" / "a.jpg")
+    Picture.fromarray(np.moveaxis(noisy_image(TRUTH, 3), 0, -1)).save(tmp_path / "photos" / "b.jpg")
+    folders = [tmp_path / name for name in ("predictions", "labels", "photos")]
+    settings = densefield.tune(*folders, out=tmp_path / "out", trials=8, progress=False).settings
+    assert len(settings.feature_sigma) == 3
+    assert all(
+        result.changed for result in densefield.refine_files(*folders[::2], out=tmp_path / "refined", settings=settings)
+    )
+
+
+def test_channels_in_another_order_are_refused(cases):
+    for name in ("T1", "FLAIR"):
+        np.save(cases / f"{name}.npy", noisy_image(TRUTH))
+    prediction, images = cases / "predictions" / "a.npy", [cases / "T1.npy", cases / "FLAIR.npy"]
+    densefield.tune(prediction, cases / "labels", images, out=cases / "out", trials=1, progress=False)
+    with pytest.raises(ValueError, match="t1, flair, in that order"):
+        densefield.refine_files(prediction, images[::-1], out=cases / "r.npy", settings=cases / "out" / "settings.toml")
 
 
 def test_label_maps_can_be_tuned_too(tmp_path):
@@ -205,6 +243,9 @@ def test_label_maps_can_be_tuned_too(tmp_path):
     ("truths", "options", "message"),
     [
         ([TRUTH, 2 * TRUTH], {}, r"hold \[0, 1, 2\], but the predictions stand for \[0, 1\]"),
+        ([TRUTH + 1] * 2, {"ignore_label": 2}, r"hold \[1\], but the predictions stand for \[0, 1\]"),
+        ([TRUTH] * 2, {"score_labels": [2]}, "score_labels names"),
+        ([TRUTH] * 2, {"use_crf": False}, "what tune finds out"),
         ([0 * TRUTH] * 2, {}, "nothing but background"),
         ([TRUTH, 0 * TRUTH], {}, "each need some foreground"),
         ([TRUTH] * 2, {"test_cases": "z"}, "test_cases names z"),
@@ -223,7 +264,7 @@ def test_shap_finds_the_one_setting_that_matters():
     values = np.random.default_rng(0).random((80, 3)).tolist()
     names = ("smoothness_weight", "feature_sigma_0", "feature_sigma_1")
     found = explanation.explain(
-        [Trial(dict(zip(names, row, strict=True)), 0.9 + 1e-4 * row[2]) for row in values], ["T1", "FLAIR"]
+        [Trial(dict(zip(names, row, strict=True)), 0.9 + 1e-4 * row[2]) for row in values], ["T1", "FLAIR"], 1
     )
     (first, largest), (_, second), _ = found.importance.items()
     assert (first, largest > 20 * second, found.fit > 0.95) == ("θβ FLAIR", True, True)
@@ -241,7 +282,7 @@ def test_shap_finds_the_one_setting_that_matters():
     ],
 )
 def test_the_verdict_follows_the_unseen_cases(metric, after, interval, start, use_crf):
-    goal = Goal(metric, 0, (1,))
+    goal = Goal(metric, (0, 1), (1,))
     verdict = judge(
         goal, Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign), Arms(("b",), 0.5, None, after), interval, None
     )

@@ -11,6 +11,7 @@ from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOpti
 from densefield.workflows.tuning.options import SearchOptions
 
 _UNARY, _KERNELS, _SEARCH = UnaryOptions(), KernelOptions(), SearchOptions()
+_FAIR_FIT = 0.5
 _KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
 _Spacing = Annotated[
     list[float] | None, Parameter(help="The voxel size in millimetres, slowest axis first, for files that state none.")
@@ -134,5 +135,9 @@ def tune(
         raise
     print_tuning(tuning.summary)
     print(f"{tuning.verdict}\n\n{describe(tuning.settings)}\nThe settings are in {out / SETTINGS_FILE}.")
-    reason = tuning.summary["unexplained"]
-    print(f"There is no SHAP plot: {reason}." if reason else f"{out / SHAP_PICTURE} shows which of them mattered.")
+    if reason := tuning.summary["unexplained"]:
+        print(f"There is no SHAP plot: {reason}.")
+    elif (fit := tuning.summary["shap"]["r2"]) < _FAIR_FIT:
+        print(f"{out / SHAP_PICTURE} is only a rough guide to which of them mattered: its R² is {fit:.2f}.")
+    else:
+        print(f"{out / SHAP_PICTURE} shows which of them mattered.")

@@ -14,7 +14,7 @@ OwnMetric = Callable[[np.ndarray, np.ndarray], float]
 
 _LOWER_IS_BETTER = ("h95", "avd")
 _FROM_COUNTS = ("dice", "iou", "avd", "recall")
-_CONFIDENCE = 0.95
+_CONFIDENCE, _ROUNDING = 0.95, 1e-12
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Goal:
     """
 
     metric: str | OwnMetric
-    background: int
-    labels: tuple[int, ...]  # those to score
+    classes: tuple[int, ...]  # all of them, for accuracy and mIoU
+    labels: tuple[int, ...]  # those that the other metrics score
     ignore_label: int | None = None
     protocol: Protocol = "standard"
 
@@ -53,13 +53,13 @@ class Goal:
             )
             return _tally_of_mean([getattr(scores.of(label), self.metric) for label in self.labels])
         found = count_overlap(*as_scored(predicted, reference, self.protocol, self.ignore_label))
-        counts = [found.get(label, Overlap()) for label in (self.background, *self.labels)]
+        counts = [found.get(label, Overlap()) for label in self.classes]
         if self.metric == "accuracy":
             total = sum(counts, Overlap())
             return np.array([[total.shared], [total.reference]], float)
         if self.metric == "miou":
             return np.array([(one.shared, one.predicted + one.reference - one.shared) for one in counts], float).T
-        return _tally_of_mean([getattr(one, self.metric) for one in counts[1:]])
+        return _tally_of_mean([getattr(found.get(label, Overlap()), self.metric) for label in self.labels])
 
 
 def pooled(tallies: Sequence[np.ndarray]) -> float:
@@ -68,14 +68,14 @@ def pooled(tallies: Sequence[np.ndarray]) -> float:
 
 
 def gain_interval(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> tuple[float, float] | None:
-    """The 95% interval of the change in the score, if two or more cases define it.
+    """The 95% interval of the change in the score, if two or more cases define it and they differ.
 
     It is the jackknife's over the cases, which suits pooled scores too, and for a plain mean is the paired t-test's.
     """
     counted = [index for index, pair in enumerate(zip(before, after, strict=True)) if any(t[1].any() for t in pair)]
     total_before, total_after = np.sum(before, axis=0), np.sum(after, axis=0)
     without = [_ratio(total_after - after[index]) - _ratio(total_before - before[index]) for index in counted]
-    if len(without) < 2 or np.isnan(without).any():
+    if len(without) < 2 or not np.ptp(without) > _ROUNDING:
         return None
     change, freedom = _ratio(total_after) - _ratio(total_before), len(without) - 1
     margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2) * math.sqrt(freedom * np.var(without)))

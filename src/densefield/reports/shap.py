@@ -24,6 +24,7 @@ class Explanation:
     scores: np.ndarray  # (N,)
     contributions: np.ndarray  # (N, P)
     base: float
+    limit: float | None  # the model took any worse score for this one
     fit: float  # the share of the scores' variance that the model predicts, in cross-validation
 
     @property
@@ -60,10 +61,10 @@ def _summary(axes: Axes, explanation: Explanation, metric: str) -> None:
     axes.set_yticks(range(len(order)), [explanation.names[column] for column in order], parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel(f"SHAP value: what the setting adds to {metric}", parse_math=False)
-    axes.set_title(
-        f"{len(explanation.scores)} trials, by an XGBoost model with a cross-validated R² of {explanation.fit:.2f}",
-        fontsize="medium",
-    )
+    title = f"{len(explanation.scores)} trials, by an XGBoost model with a cross-validated R² of {explanation.fit:.2f}"
+    if explanation.limit is not None:
+        title += f". Scores worse than {explanation.limit:.4f} count as that."
+    axes.set_title(title, fontsize="medium")
     axes.figure.colorbar(dots, ax=axes, aspect=25, pad=0.01).set_ticks([0, 1], labels=["low value", "high value"])
 
 

@@ -82,7 +82,8 @@ def print_tuning(summary: Mapping[str, Any]) -> None:
     sets = {name.replace("_", "-"): summary[name] for name in ("searched", "held_out") if summary[name]}
     others = summary["held_out"]["metrics"] if summary["held_out"] else {}
     extra = [metric for metric in ("dice", "h95", "lesion_recall") if others and metric != summary["metric"]]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    scored = Text(f"Scored labels: {', '.join(map(str, summary['labels']))}")
+    table = Table(caption=scored, box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column("")
     for heading in [f"{name}\n{summary['metric']}" for name in sets] + [f"held-out\n{metric}" for metric in extra]:
         table.add_column(Text(heading), justify="right")

@@ -10,7 +10,7 @@ import torch
 
 from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
-from densefield.images import SUFFIXES, Image, output_suffix, split_name, write_image
+from densefield.images import RGB, SUFFIXES, Image, output_suffix, split_name, write_image
 from densefield.images.arrays import is_array, write_array
 from densefield.reports.progress import counted
 from densefield.saved.devices import choose_device
@@ -60,6 +60,7 @@ def refine_files(
     """
     chosen, target = choose_settings(settings, options, kind), choose_device(device)
     source, out, sources = Path(prediction), Path(out), as_paths(images)
+    chosen.check_channel_order(source_names(sources))
     cases = find_predictions(source, sources, is_labels=kind == "labels")
     outputs = [_outputs(_label_map(case, out, source.is_dir()), probabilities) for case in cases]
     inputs = [path for case in cases for path in case.files]
@@ -79,6 +80,10 @@ def refine_files(
 
 def as_paths(paths: Paths) -> list[Path]:
     return [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths or ())]
+
+
+def source_names(sources: Sequence[Path]) -> list[str]:
+    return [split_name(source)[0].strip().lower() for source in sources]
 
 
 def _label_map(case: PredictedCase, out: Path, in_folder: bool) -> Path:
@@ -101,6 +106,8 @@ def _outputs(labels: Path, probabilities: bool) -> list[Path]:
 
 def _refine_case(case: OpenCase, settings: RefineSettings, paths: list[Path], probabilities: bool) -> Refined:
     refiner, values = case.refiner, case.refiner.unary.label_values
+    if case.is_grey_photo and len(settings.feature_sigma or ()) == len(RGB):
+        refiner.turn_to_colour()
     settings = refiner.complete(settings)
     logits = refiner.logits(settings)
     classes = most_likely_class(logits)

@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from densefield.datasets.predicted_cases import find_predictions
-from densefield.images import split_name
 from densefield.metrics.goal import Goal, OwnMetric
 from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.devices import choose_device
 from densefield.workflows.outputs import check_outputs
-from densefield.workflows.refine_files import Paths, as_paths
+from densefield.workflows.refine_files import Paths, as_paths, source_names
 from densefield.workflows.refining.options import Kind, RefineSettings
-from densefield.workflows.refining.settings import choose_settings, write_settings
+from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
 from densefield.workflows.settings_files import check_names
-from densefield.workflows.tuning.cases import LabelledCase, load_cases, numbered_alike, split_cases
+from densefield.workflows.tuning.cases import LabelledCase, load_cases, numbered_alike, scored_labels, split_cases
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.options import Metric, SearchOptions
 from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record
 from densefield.workflows.tuning.samplers import Trial
 from densefield.workflows.tuning.search import Search
-from densefield.workflows.tuning.space import plan_space
+from densefield.workflows.tuning.space import plan_space, rounded
 from densefield.workflows.tuning.verdict import judge
 from densefield.workflows.tuning.workers import Workers, usual_jobs
 
@@ -67,6 +66,7 @@ def tune(
         options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
     """
     check_names(options, SearchOptions, RefineSettings)
+    options = plain_numbers(options)
     of_search = {field.name: options.pop(field.name) for field in fields(SearchOptions) if field.name in options}
     how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
     given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
@@ -74,12 +74,11 @@ def tune(
     resuming = _check_folder(folder, [path for case in files for path in case.files], resume, overwrite)
 
     cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
-    cases, (background, *foreground) = numbered_alike(cases, kind, given, how)
-    if cases[0].label_values != cases[0].refiner.unary.label_values:
-        given = replace(given, label_values=cases[0].label_values)
-    searched, unseen = split_cases(cases, foreground, how)
+    cases, classes = numbered_alike(cases, kind, given, how)
+    given = _with_what_was_found(given, cases[0], source_names(as_paths(images)))
+    goal = Goal(metric, classes, scored_labels(classes, how), how.ignore_label, how.protocol)
+    searched, unseen = split_cases(cases, goal.labels, how)
     cases = [*searched, *unseen]
-    goal = Goal(metric, background, tuple(foreground), how.ignore_label, how.protocol)
     in_millimetres = all(case.refiner.in_millimetres for case in cases)
     fixed = [name for name, value in options.items() if value is not None]
     space = plan_space([case.refiner for case in searched], given, fixed, in_millimetres, paper=how.search == "paper")
@@ -87,24 +86,25 @@ def tune(
     identity = {name: value for name, value in vars(how).items() if name not in ("trials", "jobs")}
     identity |= {"metric": goal.name, "kind": kind, **vars(given)}
     identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
-    done = read_record(folder, identity) if resuming else []
-    jobs = how.jobs or usual_jobs(searched, space.base, target)
-    with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
+    with Workers(goal, how.jobs or usual_jobs(searched, space.base, target), in_millimetres=in_millimetres) as workers:
         search = Search(goal, space, searched, workers)
-        with SearchDisplay(goal.name, how.trial_count, search.without_crf(), show=progress) as display:
+        no_crf = search.without_crf()
+        # It tells apart two of the caller's own metrics that have one name.
+        identity["the score with no CRF"] = rounded(no_crf)
+        done = read_record(folder, identity) if resuming else []
+        with SearchDisplay(goal.name, how.trial_count, no_crf, show=progress) as display:
             display.note(f"Searching on {len(searched)} case(s), with {len(unseen)} held out.")
 
             def after_batch(trials: list[Trial]) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
-                for name in _RESULTS:
-                    (folder / name).unlink(missing_ok=True)  # an earlier search's would pass for this one's
+                for name in () if resuming else _RESULTS:
+                    (folder / name).unlink(missing_ok=True)  # another search's would pass for this one's
                 write_record(folder, identity, trials)
                 display.advance(len(trials), search.best(trials).score)
 
             trials = search.run(how, done, after_batch)
         tuning = _conclude(search, trials, unseen, has_threshold=kind != "labels")
-    _write_results(folder, tuning, trials, goal, _channel_names(as_paths(images), tuning.settings))
-    return tuning
+    return _write_results(folder, tuning, trials, goal)
 
 
 def _check_folder(folder: Path, inputs: Sequence[Path], resume: bool, overwrite: bool) -> bool:
@@ -121,12 +121,20 @@ def _check_folder(folder: Path, inputs: Sequence[Path], resume: bool, overwrite:
     return resume and begun
 
 
+def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Sequence[str]) -> RefineSettings:
+    """The labels that the references gave the classes, and the channels' names where each has a source of its own."""
+    if case.label_values != case.refiner.unary.label_values:
+        given = replace(given, label_values=case.label_values)
+    is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 1
+    return replace(given, channel_names=tuple(sources)) if is_named else given
+
+
 def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool) -> Tuning:
     best = search.space.settings(search.best(trials).parameters)
     threshold = search.best_threshold() if has_threshold else None
     on_searched, _ = search.compare(search.cases, best, threshold)
     on_unseen, interval = search.compare(unseen, best, threshold) if unseen else (None, None)
-    verdict = judge(search.goal, on_searched, on_unseen, interval, threshold)
+    verdict = judge(search.goal, on_searched, on_unseen, interval, threshold, best.threshold)
     held_out = on_unseen and {
         **asdict(on_unseen),
         "change": on_unseen.crf - on_unseen.no_crf,
@@ -137,7 +145,9 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
         "verdict": verdict.text,
         "use_crf": verdict.use_crf,
         "metric": search.goal.name,
+        "labels": search.goal.labels,
         "trials": len(trials),
+        "unexplained": why_unexplained(trials),
         "threshold": threshold,
         "searched": asdict(on_searched),
         "held_out": held_out,
@@ -145,28 +155,30 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
     return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary)
 
 
-def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal, channels: Sequence[str]) -> None:
+def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal) -> Tuning:
+    """Returns the tuning with its explanation."""
     no_crf = tuning.summary["searched"]["no_crf"]
     rows = [{"trial": number, **trial.parameters, goal.name: trial.score} for number, trial in enumerate(trials, 1)]
     write_csv(folder / TRIALS_FILE, [{"trial": "no CRF", goal.name: no_crf}, *rows], columns=list(rows[0]))
     write_settings(folder / SETTINGS_FILE, tuning.settings)
-    tuning.summary["unexplained"] = why_unexplained(trials)
     # Before XGBoost is loaded, which beside torch can end the process on macOS.
     write_json(folder / SUMMARY_FILE, tuning.summary)
+    for name in (SHAP_TABLE, SHAP_PICTURE):
+        (folder / name).unlink(missing_ok=True)
     if tuning.summary["unexplained"]:
-        return
-    explanation = explain(trials, channels)
+        return tuning
+    explanation = explain(trials, _channel_titles(tuning.settings), goal.sign)
     names = list(trials[0].parameters)
     shares = (dict(zip(names, row, strict=True)) for row in explanation.contributions.tolist())
     write_csv(folder / SHAP_TABLE, ({"trial": n, "base": explanation.base, **row} for n, row in enumerate(shares, 1)))
     draw_explanation(folder / SHAP_PICTURE, explanation, goal.name, sign=goal.sign, no_crf=no_crf)
-    tuning.summary["shap"] = {"importance": explanation.importance, "r2": explanation.fit}
-    write_json(folder / SUMMARY_FILE, tuning.summary)
+    summary = tuning.summary | {"shap": {"importance": explanation.importance, "r2": explanation.fit}}
+    write_json(folder / SUMMARY_FILE, summary)
+    return replace(tuning, summary=summary)
 
 
-def _channel_names(sources: Sequence[Path], settings: RefineSettings) -> list[str]:
-    if not settings.intensity_scales:
-        return ["posterior"]
-    names = [split_name(source)[0] for source in sources]
-    channels = len(settings.intensity_scales)
-    return names if len(set(names)) == len(names) == channels else [f"channel {index}" for index in range(channels)]
+def _channel_titles(settings: RefineSettings) -> Sequence[str]:
+    channels = len(settings.intensity_scales or ())
+    if channels < 2:
+        return [settings.reference]
+    return settings.channel_names or [f"channel {index}" for index in range(channels)]

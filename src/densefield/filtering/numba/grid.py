@@ -14,12 +14,14 @@ from densefield.filtering.numba.moves import Pointer, at, load, load_first, pref
 from densefield.filtering.numba.operator import NumbaOperator
 from densefield.filtering.numba.runtime import inlined, kernel
 from densefield.filtering.numba.threads import scratch_for
-from densefield.filtering.numba.vectors import lanes, zeros
+from densefield.filtering.numba.vectors import has_wide_registers, lanes, zeros
 
+# Floats in a register. Each loop keeps eight registers of sums, and more would spill.
+_REGISTER = 16 if has_wide_registers() else 8
 # Across rows, four results share each value that is read.
-_BAND, _ACROSS = 4, 32
+_BAND, _ACROSS = 4, 2 * _REGISTER
 # Along a row, taps that lie one register apart share theirs.
-_ALONG, _REGISTER = 64, 16
+_ALONG = 4 * _REGISTER
 _ACROSS_LANES, _ALONG_LANES = lanes(_ACROSS), lanes(_ALONG)
 _NUMBERS_IN_JOB = 2**15
 _STRIP = 2048

@@ -8,7 +8,7 @@ import torch
 
 from densefield.crf.kernel import one_each
 from densefield.datasets.predictions import PredictedCase, load_prediction
-from densefield.images import Image, align, canonical
+from densefield.images import Image, align, canonical, output_suffix
 from densefield.images.unplaced import Unplaced, unplaced_image
 from densefield.workflows.refining.options import Kind, UnaryOptions
 from densefield.workflows.refining.refiner import Refiner
@@ -22,6 +22,7 @@ class OpenCase:
     refiner: Refiner
     labels: np.ndarray | None
     is_foreground: bool  # whether the prediction was one channel of scores
+    is_grey_photo: bool
     _stored: Image
     _upright: Image
 
@@ -52,7 +53,10 @@ def open_case(
         device=device,
     )
     labels = None if labels is None else turned(labels[None])[0]
-    return OpenCase(refiner, labels, kind != "labels" and len(stored.data) == 1, _grid(stored), _grid(upright))
+    is_grey_photo = len(refiner.scales) == 1 and output_suffix(case.images[0]).lower() == ".png"
+    return OpenCase(
+        refiner, labels, kind != "labels" and len(stored.data) == 1, is_grey_photo, _grid(stored), _grid(upright)
+    )
 
 
 def _grid(image: Image) -> Image:

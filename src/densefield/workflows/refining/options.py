@@ -1,5 +1,6 @@
 """What a user may set for refining, in the groups of the command's help. Whatever is None is chosen from the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -105,12 +106,23 @@ class KernelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RefineSettings(KernelOptions, UnaryOptions):
-    """All that a settings file can hold. The last two describe the cases that `tune` saw, for `train` to convert by.
+    """All that a settings file can hold. The last three describe the cases that `tune` saw.
 
     Attributes:
+        channel_names: Those of the files or folders that gave one channel each.
         voxel_size: Their median spacing, in millimetres.
         intensity_scales: Their median standard deviation in each channel, in the images' own values.
     """
 
+    channel_names: tuple[str, ...] | None = None
     voxel_size: tuple[float, ...] | None = None
     intensity_scales: tuple[float, ...] | None = None
+
+    def check_channel_order(self, names: Sequence[str]) -> None:
+        """Each channel has a sigma of its own, by position. Other names may mean anything, so they pass."""
+        tuned, given = ([name.lower() for name in group] for group in (self.channel_names or (), names))
+        if tuned != given and sorted(tuned) == sorted(given):
+            raise ValueError(
+                f"The settings were tuned on the channels {', '.join(tuned)}, in that order, but these are "
+                f"{', '.join(given)}. Reorder the images, or the file's channel_names and its numbers for each."
+            )

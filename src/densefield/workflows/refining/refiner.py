@@ -17,6 +17,7 @@ from densefield.crf.postprocessing import FixedUnary
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend, GaussianFilter
+from densefield.images import RGB
 from densefield.workflows.refining.defaults import choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.unary import Unary, check_real
@@ -64,6 +65,11 @@ class Refiner:
         part._image, part.scales = None if self._image is None else self._image[:, *window].copy(), self.scales
         return part
 
+    def turn_to_colour(self) -> None:
+        """Among colour photos, a grey one is a colour photo too. Call it before any refinement."""
+        assert self._image is not None
+        self._image, self.scales = self._image.repeat(len(RGB), axis=0), self.scales.repeat(len(RGB))
+
     def checksum(self) -> int:
         arrays = (self.unary.logits, self.spacing, np.empty(0) if self._image is None else self._image)
         return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
@@ -80,12 +86,14 @@ class Refiner:
         return reference
 
     def complete(self, settings: RefineSettings) -> RefineSettings:
-        """The settings with nothing left to choose."""
+        """The settings with nothing left to choose for the kernels that act."""
         reference = self.reference(settings)
         if settings.position_unit == "mm" and not self.in_millimetres:
             raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
-        sigmas = (settings.position_sigma, settings.feature_sigma, settings.smoothness_sigma)
-        if None in (settings.appearance_weight, settings.smoothness_weight, *sigmas):
+        needed = [settings.smoothness_weight, settings.smoothness_weight and settings.smoothness_sigma]
+        if reference != "none" and settings.appearance_weight != 0:
+            needed += [settings.appearance_weight, settings.position_sigma, settings.feature_sigma]
+        if None in needed:
             settings = self._with_defaults(settings, reference == "image")
         return replace(settings, reference=reference)
 

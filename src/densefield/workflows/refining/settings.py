@@ -22,9 +22,8 @@ SettingsSource = str | Path | RefineSettings | None
 def choose_settings(source: SettingsSource, given: Mapping[str, Any], kind: Kind) -> RefineSettings:
     """What is `given` overrides the file."""
     check_names(given, RefineSettings)
-    # Arrays and NumPy's numbers become Python's. The layer spells "no appearance kernel" as None.
-    options = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in given.items()}
-    if options.get("reference", "") is None:
+    options = plain_numbers(given)
+    if options.get("reference", "") is None:  # as the layer spells it
         options["reference"] = "none"
     for name, only in _ONLY_FOR.items():
         if options.get(name) is not None and kind != only:
@@ -34,6 +33,17 @@ def choose_settings(source: SettingsSource, given: Mapping[str, Any], kind: Kind
         # A width in intensity means nothing in probability, nor the other way round.
         options = {"feature_sigma": None, "feature_unit": None} | options
     return parse_settings(vars(stored) | options)
+
+
+def plain_numbers(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrays, tensors and NumPy's numbers become Python's."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    return {name: plain(value) for name, value in options.items()}
 
 
 def parse_settings(options: Mapping[str, Any]) -> RefineSettings:
@@ -59,8 +69,10 @@ def stored_settings(content: Mapping[str, Any]) -> RefineSettings:
 def write_settings(path: Path, settings: RefineSettings) -> None:
     """Defaults are written too, so that a later change to them leaves the file's meaning alone."""
     content = {"format_version": FORMAT_VERSION} | vars(settings)
-    # Finite numbers, lists of them, booleans and plain words are spelled alike in JSON and TOML.
-    lines = [f"{name} = {json.dumps(value)}\n" for name, value in content.items() if value is not None]
+    # Finite numbers, lists of them, booleans and strings are spelled alike in JSON and TOML.
+    lines = [
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in content.items() if value is not None
+    ]
     with atomic_write(path) as temporary:
         temporary.write_text("".join(lines), encoding="utf-8")
 

@@ -69,6 +69,8 @@ def plan(
     thinnest = min(float(np.median([structure.radius for structure in label])) for label in foreground)
     if settings.resize:
         thinnest *= float(np.median([np.min(shape / case.shape[-axes:]) for case in cases]))
+    if settings.tuned and settings.crf == "intensity":
+        settings.tuned.check_channel_order(channel_names)
     if settings.crf != "none":
         settings = _with_tuned_sigmas(settings, cases, preprocessing, axes)
     return Description(
@@ -102,7 +104,7 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
 def _with_tuned_sigmas(
     settings: TrainingSettings, cases: Sequence[Fingerprint], preprocessing: Preprocessing, axes: int
 ) -> TrainingSettings:
-    if settings.tuned is None or settings.kernels:
+    if settings.tuned is None:
         return settings
     if preprocessing.spacing:
         voxel = np.median([case.spacing[-axes:] for case in cases if case.spacing], axis=0)

@@ -45,6 +45,8 @@ class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
             self._check_kernels(self.kernels)
 
     def _check_kernels(self, kernels: tuple[Kernel, ...]) -> None:
+        if self.tuned:
+            raise ValueError("kernels and a file of tune's both give the CRF's starting values. Leave one out.")
         if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(CRFOptions, name)]:
             raise ValueError(f"kernels replaces {clashes[0]}: set it in each kernel.")
         if not kernels or self.crf == "none":

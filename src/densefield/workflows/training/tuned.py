@@ -20,10 +20,9 @@ def starting_options(content: Mapping[str, Any]) -> dict[str, Any]:
     tuned = stored_settings({name: value for name, value in content.items() if name in own})
     if tuned.normalize != "mean":
         raise ValueError(f"normalize is {tuned.normalize!r}, but train's CRF uses 'mean'. Tune with that.")
-    carried = {"smoothness_weight": tuned.smoothness_weight, "iterations": tuned.iterations or None}
-    if tuned.reference != "none":
-        carried["appearance_weight"] = tuned.appearance_weight
+    carried = {name: getattr(tuned, name) for name in ("appearance_weight", "smoothness_weight")}
     options = {name: value for name, value in carried.items() if value is not None}
+    options |= {"iterations": tuned.iterations} if tuned.iterations else {}
     return options | {"tuned": tuned} | {name: value for name, value in content.items() if name not in own}
 
 
@@ -36,9 +35,7 @@ def carries_feature_sigma(tuned: RefineSettings, *, to_image: bool, as_in_paper:
 
 def position_sigmas(tuned: RefineSettings, preprocessing: Preprocessing, voxel: np.ndarray) -> dict[str, Any]:
     """`voxel` is the size of a scan's own voxel in the model's unit of length, along each of the model's axes."""
-    sigmas = {"smoothness_sigma": tuned.smoothness_sigma}
-    if tuned.reference != "none":
-        sigmas["position_sigma"] = tuned.position_sigma
+    sigmas = {"position_sigma": tuned.position_sigma, "smoothness_sigma": tuned.smoothness_sigma}
     axes = _model_axes(tuned, len(voxel))
     if tuned.position_unit == "voxels":
         factor = voxel

@@ -10,6 +10,7 @@ import torch
 from densefield.datasets.folders import first_few
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import require_memory
+from densefield.images import RGB
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.workflows.refining.cases import open_case
@@ -51,6 +52,7 @@ def load_cases(
     device: torch.device,
 ) -> list[LabelledCase]:
     cases: list[LabelledCase] = []
+    grey = []
     for file in files:
         try:
             opened = open_case(file, kind, settings, spacing, device)
@@ -61,10 +63,15 @@ def load_cases(
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
         cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values))
-        if (found := _describe(cases[-1], kind)) != (expected := _describe(cases[0], kind)):
-            raise ValueError(f"case {file.name} is {found}, but {cases[0].name} is {expected}. Tune them apart.")
+        grey += [refiner] * opened.is_grey_photo
         held = 8 * len(refiner.unary.logits) + 4 * len(refiner.scales) + 1
         require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")
+    if any(len(case.refiner.scales) == len(RGB) for case in cases):
+        for refiner in grey:
+            refiner.turn_to_colour()
+    for case in cases:
+        if (found := _describe(case, kind)) != (expected := _describe(cases[0], kind)):
+            raise ValueError(f"case {case.name} is {found}, but {cases[0].name} is {expected}. Tune them apart.")
     return cases
 
 
@@ -76,26 +83,34 @@ def _describe(case: LabelledCase, kind: Kind) -> str:
 def numbered_alike(
     cases: Sequence[LabelledCase], kind: Kind, settings: RefineSettings, options: SearchOptions
 ) -> tuple[list[LabelledCase], tuple[int, ...]]:
-    """The cases with the references' label values, and every such value, the background first."""
+    """The cases with the references' label values, and every such value."""
     unscored = {options.ignore_label, WMH_OTHER_PATHOLOGY if options.protocol == "wmh" else None}
-    true = sorted({value for case in cases for value in np.unique(case.truth).tolist()} - unscored)
-    predicted = tuple(dict.fromkeys(value for case in cases for value in case.label_values))
-    background = (settings.label_values or (BACKGROUND,))[0]
-    if kind == "labels":
-        matches = bool((set(true) - {background}) & set(predicted)) or not set(predicted) - {background}
-    else:
-        matches = set(true) <= set(predicted)
-        # Such as masks of 0 and 255.
-        if not matches and not settings.label_values and len(true) == len(predicted) and true[0] == BACKGROUND:
-            cases, predicted, matches = [replace(case, label_values=tuple(true)) for case in cases], tuple(true), True
-    if not set(true) - {background}:
+    true = {value for case in cases for value in np.unique(case.truth).tolist()} - unscored
+    predicted = {value for case in cases for value in case.label_values}
+    if not true - {BACKGROUND}:
         raise ValueError("The reference labels hold nothing but background, so no setting can be scored against them.")
-    if not matches:
+    if kind == "labels":
+        matches = bool(true & predicted - {BACKGROUND}) or predicted == {BACKGROUND}
+    else:
+        matches = true <= predicted
+        if not (matches or settings.label_values) and len(true) == len(predicted) and min(true) == BACKGROUND:
+            cases = [replace(case, label_values=tuple(sorted(true))) for case in cases]  # such as 0 and 255
+            predicted, matches = true, True
+    # References that count from 1 would otherwise pass, each matched with the class after its own.
+    is_shifted = BACKGROUND in predicted - true - unscored and not settings.label_values
+    if is_shifted or not matches:
+        advice = "Renumber them" if kind == "labels" else "List the label of each channel as label_values"
         raise ValueError(
-            f"The reference labels hold {true}, but the predictions stand for {sorted(predicted)}. Say which label "
-            "each channel is with label_values, name an ignore_label, or renumber the maps."
+            f"The reference labels hold {sorted(true)}, but the predictions stand for {sorted(predicted)}. "
+            f"{advice}. A value that marks unlabelled voxels is the ignore_label."
         )
-    return list(cases), (background, *sorted({*true, *predicted} - unscored - {background}))
+    return list(cases), tuple(sorted((true | predicted) - unscored))
+
+
+def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, ...]:
+    if strays := sorted(set(options.score_labels or ()) - set(classes)):
+        raise ValueError(f"score_labels names {strays}, but the labels that can be scored are {list(classes)}.")
+    return tuple(sorted(set(options.score_labels or set(classes) - {BACKGROUND})))
 
 
 def split_cases(

@@ -12,6 +12,7 @@ from densefield.workflows.tuning.samplers import Trial
 _ROUNDS = 100
 _MODEL = {"learning_rate": 0.1, "max_depth": 4, "nthread": 1, "seed": 0}
 _FOLDS, _FEWEST_TRIALS = 5, 10
+_FAR_OUT = 3  # interquartile ranges, by Tukey's rule
 _SYMBOLS = {
     "appearance_weight": "ω1",
     "position_sigma": "θα",
@@ -31,14 +32,16 @@ def why_unexplained(trials: Sequence[Trial]) -> str | None:
     return None
 
 
-def explain(trials: Sequence[Trial], channel_names: Sequence[str]) -> Explanation:
+def explain(trials: Sequence[Trial], channel_names: Sequence[str], sign: int) -> Explanation:
+    """Times `sign`, a higher score is better."""
     import xgboost
 
     values = np.array([list(trial.parameters.values()) for trial in trials], float)
     scores = np.array([trial.score for trial in trials])
+    modelled = sign * _without_collapses(sign * scores)
     # Standardised, as XGBoost makes no split that gains less than 1e-6, and scores can differ by less.
-    mean, deviation = scores.mean(), scores.std()
-    target = (scores - mean) / deviation
+    mean, deviation = modelled.mean(), modelled.std()
+    target = (modelled - mean) / deviation
 
     def fitted(rows: np.ndarray) -> "xgboost.Booster":
         return xgboost.train(_MODEL, xgboost.DMatrix(values[rows], target[rows], nthread=1), _ROUNDS)
@@ -53,8 +56,16 @@ def explain(trials: Sequence[Trial], channel_names: Sequence[str]) -> Explanatio
         scores=scores,
         contributions=contributions[:, :-1],
         base=float(mean + contributions[0, -1]),
+        limit=float(sign * np.min(sign * modelled)) if (modelled != scores).any() else None,
         fit=float(1 - np.mean((unseen - target) ** 2)),
     )
+
+
+def _without_collapses(merits: np.ndarray) -> np.ndarray:
+    """A few trials that erase a structure would take all the model's attention, and leave it worse than a constant."""
+    tenth, lower, upper = np.quantile(merits, (0.1, 0.25, 0.75))
+    raised = np.maximum(merits, min(tenth, lower - _FAR_OUT * (upper - lower)))
+    return raised if np.ptp(raised) else merits
 
 
 def _title(name: str, channel_names: Sequence[str]) -> str:

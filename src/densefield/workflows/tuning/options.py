@@ -25,6 +25,8 @@ class SearchOptions(Options):
         How many settings to try. By default 200, or the paper's 500.
     metric
         The goal, as evaluate defines it.
+    score_labels
+        The labels that it scores. By default all but 0.
     held_out
         The share of cases kept out of the search, to measure the gain on. A single case is cut in two.
     test_cases
@@ -42,6 +44,7 @@ class SearchOptions(Options):
     search: Literal["optuna", "paper"] = "optuna"
     trials: int | None = None
     metric: Metric = "dice"
+    score_labels: tuple[int, ...] | None = None
     held_out: float = 0.33
     test_cases: tuple[str, ...] | None = None
     seed: int = 0
@@ -49,7 +52,7 @@ class SearchOptions(Options):
     ignore_label: int | None = None
     protocol: Literal["standard", "wmh"] = "standard"
 
-    _RANGES: ClassVar = {"seed": "not negative", "held_out": "share", "ignore_label": "any"}
+    _RANGES: ClassVar = {"seed": "not negative", "held_out": "share", "ignore_label": "any", "score_labels": "any"}
 
     def __post_init__(self) -> None:
         super().__post_init__()

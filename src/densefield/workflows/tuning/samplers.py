@@ -46,6 +46,9 @@ def optuna_batch(space: Space, done: Sequence[Trial], seed: int, sign: int) -> l
         else FloatDistribution(rounded(low), rounded(high), log=True)
         for name, (low, high) in space.ranges.items()
     }
+    # A batch that was cut short is drawn again from its start, so that more trials only add to fewer.
+    begun = len(done) % _OPTUNA_BATCH
+    done = done[: len(done) - begun]
     own_seed = int(np.random.SeedSequence([seed, len(done)]).generate_state(1)[0])
     sampler = optuna.samplers.TPESampler(seed=own_seed, n_startup_trials=_RANDOM_AT_FIRST)
     verbosity = optuna.logging.get_verbosity()
@@ -62,6 +65,6 @@ def optuna_batch(space: Space, done: Sequence[Trial], seed: int, sign: int) -> l
                 study.enqueue_trial({name: batch[-1][name] for name in space.lattice_names})
             drawn = study.ask(distributions).params
             batch.append({name: drawn[name] if name == "iterations" else rounded(drawn[name]) for name in space.ranges})
-        return batch
+        return batch[begun:]
     finally:
         optuna.logging.set_verbosity(verbosity)

@@ -59,10 +59,11 @@ class Search:
         self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
     ) -> tuple[Arms, tuple[float, float] | None]:
         """The three scores on these cases, and the interval of the CRF's gain."""
-        plain, *moved = self.workers.threshold(cases, [best.threshold, *filter(None, [threshold])], best.threshold)
+        (plain,) = self.workers.threshold(cases, [best.threshold], best.threshold)
         (refined,) = self.workers.refine(cases, [best])
-        names, at_threshold = tuple(case.name for case in cases), self._score(moved[0]) if moved else None
-        return Arms(names, self._score(plain), at_threshold, self._score(refined)), gain_interval(plain, refined)
+        rival = threshold and self._score(self.workers.threshold(cases, [threshold], best.threshold)[0])
+        arms = Arms(tuple(case.name for case in cases), self._score(plain), rival, self._score(refined))
+        return arms, gain_interval(plain, refined)
 
     def every_metric(
         self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None

@@ -32,7 +32,6 @@ _WIDE = {
     "smoothness_sigma": Range(0.3, 8),
     "iterations": Range(1, 10),
 }
-_APPEARANCE = ("appearance_weight", "position_sigma", "feature_sigma")
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,21 @@ class Space:
 def plan_space(
     refiners: Sequence[Refiner], given: RefineSettings, fixed: Collection[str], in_millimetres: bool, *, paper: bool
 ) -> Space:
+    if not given.use_crf:
+        raise ValueError("use_crf is what tune finds out. Leave it out.")
     base = _with_units(refiners, given, in_millimetres, paper)
     channels = len(refiners[0].scales) if base.reference == "image" else 1
     voxel = 1.0
     if base.position_unit == "mm":
         voxel = float(np.median([typical_voxel(refiner.shape, refiner.spacing) for refiner in refiners]))
+    idle = ["smoothness_sigma"] * (base.smoothness_weight == 0)
+    if base.reference == "none" or base.appearance_weight == 0:
+        idle += ["appearance_weight", "position_sigma", "feature_sigma"]
     ranges = {}
     for name, wide in _WIDE.items():
-        idle = (base.reference == "none" or base.appearance_weight == 0) and name in _APPEARANCE
-        if name in fixed:
+        if name in fixed or name in idle:
             continue
-        if idle or (base.smoothness_weight == 0 and name == "smoothness_sigma"):
-            base = replace(base, **{name: 0.0 if name == "appearance_weight" else 1.0})  # type: ignore[arg-type]
-        elif name == "feature_sigma":
+        if name == "feature_sigma":
             units = base.intensity_scales if base.feature_unit == "raw" and base.intensity_scales else [1] * channels
             for channel, unit in enumerate(units):
                 ranges[f"{name}_{channel}"] = _PAPER if paper else wide.times(unit * math.sqrt(channels))
@@ -93,7 +94,6 @@ def _with_units(
         reference=reference,
         position_unit=given.position_unit or ("mm" if in_millimetres and not paper else "voxels"),
         feature_unit=(given.feature_unit or ("raw" if given.feature_sigma else "sd")) if on_image else None,
-        use_crf=True,
         voxel_size=_medians([refiner.spacing for refiner in refiners]) if in_millimetres else None,
         intensity_scales=_medians([refiner.scales for refiner in refiners]) if on_image else None,
     )

@@ -22,25 +22,31 @@ class Verdict:
 
 
 def judge(
-    goal: Goal, searched: Arms, unseen: Arms | None, interval: tuple[float, float] | None, threshold: float | None
+    goal: Goal,
+    searched: Arms,
+    unseen: Arms | None,
+    interval: tuple[float, float] | None,
+    threshold: float | None,
+    start: float = 0.5,
 ) -> Verdict:
-    """`interval` is that of the change on the unseen cases."""
+    """`interval` is that of the change on the unseen cases. `start` is the threshold that the CRF started from."""
     arms = unseen or searched
     count = len(arms.cases)
     where = f"{count} {'unseen' if unseen else 'searched'} case{'s' * (count != 1)}"
     change = f"from {arms.no_crf:.4f} to {arms.crf:.4f} ({arms.crf - arms.no_crf:+.4f}"
     change += f", 95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ")"
+    where += f" at a threshold of {start:.7g}" * (start != 0.5)
     effect = f"On {where}, the best setting takes {goal.name} {change}."
 
     won_search, gains = (goal.sign * (one.crf - one.no_crf) > 0 for one in (searched, arms))
     if not won_search:
-        text = f"The CRF does not help: no setting beat the prediction as it is on the searched cases. {effect}"
+        text = f"The CRF does not help: no setting beat the prediction without it on the searched cases. {effect}"
     elif not gains:
         text = f"The CRF does not help: its gain on the searched cases did not carry over. {effect}"
     elif not unseen:
         text = f"Whether the CRF helps is unknown: no case was held out, so this gain flatters. {effect}"
     elif not interval:
-        text = f"The CRF may help, but one case cannot tell a gain from chance. {effect}"
+        text = f"The CRF may help, but the unseen cases are too few or too alike to rule out chance. {effect}"
     elif min(goal.sign * end for end in interval) <= 0:
         text = f"The CRF's gain could be chance. {effect}"
     else:
