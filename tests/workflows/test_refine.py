@@ -104,6 +104,33 @@ def test_defaults_keep_a_few_small_unsure_findings_and_thin_lines():
         assert np.array_equal(refine(logits, image, kind="logits") > 0.5, logits > 0)
 
 
+@pytest.mark.parametrize("shape", [(64, 64), (12, 32, 32)])
+def test_defaults_keep_oblique_lines_and_sheets(shape):
+    sheets = np.indices(shape).sum(0) % 16 == 0
+    assert errors(refine(sheets, kind="labels"), sheets) == 0
+    assert errors(refine(speckled(sheets, wrong=0), noisy_image(0 * sheets)), sheets) == 0
+
+
+def test_speckle_is_found_however_much_empty_space_surrounds_it():
+    truth, labels = (np.pad(part, 300) for part in (TRUTH, PROBABILITIES.argmax(0)))
+    assert errors(refine(labels, kind="labels"), truth) < errors(PROBABILITIES) / 2
+
+
+def test_speckle_is_not_cleared_at_the_cost_of_thin_structures():
+    tubes = np.zeros((24, 24, 24), int)
+    tubes[3::8, 3::8] = tubes[4::8, 3::8] = 1
+    probabilities = speckled(tubes, wrong=0.005)
+    assert errors(refine(probabilities), tubes) <= errors(probabilities, tubes)
+    assert errors(refine(probabilities, noisy_image(tubes)), tubes) < errors(probabilities, tubes) / 2
+
+
+def test_many_classes_need_no_lattice_by_default(monkeypatch):
+    monkeypatch.delattr(refiner.FixedUnary, "_lattice")
+    truth = np.kron(np.arange(20).reshape(4, 5), np.ones((12, 12), int))
+    probabilities = speckled(truth, 20, confidence=0.3)
+    assert errors(refine(probabilities), truth) < errors(probabilities, truth) / 2
+
+
 def test_defaults_draw_a_thick_structure_to_the_images_edges():
     truth = ball((96, 96))
     shifted = gaussian_filter(np.roll(truth, 2, axis=0) * 1.0, 4)
@@ -129,7 +156,10 @@ def test_unknown_voxels_are_filled_in_however_far_and_zero_is_background():
     labels[:, :4], labels[:, -4:] = 0, 1
     filled = refine(labels, kind="labels", unknown=255)
     assert errors(filled, np.arange(200) >= 100) == 0
-    assert filled[0, 0, 0] > 0.7
+    assert filled[0, 0, 0] > 0.9
+    corners = np.full((9, 9), 255)
+    corners[0, 8], corners[8, 0] = 0, 1
+    assert refine(corners, kind="labels", unknown=255, spacing=(10, 1), iterations=0).argmax(0)[2, 0] == 0
 
 
 def test_the_image_decides_where_unknown_voxels_divide():
@@ -182,6 +212,7 @@ def spoiled(array, value):
     return array
 
 
+VOLUME = gaussian_filter(ball((12, 20, 24)) - 0.5, 1.5)
 RANDOM = np.random.default_rng(0).normal(size=(3, 40, 48))
 
 
@@ -201,7 +232,11 @@ RANDOM = np.random.default_rng(0).normal(size=(3, 40, 48))
         (255 * TRUTH, {}, "Set kind to labels"),
         (np.rint(100 * PROBABILITIES[1]).astype(np.uint8), {}, "full_scale"),
         (np.moveaxis(PROBABILITIES, 0, -1), {}, "classes must come first"),
-        (np.moveaxis(RANDOM, 0, -1), {"kind": "logits"}, "classes seem to come last"),
+        (np.moveaxis(RANDOM, 0, -1), {"kind": "logits"}, "classes last"),
+        (RANDOM[None], {"kind": "logits"}, "batch axis"),
+        (VOLUME, {"kind": "logits"}, "one foreground volume"),
+        (VOLUME, {"kind": "logits", "image": VOLUME}, "both have shape"),
+        (2 * TRUTH, {"kind": "logits"}, "like labels"),
         (PROBABILITIES[None, :, None], {}, "no batch axis"),
         (PROBABILITIES[None], {}, "batch axis"),
         (PROBABILITIES.reshape(2, -1), {}, "flattened"),

@@ -86,6 +86,9 @@ def test_an_npz_alone_takes_the_geometry_of_the_label_map_beside_it(tmp_path):
     np.savez(tmp_path / "case.npz", probabilities=PROBABILITIES.astype(np.float16))
     sibling = nifti(tmp_path / "case.nii.gz", TRUTH)
     assert np.array_equal(labels_of(tmp_path / "case.npz", out=tmp_path / "r.nii").affine, read_image(sibling).affine)
+    nifti(sibling, PROBABILITIES.argmax(0).T.astype(np.uint8))
+    with pytest.raises(ValueError, match="swapped or flipped"):
+        refine_files(tmp_path / "case.npz", out=tmp_path / "s.nii")
 
 
 @pytest.mark.parametrize("layout", [PROBABILITIES, PROBABILITIES[1], np.moveaxis(PROBABILITIES, 0, -1)])
@@ -130,7 +133,7 @@ def test_unnamed_tiff_axes_are_read_as_written_or_asked_about(tmp_path):
     assert np.array_equal(
         labels_of(tmp_path / "p.tif", out=tmp_path / "r.tif").data[0], refine(PROBABILITIES).argmax(0)
     )
-    tifffile.imwrite(tmp_path / "logits.tif", np.log(speckled(FLAT)))
+    tifffile.imwrite(tmp_path / "logits.tif", np.log(speckled(FLAT)) + 2)
     with pytest.raises(ValueError, match="slices or classes"):
         refine_files(tmp_path / "logits.tif", out=tmp_path / "s.tif", kind="logits")
 

@@ -6,6 +6,7 @@ A bare array has no geometry. It takes that of a file that has, whose voxels it 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations, product
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,8 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
         prediction = _from_file(case.prediction, grid, kind)
+    if case.sibling and grid and kind == "probabilities":
+        _check_order(prediction.data, grid.data, case)
     if isinstance(prediction.header, Unplaced) and prediction.spacing is None:
         prediction = _with_spacing_of(prediction, list(images.values()))
 
@@ -93,8 +96,8 @@ def sums_to_one(values: np.ndarray, axis: int = 0) -> bool:
 
 def are_classes(values: np.ndarray, axis: int = 0) -> bool:
     """Stricter than `sums_to_one`, which a foreground volume can pass if its slices are much alike."""
-    full = np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1
-    return sums_to_one(values, axis) and abs(values.sum(axis, dtype=np.float32).max() / full - 1) < ROUNDING
+    scales = [100, np.iinfo(values.dtype).max] if values.dtype.kind == "u" else [1]
+    return sums_to_one(values, axis) and any(np.isclose(values.sum(axis, dtype=np.float32).max(), scales, ROUNDING))
 
 
 def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: PredictedCase) -> Image:
@@ -127,7 +130,7 @@ def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
     is_unplaced = isinstance(image.header, Unplaced)
     if is_unplaced and (stack.shape[:2] == grid.data.shape[1:] if grid else are_classes(stack, -1)):
         return unplaced_image(np.moveaxis(stack, -1, 0), Unplaced())
-    if grid or are_classes(stack):
+    if grid or are_classes(np.exp(stack) if kind == "logits" and stack.max() <= 0 else stack):
         return replace(image, data=stack, spacing=image.spacing and image.spacing[1:], affine=image.affine[:, 1:])
     if kind == "logits" and unnamed_shape(path):
         raise ValueError(
@@ -135,6 +138,23 @@ def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
             "with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'CYX'."
         )
     return image
+
+
+def _check_order(probabilities: np.ndarray, sibling: np.ndarray, case: PredictedCase) -> None:
+    """nnU-Net's label map is its probabilities' likeliest class, which shows up axes that the shape cannot."""
+    if len(probabilities) == 1 or len(sibling) > 1:
+        return
+    found, expected = probabilities[1:].max(0) > probabilities[0], sibling[0] != 0
+    # No turn changes the count of voxels, which spares trying each one on an unrelated file.
+    if found.sum() != expected.sum() or np.array_equal(found, expected):
+        return
+    for order, steps in product(permutations(range(found.ndim)), product((1, -1), repeat=found.ndim)):
+        turned = found.transpose(order)[tuple(slice(None, None, step) for step in steps)]
+        if np.array_equal(turned, expected):
+            raise ValueError(
+                f"{case.prediction} matches {case.sibling} only with its axes swapped or flipped. Save it as "
+                "(classes, z, y, x), in the order in which the image file stores its voxels."
+            )
 
 
 def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:

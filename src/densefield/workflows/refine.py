@@ -14,10 +14,11 @@ from densefield.filtering import Backend
 from densefield.filtering.backends import check_backend
 from densefield.images import Image
 from densefield.saved.devices import choose_device
+from densefield.workflows.refining.layout import check_logits_layout, check_not_two_volumes
 from densefield.workflows.refining.options import Kind
 from densefield.workflows.refining.refiner import Refiner
 from densefield.workflows.refining.settings import SettingsSource, choose_settings
-from densefield.workflows.refining.unary import MOST_CLASSES, as_unary, check_layout
+from densefield.workflows.refining.unary import MOST_CLASSES, as_unary
 
 
 def refine(
@@ -39,7 +40,7 @@ def refine(
         image: (channels, *S), (*S, channels) or (*S), of any dtype. Without it, the probabilities are compared.
         kind: What the prediction holds: "probabilities", "logits" or "labels". It is never guessed.
         spacing: A voxel's size along each axis of S. Without it, sigmas are in voxels.
-        settings: A TOML file, such as `tune` writes, or the `settings` of its result.
+        settings: A TOML file, such as `tune` writes, the `settings` of its result, or a dict.
         options: The command's options, such as `feature_sigma=30` or `confidence=0.8`. They override `settings`.
 
     >>> speckled = np.full((1, 9, 9), 0.4)
@@ -51,9 +52,11 @@ def refine(
     check_backend(backend)
     given, pixels = _as_array("prediction", prediction), None if image is None else _as_array("image", image)
     values = _with_channel_axis(given, pixels, kind, spacing)
-    if pixels is None and kind == "logits":
-        check_layout(values)
-    unary = as_unary(values, kind, chosen)
+    if kind == "logits" and pixels is None:
+        check_logits_layout(values, axes_are_named=np.ndim(spacing) == 1)  # type: ignore[arg-type]
+    elif kind == "logits" and pixels is not None:
+        check_not_two_volumes(values, pixels)
+    unary = as_unary(values, kind, chosen, spacing)
     pixels = None if pixels is None else channels_first(pixels, values.shape[1:], "The image")
     refiner = Refiner(unary, pixels, spacing, in_millimetres=True, device=choose_device(device), backend=backend)
     probabilities = torch.from_numpy(refiner.logits(refiner.complete(chosen))).softmax(0).numpy()

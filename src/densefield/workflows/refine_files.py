@@ -65,7 +65,7 @@ def refine_files(
     outputs = [_outputs(_label_map(case, out, source.is_dir()), probabilities) for case in cases]
     inputs = [path for case in cases for path in case.files]
     check_outputs((path for paths in outputs for path in paths), inputs=inputs, overwrite=overwrite)
-    if source.is_dir():
+    if out.is_dir():
         check_not_among_inputs(out, inputs)
 
     def refine_case(case: PredictedCase, paths: list[Path]) -> Refined:
@@ -90,7 +90,7 @@ def _label_map(case: PredictedCase, out: Path, in_folder: bool) -> Path:
     suffix = split_name(out)[1].lower()
     if in_folder and suffix in _WRITABLE and not out.is_dir():
         raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")
-    if in_folder or (out.is_dir() and suffix not in _WRITABLE):
+    if in_folder or not suffix or (out.is_dir() and suffix not in _WRITABLE):
         return out / (case.name + (".npy" if is_array(case.grid_file) else output_suffix(case.grid_file)))
     if suffix not in _WRITABLE:
         raise ValueError(f"{out} is not a file that can hold a label map. End it in one of: {', '.join(_WRITABLE)}.")

@@ -9,10 +9,12 @@ import torch
 from densefield.crf.kernel import one_each
 from densefield.datasets.predictions import PredictedCase, load_prediction
 from densefield.images import Image, align, canonical, output_suffix
+from densefield.images.arrays import is_array
 from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.workflows.refining.layout import check_logits_layout
 from densefield.workflows.refining.options import Kind, UnaryOptions
 from densefield.workflows.refining.refiner import Refiner
-from densefield.workflows.refining.unary import as_unary, check_layout
+from densefield.workflows.refining.unary import as_unary
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,15 @@ def open_case(
     stored, image, labels = load_prediction(case, kind)
     if spacing is not None:
         stored = _with_spacing(stored, spacing, case)
-    if kind == "logits" and len(case.files) == 1 and isinstance(stored.header, Unplaced):
-        check_layout(stored.data)
+    if kind == "logits" and len(case.files) == 1:
+        check_logits_layout(stored.data, axes_are_named=not is_array(case.prediction))
 
     def turned(data: np.ndarray) -> np.ndarray:
         return canonical(replace(stored, data=data)).data
 
     upright = canonical(stored)
     refiner = Refiner(
-        as_unary(upright.data, kind, options),
+        as_unary(upright.data, kind, options, upright.spacing),
         None if image is None else turned(image),
         upright.spacing,
         # NIfTI files with no unit are in millimetres in practice.
@@ -68,7 +70,7 @@ def _with_spacing(image: Image, spacing: Sequence[float], case: PredictedCase) -
     sizes = one_each("spacing", spacing, image.data.ndim - 1, "axis")
     if isinstance(image.header, Unplaced) and image.unit is None:
         return unplaced_image(image.data, image.header, spacing=sizes, unit="mm")
-    if not np.allclose(image.spacing or sizes, sizes, rtol=0.01):
+    if not np.allclose(image.spacing or 0, sizes, rtol=0.01):
         raise ValueError(
             f"spacing is {sizes}, but {case.grid_file} states {image.spacing}. Leave it out, or correct the header."
         )

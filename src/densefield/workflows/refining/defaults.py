@@ -5,26 +5,31 @@ close up the two look the same. What tells them apart is their number: specks ar
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import ndimage
 from scipy.special import softmax
 
-# A speck is a connected piece of one label, no larger than a cube of this side.
-_SPECK_SIDE = 3
+from densefield.workflows.refining.survey import in_specks, survey
+
 # Specks for each voxel: from where they begin to count as noise, to where they surely are.
 _SPECKLED = (5e-4, 2e-3)
+# The mean lead of a voxel's likeliest class. A network is sure of most voxels, so below these any speck is noise.
+_UNSURE = (0.4, 0.6)
 # Neighbours must outweigh most specks by this much, and more would wear down the true shapes.
-_HEADROOM, _MOST_SPECKS, _HEAVIEST = 1.3, 0.9, 8.0
+_HEADROOM, _MOST_SPECKS, _HEAVIEST = 1.3, 0.9, 10.0
 # Against each rival, as a logit. A speck that the network is surer of is a finding, however many there are.
-_SUREST_SPECK = 2.0
+_SUREST_SPECK = 2.2
+# For thin structures: a sigma that reaches only the nearest voxels, and the weights to try with it.
+_NARROW_SIGMA, _NARROW_FACTORS = 0.8, (1.4, 1.2, 1.0, 0.85, 0.7)
+# Of a label's voxels outside its specks. Some of those are errors too: clumps, and specks that touch a true piece.
+_TOLERATED_LOSS = 0.4
 # In voxels, the radii between which structures become thick enough to be drawn to the image's edges.
 _THICK = (3.0, 8.0)
-_GENTLE_WEIGHT, _EDGE_WEIGHT = 0.025, 3.0
-_REACH_IN_RADII = 0.15
-_POSITION_SIGMA, _WIDEST_POSITION_SIGMA, _SMOOTHNESS_SIGMA = 1.5, 20.0, 1.0
-_FEATURE_SIGMA, _EDGE_FEATURE_SIGMA = 1.0, 0.2
+_EDGE_WEIGHT, _EDGE_FEATURE_SIGMA, _REACH_IN_RADII, _WIDEST_REACH = 3.0, 0.2, 0.15, 20.0
+# A lattice over more probabilities than this takes many times longer than all the rest.
+_MOST_COMPARED_CLASSES = 8
 _SAMPLED_VOXELS = 2**18
 
 
@@ -32,11 +37,11 @@ _SAMPLED_VOXELS = 2**18
 class Defaults:
     """Position sigmas are in typical voxels, and `feature_sigma` in probability or standard deviations."""
 
-    appearance_weight: float
-    position_sigma: float
-    feature_sigma: float
-    smoothness_weight: float
-    smoothness_sigma: float = _SMOOTHNESS_SIGMA
+    appearance_weight: float = 0.025
+    position_sigma: float = 1.5
+    feature_sigma: float = 1.0
+    smoothness_weight: float = 0.025
+    smoothness_sigma: float = 1.0
 
 
 def typical_voxel(shape: tuple[int, ...], spacing: np.ndarray) -> float:
@@ -45,21 +50,27 @@ def typical_voxel(shape: tuple[int, ...], spacing: np.ndarray) -> float:
     return float(np.exp(np.log(sizes).mean()))
 
 
-def choose_defaults(logits: np.ndarray, image_channels: int) -> Defaults:
-    """For (C, *S) logits, with no `image_channels` if the reference is the posterior."""
-    labels = most_likely_class(logits)
-    in_speck, specks, radius = _survey(labels)
-    noisy = float(np.interp(specks / labels.size, _SPECKLED, (0, 1)))
-    against_speckle = noisy * _weight_against_speckle(logits, in_speck) / 2 if noisy else 0.0
-    thick = (1 - noisy) * float(np.interp(radius, _THICK, (0, 1))) if image_channels else 0.0
-    reach = min(max(radius * _REACH_IN_RADII, _POSITION_SIGMA), _WIDEST_POSITION_SIGMA)
-    return Defaults(
-        appearance_weight=max(_GENTLE_WEIGHT, against_speckle, thick * _EDGE_WEIGHT),
-        position_sigma=_POSITION_SIGMA + thick * (reach - _POSITION_SIGMA),
-        # Squared distances add up over the channels, and with many of them no two voxels would look alike.
-        feature_sigma=(_FEATURE_SIGMA + thick * (_EDGE_FEATURE_SIGMA - _FEATURE_SIGMA)) * max(image_channels, 1) ** 0.5,
-        smoothness_weight=max(_GENTLE_WEIGHT, against_speckle),
-    )
+def choose_defaults(logits: np.ndarray, image_channels: int, refine: Callable[[Defaults], np.ndarray]) -> Defaults:
+    """For (C, *S) logits, with no `image_channels` if the reference is the posterior. `refine` gives new logits."""
+    # Squared distances add up over the channels, and with many of them no two voxels would look alike.
+    gentle = Defaults(feature_sigma=math.sqrt(max(image_channels, 1)))
+    if not image_channels and len(logits) > _MOST_COMPARED_CLASSES:
+        gentle = replace(gentle, appearance_weight=0.0)
+    if len(logits) == 1:
+        return gentle
+    labels, flat = most_likely_class(logits), logits.reshape(len(logits), -1)
+    found = survey(labels)
+    if found.specks is not None:
+        second, first = softmax(np.sort(_sample(flat, None), axis=0), axis=0)[-2:].mean(1).tolist()
+        noisy = max(np.interp(found.specks, _SPECKLED, (0, 1)), np.interp(first - second, _UNSURE, (1, 0)))
+        if noisy:
+            # Where specks abound, those that touch a piece at a corner are specks too, and not its oblique part.
+            wrong = in_specks(labels, through_corners=found.specks <= _SPECKLED[0] and not found.is_crowded)
+            weight = float(noisy) * _weight_against(wrong, flat, first - second)
+            if found.is_crowded:
+                return _weighted(gentle, weight)
+            return _tried_out(gentle, weight, labels, wrong, lambda one: most_likely_class(refine(one)) != labels)
+    return _towards_edges(gentle, found.radius) if image_channels else gentle
 
 
 def most_likely_class(logits: np.ndarray) -> np.ndarray:
@@ -71,36 +82,47 @@ def most_likely_class(logits: np.ndarray) -> np.ndarray:
     return winner
 
 
-def _survey(labels: np.ndarray) -> tuple[np.ndarray, int, float]:
-    """Which voxels lie in specks, how many specks there are, and the radius of the finest foreground label."""
-    axes = max(sum(size > 1 for size in labels.shape), 1)
-    in_speck, specks, radii = np.zeros(labels.shape, bool), 0, []
-    for index, box in enumerate([(...,), *ndimage.find_objects(labels)]):
-        if box is None:
-            continue
-        inside = labels[box] == index
-        pieces = ndimage.label(inside)[0][inside]
-        sizes = np.bincount(pieces, minlength=1)[1:]
-        is_speck = sizes <= _SPECK_SIDE**axes
-        in_speck[box][inside] = is_speck[pieces - 1]
-        specks += int(is_speck.sum())
-        if index:
-            padded = np.pad(inside, [(int(size > 1),) * 2 for size in labels.shape])
-            faces = sum(int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in range(labels.ndim))
-            # A label is fine if it is thin, like a vessel, or if half its pieces are small, like lesions.
-            radii += [axes * len(pieces) / max(faces, 1), float(np.median(sizes)) ** (1 / axes) / 2]
-    return in_speck, specks, min(radii, default=0.0)
+def _towards_edges(gentle: Defaults, radius: float) -> Defaults:
+    def blend(thin: float, thick: float) -> float:
+        return float(np.interp(radius, _THICK, (thin, thick)))
+
+    return replace(
+        gentle,
+        appearance_weight=blend(gentle.appearance_weight, _EDGE_WEIGHT),
+        position_sigma=min(max(radius * _REACH_IN_RADII, gentle.position_sigma), _WIDEST_REACH),
+        feature_sigma=gentle.feature_sigma * blend(1, _EDGE_FEATURE_SIGMA),
+    )
 
 
-def _weight_against_speckle(logits: np.ndarray, in_speck: np.ndarray) -> float:
-    """The two kernels' total at which typical neighbours just overturn a speck."""
-    flat = logits.reshape(len(logits), -1)
-    specks, anywhere = (np.sort(_sample(flat, where), axis=0) for where in (np.flatnonzero(in_speck), None))
-    lead = min(float(np.quantile(specks[-1] - specks[-2], _MOST_SPECKS)), _SUREST_SPECK + math.log(len(logits) - 1))
-    second, first = softmax(anywhere, axis=0)[-2:].mean(1).tolist()
+def _weight_against(wrong: np.ndarray, flat: np.ndarray, margin: float) -> float:
+    """The two kernels' total at which neighbours of a typical `margin` just overturn a speck."""
+    specks = np.sort(_sample(flat, np.flatnonzero(wrong)), axis=0)
+    lead = min(float(np.quantile(specks[-1] - specks[-2], _MOST_SPECKS)), _SUREST_SPECK + math.log(len(flat) - 1))
     # Each speck among the neighbours cancels the vote of another.
-    vote = (first - second) * max(1 - 2 * float(in_speck.mean()), 0.5)
+    vote = margin * max(1 - 2 * float(wrong.mean()), 0.5)
     return min(_HEADROOM * lead / max(vote, 1e-9), _HEAVIEST)
+
+
+def _weighted(base: Defaults, total: float) -> Defaults:
+    share = 0.5 if base.appearance_weight else 0.0
+    return replace(base, appearance_weight=share * total, smoothness_weight=(1 - share) * total)
+
+
+def _tried_out(
+    gentle: Defaults, weight: float, labels: np.ndarray, wrong: np.ndarray, changes: Callable[[Defaults], np.ndarray]
+) -> Defaults:
+    """The weight, unless it erases thin structures with the specks. Then whatever best removes the specks alone."""
+    usual = _weighted(gentle, weight)
+    changed = changes(usual)
+    had, lost = (np.bincount(labels[voxels & ~wrong], minlength=int(labels.max()) + 1) for voxels in (True, changed))
+    if (lost <= _TOLERATED_LOSS * had).all():
+        return usual
+    narrow = replace(gentle, position_sigma=_NARROW_SIGMA, smoothness_sigma=_NARROW_SIGMA)
+    others = (gentle, *(_weighted(narrow, factor * weight) for factor in _NARROW_FACTORS))
+    mistakes = {
+        one: int(np.count_nonzero((changed if one is usual else changes(one)) != wrong)) for one in (*others, usual)
+    }
+    return min(mistakes, key=mistakes.__getitem__)
 
 
 def _sample(flat: np.ndarray, voxels: np.ndarray | None) -> np.ndarray:

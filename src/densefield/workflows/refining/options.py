@@ -21,7 +21,7 @@ class UnaryOptions(Options):
     Parameters
     ----------
     confidence
-        For labels: the probability that a voxel's label is right. By default 0.7.
+        For labels: the probability that a voxel's label is right. By default 0.9.
     unknown
         For labels: the value of voxels that have none. 0 is the background unless you name it here.
     label_values

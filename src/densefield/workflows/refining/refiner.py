@@ -18,7 +18,7 @@ from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend, GaussianFilter
 from densefield.images import RGB
-from densefield.workflows.refining.defaults import choose_defaults, typical_voxel
+from densefield.workflows.refining.defaults import Defaults, choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.unary import Unary, check_real
 
@@ -94,7 +94,13 @@ class Refiner:
         if reference != "none" and settings.appearance_weight != 0:
             needed += [settings.appearance_weight, settings.position_sigma, settings.feature_sigma]
         if None in needed:
-            settings = self._with_defaults(settings, reference == "image")
+            on_image = reference == "image"
+            given = replace(settings, reference=reference)
+
+            def tried(defaults: Defaults) -> np.ndarray:
+                return self.logits(self._with_defaults(given, defaults))
+
+            return self._with_defaults(given, choose_defaults(self.unary.logits, len(self.scales) * on_image, tried))
         return replace(settings, reference=reference)
 
     def kernels(self, settings: RefineSettings) -> list[Kernel]:
@@ -146,8 +152,7 @@ class Refiner:
         image = None if self._image is None else torch.from_numpy(self._image).to(self._device)
         return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend)
 
-    def _with_defaults(self, settings: RefineSettings, on_image: bool) -> RefineSettings:
-        defaults = choose_defaults(self.unary.logits, len(self.scales) * on_image)
+    def _with_defaults(self, settings: RefineSettings, defaults: Defaults) -> RefineSettings:
         voxel = np.array([typical_voxel(self.shape, self.spacing)])
         if settings.position_unit == "voxels":
             voxel = voxel / self.spacing
@@ -159,7 +164,9 @@ class Refiner:
         }
         if settings.feature_sigma is None:
             settings = replace(
-                settings, feature_sigma=(defaults.feature_sigma,), feature_unit="sd" if on_image else None
+                settings,
+                feature_sigma=(defaults.feature_sigma,),
+                feature_unit="sd" if settings.reference == "image" else None,
             )
         return replace(settings, **{name: value for name, value in chosen.items() if getattr(settings, name) is None})
 

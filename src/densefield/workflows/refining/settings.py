@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 _SETTINGS = TypeAdapter(RefineSettings)
 _ONLY_FOR = {"confidence": "labels", "unknown": "labels", "full_scale": "probabilities"}
 
-SettingsSource = str | Path | RefineSettings | None
+SettingsSource = str | Path | Mapping[str, Any] | RefineSettings | None
 
 
 def choose_settings(source: SettingsSource, given: Mapping[str, Any], kind: Kind) -> RefineSettings:
@@ -28,6 +28,8 @@ def choose_settings(source: SettingsSource, given: Mapping[str, Any], kind: Kind
     for name, only in _ONLY_FOR.items():
         if options.get(name) is not None and kind != only:
             raise ValueError(f"{name} is for {only}, but kind is {kind!r}. Set kind to {only}, or leave {name} out.")
+    if isinstance(source, Mapping):
+        source = stored_settings(plain_numbers(source))
     stored = read_settings(Path(source)) if isinstance(source, str | Path) else source or RefineSettings()
     if stored.reference != "auto" and options.get("reference", "auto") not in (stored.reference, "auto"):
         # A width in intensity means nothing in probability, nor the other way round.

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 from scipy.ndimage import distance_transform_edt
 
+from densefield.crf.kernel import Numbers, one_each
 from densefield.datasets.predictions import ROUNDING, sums_to_one
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering.checks import check_choice
@@ -17,10 +18,11 @@ MOST_CLASSES = 256
 # float32 cannot tell one less this from one, so a foreground channel and its two-class form give the same logits.
 _LEAST_PROBABILITY = 1e-7
 _LOWEST_LOGIT = -1e30
-_CONFIDENCE = 0.7
+_CONFIDENCE = 0.9
 _FULL_SCALES = {"uint8": 255, "uint16": 65535}
 # Enough to beat rounding errors, and too little to resist any neighbour.
 _TIE_BREAK = 1e-3
+_FEW_LABELS = 4
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Unary:
     label_values: tuple[int, ...]  # of each class
 
 
-def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions) -> Unary:
+def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions, spacing: Numbers | None) -> Unary:
     """`prediction` is (C, *S), where a label map and a foreground channel have C = 1."""
     check_choice("kind", kind, get_args(Kind))
     check_real("The prediction", prediction)
@@ -39,7 +41,7 @@ def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions) -> Unary
             f"{MOST_CLASSES}. The classes come first, and one foreground channel is (1, *space)."
         )
     if kind == "labels":
-        logits, values = _from_labels(prediction, options)
+        logits, values = _from_labels(prediction, options, spacing)
     else:
         logits = _from_logits(prediction) if kind == "logits" else _from_probabilities(prediction, options.full_scale)
         values = options.label_values or tuple(range(len(logits)))
@@ -63,19 +65,11 @@ def check_real(name: str, values: np.ndarray) -> None:
         )
 
 
-def check_layout(logits: np.ndarray) -> None:
-    """Logits with their classes last would pass for many classes on a narrow strip, and no sum gives them away."""
-    first, *middle, last = logits.shape
-    if last < min(middle) and 4 * last <= first:
-        raise ValueError(
-            f"The logits have shape {logits.shape}, so their classes seem to come last. They must come first: use "
-            "numpy.moveaxis(logits, -1, 0). If they do, give the image, which settles it."
-        )
-
-
 def _from_logits(values: np.ndarray) -> np.ndarray:
     if 0 <= values.min() < values.max() <= 1 and (len(values) == 1 or sums_to_one(values)) and values[0].size > 1:
         raise ValueError("kind is logits, but these are probabilities from 0 to 1. Set kind to probabilities.")
+    if len(values) == 1 and values.min() == 0 < values.max() and not (values % 1).any():
+        raise ValueError("kind is logits, but these are whole numbers from 0 up, like labels. Set kind to labels.")
     # In the input's own precision, where a common offset could hide the differences in float32.
     logits = values.astype(np.result_type(values, np.float32))
     if len(logits) == 1:
@@ -100,7 +94,7 @@ def _with_background(foreground: np.ndarray, full_scale: float | None) -> np.nda
     scale = full_scale or _FULL_SCALES.get(foreground.dtype.name, 1)
     is_whole = foreground.dtype.kind != "f" and not full_scale and high > 0
     # On the type's own scale, labels or percentages would all come out as background.
-    unclear = is_whole and (high < scale / 2 or not ((foreground > 0) & (foreground < high)).any())
+    unclear = is_whole and (high < scale / 2 or scale == 1 or (low == 0 and len(np.unique(foreground)) <= _FEW_LABELS))
     if unclear or low < -ROUNDING * scale or high > (1 + ROUNDING) * scale:
         raise ValueError(
             f"The prediction holds {foreground.dtype} values from {low:g} to {high:g}, which do not look like "
@@ -138,7 +132,9 @@ def _why_not_probabilities(values: np.ndarray) -> str:
     )
 
 
-def _from_labels(prediction: np.ndarray, options: UnaryOptions) -> tuple[np.ndarray, tuple[int, ...]]:
+def _from_labels(
+    prediction: np.ndarray, options: UnaryOptions, spacing: Numbers | None
+) -> tuple[np.ndarray, tuple[int, ...]]:
     if len(prediction) != 1:
         raise ValueError(f"The prediction has {len(prediction)} channels, but a label map has one. Check its kind.")
     labels, present = prediction[0], np.unique(prediction)
@@ -169,7 +165,8 @@ def _from_labels(prediction: np.ndarray, options: UnaryOptions) -> tuple[np.ndar
     if len(known) < len(present):
         # Beyond the kernels' reach, unknown voxels would otherwise all fall to the first label.
         is_unknown = labels == options.unknown
-        labels = labels[tuple(distance_transform_edt(is_unknown, return_distances=False, return_indices=True))]
+        sizes = one_each("spacing", 1.0 if spacing is None else spacing, labels.ndim, "axis")
+        labels = labels[tuple(distance_transform_edt(is_unknown, sizes, return_distances=False, return_indices=True))]
         lead = np.where(is_unknown, np.float32(_TIE_BREAK), lead)
     for channel, value in zip(logits, values, strict=True):
         np.multiply(labels == value, lead, out=channel)

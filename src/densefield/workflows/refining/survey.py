@@ -1,0 +1,80 @@
+"""What a label map is made of: specks, thin structures or thick ones."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+
+# A speck is a connected piece of one label, no larger than a cube of this side.
+_SPECK_SIDE = 3
+_VOXELS_IN_BLOCK = 4096
+# The share of neighbours with different labels from which, in 3D, specks touch at their corners and join up.
+_CROWDED = 0.2
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What decides the defaults.
+
+    Attributes:
+        specks: How many other specks there are for each voxel, in the block around a typical one. So empty
+            space elsewhere does not count. It is None if there is no speck at all.
+        radius: In voxels, of the thinnest foreground label or the smallest piece of one.
+        is_crowded: Whether it is so full of specks that they join up.
+    """
+
+    specks: float | None
+    radius: float
+    is_crowded: bool
+
+
+def survey(labels: np.ndarray) -> Survey:
+    """`labels` are class numbers, of which 0 is the background."""
+    axes = _long_axes(labels)
+    differing = [np.count_nonzero(np.diff(labels, axis=axis)) / labels.size for axis in range(labels.ndim)]
+    # Otherwise corners must count as joined, or every oblique sheet and line would fall into specks.
+    is_crowded = bool(sorted(differing)[-axes] > _CROWDED)
+    corners, radii = [], []
+    for index, box, inside, pieces, sizes in _pieces(labels, through_corners=not is_crowded):
+        anywhere = np.empty(len(sizes), np.intp)
+        anywhere[pieces] = np.flatnonzero(inside)
+        places = np.unravel_index(anywhere[sizes <= _SPECK_SIDE**axes], inside.shape)
+        corners.append(np.transpose(places) + [side.start for side in box])
+        if index:
+            padded = np.pad(inside, [(int(size > 1),) * 2 for size in labels.shape])
+            faces = sum(int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in range(labels.ndim))
+            radii += [axes * len(pieces) / max(faces, 1), float(sizes.min()) ** (1 / axes) / 2]
+    return Survey(_density(np.concatenate(corners), labels.shape, axes), min(radii, default=0.0), is_crowded)
+
+
+def in_specks(labels: np.ndarray, *, through_corners: bool) -> np.ndarray:
+    found = np.zeros(labels.shape, bool)
+    for _, box, inside, pieces, sizes in _pieces(labels, through_corners=through_corners):
+        found[box][inside] = (sizes <= _SPECK_SIDE ** _long_axes(labels))[pieces]
+    return found
+
+
+def _long_axes(labels: np.ndarray) -> int:
+    return max(sum(size > 1 for size in labels.shape), 1)
+
+
+def _pieces(
+    labels: np.ndarray, *, through_corners: bool
+) -> Iterator[tuple[int, tuple[slice, ...], np.ndarray, np.ndarray, np.ndarray]]:
+    """For each label: its box, its mask there, the piece of each of its voxels, and the size of each piece."""
+    structure = ndimage.generate_binary_structure(labels.ndim, labels.ndim if through_corners else 1)
+    for index, box in enumerate([tuple(slice(0, size) for size in labels.shape), *ndimage.find_objects(labels)]):
+        if box is not None:
+            inside = labels[box] == index
+            pieces = ndimage.label(inside, structure)[0][inside] - 1
+            yield index, box, inside, pieces, np.bincount(pieces)
+
+
+def _density(places: np.ndarray, shape: tuple[int, ...], axes: int) -> float | None:
+    if not len(places):
+        return None
+    side = round(_VOXELS_IN_BLOCK ** (1 / axes))
+    counts = np.bincount(np.ravel_multi_index(tuple((places // side).T), [-(-size // side) for size in shape]))
+    return float(counts @ (counts - 1) / len(places) / math.prod(min(size, side) for size in shape))
