@@ -105,6 +105,10 @@ def test_one_case_is_cut_in_two_and_a_better_threshold_is_named(tmp_path):
     assert "does better, with 1.0000" in tuning.verdict
 
 
+def test_a_goal_won_by_filling_the_image_is_shown_up(cases):
+    assert "does better, with 1.0000, but Dice falls from" in tune(cases, metric="recall", trials=1).verdict
+
+
 def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkeypatch):
     built, build = [], FixedUnary._lattice
     monkeypatch.setattr(FixedUnary, "_lattice", lambda *arguments: built.append(1) or build(*arguments))
@@ -284,7 +288,11 @@ def test_shap_finds_the_one_setting_that_matters():
 def test_the_verdict_follows_the_unseen_cases(metric, after, interval, start, use_crf):
     goal = Goal(metric, (0, 1), (1,))
     verdict = judge(
-        goal, Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign), Arms(("b",), 0.5, None, after), interval, None
+        goal,
+        Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign),
+        Arms(("b",), 0.5, None, after),
+        interval,
+        dice={"no_crf": 0.5, "crf": 0.5},
     )
     assert (verdict.text.startswith(start), verdict.use_crf) == (True, use_crf)
 

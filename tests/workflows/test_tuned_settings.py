@@ -51,6 +51,8 @@ def test_a_file_as_people_type_it_is_the_same_and_a_newer_one_is_refused(tmp_pat
         read_settings(changed(tmp_path, ("version = 1", "version = 2")))
     with pytest.raises(ValueError, match=r"settings\.toml: iterations is 'many'"):
         read_settings(changed(tmp_path, ("iterations = 4", 'iterations = "many"')))
+    with pytest.raises(ValueError, match="holds no settings"):
+        read_settings(changed(tmp_path, (FILE.read_text(), "")))
 
 
 @pytest.fixture(scope="module")

@@ -134,12 +134,14 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
     threshold = search.best_threshold() if has_threshold else None
     on_searched, _ = search.compare(search.cases, best, threshold)
     on_unseen, interval = search.compare(unseen, best, threshold) if unseen else (None, None)
-    verdict = judge(search.goal, on_searched, on_unseen, interval, threshold, best.threshold)
+    metrics = search.every_metric(unseen or search.cases, best, threshold)
+    dice = {arm: means["dice"] for arm, means in metrics.items()}
+    verdict = judge(search.goal, on_searched, on_unseen, interval, dice=dice, threshold=threshold, start=best.threshold)
     held_out = on_unseen and {
         **asdict(on_unseen),
         "change": on_unseen.crf - on_unseen.no_crf,
         "interval": interval,
-        "metrics": search.every_metric(unseen, best, threshold),
+        "metrics": metrics,
     }
     summary = {
         "verdict": verdict.text,

@@ -53,7 +53,8 @@ def parse_settings(options: Mapping[str, Any]) -> RefineSettings:
 
 
 def read_settings(path: Path) -> RefineSettings:
-    options = read_toml(path)
+    if not (options := read_toml(path)):
+        raise ValueError(f"{path} holds no settings. Check that it is the right file, or leave it out.")
     try:
         return stored_settings(options)
     except ValueError as error:

@@ -1,8 +1,11 @@
 """Whether the CRF helped, by the cases that the search did not see."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from densefield.metrics.goal import Goal
+
+_NOTABLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,28 @@ def judge(
     searched: Arms,
     unseen: Arms | None,
     interval: tuple[float, float] | None,
-    threshold: float | None,
+    *,
+    dice: Mapping[str, float | None],
+    threshold: float | None = None,
     start: float = 0.5,
 ) -> Verdict:
-    """`interval` is that of the change on the unseen cases. `start` is the threshold that the CRF started from."""
+    """`interval` is that of the change on the unseen cases. `start` is the threshold that the CRF started from.
+
+    `dice` is each arm's, since a goal such as recall or lesion F1 can be won by a mask that fills the image.
+    """
+
+    def at_a_price(arm: str) -> str:
+        before, after = dice["no_crf"] or 0, dice[arm] or 0
+        falls = goal.name != "dice" and after < before - _NOTABLE_LOSS
+        return f", but Dice falls from {before:.3f} to {after:.3f}" * falls
+
     arms = unseen or searched
     count = len(arms.cases)
     where = f"{count} {'unseen' if unseen else 'searched'} case{'s' * (count != 1)}"
     change = f"from {arms.no_crf:.4f} to {arms.crf:.4f} ({arms.crf - arms.no_crf:+.4f}"
     change += f", 95% interval {interval[0]:+.4f} to {interval[1]:+.4f})" if interval else ")"
     where += f" at a threshold of {start:.7g}" * (start != 0.5)
-    effect = f"On {where}, the best setting takes {goal.name} {change}."
+    effect = f"On {where}, the best setting takes {goal.name} {change}{at_a_price('crf')}."
 
     won_search, gains = (goal.sign * (one.crf - one.no_crf) > 0 for one in (searched, arms))
     if not won_search:
@@ -54,6 +68,6 @@ def judge(
     if arms.threshold is not None:
         best = max(goal.sign * arms.crf, goal.sign * arms.no_crf)
         rival = "does better, with" if goal.sign * arms.threshold > best else "gives"
-        text += f" The best plain threshold, {threshold:.7g}, {rival} {arms.threshold:.4f}."
+        text += f" The best plain threshold, {threshold:.7g}, {rival} {arms.threshold:.4f}{at_a_price('threshold')}."
     use_crf = won_search and gains
     return Verdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))
