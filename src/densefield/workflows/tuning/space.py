@@ -29,7 +29,7 @@ _WIDE = {
     "position_sigma": Range(0.5, 20),
     "feature_sigma": Range(0.05, 10),
     "smoothness_weight": Range(0.03, 30),
-    "smoothness_sigma": Range(0.3, 8),
+    "smoothness_sigma": Range(0.3, 12),
     "iterations": Range(1, 10),
 }
 
