@@ -130,7 +130,7 @@ MISTAKES = {
     "Q holds NaN": lambda: model().stepInference(with_value(ENERGY, 0, np.nan)),
     "f holds NaN": lambda: densecrf.LogisticUnary(np.eye(3), with_value(ENERGY, 0, np.nan)),
     r"expected \(labels, K\) and \(K, points\)": lambda: densecrf.LogisticUnary(np.eye(2), ENERGY),
-    "sxy is 0; expected a finite number above zero": lambda: model(sxy=0),
+    "sxy is 0; expected a number above zero": lambda: model(sxy=0),
     "srgb is nan": lambda: model(srgb=np.nan),
     "too few sigmas": lambda: model(srgb=(1, 2)),
     "features overflow float32": lambda: model(sxy=1e-60),

@@ -85,6 +85,15 @@ def test_one_class_of_labels():
     np.testing.assert_allclose(utils.unary_from_labels([0, 1], 1, 0.5), [[0, np.log(2)]], rtol=1e-6)
 
 
+def test_summed_probabilities_are_clipped_with_a_warning():
+    with pytest.warns(UserWarning, match="clipped, as in pydensecrf"):
+        assert_same("unary_from_softmax", np.array([[1.8, 0.7], [0.2, 1.3]]), tolerance=1e-6)
+
+
+def test_an_infinite_sigma_switches_its_feature_off():
+    assert_same("create_pairwise_gaussian", (np.inf, 2), (3, 4))
+
+
 def test_zeros_and_the_overshoot_of_resizing_are_clipped():
     assert_same("unary_from_softmax", np.array([[0, -0.1, 0], [1, 1.1, 0]]), tolerance=1e-6)
 

@@ -51,8 +51,8 @@ def as_sigmas(name: str, value: ArrayLike, count: int, *, forgive: str = "") -> 
     pydensecrf passes over "too many" in some calls and "too few" in others. Scripts that do so keep their result.
     """
     sigmas = as_real(name, value)
-    if sigmas.ndim > 1 or not (np.isfinite(sigmas) & (sigmas > 0)).all():
-        raise ValueError(f"{name} is {value!r}; expected a finite number above zero, or {count} of them.")
+    if sigmas.ndim > 1 or not (sigmas > 0).all():
+        raise ValueError(f"{name} is {value!r}; expected a number above zero, or {count} of them.")
     if sigmas.ndim == 0 or len(sigmas) == count:
         return np.broadcast_to(sigmas, count)
     mistake = "too many" if len(sigmas) > count else "too few"

@@ -10,6 +10,7 @@ from torch import Tensor
 from densefield.crf import fused
 from densefield.filtering import GaussianFilter
 from densefield.filtering.numba.lattice import senders_in_reach
+from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.pydensecrf import eigen
 from densefield.pydensecrf.arguments import as_constant, as_count, as_float32, as_real, as_sigmas, check_finite
 from densefield.pydensecrf.features import over_sigmas, positions
@@ -56,6 +57,7 @@ class DenseCRF:
         if not isinstance(u, Unary):
             raise TypeError(f"u is a {type(u).__name__}, not a Unary: give an array to setUnaryEnergy.")
         self._check_shape("The unary energy", tuple(u.logits.shape), self._labels)
+        avoid_lost_threads()
         u.check()
         self._unary = u.logits.view(1, self._labels, self._points)
 
@@ -98,10 +100,11 @@ class DenseCRF:
 
     def klDivergence(self, Q: ArrayLike) -> float:
         """Σ Q·(log Q + U + Σ μ·K(Q)). As in pydensecrf, it lacks log Z and counts each pair twice."""
+        avoid_lost_threads()
         posterior = self._as_posterior(Q)
         energy = posterior.clamp(min=_LEAST_PROBABILITY).log_().double().sub_(self._logits())
         for matrix, blur in zip(self._matrices, self._filters, strict=True):
-            energy -= torch.from_numpy(matrix) @ blur(posterior)
+            energy -= torch.from_numpy(matrix).double() @ blur(posterior).double()  # which autocast leaves alone
         # A label that is ruled out costs nothing while it has no probability.
         return energy.masked_fill_(posterior == 0, 0).mul_(posterior).sum().item()
 
@@ -111,6 +114,7 @@ class DenseCRF:
         as_constant("kernel", kernel, KernelType)
         matrix = mixing_matrix(compat, self._labels)
         kind = as_constant("normalization", normalization, NormalizationType)
+        avoid_lost_threads()
         self._filters.append(build_filter(features, kind, most_senders))
         self._matrices.append(matrix)
 
@@ -126,6 +130,7 @@ class DenseCRF:
         return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]).reshape(1, self._labels, -1))
 
     def _iterate(self, start: Tensor | None, steps: int) -> np.ndarray:
+        avoid_lost_threads()
         logits = self._logits()
         if steps == 0 or not self._filters:
             return logits[0].softmax(0).numpy()

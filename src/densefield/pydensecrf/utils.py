@@ -1,6 +1,7 @@
 """pydensecrf's helpers, which make unary energies and pairwise features."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,11 +30,18 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
     if clip is not None and not 0 <= clip < 1:
         raise ValueError(f"clip is {clip!r}; expected a number from 0 up to, but not including, 1, or None.")
     least, greatest = probabilities.min(), probabilities.max()
-    if least < 0 if clip is None else least < -_OVERSHOOT or greatest > 1 + _OVERSHOOT or 0 < greatest <= clip:
-        raise ValueError(
+    overshoots = clip is not None and (least < -_OVERSHOOT or greatest > 1 + _OVERSHOOT)
+    is_lost = (
+        least < 0 if clip is None else 0 < greatest <= clip or (overshoots and not (clip < greatest and least < 1))
+    )
+    if overshoots or is_lost:
+        message = (
             f"sm runs from {np.min(sm):.3g} to {np.max(sm):.3g}; expected probabilities, from 0 to 1. "
             "Take the softmax of logits, and divide other scores by their sum over the labels."
         )
+        if is_lost:
+            raise ValueError(message)
+        warnings.warn(f"{message} They are clipped, as in pydensecrf.", stacklevel=2)
     with np.errstate(divide="ignore"):
         logarithms = np.log(probabilities if clip is None else probabilities.clip(clip, 1))
     return np.negative(logarithms, dtype=np.float32, order="C").reshape(len(probabilities), -1)

@@ -122,6 +122,15 @@ def claim_jobs(typing: Any, work: Any, team: Any, arguments: Any) -> Any:
     return typed(types.void, (work, team, arguments), emit)
 
 
+def avoid_lost_threads() -> None:
+    """Keep torch to one thread in a forked process, as its DataLoader does, or its next operation would never return.
+
+    For callers that use torch only through us, and so cannot be expected to know.
+    """
+    if _forked and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
+
+
 def _find_openmp() -> int:
     """The address of `GOMP_parallel(function, data, threads, flags)` in the runtime that torch links to, or 0."""
     launcher = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
@@ -140,10 +149,11 @@ def _start_pool() -> ThreadPoolExecutor:
 
 def _forget_threads() -> None:
     """A forked child has none of its parent's threads. A pool can start again, but OpenMP would wait for ever."""
-    global _openmp, _pool
-    _openmp, _pool = 0, _start_pool()
+    global _forked, _openmp, _pool
+    _forked, _openmp, _pool = True, 0, _start_pool()
 
 
-_openmp, _pool = 0 if _was_forked() else _find_openmp(), _start_pool()
+_forked = _was_forked()
+_openmp, _pool = 0 if _forked else _find_openmp(), _start_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)

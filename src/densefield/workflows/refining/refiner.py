@@ -17,6 +17,7 @@ from densefield.crf.postprocessing import FixedUnary
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend, GaussianFilter
+from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.images import RGB
 from densefield.workflows.refining.defaults import Defaults, choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
@@ -44,6 +45,7 @@ class Refiner:
         device: torch.device,
         backend: Backend | None = None,
     ) -> None:
+        avoid_lost_threads()
         self.unary, self.shape = unary, unary.logits.shape[1:]
         self.spacing = np.array(one_each("spacing", 1.0 if spacing is None else spacing, len(self.shape), "axis"))
         self.in_millimetres = in_millimetres and spacing is not None
