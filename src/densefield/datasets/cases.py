@@ -36,8 +36,8 @@ def load_case(case: Case) -> tuple[Image, np.ndarray | None]:
         raise ValueError(f"case {case.name} has no image files. Give it at least one.")
     try:
         first = _read_intensities(case.images[0])
-        others = [_on_grid(_read_intensities(path), path, first, case) for path in case.images[1:]]
-        labels = _on_grid(read_labels(case.label), case.label, first, case)[0] if case.label else None
+        others = [on_grid(_read_intensities(path), path, first, case.images[0]) for path in case.images[1:]]
+        labels = on_grid(read_labels(case.label), case.label, first, case.images[0])[0] if case.label else None
     except FileNotFoundError as error:
         raise FileNotFoundError(f"case {case.name}: {error}") from error
     except ValueError as error:
@@ -59,12 +59,13 @@ def _read_intensities(path: Path) -> Image:
     return replace(image, data=data)
 
 
-def _on_grid(image: Image, path: Path, first: Image, case: Case) -> np.ndarray:
+def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> np.ndarray:
+    """The voxels of one file of a case, on the grid of another."""
     try:
         return align(image, like=first).data
     except ValueError as error:
         raise ValueError(
-            f"{path} does not match {case.images[0]}: {error}\n"
+            f"{path} does not match {first_path}: {error}\n"
             "The files of a case must share a grid: register or resample first or, "
             "if the voxels already correspond, correct the header."
         ) from error

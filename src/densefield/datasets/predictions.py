@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images import RGB, Image, align, read_image, read_labels
+from densefield.datasets.cases import on_grid
+from densefield.images import RGB, Image, read_image, read_labels
 from densefield.images.arrays import is_array, read_array
 from densefield.images.labels import as_labels
 from densefield.images.tiff.reading import read_unnamed, unnamed_shape
@@ -168,10 +169,4 @@ def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:
 def _on_grid(path: Path, image: Image | None, prediction: Image, case: PredictedCase) -> np.ndarray:
     if image is None:
         return channels_first(read_array(path), prediction.data.shape[1:], str(path))
-    try:
-        return align(image, like=prediction).data
-    except ValueError as error:
-        raise ValueError(
-            f"{path} does not match {case.prediction}: {error}\n"
-            "Resample it onto the prediction's grid or, if the voxels already correspond, correct the header."
-        ) from error
+    return on_grid(image, path, prediction, case.prediction)

@@ -107,14 +107,25 @@ def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, .
     return winner
 
 
-def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """The class with the highest resampled score, with one class in memory at a time."""
-    winner, best = np.zeros(shape, np.uint8), np.full(shape, -np.inf, np.float32)
-    for index, coarse in enumerate(scores):
-        score = resample(coarse, shape)
-        winner[score > best] = index
+def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """The class with the highest score, perhaps resampled to `shape`, with one class in memory at a time.
+
+    It is several times faster than `argmax(0)`, since it reads the memory in order.
+    """
+    fields = (resample(score, shape or score.shape) for score in scores)
+    best = next(fields).copy()
+    winner = np.zeros(best.shape, np.uint8)
+    for index, score in enumerate(fields, start=1):
+        np.maximum(winner, (score > best) * np.uint8(index), out=winner)
         np.maximum(best, score, out=best)
     return winner
+
+
+def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    """Class numbers as the user's own labels, in the smallest type that holds them."""
+    if tuple(values) == tuple(range(len(values))):
+        return classes
+    return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
 
 
 def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:

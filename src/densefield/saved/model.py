@@ -10,7 +10,7 @@ from torch import Tensor
 
 from densefield.crf import DenseCRF
 from densefield.datasets.intensities import EightBit
-from densefield.datasets.preprocessing import most_likely, require_memory, resample
+from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
 from densefield.images import Image, align, for_model, read_image
 from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
@@ -82,8 +82,7 @@ class Model(WithCRF):
             return align(replace(upright, data=data), like=original)
 
         values = self.description.label_values
-        dtype = np.result_type(*map(np.min_scalar_type, values))
-        labels = on_own_grid(np.array(values, dtype)[most_likely(scores, kept)][None], values[:1])
+        labels = on_own_grid(as_label_values(most_likely(scores, kept), values)[None], values[:1])
         if not probabilities:
             return Prediction(labels, None)
         background = [float(value == values[0]) for value in values]

@@ -36,6 +36,20 @@ def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite:
         )
 
 
+def check_resumable(
+    record: Path, outputs: Iterable[Path], what: str, *, inputs: Iterable[Path], resume: bool, overwrite: bool
+) -> None:
+    """As `check_outputs`, for a run or search that can go on from its `record`."""
+    if resume and overwrite:
+        raise ValueError(f"--resume goes on with a {what} and --overwrite replaces it: choose one.")
+    if record.exists() and not (resume or overwrite):
+        raise FileExistsError(
+            f"{record.parent} already holds a {what}. Pass --resume to go on with it or --overwrite to replace it, "
+            "or choose another --out."
+        )
+    check_outputs(outputs, inputs=inputs, overwrite=overwrite or record.exists())
+
+
 def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
     if out.exists() and any(out.samefile(folder) for folder in {path.parent for path in inputs}):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")

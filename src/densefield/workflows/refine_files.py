@@ -10,13 +10,13 @@ import torch
 
 from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
+from densefield.datasets.preprocessing import as_label_values, most_likely
 from densefield.images import RGB, SUFFIXES, Image, output_suffix, split_name, write_image
 from densefield.images.arrays import is_array, write_array
 from densefield.reports.progress import counted
 from densefield.saved.devices import choose_device
 from densefield.workflows.outputs import PROBABILITIES_FOLDER, check_not_among_inputs, check_outputs, for_each_case
 from densefield.workflows.refining.cases import OpenCase, open_case
-from densefield.workflows.refining.defaults import most_likely_class
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import SettingsSource, choose_settings
 
@@ -110,8 +110,8 @@ def _refine_case(case: OpenCase, settings: RefineSettings, paths: list[Path], pr
         refiner.turn_to_colour()
     settings = refiner.complete(settings)
     logits = refiner.logits(settings)
-    classes = most_likely_class(logits)
-    labels = np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
+    classes = most_likely(logits)
+    labels = as_label_values(classes, values)
     paths[-1].parent.mkdir(parents=True, exist_ok=True)
     for earlier in paths[1:]:
         earlier.unlink(missing_ok=True)  # they would pass for the new label map's
@@ -119,7 +119,7 @@ def _refine_case(case: OpenCase, settings: RefineSettings, paths: list[Path], pr
     if probabilities:
         scores = torch.from_numpy(logits).softmax(0).numpy()
         _write(paths[1], case.as_stored(scores[1:] if case.is_foreground else scores), has_channels=True)
-    changed = np.count_nonzero(classes != most_likely_class(refiner.unary.logits))
+    changed = np.count_nonzero(classes != most_likely(refiner.unary.logits))
     return Refined(paths[0], settings, int(changed), classes.size)
 
 

@@ -15,7 +15,7 @@ from densefield.reports.progress import TrainingDisplay, counted
 from densefield.saved.devices import choose_device
 from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE, load
 from densefield.saved.model import Model
-from densefield.workflows.outputs import check_outputs
+from densefield.workflows.outputs import check_resumable
 from densefield.workflows.training.cases import check_cases, choose_validation
 from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
 from densefield.workflows.training.loop import RECORD_FILES, Trainer
@@ -58,7 +58,9 @@ def train(
     if chosen.timm_name:
         published_config(chosen.timm_name)  # a wrong name is reported before the data are read
     data = open_dataset(Path(dataset))
-    _check_folder(folder, data, resume=resume, overwrite=overwrite)
+    inputs = (path for case in data.cases for path in (*case.images, case.label) if path)
+    outputs = (folder / name for name in _FILES)
+    check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
 
     in_voxels = chosen.in_voxels or bool(chosen.resize)
     cases = [
@@ -79,19 +81,6 @@ def train(
     folder.mkdir(parents=True, exist_ok=True)
     trainer.fit(training, validation)
     return load(folder, device=target)
-
-
-def _check_folder(folder: Path, data: Dataset, *, resume: bool, overwrite: bool) -> None:
-    if resume and overwrite:
-        raise ValueError("--resume goes on with a run and --overwrite replaces it: choose one.")
-    has_checkpoint = (folder / CHECKPOINT_FILE).exists()
-    if has_checkpoint and not (resume or overwrite):
-        raise FileExistsError(
-            f"{folder} already holds a run. Pass --resume to go on with it or --overwrite to replace it, "
-            "or choose another --out."
-        )
-    inputs = (path for case in data.cases for path in (*case.images, case.label) if path)
-    check_outputs((folder / name for name in _FILES), inputs=inputs, overwrite=overwrite or has_checkpoint)
 
 
 def _new_run(cases: Sequence[Fingerprint], data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:

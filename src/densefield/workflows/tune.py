@@ -11,7 +11,7 @@ from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.devices import choose_device
-from densefield.workflows.outputs import check_outputs
+from densefield.workflows.outputs import check_resumable
 from densefield.workflows.refine_files import Paths, as_paths, source_names
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
@@ -71,7 +71,12 @@ def tune(
     how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
     given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
     files = find_predictions(Path(predictions), as_paths(images), Path(labels), is_labels=kind == "labels")
-    resuming = _check_folder(folder, [path for case in files for path in case.files], resume, overwrite)
+    outputs, inputs = (
+        (folder / name for name in (RECORD_FILE, *_RESULTS)),
+        [path for case in files for path in case.files],
+    )
+    check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
+    resuming = resume and (folder / RECORD_FILE).exists()
 
     cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
     cases, classes = numbered_alike(cases, kind, given, how)
@@ -105,20 +110,6 @@ def tune(
             trials = search.run(how, done, after_batch)
         tuning = _conclude(search, trials, unseen, has_threshold=kind != "labels")
     return _write_results(folder, tuning, trials, goal)
-
-
-def _check_folder(folder: Path, inputs: Sequence[Path], resume: bool, overwrite: bool) -> bool:
-    """Returns whether there is a search to resume."""
-    if resume and overwrite:
-        raise ValueError("--resume goes on with a search and --overwrite replaces it: choose one.")
-    begun = (folder / RECORD_FILE).exists()
-    if begun and not (resume or overwrite):
-        raise FileExistsError(
-            f"{folder} already holds a search. Pass --resume to go on with it or --overwrite to replace it, "
-            "or choose another --out."
-        )
-    check_outputs((folder / name for name in (RECORD_FILE, *_RESULTS)), inputs=inputs, overwrite=overwrite or begun)
-    return resume and begun
 
 
 def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Sequence[str]) -> RefineSettings:

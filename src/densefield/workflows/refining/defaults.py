@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
+from densefield.datasets.preprocessing import most_likely
 from densefield.workflows.refining.survey import in_specks, survey
 
 # Specks for each voxel: from where they begin to count as noise, to where they surely are.
@@ -58,7 +59,7 @@ def choose_defaults(logits: np.ndarray, image_channels: int, refine: Callable[[D
         gentle = replace(gentle, appearance_weight=0.0)
     if len(logits) == 1:
         return gentle
-    labels, flat = most_likely_class(logits), logits.reshape(len(logits), -1)
+    labels, flat = most_likely(logits), logits.reshape(len(logits), -1)
     found = survey(labels)
     if found.specks is not None:
         second, first = softmax(np.sort(_sample(flat, None), axis=0), axis=0)[-2:].mean(1).tolist()
@@ -69,17 +70,8 @@ def choose_defaults(logits: np.ndarray, image_channels: int, refine: Callable[[D
             weight = float(noisy) * _weight_against(wrong, flat, first - second)
             if found.is_crowded:
                 return _weighted(gentle, weight)
-            return _tried_out(gentle, weight, labels, wrong, lambda one: most_likely_class(refine(one)) != labels)
+            return _tried_out(gentle, weight, labels, wrong, lambda one: most_likely(refine(one)) != labels)
     return _towards_edges(gentle, found.radius) if image_channels else gentle
-
-
-def most_likely_class(logits: np.ndarray) -> np.ndarray:
-    """`argmax(0)` as uint8, and several times faster, since it reads the memory in order."""
-    winner, best = np.zeros(logits.shape[1:], np.uint8), logits[0].copy()
-    for index, scores in enumerate(logits[1:], start=1):
-        np.maximum(winner, (scores > best) * np.uint8(index), out=winner)
-        np.maximum(best, scores, out=best)
-    return winner
 
 
 def _towards_edges(gentle: Defaults, radius: float) -> Defaults:

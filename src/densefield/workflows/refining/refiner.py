@@ -54,6 +54,7 @@ class Refiner:
         if image is not None:
             self._image, self.scales = _standardised(image)
         self._device, self._backend = device, backend
+        self._tried: dict[RefineSettings, np.ndarray] = {}
 
     @property
     def bytes_a_voxel(self) -> int:
@@ -100,7 +101,9 @@ class Refiner:
             given = replace(settings, reference=reference)
 
             def tried(defaults: Defaults) -> np.ndarray:
-                return self.logits(self._with_defaults(given, defaults))
+                # The last trial is kept, as it is usually the one chosen.
+                candidate, self._tried = self._with_defaults(given, defaults), {}
+                return self._tried.setdefault(candidate, self.logits(candidate))
 
             return self._with_defaults(given, choose_defaults(self.unary.logits, len(self.scales) * on_image, tried))
         return replace(settings, reference=reference)
@@ -130,6 +133,8 @@ class Refiner:
 
     def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
         """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""
+        if settings in self._tried:
+            return self._tried.pop(settings)
         kernels, filters = self.kernels(settings), {} if filters is None else filters
         if not (settings.use_crf and settings.iterations and kernels) or len(self.unary.logits) == 1:
             return self.unary.logits

@@ -9,12 +9,11 @@ import torch
 
 from densefield.datasets.folders import first_few
 from densefield.datasets.predictions import PredictedCase
-from densefield.datasets.preprocessing import require_memory
+from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
 from densefield.images import RGB
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.workflows.refining.cases import open_case
-from densefield.workflows.refining.defaults import most_likely_class
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner
 from densefield.workflows.refining.unary import MOST_CLASSES, logit
@@ -29,10 +28,7 @@ class LabelledCase:
     label_values: tuple[int, ...]  # of the prediction's classes
 
     def labels(self, logits: np.ndarray) -> np.ndarray:
-        classes, values = most_likely_class(logits), self.label_values
-        if values == tuple(range(len(values))):
-            return classes
-        return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
+        return as_label_values(most_likely(logits), self.label_values)
 
     def thresholded(self, threshold: float, now: float) -> np.ndarray:
         """The logits with no CRF, moved from being undecided at the foreground probability `now` to `threshold`."""
