@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from densefield.images import SUFFIXES, is_image, split_name, without_previews
+from densefield.images import SUFFIXES, is_image, split_name, without_extras
 
 _NAMES_SHOWN = 10
 
@@ -41,7 +41,7 @@ def list_images(folder: Path) -> list[Path]:
     """Return the images directly inside a folder, sorted; none if the folder is missing."""
     # Not is_file(): a broken link should be reported when it is read, not skipped.
     entries = folder.iterdir() if folder.is_dir() else ()
-    return without_previews(sorted(path for path in entries if is_image(path) and not path.is_dir()))
+    return without_extras(sorted(path for path in entries if is_image(path) and not path.is_dir()))
 
 
 def first_few(names: Sequence[str]) -> str:

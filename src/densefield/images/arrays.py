@@ -9,6 +9,7 @@ from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
 from densefield.images.guards import check_size, decoding
+from densefield.images.image import Image
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
@@ -57,7 +58,15 @@ def _read(stream: IO[bytes], path: Path) -> np.ndarray:
         shape, _, dtype = read_header(stream)
     if dtype.kind not in "biuf" or 0 in shape:
         raise ValueError(f"{path} holds {dtype} values of shape {shape}; expected an array of real numbers.")
-    check_size(shape, path)
+    check_size(shape, path, itemsize=dtype.itemsize)
     with decoding(path):
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)
+
+
+def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+    raise NotImplementedError
+
+
+def write_npy(path: Path, image: Image) -> None:
+    raise NotImplementedError

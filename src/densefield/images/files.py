@@ -1,98 +1,134 @@
-"""Recognise image files by name and hand each to its format."""
+"""Hand each image to its format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+from densefield.images import names
+from densefield.images.analyze import analyze_files, read_analyze, write_analyze
+from densefield.images.arrays import read_npy, write_npy
 from densefield.images.atomic import atomic_write
+from densefield.images.axes import checked_axes
+from densefield.images.dicom import holds_dicom, is_dicom, read_dicom
+from densefield.images.hdf5 import read_hdf5, write_hdf5
 from densefield.images.image import Image
+from densefield.images.metaimage import metaimage_files, read_metaimage, write_metaimage
+from densefield.images.mrc import read_mrc, write_mrc
+from densefield.images.names import split_name, suffix_of
 from densefield.images.nifti import read_nifti, write_nifti
+from densefield.images.nrrd import nrrd_files, read_nrrd, write_nrrd
+from densefield.images.ome_zarr import read_ome_zarr, write_ome_zarr
 from densefield.images.photo import check_png, read_photo, write_png
+from densefield.images.stacks import read_stack
 from densefield.images.tiff import check_ome_tiff, is_tiff, read_tiff, write_ome_tiff, write_tiff
 
-_NIFTI = (".nii", ".nii.gz")
-_OME_TIFF = (".ome.tif", ".ome.tiff")
-_TIFF = (".tif", ".tiff")
-_PHOTOS = (".png", ".jpg", ".jpeg")
-SUFFIXES = (*_NIFTI, *_OME_TIFF, *_TIFF, *_PHOTOS)  # the first match counts, so .ome.tif precedes .tif
+_Writer = Callable[[Path, Image], None]
 
 
-class _Writer(NamedTuple):
-    write: Callable[[Path, Image], None]
-    # Apart from writing, so that a refusal names the real path and not the temporary one.
-    check: Callable[[Path, Image], None] | None = None
+def _in_one_step(write: _Writer, check: _Writer | None = None) -> _Writer:
+    """`check` runs apart from writing, so that a refusal names the real path and not the temporary one."""
+
+    def write_atomically(path: Path, image: Image) -> None:
+        if check:
+            check(path, image)
+        with atomic_write(path) as temporary:
+            write(temporary, image)
+
+    return write_atomically
 
 
-_WRITERS = {
-    **dict.fromkeys(_NIFTI, _Writer(write_nifti)),
-    **dict.fromkeys(_OME_TIFF, _Writer(write_ome_tiff, check_ome_tiff)),
-    **dict.fromkeys(_TIFF, _Writer(write_tiff)),
-    ".png": _Writer(write_png, check_png),
+_WRITERS: dict[str, _Writer] = {
+    **dict.fromkeys(names.NIFTI, _in_one_step(write_nifti)),
+    **dict.fromkeys(names.ANALYZE, write_analyze),
+    **dict.fromkeys(names.NRRD, write_nrrd),
+    **dict.fromkeys(names.METAIMAGE, write_metaimage),
+    **dict.fromkeys(names.OME_TIFF, _in_one_step(write_ome_tiff, check_ome_tiff)),
+    **dict.fromkeys(names.TIFF, _in_one_step(write_tiff)),
+    ".png": _in_one_step(write_png, check_png),
+    **dict.fromkeys(names.HDF5, write_hdf5),
+    **dict.fromkeys(names.MRC, write_mrc),
+    **dict.fromkeys(names.NUMPY, write_npy),
+    **dict.fromkeys(names.ZARR, write_ome_zarr),
 }
+WRITABLE = tuple(_WRITERS)
 
 
-def split_name(path: str | Path) -> tuple[str, str]:
-    """Return the case name and the suffix as spelled: `a.1.NII.gz` gives `("a.1", ".NII.gz")`."""
-    path = Path(path)
-    for suffix in SUFFIXES:
-        if path.name.lower().endswith(suffix):
-            return path.name[: -len(suffix)], path.name[-len(suffix) :]
-    return path.stem, path.suffix
+def read_image(path: str | Path, *, axes: str | None = None) -> Image:
+    """Read a 2D or 3D image from a file, a DICOM series or a folder of slices.
+
+    Args:
+        axes: For an array that does not name its axes, their order as stored, such as "CZYX" or "YXC".
+    """
+    return read_file(Path(path), as_labels=False, axes=axes)
 
 
-def is_image(path: str | Path) -> bool:
-    """Tell from the name alone whether this is an image; hidden files, such as macOS's `._*`, are not."""
-    return not Path(path).name.startswith(".") and split_name(path)[1].lower() in SUFFIXES
+def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
+    """With `as_labels`, palettes give their indices and lossy files are refused."""
+    axes, suffix = checked_axes(axes), suffix_of(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Check the path.")
+    if suffix in names.ZARR:
+        return read_ome_zarr(path, as_labels=as_labels, axes=axes)
+    if path.is_dir():
+        if holds_dicom(path):
+            return read_dicom(path, as_labels=as_labels)
+        return read_stack(path, partial(read_file, as_labels=as_labels))
+    if suffix in names.NIFTI:
+        return read_nifti(path, as_labels=as_labels)
+    if suffix in names.ANALYZE:
+        return read_analyze(path, as_labels=as_labels)
+    if suffix in names.NRRD:
+        return read_nrrd(path, as_labels=as_labels)
+    if suffix in names.METAIMAGE:
+        return read_metaimage(path, as_labels=as_labels)
+    if suffix in names.HDF5:
+        return read_hdf5(path, as_labels=as_labels, axes=axes)
+    if suffix in names.MRC:
+        return read_mrc(path, as_labels=as_labels)
+    if suffix in names.NUMPY:
+        return read_npy(path, as_labels=as_labels, axes=axes)
+    if suffix in (*names.OME_TIFF, *names.TIFF, *names.PHOTOS):  # each is often named as another
+        return (
+            read_tiff(path, as_labels=as_labels, axes=axes) if is_tiff(path) else read_photo(path, as_labels=as_labels)
+        )
+    if suffix in names.DICOM or is_dicom(path):
+        return read_dicom(path, as_labels=as_labels)
+    raise ValueError(f"{path} is not in a supported format. Use {names.FORMATS}.")
 
 
-def without_previews(paths: Sequence[Path]) -> list[Path]:
-    """Among NIfTI scans, a PNG or JPEG is a picture of one and no case of its own."""
-    suffixes = [split_name(path)[1].lower() for path in paths]
-    has_scans = any(suffix in _NIFTI for suffix in suffixes)
-    return [path for path, suffix in zip(paths, suffixes, strict=True) if not (has_scans and suffix in _PHOTOS)]
+def write_image(path: str | Path, image: Image) -> None:
+    """Write `image` in the format that the suffix names. An existing file is replaced in one step."""
+    path, suffix = Path(path), suffix_of(path)
+    if suffix in names.PHOTOS and suffix not in _WRITERS:
+        raise ValueError(f"cannot write {path}: JPEG changes pixel values. Write a .png or .tif file instead.")
+    if suffix not in _WRITERS:
+        raise ValueError(f"cannot write {path}: it is not in a supported format. Use one of: {', '.join(WRITABLE)}.")
+    if image.data.dtype.kind not in "biuf":
+        raise ValueError(f"cannot write {path}: the voxels are {image.data.dtype}, not real numbers.")
+    _WRITERS[suffix](path, image)
+
+
+def written_files(path: Path) -> list[Path]:
+    """Every file that `write_image(path, ...)` writes: some formats keep the voxels apart from the header."""
+    for suffixes, files in (
+        (names.ANALYZE, analyze_files),
+        (names.NRRD, nrrd_files),
+        (names.METAIMAGE, metaimage_files),
+    ):
+        if suffix_of(path) in suffixes:
+            return files(path)
+    return [path]
 
 
 def output_suffix(source: Path, *, probabilities: bool = False) -> str:
     """Return the suffix for a result made from `source`: its own, unless that format could not hold the result."""
     suffix = split_name(source)[1]
-    if suffix.lower() in _PHOTOS:
+    if suffix.lower() in names.ZARR:
+        return suffix
+    if source.is_dir():
+        return ".nii.gz" if holds_dicom(source) else ".tif"
+    if suffix.lower() in names.PHOTOS:
         return ".tif" if probabilities else ".png"
-    return suffix
-
-
-def read_image(path: str | Path) -> Image:
-    """Read a 2D or 3D image: NIfTI or TIFF in the file's own orientation, or a photo upright."""
-    return read_file(Path(path), as_labels=False)
-
-
-def read_file(path: Path, *, as_labels: bool) -> Image:
-    """With `as_labels`, palettes give their indices and lossy files are refused."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Check the path.")
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder, but an image file was expected. Name a file inside it.")
-    if _known_suffix(path) in _NIFTI:
-        return read_nifti(path)
-    read = read_tiff if is_tiff(path) else read_photo
-    return read(path, as_labels=as_labels)
-
-
-def write_image(path: str | Path, image: Image) -> None:
-    """Write `image` in the format that the suffix names. An existing file is replaced in one step."""
-    path = Path(path)
-    writer = _WRITERS.get(_known_suffix(path))
-    if writer is None:
-        raise ValueError(f"cannot write {path}: JPEG changes pixel values. Write a .png or .tif file instead.")
-    if image.data.dtype.kind not in "biuf":
-        raise ValueError(f"cannot write {path}: the voxels are {image.data.dtype}, not real numbers.")
-    if writer.check:
-        writer.check(path, image)
-    with atomic_write(path) as temporary:
-        writer.write(temporary, image)
-
-
-def _known_suffix(path: Path) -> str:
-    suffix = split_name(path)[1].lower()
-    if suffix not in SUFFIXES:
-        raise ValueError(f"{path} is not in a supported format. Use one of: {', '.join(SUFFIXES)}.")
-    return suffix
+    if probabilities and suffix.lower() in (*names.MRC, ".seg.nrrd"):
+        return ".ome.tif" if suffix.lower() in names.MRC else ".nrrd"
+    return ".nii.gz" if suffix.lower() in ("", *names.DICOM) else suffix

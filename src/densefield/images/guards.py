@@ -5,15 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from densefield.images.memory import memory_limit
+
 MAX_VOXELS = 2**31
 
 
-def check_size(shape: tuple[int, ...], path: Path) -> None:
-    """Call with the header's shape, before any voxel is decoded."""
-    if math.prod(shape) > MAX_VOXELS:
+def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None:
+    """Call with the header's shape and the bytes of a decoded value, before any voxel is decoded."""
+    voxels = math.prod(map(int, shape))
+    claim = f"{path} claims {voxels:,} voxels (shape {shape})"
+    advice = "If the header is right, crop or split the image."
+    if voxels > MAX_VOXELS:
+        raise ValueError(f"{claim}, over the limit of {MAX_VOXELS:,}. {advice}")
+    # Readers hold the stored voxels and the arranged ones at once.
+    if (needed := 2 * voxels * itemsize) > memory_limit():
         raise ValueError(
-            f"{path} claims {math.prod(shape):,} voxels (shape {shape}), over the limit of {MAX_VOXELS:,}. "
-            "If the header is right, crop or split the image."
+            f"{claim}. Reading them needs {needed / 1e9:,.1f} GB of memory, "
+            f"but there is {memory_limit() / 1e9:,.1f} GB. {advice}"
         )
 
 

@@ -1,11 +1,14 @@
 """Voxels together with their place in the world."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 RGB = ("red", "green", "blue")
 GREY = ("grey",)
+
+Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,8 @@ class Image:
         affine: `(4, len(S) + 1)`; maps a homogeneous index in `S` to RAS+ world coordinates.
         header: the source file's own description of its grid. Only that format's writer reads it.
         channel_names: as read: `RGB` for colour, `GREY` for a grey photo, and otherwise empty.
+        label_names: the name of each value of a label map, where its file gives one.
+        palette: likewise, the colour in which each value is shown, from 0 to 255.
     """
 
     data: np.ndarray = field(repr=False)
@@ -27,6 +32,8 @@ class Image:
     affine: np.ndarray
     header: object = field(default=None, repr=False)
     channel_names: tuple[str, ...] = ()
+    label_names: Mapping[int, str] = field(default_factory=dict, repr=False)
+    palette: Mapping[int, Colour] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         axes = self.data.ndim - 1
@@ -38,3 +45,7 @@ class Image:
             )
         if self.spacing is not None and len(self.spacing) != axes:
             raise ValueError(f"spacing is {self.spacing}, but a {axes}D image needs one number per axis.")
+
+    def on_grid_of(self, other: "Image") -> "Image":
+        """These voxels and what they mean, with the geometry and header of `other`."""
+        return replace(self, spacing=other.spacing, unit=other.unit, affine=other.affine, header=other.header)

@@ -23,7 +23,7 @@ _GRID_FIELDS = (
 )
 
 
-def read_nifti(path: Path) -> Image:
+def read_nifti(path: Path, *, as_labels: bool = False) -> Image:
     try:
         with Opener(str(path)) as stream:
             header = _read_header(stream, path)

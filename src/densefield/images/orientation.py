@@ -52,14 +52,14 @@ def align(image: Image, like: Image) -> Image:
     """
     if isinstance(image.header, Unplaced) or isinstance(like.header, Unplaced):
         _check_same_indices(image, like)
-        return replace(like, data=image.data, channel_names=image.channel_names)
+        return image.on_grid_of(like)
     if image.data.ndim == like.data.ndim:
         # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
         orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
         if np.isfinite(orientation).all():
             turned = _reorient(image, orientation)
             if _same_grid(turned, like):
-                return replace(like, data=turned.data, channel_names=image.channel_names)
+                return turned.on_grid_of(like)
     raise ValueError(f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}.")
 
 

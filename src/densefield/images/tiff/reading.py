@@ -37,7 +37,7 @@ def read_unnamed(path: Path) -> np.ndarray:
         return imread(path)
 
 
-def read_tiff(path: Path, *, as_labels: bool = False) -> Image:
+def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> Image:
     """Read the one image in a TIFF. With `as_labels`, a palette's indices are not looked up."""
     with decoding(path):
         tiff = TiffFile(path)
