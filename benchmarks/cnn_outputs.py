@@ -10,7 +10,6 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import densefield
@@ -24,8 +23,8 @@ STEPS = {"long": 1500, "short": 150}
 
 def write_cases(cases: Sequence[Case], folder: Path) -> Path:
     for case in cases:
-        image, labels = load_case(case)
-        for part, content in (("images", image), ("labels", replace(image, data=labels[None]))):
+        loaded = load_case(case)
+        for part, content in (("images", loaded.image), ("labels", loaded.labels)):
             (folder / part).mkdir(parents=True, exist_ok=True)
             write_image(folder / part / f"{case.name}.nii.gz", content)
     return folder
@@ -43,16 +42,10 @@ def predict(run: Path, cases: Sequence[Case], folder: Path) -> None:
 def main() -> None:
     keep_freed_memory()
     data, work = Path(os.environ["DENSEFIELD_DATA"]), Path(sys.argv[1])
-    patients = [
-        Case(folder.name, (folder / "FLAIR.nii.gz", folder / "T1.nii.gz"), folder / "lesion.nii.gz")
-        for folder in sorted((data / "lesions").glob("[0-9]*"))
-    ]
+    patients = open_dataset(data / "lesions").cases
     first, second = patients[:7], patients[7:]
     hippocampus = data / "hippocampus"
-    test_cases = [
-        Case(path.name.removesuffix(".nii.gz"), (path,), hippocampus / "labelsTs" / path.name)
-        for path in sorted((hippocampus / "imagesTs").glob("h*"))
-    ]
+    test_cases = open_dataset(hippocampus).test_cases
     for length, steps in reversed(STEPS.items()):
         run = train(hippocampus, work / "runs" / f"hippocampus-{length}", steps, (32, 48, 32))
         held_out = json.loads((run / "training.json").read_text())["validation_cases"]

@@ -44,8 +44,8 @@ class Crop:
 
 def load_crops(data: Path) -> list[Crop]:
     def scan(folder: str, label: str, *channels: str) -> tuple[np.ndarray, np.ndarray]:
-        image, labels = load_case(Case(folder, tuple(data / folder / name for name in channels), data / folder / label))
-        return image.data, labels
+        case = load_case(Case(folder, tuple(data / folder / name for name in channels), data / folder / label))
+        return case.image.data, case.labels.data[0]
 
     def z_scores(image: np.ndarray) -> np.ndarray:
         return (image - image.mean((1, 2, 3), keepdims=True)) / image.std((1, 2, 3), keepdims=True)

@@ -21,9 +21,9 @@ def histograms(cases: list[Case], size: int, axes: int) -> np.ndarray:
     """(2, LEVELS): the grey levels of the dark and the bright phase, after a median over the last `axes` axes."""
     counts = np.zeros(2 * LEVELS, np.int64)
     for case in cases:
-        image, labels = load_case(case)
-        grey = median_filter(image.data[0].astype(np.uint8), size, axes=tuple(range(-axes, 0)))
-        counts += np.bincount(((labels != 0) * LEVELS + grey).ravel(), minlength=2 * LEVELS)
+        loaded = load_case(case)
+        grey = median_filter(loaded.image.data[0].astype(np.uint8), size, axes=tuple(range(-axes, 0)))
+        counts += np.bincount(((loaded.labels.data[0] != 0) * LEVELS + grey).ravel(), minlength=2 * LEVELS)
     return counts.reshape(2, LEVELS)
 
 
@@ -51,7 +51,7 @@ def main() -> None:
     print(f"{len(cases)} cases, {phases.sum():,} voxels\n\n| method | threshold | accuracy |\n|---|---|---|")
     print(f"| majority class | | {phases.max() / phases.sum():.4f} |")
     medians = [(size, 2) for size in options.sizes_2d]
-    if load_case(cases[0])[0].data[0].ndim == 3:
+    if load_case(cases[0]).image.data[0].ndim == 3:
         medians += [(size, 3) for size in options.sizes_3d]
     for size, axes in medians:
         dark, bright = histograms(cases, size, axes)

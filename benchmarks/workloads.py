@@ -64,8 +64,8 @@ def with_posterior_reference(photo: Workload) -> list[Workload]:
 
 
 def _scan(channels: tuple[Path, ...], label: Path) -> tuple[np.ndarray, np.ndarray]:
-    image, labels = load_case(Case(label.parent.name, channels, label))
-    return np.ascontiguousarray(image.data), labels
+    case = load_case(Case(label.parent.name, channels, label))
+    return np.ascontiguousarray(case.image.data), case.labels.data[0]
 
 
 def _logits(labels: np.ndarray, classes: int) -> np.ndarray:

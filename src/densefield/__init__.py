@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from densefield.images import read_image
     from densefield.networks import Network, WithCRF, segmentation_loss
     from densefield.saved.folder import load
+    from densefield.workflows.check import check
     from densefield.workflows.evaluate import evaluate
     from densefield.workflows.predict import predict
     from densefield.workflows.refine import refine
@@ -23,6 +24,7 @@ _HOMES = {
     "Kernel": "crf",
     "Network": "networks",
     "WithCRF": "networks",
+    "check": "workflows.check",
     "evaluate": "workflows.evaluate",
     "gaussian_filter": "filtering",
     "load": "saved.folder",
@@ -41,6 +43,7 @@ __all__ = [
     "Kernel",
     "Network",
     "WithCRF",
+    "check",
     "evaluate",
     "gaussian_filter",
     "load",

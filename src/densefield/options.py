@@ -39,6 +39,8 @@ class Options:
             if kind and isinstance(value, tuple) and not value:
                 raise ValueError(f"{name} is empty. Give a number, or leave it out.")
             for item in (value if isinstance(value, tuple) else (value,)) if kind else ():
+                if str in _members(hint) and isinstance(item, str | float):  # a label: its reader checks it
+                    continue
                 if not isinstance(item, Integral if kind is int else Real):
                     raise ValueError(f"{name} is {item!r}; expected a {'whole ' * (kind is int)}number.")
                 if not holds(item):
@@ -46,11 +48,13 @@ class Options:
 
     @classmethod
     def with_tuples(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Where an option takes several numbers, a list or a single one will do."""
+        """Where an option takes several numbers or names, a list or a single one will do."""
         result, hints = dict(values), get_type_hints(cls)
         for name, value in values.items():
             if any(get_origin(kind) is tuple for kind in get_args(hints.get(name))):
-                result[name] = (value,) if isinstance(value, Real) else tuple(value) if type(value) is list else value
+                result[name] = (
+                    (value,) if isinstance(value, Real | str) else tuple(value) if type(value) is list else value
+                )
         return result
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from densefield.datasets import load_case, open_dataset, pair_files, write_phantom_dataset
+from densefield.datasets import load_case, open_dataset, write_phantom_dataset
 
 
 def phantoms(folder, **options):
     write_phantom_dataset(folder, test=0, **options)
-    return [(image.data[0], labels) for image, labels in map(load_case, open_dataset(folder).cases)]
+    return [(case.image.data[0], case.labels.data[0]) for case in map(load_case, open_dataset(folder).cases)]
 
 
 def test_phantom_is_a_decathlon_data_set_with_labelled_test_cases(tmp_path):
@@ -15,10 +15,9 @@ def test_phantom_is_a_decathlon_data_set_with_labelled_test_cases(tmp_path):
     dataset = open_dataset(tmp_path)
     assert dataset.channel_names == ("MRI",)
     assert dataset.label_names == {0: "background", 1: "artery", 2: "vein", 3: "lesion"}
-    tests = pair_files(tmp_path / "imagesTs", tmp_path / "labelsTs")
-    assert (len(dataset.cases), len(tests)) == (3, 2)
+    assert (len(dataset.cases), len(dataset.test_cases)) == (3, 2)
     assert len({path.read_bytes() for path in tmp_path.glob("images*/*")}) == 5
-    image, _ = load_case(dataset.cases[0])
+    image = load_case(dataset.cases[0]).image
     assert (image.data.shape, image.spacing, image.unit) == ((1, 16, 24, 28), (1, 1, 1), "mm")
 
 

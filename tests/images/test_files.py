@@ -8,7 +8,7 @@ from densefield.images import Image, is_image, output_suffix, read_image, split_
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("a.nii", ("a", ".nii")), ("in/1.2.840.NII.gz", ("1.2.840", ".NII.gz")), ("a.txt", ("a", ".txt"))],
+    [("a.nii", ("a", ".nii")), ("in/1.2.840.NII.gz", ("1.2.840", ".NII.gz")), ("1.2.840", ("1.2.840", ""))],
 )
 def test_case_name_keeps_its_dots(name, expected):
     assert split_name(name) == expected
@@ -22,12 +22,12 @@ def test_hidden_and_foreign_files_are_not_images():
 def test_missing_file_and_folder_are_told_apart(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"a\.nii does not exist"):
         read_image(tmp_path / "a.nii")
-    with pytest.raises(ValueError, match="is a folder"):
+    with pytest.raises(ValueError, match=tmp_path.name):
         read_image(tmp_path)
 
 
 def test_unknown_suffix_lists_the_supported_ones(tmp_path):
-    with pytest.raises(ValueError, match=r"a\.xyz .* \.nii\.gz"):
+    with pytest.raises(ValueError, match=r"a\.xyz.* \.nii\.gz"):
         write_image(tmp_path / "a.xyz", Image(np.zeros((1, 2, 3, 4)), None, None, np.eye(4)))
 
 

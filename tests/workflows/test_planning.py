@@ -6,7 +6,8 @@ import torch
 
 from densefield.datasets import Dataset
 from densefield.datasets.fingerprint import Fingerprint, Structure
-from densefield.workflows.training.cases import check_cases, choose_validation
+from densefield.datasets.checks.labels import label_order
+from densefield.workflows.training.validation_cases import choose_validation
 from densefield.workflows.training.planning import plan
 from densefield.workflows.training.settings import TrainingSettings
 
@@ -18,7 +19,7 @@ def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, rad
 
 def planned(*cases, channel=None, **settings):
     dataset = Dataset((), (channel,) if channel else (), {})
-    return plan(cases, check_cases(cases, dataset), dataset, TrainingSettings(**settings), torch.device("cpu"))
+    return plan(cases, label_order(cases, {}), dataset, TrainingSettings(**settings), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -100,19 +101,23 @@ def test_validation_leaves_a_labels_only_case_to_training_and_holds_foreground()
         assert chosen == ("b",)
 
 
+def test_a_subject_and_the_copies_of_an_image_stay_on_one_side():
+    cases = [replace(case(f"{subject}{visit}"), subject=subject) for subject in "abcdef" for visit in (1, 2, 3)]
+    cases = [replace(one, digest=b"copy") if one.name in ("a1", "b1") else one for one in cases]
+    draws = {choose_validation(cases, TrainingSettings(seed=seed)) for seed in range(30)}
+    assert {"".join(sorted({name[0] for name in draw})) for draw in draws} == {"ab", "c", "d", "e", "f"}
+    assert all(len(draw) % 3 == 0 for draw in draws)
+
+
 @pytest.mark.parametrize(
     ("labels", "names", "ordered"),
     [((-1, 0, 5), {}, (0, -1, 5)), ((1, 2, 3), {}, (3, 1, 2)), ((0, 1, 2), {1: "Background"}, (1, 0, 2))],
 )
 def test_the_background_is_the_label_so_named_else_zero_else_the_commonest(labels, names, ordered):
-    assert check_cases([case(labels=labels)], Dataset((), (), names)) == ordered
+    assert label_order([case(labels=labels)], names) == ordered
 
 
 def test_cases_that_cannot_share_a_model_are_named():
-    with pytest.raises(ValueError, match="case b is 3D with 2 channel"):
-        planned(case(), replace(case("b"), minima=np.zeros(2)))
-    with pytest.raises(ValueError, match="1 different value"):
-        planned(case(labels=(0,)))
     with pytest.raises(ValueError, match=r"case c: .* times finer"):
         planned(case(), case("b"), case("c", spacing=(1e-3,) * 3))
     with pytest.raises(ValueError, match="give 3 numbers"):

@@ -83,7 +83,7 @@ def test_namesakes_of_different_depths_are_mixed_equally(tmp_path, out):
 @pytest.mark.parametrize(("second", "kept"), [(2, (2, 1, 1)), (3, None), (None, None)])
 def test_a_spacing_is_kept_only_if_every_volume_has_it(tmp_path, out, second, kept):
     dataset = simulate([volume(tmp_path / "a.tif", spacing=2), volume(tmp_path / "b.tif", spacing=second)], out)
-    assert {load_case(case)[0].spacing for case in dataset.cases} == {kept}
+    assert {load_case(case).image.spacing for case in dataset.cases} == {kept}
 
 
 def test_2d_images_are_a_case_each_and_do_not_mix_with_volumes(rock, tmp_path, out):
@@ -91,7 +91,7 @@ def test_2d_images_are_a_case_each_and_do_not_mix_with_volumes(rock, tmp_path, o
     with pytest.raises(ValueError, match=r"slice\.png is 2D but .*rock\.tif is 3D"):
         simulate([tmp_path / "slice.png", rock], out)
     (case,) = simulate(tmp_path / "slice.png", out).cases
-    np.testing.assert_array_equal(load_case(case)[1], 255 * np.eye(6, 9))
+    np.testing.assert_array_equal(load_case(case).labels.data[0], 255 * np.eye(6, 9))
 
 
 @pytest.mark.parametrize(("values", "message"), [((0, 7, 255), "0, 7 and 255"), ((255,), "only the value 255")])

@@ -1,12 +1,13 @@
 """The `densefield` command."""
 
+import io
 import re
 import sys
 import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
-from densefield.cli import commands, refine, train  # noqa: F401 (importing a command registers it)
+from densefield.cli import check, commands, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 
@@ -16,6 +17,8 @@ _NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
 def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     warnings.formatwarning = lambda message, *_, **__: f"densefield: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name in a script that the terminal lacks
     words = sys.argv[1:] if arguments is None else list(arguments)
     if words[:1] in (["train"], ["refine"], ["tune"]):
         words = _with_path_first(words)

@@ -1,7 +1,7 @@
 """The command itself, and the options that its subcommands share."""
 
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Group, Parameter
 
@@ -13,6 +13,16 @@ app = App(
 
 Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Overwrite = Annotated[bool, Parameter(help="Replace earlier results in --out.")]
+LabelFile = Annotated[
+    str | None, Parameter(help="The name of the label map in each subject's folder, or its column in a CSV.")
+]
+Channels = Annotated[
+    list[str] | None, Parameter(help="The names of the files or columns to use as channels, in order.")
+]
+Axes = Annotated[
+    str | None, Parameter(help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC.")
+]
+Split = Literal["train", "validation", "test", "all"] | None
 Typed = Annotated[Collection[str], Parameter(parse=False)]
 """The names of the options on the command line, which `main` fills in."""
 

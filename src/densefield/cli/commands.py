@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from rich.console import Console
 
-from densefield.cli.app import Device, Overwrite, app
+from densefield.cli.app import Axes, Channels, Device, LabelFile, Overwrite, Split, app
 
 
 @app.command(sort_key=0)
@@ -24,8 +24,9 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     """
     from densefield.reports.tables import summary_table
     from densefield.workflows import demo as workflow
+    from densefield.workflows.outputs import unused_folder
 
-    folder = out or workflow.unused_folder()
+    folder = out or unused_folder("densefield-demo")
     for title, scores in workflow.demo(folder, minutes=minutes, device=device, overwrite=overwrite).items():
         print(f"\n{title}")
         Console().print(summary_table(scores.summary))
@@ -41,6 +42,9 @@ def predict(
     out: Path,
     probabilities: bool = False,
     no_crf: bool = False,
+    split: Split = None,
+    channels: Channels = None,
+    axes: Axes = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -53,18 +57,29 @@ def predict(
     run
         The folder that train wrote.
     inputs
-        Image files, folders of them, or a list such as pets/annotations/test.txt.
+        Images, folders of them, or data sets.
     out
         The folder for the label maps.
     probabilities
         Also write each label's probability, to a subfolder.
     no_crf
         Stop after the network.
+    split
+        Which cases of a data set. By default its test cases, or all if it has none.
     """
     from densefield.workflows.predict import predict
 
     written = predict(
-        run, inputs, out=out, probabilities=probabilities, crf=not no_crf, device=device, overwrite=overwrite
+        run,
+        inputs,
+        out=out,
+        probabilities=probabilities,
+        crf=not no_crf,
+        split=split,
+        channels=channels,
+        axes=axes,
+        device=device,
+        overwrite=overwrite,
     )
     print(f"Wrote {len(written)} label map(s) to {out}")
 
@@ -76,9 +91,12 @@ def evaluate(
     /,
     *,
     out: Path,
-    labels: list[int] | None = None,
-    ignore_label: int | None = None,
+    labels: list[str] | None = None,
+    ignore_label: str | None = None,
     protocol: Literal["standard", "wmh"] = "standard",
+    split: Split = None,
+    label_file: LabelFile = None,
+    axes: Axes = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Score label maps against their references.
@@ -90,21 +108,32 @@ def evaluate(
     predicted
         A folder of label maps, or one file.
     reference
-        The true label maps, under the same case names, or a list such as pets/annotations/test.txt.
+        The true label maps, under the same case names, or a data set.
     out
         The folder for metrics.csv and summary.json.
     labels
-        The label values to score. By default all but the background.
+        The label values, or colours such as '#ff0000', to score. By default all but the background.
     ignore_label
         Voxels with this value in the reference count in no metric.
     protocol
         'wmh' follows the WMH challenge.
+    split
+        Which cases of a data set. By default each split that has a prediction.
     """
     from densefield.reports.tables import summary_table
     from densefield.workflows.evaluate import evaluate
 
     scores = evaluate(
-        predicted, reference, out=out, labels=labels, ignore_label=ignore_label, protocol=protocol, overwrite=overwrite
+        predicted,
+        reference,
+        out=out,
+        labels=labels,
+        ignore_label=ignore_label,
+        protocol=protocol,
+        split=split,
+        label_file=label_file,
+        axes=axes,
+        overwrite=overwrite,
     )
     Console().print(summary_table(scores.summary))
     print(f"Wrote metrics.csv and summary.json to {out}")

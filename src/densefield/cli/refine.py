@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
+from densefield.cli.app import Axes, Channels, Device, LabelFile, Overwrite, Typed, app, heading, only_typed
 from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
 from densefield.workflows.tuning.options import SearchOptions
 
@@ -31,6 +31,8 @@ def refine(
     settings: Path | None = None,
     probabilities: bool = False,
     spacing: _Spacing = None,
+    channels: Channels = None,
+    axes: Axes = None,
     unary: Annotated[UnaryOptions, heading("Prediction")] = _UNARY,
     kernels: Annotated[KernelOptions, heading("CRF")] = _KERNELS,
     device: Device = None,
@@ -44,11 +46,11 @@ def refine(
     Parameters
     ----------
     prediction
-        A NIfTI, TIFF, PNG, .npy or nnU-Net .npz file, or a folder of them.
+        An image file or nnU-Net's .npz, or a folder of them.
     out
         The label map to write, or a folder for them.
     image
-        The scan, or a folder of scans under the predictions' names. Repeat it for more channels.
+        The scan, or a folder or data set of scans under the predictions' names. Repeat it for more channels.
     settings
         A TOML file of the options below, such as tune writes.
     probabilities
@@ -65,6 +67,8 @@ def refine(
         spacing=spacing,
         settings=settings,
         probabilities=probabilities,
+        channels=channels,
+        axes=axes,
         device=device,
         overwrite=overwrite,
         **only_typed(typed, unary, kernels),
@@ -87,6 +91,9 @@ def tune(
     images: _Images = None,
     kind: _KindOption = "probabilities",
     spacing: _Spacing = None,
+    label_file: LabelFile = None,
+    channels: Channels = None,
+    axes: Axes = None,
     search: Annotated[SearchOptions, heading("Search")] = _SEARCH,
     unary: Annotated[UnaryOptions, heading("Predictions")] = _UNARY,
     kernels: Annotated[KernelOptions, heading("CRF: what you set is not searched")] = _KERNELS,
@@ -104,11 +111,11 @@ def tune(
     predictions
         A folder of outputs for scans that the model was not trained on, or one file.
     labels
-        The true label maps, under the same names.
+        The true label maps, under the same names, or a data set.
     out
         The folder for settings.toml, the trials and their explanation.
     images
-        The scans, under the same names. Repeat it for more channels.
+        The scans, likewise. Repeat it for more channels.
     resume
         Go on with the search in --out.
     """
@@ -125,6 +132,9 @@ def tune(
             out=out,
             kind=kind,
             spacing=spacing,
+            label_file=label_file,
+            channels=channels,
+            axes=axes,
             resume=resume,
             overwrite=overwrite,
             device=device,

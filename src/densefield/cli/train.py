@@ -33,7 +33,7 @@ def train(
     Parameters
     ----------
     dataset
-        A folder with imagesTr and labelsTr, or images and labels or masks, or in the Oxford Pet layout.
+        A folder in a layout that check accepts, or a CSV of cases.
     out
         The folder for the model, its curves and its checkpoint.
     config

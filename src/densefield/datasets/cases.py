@@ -1,71 +1,67 @@
-"""What a case is, whatever layout it came from, and how its files become arrays on one grid."""
+"""What a case and a data set are, whatever layout they came from."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-
-from densefield.images import Image, align, read_image, read_labels
+ChannelFiles = Literal["one", "numbered", "named"]
+"""A case's channels lie in one file, in NAME_0000, NAME_0001 and so on, or in files or columns with their names."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """One subject: image files in channel order and, if it is labelled, a label map."""
+    """Image files in channel order and, if the case has them, a label map and a brain mask.
+
+    A file that the layout calls for is named here even if it is missing, so that its case alone fails.
+    """
 
     name: str
     images: tuple[Path, ...]
     label: Path | None = None
+    mask: Path | None = None
+    subject: str | None = None
+    is_validation: bool = False
+    axes: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for path in (*self.images, self.label, self.mask) if path]
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Labelled cases. The names are empty where the data set gives none."""
+    """What a layout holds, known from names alone. The names are empty where the data set gives none.
+
+    Attributes:
+        cases: for training and validation.
+        spare_channels: those of `channel_names` that are used only if they are asked for.
+        left_out: channels that were spare, and were not asked for.
+        ignore_label: the value that the data set itself calls unlabelled.
+        faults: what is wrong with the listing itself, such as two cases of one name.
+        label_home: where label maps were looked for, for a message.
+    """
 
     cases: tuple[Case, ...]
-    channel_names: tuple[str, ...]
-    label_names: dict[int, str]
+    channel_names: tuple[str, ...] = ()
+    label_names: dict[int, str] = field(default_factory=dict)
+    test_cases: tuple[Case, ...] = ()
+    channel_files: ChannelFiles = "one"
+    spare_channels: tuple[str, ...] = ()
+    ignore_label: int | None = None
+    faults: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    label_home: str = field(default="", compare=False)
+
+    @property
+    def every_case(self) -> tuple[Case, ...]:
+        return (*self.cases, *self.test_cases)
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for case in self.every_case for path in case.files]
 
 
-def load_case(case: Case) -> tuple[Image, np.ndarray | None]:
-    """Return a float32 image of all channels and the labels `(*S)`, both on the first file's own grid.
-
-    The spacing is that file's too, even if only the label map states one: prediction will see no label map,
-    and must find the scale that training did.
-    """
-    if not case.images:
-        raise ValueError(f"case {case.name} has no image files. Give it at least one.")
-    try:
-        first = _read_intensities(case.images[0])
-        others = [on_grid(_read_intensities(path), path, first, case.images[0]) for path in case.images[1:]]
-        labels = on_grid(read_labels(case.label), case.label, first, case.images[0])[0] if case.label else None
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"case {case.name}: {error}") from error
-    except ValueError as error:
-        raise ValueError(f"case {case.name}: {error}") from error
-    image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
-    return image, labels
-
-
-def _read_intensities(path: Path) -> Image:
-    image = read_image(path)
-    with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
-        data = image.data.astype(np.float32, copy=False)
-    invalid = data.size - np.count_nonzero(np.isfinite(data))
-    if invalid:
-        raise ValueError(
-            f"{path} has NaN or infinite values in {invalid:,} of {data.size:,} voxels, "
-            "but intensities must be finite. Replace them with the background's value."
-        )
-    return replace(image, data=data)
-
-
-def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> np.ndarray:
-    """The voxels of one file of a case, on the grid of another."""
-    try:
-        return align(image, like=first).data
-    except ValueError as error:
-        raise ValueError(
-            f"{path} does not match {first_path}: {error}\n"
-            "The files of a case must share a grid: register or resample first or, "
-            "if the voxels already correspond, correct the header."
-        ) from error
+def background_of(label_names: Mapping[int, str]) -> int | None:
+    """The label that is named so."""
+    return next((value for value, name in label_names.items() if name.strip().lower() == "background"), None)

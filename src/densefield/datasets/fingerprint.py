@@ -1,15 +1,18 @@
-"""What planning needs to know about a case, small enough to keep for thousands of them."""
+"""What checking and planning need to know about a case, small enough to keep for thousands of them."""
 
+import hashlib
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from densefield.datasets.cases import Case, load_case
+from densefield.datasets.cases import Case
 from densefield.datasets.intensities import is_eight_bit
-from densefield.images import Image, for_model
+from densefield.datasets.loading import Loaded
+from densefield.images.image import Colour
+from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
 
-MAX_LABELS = 200
 _SAMPLES_PER_LABEL = 1000
 
 
@@ -20,6 +23,8 @@ class Structure:
     intensities: np.ndarray  # (C, samples)
     radius: float  # of the ball with the same ratio of volume to surface
     voxels: int
+    is_solid: bool = True  # anywhere, and not just a rim or a line
+    beyond_mask: int = 0  # voxels
 
 
 @dataclass(frozen=True)
@@ -29,51 +34,65 @@ class Fingerprint:
     spacing: tuple[float, ...] | None
     unit: str | None
     minima: np.ndarray  # (C,)
-    structures: dict[int, Structure]  # by label value, background included
+    structures: dict[int, Structure]  # by label value, background included; empty without a label map
     checksum: int
     channel_names: tuple[str, ...] = ()  # as the file gives them
     is_eight_bit: bool = False
+    blank_channels: tuple[int, ...] = ()
+    digest: bytes | None = None  # of the voxels alone, so a copy has it in any format and orientation
+    subject: str | None = None
+    has_mask: bool = False
+    label_names: Mapping[int, str] = field(default_factory=dict)  # as the label map gives them
+    palette: Mapping[int, Colour] = field(default_factory=dict)
 
 
-def load_canonical(case: Case, *, slices: bool = False) -> tuple[Image, np.ndarray]:
-    """A labelled case, turned so that every case has the same axes however it was stored."""
-    image, labels = load_case(case)
-    assert labels is not None
-    return for_model(image, slices=slices), for_model(replace(image, data=labels[None]), slices=slices).data[0]
-
-
-def fingerprint(
-    case: Case, *, ignore_label: int | None = None, in_voxels: bool = False, slices: bool = False
-) -> Fingerprint:
-    """With `in_voxels`, the case is described as if its file gave no spacing."""
-    image, labels = load_canonical(case, slices=slices)
+def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, in_voxels: bool = False) -> Fingerprint:
+    """`loaded` is turned for the model. With `in_voxels`, the case is described as if its file gave no spacing."""
+    image, labels = loaded.image, loaded.labels
     stated, unit = (None, None) if in_voxels else (image.spacing, image.unit)
-    spacing = stated or (1.0,) * labels.ndim
-    values = [value for value in np.unique(labels).tolist() if value != ignore_label]
-    if len(values) > MAX_LABELS:
-        raise ValueError(
-            f"case {case.name}: {case.label} holds {len(values):,} different values; a label map may have "
-            f"{MAX_LABELS}. Is it an image, or a map of instances or probabilities?"
-        )
+    spacing = stated or (1.0,) * (image.data.ndim - 1)
     intensities = image.data.reshape(len(image.data), -1)
-    generator = np.random.default_rng(0)
+    values = [value for value in np.unique(labels.data).tolist() if value != ignore_label] if labels else []
+    if len(values) > MOST_LABELS:
+        raise ValueError(f"case {case.name}: {too_many_values(case.label or '', f'{len(values):,}')}")
+    checksum = 0
+    for part in (np.array(spacing), image.data, labels.data if labels else None, loaded.mask):
+        checksum = checksum if part is None else zlib.crc32(part.data, checksum)
+    minima = intensities.min(1)
+    return Fingerprint(
+        case.name,
+        image.data.shape[1:],
+        stated,
+        unit,
+        minima,
+        _structures(values, labels.data[0], intensities, spacing, loaded.mask) if labels else {},
+        checksum,
+        image.channel_names,
+        is_eight_bit(intensities),
+        tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
+        hashlib.sha256(image.data.data).digest(),
+        case.subject,
+        loaded.mask is not None,
+        {value: labels.label_names[value] for value in values if labels and value in labels.label_names},
+        {value: labels.palette[value] for value in values if labels and value in labels.palette},
+    )
+
+
+def _structures(
+    values: list[int], labels: np.ndarray, intensities: np.ndarray, spacing: tuple[float, ...], mask: np.ndarray | None
+) -> dict[int, Structure]:
+    generator, solid = np.random.default_rng(0), solid_values(labels)
     structures = {}
     for value in values:
         inside = labels == value
         voxels = np.flatnonzero(inside)
         # Surface over volume, from the faces across each axis.
         faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
-        radius = labels.ndim * len(voxels) / faces if faces else np.inf
-        structures[value] = Structure(intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)], radius, len(voxels))
-    checksum = zlib.crc32(labels.data, zlib.crc32(image.data.data, zlib.crc32(np.array(spacing).data)))
-    return Fingerprint(
-        case.name,
-        labels.shape,
-        stated,
-        unit,
-        intensities.min(1),
-        structures,
-        checksum,
-        image.channel_names,
-        is_eight_bit(intensities),
-    )
+        structures[value] = Structure(
+            intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)],
+            labels.ndim * len(voxels) / faces if faces else np.inf,
+            len(voxels),
+            value in solid,
+            0 if mask is None else int(np.count_nonzero(inside & ~mask)),
+        )
+    return structures

@@ -1,47 +1,95 @@
-"""Name image files after their cases, and match them between folders."""
+"""List the images in a folder, each under the name of its case."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from densefield.images import SUFFIXES, is_image, split_name, without_extras
+from densefield.images import is_image, split_name
+from densefield.images.dicom import holds_dicom, is_dicom
+from densefield.images.names import FORMATS, ZARR, is_hidden, suffix_of, without_extras
+from densefield.images.stacks import holds_slices
 
 _NAMES_SHOWN = 10
 
 
-def pair_folders(first: Path, second: Path) -> list[tuple[str, Path, Path]]:
-    """Match every image of one folder with its namesake in the other, sorted by case name."""
-    left, right = by_case_name(images_in(first)), by_case_name(images_in(second))
-    problems = []
-    for folder, files, other_folder, others in ((first, left, second, right), (second, right, first, left)):
-        if alone := [path.name for name, path in files.items() if name not in others]:
-            problems.append(f"these files of {folder} have no partner in {other_folder}: {first_few(alone)}")
-    if problems:
-        advice = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
-        raise ValueError("\n".join([*problems, advice]))
-    return [(name, left[name], right[name]) for name in sorted(left)]
+def entries(folder: Path) -> list[Path]:
+    """What a folder visibly holds, sorted; nothing if it is missing."""
+    return sorted(path for path in folder.iterdir() if not is_hidden(path)) if folder.is_dir() else []
 
 
-def by_case_name(files: Iterable[Path]) -> dict[str, Path]:
-    """Key files by case name. Outputs are named after cases, so a repeated name is an error."""
-    groups = defaultdict(list)
-    for path in files:
-        groups[split_name(path)[0]].append(path)
-    clashes = [f"{name}: {' and '.join(map(str, paths))}" for name, paths in groups.items() if len(paths) > 1]
-    if clashes:
+def subfolders(folder: Path) -> list[Path]:
+    # lost+found and the like cannot be opened, and hold no cases.
+    return [path for path in entries(folder) if path.is_dir() and not is_image(path) and path.name != "lost+found"]
+
+
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """The one that has one of these names, in any letter case."""
+    found = [path for path in subfolders(folder) if path.name.lower() in [name.lower() for name in names]]
+    if len(found) > 1:
         raise ValueError(
-            "each case needs its own name, but these occur more than once:\n  "
-            + "\n  ".join(clashes)
-            + "\nRename the extra files or leave them out."
+            f"{folder} has both {found[0].name}/ and {found[1].name}/, and either could be meant. "
+            "Rename the one that should not be used."
         )
-    return {name: paths[0] for name, paths in groups.items()}
+    return found[0] if found else None
+
+
+def image_files(folder: Path) -> list[Path]:
+    # Not is_file(): a broken link should be reported when it is read, not skipped.
+    named = [path for path in entries(folder) if is_image(path)]
+    return without_extras([path for path in named if suffix_of(path) in ZARR or not path.is_dir()])
+
+
+def is_volume(folder: Path) -> bool:
+    """Whether the files in a folder can be the slices of one scan."""
+    return holds_dicom(folder) or holds_slices(folder)
 
 
 def list_images(folder: Path) -> list[Path]:
-    """Return the images directly inside a folder, sorted; none if the folder is missing."""
-    # Not is_file(): a broken link should be reported when it is read, not skipped.
-    entries = folder.iterdir() if folder.is_dir() else ()
-    return without_extras(sorted(path for path in entries if is_image(path) and not path.is_dir()))
+    """A folder's image files and DICOM series, or else its folders of slices.
+
+    Beside files, a subfolder of pictures is more often thumbnails or earlier results than a scan.
+    """
+    files = image_files(folder)
+    inner = [path for path in subfolders(folder) if (holds_dicom(path) if files else is_volume(path))]
+    return sorted([*files, *inner]) or [path for path in entries(folder) if path.is_file() and is_dicom(path)]
+
+
+def images_in(folder: Path) -> list[Path]:
+    """As `list_images`, but finding none is an error."""
+    if files := list_images(folder):
+        return files
+    inner = [path.name for path in subfolders(folder) if image_files(path)]
+    advice = f"Name one of its subfolders, such as {', '.join(inner[:4])}." if inner else "Check the path."
+    raise FileNotFoundError(f"{folder} holds no image files ({FORMATS}). {advice}")
+
+
+def name_clashes(named: Iterable[tuple[str, object]]) -> list[str]:
+    """Outputs are named after cases, so a name cannot stand for two of them."""
+    groups = defaultdict(list)
+    for name, source in named:
+        groups[name].append(str(source))
+    return [
+        f"each case needs its own name, but {name} occurs more than once: {' and '.join(sources)}. "
+        "Rename the extra ones or leave them out."
+        for name, sources in groups.items()
+        if len(sources) > 1
+    ]
+
+
+def by_case_name(files: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
+    """Key files by case name. A repeated name is added to `faults` or, without those, is an error."""
+    named = [(split_name(path)[0], path) for path in files]
+    if faults is None:
+        raise_faults(name_clashes(named))
+    else:
+        faults += name_clashes(named)
+    return dict(named)
+
+
+def raise_faults(faults: Sequence[str]) -> None:
+    if faults:
+        rest = len(faults) - _NAMES_SHOWN
+        raise ValueError("\n".join([*faults[:_NAMES_SHOWN], *[f"There are {rest:,} more faults."] * (rest > 0)]))
 
 
 def first_few(names: Sequence[str]) -> str:
@@ -50,29 +98,10 @@ def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
-def images_in(folder: Path) -> list[Path]:
-    """As `list_images`, but finding none is an error."""
-    if files := list_images(folder):
-        return files
-    inner = [path.name for path in sorted(folder.iterdir()) if _holds_images(path)]
-    advice = f"Name one of its subfolders, such as {', '.join(inner[:4])}." if inner else "Check the path."
-    raise FileNotFoundError(f"{folder} holds no image files ({', '.join(SUFFIXES)}). {advice}")
-
-
-def _holds_images(path: Path) -> bool:
-    try:
-        return bool(list_images(path))
-    except PermissionError:
-        return False
-
-
 def checked_image(path: Path) -> Path:
-    """Refuse a path that is missing or not named like an image."""
+    """Refuse a path that is missing, or is neither named like an image nor DICOM."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Check the path.")
-    if not is_image(path):
-        raise ValueError(
-            f"{path} is not an image file. Give a file ending in {' or '.join(SUFFIXES)} "
-            "whose name does not start with a dot."
-        )
+    if not (is_image(path) or is_dicom(path)):
+        raise ValueError(f"{path} is not an image file. Give one in {FORMATS} whose name does not start with a dot.")
     return path

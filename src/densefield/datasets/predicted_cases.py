@@ -1,51 +1,66 @@
 """Find a model's outputs, and pair each with its images and its reference labels by name."""
 
-import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from densefield.datasets.folders import by_case_name, checked_image, first_few, images_in, list_images
+from densefield.datasets.cases import Case
+from densefield.datasets.channels import choose_channels
+from densefield.datasets.folders import by_case_name, checked_image, entries, image_files, images_in, is_volume
+from densefield.datasets.layouts import find_dataset
+from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
 from densefield.datasets.predictions import PredictedCase
+from densefield.datasets.references import is_one_image, open_references, without_partner
 from densefield.images import split_name
 from densefield.images.arrays import is_array
 
-_CHANNEL = re.compile(r"(.+)_\d{4}")
+_Partner = TypeVar("_Partner")
 
 
 def find_predictions(
-    predictions: Path, images: Sequence[Path] = (), labels: Path | None = None, *, is_labels: bool
+    predictions: Path,
+    images: Sequence[Path] = (),
+    *,
+    is_labels: bool,
+    channels: Sequence[str] | None = None,
+    label_file: str | None = None,
+    axes: str | None = None,
 ) -> list[PredictedCase]:
-    """For one file or a folder. Each of `images` adds channels. Folders may hold more cases than were predicted."""
-    if predictions.is_dir():
-        chosen = _in_folder(predictions, is_labels)
-        if files := [path for path in (*images, labels) if path and not path.is_dir()]:
-            _checked(files[0])
-            raise ValueError(f"{predictions} is a folder but {files[0]} is a file. Give a folder for each.")
-    else:
+    """For one file or a folder. Each of `images` adds channels, and may hold more cases than were predicted."""
+    if is_one_image(predictions):
         name = split_name(_checked(predictions))[0]
-        beside = list_images(predictions.parent) if predictions.suffix.lower() == ".npz" else []
-        chosen = {name: (predictions, next((path for path in beside if split_name(path)[0] == name), None))}
-    names = list(chosen)
-    channels = [_partners(names, source, predictions, numbered=True) for source in images]
-    truths = _partners(names, labels, predictions, numbered=False) if labels else {}
+        beside = image_files(predictions.parent) if _is_archive(predictions) else []
+        sibling = next((path for path in beside if split_name(path)[0] == name and not is_array(path)), None)
+        chosen = {name: (predictions, sibling)}
+    else:
+        chosen = _in_folder(predictions, is_labels)
+    found = [_images(list(chosen), source, predictions, channels, label_file) for source in images]
     return [
         PredictedCase(
-            name,
-            prediction,
-            tuple(path for partners in channels for path in partners[name]),
-            truths[name][0] if labels else None,
-            sibling,
+            name, prediction, tuple(path for paths in found for path in paths[name]), sibling=sibling, axes=axes
         )
         for name, (prediction, sibling) in sorted(chosen.items())
     ]
 
 
+def find_references(
+    names: Collection[str], source: Path, predictions: Path, *, label_file: str | None = None
+) -> tuple[dict[str, Case], set[str], list[str]]:
+    """Each name's labelled case, which of the names are test cases, and the labelled cases with no prediction."""
+    dataset = None if _is_archive(source) else open_references(source, label_file=label_file)
+    if dataset is None or _is_one_volume(source, names, predictions):
+        return {name: Case(name, (), _only_file(source, predictions)) for name in names}, set(), []
+    cases = {case.name: case for case in dataset.every_case if case.label}
+    partners, tests = _partners(names, cases, source, predictions), set(dataset.test_cases)
+    unused = sorted(cases.keys() - {case.name for case in partners.values()})
+    return partners, {name for name, case in partners.items() if case in tests}, unused
+
+
 def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | None]]:
     """Each case's prediction and its sibling. nnU-Net writes a label map and a .npz for each, and `kind` picks one."""
     files = _files_in(folder)
-    archives = by_case_name(path for path in files if path.suffix.lower() == ".npz")
-    others = by_case_name(path for path in files if path.suffix.lower() != ".npz")
+    archives = by_case_name(path for path in files if _is_archive(path))
+    others = by_case_name(path for path in files if not _is_archive(path))
     if is_labels or not archives:
         return {name: (path, None) for name, path in (archives | others).items()}
     if clashes := [name for name in archives if name in others and is_array(others[name])]:
@@ -54,27 +69,55 @@ def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | No
             for name, path in (others | archives).items()}  # fmt: skip
 
 
-def _partners(names: Sequence[str], source: Path, predictions: Path, *, numbered: bool) -> dict[str, list[Path]]:
-    """With `numbered`, NAME_0000, NAME_0001 and so on are the channels of NAME, as nnU-Net has them."""
-    if not source.is_dir():
-        return {name: [_checked(source)] for name in names}
+def _images(
+    names: Sequence[str], source: Path, predictions: Path, channels: Sequence[str] | None, label_file: str | None
+) -> dict[str, tuple[Path, ...]]:
+    dataset = find_dataset(source)
+    if dataset and dataset.channel_files == "named" and label_file:
+        dataset = find_dataset(source, label_file=label_file)
+    if dataset:
+        cases = choose_channels(dataset, channels, source).every_case
+        return _partners(names, {case.name: case.images for case in cases if case.images}, source, predictions)
+    if channels:
+        raise ValueError(f"--channels chooses among the files of a data set, but {source} is none. Leave it out.")
+    if is_one_image(source) or _is_one_volume(source, names, predictions):
+        return dict.fromkeys(names, (_only_file(source, predictions),))
     files = by_case_name(_files_in(source))
-    channels = defaultdict(list)
-    for name, path in sorted(files.items()):
-        if numbered and (match := _CHANNEL.fullmatch(name)):
-            channels[match[1]].append(path)
-    partners = {name: [files[name]] if name in files else channels[name] for name in names}
-    if alone := [name for name, paths in partners.items() if not paths]:
-        raise ValueError(
-            f"these cases of {predictions} have no partner in {source}: {first_few(alone)}\n"
-            "Files are paired by name, less the suffix: add or rename the partners, or move these away."
-        )
-    return partners
+    return _partners(names, as_channels(files, numbered=are_numbered(files, names)), source, predictions)
+
+
+def _partners(
+    names: Collection[str], found: Mapping[str, _Partner], source: Path, predictions: Path
+) -> dict[str, _Partner]:
+    partners = match(names, found)
+    if faults := without_partner(set(names) - partners.keys(), predictions, source):
+        raise ValueError("\n".join([*faults, ADVICE]))
+    return {name: found[partner] for name, partner in partners.items()}
+
+
+def _is_one_volume(source: Path, names: Collection[str], predictions: Path) -> bool:
+    """Whether a folder holds the slices of the one predicted scan, and not that scan among others."""
+    if not (is_one_image(predictions) and source.is_dir() and is_volume(source)):
+        return False
+    files = by_case_name(image_files(source))
+    return not (match(names, files) or are_numbered(files, names))
+
+
+def _only_file(source: Path, predictions: Path) -> Path:
+    if source.is_dir() and is_one_image(predictions):
+        return source
+    if not is_one_image(predictions):
+        raise ValueError(f"{predictions} is a folder but {_checked(source)} is a file. Give a folder for each.")
+    return _checked(source)
 
 
 def _files_in(folder: Path) -> list[Path]:
-    arrays = sorted(path for path in folder.iterdir() if is_array(path) and not path.is_dir())
-    return [*list_images(folder), *arrays] if arrays else images_in(folder)
+    archives = [path for path in entries(folder) if _is_archive(path)]
+    return [*image_files(folder), *archives] if archives else images_in(folder)
+
+
+def _is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and not path.is_dir()
 
 
 def _checked(path: Path) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.datasets.cases import on_grid
+from densefield.datasets.loading import on_grid
 from densefield.images import RGB, Image, read_image, read_labels
 from densefield.images.arrays import is_array, read_array
 from densefield.images.labels import as_labels
@@ -31,6 +31,8 @@ class PredictedCase:
     images: tuple[Path, ...] = ()
     label: Path | None = None
     sibling: Path | None = None
+    axes: str | None = None
+    subject: str | None = None
 
     @property
     def files(self) -> list[Path]:
@@ -39,18 +41,24 @@ class PredictedCase:
     @property
     def grid_file(self) -> Path:
         """The first file that has a geometry, or else the prediction."""
-        return next((path for path in self.files if not is_array(path)), self.prediction)
+        return next((path for path in self.files if not self.is_bare(path)), self.prediction)
+
+    def is_bare(self, path: Path) -> bool:
+        """Whether this is an array whose axes must be told from the other files'."""
+        return is_array(path) and not (self.axes and path.suffix.lower() == ".npy")
 
 
 def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray | None, np.ndarray | None]:
     """The prediction and, on its grid, the image (channels, *S) and the reference labels (*S)."""
-    images = {path: read_image(path) for path in case.images if not is_array(path)}
-    truth = read_labels(case.label) if case.label and not is_array(case.label) else None
+    images = {path: read_image(path, axes=case.axes) for path in case.images if not case.is_bare(path)}
+    truth = read_labels(case.label, axes=case.axes) if case.label and not case.is_bare(case.label) else None
     grid = read_image(case.sibling) if case.sibling else next(iter(images.values()), truth)
-    if is_array(case.prediction):
+    if case.is_bare(case.prediction):
         prediction = _from_array(read_array(case.prediction), grid, kind, case)
     elif kind == "labels":
-        prediction = read_labels(case.prediction)
+        prediction = read_labels(case.prediction, axes=case.axes, fractions=False)
+    elif case.axes:
+        prediction = replace(read_image(case.prediction, axes=case.axes), channel_names=())
     elif len(unnamed_shape(case.prediction)) == 4:
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
@@ -104,7 +112,7 @@ def are_classes(values: np.ndarray, axis: int = 0) -> bool:
 def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: PredictedCase) -> Image:
     is_labels = kind == "labels"
     if is_labels:
-        array = as_labels(array, case.prediction, channels=False)
+        array = as_labels(array, case.prediction, channels=False, fractions=False)
     if grid is not None:
         name = str(case.prediction)
         return replace(grid, data=channels_first(array, grid.data.shape[1:], name), channel_names=())
@@ -169,4 +177,4 @@ def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:
 def _on_grid(path: Path, image: Image | None, prediction: Image, case: PredictedCase) -> np.ndarray:
     if image is None:
         return channels_first(read_array(path), prediction.data.shape[1:], str(path))
-    return on_grid(image, path, prediction, case.prediction)
+    return on_grid(image, path, prediction, case.prediction).data

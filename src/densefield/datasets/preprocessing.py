@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 from torch.nn.functional import interpolate
 
 from densefield.datasets.intensities import Normalization
 from densefield.images import GREY, RGB, Image
+from densefield.images.memory import memory_limit
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
 _SPACING_TOLERANCE = 0.03
@@ -23,6 +23,7 @@ class Preprocessing:
     """Crop, normalise each channel, then resample to `spacing`, or to the shape `resize`, or not at all.
 
     Sizes follow the last axes of a canonical image. With `slices`, a volume keeps its first axis as it is.
+    With `masked`, the caller first sets everything outside a brain mask to zero.
     """
 
     spacing: tuple[float, ...] | None
@@ -30,6 +31,7 @@ class Preprocessing:
     normalization: tuple[Normalization, ...]
     colour: bool = False
     slices: bool = False
+    masked: bool = False
     crop: tuple[int, ...] | None = None
     resize: tuple[int, ...] | None = None
 
@@ -130,9 +132,8 @@ def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
 
 def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:
     """Refuse at once what would otherwise swap for hours or be killed."""
-    needed, total = bytes_per_voxel * sum(map(math.prod, shapes)), psutil.virtual_memory().total
+    needed, total = bytes_per_voxel * sum(map(math.prod, shapes)), memory_limit()
     if needed > total:
         raise ValueError(
-            f"{what} needs about {needed / 1e9:,.0f} GB of memory, but this machine has {total / 1e9:,.0f} GB. "
-            f"{way_out}"
+            f"{what} needs about {needed / 1e9:,.0f} GB of memory, but there is only {total / 1e9:,.0f} GB. {way_out}"
         )

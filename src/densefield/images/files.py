@@ -1,5 +1,6 @@
 """Hand each image to its format."""
 
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -120,12 +121,20 @@ def written_files(path: Path) -> list[Path]:
     return [path]
 
 
+def remove_image(path: Path) -> None:
+    """Remove what `write_image` wrote, if it is there: the header first, so that no part passes for the whole."""
+    if suffix_of(path) in names.ZARR and path.is_dir():
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
+    for file in written_files(path):
+        file.unlink(missing_ok=True)
+
+
 def output_suffix(source: Path, *, probabilities: bool = False) -> str:
     """Return the suffix for a result made from `source`: its own, unless that format could not hold the result."""
     suffix = split_name(source)[1]
     if suffix.lower() in names.ZARR:
         return suffix
-    if source.is_dir():
+    if not suffix and source.is_dir():
         return ".nii.gz" if holds_dicom(source) else ".tif"
     if suffix.lower() in names.PHOTOS:
         return ".tif" if probabilities else ".png"

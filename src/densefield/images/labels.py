@@ -1,63 +1,111 @@
-"""Read label maps, which other programs store in any numeric type."""
+"""Read label maps, which other programs store in any numeric type or in colour."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from densefield.images.files import read_file
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Colour, Image
+from densefield.images.label_codes import as_label, colour_codes, fraction_codes
 
+# Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
+MOST_LABELS = 200
 # Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
 _ROUNDING = 0.01
+# Below a 255th, so that labels which were divided by 255 do not all become 0.
+_ROUNDING_AT_ZERO, _NOISE = 1e-3, 1e-6
+_MOST_SCALED_LABELS = 32
 # No wider unsigned types: torch supports few operations on them.
 _DTYPES = (np.uint8, np.int16, np.int32, np.int64)
 
 
-def read_labels(path: str | Path) -> Image:
-    """Read a one-channel label map into the smallest of uint8, int16, int32 and int64 that holds it."""
-    image = read_file(Path(path), as_labels=True)
-    if image.channel_names == RGB:
-        image = replace(image, data=_grey_levels(image.data, path))
-    return replace(image, data=as_labels(image.data, path), channel_names=())
+def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = True) -> Image:
+    """Read a label map as one channel of `label_codes`, in the smallest of uint8, int16, int32 and int64."""
+    image = read_file(Path(path), as_labels=True, axes=axes)
+    values = _from_colours(image.data, path) if image.channel_names == RGB else image.data
+    return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=())
 
 
-def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True) -> np.ndarray:
+def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fractions: bool = True) -> np.ndarray:
     """The values of the file `path` as labels. With `channels`, their first axis is one of channels."""
     if channels and len(values) != 1:
         raise ValueError(
             f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel."
         )
-    values = _whole_numbers(values, path) if values.dtype.kind == "f" else values
-    lowest, highest = int(values.min()), int(values.max())
-    for dtype in _DTYPES:
-        if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
-            return values.astype(dtype, copy=False)
-    raise ValueError(f"{path} holds values from {lowest:g} to {highest:g}, too large for labels. Renumber them.")
-
-
-def _grey_levels(colours: np.ndarray, path: str | Path) -> np.ndarray:
-    is_coloured = (colours[1:] != colours[0]).any(axis=0)
-    if is_coloured.any():
-        example = tuple(colours.reshape(3, -1)[:, is_coloured.argmax()].tolist())
-        raise ValueError(
-            f"{path} is a colour mask, with colours such as {example}, but a label map has one number per pixel. "
-            "Give each colour a number, and save the mask as a grey or palette image."
-        )
-    return colours[:1].copy()
-
-
-def _whole_numbers(values: np.ndarray, path: str | Path) -> np.ndarray:
-    if not np.isfinite(values).all():
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ValueError(
             f"{path} holds NaN or infinite values, but labels are whole numbers. "
             "Set those voxels to the background label."
         )
-    rounded = np.rint(values)
-    fractions = values[np.abs(values - rounded) > _ROUNDING]
-    if fractions.size:
+    if (lowest := int(values.min())) < -(2**63) or (highest := int(values.max())) >= 2**63:
         raise ValueError(
-            f"{path} holds fractions such as {fractions[0]:.6g}, but labels are whole numbers. "
-            "Threshold probabilities first, and resample labels with nearest-neighbour interpolation."
+            f"{path} holds values from {lowest:g} to {values.max():g}, too large for labels. Renumber them."
         )
-    return rounded
+    if values.dtype.kind == "f":
+        values = _from_floats(values, path, _MOST_SCALED_LABELS if fractions else 0)
+        lowest, highest = int(values.min()), int(values.max())
+    dtype = next(dtype for dtype in _DTYPES if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max)
+    return values.astype(dtype, copy=False)
+
+
+def solid_values(labels: np.ndarray) -> set[int]:
+    """The values that fill a region somewhere. Those made by blurring an edge only ever form a rim."""
+    axes = [axis for axis, size in enumerate(labels.shape) if size > 2]
+    inner = tuple(slice(1, -1) if axis in axes else slice(None) for axis in range(labels.ndim))
+    is_solid = np.ones(labels[inner].shape, bool)
+    for axis in axes:
+        for side in (slice(None, -2), slice(2, None)):
+            is_solid &= labels[inner] == labels[(*inner[:axis], side, *inner[axis + 1 :])]
+    return set(np.unique(labels[inner][is_solid]).tolist())
+
+
+def renumbered_colour(one: Mapping[int, Colour], other: Mapping[int, Colour]) -> tuple[int, int] | None:
+    """Two indices that stand for one colour, as when a program has given each file a palette of its own."""
+    for index, colour in one.items():
+        twins = [twin for twin, shown in other.items() if shown == colour]
+        if twins and index not in twins:
+            return index, twins[0]
+    return None
+
+
+def too_many_values(path: str | Path, count: str) -> str:
+    return (
+        f"{path} holds {count} different values; a label map may have {MOST_LABELS}. It may be an image, a map of "
+        "instances, or a mask that was saved as JPEG, anti-aliased or resized smoothly. "
+        "Export it from its source with one value or colour for each class."
+    )
+
+
+def fractions_error(holder: str | Path, example: float) -> ValueError:
+    return ValueError(
+        f"{holder} holds fractions such as {example:.6g}, which look like probabilities or blurred edges and "
+        "not labels. Threshold probabilities first, and resample labels with nearest-neighbour interpolation."
+    )
+
+
+def check_fractions(codes: set[int], solid: set[int], holder: str | Path) -> None:
+    """A fraction is a scaled label only if it fills a region somewhere."""
+    for code in sorted(codes - solid):
+        if isinstance(label := as_label(code), float):
+            raise fractions_error(holder, label)
+
+
+def _from_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
+    if (colours[1:] == colours[0]).all():
+        return colours[:1].copy()
+    if colours.dtype != np.uint8:
+        raise ValueError(f"{path} is a colour mask of {colours.dtype}, but 8 bits were expected. Save it as 8-bit RGB.")
+    return colour_codes(colours)[None]
+
+
+def _from_floats(values: np.ndarray, path: str | Path, most_with_fractions: int) -> np.ndarray:
+    rounded, distinct = np.rint(values), np.unique(values)
+    at_zero = float(np.clip(_ROUNDING_AT_ZERO * float(np.abs(distinct).max()), _NOISE, _ROUNDING))
+    fractions = distinct[np.abs(distinct - np.rint(distinct)) > np.where(np.rint(distinct), _ROUNDING, at_zero)]
+    if not fractions.size:
+        return rounded
+    if len(distinct) > most_with_fractions:
+        raise fractions_error(path, fractions[len(fractions) // 2])
+    return np.where(np.isin(values, fractions), fraction_codes(values), rounded.astype(np.int64))

@@ -3,16 +3,18 @@
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
+import PIL.Image
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
 from densefield.images.guards import check_size, decoding, lossy_labels
-from densefield.images.image import GREY, RGB, Image
+from densefield.images.image import GREY, RGB, Colour, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 # Not PIL.Image.open: its limit on pixels is far below ours, and can be lifted only for the whole process.
@@ -45,7 +47,7 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
         if as_labels and photo.format in ("JPEG", "WEBP"):
             raise lossy_labels(path, str(photo.format))
         is_grey = _is_grey(photo, start) or (as_labels and photo.mode == "P")
-        check_size((photo.height, photo.width, 1 if is_grey else 3), path)
+        check_size((photo.height, photo.width, 1 if is_grey else 3), path, itemsize=2)
         with decoding(path):
             frames = getattr(photo, "n_frames", 1)
         if frames > 1:
@@ -56,6 +58,7 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
                 stream.seek(0)
                 photo = PngImagePlugin.PngImageFile(stream)
             pixels = _decode(photo, start, path, as_labels=as_labels)
+            palette = _palette(photo) if as_labels and photo.mode == "P" else {}
         turn = _TURNS.get(_exif_orientation(photo))
 
     data, alpha = np.split(np.atleast_3d(pixels).transpose(2, 0, 1), [1 if is_grey else 3])
@@ -66,7 +69,8 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
     if turn:
         swap, down, across = turn
         data = (data.swapaxes(1, 2) if swap else data)[:, ::down, ::across]
-    return unplaced_image(data, Unplaced(turned=turn is not None), channel_names=GREY if is_grey else RGB)
+    image = unplaced_image(data, Unplaced(turned=turn is not None), channel_names=GREY if is_grey else RGB)
+    return replace(image, palette=palette)
 
 
 def check_png(path: Path, image: Image) -> None:
@@ -86,7 +90,17 @@ def check_png(path: Path, image: Image) -> None:
 def write_png(path: Path, image: Image) -> None:
     is_deep = image.data.dtype.name == "uint16" or image.data.max() > np.iinfo(np.uint8).max
     pixels = image.data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
-    path.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+    if image.palette and len(image.data) == 1 and not is_deep:
+        indexed = PIL.Image.fromarray(pixels[..., 0])
+        indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
+        indexed.save(path, "PNG")
+    else:
+        path.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+
+
+def _palette(photo: ImageFile) -> dict[int, Colour]:
+    levels = photo.getpalette() or []
+    return dict(enumerate(zip(levels[::3], levels[1::3], levels[2::3], strict=True)))
 
 
 def _open(stream: BinaryIO, start: bytes, path: Path) -> ImageFile:

@@ -5,16 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
-from densefield.reports.figures import PALETTE, save_figure
+from densefield.reports.figures import LEGEND_COLUMNS, add_legend, grey_window, label_colours, save_figure
 
 PANEL_INCHES = 3.0
 OPACITY = 0.6
-LEGEND_COLUMNS = 4
 
 
 def plot_comparison(
@@ -43,7 +39,7 @@ def draw_comparison(
     _check_shapes(image, masks, steps)
     cuts: Sequence[tuple[int, int] | None] = [None] if image.ndim == 2 else best_cuts(next(iter(masks.values())), steps)
     shown = {int(label) for mask in masks.values() for cut in cuts for label in np.unique(_take(mask, cut))}
-    colours = _colours(sorted((shown | set(label_names)) - {0}))
+    colours = label_colours(sorted((shown | set(label_names)) - {0}))
 
     sizes = [_in_plane(steps * image.shape, cut) for cut in cuts]
     heights = [PANEL_INCHES * float(np.clip(height / width, 0.35, 1.6)) for height, width in sizes]
@@ -53,7 +49,7 @@ def draw_comparison(
         layout="constrained",
     )
     grid = figure.subplots(len(cuts), len(masks) + 1, squeeze=False, height_ratios=heights)
-    darkest, brightest = _window([_take(image, cut) for cut in cuts])
+    darkest, brightest = grey_window([_take(image, cut) for cut in cuts])
     for panels, cut in zip(grid, cuts, strict=True):
         step_down, step_across = _in_plane(steps, cut)
         style = {"aspect": step_down / step_across, "interpolation": "nearest"}
@@ -66,7 +62,7 @@ def draw_comparison(
             panels[0].set_ylabel(f"{'zyx'[cut[0]]} = {cut[1]}")
     for panel, title in zip(grid[0], ("Image", *masks), strict=True):
         panel.set_title(title, parse_math=False)
-    _add_legend(figure, colours, label_names)
+    add_legend(figure, colours, label_names)
     return figure
 
 
@@ -124,40 +120,8 @@ def _in_plane(per_axis: np.ndarray, cut: tuple[int, int] | None) -> np.ndarray:
     return per_axis if cut is None else np.delete(per_axis, cut[0])
 
 
-def _window(planes: Sequence[np.ndarray]) -> tuple[float, float]:
-    """Grey levels that a few extreme voxels cannot flatten."""
-    values = np.concatenate([plane[np.isfinite(plane)] for plane in planes]).astype(float)
-    if not values.size:
-        return 0.0, 1.0
-    low, high = np.percentile(values, (0.5, 99.5))
-    return (low, high) if low < high else (values.min(), values.max())
-
-
-def _colours(labels: Sequence[int]) -> dict[int, np.ndarray]:
-    if len(labels) <= len(PALETTE):
-        colours = to_rgba_array(PALETTE[: len(labels)])
-    else:
-        # No palette of distinct hues is safe at this size, but this one also varies in lightness.
-        colours = colormaps["viridis"](np.linspace(0.1, 1, len(labels)))
-    return dict(zip(labels, colours, strict=True))
-
-
 def _overlay(plane: np.ndarray, colours: Mapping[int, np.ndarray]) -> np.ndarray:
     overlay = np.zeros((*plane.shape, 4), np.float32)
     for label, colour in colours.items():
         overlay[plane == label] = (*colour[:3], OPACITY)
     return overlay
-
-
-def _add_legend(figure: Figure, colours: Mapping[int, np.ndarray], label_names: Mapping[int, str]) -> None:
-    if not colours:
-        return
-    legend = figure.legend(
-        [Patch(color=tuple(colour)) for colour in colours.values()],
-        [label_names.get(label, f"label {label}") for label in colours],
-        loc="outside lower center",
-        ncols=LEGEND_COLUMNS,
-        frameon=False,
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)

@@ -1,16 +1,23 @@
 """Everything about a trained model but its weights: the content of model.json."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, PlainSerializer
 
 from densefield.crf import Compatibility, Kernel, Weights
+from densefield.datasets import Needs
+from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.filtering import Normalization
+from densefield.images.image import Colour
+from densefield.images.label_codes import as_code, as_label
 from densefield.networks import NetworkSettings
 
 FORMAT_VERSION = 2
 
 ImageUnit = Literal["normalised intensity", "grey levels", "raw intensity"]
+_StoredLabel = Annotated[int, BeforeValidator(as_code), PlainSerializer(as_label)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,22 +38,33 @@ class CRFSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """Class i of the network is the label `label_values[i]`. The first is the background."""
+    """Class i of the network is the label `label_values[i]`. The first is the background.
+
+    `palette` has the colour in which the label maps showed each, and `axes` is what training was told.
+    """
 
     format_version: int = FORMAT_VERSION
     channel_names: tuple[str, ...]
-    label_values: tuple[int, ...]
+    label_values: tuple[_StoredLabel, ...]
     label_names: tuple[str, ...]
     preprocessing: Preprocessing
     patch_size: tuple[int, ...]
     network: NetworkSettings
     crf: CRFSettings | None
+    palette: tuple[Colour, ...] | None = None
+    channel_files: ChannelFiles = "one"
+    axes: str | None = None
 
     def __post_init__(self) -> None:
         network, preprocessing = self.network, self.preprocessing
         counts = {
             "channels": {network.in_channels, len(self.channel_names), len(preprocessing.normalization)},
-            "labels": {network.num_classes, len(self.label_values), len(self.label_names)},
+            "labels": {
+                network.num_classes,
+                len(self.label_values),
+                len(self.label_names),
+                len(self.palette or self.label_values),
+            },
             "axes": {network.axes, len(self.patch_size), len(preprocessing.spacing or self.patch_size)},
         }
         for name, found in counts.items():
@@ -55,3 +73,12 @@ class Description:
         sizes = (self.patch_size, preprocessing.spacing, preprocessing.crop, preprocessing.resize)
         if any(min(size) <= 0 for size in sizes if size):
             raise ValueError("its sizes and spacing must be above zero")
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            channel_names=self.channel_names,
+            channel_files=self.channel_files,
+            colour=self.preprocessing.colour,
+            volumes=self.network.axes == 3 or self.preprocessing.slices,
+        )

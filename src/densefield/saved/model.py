@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from densefield.crf import DenseCRF
+from densefield.datasets import Case, load_case
 from densefield.datasets.intensities import EightBit
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
-from densefield.images import Image, align, for_model, read_image
+from densefield.images import Image, align, for_model, read_labels, split_name
+from densefield.images.label_codes import as_drawn
 from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
 
@@ -61,9 +63,53 @@ class Model(WithCRF):
             image = image * image.new_tensor(deviations).view(-1, *[1] * (image.ndim - 2))
         return super().refine(logits, image, auxiliary, spacing=spacing, mask=mask)
 
-    def predict(self, image: Image | str | Path, *, probabilities: bool = False, crf: bool = True) -> Prediction:
-        """Segment a file, or an image from `read_image`. With `crf=False`, stop after the network."""
-        original = image if isinstance(image, Image) else read_image(image)
+    def predict(
+        self,
+        image: Image | str | Path | Sequence[str | Path],
+        *,
+        mask: np.ndarray | str | Path | None = None,
+        probabilities: bool = False,
+        crf: bool = True,
+    ) -> Prediction:
+        """Segment a file, a file for each channel, or an image from `read_image`.
+
+        Args:
+            mask: A brain mask, as a file or an array on the image's grid. All outside it is background.
+            crf: False stops after the network.
+        """
+        description = self.description
+        if not isinstance(image, Image):
+            paths = tuple(map(Path, [image] if isinstance(image, str | Path) else image))
+            image = load_case(Case(split_name(paths[0])[0] if paths else "", paths, axes=description.axes)).image
+        if isinstance(mask, str | Path):
+            mask = align(read_labels(mask, axes=description.axes), like=image).data[0]
+        inside = self._checked_mask(mask, image)
+        if description.preprocessing.masked:
+            image = replace(image, data=image.data * inside)
+        result = self._predict(image, probabilities, crf)
+        if inside is not None:
+            result.labels.data[:, ~inside] = description.label_values[0]
+            if result.probabilities:
+                result.probabilities.data[:, ~inside] = np.eye(len(description.label_values), 1)
+        values = description.label_values
+        labels = replace(
+            result.labels,
+            label_names=dict(zip(values, description.label_names, strict=True)),
+            palette=dict(zip(values, description.palette or (), strict=False)),
+        )
+        return replace(result, labels=as_drawn(labels, values))
+
+    def _checked_mask(self, mask: np.ndarray | None, image: Image) -> np.ndarray | None:
+        if mask is None and self.description.preprocessing.masked:
+            raise ValueError(
+                "the model was trained inside brain masks, but this scan has none. "
+                "Give it one, as a CSV column or a file in its folder named brain_mask."
+            )
+        if mask is not None and mask.shape != image.data.shape[1:]:
+            raise ValueError(f"the mask has shape {mask.shape}, but the image {image.data.shape[1:]}.")
+        return None if mask is None else mask != 0
+
+    def _predict(self, original: Image, probabilities: bool, crf: bool) -> Prediction:
         preprocessing = self.description.preprocessing
         original = replace(original, data=preprocessing.channels_of(original), channel_names=())
         self._check(original)
@@ -92,7 +138,7 @@ class Model(WithCRF):
         """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
         spacing, affine = stack.spacing and stack.spacing[1:], stack.affine[:, 1:]
         pictures = (replace(stack, data=data, spacing=spacing, affine=affine) for data in stack.data.swapaxes(0, 1))
-        results = [self.predict(picture, probabilities=probabilities, crf=crf) for picture in pictures]
+        results = [self._predict(picture, probabilities, crf) for picture in pictures]
         labels = replace(stack, data=np.stack([result.labels.data for result in results], axis=1))
         scores = [result.probabilities.data for result in results if result.probabilities]
         return Prediction(labels, replace(stack, data=np.stack(scores, axis=1)) if scores else None)

@@ -1,11 +1,10 @@
 """The whole job on a generated phantom, small enough for a laptop."""
 
-from itertools import count
 from pathlib import Path
 from shutil import copytree
 from tempfile import TemporaryDirectory
 
-from densefield.datasets import find_cases, load_case, write_phantom_dataset
+from densefield.datasets import load_case, open_dataset, write_phantom_dataset
 from densefield.images import read_labels
 from densefield.reports.slices import plot_comparison
 from densefield.workflows.evaluate import Evaluation, evaluate
@@ -14,11 +13,6 @@ from densefield.workflows.predict import predict
 from densefield.workflows.train import train
 
 PICTURE_FILE = "comparison.png"
-
-
-def unused_folder() -> Path:
-    names = (Path("densefield-demo" + (f"-{number}" if number > 1 else "")) for number in count(1))
-    return next(folder for folder in names if not folder.exists())
 
 
 def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False) -> dict[str, Evaluation]:
@@ -32,9 +26,9 @@ def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: boo
         copytree(Path(fresh, "data"), data, dirs_exist_ok=True)
     model = train(data, run, minutes=minutes, device=device, overwrite=overwrite)
 
-    shown = find_cases([data / "imagesTs"])[0]
-    image, _ = load_case(shown)
-    masks = {"Truth": read_labels(data / "labelsTs" / shown.images[0].name).data[0]}
+    shown = load_case(open_dataset(data).test_cases[0])
+    assert shown.labels is not None
+    image, masks = shown.image, {"Truth": shown.labels.data[0]}
     scores = {}
     for title, name, crf in (("CNN", "cnn", False), ("CNN + CRF", "crf", True)):
         predicted = out / f"predicted-{name}"

@@ -1,14 +1,20 @@
 """Score predicted label maps against their references."""
 
-import operator
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import known_classes, pair_files
+import numpy as np
+
+from densefield.datasets import pair_files
+from densefield.datasets.cases import background_of
+from densefield.datasets.layouts.pets import LABEL_NAMES as PET_LABELS
+from densefield.datasets.splits import Part
 from densefield.images import Image, align, read_labels
+from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
+from densefield.images.labels import MOST_LABELS, check_fractions, renumbered_colour, solid_values, too_many_values
 from densefield.metrics import (
     BACKGROUND,
     CaseScores,
@@ -23,8 +29,6 @@ from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.outputs import check_outputs
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
-# Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
-MOST_LABELS = 200
 
 
 @dataclass(frozen=True)
@@ -40,72 +44,92 @@ def evaluate(
     reference: str | Path,
     *,
     out: str | Path | None = None,
-    labels: Iterable[int] | None = None,
-    ignore_label: int | None = None,
+    labels: Iterable[Label] | None = None,
+    ignore_label: Label | None = None,
     protocol: Protocol = "standard",
+    split: Part | None = None,
+    label_file: str | None = None,
+    axes: str | None = None,
     overwrite: bool = False,
 ) -> Evaluation:
-    """Score a folder of predictions against a folder or a list of references, or one file against another.
+    """Score a folder of predictions against a folder of references or a data set, or one file against another.
 
     Args:
         predicted: The predicted label maps. Every reference needs one.
-        reference: The true label maps, whose spacing gives H95 its unit, or a data set's list of cases.
+        reference: The true label maps, whose spacing gives H95 its unit, or a data set.
         out: A folder for metrics.csv and summary.json. Without one nothing is written.
         labels: The labels to score. By default, every value but the background in any of the maps.
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
+        split: Which cases of a data set. By default each split that has a prediction.
+        label_file: The name of the label map in each subject's folder, or its column in a CSV.
+        axes: For arrays that do not name theirs.
         overwrite: Whether to replace earlier results in `out`.
     """
     chosen = None if labels is None else _checked_labels(labels)
     check_protocol(protocol, chosen)
-    check_ignore_label(ignore_label, chosen)
-    pairs = pair_files(Path(predicted), Path(reference))
-    classes, background = known_classes(Path(reference)) or (None, BACKGROUND)
+    pairs, dataset = pair_files(Path(predicted), Path(reference), label_file=label_file, split=split)
+    ignored = as_code(ignore_label) if ignore_label is not None else dataset.ignore_label if dataset else None
+    check_ignore_label(ignored, chosen)
+    names = dataset.label_names if dataset else {}
+    classes, background = tuple(names) if names == PET_LABELS else None, background_of(names) or BACKGROUND
     if protocol == "wmh" and background != BACKGROUND:
         raise ValueError(
             f"The background of {reference} is {background}, but the wmh protocol needs it to be {BACKGROUND}. "
             "Use the standard protocol."
         )
     outputs = [] if out is None else [Path(out) / "metrics.csv", Path(out) / "summary.json"]
-    check_outputs(outputs, inputs=[path for _, *paths in pairs for path in paths], overwrite=overwrite)
+    check_outputs(
+        outputs, inputs=[Path(reference)] + [path for _, *paths in pairs for path in paths], overwrite=overwrite
+    )
 
     cases = []
     units: dict[str, Path] = {}
-    for _, predicted_path, reference_path in pairs:
-        case, unit = _score_files(
-            predicted_path,
-            reference_path,
+    solid: set[int] = set()
+    for name, predicted_path, reference_path in pairs:
+        guess, truth = _read_pair(name, predicted_path, reference_path, axes, is_bounded=chosen is None)
+        case = score_case(
+            guess.data[0],
+            truth.data[0],
+            spacing=truth.spacing,
             labels=chosen,
             background=background,
-            ignore_label=ignore_label,
+            ignore_label=ignored,
             protocol=protocol,
         )
         cases.append(case)
+        if any(label in FRACTIONS for label in case.overlaps):
+            solid |= solid_values(truth.data[0])
+        unit = "voxel" if truth.spacing is None else truth.unit
+        del guess, truth  # before the next case is read
         # Many headers give a spacing but no unit, also in data sets whose other files state one.
         if unit is not None:
             units.setdefault(unit, reference_path)
             _check_one_unit(units)
 
     found = {label for case in cases for label in case.overlaps}
+    check_fractions(found, solid, f"{predicted} or {reference}")
     if classes is not None:
         _warn_of_strays(found, classes, reference)
         found &= set(classes)
-    elif chosen is None and background not in {*found, ignore_label}:
+    elif chosen is None and background not in {*found, ignored}:
         _warn_of_no_background()
     else:
         _warn_of_other_numbering(cases, predicted, reference)
     scored = _labels_to_report(found, background, chosen, reference)
     rows = [
-        {"case": name, "label": label, **asdict(case.of(label))}
+        {"case": name, "label": as_label(label), **asdict(case.of(label))}
         for (name, _, _), case in zip(pairs, cases, strict=True)
         for label in scored
     ]
     summary = {
         "protocol": protocol,
-        "ignore_label": None if ignore_label is None else int(ignore_label),
+        "ignore_label": None if ignored is None else as_label(ignored),
         "distance_unit": next(iter(units), "unknown"),
         **summarize(cases, scored, classes=found),
     }
+    for key in ("labels", "pooled_iou"):
+        summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
     if outputs:
         table_path, summary_path = outputs
         table_path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,57 +138,42 @@ def evaluate(
     return Evaluation(rows, summary)
 
 
-def _checked_labels(labels: Iterable[int]) -> list[int]:
-    try:
-        values = sorted({operator.index(label) for label in labels})
-    except TypeError:
-        values = []
+def _checked_labels(labels: Iterable[Label]) -> list[int]:
+    values = sorted(set(map(as_code, labels))) if isinstance(labels, Iterable) and not isinstance(labels, str) else []
     if not values:
         raise ValueError(
-            f"The labels are {labels!r}; expected one or more integers, such as [1, 2]. "
+            f"The labels are {labels!r}; expected one or more in a list, such as [1, 2]. "
             "Leave them out to score every label."
         )
     return values
 
 
-def _score_files(
-    predicted: Path,
-    reference: Path,
-    *,
-    labels: Sequence[int] | None,
-    background: int,
-    ignore_label: int | None,
-    protocol: Protocol,
-) -> tuple[CaseScores, str | None]:
-    """One case's scores and the unit of its distances. Its voxels are freed on return."""
-    truth, guess = _read_label_map(reference, labels), _read_label_map(predicted, labels)
+def _read_pair(
+    name: str, predicted: Path, reference: Path, axes: str | None, *, is_bounded: bool
+) -> tuple[Image, Image]:
+    """The prediction and the reference, on the reference's grid."""
+    truth, guess = (read_labels(path, axes=axes) for path in (reference, predicted))
+    for path, image in ((reference, truth), (predicted, guess)):
+        if is_bounded and holds_more_values_than(image.data[0], MOST_LABELS):
+            advice = "If these are labels, choose some with --labels."
+            raise ValueError(f"{too_many_values(path, f'more than {MOST_LABELS}')} {advice}")
+    shown = (
+        {value: truth.palette[value] for value in np.unique(truth.data).tolist() if value in truth.palette}
+        if truth.palette and guess.palette
+        else {}
+    )
+    if indices := renumbered_colour(shown, guess.palette):
+        raise ValueError(
+            f"case {name}: one colour is index {indices[0]} in {reference} but {indices[1]} in {predicted}. "
+            "Save both as RGB, or with one palette."
+        )
     try:
-        guess = align(guess, truth)
+        return align(guess, truth), truth
     except ValueError as error:
         raise ValueError(
-            f"Cannot score {predicted} against {reference}: {error}\n"
+            f"case {name}: cannot score {predicted} against {reference}: {error}\n"
             "Resample the prediction onto the reference's grid, or correct its header."
         ) from error
-    scores = score_case(
-        guess.data[0],
-        truth.data[0],
-        spacing=truth.spacing,
-        labels=labels,
-        background=background,
-        ignore_label=ignore_label,
-        protocol=protocol,
-    )
-    return scores, "voxel" if truth.spacing is None else truth.unit
-
-
-def _read_label_map(path: Path, labels: Sequence[int] | None) -> Image:
-    image = read_labels(path)
-    if labels is None and holds_more_values_than(image.data[0], MOST_LABELS):
-        raise ValueError(
-            f"{path} holds more than {MOST_LABELS} different values, so it looks like an image and not a "
-            "label map. Pass the segmentation instead. If these are labels, choose some with --labels."
-        )
-    return image
 
 
 def _check_one_unit(units: dict[str, Path]) -> None:
@@ -179,8 +188,8 @@ def _check_one_unit(units: dict[str, Path]) -> None:
 def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Path) -> None:
     if strays := sorted(found - set(classes)):
         warnings.warn(
-            f"The label maps hold {strays}, but the classes of {reference} are {list(classes)}, so those voxels "
-            "count as errors. If the predictions number the classes differently, renumber them.",
+            f"The label maps hold {listed(strays)}, but the classes of {reference} are {list(classes)}, so those "
+            "voxels count as errors. If the predictions number the classes differently, renumber them.",
             stacklevel=3,
         )
 
@@ -200,8 +209,8 @@ def _warn_of_other_numbering(cases: Sequence[CaseScores], predicted: str | Path,
     true = {label for label, counts in overlaps if counts.reference}
     if guessed and true and guessed.isdisjoint(true):
         warnings.warn(
-            f"{predicted} has the labels {sorted(guessed)} but {reference} has {sorted(true)}, so none can match. "
-            "If they mean the same structures, give them the same values.",
+            f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
+            "so none can match. If they mean the same structures, give them the same values.",
             stacklevel=3,
         )
 
@@ -213,7 +222,7 @@ def _labels_to_report(found: set[int], background: int, chosen: list[int] | None
     # Masks that are all background are a fair result; masks with only other labels suggest a slip.
     if foreground and found.isdisjoint(chosen):
         raise ValueError(
-            f"Neither {reference} nor its predictions hold any of the labels {chosen}; "
-            f"they hold {foreground}. Choose --labels from those, or leave it out."
+            f"Neither {reference} nor its predictions hold any of the labels {listed(chosen)}; "
+            f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
         )
     return chosen

@@ -2,13 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-# A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
-PROBABILITIES_FOLDER = "probabilities"
+from densefield.images.names import ZARR, suffix_of
 
 _Result = TypeVar("_Result")
+
+
+def unused_folder(name: str) -> Path:
+    """`name`, or else `name-2`, `name-3` and so on."""
+    names = (Path(name + (f"-{number}" if number > 1 else "")) for number in count(1))
+    return next(folder for folder in names if not folder.exists())
 
 
 def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool) -> None:
@@ -23,7 +29,7 @@ def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite:
     existing = [file for file in files if os.path.lexists(file) or os.path.lexists(os.path.realpath(file))]
     _check_not_inputs(existing, inputs)
     for file in existing:
-        if file.is_dir():
+        if file.is_dir() and suffix_of(file) not in ZARR:
             raise FileExistsError(
                 f"{file} is a folder, but a file must be written there. Move it, or choose another --out."
             )
@@ -51,7 +57,8 @@ def check_resumable(
 
 
 def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
-    if out.exists() and any(out.samefile(folder) for folder in {path.parent for path in inputs}):
+    folders = {folder for path in inputs for folder in (path, path.parent) if folder.is_dir()}
+    if out.exists() and any(map(out.samefile, folders)):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 
 

@@ -1,16 +1,17 @@
 """Segment scans with a trained model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from densefield.datasets import Case, find_cases, load_case
-from densefield.images import output_suffix, write_image
+from densefield.datasets.splits import Part
+from densefield.images.axes import checked_axes
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.saved.model import Model
-from densefield.workflows.outputs import PROBABILITIES_FOLDER, check_not_among_inputs, check_outputs, for_each_case
-
-_PNG_VALUES = range(2**16)
+from densefield.workflows.outputs import check_not_among_inputs, check_outputs, for_each_case
+from densefield.workflows.results import ResultFiles, as_paths
 
 
 def predict(
@@ -20,6 +21,9 @@ def predict(
     out: str | Path,
     probabilities: bool = False,
     crf: bool = True,
+    split: Part | None = None,
+    channels: Sequence[str] | None = None,
+    axes: str | None = None,
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -30,44 +34,38 @@ def predict(
 
     Args:
         run: The folder that `train` wrote.
-        inputs: Image files, folders of them, or a data set's lists of cases.
+        inputs: Images, folders of them, or data sets.
         probabilities: Also write each label's probability, to the subfolder `probabilities`.
         crf: False stops after the network.
+        split: Which cases of a data set. By default its test cases, or all if it has none.
+        channels: The names of the inputs' files or columns, in the order of the model's channels.
+        axes: For arrays that do not name theirs. By default those given in training.
     """
-    model = load(run, device=device)
-    cases = find_cases([Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)])
-    outputs = [_outputs(case, Path(out), model.description.label_values, probabilities) for case in cases]
+    model, folder = load(run, device=device), Path(out)
+    description, sources = model.description, as_paths(inputs)
+    axes = checked_axes(axes) or description.axes
+    cases = [
+        replace(case, axes=axes) for case in find_cases(sources, description.needs, channels=channels, split=split)
+    ]
+    results = [
+        ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values)
+        for case in cases
+    ]
     check_outputs(
-        (path for paths in outputs for path in paths),
-        inputs=(path for case in cases for path in case.images),
+        (path for files in results for path in files.paths),
+        inputs=[*sources, *(path for case in cases for path in case.files)],
         overwrite=overwrite,
     )
-    check_not_among_inputs(Path(out), (case.images[0] for case in cases))
-    jobs = counted(list(zip(cases, outputs, strict=True)), "Predicting", show=progress)
-    for_each_case(lambda case, paths: _predict_case(model, case, paths, probabilities, crf), jobs, Path(out))
-    return [paths[0] for paths in outputs]
+    check_not_among_inputs(folder, (path for case in cases for path in case.images))
+    jobs = counted(list(zip(cases, results, strict=True)), "Predicting", show=progress)
+    for_each_case(lambda case, files: _predict_case(model, case, files, probabilities, crf), jobs, folder)
+    return [files.labels for files in results]
 
 
-def _outputs(case: Case, out: Path, label_values: Sequence[int], probabilities: bool) -> list[Path]:
-    """The label map, then the probabilities if they are wanted or an earlier run left some."""
-    suffix = output_suffix(case.images[0])
-    # By the model's values and not by those predicted, so that all its outputs have one format.
-    if suffix == ".png" and any(value not in _PNG_VALUES for value in label_values):
-        suffix = ".tif"
-    labels = out / (case.name + suffix)
-    beside = out / PROBABILITIES_FOLDER / (case.name + output_suffix(case.images[0], probabilities=True))
-    return [labels, beside] if probabilities or beside.exists() else [labels]
-
-
-def _predict_case(model: Model, case: Case, paths: Sequence[Path], probabilities: bool, crf: bool) -> None:
-    image, _ = load_case(case)
+def _predict_case(model: Model, case: Case, files: ResultFiles, probabilities: bool, crf: bool) -> None:
+    loaded = load_case(case)
     try:
-        prediction = model.predict(image, probabilities=probabilities, crf=crf)
+        prediction = model.predict(loaded.image, mask=loaded.mask, probabilities=probabilities, crf=crf)
     except ValueError as error:
         raise ValueError(f"case {case.name}: {error}") from error
-    paths[-1].parent.mkdir(parents=True, exist_ok=True)
-    for earlier in paths[1:]:
-        earlier.unlink(missing_ok=True)  # they would pass for the new label map's
-    write_image(paths[0], prediction.labels)
-    if prediction.probabilities is not None:
-        write_image(paths[1], prediction.probabilities)
+    files.write(prediction.labels, prediction.probabilities)

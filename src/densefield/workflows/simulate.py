@@ -13,10 +13,9 @@ import numpy as np
 
 from densefield.datasets import Dataset, open_dataset
 from densefield.datasets.corruption import RING_PERIODS, WHITE, Corruption, corrupt
-from densefield.datasets.decathlon import IMAGES, LABELS
-from densefield.datasets.description import DESCRIPTION_FILE, read_description
-from densefield.datasets.folders import list_images
-from densefield.datasets.layouts import loose_images
+from densefield.datasets.folders import list_images, subfolder
+from densefield.datasets.layouts.decathlon import IMAGES, LABELS
+from densefield.datasets.layouts.description import DESCRIPTION_FILE, read_description
 from densefield.datasets.slabs import equal_slabs
 from densefield.images import read_labels, split_name, write_image
 from densefield.images.unplaced import Unplaced, unplaced_image
@@ -109,7 +108,7 @@ def _plan(paths: Sequence[Path]) -> list[_Source]:
 
 
 def _survey(path: Path) -> tuple[tuple[int, ...], object]:
-    image = read_labels(path)
+    image = read_labels(path, fractions=False)
     low, high = image.data.min(), image.data.max()
     advice = "but a binary volume has exactly two, such as 0 and 255."
     if low == high:
@@ -129,7 +128,7 @@ def _files_of(name: str) -> tuple[Path, Path]:
 
 def _earlier_files(out: Path, files: Sequence[Path]) -> list[Path]:
     """The cases' files that an earlier call wrote. Refuses to replace or hide anyone else's."""
-    if images := loose_images(out):
+    if images := subfolder(out, "images"):
         raise FileExistsError(f"{images} is part of a data set that a simulated one would hide. Choose another --out.")
     description = read_description(out)
     try:

@@ -1,6 +1,7 @@
 """Train a network and its CRF on a data set."""
 
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,20 +10,23 @@ from typing import Any
 import torch
 
 from densefield.datasets import Dataset, open_dataset
-from densefield.datasets.fingerprint import Fingerprint, fingerprint
+from densefield.datasets.checks import Findings, examine
+from densefield.datasets.checks.problem import abridged
+from densefield.datasets.fingerprint import Fingerprint
+from densefield.images.label_codes import as_setting
 from densefield.networks.timm_encoder import published_config
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.saved.devices import choose_device
 from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE, load
 from densefield.saved.model import Model
 from densefield.workflows.outputs import check_resumable
-from densefield.workflows.training.cases import check_cases, choose_validation
 from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
 from densefield.workflows.training.loop import RECORD_FILES, Trainer
 from densefield.workflows.training.planning import plan, summarize_plan
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.workflows.training.sizing import batch_size
+from densefield.workflows.training.validation_cases import choose_validation
 from densefield.workflows.training.volumes import load_volumes
 
 _FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
@@ -57,20 +61,19 @@ def train(
     chosen = run.settings if resuming else parse_settings(given)
     if chosen.timm_name:
         published_config(chosen.timm_name)  # a wrong name is reported before the data are read
-    data = open_dataset(Path(dataset))
-    inputs = (path for case in data.cases for path in (*case.images, case.label) if path)
+    data = open_dataset(dataset, label_file=chosen.label_file, channels=chosen.channels, axes=chosen.axes)
+    if chosen.ignore_label is None and data.ignore_label is not None:
+        chosen = replace(chosen, ignore_label=as_setting(data.ignore_label))
+    inputs = [Path(dataset), *data.files]
     outputs = (folder / name for name in _FILES)
     check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
 
-    in_voxels = chosen.in_voxels or bool(chosen.resize)
-    cases = [
-        fingerprint(case, ignore_label=chosen.ignore_label, in_voxels=in_voxels, slices=chosen.slices)
-        for case in counted(data.cases, "Checking cases", show=progress)
-    ]
+    findings = _checked(data, chosen, progress)
+    cases = findings.cases
     if resuming:
         _check_same_cases(run, cases)
     else:
-        run = _new_run(cases, data, chosen, target)
+        run = _new_run(findings, data, chosen, target)
     display.note(summarize_plan(run.description))
     trainer = Trainer(run, folder, target, display, started)
     training, validation = load_volumes(data, cases, run, display)
@@ -83,11 +86,30 @@ def train(
     return load(folder, device=target)
 
 
-def _new_run(cases: Sequence[Fingerprint], data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
-    label_values = check_cases(cases, data)
-    validation = choose_validation(cases, settings)
+def _checked(data: Dataset, settings: TrainingSettings, progress: bool) -> Findings:
+    """As `check` does, but the test cases stay unread."""
+    findings = examine(
+        replace(data, test_cases=()),
+        counted(data.cases, "Checking cases", show=progress),
+        ignore_label=settings.ignored_code,
+        in_voxels=settings.in_voxels or bool(settings.resize),
+        slices=settings.slices,
+    )
+    if errors := [problem for problem in findings.problems if problem.is_error]:
+        heading = [f"the data set has {len(errors):,} errors. `densefield check` lists them with pictures."]
+        raise ValueError("\n".join(heading * (len(errors) > 1) + abridged(errors)))
+    for line in abridged(findings.problems):
+        warnings.warn(line, stacklevel=3)
+    return findings
+
+
+def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
+    cases = findings.cases
+    validation = tuple(case.name for case in data.cases if case.is_validation) or choose_validation(cases, settings)
     training = [case for case in cases if case.name not in validation]
-    description = plan(training, label_values, data, settings, device)
+    description = plan(
+        training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
+    )
     return Run(
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,

@@ -5,18 +5,28 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets.predicted_cases import find_predictions
+from densefield.datasets.folders import first_few
+from densefield.datasets.predicted_cases import find_predictions, find_references
+from densefield.images.label_codes import as_label, as_setting
 from densefield.metrics.goal import Goal, OwnMetric
 from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.devices import choose_device
 from densefield.workflows.outputs import check_resumable
-from densefield.workflows.refine_files import Paths, as_paths, source_names
+from densefield.workflows.refine_files import source_names
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
+from densefield.workflows.results import Paths, as_paths
 from densefield.workflows.settings_files import check_names
-from densefield.workflows.tuning.cases import LabelledCase, load_cases, numbered_alike, scored_labels, split_cases
+from densefield.workflows.tuning.cases import (
+    LabelledCase,
+    ignored_code,
+    load_cases,
+    numbered_alike,
+    scored_labels,
+    split_cases,
+)
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.options import Metric, SearchOptions
 from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record
@@ -49,6 +59,9 @@ def tune(
     kind: Kind = "probabilities",
     metric: Metric | OwnMetric = "dice",
     spacing: Sequence[float] | None = None,
+    label_file: str | None = None,
+    channels: Sequence[str] | None = None,
+    axes: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | None = None,
@@ -59,9 +72,10 @@ def tune(
 
     Args:
         predictions: A folder of a model's outputs for scans that it was not trained on, or one file.
-        labels: The true label maps, under the same names.
+        labels: The true label maps, under the same names, or a data set.
         images: The scans, likewise. Each further folder or file adds its channels.
         metric: The goal: one of `evaluate`'s, or a function of the predicted and the true label map to maximise.
+        label_file, channels, axes: As in `train`.
         resume: Go on with the search in `out`. Only `trials` and `jobs` may change.
         options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
     """
@@ -70,7 +84,16 @@ def tune(
     of_search = {field.name: options.pop(field.name) for field in fields(SearchOptions) if field.name in options}
     how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
     given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
-    files = find_predictions(Path(predictions), as_paths(images), Path(labels), is_labels=kind == "labels")
+    source = Path(predictions)
+    files = find_predictions(
+        source, as_paths(images), is_labels=kind == "labels", channels=channels, label_file=label_file, axes=axes
+    )
+    references, tests, unused = find_references(
+        [case.name for case in files], Path(labels), source, label_file=label_file
+    )
+    files = [replace(case, label=references[case.name].label, subject=references[case.name].subject) for case in files]
+    if 0 < len(tests) < len(files) and how.held_out and not how.test_cases:
+        how = replace(how, test_cases=tuple(sorted(tests)))  # so that no setting is chosen on them
     outputs, inputs = (
         (folder / name for name in (RECORD_FILE, *_RESULTS)),
         [path for case in files for path in case.files],
@@ -81,7 +104,7 @@ def tune(
     cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
     cases, classes = numbered_alike(cases, kind, given, how)
     given = _with_what_was_found(given, cases[0], source_names(as_paths(images)))
-    goal = Goal(metric, classes, scored_labels(classes, how), how.ignore_label, how.protocol)
+    goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
     searched, unseen = split_cases(cases, goal.labels, how)
     cases = [*searched, *unseen]
     in_millimetres = all(case.refiner.in_millimetres for case in cases)
@@ -99,6 +122,8 @@ def tune(
         done = read_record(folder, identity) if resuming else []
         with SearchDisplay(goal.name, how.trial_count, no_crf, show=progress) as display:
             display.note(f"Searching on {len(searched)} case(s), with {len(unseen)} held out.")
+            if unused:
+                display.note(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
 
             def after_batch(trials: list[Trial]) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -115,7 +140,7 @@ def tune(
 def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Sequence[str]) -> RefineSettings:
     """The labels that the references gave the classes, and the channels' names where each has a source of its own."""
     if case.label_values != case.refiner.unary.label_values:
-        given = replace(given, label_values=case.label_values)
+        given = replace(given, label_values=tuple(map(as_setting, case.label_values)))
     is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 1
     return replace(given, channel_names=tuple(sources)) if is_named else given
 
@@ -138,7 +163,7 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
         "verdict": verdict.text,
         "use_crf": verdict.use_crf,
         "metric": search.goal.name,
-        "labels": search.goal.labels,
+        "labels": tuple(map(as_label, search.goal.labels)),
         "trials": len(trials),
         "unexplained": why_unexplained(trials),
         "threshold": threshold,

@@ -33,8 +33,8 @@ class UnaryOptions(Options):
     """
 
     confidence: float | None = None
-    unknown: int | None = None
-    label_values: tuple[int, ...] | None = None
+    unknown: int | str | None = None
+    label_values: tuple[int | str, ...] | None = None
     full_scale: float | None = None
     threshold: float = 0.5
 

@@ -12,6 +12,7 @@ from densefield.crf.kernel import Numbers, one_each
 from densefield.datasets.predictions import ROUNDING, sums_to_one
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering.checks import check_choice
+from densefield.images.label_codes import as_code, listed
 from densefield.workflows.refining.options import Kind, UnaryOptions
 
 MOST_CLASSES = 256
@@ -44,9 +45,9 @@ def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions, spacing:
         logits, values = _from_labels(prediction, options, spacing)
     else:
         logits = _from_logits(prediction) if kind == "logits" else _from_probabilities(prediction, options.full_scale)
-        values = options.label_values or tuple(range(len(logits)))
+        values = tuple(map(as_code, options.label_values or ())) or tuple(range(len(logits)))
         if len(values) != len(logits):
-            raise ValueError(f"label_values is {list(values)}, but the prediction has {len(logits)} classes.")
+            raise ValueError(f"label_values is {listed(values)}, but the prediction has {len(logits)} classes.")
     logits[0] += logit(options.threshold)
     return Unary(logits, values)
 
@@ -143,11 +144,12 @@ def _from_labels(
             f"The prediction holds {len(present):,} different values from {present[0]:g} to {present[-1]:g}, but a "
             f"label map holds up to {MOST_CLASSES} whole numbers. Check its kind."
         )
-    known = [int(value) for value in present.tolist() if value != options.unknown]
+    unknown = None if options.unknown is None else as_code(options.unknown)
+    known = [int(value) for value in present.tolist() if value != unknown]
     # The background comes first, as it does among channels.
-    values = options.label_values or tuple(sorted(known, key=bool))
+    values = tuple(map(as_code, options.label_values or ())) or tuple(sorted(known, key=bool))
     if strays := sorted(set(known) - set(values)):
-        raise ValueError(f"The label map holds {strays}, which are not among label_values, {list(values)}.")
+        raise ValueError(f"The label map holds {listed(strays)}, which are not among label_values, {listed(values)}.")
     if len(known) < min(len(present), 2):
         raise ValueError(
             f"Apart from the unknown {options.unknown}, the label map holds only {known or 'that'}, so the result "
@@ -164,7 +166,7 @@ def _from_labels(
     lead: Any = np.float32(logit(options.confidence or _CONFIDENCE) + math.log(len(values) - 1))
     if len(known) < len(present):
         # Beyond the kernels' reach, unknown voxels would otherwise all fall to the first label.
-        is_unknown = labels == options.unknown
+        is_unknown = labels == unknown
         sizes = one_each("spacing", 1.0 if spacing is None else spacing, labels.ndim, "axis")
         labels = labels[tuple(distance_transform_edt(is_unknown, sizes, return_distances=False, return_indices=True))]
         lead = np.where(is_unknown, np.float32(_TIE_BREAK), lead)

@@ -40,8 +40,9 @@ def plan_normalization(
         return (_CHOSEN[settings.intensities],) * len(channel_names)
     if colour:
         return (_PHOTO if are_photos else PerImage(),) * len(channel_names)
+    per_image = NonZero() if cases[0].has_mask else PerImage()
     return tuple(
-        _ct_window(foreground, channel) if _is_ct(name, channel, cases) else PerImage()
+        _ct_window(foreground, channel) if _is_ct(name, channel, cases) else per_image
         for channel, name in enumerate(channel_names)
     )
 

@@ -126,10 +126,16 @@ class DataOptions(Options):
 
     Parameters
     ----------
+    label_file
+        The name of the label map in each subject's folder, or its column in a CSV.
+    channels
+        The names of the files or columns to use as channels, in order.
+    axes
+        The order of the axes of arrays that do not name theirs, such as CZYX or YXC.
     slices
         Train a 2D network on the slices of 3D images.
     ignore_label
-        A value in the label maps that marks voxels with no known label.
+        A value, or a colour such as '#ffffff', in the label maps that marks voxels with no known label.
     patch_size
         Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
     spacing
@@ -148,8 +154,11 @@ class DataOptions(Options):
         Flip patches along every axis. Leave it off when labels depend on a side or direction.
     """
 
+    label_file: str | None = None
+    channels: tuple[str, ...] | None = None
+    axes: str | None = None
     slices: bool = False
-    ignore_label: int | None = None
+    ignore_label: int | str | None = None
     patch_size: tuple[int, ...] | None = None
     spacing: tuple[float, ...] | None = None
     resize: tuple[int, ...] | None = None

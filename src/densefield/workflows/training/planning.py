@@ -9,11 +9,13 @@ import torch
 from densefield.crf import Kernel
 from densefield.crf.kernel import Reference, one_each
 from densefield.datasets import Dataset
+from densefield.datasets.checks.images import is_colour
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.images import RGB
+from densefield.images.axes import checked_axes
+from densefield.images.label_codes import as_label
 from densefield.saved.description import CRFSettings, Description, ImageUnit
-from densefield.workflows.training.cases import is_colour
 from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.presets import is_chens
 from densefield.workflows.training.settings import TrainingSettings
@@ -43,7 +45,9 @@ def plan(
             raise ValueError(f"{name} is {given}, but {what} are {axes}D: {advice}.{preset}")
     colour = is_colour(cases)
     unnamed = RGB if colour else tuple(f"channel {index}" for index in range(len(cases[0].minima)))
-    channel_names = dataset.channel_names or unnamed
+    # A file that is named for one channel may hold several, as a photo does.
+    channel_names = dataset.channel_names if len(dataset.channel_names) == len(unnamed) else unnamed
+    palette = {value: colour for case in cases for value, colour in case.palette.items()}
     foreground = [[case.structures[value] for case in cases if value in case.structures] for value in label_values[1:]]
     stated = [case.spacing[-axes:] for case in cases if case.spacing]
     preprocessing = Preprocessing(
@@ -52,6 +56,7 @@ def plan(
         normalization=plan_normalization(cases, foreground, channel_names, colour, settings),
         colour=colour,
         slices=axes < len(cases[0].shape),
+        masked=cases[0].has_mask,
         crop=settings.crop,
         resize=settings.resize,
     )
@@ -76,13 +81,16 @@ def plan(
     return Description(
         channel_names=channel_names,
         label_values=label_values,
-        label_names=tuple(dataset.label_names.get(value, str(value)) for value in label_values),
+        label_names=tuple(dataset.label_names.get(value, str(as_label(value))) for value in label_values),
         preprocessing=preprocessing,
         patch_size=patch_size,
         network=network,
         crf=None
         if settings.crf == "none"
         else _plan_crf(thinnest, len(label_values), preprocessing, spacing, settings),
+        palette=tuple(palette.get(value, (0, 0, 0)) for value in label_values) if palette else None,
+        channel_files=dataset.channel_files,
+        axes=checked_axes(settings.axes),
     )
 
 
@@ -162,7 +170,7 @@ def summarize_plan(description: Description) -> str:
 
     preprocessing, network, crf = description.preprocessing, description.network, description.crf
     channels = zip(description.channel_names, preprocessing.normalization, strict=True)
-    labels = zip(description.label_values, description.label_names, strict=True)
+    labels = zip(map(as_label, description.label_values), description.label_names, strict=True)
     names = {None: "smoothness", "features": f"level {network.feature_level}"}
     kernels = [
         f"{names.get(kernel.reference, kernel.reference)} over {by(kernel.position_sigma)}"

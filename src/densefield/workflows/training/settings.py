@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from densefield.architecture import FeatureLevel
 from densefield.crf import Kernel
+from densefield.images.label_codes import as_code
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.settings_files import check_names, read_toml, validated
 from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
@@ -57,6 +58,10 @@ class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
     @property
     def feature_level(self) -> Any:
         return self.crf if self.crf in get_args(FeatureLevel) else None
+
+    @property
+    def ignored_code(self) -> int | None:
+        return None if self.ignore_label is None else as_code(self.ignore_label)
 
     @property
     def starting_weights(self) -> bool | str:

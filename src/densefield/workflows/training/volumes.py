@@ -3,13 +3,15 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from densefield.datasets import Case, Dataset
-from densefield.datasets.fingerprint import Fingerprint, load_canonical
+from densefield.datasets import Case, Dataset, load_case
+from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.patches import IGNORED, Volume
 from densefield.datasets.preprocessing import require_memory, resample_classes, resample_sparse_classes
+from densefield.images.label_codes import as_label
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.planning import resampled_shapes
@@ -36,7 +38,7 @@ def load_volumes(
     found = {index for volume in training for index in np.unique(volume.classes).tolist()}
     if lost := [value for index, value in enumerate(run.description.label_values) if index not in found]:
         raise ValueError(
-            f"After cropping and resampling, no training voxel is left of label {lost[0]}. "
+            f"After cropping and resampling, no training voxel is left of label {as_label(lost[0])}. "
             "Pass a finer --spacing, or a larger --resize or --crop."
         )
     labelled = (sum(structure.voxels for structure in case.structures.values()) for case in cases)
@@ -58,14 +60,21 @@ def load_volumes(
 def _volume(case: Case, run: Run) -> tuple[Volume, bool]:
     """Also says whether the crop has cut off any foreground."""
     preprocessing, values = run.description.preprocessing, run.description.label_values
-    image, labels = load_canonical(case, slices=preprocessing.slices)
+    loaded = load_case(case).for_model(slices=preprocessing.slices)
+    assert loaded.labels is not None
+    image, labels = loaded.image, loaded.labels.data[0]
+    if loaded.mask is not None:
+        image, labels = (
+            replace(image, data=image.data * loaded.mask),
+            np.where(loaded.mask, labels, np.int64(values[0])),
+        )
     try:
         prepared = preprocessing(preprocessing.channels_of(image), image.spacing)
     except ValueError as error:
         raise ValueError(f"case {case.name}: {error}") from error
     known, indices = list(values), list(range(len(values)))
-    if run.settings.ignore_label is not None:
-        known, indices = [*known, run.settings.ignore_label], [*indices, IGNORED]
+    if run.settings.ignored_code is not None:
+        known, indices = [*known, run.settings.ignored_code], [*indices, IGNORED]
     whole = np.array(indices, np.uint8)[np.argsort(known)][np.searchsorted(np.sort(known), labels)]
     kept = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
     before, after = (np.count_nonzero((part != 0) & (part != IGNORED)) for part in (whole, kept))

@@ -10,7 +10,9 @@ import torch
 from densefield.datasets.folders import first_few
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
+from densefield.datasets.splits import kept_together
 from densefield.images import RGB
+from densefield.images.label_codes import as_code, listed
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.workflows.refining.cases import open_case
@@ -26,6 +28,7 @@ class LabelledCase:
     refiner: Refiner
     truth: np.ndarray
     label_values: tuple[int, ...]  # of the prediction's classes
+    subject: str | None = None
 
     def labels(self, logits: np.ndarray) -> np.ndarray:
         return as_label_values(most_likely(logits), self.label_values)
@@ -58,7 +61,7 @@ def load_cases(
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
-        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values))
+        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject))
         grey += [refiner] * opened.is_grey_photo
         held = 8 * len(refiner.unary.logits) + 4 * len(refiner.scales) + 1
         require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")
@@ -76,11 +79,15 @@ def _describe(case: LabelledCase, kind: Kind) -> str:
     return f"{case.truth.ndim}D with {classes}{len(case.refiner.scales)} image channel(s)"
 
 
+def ignored_code(options: SearchOptions) -> int | None:
+    return None if options.ignore_label is None else as_code(options.ignore_label)
+
+
 def numbered_alike(
     cases: Sequence[LabelledCase], kind: Kind, settings: RefineSettings, options: SearchOptions
 ) -> tuple[list[LabelledCase], tuple[int, ...]]:
     """The cases with the references' label values, and every such value."""
-    unscored = {options.ignore_label, WMH_OTHER_PATHOLOGY if options.protocol == "wmh" else None}
+    unscored = {ignored_code(options), WMH_OTHER_PATHOLOGY if options.protocol == "wmh" else None}
     true = {value for case in cases for value in np.unique(case.truth).tolist()} - unscored
     predicted = {value for case in cases for value in case.label_values}
     if not true - {BACKGROUND}:
@@ -97,16 +104,19 @@ def numbered_alike(
     if is_shifted or not matches:
         advice = "Renumber them" if kind == "labels" else "List the label of each channel as label_values"
         raise ValueError(
-            f"The reference labels hold {sorted(true)}, but the predictions stand for {sorted(predicted)}. "
-            f"{advice}. A value that marks unlabelled voxels is the ignore_label."
+            f"The reference labels hold {listed(sorted(true))}, but the predictions stand for "
+            f"{listed(sorted(predicted))}. {advice}. A value that marks unlabelled voxels is the ignore_label."
         )
     return list(cases), tuple(sorted((true | predicted) - unscored))
 
 
 def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, ...]:
-    if strays := sorted(set(options.score_labels or ()) - set(classes)):
-        raise ValueError(f"score_labels names {strays}, but the labels that can be scored are {list(classes)}.")
-    return tuple(sorted(set(options.score_labels or set(classes) - {BACKGROUND})))
+    chosen = set(map(as_code, options.score_labels or ()))
+    if strays := sorted(chosen - set(classes)):
+        raise ValueError(
+            f"score_labels names {listed(strays)}, but the labels that can be scored are {listed(classes)}."
+        )
+    return tuple(sorted(chosen or set(classes) - {BACKGROUND}))
 
 
 def split_cases(
@@ -114,23 +124,28 @@ def split_cases(
 ) -> tuple[list[LabelledCase], list[LabelledCase]]:
     """The cases to search on, and those held out."""
     filled = [case.name for case in cases if np.isin(case.truth, foreground).any()]
+    groups = kept_together({case.name: [case.subject] for case in cases})
     if options.test_cases:
         held_out, names = set(options.test_cases), [case.name for case in cases]
         if unknown := sorted(held_out - set(names)):
             raise ValueError(f"test_cases names {first_few(unknown)}, but the cases are {first_few(names)}.")
+        if parted := [group for group in groups if 0 < len(held_out.intersection(group)) < len(group)]:
+            raise ValueError(f"test_cases parts the cases of one subject: {first_few(parted[0])}. Name all or none.")
     elif not options.held_out:
         return list(cases), []
     elif len(cases) == 1:
         return _halves(cases[0], foreground)
     else:
         # Apart, so that each side gets its share of the cases that have anything to find.
-        generator, empty = np.random.default_rng(options.seed), [case.name for case in cases if case.name not in filled]
-        count = max(1, min(round(options.held_out * len(filled)), len(filled) - 1))
-        held_out = {*generator.permutation(filled)[:count].tolist()}
-        held_out |= {*generator.permutation(empty)[: round(options.held_out * len(empty))].tolist()}
+        generator, held_out = np.random.default_rng(options.seed), set()
+        with_foreground = [group for group in groups if not set(group).isdisjoint(filled)]
+        empty = [group for group in groups if set(group).isdisjoint(filled)]
+        count = max(1, min(round(options.held_out * len(with_foreground)), len(with_foreground) - 1))
+        for side, drawn in ((with_foreground, count), (empty, round(options.held_out * len(empty)))):
+            held_out |= {name for index in generator.permutation(len(side))[:drawn] for name in side[index]}
     if not (set(filled) & held_out and set(filled) - held_out):
         raise ValueError(
-            f"The searched and the held-out cases each need some foreground, and only these have any: "
+            f"The searched and the held-out cases each need a subject with foreground, and only these have any: "
             f"{first_few(filled)}. Add cases, choose other test_cases, or set held_out to 0."
         )
     return [case for case in cases if case.name not in held_out], [case for case in cases if case.name in held_out]

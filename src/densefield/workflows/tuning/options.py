@@ -44,20 +44,18 @@ class SearchOptions(Options):
     search: Literal["optuna", "paper"] = "optuna"
     trials: int | None = None
     metric: Metric = "dice"
-    score_labels: tuple[int, ...] | None = None
+    score_labels: tuple[int | str, ...] | None = None
     held_out: float = 0.33
     test_cases: tuple[str, ...] | None = None
     seed: int = 0
     jobs: int | None = None
-    ignore_label: int | None = None
+    ignore_label: int | str | None = None
     protocol: Literal["standard", "wmh"] = "standard"
 
     _RANGES: ClassVar = {"seed": "not negative", "held_out": "share", "ignore_label": "any", "score_labels": "any"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.test_cases, str):
-            object.__setattr__(self, "test_cases", (self.test_cases,))
         if self.trial_count > _MOST_TRIALS:
             raise ValueError(f"trials is {self.trials:,}; the limit is {_MOST_TRIALS:,}.")
 

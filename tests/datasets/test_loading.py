@@ -18,7 +18,8 @@ def save(path, voxels, affine=None):
 def test_channels_and_labels_follow_the_first_files_orientation(tmp_path):
     first = save(tmp_path / "flair.nii", VOXELS[::-1], LEFTWARDS)
     second = save(tmp_path / "t1.nii", np.stack([2 * VOXELS, 3 * VOXELS], axis=-1))
-    image, labels = load_case(Case("a", (first, second), save(tmp_path / "labels.nii", VOXELS)))
+    loaded = load_case(Case("a", (first, second), save(tmp_path / "labels.nii", VOXELS)))
+    image, labels = loaded.image, loaded.labels.data[0]
     expected = VOXELS[::-1].T
     assert image.data.dtype == np.float32
     np.testing.assert_array_equal(image.data, [expected, 2 * expected, 3 * expected])
@@ -30,20 +31,20 @@ def test_colour_names_survive_only_where_one_file_holds_every_channel(tmp_path):
     photo, mask = tmp_path / "a.jpg", tmp_path / "a.png"
     PIL.Image.new("RGB", (5, 4), "red").save(photo)
     PIL.Image.new("L", (5, 4)).save(mask)
-    assert load_case(Case("a", (photo,), mask))[0].channel_names == ("red", "green", "blue")
-    assert load_case(Case("a", (photo, mask)))[0].channel_names == ()
+    assert load_case(Case("a", (photo,), mask)).image.channel_names == ("red", "green", "blue")
+    assert load_case(Case("a", (photo, mask))).image.channel_names == ()
 
 
 def test_the_spacing_is_the_images_whichever_file_is_calibrated(tmp_path):
     plain, calibrated = tmp_path / "plain.tif", tmp_path / "calibrated.tif"
     tifffile.imwrite(plain, VOXELS[0])
     tifffile.imwrite(calibrated, VOXELS[0], imagej=True, resolution=(2, 4), metadata={"unit": "mm"})
-    assert load_case(Case("a", (calibrated,), plain))[0].spacing == (0.25, 0.5)
-    assert load_case(Case("a", (plain,), calibrated))[0].spacing is None
+    assert load_case(Case("a", (calibrated,), plain)).image.spacing == (0.25, 0.5)
+    assert load_case(Case("a", (plain,), calibrated)).image.spacing is None
 
 
 def test_unlabelled_case_has_no_labels(tmp_path):
-    assert load_case(Case("a", (save(tmp_path / "a.nii", VOXELS),)))[1] is None
+    assert load_case(Case("a", (save(tmp_path / "a.nii", VOXELS),))).labels is None
 
 
 @pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
@@ -62,10 +63,9 @@ def test_mismatch_names_the_case_both_files_and_both_grids(tmp_path):
 
 def test_real_channels_stored_in_other_directions_come_out_aligned(real_data):
     turned = 0
-    for flair in sorted(real_data.glob("lesions/*/FLAIR.nii.gz")):
-        t1 = flair.with_name("T1.nii.gz")
-        image, _ = load_case(Case(flair.parent.name, (flair, t1), flair.with_name("lesion.nii.gz")))
-        stored = nibabel.load(t1).get_fdata().T
+    for case in open_dataset(real_data / "lesions").cases:
+        image = load_case(case).image
+        stored = nibabel.load(case.images[1]).get_fdata().T
         if not np.array_equal(image.data[1], stored):
             turned += 1
             aligned, raw = np.corrcoef([*image.data.reshape(2, -1), stored.ravel()])[0, 1:]
@@ -77,4 +77,4 @@ def test_every_real_decathlon_case_loads(real_data):
     dataset = open_dataset(real_data / "hippocampus")
     assert len(dataset.cases) == 175
     for case in dataset.cases:
-        assert np.unique(load_case(case)[1]).tolist() == list(dataset.label_names)
+        assert np.unique(load_case(case).labels.data).tolist() == list(dataset.label_names)

@@ -1,0 +1,99 @@
+"""Whether the images of a data set can train one model, and give honest scores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from densefield.datasets.cases import Dataset
+from densefield.datasets.checks.problem import Problem
+from densefield.datasets.fingerprint import Fingerprint
+from densefield.datasets.folders import first_few
+from densefield.images import GREY, RGB
+
+# Scanners differ by less than this along every axis at once. Units differ by more.
+_ODD_SPACING = 8.0
+_MOST_MASK_LEVELS = 4
+
+
+def is_colour(cases: Sequence[Fingerprint]) -> bool:
+    """Whether these are colour pictures, among which a grey one is a colour picture too."""
+    return {case.channel_names for case in cases} - {GREY} == {RGB}
+
+
+def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    colour = is_colour(cases)
+    forms = [(len(case.shape), len(RGB) if colour else len(case.minima)) for case in cases]
+    axes, channels = usual = Counter(forms).most_common(1)[0][0]
+    alike = [case for case, form in zip(cases, forms, strict=True) if form == usual]
+    for case, form in zip(cases, forms, strict=True):
+        if form != usual:
+            text = (
+                f"case {case.name} is {len(case.shape)}D with {len(case.minima)} channel(s), but {alike[0].name} is "
+                f"{axes}D with {channels}. All cases must agree: leave out or convert one."
+            )
+            yield Problem("unlike the other cases", text, (case.name,))
+    if dataset.channel_files == "one" and len(dataset.channel_names) not in (0, channels):
+        yield Problem(
+            "channel names",
+            f"The data set names {len(dataset.channel_names)} channel(s), {', '.join(dataset.channel_names)}, "
+            f"but its images have {channels}. Correct dataset.json.",
+        )
+    if any(case.has_mask for case in cases) and (bare := [case.name for case in cases if not case.has_mask]):
+        text = f"These cases have no brain mask, though others do: {first_few(bare)}. Give one to all or to none."
+        yield Problem("missing brain mask", text, tuple(bare))
+    yield from _duplicates(cases, dataset)
+    yield from _odd_spacings(alike)
+    yield from _odd_channels(alike, dataset)
+
+
+def _duplicates(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    splits = {case.name: "test" for case in dataset.test_cases}
+    splits |= {case.name: "validation" if case.is_validation else "train" for case in dataset.cases}
+    copies = defaultdict(list)
+    for case in cases:
+        if len(case.blank_channels) < len(case.minima):
+            copies[case.digest].append(case.name)
+    for names in (names for names in copies.values() if len(names) > 1):
+        found = sorted({splits[name] for name in names})
+        harm = f"They lie in the splits {' and '.join(found)}, which flatters the scores. " * (len(found) > 1)
+        text = f"The cases {first_few(names)} are duplicates: their images are the same. {harm}Keep one of them."
+        yield Problem("duplicate images", text, tuple(names), is_error={"train", "validation"} <= set(found))
+
+
+def _odd_spacings(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
+    stated = {case.name: case.spacing for case in cases if case.spacing}
+    if not stated:
+        return
+    if unstated := [case.name for case in cases if not case.spacing]:
+        text = f"These cases state no spacing, so they are taken to have the usual one: {first_few(unstated)}."
+        yield Problem("no spacing", text, tuple(unstated), is_error=False)
+    usual = np.median(list(stated.values()), axis=0)
+    for name, spacing in stated.items():
+        ratios = np.divide(spacing, usual)
+        if ratios.min() > _ODD_SPACING or ratios.max() < 1 / _ODD_SPACING:
+            text = (
+                f"case {name} has a spacing of {spacing}, but the usual one is {tuple(usual.tolist())}. "
+                "Check the unit in its header."
+            )
+            yield Problem("odd spacing", text, (name,), is_error=False)
+
+
+def _odd_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    # A picture may well have no blue in it.
+    blank = [case.name for case in cases if len(case.blank_channels) > 2 * (case.channel_names == RGB)]
+    if blank:
+        text = f"In these cases an image or a channel has one value throughout: {first_few(blank)}. Check the export."
+        yield Problem("blank image", text, tuple(blank), is_error=False)
+    if dataset.left_out:
+        text = f"These are not used as channels: {first_few(dataset.left_out)}. To choose others, pass --channels."
+        yield Problem("unused files", text, is_error=False)
+    samples = [structure.intensities for case in cases for structure in case.structures.values()]
+    if dataset.channel_files == "named" and samples and len(samples[0]) == len(dataset.channel_names) > 1:
+        for name, channel in zip(dataset.channel_names, np.concatenate(samples, axis=1), strict=True):
+            if len(np.unique(channel)) <= _MOST_MASK_LEVELS:
+                text = (
+                    f"The channel {name} holds so few values that it looks like a label map, from which the model "
+                    "could copy its answers. If it is one, name the real channels with --channels."
+                )
+                yield Problem("label map as a channel", text, is_error=False)

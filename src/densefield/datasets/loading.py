@@ -1,0 +1,86 @@
+"""From the files of a case to arrays on one grid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from densefield.datasets.cases import Case
+from densefield.images import Image, align, for_model, read_image, read_labels
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """`image` is float32 and holds every channel. `mask` is (*S), and True in the brain."""
+
+    image: Image
+    labels: Image | None = None
+    mask: np.ndarray | None = None
+
+    def for_model(self, *, slices: bool = False) -> "Loaded":
+        """Turned so that every case has the same axes, however it was stored."""
+        mask = None if self.mask is None else for_model(replace(self.image, data=self.mask[None]), slices=slices)
+        labels = self.labels and for_model(self.labels, slices=slices)
+        return Loaded(for_model(self.image, slices=slices), labels, mask.data[0] if mask else None)
+
+
+def load_case(case: Case) -> Loaded:
+    """Everything is put on the first file's own grid. The error names each file that is at fault.
+
+    The spacing is that file's too, even if only the label map states one: prediction will see no label map,
+    and must find the scale that training did.
+    """
+    if not case.images:
+        raise ValueError(f"case {case.name} has no image files. Give it at least one.")
+    faults: list[str] = []
+
+    def attempt(read: Callable[..., Image], path: Path | None, like: Image | None) -> Image | None:
+        if path is None:
+            return None
+        try:
+            image = read(path, axes=case.axes)
+            return on_grid(image, path, like, case.images[0]) if like else image
+        except (ValueError, OSError) as error:
+            faults.append(f"case {case.name}: {error}")
+            return None
+
+    first = attempt(_read_intensities, case.images[0], None)
+    others = [image.data for path in case.images[1:] if (image := attempt(_read_intensities, path, first))]
+    labels, mask = attempt(read_labels, case.label, first), attempt(_read_mask, case.mask, first)
+    if faults or first is None:
+        raise ValueError("\n".join(faults))
+    image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
+    return Loaded(image, labels, mask.data[0] != 0 if mask else None)
+
+
+def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:
+    """One file of a case, on the grid of another."""
+    try:
+        return align(image, like=first)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} does not match {first_path}: {error} "
+            "The files of a case must share a grid: register or resample first or, "
+            "if the voxels already correspond, correct the header."
+        ) from error
+
+
+def _read_intensities(path: Path, *, axes: str | None) -> Image:
+    image = read_image(path, axes=axes)
+    with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
+        data = image.data.astype(np.float32, copy=False)
+    invalid = data.size - np.count_nonzero(np.isfinite(data))
+    if invalid:
+        raise ValueError(
+            f"{path} has NaN or infinite values in {invalid:,} of {data.size:,} voxels, "
+            "but intensities must be finite. Replace them with the background's value."
+        )
+    return replace(image, data=data)
+
+
+def _read_mask(path: Path, *, axes: str | None) -> Image:
+    mask = read_labels(path, axes=axes, fractions=False)
+    if not mask.data.any():
+        raise ValueError(f"{path} is an empty brain mask, which would hide the whole scan. Make it again.")
+    return mask

@@ -1,0 +1,69 @@
+"""Find a case's partner by its name. Every command pairs by these rules."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from densefield.images import split_name
+
+LABEL_WORDS = (
+    "label", "labels", "mask", "masks", "seg", "segmentation", "gt", "truth", "groundtruth", "annotation", "trimap",
+)  # fmt: skip
+ADVICE = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
+
+_IMAGE_WORDS = ("image", "img", "volume", "raw", "scan")
+_CHANNEL = re.compile(r"(.+)_([0-9]{4})")
+_MOST_CHANNELS = 64
+
+
+def words_of(name: str) -> list[str]:
+    """Runs of letters and of digits, in lower case."""
+    return re.findall(r"\d+|[^\d\s_./-]+", name.casefold())
+
+
+def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """The partner of each name that has one: its namesake or, failing that, as `a_img` has `a_mask`."""
+    pairs = {name: name for name in names if name in others}
+    left, right = (_by_core([name for name in side if name not in pairs]) for side in (names, others))
+    return pairs | {name: right[core] for core, name in left.items() if core in right}
+
+
+def channel_numbers(names: Collection[str]) -> dict[str, set[int]]:
+    """For each NAME, the numbers among the names NAME_0000, NAME_0001 and so on."""
+    numbers = defaultdict(set)
+    for name in names:
+        if found := _CHANNEL.fullmatch(name):
+            numbers[found[1]].add(int(found[2]))
+    return dict(numbers)
+
+
+def are_numbered(images: Collection[str], partners: Collection[str]) -> bool:
+    """Whether more of the `partners` find images as nnU-Net numbers them than under their own names."""
+    return len(match(partners, channel_numbers(images))) > len(match(partners, images))
+
+
+def as_channels(files: Mapping[str, Path], *, numbered: bool, count: int = 0) -> dict[str, tuple[Path, ...]]:
+    """Each case's files. With `numbered`, a case has at least `count`, or as many as most cases have."""
+    numbers = channel_numbers(files) if numbered else {}
+    # Such numbers count something else, and must not call for thousands of files.
+    numbers = {name: found for name, found in numbers.items() if max(found) < max(count, _MOST_CHANNELS)}
+    usual = count or next(iter(Counter(max(found) + 1 for found in numbers.values()).most_common(1)), (0,))[0]
+    cases, grouped = {}, set()
+    for name, found in numbers.items():
+        present = files[f"{name}_{min(found):04}"]
+        channels = [f"{name}_{number:04}" for number in range(max(usual, max(found) + 1))]
+        cases[name] = tuple(files.get(one, present.with_name(one + split_name(present)[1])) for one in channels)
+        grouped |= set(channels)
+    if clashes := [name for name in cases if name in files]:
+        raise ValueError(
+            f"{files[clashes[0]]} and {cases[clashes[0]][0]} both are the case {clashes[0]}. Move one away."
+        )
+    return dict(sorted((cases | {name: (path,) for name, path in files.items() if name not in grouped}).items()))
+
+
+def _by_core(names: Collection[str]) -> dict[tuple[str, ...], str]:
+    """Without the words that say what a file is. Names that then are alike stay unpaired."""
+    cores = {name: tuple(word for word in words_of(name) if word not in LABEL_WORDS + _IMAGE_WORDS) for name in names}
+    counts = Counter(cores.values())
+    return {core: name for name, core in cores.items() if counts[core] == 1}

@@ -1,0 +1,69 @@
+"""Pair predictions with the true label maps, which may lie in a file, a folder or any data set."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.folders import by_case_name, checked_image, first_few, images_in, is_volume, raise_faults
+from densefield.datasets.layouts import find_dataset, pets
+from densefield.datasets.pairing import ADVICE, match
+from densefield.datasets.splits import Part, cases_of
+from densefield.images import is_image, split_name
+
+
+def is_one_image(path: Path) -> bool:
+    return is_image(path) or not path.is_dir()
+
+
+def open_references(source: Path, *, label_file: str | None = None) -> Dataset | None:
+    """The labelled cases of a data set, or the label maps of a folder as cases. None for one label map."""
+    dataset = None if is_image(source) and not label_file else find_dataset(source, label_file=label_file)
+    if dataset is None:
+        if is_one_image(source):
+            return None
+        return Dataset(tuple(Case(name, (), path) for name, path in by_case_name(images_in(source)).items()))
+    raise_faults(dataset.faults)
+    if not any(case.label for case in dataset.every_case):
+        raise FileNotFoundError(f"{source} holds no label maps. They are expected in {dataset.label_home}.")
+    return dataset
+
+
+def pair_files(
+    predicted: Path, reference: Path, *, label_file: str | None = None, split: Part | None = None
+) -> tuple[list[tuple[str, Path, Path]], Dataset | None]:
+    """Return `(case name, predicted file, reference file)` for each case, and the data set of the references."""
+    dataset = open_references(reference, label_file=label_file)
+    if is_one_image(predicted):
+        checked_image(predicted)
+        if dataset is None or (not any(case.images for case in dataset.cases) and is_volume(reference)):
+            return [(split_name(reference)[0], predicted, reference if dataset else checked_image(reference))], None
+    if dataset is None or is_one_image(predicted):
+        many, one = (predicted, checked_image(reference)) if dataset is None else (reference, predicted)
+        raise ValueError(f"{many} holds cases but {one} is a file. Give two folders or two files.")
+
+    guesses = by_case_name(images_in(predicted))
+    truths = {case.name: case.label for case in cases_of(dataset, split, reference, predicted=guesses) if case.label}
+    partners = match(truths, guesses)
+    # Predictions for the data set's other cases have a partner, and are just not asked for.
+    known = match([case.name for case in dataset.every_case if case.label], guesses).values()
+    strays = () if reference.suffix.lower() == ".txt" else guesses.keys() - known
+    faults = [
+        *without_partner(strays, predicted, reference),
+        *without_partner(truths.keys() - partners.keys(), reference, predicted),
+    ]
+    if faults:
+        top = reference.name == pets.TRIMAPS.name and pets.enclosing_pets(reference.parent)
+        some = [f"To score only some cases, give a list, such as {top / pets.TEST_LIST}."] if top else []
+        raise ValueError("\n".join([*faults, ADVICE, *some]))
+    check_present({name: [path] for name, path in truths.items()})
+    return [(name, guesses[partners[name]], truths[name]) for name in sorted(truths)], dataset
+
+
+def without_partner(names: Collection[str], source: Path, other: Path) -> list[str]:
+    return [f"these cases of {source} have no partner in {other}: {first_few(sorted(names))}"] if names else []
+
+
+def check_present(files: Mapping[str, Collection[Path]]) -> None:
+    """Name every missing file at once, before any is read."""
+    missing = [(name, path) for name, paths in files.items() for path in paths if not path.exists()]
+    raise_faults([f"case {name}: {path} does not exist. Check the path." for name, path in missing])

@@ -1,0 +1,57 @@
+"""Which cases train, validate and test. The cases of one subject always stay together."""
+
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.pairing import match
+
+Split = Literal["train", "validation", "test"]
+Part = Literal["train", "validation", "test", "all"]
+
+SPELLINGS: dict[Split, tuple[str, ...]] = {
+    "train": ("train", "training", "tr", "trainval"),
+    "validation": ("validation", "validate", "valid", "val", "dev"),
+    "test": ("test", "testing", "ts"),
+}
+
+
+def split_named(name: str) -> Split | None:
+    return next((split for split, spellings in SPELLINGS.items() if name.strip().lower() in spellings), None)
+
+
+def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Collection[str] = ()) -> list[Case]:
+    """By default the test cases, if there are any. With `predicted`, every split that holds one of those."""
+    parts: dict[str, list[Case]] = {
+        "train": [case for case in dataset.cases if not case.is_validation],
+        "validation": [case for case in dataset.cases if case.is_validation],
+        "test": list(dataset.test_cases),
+    }
+    if part is None:
+        default = parts["test"] or list(dataset.cases)
+        if set(predicted) <= {case.name for case in default}:
+            return default
+        touched = [cases for cases in parts.values() if match([case.name for case in cases], predicted)]
+        return [case for cases in touched for case in cases] or default
+    if not (cases := list(dataset.every_case) if part == "all" else parts.get(part)):
+        found = [name for name, cases in parts.items() if cases]
+        raise ValueError(f"{source} has no {part} cases. For --split, choose from {', '.join(found)} and all.")
+    return cases
+
+
+def kept_together(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+    """Group the cases that share a tie, such as a subject or an image, in their order. None is no tie."""
+    firsts: dict[Hashable, int] = {}
+    links = [(index, index) for index in range(len(ties))]
+    for index, own in enumerate(ties.values()):
+        links += [(index, firsts.setdefault(tie, index)) for tie in own if tie is not None]
+    _, numbers = connected_components(coo_array((np.ones(len(links)), np.transpose(links))), directed=False)
+    groups: dict[int, list[str]] = {}
+    for name, number in zip(ties, numbers.tolist(), strict=True):
+        groups.setdefault(number, []).append(name)
+    return list(groups.values())

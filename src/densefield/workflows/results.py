@@ -1,0 +1,57 @@
+"""The files that one case's label map and probabilities go to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from densefield.images import Image, output_suffix, split_name, write_image
+from densefield.images.files import remove_image, written_files
+from densefield.images.label_codes import COLOURS
+
+Paths = str | Path | Sequence[str | Path] | None
+
+# A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
+PROBABILITIES_FOLDER = "probabilities"
+_PNG_VALUES = range(2**16)
+
+
+@dataclass(frozen=True)
+class ResultFiles:
+    """`probabilities` is set if they are wanted, or if an earlier run left some."""
+
+    labels: Path
+    probabilities: Path | None
+
+    @classmethod
+    def at(cls, labels: Path, probabilities: bool) -> Self:
+        name = split_name(labels)[0] + output_suffix(labels, probabilities=True)
+        beside = labels.parent / PROBABILITIES_FOLDER / name
+        return cls(labels, beside if probabilities or beside.exists() else None)
+
+    @classmethod
+    def in_folder(
+        cls, folder: Path, name: str, source: Path, probabilities: bool, label_values: Sequence[int] = ()
+    ) -> Self:
+        """In the format of `source`."""
+        suffix = output_suffix(source)
+        # By all the values and not by those predicted, so that a model's outputs have one format.
+        if suffix == ".png" and any(value not in _PNG_VALUES and value not in COLOURS for value in label_values):
+            suffix = ".tif"
+        return cls.at(folder / (name + suffix), probabilities)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file for path in (self.labels, self.probabilities) if path for file in written_files(path)]
+
+    def write(self, labels: Image, probabilities: Image | None) -> None:
+        (self.probabilities or self.labels).parent.mkdir(parents=True, exist_ok=True)
+        if self.probabilities:
+            remove_image(self.probabilities)  # they would pass for the new label map's
+        write_image(self.labels, labels)
+        if self.probabilities and probabilities:
+            write_image(self.probabilities, probabilities)
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths or ())]
