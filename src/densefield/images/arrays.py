@@ -8,8 +8,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
+from densefield.images.axes import find_layout, to_stored_order
 from densefield.images.guards import check_size, decoding
 from densefield.images.image import Image
+from densefield.images.stored import StoredArray, check_numbers, is_colour, output_layout
+from densefield.images.unplaced import Unplaced
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
@@ -34,8 +37,26 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
+    array = np.ascontiguousarray(array)
     with atomic_write(path) as temporary, temporary.open("wb") as stream:
-        np.save(stream, array, allow_pickle=False)
+        # Not np.save: it writes through a buffer of its own, and misses a disk that fills as that is flushed.
+        npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
+        stream.write(array.reshape(-1).view(np.uint8).data)
+
+
+def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+    array = read_array(path)
+    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes)
+    return StoredArray(path, array, Unplaced(layout=layout)).read()
+
+
+def write_npy(path: Path, image: Image) -> None:
+    if is_colour(image) and not (isinstance(image.header, Unplaced) and image.header.layout.endswith("C")):
+        raise ValueError(
+            f"cannot write {path}: the image is in colour, but a .npy file cannot say so and would be read back as "
+            "slices. Write a .png, .tif or .h5 file instead."
+        )
+    write_array(path, to_stored_order(image.data, output_layout(image)))
 
 
 def _member(names: list[str], path: Path) -> str:
@@ -56,17 +77,8 @@ def _read(stream: IO[bytes], path: Path) -> np.ndarray:
     with decoding(path):
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(stream)
-    if dtype.kind not in "biuf" or 0 in shape:
-        raise ValueError(f"{path} holds {dtype} values of shape {shape}; expected an array of real numbers.")
+    check_numbers(shape, dtype, path)
     check_size(shape, path, itemsize=dtype.itemsize)
     with decoding(path):
         stream.seek(0)
         return npy.read_array(stream, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)
-
-
-def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    raise NotImplementedError
-
-
-def write_npy(path: Path, image: Image) -> None:
-    raise NotImplementedError

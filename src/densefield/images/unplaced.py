@@ -1,10 +1,11 @@
-"""The geometry of TIFFs and photos, which may state a pixel size but never a place in the world."""
+"""The geometry of TIFFs, photos and arrays, which may state a voxel size but no anatomical directions."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from densefield.images.image import Image
+from densefield.images.units import millimetres
 
 
 @dataclass(frozen=True)
@@ -14,10 +15,14 @@ class Unplaced:
     Attributes:
         turned: whether an EXIF orientation was applied on reading.
         tiff_orientation: a TIFF's Orientation tag, which is not applied but passed on to outputs.
+        tiff_order: the stored order of a TIFF's spatial axes, if that is not ours.
+        layout: how an HDF5, Zarr or .npy file stores its axes, in the letters of `axes.py`.
     """
 
     turned: bool = False
     tiff_orientation: int = 1
+    tiff_order: str = ""
+    layout: str = ""
 
 
 def unplaced_image(
@@ -36,3 +41,10 @@ def unplaced_image(
     # A copy of a read-only or reversed view: torch warns of the one and refuses the other.
     data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
     return Image(data.copy() if min(data.strides) < 0 else data, spacing, unit, affine, header, channel_names)
+
+
+def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
+    """For formats with a fixed unit. Scans that state none are in millimetres in practice; others could be in any."""
+    is_scan = image.header is not None and not isinstance(image.header, Unplaced)
+    scale = millimetres(image.unit or ("mm" if is_scan else ""))
+    return tuple(step * scale for step in image.spacing) if image.spacing and scale else None
