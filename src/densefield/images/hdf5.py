@@ -1,13 +1,182 @@
-"""To be written."""
+"""HDF5 files: one data set as the image, with the axes and voxel size that ilastik and Fiji attach to it."""
 
+import importlib
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from densefield.images.atomic import atomic_write
+from densefield.images.axes import find_layout, spatial_axes, to_stored_order
+from densefield.images.guards import damaged, decoding
 from densefield.images.image import Image
+from densefield.images.stored import StoredArray, choose_array, output_layout, portable, warn_of_unclear_spacing
+from densefield.images.units import Steps, spacing_from
+from densefield.images.unplaced import Unplaced, spacing_in_millimetres
+
+_ELEMENT_SIZE = "element_size_um"
+_SPACING_ADVICE = f"Give the data set an attribute {_ELEMENT_SIZE}: the sizes along z, y and x in micrometres."
+_AXIS_TYPES = {"c": 1, "x": 2, "y": 2, "z": 2, "t": 8}  # ilastik's typeFlags
+
+
+@dataclass(frozen=True)
+class Hdf5Header(Unplaced):
+    dataset: str = "data"
 
 
 def read_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    raise NotImplementedError
+    with open_hdf5(path, as_labels=as_labels, axes=axes) as stored:
+        return stored.read()
+
+
+@contextmanager
+def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Iterator[StoredArray]:
+    """Find the image and its geometry, but read no voxels."""
+    with _open(path) as file:
+        with decoding(path):
+            found = dict(_arrays(file, "", {file}))
+        # MATLAB and others store a single number or a list with two axes.
+        planes = {name: one for name, one in found.items() if one is None or sum(size > 1 for size in one.shape) > 1}
+        name = choose_array(planes or found, path, as_labels=as_labels)
+        if (dataset := found[name]) is None:
+            link = file.get(name, getlink=True)
+            raise _missing_source(path, f"{link.path} in {getattr(link, 'filename', path.name)}")
+        _check_storage(dataset, path, set())
+        with decoding(path):
+            names, steps = _axis_names(dataset), _steps(dataset)
+        layout = find_layout(dataset.shape, path, as_labels=as_labels, axes=axes, names=names)
+        if not steps:
+            warn_of_unclear_spacing(dataset.attrs, path, advice=_SPACING_ADVICE)
+        spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
+        yield StoredArray(path, dataset, Hdf5Header(layout=layout, dataset=name), spacing, unit)
 
 
 def write_hdf5(path: Path, image: Image) -> None:
-    raise NotImplementedError
+    import h5py
+
+    name = (image.header if isinstance(image.header, Hdf5Header) else Hdf5Header()).dataset
+    layout = output_layout(image)
+    # Built in memory, because a write that fails inside HDF5, as on a full disk, crashes the interpreter.
+    contents = io.BytesIO()
+    with h5py.File(contents, "w") as file:
+        dataset = file.create_dataset(name, data=to_stored_order(portable(image.data), layout), compression="gzip")
+        for dimension, letter in zip(dataset.dims, layout.lower(), strict=True):
+            dimension.label = letter
+        if "q" not in layout:
+            tags = [
+                {"key": key, "typeFlags": _AXIS_TYPES[key], "resolution": 0, "description": ""}
+                for key in layout.lower()
+            ]
+            dataset.attrs["axistags"] = json.dumps({"axes": tags})
+        if spacing := spacing_in_millimetres(image):
+            # Fiji expects three sizes for a 2D image too.
+            dataset.attrs[_ELEMENT_SIZE] = [1.0, *(float(f"{step * 1000:.9g}") for step in spacing)][-3:]
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(contents.getbuffer())
+
+
+def _open(path: Path) -> Any:
+    import h5py
+
+    try:
+        return h5py.File(path, "r")
+    except PermissionError:
+        raise
+    except BlockingIOError as error:
+        raise ValueError(f"{path} is locked by a program that is writing to it. Close it there first.") from error
+    except OSError as error:
+        raise damaged(path, str(error).partition("\n")[0]) from error
+
+
+def _arrays(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """Every data set that could be an image, and None for a link that leads nowhere. h5py's own walk skips links."""
+    import h5py
+
+    for name in group:
+        is_link = not isinstance(group.get(name, getlink=True), h5py.HardLink)
+        member = group.get(name) if is_link else group[name]
+        if isinstance(member, h5py.Group) and member not in seen:
+            seen.add(member)
+            yield from _arrays(member, f"{prefix}{name}/", seen)
+        elif member is None or (
+            isinstance(member, h5py.Dataset) and member.ndim > 1 and member.size and member.dtype.kind in "biuf"
+        ):
+            yield prefix + name, member
+
+
+def _check_storage(dataset: Any, path: Path, seen: set[tuple[Path, str]]) -> None:
+    """HDF5 gives fill values, and no error, for voxels that should come from a file that is not there."""
+    _check_filters(dataset, path)
+    if dataset.external:
+        raise ValueError(
+            f"{path} keeps its voxels in the raw file {dataset.external[0][0]}, which HDF5 looks for in the working "
+            "folder and pads with zeros. Save the image with its voxels inside the HDF5 file."
+        )
+    holder = Path(dataset.file.filename)
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        named = Path(holder.name if source.file_name == "." else source.file_name)
+        places = [holder.parent / named, holder.parent / named.name if named.is_absolute() else named]
+        place = next((place.resolve() for place in places if place.is_file()), None)
+        missing = _missing_source(path, f"{source.dset_name} in {named}")
+        if place is None:
+            raise missing
+        if (place, source.dset_name) not in seen:
+            seen.add((place, source.dset_name))
+            with _open(place) as file:
+                if not hasattr(inner := file.get(source.dset_name), "shape"):
+                    raise missing
+                _check_storage(inner, path, seen)
+
+
+def _missing_source(path: Path, source: str) -> ValueError:
+    return ValueError(
+        f"{path} takes its voxels from {source}, which is missing. Put that beside it, or save the image as one file."
+    )
+
+
+def _check_filters(dataset: Any, path: Path) -> None:
+    import h5py
+
+    properties = dataset.id.get_create_plist()
+    for code, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            with suppress(ImportError):
+                importlib.import_module("hdf5plugin")  # which registers its filters
+        if not h5py.h5z.filter_avail(code):
+            raise ValueError(
+                f"{path} is compressed with the HDF5 filter {_text(name).partition(';')[0] or code}, which is not "
+                "installed. Run `pip install hdf5plugin`, or save the file again with gzip."
+            )
+
+
+def _axis_names(dataset: Any) -> list[str]:
+    attributes = dataset.attrs
+    if "axistags" in attributes:
+        with suppress(ValueError, KeyError, TypeError):
+            return [_text(axis["key"]) for axis in json.loads(_text(attributes["axistags"]))["axes"]]
+    for key in ("DIMENSION_LABELS", "axes", "axistags"):
+        names = [_text(name) for name in np.ravel(attributes.get(key, []))]
+        if len(names) == 1:  # "zyx", "z,y,x" or "z:y:x"
+            words = re.findall(r"\w+", names[0])
+            names = list(words[0]) if len(words) == 1 and len(words[0]) <= len("tczyx") else words
+        if any(names):
+            return names
+    return []
+
+
+def _steps(dataset: Any) -> Steps:
+    """Fiji's sizes run z, y, x, however the array is stored."""
+    sizes = np.ravel(dataset.attrs.get(_ELEMENT_SIZE, []))
+    if len(sizes) > 3:  # one may stand for channels or time, and nothing says which
+        return {}
+    return {axis: (float(size), "um") for axis, size in zip("XYZ", sizes[::-1], strict=False)}
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
