@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import PIL.Image
 import pytest
 import tifffile
 
-from densefield.images import RGB, Image, canonical, read_image, read_labels, write_image
+from densefield.images import RGB, Image, canonical, guards, read_image, read_labels, write_image
+from densefield.images.files import read_file
 
 
 def noise(*shape, dtype="uint8"):
@@ -107,18 +110,20 @@ def test_colour_keeps_its_order_and_loses_alpha(save, planar, samples, dtype):
 
 def test_a_fourth_channel_that_tifffile_called_alpha_is_not_lost_silently(save):
     assert len(read_image(save(noise(6, 7, 4, dtype="float32"), photometric="rgb")).data) == 4
-    with pytest.warns(UserWarning, match="transparency"):
-        read_image(save(noise(6, 7, 4, dtype="uint16"), photometric="rgb"))
+    with pytest.warns(UserWarning, match="transparency.*--axes YXC"):
+        read_image(path := save(noise(6, 7, 4, dtype="uint16"), photometric="rgb"))
+    assert len(read_image(path, axes="YXC").data) == 4
 
 
-@pytest.mark.parametrize(
-    ("planes", "dtype", "shape"), [(3, "uint8", (3, 6, 7)), (4, "uint8", (1, 4, 6, 7)), (3, "uint16", (1, 3, 6, 7))]
-)
-def test_planes_that_may_be_slices_or_colours_give_a_warning(save, planes, dtype, shape):
+@pytest.mark.parametrize(("planes", "dtype"), [(3, "uint8"), (4, "uint8"), (3, "uint16")])
+def test_planes_that_may_be_slices_or_colours_need_axes(save, planes, dtype):
     data = noise(planes, 6, 7, dtype=dtype)
     planar = {"photometric": "rgb", "planarconfig": "separate"}  # what imwrite assumes for this shape
-    with pytest.warns(UserWarning, match="slices or colours"):
-        np.testing.assert_array_equal(read_image(save(data, **planar)).data, data.reshape(shape))
+    with pytest.raises(ValueError, match=r"slices or colours.*--axes ZYX"):
+        read_image(path := save(data, **planar))
+    np.testing.assert_array_equal(read_image(path, axes="ZYX").data, data[None])
+    np.testing.assert_array_equal(read_image(path, axes="CYX").data, data)
+    assert read_image(path, axes="CYX").channel_names == (RGB if planes == 3 else ())
     np.testing.assert_array_equal(read_labels(save(data, **planar)).data, data[None])
     np.testing.assert_array_equal(read_image(save(data, photometric="minisblack")).data, data[None])
     np.testing.assert_array_equal(read_image(save(data, metadata={"axes": "SYX"}, **planar)).data, data[:3])
@@ -149,7 +154,7 @@ def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
     ("shape", "options", "message"),
     [
         ((2, 5, 6, 7), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"time axis \(2 frames\) and a z axis"),
-        ((2, 5, 6, 7), {}, "unclear which is z"),
+        ((2, 5, 6, 7), {}, "unclear which is z.*--axes"),
         ((6, 7, 3), {"photometric": "cielab"}, "CIELAB"),
     ],
 )
@@ -240,3 +245,99 @@ def test_output_opens_in_imagej_and_keeps_the_grid_but_no_text(save, tmp_path):
         assert page.tags.valueof("Orientation") == 4
         assert "Info" not in stated
         np.testing.assert_array_equal(tiff.asarray(), noise(5, 6, 7))
+
+
+def named(axes, **options):
+    return {"metadata": {"axes": axes}, **options}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "axes", "read_as"),
+    [
+        ((5, 6, 7), {"imagej": True}, "ZYX", "ZYX"),
+        ((5, 6, 7), {"ome": True}, "ZYX", "ZYX"),
+        ((5, 6, 7), named("ZYX", imagej=True), "CYX", "CYX"),
+        ((5, 6, 7), {}, "CYX", "CYX"),
+        ((5, 6, 7), {}, "YXC", "YXC"),
+        ((5, 6, 7), {}, "XYZ", "XYZ"),
+        ((5, 6, 7), {"metadata": None}, "CYX", "CYX"),
+        ((2, 5, 6, 7), {}, "ZCYX", "ZCYX"),
+        ((2, 5, 6, 7), {}, "ZYX", "CZYX"),
+        ((2, 3, 6, 7), {"photometric": "rgb", "planarconfig": "separate"}, "CZYX", "CZYX"),
+        ((2, 5, 6, 7), named("TZYX", imagej=True), "CZYX", "CZYX"),
+        # The file knows better.
+        ((5, 2, 6, 7), named("ZCYX", imagej=True), "CZYX", "ZCYX"),
+        ((2, 5, 6, 7), named("CZYX", ome=True), "ZYXC", "CZYX"),
+        ((5, 6, 7), named("ZYX", imagej=True), "XYZ", "ZYX"),
+        ((5, 6, 7), named("ZYX", imagej=True), "YXC", "ZYX"),
+        ((5, 6, 7), named("ZYX", imagej=True), "YX", "ZYX"),
+        ((5, 6, 7), named("CYX", imagej=True), "CZYX", "CYX"),
+        ((5, 6, 7), named("CYX"), "ZYX", "CYX"),
+        ((6, 7, 3), {"photometric": "rgb"}, "ZYX", "YXC"),
+        ((6, 7, 3), {"photometric": "rgb"}, "CYX", "YXC"),
+        ((3, 6, 7), {"photometric": "rgb", "planarconfig": "separate", "metadata": None}, "YXC", "CYX"),
+        ((6, 7), {}, "CZYX", "YX"),
+    ],
+)
+def test_axes_overrule_only_names_that_may_be_a_default(save, shape, options, axes, read_as):
+    stored = noise(*shape)
+    expected = stored.transpose([read_as.index(letter) for letter in "CZYX" if letter in read_as])
+    image = read_image(save(stored, **options), axes=axes)
+    np.testing.assert_array_equal(image.data, expected if "C" in read_as else expected[None])
+
+
+def test_a_label_stack_that_tifffile_called_channels_follows_its_images_axes(save):
+    path = save(noise(5, 6, 7), imagej=True)
+    np.testing.assert_array_equal(read_file(path, as_labels=True, axes="CZYX").data, noise(1, 5, 6, 7))
+
+
+def test_renamed_slices_take_a_stated_distance_and_invent_none(save):
+    options = {"imagej": True, "resolution": (4, 2)}
+    path = save(noise(5, 6, 7), metadata={"axes": "TYX", "unit": "mm", "spacing": 3}, **options)
+    assert read_image(path, axes="ZYX").spacing == (3, 0.5, 0.25)
+    with pytest.warns(UserWarning, match="only some"):
+        assert read_image(save(noise(5, 6, 7), metadata={"unit": "mm"}, **options), axes="ZYX").spacing is None
+
+
+def test_unlikely_shapes_are_pointed_out(save):
+    with pytest.warns(UserWarning, match="9 channels and 2 slices"):
+        read_image(save(noise(2, 9, 6, 7), imagej=True), axes="CZYX")
+    with pytest.warns(UserWarning, match="--axes YXC"):
+        read_image(save(noise(6, 7, 2)))
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+@pytest.mark.parametrize("axes", ["ZYX", "CYX", "XYZ", "YXC", "CZYX"])
+@pytest.mark.parametrize("shape", [(5, 6, 7), (1, 5, 6, 7), (2, 5, 6, 7)])
+def test_our_own_outputs_ignore_axes(tmp_path, name, axes, shape):
+    write_image(tmp_path / name, in_memory(noise(*shape)))
+    np.testing.assert_array_equal(read_image(tmp_path / name, axes=axes).data, noise(*shape))
+
+
+@pytest.mark.parametrize("depth", [3, 7])
+def test_output_has_the_pages_of_a_source_in_another_order(save, tmp_path, depth):
+    stored = noise(5, 6, depth)
+    image = read_image(save(stored, photometric="minisblack"), axes="XYZ")
+    for data in (image.data.repeat(2, 0), image.data):
+        write_image(tmp_path / "b.tif", replace(image, data=data))
+        np.testing.assert_array_equal(read_image(tmp_path / "b.tif").data, data)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "b.tif", key=range(5)), stored)
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+@pytest.mark.parametrize("shape", [(1, 6, 7), (1, 3, 6, 7)])
+def test_a_label_maps_palette_is_written_and_read(tmp_path, name, shape):
+    palette = {1: (255, 0, 10), 2: (0, 1, 0)}
+    write_image(tmp_path / name, replace(in_memory(noise(*shape) % 3), palette=palette))
+    labels = read_labels(tmp_path / name)
+    np.testing.assert_array_equal(labels.data, noise(*shape) % 3)
+    assert palette.items() <= labels.palette.items()
+    with PIL.Image.open(tmp_path / name) as picture:
+        assert picture.getpalette()[3:9] == [255, 0, 10, 0, 1, 0]
+
+
+def test_memory_is_counted_in_bytes(save, monkeypatch):
+    monkeypatch.setattr(guards, "memory_limit", lambda: 100)
+    assert read_image(save(noise(6, 7))).data.shape == (1, 6, 7)
+    with pytest.raises(ValueError, match="memory"):
+        read_image(save(noise(6, 7, dtype="float64")))

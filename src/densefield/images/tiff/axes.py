@@ -9,35 +9,45 @@ from pathlib import Path
 import numpy as np
 from tifffile import PHOTOMETRIC, PLANARCONFIG, TiffFile, TiffPageSeries
 
+from densefield.images.axes import fit_axes
+
+# In the Software tag of our outputs, whose names for their axes are never in doubt.
+SOFTWARE = "densefield"
 _STACKED = "ZTIQ"
+_MOST_USUAL_CHANNELS = 4
 
 
-def name_axes(tiff: TiffFile, found: list[TiffPageSeries], path: Path, *, as_labels: bool) -> dict[str, int]:
+def name_axes(
+    tiff: TiffFile, found: list[TiffPageSeries], path: Path, *, as_labels: bool, axes: str | None
+) -> dict[str, int]:
     """Return the size of each axis in stored order. Of those of length 1, only Y and X are kept."""
     series, page = found[0], found[0].keyframe
-    letters = series.axes.upper()
+    letters, shape = series.axes.upper(), series.shape
     if letters.endswith("C") and page.samplesperpixel > 1 and page.planarconfig == PLANARCONFIG.CONTIG:
         letters = letters[:-1] + "S"
-    if _may_be_slices(tiff, series) and _are_slices(series, path, as_labels=as_labels):
-        letters = letters.replace("S", "Q")
-    every = zip("I" + letters, (len(found), *series.shape), strict=True)
-    axes = [(letter, size) for letter, size in every if size > 1 or letter in "YX"]
+    if len(found) > 1:
+        letters, shape = "I" + letters, (len(found), *shape)
+    if axes and page.software != SOFTWARE and (told := _as_told(tiff, letters, shape, path, axes, as_labels=as_labels)):
+        letters = told
+    elif states_no_axes(tiff):
+        letters = _as_guessed(series, letters, shape, path, as_labels=as_labels)
 
-    names = "".join(letter for letter, _ in axes)
-    sizes = dict(axes)
+    names, lengths = _squeezed(letters, shape)
+    sizes = dict(zip(names, lengths, strict=True))
     if "T" in names and "Z" in names:
         raise ValueError(
             f"{path} has both a time axis ({sizes['T']} frames) and a z axis ({sizes['Z']} slices), "
-            "but one 2D or 3D image was expected. Save each time point as a file of its own."
+            "but one 2D or 3D image was expected. Save each time point as a file of its own"
+            + ("." if len(names) > 4 else f" or, if the frames are channels, give --axes {names.replace('T', 'C')}.")
         )
     if (
-        len(sizes) < len(axes)
+        len(sizes) < len(names)
         or sum(letter in _STACKED for letter in names) > 1
         or not set("YX") <= set(names) <= set(_STACKED + "CSYX")
     ):
         raise ValueError(
-            f"{path} has shape {tuple(size for _, size in axes)} with axes {names.replace('Q', '?')}, "
-            "so it is unclear which is z and which holds channels. Save it with its axes named from Z, C, Y and X, "
+            f"{path} has shape {lengths} with axes {names.replace('Q', '?')}, so it is unclear which is z and which "
+            "holds channels. Give their order with --axes, such as CZYX or ZCYX, or save it with its axes named, "
             "as in tifffile.imwrite(path, data, metadata={'axes': 'ZCYX'})."
         )
     return sizes
@@ -57,22 +67,75 @@ def states_no_axes(tiff: TiffFile) -> bool:
     return bool(tiff.shaped_metadata and "axes" not in tiff.shaped_metadata[0])
 
 
-def _may_be_slices(tiff: TiffFile, series: TiffPageSeries) -> bool:
-    """tifffile.imwrite stores 3 or 4 grey slices as the planes of an RGB image: byte for byte the same file."""
-    page = series.keyframe
+def _squeezed(letters: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    kept = [axis for axis, letter in enumerate(letters) if shape[axis] > 1 or letter in "YX"]
+    return "".join(letters[axis] for axis in kept), tuple(shape[axis] for axis in kept)
+
+
+def _as_told(tiff: TiffFile, letters: str, shape: tuple[int, ...], path: Path, axes: str, *, as_labels: bool) -> str:
+    """The user's names, or "" where they do not fit or the file knows better: one value serves a whole data set."""
+    is_interleaved = letters.endswith("S")
+    if is_interleaved:
+        told = fit_axes(shape[:-1], axes.replace("C", ""), as_labels=as_labels)
+        told = told + "C" if told and "C" not in told else ""
+    else:
+        told = fit_axes(shape, axes, as_labels=as_labels)
+    if not told:
+        return ""
+    changes = {old + new for old, new, size in zip(letters, told, shape, strict=True) if old != new and size > 1}
+    if changes & {"SY", "SX"}:
+        return ""
+    is_named = bool(tiff.is_imagej or tiff.is_ome or tiff.shaped_metadata) and not states_no_axes(tiff)
+    is_bare_array = states_no_axes(tiff) or (not is_named and len(letters) > 2 and "S" not in letters)
+    if not is_bare_array and any(change[0] in "YX" for change in changes):
+        return ""
+    if is_named and changes - {"SC"}:
+        # Only a label map is expected to lack the data set's C, and only an array without names to add one.
+        is_exact = is_interleaved or ("C" in told) == ("C" in axes)
+        if not (is_exact or as_labels) or (as_labels and "C" in told and not is_interleaved):
+            return ""
+        if {"CZ", "ZC"} <= changes:
+            _warn_of_swapped_names(tiff, dict(zip(letters, shape, strict=True)), path, axes)
+        # Given a plain stack, ImageJ calls its pages slices and tifffile calls them channels.
+        is_default = (tiff.is_imagej or tiff.is_ome) and len(_squeezed(letters, shape)[0]) - is_interleaved == 3
+        if "SZ" in changes or (changes & {"CZ", "ZC"} and not is_default):
+            return ""
+    if "SC" in changes and not _is_fourth_channel_data(tiff, shape[letters.index("S")], is_interleaved, axes):
+        return told.replace("C", "S")
+    return told
+
+
+def _is_fourth_channel_data(tiff: TiffFile, samples: int, is_interleaved: bool, axes: str) -> bool:
+    """tifffile calls the last of any four samples alpha. In interleaved bytes it nearly always is."""
+    is_picture = is_interleaved and (tiff.pages.first.dtype == np.uint8 or "C" not in axes)
+    return samples == 4 and states_no_axes(tiff) and not is_picture
+
+
+def _warn_of_swapped_names(tiff: TiffFile, sizes: dict[str, int], path: Path, axes: str) -> None:
+    """tifffile names any four axes ZCYX unless it is told otherwise, which shows in too many channels."""
+    if "tifffile" in tiff.pages.first.software and sizes["C"] > max(sizes["Z"], _MOST_USUAL_CHANNELS):
+        warnings.warn(
+            f"{path} says that it has {sizes['C']} channels and {sizes['Z']} slices, and is read so despite "
+            f"--axes {axes}. If that is wrong, save it with tifffile.imwrite and metadata={{'axes': '{axes}'}}.",
+            stacklevel=2,
+        )
+
+
+def _as_guessed(series: TiffPageSeries, letters: str, shape: tuple[int, ...], path: Path, *, as_labels: bool) -> str:
+    """For an array that tifffile was given without names. It stores 3 or 4 grey slices as the planes of a picture."""
+    page, (names, lengths) = series.keyframe, _squeezed(letters, shape)
+    if names == "QYX" and lengths[-1] == 2 and not as_labels:
+        warnings.warn(
+            f"{path} has shape {lengths} and does not say whether it holds slices or colours; it is read as slices "
+            "two pixels wide. Give --axes YXC if its last axis holds channels.",
+            stacklevel=2,
+        )
     is_planar_colour = page.photometric == PHOTOMETRIC.RGB and page.planarconfig == PLANARCONFIG.SEPARATE
-    return is_planar_colour and page.samplesperpixel in (3, 4) and states_no_axes(tiff)
-
-
-def _are_slices(series: TiffPageSeries, path: Path, *, as_labels: bool) -> bool:
-    if as_labels or series.dtype.name not in ("uint8", "uint16"):
-        return True
-    planes = series.keyframe.samplesperpixel
-    is_colour = planes == 3 and series.dtype == np.uint8
-    warnings.warn(
-        f"{path} does not say whether its {planes} planes are slices or colours; "
-        f"they are read as {'red, green and blue' if is_colour else 'slices'}. To settle it, save it with "
-        "tifffile.imwrite and photometric='minisblack' for slices, or metadata={'axes': 'SYX'} for colours.",
-        stacklevel=2,
+    if not (is_planar_colour and page.samplesperpixel in (3, 4)):
+        return letters
+    if as_labels or series.dtype.name not in ("uint8", "uint16") or names != "SYX":
+        return letters.replace("S", "Q")
+    raise ValueError(
+        f"{path} does not say whether its {page.samplesperpixel} planes are slices or colours. Give --axes ZYX for "
+        "slices or --axes CYX for colours, or save it with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'SYX'."
     )
-    return not is_colour

@@ -37,7 +37,8 @@ def find_series(tiff: TiffFile, path: Path) -> list[TiffPageSeries]:
             f"{path} holds {len(found)} separate images, but one was expected. "
             "Save the image to segment as a file of its own."
         )
-    check_size(found[0].shape if len(found) == 1 else (len(found), *found[0].shape), path)
+    shape = found[0].shape if len(found) == 1 else (len(found), *found[0].shape)
+    check_size(shape, path, itemsize=found[0].dtype.itemsize)
     if not is_plain and found[0].kind in _WITHOUT_METADATA:
         raise damaged(path, "its pages do not match its ImageJ or OME description")
     with decoding(path):

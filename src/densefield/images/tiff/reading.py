@@ -1,6 +1,7 @@
 """Read a TIFF's pixels as intensities, colours or labels."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,9 @@ def unnamed_shape(path: Path) -> tuple[int, ...]:
 
 def read_unnamed(path: Path) -> np.ndarray:
     """Such a file's array, as it was written."""
-    check_size(unnamed_shape(path), path)
+    with decoding(path), TiffFile(path) as tiff:
+        series = tiff.series[0]
+    check_size(series.shape, path, itemsize=series.dtype.itemsize)
     with decoding(path):
         return imread(path)
 
@@ -45,32 +48,38 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
         found = find_series(tiff, path)
         page = found[0].keyframe
         _check_encoding(page, path, as_labels=as_labels)
-        axes = name_axes(tiff, found, path, as_labels=as_labels)
+        sizes = name_axes(tiff, found, path, as_labels=as_labels, axes=axes)
         # In microscopy a palette is a look-up table for display, over measured intensities.
         is_indexed = page.photometric == PHOTOMETRIC.PALETTE and not (as_labels or tiff.is_imagej or tiff.is_ome)
         if is_indexed:
-            check_size((*axes.values(), 3), path)
-        spacing, unit = read_spacing(tiff, page, axes, path)
+            check_size((*sizes.values(), 3), path)
+        spacing, unit = read_spacing(tiff, page, sizes, path)
         with decoding(path):
             parts = [series.asarray() for series in found]
-            samples = arrange(parts[0] if len(parts) == 1 else np.stack(parts), axes)
+            samples = arrange(parts[0] if len(parts) == 1 else np.stack(parts), sizes)
             samples = samples.astype(np.uint8) if samples.dtype == np.bool_ else samples
             if is_indexed:
                 samples = _palette(page)[:, samples[0]]
+            palette = _palette(page).T.tolist() if as_labels and page.photometric == PHOTOMETRIC.PALETTE else []
             orientation = page.tags.valueof("Orientation")
-        if "S" in axes and not is_indexed:
+        if "S" in sizes and not is_indexed:
             samples = _without_alpha(samples, page, path, is_guess=states_no_axes(tiff))
 
     is_colour = is_indexed or page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED)
     if page.photometric == PHOTOMETRIC.SEPARATED and len(samples) == 4:
         samples = _from_inks(samples)
-    return unplaced_image(
+    order = "".join(letter for letter in sizes if letter in "ZYX")
+    image = unplaced_image(
         samples.swapaxes(0, 1).reshape(-1, *samples.shape[2:]),
-        Unplaced(tiff_orientation=int(orientation) if orientation in range(1, 9) else 1),
+        Unplaced(
+            tiff_orientation=int(orientation) if orientation in range(1, 9) else 1,
+            tiff_order="" if "ZYX".endswith(order) else order,
+        ),
         spacing=spacing,
         unit=unit,
         channel_names=RGB if is_colour and samples.shape[:2] == (3, 1) else (),
     )
+    return replace(image, palette={value: tuple(colour) for value, colour in enumerate(palette)})
 
 
 def _check_encoding(page: TiffPage, path: Path, *, as_labels: bool) -> None:
@@ -113,7 +122,7 @@ def _without_alpha(samples: np.ndarray, page: TiffPage, path: Path, *, is_guess:
     if is_guess and samples.dtype.name == "uint16" and np.ptp(samples[-1]):
         warnings.warn(
             f"{path} marks its last channel as transparency, so that channel is dropped. If it is a measurement, "
-            "save the file with tifffile.imwrite, photometric='minisblack' and metadata={'axes': 'CYX'}.",
+            "give --axes YXC, or ZYXC for a stack.",
             stacklevel=2,
         )
     return samples[:-1]

@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import tifffile
 
+from densefield.images.axes import to_stored_order
 from densefield.images.image import RGB, Image
+from densefield.images.stored import portable
+from densefield.images.tiff.axes import SOFTWARE
 from densefield.images.unplaced import Unplaced
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
@@ -18,7 +21,9 @@ _MICROSCOPIC_MILLIMETRES = 0.1
 
 def write_tiff(path: Path, image: Image) -> None:
     """Write ImageJ's format or, for what it cannot hold, the same fields in tifffile's JSON description."""
-    voxels, axes = _stored(image)
+    order = image.header.tiff_order if isinstance(image.header, Unplaced) else ""
+    order = order if len(order) == image.data.ndim - 1 else ""
+    voxels, axes = _stored(image, order)
     metadata: dict[str, Any] = {"axes": axes}
     options: dict[str, Any] = {}
     if image.spacing is not None:
@@ -29,7 +34,7 @@ def write_tiff(path: Path, image: Image) -> None:
             metadata["spacing"] = steps["Z"]
     types = ("uint8",) if "S" in axes else _IMAGEJ_TYPES
     # In ImageJ's format, tifffile mistakes a width of 1 for an axis of samples.
-    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES and voxels.shape[-1] > 1
+    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES and voxels.shape[-1] > 1 and not order
     _write(path, image, voxels, metadata, imagej=imagej, ome=False, **options)
 
 
@@ -60,17 +65,23 @@ def _is_too_wide_for_ome(data: np.ndarray) -> bool:
     return data.dtype.kind in "iu" and data.dtype.itemsize > 4
 
 
-def _stored(image: Image) -> tuple[np.ndarray, str]:
-    """Return the voxels in ImageJ's order of axes, and the names of those."""
-    data = image.data
-    data = data.astype({"bool": "uint8", "float16": "float32"}.get(data.dtype.name, data.dtype.name), copy=False)
-    depth = "Z" if data.ndim == 4 else ""
-    if len(data) == 1:
-        return data[0], depth + "YX"
+def _stored(image: Image, order: str = "") -> tuple[np.ndarray, str]:
+    """Return the voxels in ImageJ's order of axes, or with the spatial ones in `order`, and the names of the axes."""
+    data = portable(image.data)
+    axes = order or "ZYX"[4 - data.ndim :]
     # Probabilities of three classes can inherit the channel names of their photo.
     if image.channel_names == RGB and len(data) == 3 and data.dtype.name in ("uint8", "uint16"):
-        return np.moveaxis(data, 0, -1), depth + "YXS"
-    return np.moveaxis(data, 0, -3), depth + "CYX"
+        axes += "S"
+    elif len(data) > 1:
+        axes = axes[:-2] + "C" + axes[-2:]
+    return to_stored_order(data, axes.replace("S", "C")), axes
+
+
+def _colour_map(image: Image, voxels: np.ndarray) -> np.ndarray | None:
+    if not image.palette or len(image.data) > 1 or voxels.dtype != np.uint8:
+        return None
+    colours = [image.palette.get(value, (0, 0, 0)) for value in range(256)]
+    return np.array(colours, np.uint16).T * 257
 
 
 def _steps(spacing: tuple[float, ...], unit: str | None) -> tuple[dict[str, float], str]:
@@ -81,10 +92,13 @@ def _steps(spacing: tuple[float, ...], unit: str | None) -> tuple[dict[str, floa
 
 def _write(path: Path, image: Image, voxels: np.ndarray, metadata: dict[str, Any], **options: Any) -> None:
     orientation = image.header.tiff_orientation if isinstance(image.header, Unplaced) else 1
+    colours = _colour_map(image, voxels)
     tifffile.imwrite(
         path,
         voxels,
-        photometric="rgb" if "S" in metadata["axes"] else "minisblack",
+        photometric="rgb" if "S" in metadata["axes"] else "minisblack" if colours is None else "palette",
+        colormap=colours,
+        software=SOFTWARE,
         metadata=metadata,
         compression="zlib",
         bigtiff=voxels.nbytes >= _BIGTIFF_BYTES,
