@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from densefield.datasets import Dataset
-from densefield.datasets.fingerprint import Fingerprint, Structure
 from densefield.datasets.checks.labels import label_order
-from densefield.workflows.training.validation_cases import choose_validation
+from densefield.datasets.fingerprint import Fingerprint, Structure
 from densefield.workflows.training.planning import plan
 from densefield.workflows.training.settings import TrainingSettings
+from densefield.workflows.training.validation_cases import choose_validation
 
 
 def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, radius=4.0, labels=(0, 1)):

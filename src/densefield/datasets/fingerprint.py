@@ -10,7 +10,8 @@ import numpy as np
 from densefield.datasets.cases import Case
 from densefield.datasets.intensities import is_eight_bit
 from densefield.datasets.loading import Loaded
-from densefield.images.image import Colour
+from densefield.datasets.preprocessing import is_grey_picture
+from densefield.images.image import GREY, Colour
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
 
 _SAMPLES_PER_LABEL = 1000
@@ -67,7 +68,7 @@ def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, 
         minima,
         _structures(values, labels.data[0], intensities, spacing, loaded.mask) if labels else {},
         checksum,
-        image.channel_names,
+        GREY if is_grey_picture(image) else image.channel_names,
         is_eight_bit(intensities),
         tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
         hashlib.sha256(image.data.data).digest(),

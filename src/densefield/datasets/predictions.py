@@ -3,7 +3,6 @@
 A bare array has no geometry. It takes that of a file that has, whose voxels it must follow in their stored order.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations, product
@@ -59,7 +58,7 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
         prediction = read_labels(case.prediction, axes=case.axes, fractions=False)
     elif case.axes:
         prediction = replace(read_image(case.prediction, axes=case.axes), channel_names=())
-    elif len(unnamed_shape(case.prediction)) == 4:
+    elif len(shape := unnamed_shape(case.prediction)) == 4 or shape[2:] == (4,):  # whose fourth class is no alpha
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
         prediction = _from_file(case.prediction, grid, kind)
@@ -127,9 +126,7 @@ def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: Predicte
 
 
 def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* slices or colours")  # which is settled below
-        image = read_image(path)
+    image = read_image(path, axes="ZYX" if len(unnamed_shape(path)) == 3 else None)  # which is settled below
     data = image.data[:1] if image.channel_names == RGB and (image.data == image.data[:1]).all() else image.data
     image = replace(image, data=data, channel_names=())
     if len(data) > 1 or data.ndim == 3 or (grid and grid.data.ndim == 4):

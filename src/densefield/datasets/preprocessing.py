@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from densefield.datasets.intensities import Normalization
+from densefield.datasets.intensities import Normalization, is_eight_bit
 from densefield.images import GREY, RGB, Image
 from densefield.images.memory import memory_limit
+from densefield.images.unplaced import Unplaced
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
 _SPACING_TOLERANCE = 0.03
@@ -37,7 +38,7 @@ class Preprocessing:
 
     def channels_of(self, image: Image) -> np.ndarray:
         """The image's data. A grey picture suits a colour model, and a grey model when it was saved in colour."""
-        if self.colour and image.channel_names == GREY:
+        if self.colour and is_grey_picture(image):
             return image.data.repeat(len(RGB), axis=0)
         if len(self.normalization) == 1 and image.channel_names == RGB and (image.data == image.data[:1]).all():
             return image.data[:1]
@@ -74,6 +75,12 @@ class Preprocessing:
         antialias = len(self.resize or ()) == 2
         channels = zip(self.normalization, kept, strict=True)
         return np.stack([resample(normalize(channel), shape, antialias=antialias) for normalize, channel in channels])
+
+
+def is_grey_picture(image: Image) -> bool:
+    """A TIFF does not say whether it is a photo, but one of 8 bits can stand for one."""
+    is_plain = isinstance(image.header, Unplaced) and image.data.shape[:-2] == (1,)
+    return image.channel_names == GREY or (is_plain and is_eight_bit(image.data))
 
 
 def _at_the_end(sizes: Sequence[int], last: Sequence[int]) -> tuple[int, ...]:

@@ -32,7 +32,8 @@ def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fr
     """The values of the file `path` as labels. With `channels`, their first axis is one of channels."""
     if channels and len(values) != 1:
         raise ValueError(
-            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel."
+            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel "
+            "or, if they are slices, pass --axes ZYX."
         )
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ValueError(
