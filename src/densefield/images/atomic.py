@@ -1,10 +1,13 @@
 """Write a file so that it appears whole or not at all."""
 
+import errno
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -14,6 +17,34 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
     The hidden name ends with the real one, so writers that choose a format by suffix still work.
     """
     path = Path(path)
+    with _hidden_twin(path) as temporary, _reported_as(path, temporary):
+        yield temporary
+        _flush(temporary)
+        temporary.replace(path)
+
+
+def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
+    """Write a header, which comes first, and the files that it describes. Each writer is given a hidden path.
+
+    Several files cannot be renamed in one step. So the header is absent while the others change, and is never
+    seen beside voxels that are not its own.
+    """
+    header, *others = writers
+    with ExitStack() as stack:
+        temporaries = {path: stack.enter_context(_hidden_twin(path)) for path in writers}
+        for path, temporary in temporaries.items():
+            with _reported_as(path, temporary):
+                writers[path](temporary)
+                _flush(temporary)
+        if others:
+            header.unlink(missing_ok=True)
+        for path in (*others, header):
+            with _reported_as(path, temporaries[path]):
+                temporaries[path].replace(path)
+
+
+@contextmanager
+def _hidden_twin(path: Path) -> Iterator[Path]:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
     if path.is_dir():
@@ -22,8 +53,26 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
     temporary = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
     try:
         yield temporary
-        with temporary.open("rb+") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only disk refuses this too, which would hide the first error
+            temporary.unlink()
+
+
+@contextmanager
+def _reported_as(path: Path, temporary: Path) -> Iterator[None]:
+    """A failed write names the hidden file, which the user never asked for, or no file at all."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and temporary.name not in str(error.filename):
+            raise
+        reason = os.strerror(error.errno) if error.errno else str(error).replace(temporary.name, path.name)
+        advice = " Free some space, or write to another disk." if error.errno in _NO_ROOM else ""
+        named = type(error)(f"cannot write {path}: {reason.rstrip('.')}.{advice}")
+        named.errno = error.errno
+        raise named from error
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
