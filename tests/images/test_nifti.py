@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from densefield.images import Image, align, canonical, read_image, write_image
+from densefield.images import RGB, Image, align, canonical, read_image, write_image
 
 AFFINE = np.array([[-0.9, 0, 0, 10], [0, 2, 0, 20], [0, 0, 3, 30], [0, 0, 0, 1]])
 
@@ -76,6 +76,13 @@ def test_colours_become_channels(tmp_path):
     voxels[4, 3, 2] = (7, 8, 9)
     image = read_image(save(tmp_path / "a.nii", nibabel.Nifti1Image(voxels, AFFINE)))
     assert image.data[:, 2, 3, 4].tolist() == [7, 8, 9]
+    assert image.channel_names == RGB
+
+
+def test_a_voxel_size_of_zero_is_no_spacing(tmp_path, caplog):
+    image = read_image(save(tmp_path / "a.nii", nifti(), sform_code=0, pixdim=0))
+    assert (image.spacing, image.unit) == (None, None)
+    assert not caplog.records
 
 
 def test_an_unset_data_offset_means_after_the_header(tmp_path):

@@ -1,20 +1,35 @@
-"""NIfTI-1 and NIfTI-2 files, whose axes are (x, y, z, channel): the reverse of ours."""
+"""NIfTI-1 and NIfTI-2 files, whose axes are (x, y, z, channel): the reverse of ours.
+
+Analyze, from which NIfTI grew, stores its voxels in the same way and shares the functions that take any header.
+"""
 
 import gzip
+import logging
+import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, cast
 
 import numpy as np
-from nibabel.arrayproxy import ArrayProxy
-from nibabel.nifti1 import Nifti1Header, Nifti1Image
-from nibabel.nifti2 import Nifti2Header, Nifti2Image
+from nibabel.analyze import AnalyzeHeader
+from nibabel.nifti1 import Nifti1Header, Nifti1PairHeader
+from nibabel.nifti2 import Nifti2Header, Nifti2PairHeader
 from nibabel.openers import Opener
 from nibabel.spatialimages import HeaderDataError
+from nibabel.volumeutils import apply_read_scaling
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from densefield.images import raw
 from densefield.images.guards import check_size, damaged
-from densefield.images.image import Image
+from densefield.images.image import RGB, Image
+from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal
 
+HEADER_BYTES = Nifti2Header.sizeof_hdr
+_RGB24 = np.dtype([("R", "u1"), ("G", "u1"), ("B", "u1")])
+# Nibabel would print each repair of a header, without saying of which file.
+_UNHEARD = logging.Logger(__name__, logging.CRITICAL + 1)
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 2: 1.0, 3: 0.001}
 # Only these pass from a source to an output. Free text and extensions can identify a patient.
 _GRID_FIELDS = (
@@ -24,112 +39,156 @@ _GRID_FIELDS = (
 
 
 def read_nifti(path: Path, *, as_labels: bool = False) -> Image:
-    try:
-        with Opener(str(path)) as stream:
-            header = _read_header(stream, path)
-            _check_contents(header, path)
-            affine = _checked_affine(header, path)
-            data = _read_voxels(stream, header)
-    except PermissionError:
-        raise
-    except (OSError, EOFError, zlib.error, HeaderDataError) as error:
-        if isinstance(error, gzip.BadGzipFile) and "Not a gzipped file" in str(error):
-            raise ValueError(
-                f"{path} is named .gz but is not compressed with gzip. If it is NIfTI, rename it to .nii."
-            ) from error
-        reason = str(error).partition("\n")[0].partition(" from ")[0]
-        raise damaged(path, reason) from error
-    # Through the shortest decimal of a single-precision number, so that 0.9 stays 0.9.
-    spacing = tuple(float(str(np.float32(step))) for step in np.linalg.norm(affine[:3, :-1], axis=0))
-    return Image(data, spacing, None if _millimetres(header) is None else "mm", affine, header)
+    with opened(path) as stream:
+        header = nifti_header(stream.read(HEADER_BYTES))
+    if header is None:
+        raise ValueError(
+            f"{path} does not start with a NIfTI header: it is empty, truncated or in another format. "
+            "Export it again as NIfTI."
+        )
+    # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
+    header["vox_offset"] = np.fmax(header["vox_offset"], header.single_vox_offset)
+    return nifti_image(header, path, path)
 
 
 def write_nifti(path: Path, image: Image) -> None:
-    source = image.header
-    if not (isinstance(source, Nifti1Header) and _describes(source, image)):
-        source = _header_from_affine(image)
-    shape = image.data.shape[:0:-1]
-    if len(image.data) > 1:
-        shape = (*_grid_shape(source), len(image.data))
-    elif len(source.get_data_shape()) > 2:
-        shape = _grid_shape(source)
-    voxels = image.data.T.reshape(shape).astype(_storable(image.data.dtype), copy=False)
-
-    kind = Nifti2Image if isinstance(source, Nifti2Header) else Nifti1Image
-    output = kind(voxels, None, dtype=voxels.dtype)
-    for name in _GRID_FIELDS:
-        output.header[name] = source[name]
-    output.header["pixdim"][:4] = source["pixdim"][:4]
-    with Opener(str(path), "wb") as stream:
-        output.to_stream(stream.fobj)
+    header, voxels = nifti_parts(image, is_pair=False)
+    write_parts(path, header, voxels)
 
 
-def _read_header(stream: Opener, path: Path) -> Nifti1Header:
-    block = stream.read(Nifti2Header.sizeof_hdr)
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Read a file that may be gzipped, and blame it for what goes wrong."""
+    try:
+        with Opener(str(path)) as stream:
+            yield cast(IO[bytes], stream.fobj)
+    except PermissionError:
+        raise
+    except (OSError, EOFError, zlib.error) as error:
+        if isinstance(error, gzip.BadGzipFile) and "Not a gzipped file" in str(error):
+            raise ValueError(
+                f"{path} is named .gz but is not compressed with gzip. Rename it to {path.stem}."
+            ) from error
+        raise damaged(path, str(error)) from error
+
+
+def nifti_header(block: bytes) -> Nifti1Header | None:
+    """As it is stored, or None if these bytes are not NIfTI's."""
     for kind in (Nifti2Header, Nifti1Header):
         if kind.may_contain_header(block):
-            header = kind(block[: kind.sizeof_hdr])
-            # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
-            header["vox_offset"] = np.fmax(header["vox_offset"], kind.single_vox_offset)
-            return header
-    raise ValueError(
-        f"{path} does not start with a NIfTI header: it is empty, truncated or in another format. "
-        "Export it again as NIfTI."
-    )
+            return kind(block[: kind.sizeof_hdr], check=False)
+    return None
 
 
-def _check_contents(header: Nifti1Header, path: Path) -> None:
-    shape = header.get_data_shape()
-    if len(shape) < 2 or min(shape) < 1 or sum(size > 1 for size in shape[3:]) > 1:
-        raise ValueError(
-            f"{path} has shape {shape}, but a 2D or 3D image with at most one axis of channels was expected. "
-            "Save the part to segment as a file of its own."
-        )
-    check_size(shape, path)
-    dtype = header.get_data_dtype()
-    if dtype.kind not in "iuf" and not dtype.names:
-        raise ValueError(
-            f"{path} holds {dtype.name} voxels, but real numbers were expected. Save its magnitude instead."
-        )
-
-
-def _checked_affine(header: Nifti1Header, path: Path) -> np.ndarray:
+def nifti_image(stored: Nifti1Header, path: Path, voxels_path: Path) -> Image:
+    header = cast(Nifti1Header, checked(stored, path))
     advice = "Repair the header's sform or qform, or export the image again."
     try:
         affine = _affine(header)
     except ValueError as error:
         raise ValueError(f"{path} has an invalid qform ({error}). {advice}") from error
-    steps = affine[:3, :-1]
-    lengths = np.linalg.norm(steps, axis=0)
-    if (
-        not np.isfinite(affine).all()
-        or not lengths.all()
-        or np.linalg.matrix_rank(steps / lengths, tol=1e-4) < len(lengths)
-    ):
+    check_affine(affine, path, advice)
+    has_spacing = bool(header["sform_code"]) or has_pixdim(stored)
+    unit = "mm" if has_spacing and _millimetres(header) else None
+    data, channel_names = read_voxels(header, voxels_path)
+    return Image(data, spacing_of(affine) if has_spacing else None, unit, affine, header, channel_names)
+
+
+def checked(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
+    """A copy with nibabel's usual repairs, if it describes an image that can be read."""
+    header = stored.copy()
+    try:
+        header.check_fix(_UNHEARD)
+        shape, dtype = header.get_data_shape(), header.get_data_dtype()
+        is_scaled = _scaling(header) != (1, 0)
+        if header.get_data_offset() < 0:
+            raise HeaderDataError("its voxels start before the file does")
+    except (HeaderDataError, ValueError, OverflowError) as error:
+        raise damaged(path, str(error)) from error
+    check_shape(list(shape), list(range(len(shape)))[:3], path)
+    if dtype.kind not in "iuf" and not dtype.names:
         raise ValueError(
-            f"{path} has a singular or non-finite affine, {header.get_best_affine()[:3].round(4).tolist()}, "
-            f"so its voxels have no place in the world. {advice}"
+            f"{path} holds {dtype.name} voxels, but real numbers were expected. Save its magnitude instead."
         )
-    return affine
+    check_size(shape, path, itemsize=8 if is_scaled else dtype.itemsize)
+    return header
 
 
-def _read_voxels(stream: Opener, header: Nifti1Header) -> np.ndarray:
-    proxy = ArrayProxy(stream.fobj, header, mmap=False)
-    is_colour = header.get_data_dtype().names
-    voxels = structured_to_unstructured(proxy.get_unscaled()) if is_colour else np.asarray(proxy)
-    stream.read(1)  # gzip checks its checksum only on reaching the end
-    channels_first = voxels.T.reshape(-1, *_spatial_shape(header))
-    return np.ascontiguousarray(channels_first, dtype=voxels.dtype.newbyteorder("="))
+def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
+    """`(C, *S)`, scaled, and the names of the channels."""
+    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    size = math.prod(shape) * dtype.itemsize
+    with opened(path) as stream:
+        stream.seek(min(header.get_data_offset(), 2**62))
+        content = raw.read_bytes(stream, size)
+        stream.read(1)  # gzip checks its checksum only on reaching the end
+    if len(content) < size:
+        raise damaged(path, f"the header describes {size:,} bytes of voxels, but there are {len(content):,}")
+    voxels, spatial = np.frombuffer(content, dtype).reshape(shape[::-1]), list(range(len(shape)))[:3]
+    if not dtype.names:
+        return channels_first(apply_read_scaling(voxels, *_scaling(header)), spatial), ()
+    colours = channels_first(np.moveaxis(structured_to_unstructured(voxels)[..., :3], -1, 0), spatial)
+    return colours, RGB if len(colours) == 3 else ()
 
 
-def _grid_shape(header: Nifti1Header) -> tuple[int, ...]:
-    """(x, y, z), even for a 2D file."""
-    return (*header.get_data_shape(), 1)[:3]
+def nifti_parts(image: Image, *, is_pair: bool) -> tuple[Nifti1Header, np.ndarray]:
+    """The header and the voxels to write."""
+    source = image.header
+    if not (isinstance(source, Nifti1Header) and _describes(source, image)):
+        source = _header_from_affine(image)
+    kinds = (Nifti1PairHeader, Nifti2PairHeader) if is_pair else (Nifti1Header, Nifti2Header)
+    header = kinds[isinstance(source, Nifti2Header)](endianness="<")
+    voxels = describe_voxels(header, image, source, raw.storable(image.data.dtype))
+    for name in _GRID_FIELDS:
+        header[name] = source[name]
+    return header, voxels
 
 
-def _spatial_shape(header: Nifti1Header) -> tuple[int, ...]:
+def describe_voxels(header: AnalyzeHeader, image: Image, source: AnalyzeHeader, dtype: np.dtype) -> np.ndarray:
+    """Give `header` the shape, type and voxel size of an output on the grid of `source`, and return its voxels."""
+    shape = _grid_shape(source)[: len(source.get_data_shape())]
+    if raw.is_colour(image):
+        voxels = raw.interleaved(image).view(_RGB24)
+    else:
+        voxels = np.ascontiguousarray(image.data, dtype)
+        shape = (*_grid_shape(source), len(voxels)) if len(voxels) > 1 else shape
+    header.set_data_dtype(voxels.dtype)
+    header.set_data_shape(shape)
+    header["pixdim"][:4] = source["pixdim"][:4]
+    return voxels
+
+
+def write_parts(path: Path, header: AnalyzeHeader | None = None, voxels: np.ndarray | None = None) -> None:
+    with Opener(str(path), "wb") as stream:
+        if header is not None:
+            header.write_to(stream)
+        if voxels is not None:
+            stream.write(cast(bytes, voxels.reshape(-1).view(np.uint8).data))
+
+
+def spatial_shape(header: AnalyzeHeader) -> tuple[int, ...]:
     x, y, z = _grid_shape(header)
     return (y, x) if z == 1 else (z, y, x)
+
+
+def has_pixdim(stored: AnalyzeHeader) -> bool:
+    """Nibabel's repairs turn a voxel size of 0 into 1."""
+    return bool(stored["pixdim"][1 : len(spatial_shape(stored)) + 1].all())
+
+
+def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
+    # Through the shortest decimal of a single-precision number, so that 0.9 stays 0.9.
+    return tuple(float(str(np.float32(step))) for step in np.linalg.norm(affine[:3, :-1], axis=0))
+
+
+def _scaling(header: AnalyzeHeader) -> tuple[float, float]:
+    slope, intercept = header.get_slope_inter()
+    return slope or 1.0, intercept or 0.0
+
+
+def _grid_shape(header: AnalyzeHeader) -> tuple[int, ...]:
+    """(x, y, z), even for a 2D file."""
+    return (*header.get_data_shape(), 1)[:3]
 
 
 def _millimetres(header: Nifti1Header) -> float | None:
@@ -137,14 +196,14 @@ def _millimetres(header: Nifti1Header) -> float | None:
 
 
 def _affine(header: Nifti1Header) -> np.ndarray:
-    axes = len(_spatial_shape(header))
+    axes = len(spatial_shape(header))
     affine = header.get_best_affine()[:, [*reversed(range(axes)), 3]]
     affine[:3] *= _millimetres(header) or 1.0
     return affine
 
 
 def _describes(header: Nifti1Header, image: Image) -> bool:
-    return _spatial_shape(header) == image.data.shape[1:] and np.array_equal(_affine(header), image.affine)
+    return spatial_shape(header) == image.data.shape[1:] and np.array_equal(_affine(header), image.affine)
 
 
 def _header_from_affine(image: Image) -> Nifti1Header:
@@ -156,8 +215,7 @@ def _header_from_affine(image: Image) -> Nifti1Header:
 
     steps = list(image.affine[:3, -2::-1].T)
     if len(steps) == 2:
-        normal = np.cross(*steps)
-        steps.append(normal / np.linalg.norm(normal))
+        steps.append(normal(image.affine))
     affine = np.eye(4)
     affine[:3] = np.column_stack([*steps, image.affine[:3, -1]])
 
@@ -171,10 +229,3 @@ def _header_from_affine(image: Image) -> Nifti1Header:
     header.set_sform(affine, code)
     header.set_qform(affine, code)
     return header
-
-
-def _storable(dtype: np.dtype) -> np.dtype:
-    """NIfTI has no booleans and no half precision."""
-    if dtype == np.bool_:
-        return np.dtype(np.uint8)
-    return np.dtype(np.float32) if dtype == np.float16 else dtype

@@ -1,0 +1,138 @@
+"""A block of voxels that a header describes, in the header's file or beside it.
+
+NRRD and MetaImage are decoded here because ITK skips the checksum of compressed data, and so returns the wrong
+voxels of a damaged file without a word.
+"""
+
+import bz2
+import math
+import os
+import unicodedata
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Literal
+
+import numpy as np
+
+from densefield.images.guards import check_size, damaged, decoding
+from densefield.images.image import RGB, Image
+
+Encoding = Literal["raw", "deflate", "bzip2", "text"]
+
+_CHUNK = 2**24
+# Some writers pad a file. A larger surplus means that the header has the wrong type or shape.
+_PADDING = 4096
+_ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
+
+
+def read_bytes(stream: IO[bytes], size: int) -> bytearray:
+    """At most `size` bytes. Memory grows with what the file holds, not with what its header claims."""
+    content = bytearray()
+    while len(content) < size and (chunk := stream.read(min(_CHUNK, size - len(content)))):
+        content += chunk
+    return content
+
+
+def read_block(
+    stream: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, encoding: Encoding, path: Path, *, skip: int = 0
+) -> np.ndarray:
+    """The rest of `stream`, the file `path`. `skip` counts decoded bytes; -1 means that the voxels come last."""
+    check_size(shape, path, itemsize=dtype.itemsize)
+    size = math.prod(shape) * dtype.itemsize
+    if encoding == "raw" and skip < 0:
+        stream.seek(max(stream.tell(), path.stat().st_size - size))
+        skip = 0
+    with decoding(path):
+        content = _decoded(stream, encoding, dtype, skip, size)
+    if not size <= len(content) <= size + _PADDING:
+        found = f"{len(content):,}" if len(content) < size else "more"
+        raise damaged(path, f"the header describes {size:,} bytes of voxels, but there are {found}")
+    return np.frombuffer(content, dtype, math.prod(shape)).reshape(shape)
+
+
+def _decoded(stream: IO[bytes], encoding: Encoding, dtype: np.dtype, skip: int, size: int) -> memoryview:
+    limit = size + _PADDING + 1
+    if encoding in ("raw", "text"):
+        stream.seek(skip, os.SEEK_CUR)
+        if encoding == "raw":
+            return memoryview(read_bytes(stream, limit))
+        return np.fromstring(stream.read().replace(b",", b" "), dtype, sep=" ").view(np.uint8).data
+    decoder = bz2.BZ2Decompressor() if encoding == "bzip2" else zlib.decompressobj(_ZLIB_OR_GZIP)
+    limit += skip if skip >= 0 else _CHUNK
+    content = memoryview(decoder.decompress(stream.read(), limit))
+    if not decoder.eof and (len(content) < limit or skip < 0):
+        raise EOFError("its compressed voxels do not end where they should")
+    return content[skip:] if skip >= 0 else content[-size:]
+
+
+def header_line(stream: IO[bytes]) -> str | None:
+    """The next line without its ending, or None at the end of the file."""
+    if not (line := stream.readline()):
+        return None
+    try:
+        return line.rstrip(b"\r\n").decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return line.rstrip(b"\r\n").decode("latin-1")
+
+
+def header_bytes(lines: list[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+
+
+def find_file(folder: Path, *names: str) -> Path | None:
+    """The first of `names` in `folder`, in any letter case: other systems ignore it, and store accents otherwise."""
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold()
+
+    for name in names:
+        with suppress(OSError):  # a damaged header can name what no file system allows
+            if (folder / name).is_file():
+                return folder / name
+        matches = [path for path in folder.iterdir() if folded(path.name) == folded(name) and path.is_file()]
+        if len(matches) == 1:
+            return matches[0]
+    return None
+
+
+def data_file(header: Path, name: str) -> Path:
+    """The file that a detached header names."""
+    if found := find_file(header.parent, name, name.replace("\\", "/")):
+        return found
+    if name.split()[:1] == ["LIST"] or ("%" in name and name.split()[-1].lstrip("-").isdigit()):
+        raise ValueError(
+            f"{header} keeps its voxels in several files ({name}), but one was expected. "
+            "Open it in 3D Slicer or ITK-SNAP and save it as one file."
+        )
+    raise ValueError(
+        f"{header} keeps its voxels in {name!r}, which is missing from {header.parent}. "
+        "Copy that file there or, if it was renamed, correct the name in the header."
+    )
+
+
+def data_path(header: Path, suffix: str) -> Path:
+    """Where to write the voxels of a detached header. ITK would take a % for a pattern of numbered slices."""
+    return header.with_name(header.stem.replace("%", "percent") + suffix)
+
+
+def data_reference(path: Path) -> str:
+    """How a header names `path`. ITK takes a leading LIST or LOCAL for a keyword, and drops a leading space."""
+    is_plain = path.name[0].isalnum() and not path.name.upper().startswith(("LIST", "LOCAL"))
+    return path.name if is_plain else f"./{path.name}"
+
+
+def storable(dtype: np.dtype) -> np.dtype:
+    """The nearest type in the medical formats, which have no booleans and only single and double precision."""
+    if dtype.kind == "f":
+        return np.dtype("<f4" if dtype.itemsize <= 4 else "<f8")
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("<")
+
+
+def interleaved(image: Image) -> np.ndarray:
+    """The voxels as they are written: little-endian, with the channels last."""
+    return np.ascontiguousarray(np.moveaxis(image.data, 0, -1), storable(image.data.dtype))
+
+
+def is_colour(image: Image) -> bool:
+    return image.channel_names == RGB and len(image.data) == 3 and image.data.dtype == np.uint8

@@ -1,0 +1,146 @@
+"""The geometry of NRRD and MetaImage files: a step for each axis, x first, and an origin, in a named space."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from densefield.images.image import Image
+from densefield.images.unplaced import Unplaced, unplaced_image
+
+LPS = "left-posterior-superior"
+# The signs that turn each space into RAS. ITK takes every other space for LPS, so viewers do.
+TO_RAS = {LPS: (-1, -1, 1), "right-anterior-superior": (1, 1, 1), "left-anterior-superior": (-1, 1, 1)}
+
+PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
+
+# Far beyond any instrument: the shorter step is zero but for rounding, or the longer one is garbage.
+_MAX_ANISOTROPY = 1e9
+_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6, "angstrom": 1e-7}
+_SPELLINGS = {"µm": "um", "μm": "um", "micron": "um", "å": "angstrom"} | {
+    prefix + metre: symbol
+    for prefix, symbol in {"": "m", "centi": "cm", "milli": "mm", "micro": "um", "nano": "nm"}.items()
+    for metre in ("metre", "meter")
+}
+
+
+@dataclass(frozen=True)
+class StatedGrid:
+    """What such a file says of its grid that the affine does not.
+
+    Attributes:
+        unit: outputs keep it, since viewers ignore units and compare the bare numbers.
+        space: the anatomical space, if the file names one.
+        slice_step: for a volume of one slice, which is read as 2D, its third axis in RAS+.
+        is_segmentation: whether it is Slicer's, and so may be cropped to its segments.
+    """
+
+    unit: str | None = None
+    space: str | None = None
+    slice_step: tuple[float, ...] | None = None
+    is_segmentation: bool = False
+
+
+def length_unit(name: str, path: Path) -> str | None:
+    """One spelling for each unit, or None for none."""
+    word = name.strip(" .").lower().removesuffix("s")
+    if not name.strip(" ?") or word in ("unknown", "none", *PIXELS):
+        return None
+    if (unit := _SPELLINGS.get(word, word)) not in _MILLIMETRES or name == "ms":
+        raise ValueError(
+            f"{path} measures its voxels in {name!r}, but one of {', '.join(_MILLIMETRES)} was expected. "
+            "Correct the unit in the header."
+        )
+    return unit
+
+
+def millimetres(unit: str | None) -> float:
+    return _MILLIMETRES[unit or "mm"]
+
+
+def check_shape(sizes: list[int], spatial: list[int], path: Path) -> None:
+    """`spatial` lists the axes of `sizes` that lie in space."""
+    others = [size for axis, size in enumerate(sizes) if axis not in spatial]
+    if len(spatial) < 2 or min(sizes) < 1 or sum(size > 1 for size in others) > 1:
+        raise ValueError(
+            f"{path} has shape {tuple(sizes)}, but a 2D or 3D image with at most one axis of channels was expected. "
+            "Save the part to segment as a file of its own."
+        )
+
+
+def check_affine(affine: np.ndarray, path: Path, advice: str) -> None:
+    steps = affine[:3, :-1]
+    with np.errstate(over="ignore"):
+        lengths = np.linalg.norm(steps, axis=0)
+    has_sizes = np.isfinite(affine).all() and lengths.min() > lengths.max() / _MAX_ANISOTROPY
+    if not has_sizes or np.linalg.matrix_rank(steps / lengths, tol=1e-4) < len(lengths):
+        x_first = np.column_stack([steps[:, ::-1], affine[:3, -1]])
+        raise ValueError(
+            f"{path} has a singular or non-finite affine, {[[float(f'{v:.6g}') for v in row] for row in x_first]}, "
+            f"so its voxels have no place in the world. {advice}"
+        )
+
+
+def channels_first(stored: np.ndarray, spatial: list[int]) -> np.ndarray:
+    """`(C, *S)` from voxels as stored, whose axes `spatial`, counted from the fastest, lie in space."""
+    axes = [stored.ndim - 1 - axis for axis in reversed(spatial)]
+    shape = [stored.shape[axis] for axis in axes]
+    data = np.moveaxis(stored, axes, range(-len(axes), 0)).reshape(-1, *(shape[-2:] if shape[0] == 1 else shape))
+    return np.require(data, data.dtype.newbyteorder("="), ["C", "W", "A"])
+
+
+def placed_image(data: np.ndarray, steps: np.ndarray, origin: np.ndarray, grid: StatedGrid, path: Path) -> Image:
+    """`steps` has a row for each spatial axis of the file. It and `origin` are in the space and unit of `grid`."""
+    axes = data.ndim - 1
+    world = np.zeros((len(steps) + 1, 3))
+    world[:, : len(origin)] = [*steps, origin]
+    world *= _to_ras(grid)
+    affine = np.vstack([world[[*reversed(range(axes)), -1]].T + 0.0, np.eye(axes + 1)[-1]])
+    check_affine(affine, path, "Correct the spacing, directions and origin in the header, or export the image again.")
+    if len(steps) > axes:
+        is_usable = np.isfinite(world[2]).all() and world[2] @ normal(affine)
+        grid = replace(grid, slice_step=tuple(world[2] if is_usable else normal(affine)))
+    # The length of an oblique step is off in its last digits.
+    spacing = tuple(float(f"{length:.14g}") for length in np.linalg.norm(affine[:3, :-1], axis=0))
+    return Image(data, spacing, grid.unit and "mm", affine, grid)
+
+
+def stated_grid(image: Image) -> StatedGrid:
+    """The header that `image` has, or would have in one of these formats."""
+    if isinstance(image.header, StatedGrid):
+        return replace(image.header, unit=image.header.unit or "mm") if image.unit == "mm" else image.header
+    return StatedGrid("mm" if image.unit == "mm" else None)
+
+
+def states_nothing(image: Image) -> bool:
+    """Whether its geometry is only our convention, which a file must not pass off as voxels of 1 mm."""
+    if image.spacing is not None:
+        return False
+    convention = unplaced_image(np.zeros((1,) * image.data.ndim), Unplaced()).affine
+    return isinstance(image.header, Unplaced) or np.array_equal(image.affine, convention)
+
+
+def steps_and_origin(image: Image, grid: StatedGrid) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `placed_image`. A 2D image becomes a volume of one slice unless it lies in the plane z = 0."""
+    affine = image.affine[:3].astype(np.float64)
+    if isinstance(image.header, Unplaced):
+        affine *= np.array(TO_RAS[LPS])[:, None]  # which is where viewers put a TIFF or photo
+    steps, origin = list(affine[:, -2::-1].T), affine[:, -1]
+    if len(steps) == 2 and (grid.slice_step or grid.space or affine[2].any()):
+        steps.append(np.array(grid.slice_step or normal(affine)))
+    world = (np.array([*steps, origin]) / _to_ras(grid) + 0.0)[:, : len(steps)]
+    return world[:-1], world[-1]
+
+
+def normal(affine: np.ndarray) -> np.ndarray:
+    """The unit vector that completes the x and y of a 2D image."""
+    across = np.cross(affine[:3, 1], affine[:3, 0])
+    return across / np.linalg.norm(across)
+
+
+def as_text(numbers: np.ndarray, separator: str = " ") -> str:
+    return separator.join(repr(float(number)).removesuffix(".0") for number in numbers.flat)
+
+
+def _to_ras(grid: StatedGrid) -> np.ndarray:
+    return np.array(TO_RAS[grid.space or LPS]) * millimetres(grid.unit)
