@@ -6,6 +6,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from densefield.images import Image, align, canonical
+from densefield.images.stated_grid import StatedGrid
+from densefield.images.unplaced import Unplaced, unplaced_image
 
 UPRIGHT = np.array([[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30], [0, 0, 0, 1.0]])
 
@@ -92,3 +94,32 @@ def test_slices_in_different_planes_do_not_align():
     for other in (higher, UPRIGHT_IMAGES["coronal"]):
         with pytest.raises(ValueError, match="grids differ"):
             align(other, like=axial)
+
+
+def test_labels_keep_their_names_and_colours():
+    like = image_on(UPRIGHT)
+    for stored in every_storage_order(like):
+        result = align(replace(stored, label_names={1: "liver"}, palette={1: (9, 8, 7)}), like)
+        assert (result.label_names, result.palette) == ({1: "liver"}, {1: (9, 8, 7)})
+
+
+@pytest.mark.parametrize(
+    ("image", "doubt"),
+    [
+        (replace(image_on(tilted(UPRIGHT, 180)), header=StatedGrid()), None),
+        (replace(image_on(tilted(UPRIGHT, 180)[:, 1:], (4, 5)), header=StatedGrid()), None),
+        (replace(image_on(tilted(UPRIGHT, 90)), header=StatedGrid()), "only with axes RAS or LPS"),
+        (replace(image_on(tilted(UPRIGHT, 180)), header=object()), "only with axes RAS:"),
+        (image_on(tilted(UPRIGHT, 180)[:, [0, 1, 3]], (4, 5)), None),
+        (image_on(tilted(UPRIGHT, 180)), "slices may run either way"),
+        (image_on(UPRIGHT), "slices may run either way"),
+    ],
+)
+def test_a_file_without_directions_is_matched_only_where_there_is_no_doubt(image, doubt):
+    bare = unplaced_image(image.data, Unplaced())
+    for pair in ((bare, image), (image, bare)):
+        if doubt:
+            with pytest.raises(ValueError, match=doubt):
+                align(*pair)
+        else:
+            np.testing.assert_array_equal(align(*pair).data, image.data)

@@ -1,12 +1,16 @@
 """Permute and flip axes by what the headers say. Nothing here interpolates."""
 
+import math
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, io_orientation
 
+from densefield.images import extents
+from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image
+from densefield.images.stated_grid import StatedGrid
 from densefield.images.unplaced import Unplaced
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
@@ -32,7 +36,7 @@ def for_model(image: Image, *, slices: bool = False) -> Image:
     With `slices`, a scan of thick slices is turned so that they lie along its first axis.
     """
     if isinstance(image.header, Unplaced):
-        # NIfTI files with no unit are in millimetres in practice. TIFFs with none could be in anything.
+        # Scans with no unit are in millimetres in practice. TIFFs with none could be in anything.
         return image if image.unit else replace(image, spacing=None)
     upright = canonical(image)
     if not (slices and upright.spacing and len(upright.spacing) == 3):
@@ -48,23 +52,62 @@ def align(image: Image, like: Image) -> Image:
     """Put the voxels of `image` on the grid of `like`, whose geometry and header the result carries.
 
     Raises ValueError unless both cover the same voxels, to within a tenth of one. A TIFF or photo has no
-    place in the world, so it is matched index by index and never turned.
+    place in the world, so it is matched index by index and never turned. A Slicer segmentation may cover
+    only some of the voxels, and is padded with zeros.
     """
+    if extents.is_blank(image):
+        blank = np.zeros((len(image.data), *like.data.shape[1:]), image.data.dtype)
+        return replace(image, data=blank, spacing=like.spacing, affine=like.affine).on_grid_of(like)
     if isinstance(image.header, Unplaced) or isinstance(like.header, Unplaced):
         _check_same_indices(image, like)
         return image.on_grid_of(like)
-    if image.data.ndim == like.data.ndim:
-        # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
-        orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
-        if np.isfinite(orientation).all():
-            turned = _reorient(image, orientation)
-            if _same_grid(turned, like):
-                return turned.on_grid_of(like)
-    raise ValueError(f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}.")
+    turned = _turned_like(image, like)
+    if turned is not None and extents.may_be_cropped(image):
+        start, _ = extents.box_of(turned, within=like)
+        padded = extents.reframed(turned, -start, like.data.shape[1:] - start)
+        if _same_grid(padded, like) and (lost := np.count_nonzero(turned.data) - np.count_nonzero(padded.data)):
+            raise ValueError(f"{_both_grids(image, like)} {lost:,} segmented voxels lie outside the expected grid.")
+        turned = padded
+    if turned is None or not _same_grid(turned, like):
+        raise ValueError(_both_grids(image, like))
+    return turned.on_grid_of(like)
+
+
+def align_both(image: Image, like: Image) -> tuple[Image, Image]:
+    """Both on one grid, in the order given. It is that of `like`, unless Slicer may have cropped `like`."""
+    if not extents.may_be_cropped(like) or extents.is_blank(image):
+        return align(image, like), like
+    if not extents.may_be_cropped(image) or extents.is_blank(like):
+        return image, align(like, image)
+    # Two single slices need not be the same slice.
+    if like.data.ndim == image.data.ndim == 3 and not _is_in_plane(image, like):
+        image, like = extents.as_volume(image), extents.as_volume(like)
+    like = extents.as_volume(like) if like.data.ndim < image.data.ndim else like
+    start, stop = extents.box_of(image, within=like)
+    start, stop = np.minimum(start, 0), np.maximum(stop, like.data.shape[1:])
+    if math.prod((stop - start).tolist()) > MAX_VOXELS:
+        raise ValueError(_both_grids(image, like))
+    like = extents.reframed(like, start, stop)
+    return align(image, like), like
+
+
+def _is_in_plane(image: Image, like: Image) -> bool:
+    start, stop = extents.box_of(image, within=extents.as_volume(like))
+    return bool(start[0] == 0 and stop[0] == 1)
+
+
+def _turned_like(image: Image, like: Image) -> Image | None:
+    if extents.may_be_cropped(image) and image.data.ndim < like.data.ndim:
+        image = extents.as_volume(image)
+    if image.data.ndim != like.data.ndim:
+        return None
+    # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
+    orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
+    return _reorient(image, orientation) if np.isfinite(orientation).all() else None
 
 
 def _check_same_indices(image: Image, like: Image) -> None:
-    grids = f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}."
+    grids = _both_grids(image, like)
     shape = like.data.shape[1:]
     if image.data.shape[1:] != shape:
         was_turned = any(isinstance(one.header, Unplaced) and one.header.turned for one in (image, like))
@@ -72,15 +115,39 @@ def _check_same_indices(image: Image, like: Image) -> None:
             grids += " A photo is turned upright by its EXIF orientation, and its mask must be upright too."
         raise ValueError(grids)
     for one in (image, like):
-        if aff2axcodes(one.affine) != ("S", "A", "R")[-len(shape) :]:
-            raise ValueError(
-                f"{grids} A TIFF or photo states no directions, so it can be matched only with axes RAS: "
-                "any others might need a flip. Save both files in one format."
-            )
+        if doubt := _doubt_about_indices(one):
+            raise ValueError(f"{grids} {doubt}")
     if image.spacing is not None and like.spacing is not None:
         drift = np.abs(np.divide(image.spacing, like.spacing) - 1) * np.subtract(shape, 1)
         if drift.max() > _TOLERANCE_IN_VOXELS:
             raise ValueError(grids)
+
+
+def _doubt_about_indices(image: Image) -> str | None:
+    """Why a file without directions might not store its voxels in the same order as `image`."""
+    axes = image.data.ndim - 1
+    if image.header is None:
+        # A mask for one DICOM slice is drawn on its stored rows and columns.
+        return (
+            None
+            if axes == 2
+            else (
+                "A stack that states no directions cannot be matched with a DICOM series: its slices may run either "
+                "way. Save it as NIfTI or NRRD, with the geometry of the series."
+            )
+        )
+    # ITK gives LPS to whatever it converts from a TIFF or photo.
+    allowed = ("RAS", "LPS") if isinstance(image.header, StatedGrid) else ("RAS",)
+    if aff2axcodes(image.affine)[::-1] in [tuple(codes[:axes]) for codes in allowed]:
+        return None
+    return (
+        f"A TIFF, photo or array states no directions, so it can be matched only with axes {' or '.join(allowed)}: "
+        "any others might need a flip. Save both files in one format."
+    )
+
+
+def _both_grids(image: Image, like: Image) -> str:
+    return f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}."
 
 
 def _reorient(image: Image, orientation: np.ndarray) -> Image:
