@@ -64,10 +64,9 @@ def test_without_a_list_the_folders_are_paired(folder):
     assert open_dataset(folder) == Dataset(cases(folder, "ab"), ("FLAIR", "T1"), {0: "air", 7: "lésion"})
 
 
-def test_without_a_list_an_unlabelled_image_is_an_error(folder):
-    (folder / "labelsTr/b.nii.gz").unlink()
-    with pytest.raises(ValueError, match=r"no partner .*labelsTr: b\.nii\.gz"):
-        open_dataset(folder)
+def test_without_a_list_a_file_with_no_partner_is_still_a_case(folder):
+    (folder / "labelsTr/b.nii.gz").rename(folder / "labelsTr/c.nii.gz")
+    assert [(len(case.images), bool(case.label)) for case in open_dataset(folder).cases] == [(1, 1), (1, 0), (0, 1)]
 
 
 def test_labelled_cases_left_off_the_list_are_reported_and_unused(folder):
@@ -77,20 +76,17 @@ def test_labelled_cases_left_off_the_list_are_reported_and_unused(folder):
         assert open_dataset(folder).cases == cases(folder, "a")
 
 
-def test_every_missing_file_is_named(folder):
-    describe(folder, training=entries("abc"))
-    (folder / "labelsTr/a.nii.gz").unlink()
-    with pytest.raises(FileNotFoundError, match=r"(?s)labelsTr.a\.nii.*imagesTr.c\.nii.*labelsTr.c\.nii"):
-        open_dataset(folder)
+def test_a_case_that_is_listed_twice_is_a_fault(folder):
+    describe(folder, training=entries("aba"))
+    assert "a occurs more than once" in open_dataset(folder).faults[0]
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"training": entries("aba")}, "more than once:\n  a: "),
         ({"training": [*entries("a"), {"image": "b.nii"}]}, 'entry 2 of "training"'),
         ({"training": "imagesTr"}, "not a list"),
-        ({"labels": {"air": 0}}, '"labels" is {"air": 0}'),
+        ({"labels": {"air": "none"}}, '"labels" is'),
         ({"labels": {"1": "liver", "01": "spleen"}}, "each number one name"),
         ({"Labels": {"1": "liver"}}, "occurs twice"),
         ({"modality": "CT"}, 'Write it like {"0": "CT"}'),
@@ -114,7 +110,7 @@ def test_unreadable_description_is_named(folder, content, message):
 
 
 def test_wrong_folder_is_told_the_layout(folder):
-    with pytest.raises(FileNotFoundError, match="has no imagesTr/ and no labelsTr/"):
+    with pytest.raises(FileNotFoundError, match="not laid out as a data set"):
         open_dataset(folder / "imagesTr")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         open_dataset(folder / "absent")

@@ -1,17 +1,9 @@
-"""Layouts are recognised by file names alone, so these files are empty."""
-
 from pathlib import Path
 
 import pytest
+from empty_files import touch
 
-from densefield.datasets import Case, Dataset, find_cases, open_dataset, pair_files
-
-
-def touch(folder, *names):
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).touch()
-    return folder
+from densefield.datasets import Case, Dataset, Needs, find_cases, open_dataset, pair_files
 
 
 def names(cases):
@@ -38,18 +30,20 @@ def test_side_by_side_folders_are_paired_across_suffixes(tmp_path, images, label
     assert open_dataset(tmp_path) == Dataset(cases, ("SEM",), {255: "grain"})
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        (["images/a.png"], "has images/ but no labels/ or masks/"),
-        (["Masks/a.png"], "has Masks/ but no images/"),
-        (["images/a.png", "labels/a.png", "masks/a.png"], "both labels/ and masks/"),
-        (["labels/a.png", "images/a.png", *(f"images/b{n:02}.png" for n in range(12))], r"b09\.png and 2 more"),
-    ],
-)
-def test_incomplete_or_ambiguous_folders_are_explained(tmp_path, files, message):
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
-        open_dataset(touch(tmp_path, *files))
+def test_two_folders_of_labels_are_not_chosen_between(tmp_path):
+    with pytest.raises(ValueError, match="both labels/ and masks/"):
+        open_dataset(touch(tmp_path, "images/a.png", "labels/a.png", "masks/a.png"))
+
+
+@pytest.mark.parametrize("pattern", ["{kind}/{split}/{name}.png", "{split}/{kind}/{name}.png"])
+def test_folders_named_for_splits_are_splits_and_not_stacks(tmp_path, pattern):
+    splits = {"a1": "train", "a2": "train", "b1": "Val", "b2": "Val", "c1": "test"}
+    for kind in ("images", "masks"):
+        touch(tmp_path, *(pattern.format(kind=kind, split=split, name=name) for name, split in splits.items()))
+    dataset = open_dataset(tmp_path)
+    assert [(case.name, case.is_validation) for case in dataset.cases] == [("a1", 0), ("a2", 0), ("b1", 1), ("b2", 1)]
+    assert names(dataset.test_cases) == ["c1"]
+    assert all(case.images and case.label for case in dataset.every_case)
 
 
 def test_pets_train_on_trainval_alone(pets):
@@ -58,8 +52,7 @@ def test_pets_train_on_trainval_alone(pets):
     assert dataset.cases[1] == Case("pug_1", (pets / "images/pug_1.jpg",), pets / "annotations/trimaps/pug_1.png")
     assert dataset.label_names == {1: "pet", 2: "background", 3: "border"}
     (pets / "annotations/trainval.txt").unlink()
-    with pytest.raises(FileNotFoundError, match=r"no annotations.trainval\.txt"):
-        open_dataset(pets)
+    assert open_dataset(pets).cases == ()
 
 
 @pytest.mark.parametrize(
@@ -74,18 +67,17 @@ def test_pets_train_on_trainval_alone(pets):
 )
 def test_a_list_is_read_however_it_was_saved(pets, content):
     (pets / "mine.TXT").write_bytes(content)
-    assert names(find_cases([pets / "mine.TXT"])) == ["Bengal_2", "pug_2"]
+    assert names(find_cases([pets / "mine.TXT"], Needs())) == ["Bengal_2", "pug_2"]
 
 
 def test_a_list_in_the_working_folder_finds_its_data_set(pets, monkeypatch):
     monkeypatch.chdir(pets / "annotations")
-    assert find_cases([Path("test.txt")])[0].images[0].resolve() == (pets / "images/Bengal_2.jpg").resolve()
+    assert find_cases([Path("test.txt")], Needs())[0].images[0].resolve() == (pets / "images/Bengal_2.jpg").resolve()
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("annotations/a.txt", b"pug_1\npug_9\n", r"images has no file for 1 of the 2 cases in .*a\.txt: pug_9\."),
         ("annotations/a.txt", b"# nothing\n", "names no case"),
         ("annotations/a.txt", "pug_1".encode("utf-16"), "Save it as UTF-8"),
         ("../a.txt", b"pug_1", "lies in no data set"),
@@ -94,25 +86,26 @@ def test_a_list_in_the_working_folder_finds_its_data_set(pets, monkeypatch):
 def test_mistakes_in_a_list_are_pointed_out(pets, name, content, message):
     (pets / name).write_bytes(content)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        find_cases([(pets / name).resolve()])
+        find_cases([(pets / name).resolve()], Needs())
 
 
 def test_a_list_needs_a_prediction_for_each_of_its_cases_and_for_no_other(pets, tmp_path):
     predicted = touch(tmp_path / "predicted", "pug_1.png", "pug_2.tif")
-    with pytest.raises(FileNotFoundError, match=r"predicted has no file for 1 .*: Bengal_2\."):
+    with pytest.raises(ValueError, match=r"no partner in .*predicted: Bengal_2"):
         pair_files(predicted, pets / "annotations/test.txt")
-    assert pair_files(touch(predicted, "Bengal_2.png"), pets / "annotations/test.txt") == [
+    assert pair_files(touch(predicted, "Bengal_2.png"), pets / "annotations/test.txt")[0] == [
         ("Bengal_2", predicted / "Bengal_2.png", pets / "annotations/trimaps/Bengal_2.png"),
         ("pug_2", predicted / "pug_2.tif", pets / "annotations/trimaps/pug_2.png"),
     ]
 
 
 @pytest.mark.parametrize("part", [".", "annotations"])
-def test_the_data_sets_folder_is_answered_with_its_test_list(pets, tmp_path, part):
-    with pytest.raises(ValueError, match=r"such as .*pets.annotations.test\.txt"):
-        find_cases([pets / part])
-    with pytest.raises(ValueError, match=r"such as .*pets.annotations.test\.txt"):
-        pair_files(touch(tmp_path / "predicted", "pug_2.png"), pets / part)
+def test_the_data_sets_folder_stands_for_its_test_cases(pets, tmp_path, part):
+    assert names(find_cases([pets / part], Needs())) == ["Bengal_2", "pug_2"]
+    assert names(find_cases([pets / part], Needs(), split="train")) == ["Bengal_1", "pug_1"]
+    assert len(pair_files(touch(tmp_path / "predicted", "pug_2.png", "Bengal_2.png"), pets / part)[0]) == 2
+    with pytest.raises(ValueError, match="no validation cases"):
+        find_cases([pets / part], Needs(), split="validation")
 
 
 def test_scoring_some_cases_against_every_trimap_is_answered_with_the_test_list(pets, tmp_path):
@@ -122,5 +115,5 @@ def test_scoring_some_cases_against_every_trimap_is_answered_with_the_test_list(
 
 def test_real_pets_keep_their_test_cases_out_of_training(real_data):
     training = names(open_dataset(real_data / "pets").cases)
-    test = names(find_cases([real_data / "pets/annotations/test.txt"]))
+    test = names(find_cases([real_data / "pets/annotations/test.txt"], Needs()))
     assert (len(training), len(test), len({*training, *test})) == (1184, 444, 1184 + 444)

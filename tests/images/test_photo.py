@@ -87,10 +87,9 @@ def test_two_bit_labels_are_not_stretched(tmp_path):
     assert read_labels(tmp_path / "a.png").data.tolist() == [[[0, 1, 2, 3]]]
 
 
-@pytest.mark.parametrize(("kind", "message"), [("PNG", r"colour mask.*\(9, 9, 200\)"), ("JPEG", "JPEG changes label")])
-def test_colour_and_jpeg_masks_are_refused(tmp_path, kind, message):
-    PIL.Image.new("RGB", (7, 6), (9, 9, 200)).save(tmp_path / "a.png", kind)
-    with pytest.raises(ValueError, match=message):
+def test_a_jpeg_mask_is_refused_whatever_its_name(tmp_path):
+    PIL.Image.new("RGB", (7, 6), (9, 9, 200)).save(tmp_path / "a.png", "JPEG")
+    with pytest.raises(ValueError, match="JPEG changes label"):
         read_labels(tmp_path / "a.png")
 
 

@@ -61,7 +61,7 @@ def test_a_reference_that_states_no_unit_shares_that_of_the_others(folders):
 
 
 def test_distances_in_voxels_are_not_averaged_with_millimetres(folders, monkeypatch):
-    def read_a_without_spacing(path):
+    def read_a_without_spacing(path, axes):
         image = read_labels(path)
         return replace(image, spacing=None, unit=None) if path.name == "a.nii.gz" else image
 
@@ -101,7 +101,7 @@ def test_chosen_labels_limit_the_rows_but_not_the_pooled_scores(folders):
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"), [([7], r"they hold \[1, 2\]"), ([], "one or more"), ([1.5], "integers")]
+    ("labels", "message"), [([7], r"they hold \[1, 2\]"), ([], "one or more"), (["one"], "not a label")]
 )
 def test_useless_labels_are_refused(folders, labels, message):
     with pytest.raises(ValueError, match=message):

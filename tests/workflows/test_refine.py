@@ -9,6 +9,7 @@ from speckle import ball, noisy_image, speckled
 
 import densefield
 from densefield import refine
+from densefield.datasets import preprocessing
 from densefield.workflows.refining import refiner
 
 TRUTH = ball((40, 48))
@@ -264,8 +265,8 @@ def test_a_mistake_is_named(prediction, options, message):
 
 
 def test_a_lattice_too_large_for_the_machine_is_refused(monkeypatch):
-    memory = refiner.psutil.virtual_memory()._replace(total=500_000)
-    monkeypatch.setattr(refiner.psutil, "virtual_memory", lambda: memory)
+    for module in (refiner, preprocessing):
+        monkeypatch.setattr(module, "memory_limit", lambda: 500_000)
     assert errors(refine(PROBABILITIES, IMAGE)) < 40
     with pytest.raises(ValueError, match=r"30 channel.* of memory"):
         refine(PROBABILITIES, noisy_image(TRUTH, 30))

@@ -110,8 +110,8 @@ def test_resuming_refuses_other_settings_and_other_data(phantom, tmp_path):
     densefield.train(data, tmp_path / "run", steps=1, **TINY)
     with pytest.raises(ValueError, match="began with crf='posterior'"):
         densefield.train(data, tmp_path / "run", resume=True, crf="none")
-    first, second = sorted((data / "imagesTr").iterdir())[:2]
-    shutil.copy(first, second)
+    second = sorted((data / "imagesTr").iterdir())[1]
+    shutil.copy(min((data / "imagesTs").iterdir()), second)
     with pytest.raises(ValueError, match=second.name.removesuffix(".nii.gz")):
         densefield.train(data, tmp_path / "run", resume=True, progress=False)
 

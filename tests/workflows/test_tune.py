@@ -251,7 +251,7 @@ def test_label_maps_can_be_tuned_too(tmp_path):
         ([TRUTH] * 2, {"score_labels": [2]}, "score_labels names"),
         ([TRUTH] * 2, {"use_crf": False}, "what tune finds out"),
         ([0 * TRUTH] * 2, {}, "nothing but background"),
-        ([TRUTH, 0 * TRUTH], {}, "each need some foreground"),
+        ([TRUTH, 0 * TRUTH], {}, "each need a subject with foreground"),
         ([TRUTH] * 2, {"test_cases": "z"}, "test_cases names z"),
         ([TRUTH, TRUTH[1:]], {}, "case b: .*grid"),
         ([TRUTH] * 2, {"metric": "f2"}, "expected one of dice"),

@@ -13,7 +13,9 @@ import numpy as np
 from densefield.datasets.loading import on_grid
 from densefield.images import RGB, Image, read_image, read_labels
 from densefield.images.arrays import is_array, read_array
+from densefield.images.extents import may_be_cropped
 from densefield.images.labels import as_labels
+from densefield.images.orientation import align_both
 from densefield.images.tiff.reading import read_unnamed, unnamed_shape
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -56,6 +58,7 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
         prediction = _from_array(read_array(case.prediction), grid, kind, case)
     elif kind == "labels":
         prediction = read_labels(case.prediction, axes=case.axes, fractions=False)
+        prediction = align_both(prediction, grid)[0] if grid and may_be_cropped(prediction) else prediction
     elif case.axes:
         prediction = replace(read_image(case.prediction, axes=case.axes), channel_names=())
     elif len(shape := unnamed_shape(case.prediction)) == 4 or shape[2:] == (4,):  # whose fourth class is no alpha

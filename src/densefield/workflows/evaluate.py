@@ -12,9 +12,10 @@ from densefield.datasets import pair_files
 from densefield.datasets.cases import background_of
 from densefield.datasets.layouts.pets import LABEL_NAMES as PET_LABELS
 from densefield.datasets.splits import Part
-from densefield.images import Image, align, read_labels
+from densefield.images import Image, read_labels
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
 from densefield.images.labels import MOST_LABELS, check_fractions, renumbered_colour, solid_values, too_many_values
+from densefield.images.orientation import align_both
 from densefield.metrics import (
     BACKGROUND,
     CaseScores,
@@ -168,7 +169,7 @@ def _read_pair(
             "Save both as RGB, or with one palette."
         )
     try:
-        return align(guess, truth), truth
+        return align_both(guess, truth)
     except ValueError as error:
         raise ValueError(
             f"case {name}: cannot score {predicted} against {reference}: {error}\n"

@@ -8,7 +8,6 @@ from functools import cached_property, reduce
 from typing import Literal
 
 import numpy as np
-import psutil
 import torch
 
 from densefield.crf import Kernel
@@ -19,6 +18,7 @@ from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend, GaussianFilter
 from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.images import RGB
+from densefield.images.memory import memory_limit
 from densefield.workflows.refining.defaults import Defaults, choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.unary import Unary, check_real
@@ -182,7 +182,7 @@ class Refiner:
 
     def _check_memory(self, kernel: Kernel) -> None:
         features = self._features(kernel.reference)
-        if self.worst_bytes(str(kernel.reference)) > psutil.virtual_memory().total:
+        if self.worst_bytes(str(kernel.reference)) > memory_limit():
             require_memory(
                 [self.shape],
                 self.bytes_a_voxel + round(_LATTICE_COPIES * self._crf.lattice_bytes(kernel)),

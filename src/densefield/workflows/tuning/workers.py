@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 
+from densefield.images.memory import memory_limit
 from densefield.metrics.goal import Goal
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.tuning.cases import LabelledCase
@@ -75,5 +76,5 @@ def usual_jobs(cases: Sequence[LabelledCase], settings: RefineSettings, device: 
     if device.type != "cpu":
         return 1
     largest = max(case.refiner.worst_bytes(settings.reference) for case in cases)
-    affordable = psutil.virtual_memory().available // largest
+    affordable = min(psutil.virtual_memory().available, memory_limit() // 2) // largest
     return max(1, min(torch.get_num_threads(), _LATTICES_IN_BATCH * len(cases), affordable))

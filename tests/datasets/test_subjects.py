@@ -1,0 +1,71 @@
+import pytest
+from empty_files import files_of, touch
+
+from densefield.datasets import Needs, find_cases, open_dataset, pair_files
+
+NEEDS = Needs(channel_names=("T1", "FLAIR"), channel_files="named")
+
+
+def subjects(folder, *patterns, names=("s1", "s 2", "患者.3")):
+    return touch(folder, *(f"{name}/{pattern.format(name)}" for name in names for pattern in patterns))
+
+
+@pytest.mark.parametrize(
+    ("patterns", "channels"),
+    [
+        (["FLAIR.nii.gz", "T1.NII", "lesion.nii.gz"], ("FLAIR", "T1")),
+        (["{}_flair.nii", "{}_t1.nii", "{}-seg.nii"], ("flair", "t1")),
+        (["pre/FLAIR.nii", "wmh.nii"], ("pre/FLAIR",)),
+        (["{}.nrrd", "{}.seg.nrrd"], ("image",)),
+        (["ct.hdr", "GT.hdr"], ("ct",)),
+    ],
+)
+def test_the_label_map_is_known_by_its_name_and_the_rest_are_channels(tmp_path, patterns, channels):
+    subjects(tmp_path, *patterns, "._FLAIR.nii.gz", ".DS_Store", "notes.txt", "ct.img" if "ct.hdr" in patterns else "x")
+    touch(tmp_path, "__MACOSX/s1/seg.nii", "run/curves.png", "overview.png")
+    dataset = open_dataset(tmp_path)
+    assert dataset.channel_names == channels
+    assert files_of(dataset.cases) == {
+        name: [pattern.format(name).split("/")[-1] for pattern in patterns] for name in ("s1", "s 2", "患者.3")
+    }
+
+
+def test_a_second_label_map_is_never_a_channel_and_one_must_be_named(tmp_path):
+    subjects(tmp_path, "T1.nii", "tumour.nii", "liver_mask.nii", "brain_mask.nii")
+    assert not any(case.label for case in open_dataset(tmp_path).cases)
+    for spelling in ("tumour", "Tumour.nii"):
+        dataset = open_dataset(tmp_path, label_file=spelling)
+        assert files_of(dataset.cases)["s1"] == ["T1.nii", "tumour.nii", "brain_mask.nii"]
+        assert dataset.left_out == ("liver_mask",)
+    with pytest.raises(ValueError, match="hold brain_mask, liver_mask, t1, tumour"):
+        open_dataset(tmp_path, label_file="kidney")
+
+
+def test_a_missing_channel_is_expected_and_a_stray_file_is_not(tmp_path):
+    touch(subjects(tmp_path, "FLAIR.nii", "T1.nii", "seg.nii"), "s1/old.nii")
+    (tmp_path / "s1/FLAIR.nii").unlink()
+    dataset = open_dataset(tmp_path)
+    assert files_of(dataset.cases)["s1"] == ["FLAIR", "T1.nii", "seg.nii"]
+    assert dataset.left_out == ("old",)
+    assert open_dataset(tmp_path, channels=["t1"]).channel_names == ("T1",)
+
+
+def test_prediction_takes_channels_by_name_from_a_data_set_a_subject_or_its_files(tmp_path):
+    subjects(tmp_path, "FLAIR.nii", "T1.nii", "T2.nii", "seg.nii")
+    for inputs in ([tmp_path], [tmp_path / "s1"], [tmp_path / "s1/FLAIR.nii", tmp_path / "s1/T1.nii"]):
+        assert files_of(find_cases(inputs, NEEDS))["s1"] == ["T1.nii", "FLAIR.nii"]
+
+
+def test_channels_of_other_names_are_not_matched_by_position(tmp_path):
+    subjects(tmp_path, "a.nii", "b.nii")
+    with pytest.raises(ValueError, match=r"takes the channels T1, FLAIR, but .* has a, b.*--channels"):
+        find_cases([tmp_path], NEEDS)
+    assert files_of(find_cases([tmp_path], NEEDS, channels=["b", "a"]))["s1"] == ["b.nii", "a.nii"]
+
+
+def test_scoring_names_the_cases_with_no_partner_on_both_sides(tmp_path):
+    data = subjects(tmp_path / "data", "T1.nii", "seg.nii", names=("a", "b"))
+    with pytest.raises(ValueError, match=r"data: c\n.*predicted: b\n"):
+        pair_files(touch(tmp_path / "predicted", "a.nii", "c.nii"), data)
+    (tmp_path / "predicted/c.nii").rename(tmp_path / "predicted/b.nii")
+    assert pair_files(tmp_path / "predicted", data)[0][1] == ("b", tmp_path / "predicted/b.nii", data / "b/seg.nii")

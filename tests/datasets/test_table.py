@@ -1,0 +1,109 @@
+import pytest
+from empty_files import files_of, touch
+
+from densefield.datasets import Case, Needs, find_cases, open_dataset, pair_files
+
+CLEAN = """case,flair,t1,label,brain_mask,split,subject,age
+a,a/f.nii,a/t.nii,a/l.nii,a/m.nii,train,p1,45
+b é,b/f.nii,b/t.nii,b/l.nii,b/m.nii,validation,p2,50
+c,c/f.nii,c/t.nii,c/l.nii,c/m.nii,test,p3,
+"""
+HEADER, *ROWS = CLEAN.splitlines()
+
+
+@pytest.fixture
+def table(tmp_path):
+    def save(text, name="cases.csv"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    touch(tmp_path, *(f"{case}/{name}.nii" for case in "abc" for name in "ftlm"))
+    return save
+
+
+def test_each_column_has_its_meaning(table, tmp_path):
+    dataset = open_dataset(table(CLEAN))
+    f, t, label, mask = (tmp_path / f"b/{name}.nii" for name in "ftlm")
+    assert dataset.cases[1] == Case("b é", (f, t), label, mask, "p2", is_validation=True)
+    assert (dataset.channel_names, [case.name for case in dataset.test_cases]) == (("flair", "t1"), ["c"])
+    assert not dataset.faults
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,,,,,,\n"),
+        "MS study, second release\n" + CLEAN,
+        "MS study,,,,,,,\n,,,,,,,\n" + CLEAN,
+        "\n".join([HEADER.upper(), *ROWS]),
+        "\n".join(["Case ID, FLAIR, T1, Label Path, Brain Mask, Set, Patient_ID, Age", *ROWS]),
+        "\n".join(f",{line},," for line in (HEADER, *ROWS)),
+        "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in (HEADER, *ROWS)),
+        "\n".join([HEADER, ROWS[2], "# a note", HEADER, *ROWS[:2]]),
+        CLEAN.replace("/", "\\").replace("validation", "Val"),
+        ("\ufeffsep=;\nScans; all\n;;\n" + "\n".join([HEADER.title(), *ROWS]).replace(",", ";")).replace("\n", "\r\n"),
+    ],
+)
+def test_a_table_is_the_same_however_it_was_saved(table, saved):
+    assert open_dataset(table(saved, "Saved.CSV")) == open_dataset(table(CLEAN))
+
+
+def test_few_columns_will_do(table):
+    dataset = open_dataset(table("image,mask\na/f.nii,a/l.nii\nb/f.nii,b/l.nii"))
+    assert [(case.name, case.label.name, case.mask) for case in dataset.cases] == [
+        ("a", "l.nii", None),
+        ("b", "l.nii", None),
+    ]
+    listed = open_dataset(table("case,channels,label\na,a/f.nii|a/t.nii,a/l.nii"))
+    assert files_of(listed.cases) == {"a": ["f.nii", "t.nii", "l.nii"]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("test,p3", "test,P1", r"subject p1 is in train (row 2) and test (row 4)"),
+        ("validation", "fold 2", "row 3: the split is 'fold 2'"),
+        ("c,c/f", "a,c/f", "a occurs more than once: row 2 and row 4"),
+        ("c,c/f", "../c,c/f", "cannot name an output file"),
+        ("b/t.nii", "", "row 3: nothing stands under t1"),
+        ("p2", "", "row 3: nothing stands under subject"),
+    ],
+)
+def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new, fault):
+    path = table(CLEAN.replace(old, new))
+    assert [fault in found for found in open_dataset(path).faults] == [True]
+    for command in (lambda: find_cases([path], Needs()), lambda: pair_files(tmp_path / "a", path)):
+        with pytest.raises(ValueError, match=r"cases\.csv"):
+            command()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n".join(ROWS), "no header"),
+        (HEADER, "no header"),
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        (CLEAN.replace("t1", "FLAIR"), "two columns headed flair"),
+        (CLEAN.replace(",t1,", ",,"), "has no heading"),
+        (CLEAN.replace("t1", "seg"), "Say which to learn"),
+    ],
+)
+def test_a_table_that_cannot_be_understood_is_explained(table, text, message):
+    with pytest.raises(ValueError, match=message):
+        open_dataset(table(text))
+
+
+def test_prediction_and_scoring_take_the_test_cases_unless_told_otherwise(table, tmp_path):
+    path, needs = table(CLEAN), Needs(channel_names=("T1", "FLAIR"))
+    assert files_of(find_cases([path], needs)) == {"c": ["t.nii", "f.nii", "m.nii"]}
+    assert len(find_cases([path], needs, split="all")) == 3
+    predicted = touch(tmp_path / "predicted", "c.nii")
+    assert [name for name, *_ in pair_files(predicted, path)[0]] == ["c"]
+    touch(predicted, "b é.nii")
+    assert [name for name, *_ in pair_files(predicted, path)[0]] == ["b é", "c"]
+    assert [name for name, *_ in pair_files(predicted, path, split="test")[0]] == ["c"]

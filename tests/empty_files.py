@@ -1,0 +1,13 @@
+"""Layouts are recognised by file names alone, so their tests need only empty files."""
+
+
+def touch(folder, *names):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def files_of(cases):
+    return {case.name: [path.name for path in case.files] for case in cases}

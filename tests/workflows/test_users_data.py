@@ -1,0 +1,172 @@
+"""From data as users have them, through training, to predictions and scores in the same terms."""
+
+import json
+from dataclasses import replace
+
+import nibabel
+import numpy as np
+import PIL.Image
+import pytest
+from small_scans import BRIEFLY, pictures, save, scan, with_palette
+
+import densefield
+from densefield.images import read_image, read_labels, write_image
+
+COLOURS = np.uint8([[0, 0, 255], [255, 255, 255], [255, 128, 0]])
+SHAPE = (4, 24, 32)
+
+
+def stored(path):
+    return np.asarray(nibabel.load(path).dataobj if path.suffix == ".nii" else PIL.Image.open(path))
+
+
+@pytest.mark.parametrize(
+    ("paint", "suffix", "labels"),
+    [
+        (lambda classes: COLOURS[classes], ".png", ["#ff8000", 255]),
+        (lambda classes: COLOURS[classes], ".tif", ["#ff8000", 255]),
+        (lambda classes: with_palette(classes, COLOURS), ".png", [1, 2]),
+        (lambda classes: np.uint8([0, 127, 255])[classes], ".png", [127, 255]),
+        (lambda classes: np.float32([0, 1 / 3, 1])[classes], ".nii", [0.33333334, 1]),
+        (lambda classes: np.float64([3, 1000, -7])[classes], ".nii", [-7, 1000]),
+    ],
+    ids=["colour", "colour tiff", "palette", "grey levels", "scaled", "no zero"],
+)
+def test_predictions_come_back_as_the_masks_were_drawn(tmp_path, paint, suffix, labels):
+    data = pictures(tmp_path / "data", paint, suffix=suffix)
+    densefield.train(data, tmp_path / "run", steps=150, batch_size=2, learning_rate=0.02, augmentation="none", **BRIEFLY)
+    written = densefield.predict(tmp_path / "run", data, out=tmp_path / "out", progress=False)
+    truth = data / "masks" / written[0].name
+    assert (stored(written[0]) == stored(truth)).mean() > 0.95
+    if suffix == ".png":
+        ours, theirs = (np.asarray(PIL.Image.open(path).convert("RGB")) for path in (written[0], truth))
+        assert (ours == theirs).mean() > 0.95
+    assert json.loads((tmp_path / "run/model.json").read_text())["label_values"][1:] == labels
+    scores = densefield.evaluate(tmp_path / "out", data, labels=labels)
+    assert list(scores.summary["labels"]) == list(map(str, labels))
+    assert scores.summary["mean"]["dice"] > 0.9
+
+
+def test_colour_masks_are_tuned_and_refined_in_their_colours(tmp_path):
+    data = pictures(tmp_path / "data", lambda classes: COLOURS[classes])
+    (tmp_path / "scores").mkdir()
+    for seed in range(4):
+        np.save(tmp_path / f"scores/{seed}.npy", np.moveaxis(0.1 + 0.7 * np.eye(3)[scan(seed)[1]], -1, 0))
+    values = ["#0000ff", "#ffffff", "#ff8000"]
+    densefield.tune(
+        tmp_path / "scores", data, data, out=tmp_path / "tuned", label_values=values, trials=2, progress=False
+    )
+    settings = tmp_path / "tuned/settings.toml"
+    refined = densefield.refine_files(
+        tmp_path / "scores", data, out=tmp_path / "out", settings=settings, progress=False
+    )
+    assert (stored(refined[0].path) == stored(data / "masks/0.png")).mean() > 0.95
+
+
+def test_interpolated_predictions_are_not_scored_as_labels(tmp_path):
+    classes = scan(0)[1]
+    blurred = save(tmp_path / "blurred.nii", (classes + np.roll(classes, 1, 0)).astype(np.float32) / 2)
+    with pytest.raises(ValueError, match=r"fractions such as 0\.5"):
+        densefield.evaluate(blurred, save(tmp_path / "truth.nii", classes))
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Five subjects of two visits each. The skull is bright, and the brain mask leaves it out."""
+    rows, inside = ["case,t1,flair,label,brain mask,subject,split"], np.ones(SHAPE, np.uint8)
+    inside[..., 29:] = 0
+    for seed in range(10):
+        image, classes = scan(seed, SHAPE)
+        parts = {"t1": np.where(inside, image, 255).astype(np.uint8), "flair": 255 - image, "l": classes, "m": inside}
+        paths = [str(save(tmp_path / f"{seed}/{name}.nii", part).relative_to(tmp_path)) for name, part in parts.items()]
+        rows.append(",".join([f"v{seed}", *paths, f"p{seed // 2}", "test" * (seed > 7)]))
+    (tmp_path / "cases.csv").write_text("\n".join(rows))
+    return tmp_path / "cases.csv"
+
+
+def test_a_table_trains_by_subject_inside_its_brain_masks(study, tmp_path):
+    model = densefield.train(study, tmp_path / "run", steps=2, **BRIEFLY)
+    first, second = json.loads((tmp_path / "run/training.json").read_text())["validation_cases"]
+    assert int(first[1]) // 2 == int(second[1]) // 2 < 4
+
+    written = densefield.predict(tmp_path / "run", study, out=tmp_path / "out", probabilities=True, progress=False)
+    assert [path.name for path in written] == ["v8.nii", "v9.nii"]
+    scores = read_image(tmp_path / "out/probabilities/v8.nii").data
+    assert (scores[0, ..., 29:] == 1).all()
+    assert densefield.evaluate(tmp_path / "out", study).summary["cases"] == 2
+
+    channels = [tmp_path / "8/t1.nii", tmp_path / "8/flair.nii"]
+    other_skull = read_image(channels[0]).data[0]
+    other_skull[..., 29:] = 7
+    save(channels[0], other_skull)
+    again = model.predict(channels, mask=tmp_path / "8/m.nii", probabilities=True)
+    np.testing.assert_array_equal(again.probabilities.data, scores)
+    with pytest.raises(ValueError, match="trained inside brain masks"):
+        model.predict(channels)
+
+
+def test_a_tables_own_validation_cases_are_used(study, tmp_path):
+    study.write_text(study.read_text().replace("p1,", "p1,val"))
+    densefield.train(study, tmp_path / "run", steps=1, **BRIEFLY)
+    assert json.loads((tmp_path / "run/training.json").read_text())["validation_cases"] == ["v2", "v3"]
+
+
+@pytest.mark.parametrize(("seeds", "held_out"), [(range(6), None), (range(4, 10), ["v8", "v9"])])
+def test_tune_holds_out_whole_subjects_or_the_test_cases_and_names_the_rest(study, tmp_path, capsys, seeds, held_out):
+    for seed in seeds:
+        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
+    tuning = densefield.tune(tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2)
+    first, second = found = list(tuning.summary["held_out"]["cases"])
+    assert int(first[1]) // 2 == int(second[1]) // 2
+    assert found == (held_out or found)
+    assert f"no prediction, and are left out: v{0 if held_out else 6}" in capsys.readouterr().err
+
+
+def test_nnunets_ignore_label_is_no_class(tmp_path):
+    for seed in range(3):
+        image, classes = scan(seed)
+        save(tmp_path / f"imagesTr/a{seed}_0000.png", image)
+        save(tmp_path / f"labelsTr/a{seed}.png", classes)
+    labels = {"background": 0, "cell": 1, "ignore": 2}
+    (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": {"0": "EM"}, "labels": labels}))
+    assert densefield.train(tmp_path, tmp_path / "run", steps=1, **BRIEFLY).description.label_values == (0, 1)
+    densefield.predict(tmp_path / "run", tmp_path / "imagesTr", out=tmp_path / "out", progress=False)
+    assert list(densefield.evaluate(tmp_path / "out", tmp_path).summary["labels"]) == ["1"]
+
+
+def test_axes_are_asked_for_and_then_remembered(tmp_path):
+    for seed in range(3):
+        image, classes = scan(seed, SHAPE)
+        for kind, array in (("images", np.stack([image, 255 - image]).T), ("labels", classes.T)):
+            (tmp_path / kind).mkdir(exist_ok=True)
+            np.save(tmp_path / f"{kind}/{seed}.npy", array)
+    with pytest.raises(ValueError, match="--axes"):
+        densefield.train(tmp_path, tmp_path / "run", steps=1, **BRIEFLY)
+    densefield.train(tmp_path, tmp_path / "run", steps=1, axes="xyzc", **BRIEFLY)
+    written = densefield.predict(tmp_path / "run", tmp_path / "images", out=tmp_path / "out", progress=False)
+    assert np.load(written[0]).shape == SHAPE[::-1]
+
+
+@pytest.mark.parametrize(
+    "suffix", [".NII", ".hdr", ".nrrd", ".nhdr", ".mha", ".mhd", ".tif", ".h5", ".mrc", ".npy", ".ome.zarr"]
+)
+def test_a_scan_gives_the_same_labels_in_every_format_and_gets_its_own_back(trained_run, phantom, tmp_path, suffix):
+    source = min((phantom / "imagesTs").iterdir())
+    (tmp_path / "in").mkdir()
+    write_image(tmp_path / f"in/скан 1{suffix}", read_image(source))
+    for overwrite in (False, True):
+        options = {"probabilities": True, "overwrite": overwrite, "progress": False}
+        (written,) = densefield.predict(trained_run, tmp_path / "in", out=tmp_path / "out", **options)
+    assert written.name == f"скан 1{suffix}"
+    np.testing.assert_array_equal(read_labels(written).data, densefield.load(trained_run).predict(source).labels.data)
+    assert read_labels(written).spacing == read_image(tmp_path / f"in/скан 1{suffix}").spacing
+    assert len(densefield.refine_files(tmp_path / "out/probabilities", tmp_path / "in", out=tmp_path / "refined")) == 1
+
+
+def test_a_cropped_slicer_segmentation_is_scored_on_the_whole_scan(phantom, tmp_path):
+    whole = read_labels(min((phantom / "labelsTs").iterdir()))
+    data = np.zeros_like(whole.data)
+    data[:, 2:6, 2:6, 2:6] = data[:, 10:14, 2:6, 2:6] = 1
+    write_image(tmp_path / "guess.nii", replace(whole, data=data))
+    write_image(tmp_path / "truth.seg.nrrd", replace(whole, data=data[:, :8]))
+    assert densefield.evaluate(tmp_path / "guess.nii", tmp_path / "truth.seg.nrrd").rows[0]["iou"] == 0.5
