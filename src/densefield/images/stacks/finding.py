@@ -1,0 +1,64 @@
+"""Pick a folder's slices from among its logs and previews."""
+
+from pathlib import Path
+
+from tifffile import TiffFile
+
+from densefield.images import names
+from densefield.images.guards import decoding
+from densefield.images.stacks.numbering import are_alike, some_of
+from densefield.images.tiff import is_tiff
+
+_SLICES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)
+# Bruker's micro-CT software saves this side view among the slices, often in their format.
+_PREVIEW = "_spr"
+
+
+def holds_slices(folder: Path) -> bool:
+    """Tell from names and headers whether the folder's images are two or more numbered 2D files."""
+    images = _images(folder) if folder.is_dir() else []
+    return (
+        len(images) > 1
+        and all(names.suffix_of(path) in _SLICES for path in images)
+        and are_alike(images)
+        and not any(map(_is_volume, images))
+    )
+
+
+def slice_files(folder: Path) -> list[Path]:
+    images = _images(folder)
+    if not images:
+        contents = sorted((path for path in folder.iterdir() if not names.is_hidden(path)), key=names.natural_order)
+        found = some_of([path.name + "/" * path.is_dir() for path in contents])
+        raise ValueError(
+            f"{folder} is a folder with no image directly in it ({f'it holds {found}' if found else 'it is empty'}). "
+            "Give an image file, or the folder that holds one DICOM series or one volume's TIFF, PNG or JPEG slices."
+        )
+    if others := [path.name for path in images if names.suffix_of(path) not in _SLICES]:
+        raise ValueError(
+            f"{folder} is a folder that holds {some_of(others)}, but only the 2D TIFF, PNG or JPEG slices of one "
+            "volume were expected. Give one of those files instead, or move them out of the folder."
+        )
+    return images
+
+
+def _images(folder: Path) -> list[Path]:
+    images = [path for path in folder.iterdir() if names.is_image(path) and not path.is_dir()]
+    slices = [path for path in images if not names.split_name(path)[0].lower().endswith(_PREVIEW)]
+    return sorted(slices or images, key=names.natural_order)
+
+
+def _is_volume(path: Path) -> bool:
+    if names.suffix_of(path) in names.PHOTOS or not (path.is_file() and is_tiff(path)):
+        return False
+    try:
+        with decoding(path), TiffFile(path) as tiff:
+            found = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+            sizes = dict(zip(found[0].axes, found[0].shape, strict=True))
+            # tifffile stores three or four slices as the planes of a colour image.
+            are_planes_slices = (
+                found[0].axes == "SYX" and tiff.is_shaped and "axes" not in (tiff.shaped_metadata or [{}])[0]
+            )
+    except ValueError:  # reading the stack will name the damaged file
+        return False
+    return len(found) > 1 or are_planes_slices or any(size > 1 for axis, size in sizes.items() if axis not in "CSYX")

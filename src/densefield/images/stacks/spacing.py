@@ -1,0 +1,40 @@
+"""Find a stack's voxel size, where its slices state the distance between them."""
+
+import warnings
+from pathlib import Path
+
+from tifffile import TiffFile
+
+from densefield.images.guards import decoding
+from densefield.images.image import Image
+from densefield.images.stacks.numbering import Numbering
+from densefield.images.tiff import is_tiff
+from densefield.images.tiff.spacing import read_spacing
+
+
+def stack_spacing(first: Image, numbering: Numbering, folder: Path) -> tuple[float, ...] | None:
+    """In the unit of the first slice."""
+    if first.spacing is None:
+        return None
+    # Every hundredth slice of a scan still states the distance to a neighbour that is not in the folder.
+    spacing = _stated_spacing(numbering.paths[0]) if set(numbering.steps) == {1} else None
+    if spacing and all(_stated_spacing(path) == spacing for path in numbering.paths[1:]):
+        return spacing
+    warnings.warn(
+        f"the slices in {folder} state a pixel size but no reliable distance between them, so the volume is read as "
+        "having no voxel size. Import them in ImageJ, set all three sizes in Image > Properties, and save one TIFF.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _stated_spacing(path: Path) -> tuple[float, ...] | None:
+    if not is_tiff(path):
+        return None
+    with decoding(path), TiffFile(path) as tiff:
+        described = tiff.imagej_metadata or next(iter(tiff.shaped_metadata or ()), {})
+        # ImageJ writes `spacing` only for stacks, so in a single slice its absence does not mean 1.
+        if "spacing" not in described and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
+            return None
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the caller warns once for all slices
+            return read_spacing(tiff, tiff.pages.first, dict.fromkeys("ZYX", 2), path)[0]
