@@ -1,16 +1,20 @@
 """From data as users have them, through training, to predictions and scores in the same terms."""
 
+import gzip
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import PIL.Image
 import pytest
+from dicom_files import PATIENT, write_series
 from small_scans import BRIEFLY, pictures, save, scan, with_palette
 
 import densefield
-from densefield.images import read_image, read_labels, write_image
+from densefield.datasets import open_dataset
+from densefield.images import canonical, read_image, read_labels, write_image
 
 COLOURS = np.uint8([[0, 0, 255], [255, 255, 255], [255, 128, 0]])
 SHAPE = (4, 24, 32)
@@ -34,7 +38,9 @@ def stored(path):
 )
 def test_predictions_come_back_as_the_masks_were_drawn(tmp_path, paint, suffix, labels):
     data = pictures(tmp_path / "data", paint, suffix=suffix)
-    densefield.train(data, tmp_path / "run", steps=150, batch_size=2, learning_rate=0.02, augmentation="none", **BRIEFLY)
+    densefield.train(
+        data, tmp_path / "run", steps=80, batch_size=2, augmentation="none", **BRIEFLY | {"filters": 16}
+    )
     written = densefield.predict(tmp_path / "run", data, out=tmp_path / "out", progress=False)
     truth = data / "masks" / written[0].name
     assert (stored(written[0]) == stored(truth)).mean() > 0.95
@@ -170,3 +176,50 @@ def test_a_cropped_slicer_segmentation_is_scored_on_the_whole_scan(phantom, tmp_
     write_image(tmp_path / "guess.nii", replace(whole, data=data))
     write_image(tmp_path / "truth.seg.nrrd", replace(whole, data=data[:, :8]))
     assert densefield.evaluate(tmp_path / "guess.nii", tmp_path / "truth.seg.nrrd").rows[0]["iou"] == 0.5
+
+
+def test_dicom_series_train_and_give_nifti_with_no_patient_tags(tmp_path):
+    for seed in range(3):
+        image, classes = scan(seed, SHAPE)
+        series = tmp_path / f"data/{seed}/CT"
+        write_series(series, image.astype(np.int16), (2.5, 0.8, 0.8), names=[f"IM{9 - n}" for n in range(SHAPE[0])])
+        write_image(series.with_name("seg.nrrd"), canonical(replace(read_image(series), data=classes[None])))
+    densefield.check(tmp_path / "data", out=tmp_path / "out/check", progress=False)
+    densefield.train(tmp_path / "data", tmp_path / "out/run", steps=1, **BRIEFLY)
+    for number, (source, name) in enumerate([("data", "0"), ("data/0", "0"), ("data/0/CT", "CT")]):
+        out = tmp_path / f"out/{number}"
+        written = densefield.predict(
+            tmp_path / "out/run", tmp_path / source, out=out, probabilities=True, progress=False
+        )
+        assert written[0].name == f"{name}.nii.gz"
+        np.testing.assert_allclose(read_image(written[0]).affine, read_image(series).affine, atol=1e-4)
+    assert densefield.evaluate(tmp_path / "out/0", tmp_path / "data").summary["cases"] == 3
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        assert not any(str(tag).encode() in content for tag in PATIENT.values())
+
+
+def test_a_folder_of_slices_is_one_scan_to_a_3d_model_and_many_to_a_2d_one(tmp_path):
+    for seed in range(3):
+        for kind, volume in zip(("images", "labels"), scan(seed, (11, 24, 32)), strict=True):
+            for number, picture in enumerate(volume):
+                save(tmp_path / f"data/{kind}/core {seed}/z{number}.png", picture)
+    densefield.train(tmp_path / "data", tmp_path / "3d", steps=1, **BRIEFLY)
+    densefield.train(pictures(tmp_path / "flat"), tmp_path / "2d", steps=1, **BRIEFLY)
+    stack = tmp_path / "data/images/core 1"
+    assert len(densefield.predict(tmp_path / "2d", stack, out=tmp_path / "many", progress=False)) == 11
+    (written,) = densefield.predict(tmp_path / "3d", stack, out=tmp_path / "one", progress=False)
+    assert (written.name, read_labels(written).data.shape) == ("core 1.tif", (1, 11, 24, 32))
+    assert densefield.evaluate(written, tmp_path / "data/labels/core 1").summary["cases"] == 1
+    densefield.predict(tmp_path / "3d", tmp_path / "data/images", out=tmp_path / "all", progress=False)
+    assert densefield.evaluate(tmp_path / "all", tmp_path / "data/labels").summary["cases"] == 3
+
+
+@pytest.mark.parametrize("name", ["lesions", "sandstone"])
+def test_real_data_sets_train_predict_and_score_as_they_lie(real_data, tmp_path, name):
+    patch = {"lesions": (8, 32, 32), "sandstone": (64, 64)}[name]
+    model = densefield.train(real_data / name, tmp_path / "run", steps=2, patch_size=patch, **BRIEFLY)
+    case = open_dataset(real_data / name).cases[0]
+    write_image(tmp_path / case.label.name, model.predict(case.images).labels)
+    assert densefield.evaluate(tmp_path / case.label.name, case.label, labels=model.description.label_names[1:]).rows
+    assert len(read_image(tmp_path / case.label.name).data) == len(read_image(case.label).data)
