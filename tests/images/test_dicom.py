@@ -16,7 +16,7 @@ from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 
 from densefield.images import RGB, align, guards, output_suffix, read_image, read_labels, write_image
-from densefield.images.dicom import holds_dicom, is_dicom
+from densefield.images.formats.dicom import holds_dicom, is_dicom
 from densefield.images.unplaced import Unplaced
 
 VOLUME = np.random.default_rng(0).integers(-1000, 2000, (5, 6, 8), dtype=np.int16)

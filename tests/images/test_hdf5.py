@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from densefield.images import read_image, read_labels, write_image
-from densefield.images.hdf5 import open_hdf5
+from densefield.images.formats.hdf5 import open_hdf5
 
 VOLUME = np.arange(210, dtype=np.uint16).reshape(5, 6, 7)
 

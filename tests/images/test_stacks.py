@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 from densefield.images import GREY, RGB, guards, read_image, read_labels, write_image
-from densefield.images.stacks import holds_slices, read_stack
+from densefield.images.formats.stacks import holds_slices, read_stack
 from densefield.images.unplaced import Unplaced
 
 RED, GREEN, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 0)

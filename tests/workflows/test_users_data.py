@@ -38,9 +38,7 @@ def stored(path):
 )
 def test_predictions_come_back_as_the_masks_were_drawn(tmp_path, paint, suffix, labels):
     data = pictures(tmp_path / "data", paint, suffix=suffix)
-    densefield.train(
-        data, tmp_path / "run", steps=80, batch_size=2, augmentation="none", **BRIEFLY | {"filters": 16}
-    )
+    densefield.train(data, tmp_path / "run", steps=80, batch_size=2, augmentation="none", **BRIEFLY | {"filters": 16})
     written = densefield.predict(tmp_path / "run", data, out=tmp_path / "out", progress=False)
     truth = data / "masks" / written[0].name
     assert (stored(written[0]) == stored(truth)).mean() > 0.95

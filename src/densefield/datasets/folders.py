@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from densefield.images import is_image, split_name
-from densefield.images.dicom import holds_dicom, is_dicom
+from densefield.images.formats.dicom import holds_dicom, is_dicom
+from densefield.images.formats.stacks import holds_slices
 from densefield.images.names import FORMATS, ZARR, is_hidden, suffix_of, without_extras
-from densefield.images.stacks import holds_slices
 
 _NAMES_SHOWN = 10
 

@@ -6,22 +6,22 @@ from functools import partial
 from pathlib import Path
 
 from densefield.images import names
-from densefield.images.analyze import analyze_files, read_analyze, write_analyze
-from densefield.images.arrays import read_npy, write_npy
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import checked_axes
-from densefield.images.dicom import holds_dicom, is_dicom, read_dicom
-from densefield.images.hdf5 import read_hdf5, write_hdf5
+from densefield.images.formats.analyze import analyze_files, read_analyze, write_analyze
+from densefield.images.formats.arrays import read_npy, write_npy
+from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
+from densefield.images.formats.hdf5 import read_hdf5, write_hdf5
+from densefield.images.formats.metaimage import metaimage_files, read_metaimage, write_metaimage
+from densefield.images.formats.mrc import read_mrc, write_mrc
+from densefield.images.formats.nifti import read_nifti, write_nifti
+from densefield.images.formats.nrrd import nrrd_files, read_nrrd, write_nrrd
+from densefield.images.formats.ome_zarr import read_ome_zarr, write_ome_zarr
+from densefield.images.formats.photo import check_png, read_photo, write_png
+from densefield.images.formats.stacks import read_stack
+from densefield.images.formats.tiff import check_ome_tiff, is_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.image import Image
-from densefield.images.metaimage import metaimage_files, read_metaimage, write_metaimage
-from densefield.images.mrc import read_mrc, write_mrc
 from densefield.images.names import split_name, suffix_of
-from densefield.images.nifti import read_nifti, write_nifti
-from densefield.images.nrrd import nrrd_files, read_nrrd, write_nrrd
-from densefield.images.ome_zarr import read_ome_zarr, write_ome_zarr
-from densefield.images.photo import check_png, read_photo, write_png
-from densefield.images.stacks import read_stack
-from densefield.images.tiff import check_ome_tiff, is_tiff, read_tiff, write_ome_tiff, write_tiff
 
 _Writer = Callable[[Path, Image], None]
 

@@ -13,8 +13,8 @@ from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely
 from densefield.datasets.references import is_one_image
 from densefield.images import RGB, split_name
-from densefield.images.arrays import is_array
 from densefield.images.files import WRITABLE
+from densefield.images.formats.arrays import is_array
 from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted

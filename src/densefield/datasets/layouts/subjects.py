@@ -11,7 +11,7 @@ from densefield.datasets.folders import first_few, image_files, is_volume, subfo
 from densefield.datasets.layouts.description import Description
 from densefield.datasets.pairing import LABEL_WORDS, words_of
 from densefield.images import split_name
-from densefield.images.dicom import holds_dicom
+from densefield.images.formats.dicom import holds_dicom
 from densefield.images.names import DICOM, PHOTOS, suffix_of, without_extras
 
 _LABEL_WORDS = (*LABEL_WORDS, "lesion", "lesions", "tumor", "tumour", "wmh", "dseg", "msk", "roi", "ot")

@@ -13,7 +13,7 @@ from densefield.datasets.layouts.sheets import Row, read_sheet
 from densefield.datasets.pairing import LABEL_WORDS, words_of
 from densefield.datasets.splits import Split, split_named
 from densefield.images import is_image, split_name
-from densefield.images.dicom import is_dicom
+from densefield.images.formats.dicom import is_dicom
 from densefield.images.names import is_hidden
 
 # For each role, the headings that mean it, the strongest first.

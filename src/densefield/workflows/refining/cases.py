@@ -9,7 +9,7 @@ import torch
 from densefield.crf.kernel import one_each
 from densefield.datasets.predictions import PredictedCase, load_prediction
 from densefield.images import Image, align, canonical, output_suffix
-from densefield.images.arrays import is_array
+from densefield.images.formats.arrays import is_array
 from densefield.images.unplaced import Unplaced, unplaced_image
 from densefield.workflows.refining.layout import check_logits_layout
 from densefield.workflows.refining.options import Kind, UnaryOptions

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.dicom.headers import Frame
+from densefield.images.formats.dicom.headers import Frame
 
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _SAME_COSINE = 1e-3

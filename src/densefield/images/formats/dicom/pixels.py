@@ -7,9 +7,9 @@ import numpy as np
 from pydicom import Dataset, uid
 from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_space, iter_pixels
 
-from densefield.images.dicom import codestreams
-from densefield.images.dicom.headers import Frame, Header
-from densefield.images.dicom.parsing import opened
+from densefield.images.formats.dicom import codestreams
+from densefield.images.formats.dicom.headers import Frame, Header
+from densefield.images.formats.dicom.parsing import opened
 from densefield.images.guards import lossy_labels
 
 _GREY = ("MONOCHROME1", "MONOCHROME2")

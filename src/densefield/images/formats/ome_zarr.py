@@ -10,9 +10,7 @@ import numpy as np
 
 from densefield.images.atomic_folder import write_folder
 from densefield.images.axes import find_layout, result_layout, spatial_axes, to_stored_order
-from densefield.images.guards import decoding
-from densefield.images.image import RGB, Image
-from densefield.images.stored import (
+from densefield.images.formats.stored import (
     StoredArray,
     check_numbers,
     choose_array,
@@ -22,6 +20,8 @@ from densefield.images.stored import (
     portable,
     warn_of_unclear_spacing,
 )
+from densefield.images.guards import decoding
+from densefield.images.image import RGB, Image
 from densefield.images.units import Steps, millimetres, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
 

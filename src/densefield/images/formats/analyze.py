@@ -13,8 +13,8 @@ from nibabel.analyze import AnalyzeHeader
 from nibabel.openers import Opener
 from nibabel.spm2analyze import Spm2AnalyzeHeader
 
-from densefield.images import nifti, raw
 from densefield.images.atomic import write_together
+from densefield.images.formats import nifti, raw
 from densefield.images.image import Image
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import check_affine, millimetres

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from densefield.images.formats.stacks.finding import slice_files
+from densefield.images.formats.stacks.numbering import number_slices
+from densefield.images.formats.stacks.palettes import SharedPalette
+from densefield.images.formats.stacks.spacing import stack_spacing
 from densefield.images.guards import check_size
 from densefield.images.image import Image
-from densefield.images.stacks.finding import slice_files
-from densefield.images.stacks.numbering import number_slices
-from densefield.images.stacks.palettes import SharedPalette
-from densefield.images.stacks.spacing import stack_spacing
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from densefield.images.dicom.finding import dicom_files
-from densefield.images.dicom.headers import Header, NotAScan, read_header
+from densefield.images.formats.dicom.finding import dicom_files
+from densefield.images.formats.dicom.headers import Header, NotAScan, read_header
 
 _MOST_SERIES_NAMED = 30
 

@@ -7,9 +7,9 @@ import numpy as np
 import tifffile
 
 from densefield.images.axes import to_stored_order
+from densefield.images.formats.stored import portable
+from densefield.images.formats.tiff.axes import SOFTWARE
 from densefield.images.image import RGB, Image
-from densefield.images.stored import portable
-from densefield.images.tiff.axes import SOFTWARE
 from densefield.images.unplaced import Unplaced
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from tifffile import TiffFile
 
+from densefield.images.formats.stacks.numbering import Numbering
+from densefield.images.formats.tiff import is_tiff
+from densefield.images.formats.tiff.spacing import read_spacing
 from densefield.images.guards import decoding
 from densefield.images.image import Image
-from densefield.images.stacks.numbering import Numbering
-from densefield.images.tiff import is_tiff
-from densefield.images.tiff.spacing import read_spacing
 
 
 def stack_spacing(first: Image, numbering: Numbering, folder: Path) -> tuple[float, ...] | None:

@@ -10,8 +10,8 @@ from typing import IO, TypeVar
 
 import numpy as np
 
-from densefield.images import raw, slicer
 from densefield.images.atomic import atomic_write, write_together
+from densefield.images.formats import raw, slicer
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import RGB, Image
 from densefield.images.names import suffix_of

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage, imread
 
+from densefield.images.formats.tiff.axes import arrange, name_axes, states_no_axes
+from densefield.images.formats.tiff.pages import find_series
+from densefield.images.formats.tiff.spacing import read_spacing
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
-from densefield.images.tiff.axes import arrange, name_axes, states_no_axes
-from densefield.images.tiff.pages import find_series
-from densefield.images.tiff.spacing import read_spacing
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)

@@ -21,7 +21,7 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from densefield.images import raw
+from densefield.images.formats import raw
 from densefield.images.guards import check_size, damaged
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal

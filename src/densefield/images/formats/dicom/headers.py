@@ -12,7 +12,7 @@ from pydicom.uid import (
     MediaStorageDirectoryStorage,
 )
 
-from densefield.images.dicom.parsing import opened
+from densefield.images.formats.dicom.parsing import opened
 
 _FLOAT_PIXELS = {"FloatPixelData": "float32", "DoubleFloatPixelData": "float64"}
 # These have pixels, but no meaning without tags that are not read here.

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.dicom.geometry import find_grid
-from densefield.images.dicom.pixels import check_encoding, is_colour, read_frames, value_type
-from densefield.images.dicom.series import check_slices, find_series
+from densefield.images.formats.dicom.geometry import find_grid
+from densefield.images.formats.dicom.pixels import check_encoding, is_colour, read_frames, value_type
+from densefield.images.formats.dicom.series import check_slices, find_series
 from densefield.images.guards import check_size
 from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced, unplaced_image

@@ -1,6 +1,6 @@
 """DICOM files and series: pydicom parses the tags, and imagecodecs decodes the JPEG family."""
 
-from densefield.images.dicom.finding import holds_dicom, is_dicom
-from densefield.images.dicom.reading import read_dicom
+from densefield.images.formats.dicom.finding import holds_dicom, is_dicom
+from densefield.images.formats.dicom.reading import read_dicom
 
 __all__ = ["holds_dicom", "is_dicom", "read_dicom"]

@@ -8,8 +8,8 @@ from typing import IO
 
 import numpy as np
 
-from densefield.images import raw
 from densefield.images.atomic import atomic_write, write_together
+from densefield.images.formats import raw
 from densefield.images.guards import damaged
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import (

@@ -5,9 +5,9 @@ from pathlib import Path
 from tifffile import TiffFile
 
 from densefield.images import names
+from densefield.images.formats.stacks.numbering import are_alike, some_of
+from densefield.images.formats.tiff import is_tiff
 from densefield.images.guards import decoding
-from densefield.images.stacks.numbering import are_alike, some_of
-from densefield.images.tiff import is_tiff
 
 _SLICES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)
 # Bruker's micro-CT software saves this side view among the slices, often in their format.

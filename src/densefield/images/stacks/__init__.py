@@ -1,6 +1,0 @@
-"""Folders of 2D TIFF, PNG or JPEG files that are the slices of one volume."""
-
-from densefield.images.stacks.finding import holds_slices
-from densefield.images.stacks.reading import read_stack
-
-__all__ = ["holds_slices", "read_stack"]

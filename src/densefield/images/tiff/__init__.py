@@ -1,6 +1,0 @@
-"""TIFF files: plain, ImageJ and OME."""
-
-from densefield.images.tiff.reading import is_tiff, read_tiff
-from densefield.images.tiff.writing import check_ome_tiff, write_ome_tiff, write_tiff
-
-__all__ = ["check_ome_tiff", "is_tiff", "read_tiff", "write_ome_tiff", "write_tiff"]
