@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from densefield.images import units
 from densefield.images.image import Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -16,12 +17,7 @@ PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
 
 # Far beyond any instrument: the shorter step is zero but for rounding, or the longer one is garbage.
 _MAX_ANISOTROPY = 1e9
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "nm": 1e-6, "angstrom": 1e-7}
-_SPELLINGS = {"µm": "um", "μm": "um", "micron": "um", "å": "angstrom"} | {
-    prefix + metre: symbol
-    for prefix, symbol in {"": "m", "centi": "cm", "milli": "mm", "micro": "um", "nano": "nm"}.items()
-    for metre in ("metre", "meter")
-}
+_WRITTEN_UNITS = {units.millimetres(unit): unit for unit in ("m", "cm", "mm", "um", "nm", "angstrom")}
 
 
 @dataclass(frozen=True)
@@ -46,16 +42,16 @@ def length_unit(name: str, path: Path) -> str | None:
     word = name.strip(" .").lower().removesuffix("s")
     if not name.strip(" ?") or word in ("unknown", "none", *PIXELS):
         return None
-    if (unit := _SPELLINGS.get(word, word)) not in _MILLIMETRES or name == "ms":
+    if not (unit := _WRITTEN_UNITS.get(units.millimetres(word))) or name == "ms":
         raise ValueError(
-            f"{path} measures its voxels in {name!r}, but one of {', '.join(_MILLIMETRES)} was expected. "
+            f"{path} measures its voxels in {name!r}, but one of {', '.join(_WRITTEN_UNITS.values())} was expected. "
             "Correct the unit in the header."
         )
     return unit
 
 
 def millimetres(unit: str | None) -> float:
-    return _MILLIMETRES[unit or "mm"]
+    return units.millimetres(unit or "") or 1.0
 
 
 def check_shape(sizes: list[int], spatial: list[int], path: Path) -> None:
