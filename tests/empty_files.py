@@ -1,5 +1,11 @@
 """Layouts are recognised by file names alone, so their tests need only empty files."""
 
+from densefield.datasets import find_cases
+
+
+def cases_to_predict(*arguments, **options):
+    return find_cases(*arguments, **options)[0]
+
 
 def touch(folder, *names):
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import tifffile
+from small_scans import pictures, save
 
 from densefield import cli
 from densefield.workflows.simulate import simulate
@@ -23,19 +24,6 @@ def command(monkeypatch, tmp_path):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: cli.main([str(argument) for argument in arguments])
-
-
-def save(path, pixels):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    PIL.Image.fromarray(pixels).save(path)
-
-
-def photo(seed):
-    return np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
-
-
-def summary(folder):
-    return json.loads((folder / "scores/summary.json").read_text())
 
 
 @pytest.fixture
@@ -107,3 +95,25 @@ def test_the_simulate_command_has_the_functions_defaults():
     flags, options = (inspect.signature(function).parameters for function in (cli.commands.simulate, simulate))
     for name in ("noise", "salt_and_pepper", "rings", "seed"):
         assert flags[name].default == options[name].default
+
+
+@pytest.mark.parametrize(
+    ("values", "ignored", "kept"),
+    [(np.float32([0, 0.25, 0.5]), "0.25", [0, 0.5]), (np.int16([0, -1, 3]), "-1", [0, 3]), (np.uint8(255 * np.eye(3)), "#00FF00", ["#ff0000", "#0000ff"])],
+)
+def test_a_label_is_typed_as_it_is_drawn(command, tmp_path, values, ignored, kept):
+    pictures(tmp_path / "data", lambda classes: values[classes], suffix=".png" if values.ndim == 2 else ".nii")
+    command("train", "data", "--out", "run", "--ignore-label", ignored, *BRIEFLY)
+    assert json.loads((tmp_path / "run/model.json").read_text())["label_values"] == kept
+    command("train", "data", "--out", "run", "--ignore-label", ignored, "--resume")
+
+
+def test_check_prints_its_findings_and_fails_only_on_errors(command, tmp_path, capsys):
+    save(pictures(tmp_path / "data") / "masks/1.png", np.zeros((24, 32), np.uint8))
+    command("check", "data")
+    assert "all background: 1" in capsys.readouterr().out
+    (tmp_path / "data/masks/2.png").unlink()
+    with pytest.raises(SystemExit, match="errors above"):
+        command("check", "data")
+    assert "case 2: " in capsys.readouterr().out
+    assert (tmp_path / "densefield-check-2/contact-sheet.png").exists()

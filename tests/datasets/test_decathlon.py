@@ -72,8 +72,15 @@ def test_without_a_list_a_file_with_no_partner_is_still_a_case(folder):
 def test_labelled_cases_left_off_the_list_are_reported_and_unused(folder):
     describe(folder, training=entries("a"))
     (folder / "imagesTr/unlabelled.nii.gz").touch()
-    with pytest.warns(UserWarning, match=r"will not be used: b\. "):
-        assert open_dataset(folder).cases == cases(folder, "a")
+    assert open_dataset(folder).cases == cases(folder, "a")
+    assert "will not be used: b. " in open_dataset(folder).doubts[0]
+
+
+def test_lists_of_validation_and_test_cases_are_splits(folder):
+    describe(folder, training=entries("a"), validation=entries("b"), test=entries("c"))
+    dataset = open_dataset(folder)
+    assert [(split, case.name) for split, case in dataset.by_split] == [("train", "a"), ("validation", "b"), ("test", "c")]
+    assert not dataset.doubts
 
 
 def test_a_case_that_is_listed_twice_is_a_fault(folder):

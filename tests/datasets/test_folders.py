@@ -1,13 +1,13 @@
 import pytest
-from empty_files import touch
+from empty_files import cases_to_predict, touch
 
-from densefield.datasets import Case, Needs, find_cases, pair_files
+from densefield.datasets import Case, Needs, pair_files
 
 
 def test_folders_give_their_visible_images_and_files_give_themselves(tmp_path):
     scans = touch(tmp_path / "scans", "b.nii", "a.NII.GZ", "._a.nii.gz", "notes.txt", "a.png", "overview.JPG")
     single = touch(tmp_path, "c.nii") / "c.nii"
-    assert find_cases([single, scans], Needs()) == [
+    assert cases_to_predict([single, scans], Needs()) == [
         Case("a", (scans / "a.NII.GZ",)),
         Case("b", (scans / "b.nii",)),
         Case("c", (single,)),
@@ -22,16 +22,16 @@ def test_folder_without_images_points_to_its_subfolders(tmp_path):
 
 def test_inputs_that_are_not_images_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"a\.nii does not exist"):
-        find_cases([tmp_path / "a.nii"], Needs())
+        cases_to_predict([tmp_path / "a.nii"], Needs())
     with pytest.raises(ValueError, match=r"a\.doc is not an image"):
-        find_cases([touch(tmp_path, "a.doc") / "a.doc"], Needs())
+        cases_to_predict([touch(tmp_path, "a.doc") / "a.doc"], Needs())
     with pytest.raises(ValueError, match="no input"):
-        find_cases([], Needs())
+        cases_to_predict([], Needs())
 
 
 def test_two_inputs_cannot_share_a_case_name(tmp_path):
     with pytest.raises(ValueError, match=r"one.a\.nii and .*two.a\.nii\.gz"):
-        find_cases([touch(tmp_path / "one", "a.nii"), touch(tmp_path / "two", "a.nii.gz")], Needs())
+        cases_to_predict([touch(tmp_path / "one", "a.nii"), touch(tmp_path / "two", "a.nii.gz")], Needs())
 
 
 def test_folders_pair_by_case_name_whatever_the_suffix(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
-from empty_files import files_of, touch
+from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Needs, find_cases, open_dataset, pair_files
+from densefield.datasets import Needs, open_dataset, pair_files
 
 NEEDS = Needs(channel_names=("T1", "FLAIR"), channel_files="named")
 
@@ -37,7 +37,7 @@ def test_a_second_label_map_is_never_a_channel_and_one_must_be_named(tmp_path):
         dataset = open_dataset(tmp_path, label_file=spelling)
         assert files_of(dataset.cases)["s1"] == ["T1.nii", "tumour.nii", "brain_mask.nii"]
         assert dataset.left_out == ("liver_mask",)
-    with pytest.raises(ValueError, match="hold brain_mask, liver_mask, t1, tumour"):
+    with pytest.raises(ValueError, match="has brain_mask, liver_mask, t1, tumour"):
         open_dataset(tmp_path, label_file="kidney")
 
 
@@ -53,14 +53,14 @@ def test_a_missing_channel_is_expected_and_a_stray_file_is_not(tmp_path):
 def test_prediction_takes_channels_by_name_from_a_data_set_a_subject_or_its_files(tmp_path):
     subjects(tmp_path, "FLAIR.nii", "T1.nii", "T2.nii", "seg.nii")
     for inputs in ([tmp_path], [tmp_path / "s1"], [tmp_path / "s1/FLAIR.nii", tmp_path / "s1/T1.nii"]):
-        assert files_of(find_cases(inputs, NEEDS))["s1"] == ["T1.nii", "FLAIR.nii"]
+        assert files_of(cases_to_predict(inputs, NEEDS))["s1"] == ["T1.nii", "FLAIR.nii"]
 
 
 def test_channels_of_other_names_are_not_matched_by_position(tmp_path):
     subjects(tmp_path, "a.nii", "b.nii")
     with pytest.raises(ValueError, match=r"takes the channels T1, FLAIR, but .* has a, b.*--channels"):
-        find_cases([tmp_path], NEEDS)
-    assert files_of(find_cases([tmp_path], NEEDS, channels=["b", "a"]))["s1"] == ["b.nii", "a.nii"]
+        cases_to_predict([tmp_path], NEEDS)
+    assert files_of(cases_to_predict([tmp_path], NEEDS, channels=["b", "a"]))["s1"] == ["b.nii", "a.nii"]
 
 
 def test_scoring_names_the_cases_with_no_partner_on_both_sides(tmp_path):
@@ -69,3 +69,23 @@ def test_scoring_names_the_cases_with_no_partner_on_both_sides(tmp_path):
         pair_files(touch(tmp_path / "predicted", "a.nii", "c.nii"), data)
     (tmp_path / "predicted/c.nii").rename(tmp_path / "predicted/b.nii")
     assert pair_files(tmp_path / "predicted", data)[0][1] == ("b", tmp_path / "predicted/b.nii", data / "b/seg.nii")
+
+
+def test_a_number_that_is_also_the_subjects_name_stays_in_a_shared_role(tmp_path):
+    subjects(tmp_path, "echo_1.nii", "echo_2.nii", "seg.nii", names=("1", "2", "3"))
+    assert open_dataset(tmp_path).channel_names == ("echo_1", "echo_2")
+
+
+def test_subjects_may_lie_in_folders_for_their_splits_but_not_in_two(tmp_path):
+    for split, names in (("train", ("a", "b")), ("test", ("c",))):
+        subjects(tmp_path / split, "T1.nii", "seg.nii", names=names)
+    assert [(split, case.name) for split, case in open_dataset(tmp_path).by_split] == [("train", "a"), ("train", "b"), ("test", "c")]
+    subjects(tmp_path / "test", "T1.nii", "seg.nii", names=("a",))
+    assert "a occurs more than once" in open_dataset(tmp_path).faults[0]
+
+
+def test_groups_of_subjects_are_not_taken_for_subjects(tmp_path):
+    for grade in ("HGG", "LGG"):
+        subjects(tmp_path / grade, "{}_t1.nii", "{}_seg.nii", names=(f"B_{grade}1", f"B_{grade}2"))
+    with pytest.raises(ValueError, match="no name in common"):
+        open_dataset(tmp_path)

@@ -1,7 +1,7 @@
 import pytest
-from empty_files import files_of, touch
+from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Case, Needs, find_cases, open_dataset, pair_files
+from densefield.datasets import Case, Needs, open_dataset, pair_files
 
 CLEAN = """case,flair,t1,label,brain_mask,split,subject,age
 a,a/f.nii,a/t.nii,a/l.nii,a/m.nii,train,p1,45
@@ -39,6 +39,9 @@ def test_each_column_has_its_meaning(table, tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\n\n,,,,,,,\n"),
         "MS study, second release\n" + CLEAN,
+        "Study X, a, b, c, d, e, f, g, h, i\n" + CLEAN,
+        "\n".join(["CaseID,flair,t1,SegmentationMask,Mask_Brain,Train/Test,PatientID,age", *ROWS]),
+        "\n".join(["name,flair,t1,wmh,mask,phase,PTID,age", *ROWS]),
         "MS study,,,,,,,\n,,,,,,,\n" + CLEAN,
         "\n".join([HEADER.upper(), *ROWS]),
         "\n".join(["Case ID, FLAIR, T1, Label Path, Brain Mask, Set, Patient_ID, Age", *ROWS]),
@@ -77,7 +80,7 @@ def test_few_columns_will_do(table):
 def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new, fault):
     path = table(CLEAN.replace(old, new))
     assert [fault in found for found in open_dataset(path).faults] == [True]
-    for command in (lambda: find_cases([path], Needs()), lambda: pair_files(tmp_path / "a", path)):
+    for command in (lambda: cases_to_predict([path], Needs()), lambda: pair_files(tmp_path / "a", path)):
         with pytest.raises(ValueError, match=r"cases\.csv"):
             command()
 
@@ -90,7 +93,7 @@ def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         (CLEAN.replace("t1", "FLAIR"), "two columns headed flair"),
         (CLEAN.replace(",t1,", ",,"), "has no heading"),
-        (CLEAN.replace("t1", "seg"), "Say which to learn"),
+        (CLEAN.replace("split", "a").replace(",age", ",b").replace("45", "val").replace("50", "val"), "splits in the columns"),
     ],
 )
 def test_a_table_that_cannot_be_understood_is_explained(table, text, message):
@@ -100,10 +103,23 @@ def test_a_table_that_cannot_be_understood_is_explained(table, text, message):
 
 def test_prediction_and_scoring_take_the_test_cases_unless_told_otherwise(table, tmp_path):
     path, needs = table(CLEAN), Needs(channel_names=("T1", "FLAIR"))
-    assert files_of(find_cases([path], needs)) == {"c": ["t.nii", "f.nii", "m.nii"]}
-    assert len(find_cases([path], needs, split="all")) == 3
+    assert files_of(cases_to_predict([path], needs)) == {"c": ["t.nii", "f.nii", "m.nii"]}
+    assert len(cases_to_predict([path], needs, split="all")) == 3
     predicted = touch(tmp_path / "predicted", "c.nii")
     assert [name for name, *_ in pair_files(predicted, path)[0]] == ["c"]
     touch(predicted, "b é.nii")
     assert [name for name, *_ in pair_files(predicted, path)[0]] == ["b é", "c"]
     assert [name for name, *_ in pair_files(predicted, path, split="test")[0]] == ["c"]
+
+
+def test_a_second_label_map_is_no_channel(table):
+    dataset = open_dataset(table(CLEAN.replace("t1", "label_rater2")))
+    assert (dataset.channel_names, dataset.left_out) == (("flair",), ("label_rater2",))
+    assert dataset.cases[0].label.name == "l.nii"
+    assert not any(case.label for case in open_dataset(table(CLEAN.replace("t1", "seg").replace("label", "gt"))).cases)
+
+
+def test_columns_that_are_not_used_are_named(table):
+    dataset = open_dataset(table("image,label,series,age\na/f.nii,a/l.nii,/gone/dcm0,4\nb/f.nii,b/l.nii,/gone/dcm1,5"))
+    assert dataset.reading == "label maps from label; not used: series, age"
+    assert ["column series seems to hold paths" in doubt for doubt in dataset.doubts] == [True]

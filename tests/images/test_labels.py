@@ -48,6 +48,12 @@ def test_scaled_labels_stay_apart_and_come_back_exactly(tmp_path, values):
     np.testing.assert_array_equal(as_drawn(labels, codes).data.ravel(), np.float32(values))
 
 
+def test_rounding_does_not_merge_two_regions(tmp_path):
+    blocks = np.repeat([0, 254 / 255, 1], 9)
+    assert len(np.unique(read_labels(saved(tmp_path, blocks, np.float32, (9, 3, 1))).data)) == 3
+    assert np.unique(read_labels(saved(tmp_path, blocks[:18], np.float32, (6, 3, 1))).data).tolist() == [0, 1]
+
+
 def test_probabilities_are_not_taken_for_scaled_labels(tmp_path):
     with pytest.raises(ValueError, match=r"fractions such as .* Threshold"):
         read_labels(saved(tmp_path, np.linspace(0, 1, 50), np.float32))

@@ -1,6 +1,8 @@
 import csv
 import html
+import os
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -104,10 +106,12 @@ def instances(classes):
         ),
         (lambda classes: (classes + np.roll(classes, 1, 0)).astype(np.float32) / 2, ".nii", "nearest-neighbour"),
         (lambda classes: 255 * classes, ".jpg", "JPEG changes label values"),
+        (lambda classes: np.where(np.eye(24, 32), 254, 255 * (classes > 0)).astype(np.uint8), ".png", "JPEG"),
         (instances, ".png", "instances"),
+        (lambda classes: 2 * instances(classes), ".png", "instances"),
         (lambda classes: 0 * classes, ".png", "1 different value"),
     ],
-    ids=["blurred", "blurred colours", "interpolated", "jpeg", "instances", "empty"],
+    ids=["blurred", "blurred colours", "interpolated", "jpeg", "best jpeg", "instances", "cropped instances", "empty"],
 )
 def test_masks_whose_values_are_not_classes_are_explained(tmp_path, paint, suffix, message):
     with pytest.raises(ValueError, match=message):
@@ -125,6 +129,8 @@ def test_a_thin_class_is_not_taken_for_a_blurred_edge(tmp_path):
     ("usual", "odd", "kind"),
     [
         (lambda c: np.minimum(c, 1), lambda c: 255 * np.minimum(c, 1), "two numberings"),
+        (lambda c: c, lambda c: 127 * c, "two numberings"),
+        (lambda c: 255 * np.minimum(c, 1), lambda c: np.uint16(65535) * np.minimum(c, 1), "two numberings"),
         (lambda c: c, lambda c: np.uint8([[0, 0, 0], [255, 0, 0], [0, 0, 255]])[c], "two numberings"),
         (
             lambda c: with_palette(c, [0, 0, 0, 9, 0, 0, 0, 9, 0]),
@@ -172,7 +178,7 @@ def test_a_copy_in_training_and_validation_is_an_error(tmp_path):
         for n, (image, split) in enumerate([(0, "train"), (1, ""), (0, "val")])
     ]
     (tmp_path / "cases.csv").write_text("\n".join(["case,image,label,split", *rows]))
-    assert kinds(check(tmp_path / "cases.csv")) == {("duplicate images", ("0", "2"), True)}
+    assert kinds(check(tmp_path / "cases.csv")) == {("duplicate images", ("0", "2"), True), ("shared file", ("0", "2"), True), ("shared file", ("0", "2"), False)}
 
 
 def test_images_alone_get_one_message_and_not_one_each(tmp_path):
@@ -188,3 +194,42 @@ def test_real_data_sets_pass_as_they_lie(real_data, name, cases, labels):
     result = check(real_data / name)
     assert (result.errors, len(result.rows)) == ([], cases)
     assert sum(heading.startswith("label") for heading in result.summary) == labels
+
+
+def test_one_problem_does_not_hide_another(tmp_path):
+    pictures(tmp_path, lambda classes: 255 * np.minimum(classes, 1), count=5)
+    (tmp_path / "masks/0.png").write_bytes(b"")
+    shutil.copy(tmp_path / "images/0.png", tmp_path / "images/1.png")
+    save(tmp_path / "masks/2.png", 0 * scan(2)[1])
+    save(tmp_path / "masks/3.png", gaussian_filter(255 * np.minimum(scan(3)[1], 1), 0.6))
+    assert {(problem.kind, problem.cases) for problem in check(tmp_path).problems} == {
+        ("unusable file", ("0",)),
+        ("duplicate images", ("0", "1")),
+        ("empty label map", ("2",)),
+        ("not classes", ("3",)),
+    }
+
+
+def test_images_that_no_case_uses_are_pointed_out(tmp_path):
+    pictures(pictures(tmp_path) / "holdout")
+    save(tmp_path / "images/9.bmp", scan(9)[0])
+    save(tmp_path / "figure.png", scan(9)[0])
+    (problem,) = check(tmp_path).problems
+    assert "folders: holdout/images/ (4), holdout/masks/ (4), images/ (1). " in problem.text
+
+
+def test_a_label_map_is_not_used_as_a_channel_unless_it_is_named_as_one(tmp_path):
+    for seed in range(3):
+        image, classes = scan(seed)
+        for name, array in (("T1", image), ("seg", classes), ("liver", classes // 2)):
+            save(tmp_path / f"{seed}/{name}.nii", array)
+    assert kinds(check(tmp_path)) == {("label map as a channel", (), True)}
+    assert not check(tmp_path, channels=["T1", "liver"]).problems
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_name_that_is_not_utf8_is_drawn(tmp_path):
+    for kind in ("images", "masks"):
+        (pictures(tmp_path / kind, count=1) / kind / "0.png").rename(tmp_path / kind / os.fsdecode(b"caf\xe9.png"))
+    check(tmp_path, out=tmp_path / "out")
+    assert "caf\\udce9" in (tmp_path / "out/report.html").read_text()

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 from small_scans import BRIEFLY, pictures
 
 import densefield
@@ -78,3 +79,20 @@ def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch):
     (tmp_path / "above").write_text("5000\n")
     monkeypatch.setattr(memory, "_limit_files", lambda: [tmp_path / name for name in ("absent", "group", "above")])
     assert memory.memory_limit.__wrapped__() == 5000
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "checkpoint.safetensors"])
+def test_numbers_that_changed_on_the_disk_are_noticed(trained_run, tmp_path, name):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    (run / name).write_bytes((run / name).read_bytes()[:-2000] + bytes(2000))
+    with pytest.raises(ValueError, match=f"{name}.* checksum"):
+        densefield.load(run) if name.startswith("weights") else read_checkpoint(run)
+
+
+@pytest.mark.parametrize(("change", "message"), [(lambda t: t * float("nan"), "NaN"), (lambda t: t[:1], "from one run")])
+def test_weights_of_another_program_are_checked_too(trained_run, tmp_path, change, message):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    weights = load_file(run / "weights.safetensors")
+    save_file(weights | {"network.head.0.bias": change(weights["network.head.0.bias"])}, run / "weights.safetensors")
+    with pytest.raises(ValueError, match=message):
+        densefield.load(run)

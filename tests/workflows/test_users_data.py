@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import nibabel
 import numpy as np
 import PIL.Image
 import pytest
+import tifffile
 from dicom_files import PATIENT, write_series
 from small_scans import BRIEFLY, pictures, save, scan, with_palette
 
@@ -221,3 +223,45 @@ def test_real_data_sets_train_predict_and_score_as_they_lie(real_data, tmp_path,
     write_image(tmp_path / case.label.name, model.predict(case.images).labels)
     assert densefield.evaluate(tmp_path / case.label.name, case.label, labels=model.description.label_names[1:]).rows
     assert len(read_image(tmp_path / case.label.name).data) == len(read_image(case.label).data)
+
+
+def test_results_never_replace_a_data_sets_label_maps_or_an_inputs_voxels(trained_run, phantom, tmp_path):
+    data = shutil.copytree(phantom, tmp_path / "data")
+    with pytest.raises(ValueError, match="would destroy the input"):
+        densefield.predict(trained_run, data, out=data / "labelsTs", overwrite=True, progress=False)
+    predicted = shutil.copytree(data / "labelsTs", tmp_path / "predicted")
+    with pytest.raises(ValueError, match="would destroy the input"):
+        densefield.refine_files(predicted, data, kind="labels", out=data / "labelsTs", overwrite=True)
+    case = open_dataset(data).cases[0]
+    write_image(tmp_path / "scan.mhd", read_image(case.images[0]))
+    header = (tmp_path / "scan.mhd").rename(tmp_path / "ct.mhd")
+    with pytest.raises(ValueError, match="would destroy the input"):
+        densefield.refine_files(case.label, header, kind="labels", out=tmp_path / "scan.mhd", overwrite=True)
+
+
+def test_refining_takes_the_tuned_channels_by_name(study, tmp_path):
+    for seed in range(3):
+        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
+    tuning = densefield.tune(tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2, progress=False)
+    assert tuning.settings.channel_names == ("t1", "flair")
+    options = {"kind": "labels", "settings": tuning.settings, "out": tmp_path / "out"}
+    with pytest.raises(ValueError, match="tuned on the channels t1, flair"):
+        densefield.refine_files(tmp_path / "predicted", study, channels=["flair", "t1"], **options)
+    study.write_text(study.read_text().replace("case,t1,flair", "case,flair,t1"))
+    assert len(densefield.refine_files(tmp_path / "predicted", study, progress=False, **options)) == 3
+
+
+def test_an_uncalibrated_prediction_is_refined_on_its_scans_grid(tmp_path):
+    image, classes = scan(0, (6, 24, 32))
+    affine = np.diag([0.7, 0.9, 2.5, 1])
+    tifffile.imwrite(tmp_path / "guess.tif", classes)
+    scan_file = save(tmp_path / "scan.nii", image, affine)
+    densefield.refine_files(tmp_path / "guess.tif", scan_file, kind="labels", out=tmp_path / "out.nii")
+    np.testing.assert_allclose(nibabel.load(tmp_path / "out.nii").affine, affine)
+
+
+def test_a_dicom_series_is_one_scan_to_a_2d_model_too(tmp_path):
+    densefield.train(pictures(tmp_path / "flat"), tmp_path / "run", steps=1, **BRIEFLY)
+    write_series(tmp_path / "CT", scan(0, SHAPE)[0], (2, 1, 1), names=[f"{n}.dcm" for n in range(SHAPE[0])])
+    (written,) = densefield.predict(tmp_path / "run", tmp_path / "CT", out=tmp_path / "out", progress=False)
+    assert (written.name, read_labels(written).data.shape) == ("CT.nii.gz", (1, *SHAPE))

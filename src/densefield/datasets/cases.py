@@ -1,10 +1,11 @@
 """What a case and a data set are, whatever layout they came from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+Split = Literal["train", "validation", "test"]
 ChannelFiles = Literal["one", "numbered", "named"]
 """A case's channels lie in one file, in NAME_0000, NAME_0001 and so on, or in files or columns with their names."""
 
@@ -36,10 +37,13 @@ class Dataset:
     Attributes:
         cases: for training and validation.
         spare_channels: those of `channel_names` that are used only if they are asked for.
-        left_out: channels that were spare, and were not asked for.
         ignore_label: the value that the data set itself calls unlabelled.
         faults: what is wrong with the listing itself, such as two cases of one name.
-        label_home: where label maps were looked for, for a message.
+        doubts: what may be wrong with it.
+        left_out: the spare channels, once they were not asked for. None if the channels were chosen by name.
+        set_aside: files that the layout knows of, though no case may use them.
+        folder: the one in which every image is expected to belong to a case.
+        label_home, reading: where label maps were looked for, and what was taken from where, for messages.
     """
 
     cases: tuple[Case, ...]
@@ -50,16 +54,28 @@ class Dataset:
     spare_channels: tuple[str, ...] = ()
     ignore_label: int | None = None
     faults: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    left_out: tuple[str, ...] | None = ()
+    set_aside: tuple[Path, ...] = field(default=(), compare=False)
+    folder: Path | None = field(default=None, compare=False)
     label_home: str = field(default="", compare=False)
+    reading: str = field(default="", compare=False)
 
     @property
     def every_case(self) -> tuple[Case, ...]:
         return (*self.cases, *self.test_cases)
 
     @property
+    def by_split(self) -> list[tuple[Split, Case]]:
+        training: list[tuple[Split, Case]] = [("validation" if c.is_validation else "train", c) for c in self.cases]
+        return training + [("test", case) for case in self.test_cases]
+
+    @property
     def files(self) -> list[Path]:
         return [path for case in self.every_case for path in case.files]
+
+    def with_each(self, change: Callable[[Case], Case]) -> "Dataset":
+        return replace(self, cases=tuple(map(change, self.cases)), test_cases=tuple(map(change, self.test_cases)))
 
 
 def background_of(label_names: Mapping[int, str]) -> int | None:

@@ -1,5 +1,7 @@
 """Pick and order a data set's channels by their names, so that a model never gets T1 in place of FLAIR."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +9,8 @@ from pathlib import Path
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import first_few
 from densefield.images import split_name
+
+_NO_NAME = re.compile(r"channel \d+|images?|red|green|blue")
 
 
 def choose_channels(dataset: Dataset, wanted: Sequence[str] | None, source: Path) -> Dataset:
@@ -21,7 +25,7 @@ def choose_channels(dataset: Dataset, wanted: Sequence[str] | None, source: Path
         )
     if (places_found := places_of(wanted, names)) is None:
         raise ValueError(f"--channels names {', '.join(wanted)}, but the channels of {source} are {first_few(names)}.")
-    return _with_channels(dataset, places_found)
+    return replace(_with_channels(dataset, places_found), left_out=None)
 
 
 def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *, are_named: bool) -> Dataset:
@@ -30,20 +34,15 @@ def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *
         return choose_channels(dataset, trained, source)
     usual = choose_channels(dataset, None, source)
     names, expected = ([name.casefold() for name in side] for side in (usual.channel_names, trained))
-    is_moved = any(name in expected and expected.index(name) != place for place, name in enumerate(names))
-    is_other = len(names) == len(expected) == 1 and are_named and dataset.channel_files == "named"
-    if (
-        is_moved
-        or (dataset.channel_files == "named" and len(names) > 1)
-        or (is_other and "image" not in names + expected)
-    ):
-        way_out = (
-            "Store them in the model's order" if dataset.channel_files == "one" else "Name its own with --channels"
-        )
-        raise ValueError(
-            f"The model takes the channels {', '.join(trained)}, but {source} has {first_few(usual.channel_names)}. "
-            f"{way_out}{', in the same order' * (dataset.channel_files != 'one')}."
-        )
+    is_unnamed = all(_NO_NAME.fullmatch(name) for name in expected) or all(map(_NO_NAME.fullmatch, names))
+    if names == expected or (is_unnamed and (len(names) < 2 or dataset.channel_files != "named")):
+        return usual
+    found = f"The model takes the channels {', '.join(trained)}, but {source} has {first_few(usual.channel_names)}."
+    if dataset.channel_files != "one" and (len(names) > 1 or are_named):
+        raise ValueError(f"{found} Name its own with --channels, in the model's order.")
+    if sorted(names) == sorted(expected):
+        raise ValueError(f"{found} Store them in the model's order.")
+    warnings.warn(f"{found} They are taken in the order in which they are stored.", stacklevel=4)
     return usual
 
 
@@ -61,10 +60,6 @@ def _with_channels(dataset: Dataset, places: Sequence[int]) -> Dataset:
         is_whole = len(case.images) == len(dataset.channel_names)
         return replace(case, images=tuple(case.images[place] for place in places)) if is_whole else case
 
-    return replace(
-        dataset,
-        cases=tuple(map(chosen, dataset.cases)),
-        test_cases=tuple(map(chosen, dataset.test_cases)),
-        channel_names=tuple(dataset.channel_names[place] for place in places),
-        spare_channels=(),
-    )
+    names = tuple(dataset.channel_names[place] for place in places)
+    set_aside = (*dataset.set_aside, *dataset.files)
+    return replace(dataset.with_each(chosen), channel_names=names, spare_channels=(), set_aside=set_aside)

@@ -9,7 +9,7 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.datasets.intensities import is_eight_bit
-from densefield.datasets.loading import Loaded
+from densefield.datasets.loading import CaseError, Loaded
 from densefield.datasets.preprocessing import is_grey_picture
 from densefield.images.image import GREY, Colour
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
@@ -55,7 +55,7 @@ def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, 
     intensities = image.data.reshape(len(image.data), -1)
     values = [value for value in np.unique(labels.data).tolist() if value != ignore_label] if labels else []
     if len(values) > MOST_LABELS:
-        raise ValueError(f"case {case.name}: {too_many_values(case.label or '', f'{len(values):,}')}")
+        raise CaseError(case.name, too_many_values(case.label or "", f"{len(values):,}"))
     checksum = 0
     for part in (np.array(spacing), image.data, labels.data if labels else None, loaded.mask):
         checksum = checksum if part is None else zlib.crc32(part.data, checksum)
@@ -73,7 +73,7 @@ def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, 
         tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
         hashlib.sha256(image.data.data).digest(),
         case.subject,
-        loaded.mask is not None,
+        case.mask is not None,
         {value: labels.label_names[value] for value in values if labels and value in labels.label_names},
         {value: labels.palette[value] for value in values if labels and value in labels.palette},
     )

@@ -10,6 +10,22 @@ from densefield.images.formats.stacks import holds_slices
 from densefield.images.names import FORMATS, ZARR, is_hidden, suffix_of, without_extras
 
 _NAMES_SHOWN = 10
+_OTHER_FORMATS = (
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".pgm",
+    ".ppm",
+    ".mgz",
+    ".mgh",
+    ".mnc",
+    ".czi",
+    ".nd2",
+    ".lif",
+    ".svs",
+    ".vtk",
+)
+_RESULT_FILES = ("checkpoint.safetensors", "weights.safetensors", "contact-sheet.png", "search.json")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -37,6 +53,16 @@ def image_files(folder: Path) -> list[Path]:
     # Not is_file(): a broken link should be reported when it is read, not skipped.
     named = [path for path in entries(folder) if is_image(path)]
     return without_extras([path for path in named if suffix_of(path) in ZARR or not path.is_dir()])
+
+
+def is_other_format(path: Path) -> bool:
+    """An image that cannot be read, and so must not be passed over in silence."""
+    return path.suffix.lower() in _OTHER_FORMATS
+
+
+def is_results(folder: Path) -> bool:
+    """Whether `train`, `check` or `tune` wrote this folder, whose pictures are no scans."""
+    return any((folder / name).exists() for name in _RESULT_FILES)
 
 
 def is_volume(folder: Path) -> bool:

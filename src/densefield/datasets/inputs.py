@@ -16,17 +16,24 @@ from densefield.datasets.folders import (
     name_clashes,
     raise_faults,
 )
-from densefield.datasets.layouts import find_dataset
-from densefield.datasets.layouts.description import read_description
-from densefield.datasets.layouts.subjects import images_under, is_brain_mask, roles_of
+from densefield.datasets.layouts import has_fixed_layout, sound_dataset
+from densefield.datasets.layouts.decathlon import description_above
+from densefield.datasets.layouts.side_by_side import IMAGE_FOLDERS
+from densefield.datasets.layouts.subject_files import images_under, roles_of
 from densefield.datasets.pairing import as_channels, channel_numbers
+from densefield.datasets.roles import is_brain_mask
 from densefield.datasets.splits import Part, cases_of
 from densefield.images import is_image, split_name
+from densefield.images.formats.dicom import holds_series
 
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What a model was trained on, which settles what a folder's files are to it."""
+    """What a model was trained on, which settles what a folder's files are to it.
+
+    Attributes:
+        channel_names: of the files of a case where it had several, or else of the channels in its one file.
+    """
 
     channel_names: tuple[str, ...] = ()
     channel_files: ChannelFiles = "one"
@@ -36,76 +43,81 @@ class Needs:
 
 def find_cases(
     paths: Sequence[Path], needs: Needs, *, channels: Sequence[str] | None = None, split: Part | None = None
-) -> list[Case]:
-    """Return an unlabelled case for each scan. `channels` names the inputs' own, in the model's order."""
+) -> tuple[list[Case], list[Path]]:
+    """An unlabelled case for each scan, and every file that no result may replace, such as a data set's label maps.
+
+    `channels` names the inputs' own, in the model's order.
+    """
     if not paths:
         raise ValueError("no input was given. Name at least one image file or folder.")
-    cases: list[Case] = []
+    found: list[tuple[Path, Dataset]] = []
     loose: dict[Path, list[Path]] = defaultdict(list)
     for path in map(Path, paths):
-        if is_image(path) or not (path.is_dir() or find_dataset(path)):
-            loose[path.parent].append(checked_image(path))
-        elif subject := path.is_dir() and _as_subject(path, images_under(path), needs, channels):
-            cases.append(subject)
-        elif dataset := find_dataset(path):
-            cases += _of_dataset(dataset, path, needs, channels, split)
-        elif is_volume(path) and (needs.volumes or not image_files(path)):
-            cases.append(Case(split_name(path.resolve())[0], (path,)))
+        if path.is_dir() and not is_image(path):
+            found.append((path, _of_folder(path, needs, channels)))
+        elif dataset := not is_image(path) and sound_dataset(path):
+            found.append((path, dataset))
         else:
-            cases += _of_folder(path, images_in(path), needs, channels)
+            loose[path.parent].append(checked_image(path))
     for folder, files in loose.items():
         subject = _as_subject(folder, files, needs, channels)
-        cases += (
-            [subject] if subject and len(subject.files) == len(files) else _of_folder(folder, files, needs, channels)
+        found.append(
+            (folder, subject if subject and len(subject.files) == len(files) else _of_files(folder, files, needs))
         )
+
+    cases = []
+    for source, dataset in found:
+        if channels:
+            dataset = choose_channels(dataset, channels, source)
+        else:
+            dataset = channels_for_model(dataset, needs.channel_names, source, are_named=needs.channel_files == "named")
+        if not (own := [replace(case, label=None) for case in cases_of(dataset, split, source) if case.images]):
+            raise FileNotFoundError(f"{source} holds no images to segment. Give the scans.")
+        cases += own
     raise_faults(name_clashes((case.name, case.images[0]) for case in cases))
-    return cases
+    return cases, [path for _, dataset in found for path in (*dataset.files, *dataset.set_aside)]
 
 
-def _of_dataset(
-    dataset: Dataset, source: Path, needs: Needs, channels: Sequence[str] | None, split: Part | None
-) -> list[Case]:
-    raise_faults(dataset.faults)
-    if channels:
-        dataset = choose_channels(dataset, channels, source)
-    else:
-        dataset = channels_for_model(dataset, needs.channel_names, source, are_named=needs.channel_files == "named")
-    cases = [replace(case, label=None) for case in cases_of(dataset, split, source) if case.images]
-    if not cases:
-        raise FileNotFoundError(f"{source} holds label maps but no images. Give the scans.")
-    return cases
+def _of_folder(folder: Path, needs: Needs, channels: Sequence[str] | None) -> Dataset:
+    subject = None if has_fixed_layout(folder) else _as_subject(folder, images_under(folder), needs, channels)
+    if dataset := subject or sound_dataset(folder):
+        return dataset
+    # To a model of pictures, each picture is a case. So is each DICOM slice of a data set, which has a mask of its own.
+    is_series = holds_series(folder) and folder.resolve().name.lower() not in IMAGE_FOLDERS
+    if is_volume(folder) and (needs.volumes or is_series or not image_files(folder)):
+        return Dataset((Case(split_name(folder.resolve())[0], (folder,)),))
+    return _of_files(folder, images_in(folder), needs)
 
 
-def _of_folder(folder: Path, files: Sequence[Path], needs: Needs, channels: Sequence[str] | None) -> list[Case]:
-    named = by_case_name(files)
-    numbers, count = channel_numbers(named), len(needs.channel_names)
-    described = (
-        read_description(folder.resolve().parent) if folder.resolve().name.lower().startswith("imagest") else None
-    )
-    if described and described.is_nnunet and numbers:
-        numbered, count = True, len(described.channel_names)
+def _of_files(folder: Path, files: Sequence[Path], needs: Needs) -> Dataset:
+    named, described = by_case_name(files), description_above(folder)
+    numbers, count = channel_numbers(named).values(), len(needs.channel_names)
+    if described and described.is_nnunet:
+        numbered = True
     elif needs.channel_files == "numbered":
-        numbered = all(max(found) < count for found in numbers.values())
-        count = 1 if needs.colour else count
+        numbered = all(max(found) < count for found in numbers)
     else:
-        numbered = count > 1 and not needs.colour and all(found == set(range(count)) for found in numbers.values())
-    cases = [Case(name, paths) for name, paths in as_channels(named, numbered=numbered, count=count).items()]
+        numbered = count > 1 and not needs.colour and all(found == set(range(count)) for found in numbers)
+    cases = tuple(Case(name, paths) for name, paths in as_channels(named, numbered=numbered).items())
     names = described.channel_names if described else ()
-    dataset = Dataset(tuple(cases), names, channel_files="numbered" if numbered and numbers else "one")
-    return _of_dataset(dataset, folder, needs, channels, None)
+    return Dataset(cases, names, channel_files="numbered" if numbered and numbers else "one")
 
 
-def _as_subject(folder: Path, files: Sequence[Path], needs: Needs, channels: Sequence[str] | None) -> Case | None:
+def _as_subject(folder: Path, files: Sequence[Path], needs: Needs, channels: Sequence[str] | None) -> Dataset | None:
     """One case, if the files bear the names of the channels."""
-    wanted = channels or needs.channel_names
+    wanted = tuple(channels or needs.channel_names)
     if not (channels or needs.channel_files == "named" or len(wanted) > 1):
         return None
     faults: list[str] = []
-    roles = roles_of(folder, files, faults)
+    roles = roles_of(folder, files, [name.casefold() for name in wanted], faults)
     places = places_of(wanted, list(roles))
     # A series or a stack is a case under its own name, and is found as one.
     if places is None or folder in roles.values():
         return None
     raise_faults(faults)
+    paths = list(roles.values())
     mask = next((path for role, path in roles.items() if is_brain_mask(role)), None)
-    return Case(split_name(folder.resolve())[0], tuple(list(roles.values())[place] for place in places), mask=mask)
+    case = Case(split_name(folder.resolve())[0], tuple(paths[place] for place in places), mask=mask)
+    return Dataset(
+        (case,), tuple(list(roles)[place] for place in places), channel_files="named", set_aside=tuple(paths)
+    )

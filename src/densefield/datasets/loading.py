@@ -10,6 +10,14 @@ from densefield.datasets.cases import Case
 from densefield.images import Image, align, for_model, read_image, read_labels
 
 
+class CaseError(ValueError):
+    """Everything that is wrong with the files of one case."""
+
+    def __init__(self, name: str, *faults: str) -> None:
+        self.faults = [f"case {name}: {fault}" for fault in faults]
+        super().__init__("\n".join(self.faults))
+
+
 @dataclass(frozen=True)
 class Loaded:
     """`image` is float32 and holds every channel. `mask` is (*S), and True in the brain."""
@@ -42,14 +50,14 @@ def load_case(case: Case) -> Loaded:
             image = read(path, axes=case.axes)
             return on_grid(image, path, like, case.images[0]) if like else image
         except (ValueError, OSError) as error:
-            faults.append(f"case {case.name}: {error}")
+            faults.append(str(error))
             return None
 
     first = attempt(_read_intensities, case.images[0], None)
     others = [image.data for path in case.images[1:] if (image := attempt(_read_intensities, path, first))]
     labels, mask = attempt(read_labels, case.label, first), attempt(_read_mask, case.mask, first)
     if faults or first is None:
-        raise ValueError("\n".join(faults))
+        raise CaseError(case.name, *faults)
     image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
     return Loaded(image, labels, mask.data[0] != 0 if mask else None)
 

@@ -5,21 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from densefield.datasets.roles import without_role
 from densefield.images import split_name
 
-LABEL_WORDS = (
-    "label", "labels", "mask", "masks", "seg", "segmentation", "gt", "truth", "groundtruth", "annotation", "trimap",
-)  # fmt: skip
 ADVICE = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
 
-_IMAGE_WORDS = ("image", "img", "volume", "raw", "scan")
 _CHANNEL = re.compile(r"(.+)_([0-9]{4})")
 _MOST_CHANNELS = 64
-
-
-def words_of(name: str) -> list[str]:
-    """Runs of letters and of digits, in lower case."""
-    return re.findall(r"\d+|[^\d\s_./-]+", name.casefold())
 
 
 def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
@@ -43,12 +35,12 @@ def are_numbered(images: Collection[str], partners: Collection[str]) -> bool:
     return len(match(partners, channel_numbers(images))) > len(match(partners, images))
 
 
-def as_channels(files: Mapping[str, Path], *, numbered: bool, count: int = 0) -> dict[str, tuple[Path, ...]]:
-    """Each case's files. With `numbered`, a case has at least `count`, or as many as most cases have."""
+def as_channels(files: Mapping[str, Path], *, numbered: bool) -> dict[str, tuple[Path, ...]]:
+    """Each case's files. With `numbered`, a case has at least as many as most cases have."""
     numbers = channel_numbers(files) if numbered else {}
     # Such numbers count something else, and must not call for thousands of files.
-    numbers = {name: found for name, found in numbers.items() if max(found) < max(count, _MOST_CHANNELS)}
-    usual = count or next(iter(Counter(max(found) + 1 for found in numbers.values()).most_common(1)), (0,))[0]
+    numbers = {name: found for name, found in numbers.items() if max(found) < _MOST_CHANNELS}
+    usual = next(iter(Counter(max(found) + 1 for found in numbers.values()).most_common(1)), (0,))[0]
     cases, grouped = {}, set()
     for name, found in numbers.items():
         present = files[f"{name}_{min(found):04}"]
@@ -64,6 +56,6 @@ def as_channels(files: Mapping[str, Path], *, numbered: bool, count: int = 0) ->
 
 def _by_core(names: Collection[str]) -> dict[tuple[str, ...], str]:
     """Without the words that say what a file is. Names that then are alike stay unpaired."""
-    cores = {name: tuple(word for word in words_of(name) if word not in LABEL_WORDS + _IMAGE_WORDS) for name in names}
+    cores = {name: without_role(name) for name in names}
     counts = Counter(cores.values())
     return {core: name for name, core in cores.items() if counts[core] == 1}

@@ -1,13 +1,15 @@
 """Find a model's outputs, and pair each with its images and its reference labels by name."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from densefield.datasets.cases import Case
-from densefield.datasets.channels import choose_channels
+from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.channels import choose_channels, places_of
 from densefield.datasets.folders import by_case_name, checked_image, entries, image_files, images_in, is_volume
-from densefield.datasets.layouts import find_dataset
+from densefield.datasets.layouts import sound_dataset
+from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.references import is_one_image, open_references, without_partner
@@ -17,16 +19,29 @@ from densefield.images.formats.arrays import is_array
 _Partner = TypeVar("_Partner")
 
 
+@dataclass(frozen=True)
+class Predictions:
+    """`protected` are the files that no result may replace. `channel_names` are the data set's, or each source's."""
+
+    cases: list[PredictedCase]
+    channel_names: list[str]
+    protected: list[Path]
+
+
 def find_predictions(
     predictions: Path,
     images: Sequence[Path] = (),
     *,
     is_labels: bool,
     channels: Sequence[str] | None = None,
+    tuned_channels: Sequence[str] | None = None,
     label_file: str | None = None,
     axes: str | None = None,
-) -> list[PredictedCase]:
-    """For one file or a folder. Each of `images` adds channels, and may hold more cases than were predicted."""
+) -> Predictions:
+    """For one file or a folder. Each of `images` adds channels, and may hold more cases than were predicted.
+
+    Without `channels`, a data set that has the `tuned_channels` gives those.
+    """
     if is_one_image(predictions):
         name = split_name(_checked(predictions))[0]
         beside = image_files(predictions.parent) if _is_archive(predictions) else []
@@ -34,26 +49,40 @@ def find_predictions(
         chosen = {name: (predictions, sibling)}
     else:
         chosen = _in_folder(predictions, is_labels)
-    found = [_images(list(chosen), source, predictions, channels, label_file) for source in images]
-    return [
+    found = []
+    names: list[str] = []
+    protected: list[Path] = []
+    for source in images:
+        dataset = sound_dataset(source, label_file=label_file) or _of_files(chosen, source, predictions)
+        has_tuned = dataset.channel_files != "one" and places_of(tuned_channels or (), dataset.channel_names)
+        dataset = choose_channels(dataset, channels or (tuned_channels if has_tuned else None), source)
+        found.append(
+            _partners(
+                chosen, {case.name: case.images for case in dataset.every_case if case.images}, source, predictions
+            )
+        )
+        names += dataset.channel_names or [split_name(source)[0]]
+        protected += dataset.set_aside
+    cases = [
         PredictedCase(
             name, prediction, tuple(path for paths in found for path in paths[name]), sibling=sibling, axes=axes
         )
         for name, (prediction, sibling) in sorted(chosen.items())
     ]
+    protected += [path for case in cases for path in case.files]
+    return Predictions(cases, [name.strip().lower() for name in names], protected)
 
 
 def find_references(
     names: Collection[str], source: Path, predictions: Path, *, label_file: str | None = None
-) -> tuple[dict[str, Case], set[str], list[str]]:
-    """Each name's labelled case, which of the names are test cases, and the labelled cases with no prediction."""
+) -> tuple[dict[str, Case], Dataset]:
+    """Each name's labelled case, and the data set that they are from."""
     dataset = None if _is_archive(source) else open_references(source, label_file=label_file)
     if dataset is None or _is_one_volume(source, names, predictions):
-        return {name: Case(name, (), _only_file(source, predictions)) for name in names}, set(), []
-    cases = {case.name: case for case in dataset.every_case if case.label}
-    partners, tests = _partners(names, cases, source, predictions), set(dataset.test_cases)
-    unused = sorted(cases.keys() - {case.name for case in partners.values()})
-    return partners, {name for name, case in partners.items() if case in tests}, unused
+        dataset = Dataset(tuple(Case(name, (), _only_file(source, predictions)) for name in names))
+    return _partners(
+        names, {case.name: case for case in dataset.every_case if case.label}, source, predictions
+    ), dataset
 
 
 def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | None]]:
@@ -69,21 +98,13 @@ def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | No
             for name, path in (others | archives).items()}  # fmt: skip
 
 
-def _images(
-    names: Sequence[str], source: Path, predictions: Path, channels: Sequence[str] | None, label_file: str | None
-) -> dict[str, tuple[Path, ...]]:
-    dataset = find_dataset(source)
-    if dataset and dataset.channel_files == "named" and label_file:
-        dataset = find_dataset(source, label_file=label_file)
-    if dataset:
-        cases = choose_channels(dataset, channels, source).every_case
-        return _partners(names, {case.name: case.images for case in cases if case.images}, source, predictions)
-    if channels:
-        raise ValueError(f"--channels chooses among the files of a data set, but {source} is none. Leave it out.")
+def _of_files(names: Collection[str], source: Path, predictions: Path) -> Dataset:
     if is_one_image(source) or _is_one_volume(source, names, predictions):
-        return dict.fromkeys(names, (_only_file(source, predictions),))
+        return Dataset(tuple(Case(name, (_only_file(source, predictions),)) for name in names))
     files = by_case_name(_files_in(source))
-    return _partners(names, as_channels(files, numbered=are_numbered(files, names)), source, predictions)
+    numbered, described = are_numbered(files, names), description_above(source)
+    cases = tuple(Case(name, paths) for name, paths in as_channels(files, numbered=numbered).items())
+    return Dataset(cases, described.channel_names if described else (), channel_files="numbered" if numbered else "one")
 
 
 def _partners(

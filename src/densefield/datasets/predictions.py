@@ -4,6 +4,7 @@ A bare array has no geometry. It takes that of a file that has, whose voxels it 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations, product
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from densefield.datasets.loading import on_grid
-from densefield.images import RGB, Image, read_image, read_labels
+from densefield.images import RGB, Image, align, read_image, read_labels
 from densefield.images.extents import may_be_cropped
 from densefield.images.formats.arrays import is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
@@ -169,8 +170,9 @@ def _check_order(probabilities: np.ndarray, sibling: np.ndarray, case: Predicted
 def _with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:
     """Tools often drop the calibration when they save probabilities."""
     for image in images:
-        if image.spacing and image.data.shape[1:] == prediction.data.shape[1:] and isinstance(image.header, Unplaced):
-            return replace(image, data=prediction.data, channel_names=())
+        if image.spacing and image.data.shape[1:] == prediction.data.shape[1:]:
+            with suppress(ValueError):  # a mismatch is reported, with both files' names, when the image is aligned
+                return replace(align(prediction, like=image), channel_names=())
     return prediction
 
 

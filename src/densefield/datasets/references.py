@@ -5,7 +5,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, first_few, images_in, is_volume, raise_faults
-from densefield.datasets.layouts import find_dataset, pets
+from densefield.datasets.layouts import check_label_file, pets, sound_dataset
 from densefield.datasets.pairing import ADVICE, match
 from densefield.datasets.splits import Part, cases_of
 from densefield.images import is_image, split_name
@@ -17,12 +17,12 @@ def is_one_image(path: Path) -> bool:
 
 def open_references(source: Path, *, label_file: str | None = None) -> Dataset | None:
     """The labelled cases of a data set, or the label maps of a folder as cases. None for one label map."""
-    dataset = None if is_image(source) and not label_file else find_dataset(source, label_file=label_file)
+    dataset = None if is_image(source) else sound_dataset(source, label_file=label_file)
+    check_label_file(label_file, dataset, source)
     if dataset is None:
         if is_one_image(source):
             return None
         return Dataset(tuple(Case(name, (), path) for name, path in by_case_name(images_in(source)).items()))
-    raise_faults(dataset.faults)
     if not any(case.label for case in dataset.every_case):
         raise FileNotFoundError(f"{source} holds no label maps. They are expected in {dataset.label_home}.")
     return dataset

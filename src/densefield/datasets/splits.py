@@ -8,10 +8,9 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.pairing import match
 
-Split = Literal["train", "validation", "test"]
 Part = Literal["train", "validation", "test", "all"]
 
 SPELLINGS: dict[Split, tuple[str, ...]] = {
@@ -28,9 +27,7 @@ def split_named(name: str) -> Split | None:
 def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Collection[str] = ()) -> list[Case]:
     """By default the test cases, if there are any. With `predicted`, every split that holds one of those."""
     parts: dict[str, list[Case]] = {
-        "train": [case for case in dataset.cases if not case.is_validation],
-        "validation": [case for case in dataset.cases if case.is_validation],
-        "test": list(dataset.test_cases),
+        name: [case for split, case in dataset.by_split if split == name] for name in SPELLINGS
     }
     if part is None:
         default = parts["test"] or list(dataset.cases)

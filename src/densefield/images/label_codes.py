@@ -13,7 +13,7 @@ import numpy as np
 
 from densefield.images.image import RGB, Colour, Image
 
-COLOURS = range(-(2**31), -(2**31) + 2**24)
+COLOURS = range(-1_500_000_000, -1_500_000_000 + 2**24)  # clear of the lowest int32, which often means no data
 FRACTIONS = range(-(2**40), -(2**40) + 2**32)
 
 Label = int | float | str
@@ -42,12 +42,6 @@ def as_label(code: int) -> Label:
         return "#" + bytes(colour_of(code)).hex()
     # Through the shortest decimal of a single-precision number, so that 0.1 stays 0.1.
     return float(str(np.uint32(code - FRACTIONS.start).view(np.float32))) if code in FRACTIONS else code
-
-
-def as_setting(code: int) -> int | str:
-    """For an option, which takes a fraction as text."""
-    label = as_label(code)
-    return str(label) if isinstance(label, float) else label
 
 
 def as_code(label: Label) -> int:

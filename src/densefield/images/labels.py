@@ -8,7 +8,7 @@ import numpy as np
 
 from densefield.images.files import read_file
 from densefield.images.image import RGB, Colour, Image
-from densefield.images.label_codes import as_label, colour_codes, fraction_codes
+from densefield.images.label_codes import Label, colour_codes, fraction_codes
 
 # Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
 MOST_LABELS = 200
@@ -79,18 +79,11 @@ def too_many_values(path: str | Path, count: str) -> str:
     )
 
 
-def fractions_error(holder: str | Path, example: float) -> ValueError:
+def fractions_error(holder: str | Path, example: Label) -> ValueError:
     return ValueError(
         f"{holder} holds fractions such as {example:.6g}, which look like probabilities or blurred edges and "
         "not labels. Threshold probabilities first, and resample labels with nearest-neighbour interpolation."
     )
-
-
-def check_fractions(codes: set[int], solid: set[int], holder: str | Path) -> None:
-    """A fraction is a scaled label only if it fills a region somewhere."""
-    for code in sorted(codes - solid):
-        if isinstance(label := as_label(code), float):
-            raise fractions_error(holder, label)
 
 
 def _from_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
@@ -104,7 +97,16 @@ def _from_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
 def _from_floats(values: np.ndarray, path: str | Path, most_with_fractions: int) -> np.ndarray:
     rounded, distinct = np.rint(values), np.unique(values)
     at_zero = float(np.clip(_ROUNDING_AT_ZERO * float(np.abs(distinct).max()), _NOISE, _ROUNDING))
-    fractions = distinct[np.abs(distinct - np.rint(distinct)) > np.where(np.rint(distinct), _ROUNDING, at_zero)]
+    offsets = np.abs(distinct - np.rint(distinct))
+    is_fraction = offsets > np.where(np.rint(distinct), _ROUNDING, at_zero)
+    if len(distinct) <= _MOST_SCALED_LABELS and (offsets > _ROUNDING_AT_ZERO).any():
+        # Rounding must not merge two regions, such as 254/255 and 1.
+        solid = np.array(list(solid_values(values)), values.dtype)
+        wholes, counts = np.unique(np.rint(solid), return_counts=True)
+        is_fraction |= (
+            np.isin(distinct, solid) & np.isin(np.rint(distinct), wholes[counts > 1]) & (offsets > _ROUNDING_AT_ZERO)
+        )
+    fractions = distinct[is_fraction]
     if not fractions.size:
         return rounded
     if len(distinct) > most_with_fractions:

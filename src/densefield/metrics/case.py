@@ -115,7 +115,7 @@ def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None)
         raise ValueError(f"The label to ignore is {ignore_label!r}; expected one integer, such as 255.")
     if labels is not None and ignore_label in labels:
         raise ValueError(
-            f"Label {ignore_label} is both to be scored and to be ignored. Drop it from --labels or --ignore-label."
+            "A label is both to be scored and to be ignored. Drop it from --labels or --ignore-label."
         )
 
 

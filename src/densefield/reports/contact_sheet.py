@@ -87,8 +87,9 @@ def write_contact_sheet(
         panel.set_axis_off()
     for panel, name in zip(panels, names, strict=False):
         panel.imshow(thumbnails[name].drawn(colours))
+        name = name.encode(errors="backslashreplace").decode()  # a file name need not be valid UTF-8
         panel.set_title(
             name if len(name) <= _LONGEST_CAPTION else f"…{name[-_LONGEST_CAPTION:]}", fontsize=8, parse_math=False
         )
-    add_legend(figure, dict(list(colours.items())[:_LONGEST_LEGEND]), label_names)
+    add_legend(figure, colours if len(colours) <= _LONGEST_LEGEND else {}, label_names)
     save_figure(path, figure)

@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 
 from densefield.datasets import Dataset
 from densefield.datasets.checks import Findings
-from densefield.datasets.checks.images import is_colour
+from densefield.datasets.checks.images import is_colour, usual_cases
 from densefield.datasets.checks.labels import voxels_by_label
 from densefield.images import RGB
 from densefield.images.label_codes import as_label
@@ -24,16 +24,16 @@ _MOST_LABELS_LISTED = 40
 def summarize_dataset(dataset: Dataset, findings: Findings) -> dict[str, str]:
     """Lines by their heading. Sizes are slowest axis first, as the options of `train` are."""
     cases = findings.cases
-    splits = Counter(split for split, _ in _with_splits(dataset))
+    splits = Counter(split for split, _ in dataset.by_split)
     subjects = {case.subject for case in dataset.every_case} - {None}
     lines = {"cases": ", ".join(f"{count:,} {split}" for split, count in splits.items()) or "none"}
     lines["cases"] += f"; {len(subjects):,} subjects" * bool(subjects)
+    lines |= {"read as": dataset.reading} if dataset.reading else {}
     if not cases:
         return lines
-    axes, count = Counter((len(case.shape), len(case.minima)) for case in cases).most_common(1)[0][0]
-    alike = [case for case in cases if len(case.shape) == axes]
+    alike, count = usual_cases(cases)
     lines["channels"] = ", ".join(dataset.channel_names or RGB * is_colour(cases)) or str(count)
-    order = f" ({', '.join('zyx'[-axes:])})"
+    order = f" ({', '.join('zyx'[-len(alike[0].shape) :])})"
     lines["shape"] = _spread([case.shape for case in alike]) + order
     spacings = [case.spacing for case in alike if case.spacing]
     unit = next((f" {case.unit}" for case in alike if case.unit), "")
@@ -53,8 +53,8 @@ def case_rows(dataset: Dataset, findings: Findings) -> list[dict[str, Any]]:
     """A row for each case, with the voxels of each label."""
     read, kinds = {case.name: case for case in findings.cases}, _kinds_by_case(findings)
     rows = []
-    for split, case in _with_splits(dataset):
-        row = {
+    for split, case in dataset.by_split:
+        row: dict[str, Any] = {
             "case": case.name,
             "split": split,
             "subject": case.subject,
@@ -84,11 +84,6 @@ def write_dataset_page(
         pictures=[(case, as_data_url(small.drawn(colours)), kinds.get(case, ())) for case, small in thumbnails.items()],
         case_count=len(dataset.every_case),
     )
-
-
-def _with_splits(dataset: Dataset) -> list[tuple[str, Any]]:
-    training = [("validation" if case.is_validation else "train", case) for case in dataset.cases]
-    return [*training, *(("test", case) for case in dataset.test_cases)]
 
 
 def _kinds_by_case(findings: Findings) -> dict[str, dict[str, None]]:

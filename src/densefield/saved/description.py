@@ -11,7 +11,7 @@ from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.filtering import Normalization
 from densefield.images.image import Colour
-from densefield.images.label_codes import as_code, as_label
+from densefield.images.label_codes import COLOURS, as_code, as_label
 from densefield.networks import NetworkSettings
 
 FORMAT_VERSION = 2
@@ -40,7 +40,7 @@ class CRFSettings:
 class Description:
     """Class i of the network is the label `label_values[i]`. The first is the background.
 
-    `palette` has the colour in which the label maps showed each, and `axes` is what training was told.
+    `palette` has the colour in which the label maps showed each. The last three say how the files held the image.
     """
 
     format_version: int = FORMAT_VERSION
@@ -53,6 +53,7 @@ class Description:
     crf: CRFSettings | None
     palette: tuple[Colour, ...] | None = None
     channel_files: ChannelFiles = "one"
+    file_names: tuple[str, ...] = ()
     axes: str | None = None
 
     def __post_init__(self) -> None:
@@ -70,6 +71,11 @@ class Description:
         for name, found in counts.items():
             if len(found) > 1:
                 raise ValueError(f"its parts disagree on the number of {name}")
+        is_colour = any(value in COLOURS for value in self.label_values)
+        if len(set(self.label_values)) < len(self.label_values):
+            raise ValueError("a label value is repeated")
+        if is_colour and not all(value in COLOURS or 0 <= value <= 255 for value in self.label_values):
+            raise ValueError("its labels are colours mixed with numbers that are no greys")
         sizes = (self.patch_size, preprocessing.spacing, preprocessing.crop, preprocessing.resize)
         if any(min(size) <= 0 for size in sizes if size):
             raise ValueError("its sizes and spacing must be above zero")
@@ -77,7 +83,7 @@ class Description:
     @property
     def needs(self) -> Needs:
         return Needs(
-            channel_names=self.channel_names,
+            channel_names=self.file_names or self.channel_names,
             channel_files=self.channel_files,
             colour=self.preprocessing.colour,
             volumes=self.network.axes == 3 or self.preprocessing.slices,

@@ -1,14 +1,15 @@
 """A model as a folder of JSON and safetensors. Nothing here unpickles."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from pydantic import TypeAdapter, ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from densefield.images import atomic_write
@@ -20,6 +21,7 @@ from densefield.saved.model import Model
 DESCRIPTION_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 
+_CHECKSUM = "crc32"
 _DESCRIPTION = TypeAdapter(Description)
 
 
@@ -46,7 +48,10 @@ def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model
         content = json.loads((folder / DESCRIPTION_FILE).read_bytes())
         model = build_model(_DESCRIPTION.validate_python(current_description(content)), seed=0)
     with reading(folder / WEIGHTS_FILE):
-        model.load_state_dict(current_names(load_file(folder / WEIGHTS_FILE), stored_version(content)))
+        weights = current_names(read_tensors(folder / WEIGHTS_FILE)[0], stored_version(content))
+        if _shapes(weights) != _shapes(model.state_dict()):
+            raise ValueError(f"its weights are not those of the network in {DESCRIPTION_FILE}. Copy both from one run")
+        model.load_state_dict(weights)
     return model.to(target).eval()
 
 
@@ -58,8 +63,32 @@ def build_model(description: Description, seed: int, *, pretrained: bool | str =
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    stored = {name: value.cpu().contiguous() for name, value in tensors.items()}
     with atomic_write(path) as temporary:
-        temporary.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
+        temporary.write_bytes(save(stored, {**(metadata or {}), _CHECKSUM: _checksum(stored)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """With the file's metadata. A file that another program wrote has no checksum."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
+        raise ValueError("it is damaged, as its numbers do not match their checksum. Copy it again")
+    if any(tensor.isnan().any() for tensor in tensors.values()):
+        raise ValueError("it is damaged, as it holds NaN. Copy it again")
+    return tensors, metadata
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].detach().reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 @contextmanager
@@ -73,5 +102,7 @@ def reading(path: Path) -> Iterator[None]:
         raise ValueError(f"Cannot open {path}, which is damaged at {place}: {first['msg']}.") from error
     except KeyError as error:
         raise ValueError(f"Cannot open {path}, which is damaged: it lacks {error}.") from error
-    except (ValueError, TypeError, RuntimeError, SafetensorError) as error:
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"Cannot open {path}, which is damaged: it does not hold what `train` wrote.") from error
+    except (ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"Cannot open {path}: {error}.") from error

@@ -18,6 +18,8 @@ _VERSION_1_NAMES = (
 
 def stored_version(content: Mapping[str, Any]) -> int:
     version: int = content["format_version"]
+    if version < 1:
+        raise ValueError(f"it is damaged, as no format has the version {version}")
     if version > FORMAT_VERSION:
         raise ValueError(
             f"it has format version {version}, and this densefield reads up to {FORMAT_VERSION}. Upgrade densefield"

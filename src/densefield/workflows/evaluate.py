@@ -14,7 +14,7 @@ from densefield.datasets.layouts.pets import LABEL_NAMES as PET_LABELS
 from densefield.datasets.splits import Part
 from densefield.images import Image, read_labels
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
-from densefield.images.labels import MOST_LABELS, check_fractions, renumbered_colour, solid_values, too_many_values
+from densefield.images.labels import MOST_LABELS, fractions_error, renumbered_colour, solid_values, too_many_values
 from densefield.images.orientation import align_both
 from densefield.metrics import (
     BACKGROUND,
@@ -76,8 +76,8 @@ def evaluate(
     classes, background = tuple(names) if names == PET_LABELS else None, background_of(names) or BACKGROUND
     if protocol == "wmh" and background != BACKGROUND:
         raise ValueError(
-            f"The background of {reference} is {background}, but the wmh protocol needs it to be {BACKGROUND}. "
-            "Use the standard protocol."
+            f"The background of {reference} is {as_label(background)}, but the wmh protocol needs it to be "
+            f"{BACKGROUND}. Use the standard protocol."
         )
     outputs = [] if out is None else [Path(out) / "metrics.csv", Path(out) / "summary.json"]
     check_outputs(
@@ -109,7 +109,8 @@ def evaluate(
             _check_one_unit(units)
 
     found = {label for case in cases for label in case.overlaps}
-    check_fractions(found, solid, f"{predicted} or {reference}")
+    if blends := [label for label in found - solid if label in FRACTIONS]:
+        raise fractions_error(f"{predicted} or {reference}", as_label(min(blends)))
     if classes is not None:
         _warn_of_strays(found, classes, reference)
         found &= set(classes)
@@ -205,7 +206,9 @@ def _warn_of_no_background() -> None:
 
 def _warn_of_other_numbering(cases: Sequence[CaseScores], predicted: str | Path, reference: str | Path) -> None:
     """Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing."""
-    overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items() if label != BACKGROUND]
+    overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items()]
+    if any(label == BACKGROUND and counts.reference for label, counts in overlaps):
+        overlaps = [(label, counts) for label, counts in overlaps if label != BACKGROUND]
     guessed = {label for label, counts in overlaps if counts.predicted}
     true = {label for label, counts in overlaps if counts.reference}
     if guessed and true and guessed.isdisjoint(true):

@@ -1,11 +1,12 @@
 """Write a result for each case without destroying anything, and find out before any work whether that can be done."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
 
 _Result = TypeVar("_Result")
@@ -100,8 +101,8 @@ def _check_distinct(files: Iterable[Path]) -> None:
         seen.add(target)
 
 
-def _check_not_inputs(files: Iterable[Path], inputs: Iterable[Path]) -> None:
-    sources = {_identity(source): source for source in inputs}
+def _check_not_inputs(files: Collection[Path], inputs: Iterable[Path]) -> None:
+    sources = {_identity(file): file for source in inputs for file in source_files(source)} if files else {}
     for file in files:
         if (source := sources.get(_identity(file))) is not None:
             raise ValueError(

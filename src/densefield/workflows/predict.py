@@ -44,19 +44,18 @@ def predict(
     model, folder = load(run, device=device), Path(out)
     description, sources = model.description, as_paths(inputs)
     axes = checked_axes(axes) or description.axes
-    cases = [
-        replace(case, axes=axes) for case in find_cases(sources, description.needs, channels=channels, split=split)
-    ]
+    found, protected = find_cases(sources, description.needs, channels=channels, split=split)
+    cases = [replace(case, axes=axes) for case in found]
     results = [
         ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values)
         for case in cases
     ]
     check_outputs(
         (path for files in results for path in files.paths),
-        inputs=[*sources, *(path for case in cases for path in case.files)],
+        inputs=[*sources, *protected],
         overwrite=overwrite,
     )
-    check_not_among_inputs(folder, (path for case in cases for path in case.images))
+    check_not_among_inputs(folder, protected)
     jobs = counted(list(zip(cases, results, strict=True)), "Predicting", show=progress)
     for_each_case(lambda case, files: _predict_case(model, case, files, probabilities, crf), jobs, folder)
     return [files.labels for files in results]

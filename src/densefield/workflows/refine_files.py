@@ -12,7 +12,7 @@ from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely
 from densefield.datasets.references import is_one_image
-from densefield.images import RGB, split_name
+from densefield.images import RGB
 from densefield.images.files import WRITABLE
 from densefield.images.formats.arrays import is_array
 from densefield.images.label_codes import as_drawn
@@ -65,11 +65,18 @@ def refine_files(
         axes: For arrays that do not name theirs.
     """
     chosen, target = choose_settings(settings, options, kind), choose_device(device)
-    source, out, sources = Path(prediction), Path(out), as_paths(images)
-    chosen.check_channel_order(source_names(sources))
-    cases = find_predictions(source, sources, is_labels=kind == "labels", channels=channels, axes=axes)
+    source, out = Path(prediction), Path(out)
+    found = find_predictions(
+        source,
+        as_paths(images),
+        is_labels=kind == "labels",
+        channels=channels,
+        tuned_channels=chosen.channel_names,
+        axes=axes,
+    )
+    chosen.check_channel_order(found.channel_names)
+    cases, inputs = found.cases, found.protected
     outputs = [_result_files(case, out, not is_one_image(source), probabilities) for case in cases]
-    inputs = [path for case in cases for path in case.files]
     check_outputs((path for files in outputs for path in files.paths), inputs=inputs, overwrite=overwrite)
     if not is_one_image(out):
         check_not_among_inputs(out, inputs)
@@ -82,10 +89,6 @@ def refine_files(
 
     jobs = counted(list(zip(cases, outputs, strict=True)), "Refining", show=progress and len(cases) > 1)
     return for_each_case(refine_case, jobs, out)
-
-
-def source_names(sources: Sequence[Path]) -> list[str]:
-    return [split_name(source)[0].strip().lower() for source in sources]
 
 
 def _result_files(case: PredictedCase, out: Path, in_folder: bool, probabilities: bool) -> ResultFiles:

@@ -8,6 +8,7 @@ from typing import Self
 from densefield.images import Image, output_suffix, split_name, write_image
 from densefield.images.files import remove_image, written_files
 from densefield.images.label_codes import COLOURS
+from densefield.images.names import NUMPY
 
 Paths = str | Path | Sequence[str | Path] | None
 
@@ -38,6 +39,8 @@ class ResultFiles:
         # By all the values and not by those predicted, so that a model's outputs have one format.
         if suffix == ".png" and any(value not in _PNG_VALUES and value not in COLOURS for value in label_values):
             suffix = ".tif"
+        if suffix.lower() in NUMPY and any(value in COLOURS for value in label_values):
+            suffix = ".tif"  # a bare array cannot say that it is in colour
         return cls.at(folder / (name + suffix), probabilities)
 
     @property

@@ -13,7 +13,7 @@ from densefield.datasets import Dataset, open_dataset
 from densefield.datasets.checks import Findings, examine
 from densefield.datasets.checks.problem import abridged
 from densefield.datasets.fingerprint import Fingerprint
-from densefield.images.label_codes import as_setting
+from densefield.images.label_codes import as_label
 from densefield.networks.timm_encoder import published_config
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.saved.devices import choose_device
@@ -63,11 +63,13 @@ def train(
         published_config(chosen.timm_name)  # a wrong name is reported before the data are read
     data = open_dataset(dataset, label_file=chosen.label_file, channels=chosen.channels, axes=chosen.axes)
     if chosen.ignore_label is None and data.ignore_label is not None:
-        chosen = replace(chosen, ignore_label=as_setting(data.ignore_label))
+        chosen = replace(chosen, ignore_label=as_label(data.ignore_label))
     inputs = [Path(dataset), *data.files]
     outputs = (folder / name for name in _FILES)
     check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
 
+    if data.reading:
+        display.note(f"Taking {data.reading}.")
     findings = _checked(data, chosen, progress)
     cases = findings.cases
     if resuming:
@@ -89,7 +91,7 @@ def train(
 def _checked(data: Dataset, settings: TrainingSettings, progress: bool) -> Findings:
     """As `check` does, but the test cases stay unread."""
     findings = examine(
-        replace(data, test_cases=()),
+        data,
         counted(data.cases, "Checking cases", show=progress),
         ignore_label=settings.ignored_code,
         in_voxels=settings.in_voxels or bool(settings.resize),

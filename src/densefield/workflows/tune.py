@@ -1,20 +1,20 @@
 """Search for the CRF that best refines a model's outputs, and find out whether it helps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from densefield.datasets import Case, Dataset
 from densefield.datasets.folders import first_few
 from densefield.datasets.predicted_cases import find_predictions, find_references
-from densefield.images.label_codes import as_label, as_setting
+from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal, OwnMetric
 from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.devices import choose_device
 from densefield.workflows.outputs import check_resumable
-from densefield.workflows.refine_files import source_names
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
 from densefield.workflows.results import Paths, as_paths
@@ -85,25 +85,24 @@ def tune(
     how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
     given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
     source = Path(predictions)
-    files = find_predictions(
+    found = find_predictions(
         source, as_paths(images), is_labels=kind == "labels", channels=channels, label_file=label_file, axes=axes
     )
-    references, tests, unused = find_references(
-        [case.name for case in files], Path(labels), source, label_file=label_file
+    references, dataset = find_references(
+        [case.name for case in found.cases], Path(labels), source, label_file=label_file
     )
-    files = [replace(case, label=references[case.name].label, subject=references[case.name].subject) for case in files]
-    if 0 < len(tests) < len(files) and how.held_out and not how.test_cases:
-        how = replace(how, test_cases=tuple(sorted(tests)))  # so that no setting is chosen on them
-    outputs, inputs = (
-        (folder / name for name in (RECORD_FILE, *_RESULTS)),
-        [path for case in files for path in case.files],
-    )
+    files = [
+        replace(case, label=references[case.name].label, subject=references[case.name].subject) for case in found.cases
+    ]
+    unused = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
+    how = _as_the_data_set_says(how, references, dataset)
+    outputs, inputs = (folder / name for name in (RECORD_FILE, *_RESULTS)), [*found.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
     resuming = resume and (folder / RECORD_FILE).exists()
 
     cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
     cases, classes = numbered_alike(cases, kind, given, how)
-    given = _with_what_was_found(given, cases[0], source_names(as_paths(images)))
+    given = _with_what_was_found(given, cases[0], found.channel_names)
     goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
     searched, unseen = split_cases(cases, goal.labels, how)
     cases = [*searched, *unseen]
@@ -137,10 +136,21 @@ def tune(
     return _write_results(folder, tuning, trials, goal)
 
 
+def _as_the_data_set_says(how: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
+    """Its ignore label, and its test cases as the held-out ones, so that no setting is chosen on them."""
+    test_cases = set(dataset.test_cases)
+    tests = tuple(name for name, case in references.items() if case in test_cases)
+    if 0 < len(tests) < len(references) and how.held_out and not how.test_cases:
+        how = replace(how, test_cases=tests)
+    if how.ignore_label is None and dataset.ignore_label is not None:
+        how = replace(how, ignore_label=as_label(dataset.ignore_label))
+    return how
+
+
 def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Sequence[str]) -> RefineSettings:
-    """The labels that the references gave the classes, and the channels' names where each has a source of its own."""
+    """The labels that the references gave the classes, and the channels' names where each has one."""
     if case.label_values != case.refiner.unary.label_values:
-        given = replace(given, label_values=tuple(map(as_setting, case.label_values)))
+        given = replace(given, label_values=tuple(map(as_label, case.label_values)))
     is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 1
     return replace(given, channel_names=tuple(sources)) if is_named else given
 

@@ -13,7 +13,7 @@ from densefield.images import GREY, RGB
 
 # Scanners differ by less than this along every axis at once. Units differ by more.
 _ODD_SPACING = 8.0
-_MOST_MASK_LEVELS = 4
+_MOST_MASK_LEVELS, _MASK_VALUES = 8, {*range(16), 255}
 
 
 def is_colour(cases: Sequence[Fingerprint]) -> bool:
@@ -21,19 +21,25 @@ def is_colour(cases: Sequence[Fingerprint]) -> bool:
     return {case.channel_names for case in cases} - {GREY} == {RGB}
 
 
-def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+def usual_cases(cases: Sequence[Fingerprint]) -> tuple[list[Fingerprint], int]:
+    """Those with the commonest numbers of axes and channels, and that number of channels."""
     colour = is_colour(cases)
     forms = [(len(case.shape), len(RGB) if colour else len(case.minima)) for case in cases]
-    axes, channels = usual = Counter(forms).most_common(1)[0][0]
-    alike = [case for case, form in zip(cases, forms, strict=True) if form == usual]
-    for case, form in zip(cases, forms, strict=True):
-        if form != usual:
+    usual = Counter(forms).most_common(1)[0][0]
+    return [case for case, form in zip(cases, forms, strict=True) if form == usual], usual[1]
+
+
+def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    alike, channels = usual_cases(cases)
+    axes, usual = len(alike[0].shape), set(map(id, alike))
+    for case in cases:
+        if id(case) not in usual:
             text = (
                 f"case {case.name} is {len(case.shape)}D with {len(case.minima)} channel(s), but {alike[0].name} is "
                 f"{axes}D with {channels}. All cases must agree: leave out or convert one."
             )
             yield Problem("unlike the other cases", text, (case.name,))
-    if dataset.channel_files == "one" and len(dataset.channel_names) not in (0, channels):
+    if dataset.channel_files != "named" and len(dataset.channel_names) not in (0, channels):
         yield Problem(
             "channel names",
             f"The data set names {len(dataset.channel_names)} channel(s), {', '.join(dataset.channel_names)}, "
@@ -48,8 +54,7 @@ def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[P
 
 
 def _duplicates(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
-    splits = {case.name: "test" for case in dataset.test_cases}
-    splits |= {case.name: "validation" if case.is_validation else "train" for case in dataset.cases}
+    splits = {case.name: split for split, case in dataset.by_split}
     copies = defaultdict(list)
     for case in cases:
         if len(case.blank_channels) < len(case.minima):
@@ -85,15 +90,14 @@ def _odd_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Pr
     if blank:
         text = f"In these cases an image or a channel has one value throughout: {first_few(blank)}. Check the export."
         yield Problem("blank image", text, tuple(blank), is_error=False)
-    if dataset.left_out:
-        text = f"These are not used as channels: {first_few(dataset.left_out)}. To choose others, pass --channels."
-        yield Problem("unused files", text, is_error=False)
     samples = [structure.intensities for case in cases for structure in case.structures.values()]
-    if dataset.channel_files == "named" and samples and len(samples[0]) == len(dataset.channel_names) > 1:
-        for name, channel in zip(dataset.channel_names, np.concatenate(samples, axis=1), strict=True):
-            if len(np.unique(channel)) <= _MOST_MASK_LEVELS:
+    is_guessed = dataset.channel_files == "named" and dataset.left_out is not None
+    if is_guessed and samples and len(samples[0]) == len(dataset.channel_names):
+        levels = [np.unique(channel) for channel in np.concatenate(samples, axis=1)]
+        for name, own in zip(dataset.channel_names, levels, strict=True):
+            if 1 < len(own) <= _MOST_MASK_LEVELS < max(map(len, levels)):
                 text = (
-                    f"The channel {name} holds so few values that it looks like a label map, from which the model "
-                    "could copy its answers. If it is one, name the real channels with --channels."
+                    f"The channel {name} holds only {len(own)} values, so it looks like a label map, from which the "
+                    "model could copy its answers. Name the channels with --channels, and the labels with --label-file."
                 )
-                yield Problem("label map as a channel", text, is_error=False)
+                yield Problem("label map as a channel", text, is_error=set(own.tolist()) <= _MASK_VALUES)

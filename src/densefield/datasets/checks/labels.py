@@ -1,20 +1,22 @@
 """Whether the values in the label maps are classes, and mean the same in every case."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from densefield.datasets.cases import Dataset, background_of
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.folders import first_few
+from densefield.datasets.splits import kept_together
 from densefield.images.image import Colour
-from densefield.images.label_codes import COLOURS, listed
-from densefield.images.labels import MOST_LABELS, check_fractions, renumbered_colour
+from densefield.images.label_codes import COLOURS, FRACTIONS, listed
+from densefield.images.labels import MOST_LABELS, renumbered_colour
 
 _NAME_THEM = 'If they are classes, name them under "labels" in a dataset.json.'
 _MANY_CLASSES = 30
 # Grey levels this far apart were picked to be seen, as 0 and 255 are, and are not a numbering.
-_VISIBLE_CONTRAST = 32
+_VISIBLE_CONTRAST = 16
+_MOST_THIN_COLOURS = 7
 
 
 def voxels_by_label(cases: Sequence[Fingerprint]) -> Counter[int]:
@@ -42,16 +44,19 @@ def label_problems(
     """Unless `is_whole`, some label maps could not be read, and nothing follows from a value's absence."""
     labelled = [case for case in cases if case.structures]
     unnamed = [value for value in values if value not in named_labels(cases, dataset)]
-    if not_classes := _why_not_classes(labelled, values, unnamed):
-        yield Problem("not classes", not_classes)
-        return
-    if is_whole:
-        yield from _too_few_or_many(labelled, dataset, values, unnamed)
-    yield from _two_numberings(labelled, unnamed)
+    if not_classes := _blends(labelled, unnamed) or _instances(labelled, unnamed):
+        yield not_classes
+    else:
+        yield from _too_few_or_many(labelled, dataset, values, unnamed) if is_whole else ()
+        yield from _two_numberings(labelled, [value for value in unnamed if value != values[0]])
     yield from _two_palettes(labelled)
     yield from _two_segment_orders(labelled, dataset)
     if len(values) > 1:
         yield from _wasted_labels(labelled, background=values[0])
+
+
+def _holders(cases: Sequence[Fingerprint], values: Collection[int]) -> tuple[str, ...]:
+    return tuple(case.name for case in cases if not case.structures.keys().isdisjoint(values))
 
 
 def _wasted_labels(cases: Sequence[Fingerprint], background: int) -> Iterator[Problem]:
@@ -67,30 +72,41 @@ def _wasted_labels(cases: Sequence[Fingerprint], background: int) -> Iterator[Pr
         yield Problem("foreground outside the brain mask", text, tuple(cut), is_error=False)
 
 
-def _why_not_classes(cases: Sequence[Fingerprint], values: Sequence[int], unnamed: Sequence[int]) -> str | None:
+def _blends(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
+    """Values that never fill a region, where a thin class is the less likely reason."""
     solid = {value for case in cases for value, structure in case.structures.items() if structure.is_solid}
-    try:
-        check_fractions(set(unnamed), solid, "The data set")
-    except ValueError as error:
-        return str(error)
     rims = [value for value in unnamed if value not in solid]
-    is_painted = len(solid) > 1 and max(solid) - min(solid) >= _VISIBLE_CONTRAST
-    if is_painted and len(rims) > max(2, len(solid)):
-        return (
-            f"The label maps hold {len(values):,} different values, but {len(rims):,} of them, such as "
-            f"{listed(rims[:3])}, only ever form rims or specks. That comes from anti-aliasing, smooth resizing or "
-            f"JPEG. Export the masks again without those, or threshold them. {_NAME_THEM}"
-        )
-    counts = [len(case.structures) for case in cases if len(case.structures) > 1]
-    # Objects are numbered from 1 in each image, and images differ in how many they hold.
-    is_counted = all(max(case.structures) < 1.1 * len(case.structures) for case in cases)
-    if len(unnamed) > MOST_LABELS or (len(unnamed) > _MANY_CLASSES and is_counted and max(counts) > 1.2 * min(counts)):
-        return (
-            f"The label maps hold {len(values):,} different values, from {min(counts, default=1)} to "
-            f"{max(counts, default=1)} in one case, so they seem to number objects (instances) and not classes. "
-            f"Give all objects of a class one value. {_NAME_THEM * (len(values) <= MOST_LABELS)}"
-        ).strip()
-    return None
+    greys = [value for value in solid if value >= 0]
+    between = [value for value in rims if greys and min(greys) < value < max(greys)]
+    is_painted = bool(greys) and max(greys) - min(greys) >= _VISIBLE_CONTRAST
+    if not (
+        any(value in FRACTIONS for value in rims)
+        or sum(value in COLOURS for value in rims) > max(_MOST_THIN_COLOURS, len(solid))
+        or (is_painted and len(between) > max(2, len(solid)))
+        or (255 in solid and 254 in rims)  # all that is left of JPEG at its best quality
+    ):
+        return None
+    names = _holders(cases, rims)
+    text = (
+        f"{len(rims):,} value(s) in the label maps, such as {listed(rims[:3])}, only ever form rims or specks (in "
+        f"{first_few(names)}). That comes from anti-aliasing, smooth resizing or JPEG. Export the masks again without "
+        f"those, threshold them, or resample them with nearest-neighbour interpolation. {_NAME_THEM}"
+    )
+    return Problem("not classes", text, names)
+
+
+def _instances(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
+    """So many values are classes only if most cases hold just the same ones, as an atlas's regions are."""
+    if len(unnamed) <= _MANY_CLASSES:
+        return None
+    alike = max(Counter(frozenset(case.structures) for case in cases).values())
+    if len(unnamed) <= MOST_LABELS and alike > max(1, len(cases) / 2):
+        return None
+    text = (
+        f"The label maps hold {len(unnamed):,} different values, so they seem to number objects (instances) and not "
+        f"classes. Give all objects of a class one value. {_NAME_THEM * (len(unnamed) <= MOST_LABELS)}"
+    )
+    return Problem("not classes", text.strip())
 
 
 def _too_few_or_many(
@@ -107,33 +123,38 @@ def _too_few_or_many(
             f"Each of {len(values)} values is learned as a class, which is wrong if they number objects. {_NAME_THEM}"
         )
         yield Problem("number of classes", text, is_error=False)
+    if dataset.label_names and 0 < len(strays := sorted(set(unnamed) - {0})) <= _MANY_CLASSES:
+        names = _holders(cases, strays)
+        text = f"The data set names its labels, but not {listed(strays)} (in {first_few(names)}). Each is a class."
+        yield Problem("unnamed label", text, names, is_error=False)
     training = {case.name for case in dataset.cases if not case.is_validation}
     learned = voxels_by_label([case for case in cases if case.name in training])
     if unseen := [value for value in values if value not in learned]:
         validation = {case.name for case in dataset.cases if case.is_validation}
-        names = [case.name for case in cases if not set(case.structures).isdisjoint(unseen)]
+        names = _holders(cases, unseen)
         text = f"No training case holds the labels {listed(unseen)}, which {first_few(names)} do. Move one to training."
-        yield Problem("label not in training", text, tuple(names), is_error=not validation.isdisjoint(names))
+        yield Problem("label not in training", text, names, is_error=not validation.isdisjoint(names))
 
 
-def _two_numberings(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Iterator[Problem]:
-    """Masks from two programs would otherwise train one structure as two."""
-    colours = {value for value in unnamed if value in COLOURS}
-    # Nobody paints in a grey this dark.
-    numbers = {
-        value for value in unnamed if value and value not in colours and not _VISIBLE_CONTRAST // 2 <= value <= 255
-    }
-    if not (colours and numbers):
-        colours, numbers = ({255}, {1}) if set(unnamed) - {0} == {1, 255} else (set(), set())
-    ones, others = ([case.name for case in cases if values & case.structures.keys()] for values in (numbers, colours))
-    if ones and others and set(ones).isdisjoint(others):
-        yield Problem(
-            "two numberings",
-            f"Some label maps hold {listed(sorted(numbers))} ({first_few(ones)}) and the others "
-            f"{listed(sorted(colours))} ({first_few(others)}). If those mean the same, save all masks in one way. "
-            + _NAME_THEM,
-            tuple(ones if len(ones) < len(others) else others),
-        )
+def _two_numberings(cases: Sequence[Fingerprint], foreground: Sequence[int]) -> Iterator[Problem]:
+    """Masks from two programs would otherwise train one structure as two. They share no value, and differ in kind."""
+    values = {case.name: own for case in cases if (own := case.structures.keys() & foreground)}
+    by_kind: dict[str, list[str]] = defaultdict(list)
+    for names in kept_together(values) if values else ():
+        by_kind[_kind_of(set().union(*(values[name] for name in names)))] += names
+    if len(by_kind) > 1:
+        groups = sorted(by_kind.values(), key=len)
+        found = [f"{listed(sorted(set().union(*map(values.__getitem__, own))))} ({first_few(own)})" for own in groups]
+        text = f"Some label maps hold {' and others '.join(found)}. If those mean the same, save all masks in one way."
+        yield Problem("two numberings", f"{text} {_NAME_THEM}", tuple(name for own in groups[:-1] for name in own))
+
+
+def _kind_of(values: Collection[int]) -> str:
+    if any(value in COLOURS for value in values):
+        return "colours"
+    if any(value in FRACTIONS for value in values):
+        return "fractions"
+    return "numbers" if max(values) <= _MANY_CLASSES else "8-bit greys" if max(values) <= 255 else "16-bit greys"
 
 
 def _two_palettes(cases: Sequence[Fingerprint]) -> Iterator[Problem]:

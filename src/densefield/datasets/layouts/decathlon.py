@@ -1,71 +1,81 @@
 """The layouts of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and a dataset.json."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import first_few, image_files, name_clashes, subfolder
+from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.folders import first_few, name_clashes, subfolder
 from densefield.datasets.layouts.description import DESCRIPTION_FILE, Description, excerpt, read_description
-from densefield.datasets.layouts.side_by_side import Folders, paired_dataset
+from densefield.datasets.layouts.side_by_side import paired_dataset
 from densefield.images import split_name
 
 IMAGES, LABELS = "imagesTr", "labelsTr"
-_TEST_IMAGES, _TEST_LABELS = "imagesTs", "labelsTs"
+_ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}
 
 _ENTRY_EXAMPLE = '{"image": "./imagesTr/a.nii.gz", "label": "./labelsTr/a.nii.gz"}'
 
 
-def is_decathlon(folder: Path, *, by_list: bool) -> bool:
-    """Unless `by_list`, a folder with images of its own is a plain one, whatever lies beside them."""
-    if not by_list and image_files(folder):
-        return False
-    if any(subfolder(folder, name) for name in (IMAGES, LABELS, _TEST_IMAGES)):
+def is_decathlon(folder: Path) -> bool:
+    if any(subfolder(folder, kind + ending) for kind in ("images", "labels") for ending in _ENDINGS.values()):
         return True
-    return (folder / DESCRIPTION_FILE).exists() and _lists_cases(read_description(folder))
+    return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
+
+
+def description_above(folder: Path) -> Description | None:
+    """That of the data set whose imagesTr/ or imagesTs/ this is."""
+    is_part = folder.resolve().name.lower() in [f"images{ending.lower()}" for ending in _ENDINGS.values()]
+    return read_description(folder.resolve().parent) if is_part else None
 
 
 def open_decathlon(folder: Path, description: Description) -> Dataset:
-    """The `training` list of dataset.json decides; without one, the folders are paired by name."""
-    parts: list[Folders] = [
-        ("train", subfolder(folder, IMAGES), subfolder(folder, LABELS)),
-        ("test", subfolder(folder, _TEST_IMAGES), subfolder(folder, _TEST_LABELS)),
+    """The lists of dataset.json decide; without them, the folders are paired by name."""
+    parts = [
+        (split, subfolder(folder, f"images{end}"), subfolder(folder, f"labels{end}")) for split, end in _ENDINGS.items()
     ]
     paired = paired_dataset(parts, description, label_home=f"{folder / LABELS}, under the images' names")
-    if not _lists_cases(description):
+    if description.entries.get("training") in (None, []):
         return paired
-    found = {case.name: case for case in paired.cases}
-    cases = _listed_cases(description.entries["training"], description.path)
-    if paired.channel_files == "numbered":  # nnU-Net 1 lists each case without its channel's number
-        cases = [replace(case, images=found.get(case.name, case).images or case.images) for case in cases]
-    labelled = {name for name, case in found.items() if case.images and case.label}
-    if unlisted := sorted(labelled - {case.name for case in cases}):
-        # The list may hold cases out on purpose, or may predate them.
-        warnings.warn(
-            f'the "training" list of {description.path} omits these labelled cases, which will not be used: '
-            f"{first_few(unlisted)}. To use them, add them to the list or delete the list.",
-            stacklevel=4,
+    cases = _listed("training", description, paired)
+    validation = _listed("validation", description, paired) or [case for case in paired.cases if case.is_validation]
+    tests = _listed("test", description, paired) or list(paired.test_cases)
+    used = {path for case in (*cases, *validation, *tests) for path in case.images}
+    # The list may hold cases out on purpose, or may predate them.
+    unlisted = [case.name for case in paired.cases if case.images and case.label and case.images[0] not in used]
+    doubt = (
+        f'the "training" list of {description.path} omits these labelled cases, which will not be used: '
+        f"{first_few(sorted(unlisted))}. To use them, add them to the list or delete the list."
+    )
+    clashes = [clash for own in (cases, validation, tests) for clash in name_clashes((c.name, c.files[0]) for c in own)]
+    return replace(
+        paired,
+        cases=(*cases, *(replace(case, is_validation=True) for case in validation)),
+        test_cases=tuple(tests),
+        faults=tuple(f"{description.path}: {clash}" for clash in clashes),
+        doubts=(doubt,) * bool(unlisted),
+        set_aside=tuple(paired.files),
+    )
+
+
+def _listed(key: str, description: Description, paired: Dataset) -> list[Case]:
+    entries, path = description.entries.get(key) or [], description.path
+    if key != "training" and not (isinstance(entries, list) and all(map(_is_pair, entries))):
+        return []  # the Decathlon's own test list names only images, which imagesTs/ gives as well
+    if not isinstance(entries, list):
+        raise ValueError(f'{path}: "{key}" is {excerpt(entries)}, not a list. Write it like [{_ENTRY_EXAMPLE}].')
+    # nnU-Net 1 lists each image without its channel's number.
+    numbered = {case.label: case.images for case in paired.every_case if paired.channel_files == "numbered"}
+    cases = []
+    for number, entry in enumerate(entries, start=1):
+        if not _is_pair(entry):
+            raise ValueError(f'{path}: entry {number} of "{key}" is {excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.')
+        # Lists made on Windows have backslashes.
+        image, label = (path.parent / entry[part].strip().replace("\\", "/") for part in ("image", "label"))
+        cases.append(
+            Case(split_name(label if numbered.get(label) else image)[0], numbered.get(label) or (image,), label)
         )
-    clashes = [f"{description.path}: {clash}" for clash in name_clashes((case.name, case.images[0]) for case in cases)]
-    # The list says which of two files of one name is meant.
-    of_tests = paired_dataset(parts[1:], description, label_home="").faults
-    return replace(paired, cases=tuple(cases), faults=(*clashes, *of_tests))
+    return cases
 
 
-def _lists_cases(description: Description) -> bool:
-    return description.entries.get("training") not in (None, [])
-
-
-def _listed_cases(training: Any, path: Path) -> list[Case]:
-    if not isinstance(training, list):
-        raise ValueError(f'{path}: "training" is {excerpt(training)}, not a list. Write it like [{_ENTRY_EXAMPLE}].')
-    return [_listed_case(entry, number, path) for number, entry in enumerate(training, start=1)]
-
-
-def _listed_case(entry: Any, number: int, path: Path) -> Case:
-    if not (isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("image", "label"))):
-        raise ValueError(f'{path}: entry {number} of "training" is {excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.')
-    # Lists made on Windows have backslashes.
-    image, label = (path.parent / entry[key].strip().replace("\\", "/") for key in ("image", "label"))
-    return Case(split_name(image)[0], (image,), label)
+def _is_pair(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("image", "label"))

@@ -1,114 +1,93 @@
-"""A folder for each subject, whose files are named for what they hold: FLAIR, T1, lesion."""
+"""A folder for each subject, perhaps inside a folder for each split."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import first_few, image_files, is_volume, subfolders
+from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.folders import first_few, image_files, name_clashes, subfolders
 from densefield.datasets.layouts.description import Description
-from densefield.datasets.pairing import LABEL_WORDS, words_of
+from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
+from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
+from densefield.datasets.splits import split_named
 from densefield.images import split_name
-from densefield.images.formats.dicom import holds_dicom
-from densefield.images.names import DICOM, PHOTOS, suffix_of, without_extras
+from densefield.images.names import PHOTOS, suffix_of
 
-_LABEL_WORDS = (*LABEL_WORDS, "lesion", "lesions", "tumor", "tumour", "wmh", "dseg", "msk", "roi", "ot")
-_BRAIN_MASKS = (["brainmask"], ["brain", "mask"])
-_DEEPEST = 3
-_UNNAMED = "image"
-
-Roles = dict[str, Path]
-"""A subject's images, by what their names say once the subject's own name is taken out."""
+# Above the structures of whole-body CT, which come as a file each. Rarer names are left as unused files.
+_MOST_ROLES = 256
 
 
 def holds_subjects(folder: Path, *, beside_images: bool) -> bool:
     """Folders that are one scan each, and nothing more, are the images of a plain folder."""
-    inner = [found for path in subfolders(folder) if (found := images_under(path)) and found != [path]]
-    own = image_files(folder)
-    if beside_images or not own:
-        return bool(inner)
-    return all(suffix_of(path) in PHOTOS for path in own) and len(inner) > max(2, len(own))
+    own = [] if beside_images else image_files(folder)
+    if not all(suffix_of(path) in PHOTOS for path in own):
+        return False
+    subjects = sum(images_under(path) not in ([], [path]) for path in _subject_folders(folder))
+    return subjects > (max(2, len(own)) if own else 0)
 
 
 def open_subjects(folder: Path, description: Description, label_file: str | None) -> Dataset:
     faults: list[str] = []
-    subjects = {split_name(path)[0]: (path, roles_of(path, images_under(path), faults)) for path in subfolders(folder)}
-    spellings = Counter(role for _, roles in subjects.values() for role in roles)
-    names = {role.casefold(): role for role, _ in reversed(spellings.most_common())}
-    files = {name: {role.casefold(): path for role, path in roles.items()} for name, (_, roles) in subjects.items()}
-    counts = Counter(role for roles in files.values() for role in roles)
-    label = _label_role(counts, label_file, folder)
-    mask = next((role for role in sorted(counts) if is_brain_mask(role) and role != label), None)
+    splits = _subject_folders(folder)
+    files, spellings = _files_by_role(list(splits), faults)
+    label = label_among(spellings, label_file, folder)
+    mask = next((role for role in sorted(spellings) if is_brain_mask(role) and role != label), None)
+    channels = sorted(spellings.keys() - {label, mask})
+    labelled = [roles for roles in files.values() if label in roles] or list(files.values())
+    usual = _usual_channels(channels, labelled, folder)
 
-    # A folder of results or documents is no subject, and a stray file in one subject's folder is no channel.
-    labelled = [roles for roles in files.values() if label in roles] or [roles for roles in files.values() if roles]
-    usual = {role for role in counts if 2 * sum(role in roles for roles in labelled) >= len(labelled)} or set(counts)
-    channels = sorted(counts.keys() - {label, mask})
-    spare = [role for role in channels if role not in usual or _is_label_like(role)]
-    known = {label, *channels} - set(spare)
-    cases = []
-    for name, roles in files.items():
-        if known & roles.keys():
-            expected = {role: subjects[name][0] / names[role] for role in counts} | roles
-            images = tuple(expected[role] for role in channels)
-            cases.append(Case(name, images, roles.get(label or ""), expected[mask] if mask and mask in usual else None))
-    home = f"each subject's folder, as {names[label]}" if label else _no_label_home(names[role] for role in channels)
+    cases: dict[bool, list[Case]] = {False: [], True: []}
+    for subject, roles in files.items():
+        if not roles.keys().isdisjoint([label, *usual]):
+            images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
+            case = Case(split_name(subject)[0], images, roles.get(label or ""), roles.get(mask or ""))
+            cases[splits[subject] == "test"].append(replace(case, is_validation=splits[subject] == "validation"))
+    faults += name_clashes((split_name(subject)[0], subject) for subject in files)
+    names = [spellings[role] for role in channels]
+    unnamed = f"each subject's folder: name one of its files ({first_few(names)}) with --label-file"
+    home = f"each subject's folder, as {spellings[label]}" if label else unnamed
     return replace(
-        description.dataset(cases, [], "named", faults, home),
-        channel_names=tuple(names[role] for role in channels),
-        spare_channels=tuple(names[role] for role in spare),
+        description.dataset(cases[False], cases[True], "named", faults, home),
+        channel_names=tuple(names),
+        spare_channels=tuple(spellings[role] for role in channels if role not in usual),
+        reading="; ".join(
+            f"{what} from {spellings[role]}" for what, role in (("label maps", label), ("brain masks", mask)) if role
+        ),
     )
 
 
-def roles_of(subject: Path, images: Iterable[Path], faults: list[str]) -> Roles:
-    """BraTS_001/BraTS_001_flair.nii.gz is `flair`, and 12/pre/T1.nii.gz is `pre/T1`."""
-    own_name = re.compile(rf"(?<![^\W_]){re.escape(split_name(subject.resolve())[0])}(?![^\W_])", re.IGNORECASE)
-    roles: Roles = {}
-    for path in images:
-        parts = (split_name(part)[0] for part in path.relative_to(subject).parts)
-        role = "/".join(filter(None, (own_name.sub("", part, count=1).strip(" _-.") for part in parts)))
-        role = f"{role}.seg".lstrip(".") if suffix_of(path) == ".seg.nrrd" and not _is_label_like(role) else role
-        if twin := next(
-            (other for name, other in roles.items() if name.casefold() == (role or _UNNAMED).casefold()), None
-        ):
-            faults.append(f"{twin} and {path} differ only in their suffix or letter case. Move one away.")
-        roles[role or _UNNAMED] = path
-    return roles
+def _subject_folders(folder: Path) -> dict[Path, Split]:
+    subjects: dict[Path, Split] = {}
+    for path in subfolders(folder):
+        split = split_named(path.name)
+        subjects |= dict.fromkeys(subfolders(path), split) if split and not image_files(path) else {path: "train"}
+    return subjects
 
 
-def is_brain_mask(role: str) -> bool:
-    return any(words_of(role)[-len(words) :] == words for words in _BRAIN_MASKS)
+def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Path, dict[str, Path]], dict[str, str]]:
+    """Each subject's files by their role in lower case, and the commonest spelling of each role."""
+    images = {subject: found for subject in subjects if (found := images_under(subject))}
+    plain = Counter(
+        role for subject, found in images.items() for role in {plain_role(subject, path).casefold() for path in found}
+    )
+    common = {role for role, count in plain.items() if count > 1}
+    files = {subject: roles_of(subject, found, common, faults) for subject, found in images.items()}
+    commonest = Counter(role for roles in files.values() for role in roles).most_common(_MOST_ROLES)
+    spellings = {role.casefold(): role for role, _ in reversed(commonest)}
+    return {
+        subject: {role.casefold(): path for role, path in roles.items()} for subject, roles in files.items()
+    }, spellings
 
 
-def images_under(folder: Path, depth: int = 0) -> list[Path]:
-    files = image_files(folder)
-    if is_volume(folder) and (depth or len(files) > 4 or holds_dicom(folder)):  # not c1.tif and c2.tif
-        # A mask may lie among the files of a series.
-        files = [folder, *(path for path in files if holds_dicom(folder) and suffix_of(path) not in DICOM)]
-    inner = subfolders(folder) if depth < _DEEPEST else []
-    return without_extras([*files, *(path for below in inner for path in images_under(below, depth + 1))])
-
-
-def _is_label_like(role: str) -> bool:
-    return not set(words_of(role)).isdisjoint(_LABEL_WORDS)
-
-
-def _label_role(counts: Mapping[str, int], label_file: str | None, folder: Path) -> str | None:
-    if label_file:
-        named = "/".join(split_name(part)[0] for part in re.split(r"[/\\]", label_file)).strip(" *_-.").casefold()
-        found = [role for role in counts if role in (named, f"{named}.seg")]
-        found = found or [role for role in counts if role.endswith(f"/{named}")]
-        if len(found) != 1:
-            raise ValueError(
-                f"--label-file is {label_file}, but the subjects in {folder} hold {first_few(sorted(counts))}. "
-                "Name one of those."
-            )
-        return found[0]
-    likely = [role for role in counts if _is_label_like(role) and not is_brain_mask(role)]
-    return likely[0] if len(likely) == 1 else None
-
-
-def _no_label_home(roles: Iterable[str]) -> str:
-    return f"each subject's folder: name one of its files ({first_few(list(roles))}) with --label-file"
+def _usual_channels(channels: Sequence[str], subjects: Sequence[Mapping[str, Path]], folder: Path) -> list[str]:
+    """A stray file in a few subjects' folders is no channel, and nor is a second label map."""
+    counts = {role: sum(role in roles for roles in subjects) for role in channels if not is_label_like(role)}
+    usual = [role for role, count in counts.items() if 2 * count >= len(subjects)]
+    if counts and (not usual or max(counts.values()) < min(2, len(subjects))):
+        raise ValueError(
+            f"{folder} is not laid out as a data set: its subfolders would be subjects, but their images have no name "
+            f"in common ({first_few(sorted(counts))}). Give the folder that directly holds the subjects or the images, "
+            "or list the cases in a CSV."
+        )
+    return usual

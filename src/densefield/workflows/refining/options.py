@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from densefield.options import Options
+from densefield.options import Label, Options
 
 Kind = Literal["probabilities", "logits", "labels"]
 PositionUnit = Literal["mm", "voxels"]
@@ -33,12 +33,10 @@ class UnaryOptions(Options):
     """
 
     confidence: float | None = None
-    unknown: int | str | None = None
-    label_values: tuple[int | str, ...] | None = None
+    unknown: Label | None = None
+    label_values: tuple[Label, ...] | None = None
     full_scale: float | None = None
     threshold: float = 0.5
-
-    _RANGES: ClassVar = {"unknown": "any", "label_values": "any"}
 
     def __post_init__(self) -> None:
         super().__post_init__()

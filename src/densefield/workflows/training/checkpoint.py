@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from safetensors import safe_open
 from torch import Tensor
 
 from densefield.saved.description import FORMAT_VERSION, Description
-from densefield.saved.folder import reading, write_tensors
+from densefield.saved.folder import read_tensors, reading, write_tensors
 from densefield.saved.migration import current_description, current_names, stored_version
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
@@ -41,12 +40,14 @@ def write_checkpoint(folder: Path, run: Run, tensors: Tensors) -> None:
 
 def read_checkpoint(folder: Path) -> tuple[Run, Tensors]:
     tensors: Tensors = {}
-    with reading(folder / CHECKPOINT_FILE), safe_open(folder / CHECKPOINT_FILE, "pt") as file:
-        content = json.loads(file.metadata()["run"])
-        flat = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it is not a dict)
+    with reading(folder / CHECKPOINT_FILE):
+        flat, metadata = read_tensors(folder / CHECKPOINT_FILE)
+        content = json.loads(metadata["run"])
         for key, tensor in current_names(flat, stored_version(content)).items():
             group, name = key.split("/", 1)
             tensors.setdefault(group, {})[name] = tensor
+        if "model" not in tensors:
+            raise KeyError("model")
         if stored_version(content) == 1:
             _migrate_version_1(content)
         return _RUN.validate_python(content), tensors

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from densefield.architecture import Architecture
-from densefield.options import Augmentation, Loss, Options
+from densefield.options import Augmentation, Label, Loss, Options
 
 Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
 CRFKind = Literal["posterior", "intensity", "spatial", "none", "e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4"]
@@ -158,7 +158,7 @@ class DataOptions(Options):
     channels: tuple[str, ...] | None = None
     axes: str | None = None
     slices: bool = False
-    ignore_label: int | str | None = None
+    ignore_label: Label | None = None
     patch_size: tuple[int, ...] | None = None
     spacing: tuple[float, ...] | None = None
     resize: tuple[int, ...] | None = None
@@ -167,5 +167,3 @@ class DataOptions(Options):
     intensities: Literal["per-image", "non-zero", "8-bit", "raw"] | None = None
     augmentation: Augmentation = "standard"
     mirror: bool = False
-
-    _RANGES: ClassVar = {"ignore_label": "any"}

@@ -90,6 +90,7 @@ def plan(
         else _plan_crf(thinnest, len(label_values), preprocessing, spacing, settings),
         palette=tuple(palette.get(value, (0, 0, 0)) for value in label_values) if palette else None,
         channel_files=dataset.channel_files,
+        file_names=dataset.channel_names if dataset.channel_files == "named" else (),
         axes=checked_axes(settings.axes),
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from densefield.options import Options
+from densefield.options import Label, Options
 
 Metric = Literal[
     "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_precision", "lesion_f1", "accuracy", "miou"
@@ -44,15 +44,15 @@ class SearchOptions(Options):
     search: Literal["optuna", "paper"] = "optuna"
     trials: int | None = None
     metric: Metric = "dice"
-    score_labels: tuple[int | str, ...] | None = None
+    score_labels: tuple[Label, ...] | None = None
     held_out: float = 0.33
     test_cases: tuple[str, ...] | None = None
     seed: int = 0
     jobs: int | None = None
-    ignore_label: int | str | None = None
+    ignore_label: Label | None = None
     protocol: Literal["standard", "wmh"] = "standard"
 
-    _RANGES: ClassVar = {"seed": "not negative", "held_out": "share", "ignore_label": "any", "score_labels": "any"}
+    _RANGES: ClassVar = {"seed": "not negative", "held_out": "share"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
