@@ -16,7 +16,7 @@ from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 
 from densefield.images import RGB, align, guards, output_suffix, read_image, read_labels, write_image
-from densefield.images.formats.dicom import holds_dicom, is_dicom
+from densefield.images.formats.dicom import holds_dicom, holds_series, is_dicom
 from densefield.images.unplaced import Unplaced
 
 VOLUME = np.random.default_rng(0).integers(-1000, 2000, (5, 6, 8), dtype=np.int16)
@@ -188,6 +188,23 @@ def test_dicom_is_told_by_content(tmp_path):
     assert not is_dicom(tmp_path / "notes")
     assert is_dicom(save(dataset, tmp_path / "IM1"))
     assert holds_dicom(tmp_path)
+
+
+def test_a_folder_holds_a_series_only_if_positioned_slices_share_one(tmp_path):
+    for index in range(3):
+        save(picture(VOLUME[0], SeriesInstanceUID="1.2.3"), tmp_path / f"radiograph{index}.dcm")
+        write_series(tmp_path, VOLUME[:1], SPACING, names=[f"single{index}.dcm"])
+    (tmp_path / "empty.dcm").touch()
+    (tmp_path / "cut.dcm").write_bytes((tmp_path / "single0.dcm").read_bytes()[:400])
+    assert not any(map(holds_series, (tmp_path, tmp_path / "absent", tmp_path / "single0.dcm")))
+    for series in "ab":
+        write_series(tmp_path, VOLUME[:2], SPACING, names=[f"{series}1", f"{series}2"])
+        assert holds_series(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ct_head_uneven_tilt", "mr_three_series_one_folder", "ct_small_series"])
+def test_real_folders_hold_a_series_even_if_it_cannot_be_read(real_data, name):
+    assert holds_series(real_data / "formats/dicom" / name)
 
 
 def test_file_without_a_preamble_is_read(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import SimpleITK
 
 from densefield.images import RGB, Image, align, canonical, guards, read_image, write_image
-from densefield.images.files import read_file, written_files
+from densefield.images.files import read_file, source_files, written_files
 
 TEXT_HEADED = [".nrrd", ".nhdr", ".mha", ".mhd"]
 SUFFIXES = [".nii", ".hdr", *TEXT_HEADED]
@@ -128,6 +128,33 @@ def test_any_name_can_be_written_and_read(tmp_path, suffix, stem):
         np.testing.assert_array_equal(read_image(folder / name).data, noise().data)
     other = SimpleITK.ReadImage(tmp_path / "мозг 1%" / (stem + suffix))
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(other), noise().data[0])
+
+
+@pytest.mark.parametrize("suffix", [".mhd", ".nhdr"])
+def test_the_sources_of_a_renamed_header_are_the_files_that_it_names(tmp_path, suffix):
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise().data[0]), tmp_path / f"scan{suffix}")
+    header = (tmp_path / f"scan{suffix}").rename(tmp_path / f"ct{suffix}")
+    assert source_files(header) == [header, tmp_path / "scan.raw"]
+    (tmp_path / "scan.raw").unlink()
+    assert source_files(header) == [header]
+
+
+def test_the_sources_of_a_pair_are_its_other_half_and_its_placement(tmp_path):
+    header, voxels, placement = (tmp_path / name for name in ("a.hdr", "a.img", "a.mat"))
+    write_image(header, noise())
+    assert source_files(voxels) == [voxels, header]
+    placement.touch()
+    assert source_files(header) == [header, voxels, placement]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_missing_or_damaged_file_is_its_only_source(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    assert source_files(path) == [path]
+    path.write_bytes(b"NRRD0004\n" + bytes(range(256)))
+    assert source_files(path) == [path]
+    write_image(path, noise())
+    assert source_files(path) == written_files(path)
 
 
 @pytest.mark.parametrize("suffix", [*SUFFIXES, ".hdr.gz"])

@@ -2,20 +2,21 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from densefield.images import names
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import checked_axes
-from densefield.images.formats.analyze import analyze_files, read_analyze, write_analyze
+from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
 from densefield.images.formats.arrays import read_npy, write_npy
 from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
 from densefield.images.formats.hdf5 import read_hdf5, write_hdf5
-from densefield.images.formats.metaimage import metaimage_files, read_metaimage, write_metaimage
+from densefield.images.formats.metaimage import metaimage_files, metaimage_sources, read_metaimage, write_metaimage
 from densefield.images.formats.mrc import read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
-from densefield.images.formats.nrrd import nrrd_files, read_nrrd, write_nrrd
+from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
 from densefield.images.formats.ome_zarr import read_ome_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png, read_photo, write_png
 from densefield.images.formats.stacks import read_stack
@@ -107,6 +108,19 @@ def write_image(path: str | Path, image: Image) -> None:
     if image.data.dtype.kind not in "biuf":
         raise ValueError(f"cannot write {path}: the voxels are {image.data.dtype}, not real numbers.")
     _WRITERS[suffix](path, image)
+
+
+def source_files(path: Path) -> list[Path]:
+    """`path`, and the files beside it that hold its voxels, header or placement. Reads no voxels, and never raises."""
+    for suffixes, sources in (
+        (names.ANALYZE, analyze_sources),
+        (names.NRRD, nrrd_sources),
+        (names.METAIMAGE, metaimage_sources),
+    ):
+        with suppress(OSError, ValueError):  # reading the image will say what is wrong with it
+            if suffix_of(path) in suffixes and path.is_file():
+                return list(dict.fromkeys([path, *sources(path)]))
+    return [path]
 
 
 def written_files(path: Path) -> list[Path]:

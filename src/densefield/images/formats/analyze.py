@@ -92,6 +92,10 @@ def analyze_files(path: Path) -> list[Path]:
     return [_named(path, ".hdr"), _named(path, ".img"), *filter(None, [_find(path, ".mat")])]
 
 
+def analyze_sources(path: Path) -> list[Path]:
+    return [found for suffix in (".hdr", ".img", ".mat") if (found := _find(path, suffix))]
+
+
 def _named(path: Path, suffix: str) -> Path:
     """The file of this pair that has `suffix`, in the letter case and compression of `path`."""
     start = len(path.name) - len(suffix_of(path))

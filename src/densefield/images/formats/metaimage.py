@@ -83,6 +83,16 @@ def metaimage_files(path: Path) -> list[Path]:
     return [path, raw.data_path(path, ".raw")] if path.suffix.lower() == ".mhd" else [path]
 
 
+def metaimage_sources(path: Path) -> list[Path]:
+    with path.open("rb") as stream:
+        return [_detached(_read_header(stream, path), path) or path]
+
+
+def _detached(fields: _Fields, path: Path) -> Path | None:
+    name = fields["ElementDataFile"]
+    return None if name.upper() == "LOCAL" else raw.data_file(path, name)
+
+
 def _read_header(stream: IO[bytes], path: Path) -> _Fields:
     fields: _Fields = {}
     while "ElementDataFile" not in fields:
@@ -125,10 +135,10 @@ def _read_voxels(fields: _Fields, shape: tuple[int, ...], header_end: int, path:
     if not _is_true(fields, ("BinaryData",), default=True):
         encoding, dtype = "text", np.dtype(code)
     (header_size,) = _numbers(fields, ("HeaderSize",), 1, int, path, default=[0])
-    is_local = fields["ElementDataFile"].upper() == "LOCAL"
-    source = path if is_local else raw.data_file(path, fields["ElementDataFile"])
+    detached = _detached(fields, path)
+    source = detached or path
     with source.open("rb") as stream:
-        stream.seek(header_size if header_size > 0 else header_end * is_local)
+        stream.seek(header_size if header_size > 0 else 0 if detached else header_end)
         return raw.read_block(stream, shape, dtype, encoding, source, skip=-1 if header_size < 0 else 0)
 
 

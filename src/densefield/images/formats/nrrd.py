@@ -153,6 +153,15 @@ def nrrd_files(path: Path) -> list[Path]:
     return [path, raw.data_path(path, ".raw.gz")] if path.suffix.lower() == ".nhdr" else [path]
 
 
+def nrrd_sources(path: Path) -> list[Path]:
+    with path.open("rb") as stream:
+        return [_voxels_path(_read_header(stream, path))]
+
+
+def _voxels_path(header: _Header) -> Path:
+    return raw.data_file(header.path, header.fields["datafile"]) if "datafile" in header.fields else header.path
+
+
 def _read_header(stream: IO[bytes], path: Path) -> _Header:
     if not stream.readline(16).startswith(b"NRRD"):
         raise ValueError(
@@ -197,10 +206,9 @@ def _read_voxels(header: _Header, shape: tuple[int, ...], header_end: int) -> np
     if dtype.itemsize > 1 and encoding != "text":
         dtype = np.dtype(header.choice("endian", {"little": "<", "big": ">"}) + dtype.str[1:])
     (lines,), (skip,) = (header.numbers(name, 1, int, "0") for name in ("lineskip", "byteskip"))
-    name = header.fields.get("datafile")
-    source = header.path if name is None else raw.data_file(header.path, name)
+    source = _voxels_path(header)
     with source.open("rb") as stream:
-        stream.seek(header_end if name is None else 0)
+        stream.seek(0 if "datafile" in header.fields else header_end)
         while lines > 0 and stream.readline():
             lines -= 1
         return raw.read_block(stream, shape, dtype, encoding, source, skip=skip)

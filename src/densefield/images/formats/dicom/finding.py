@@ -21,12 +21,14 @@ def is_dicom(path: Path) -> bool:
 
 
 def holds_dicom(folder: Path) -> bool:
-    return folder.is_dir() and any(names.suffix_of(path) in names.DICOM or is_dicom(path) for path in _files(folder))
+    return folder.is_dir() and any(
+        names.suffix_of(path) in names.DICOM or is_dicom(path) for path in candidates(folder)
+    )
 
 
 def dicom_files(path: Path) -> list[Path]:
     """`path` itself, or the DICOM files directly in that folder."""
-    files = sorted(_files(path), key=names.natural_order) if path.is_dir() else [path]
+    files = sorted(candidates(path), key=names.natural_order) if path.is_dir() else [path]
     found = [file for file in files if is_dicom(file)]
     numbered = {_without_numbers(file) for file in found}
     for other in sorted(set(files) - set(found)):
@@ -36,7 +38,8 @@ def dicom_files(path: Path) -> list[Path]:
     return found
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def candidates(folder: Path) -> Iterator[Path]:
+    """The files whose names allow them to be DICOM images."""
     for path in folder.iterdir():
         is_index = path.stem.upper() == "DICOMDIR"
         if names.suffix_of(path) in ("", *names.DICOM) and not (is_index or names.is_hidden(path) or path.is_dir()):

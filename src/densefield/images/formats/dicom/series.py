@@ -1,12 +1,25 @@
 """Find the one series in a folder, and check that its files can make one image."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
-from densefield.images.formats.dicom.finding import dicom_files
+from densefield.images.formats.dicom.finding import candidates, dicom_files, is_dicom
 from densefield.images.formats.dicom.headers import Header, NotAScan, read_header
 
 _MOST_SERIES_NAMED = 30
+
+
+def holds_series(folder: Path) -> bool:
+    """Whether two of the folder's files are positioned slices of one series, and so no cases of their own."""
+    seen: set[str] = set()
+    with suppress(OSError):
+        for path in candidates(folder):
+            if series := _positioned_series(path):
+                if series in seen:
+                    return True
+                seen.add(series)
+    return False
 
 
 def find_series(path: Path) -> list[Header]:
@@ -42,6 +55,15 @@ def check_slices(headers: list[Header], path: Path) -> None:
                 f"{path} mixes pictures of different kinds: {_describe(first)}, but {_describe(header)}. "
                 "The slices of a volume must be alike: move localizers and screenshots out of the folder."
             )
+
+
+def _positioned_series(path: Path) -> str | None:
+    with suppress(OSError, ValueError):  # reading the series will name a damaged file
+        header = read_header(path) if is_dicom(path) else None
+        # Some radiographs state a position, with an orientation of zeros.
+        if isinstance(header, Header) and any(one.position and any(one.orientation or ()) for one in header.frames):
+            return header.series_uid
+    return None
 
 
 def _describe(header: Header) -> str:
