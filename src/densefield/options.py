@@ -29,7 +29,7 @@ class Options:
         hints = get_type_hints(type(self))
         for name, value in self.with_tuples(vars(self)).items():
             hint = hints[name]
-            if {str, float} <= set(_members(hint)):  # labels, which their reader checks
+            if hint in (Label | None, tuple[Label, ...] | None):  # labels, which their reader checks
                 object.__setattr__(
                     self, name, tuple(map(_as_typed, value)) if isinstance(value, tuple) else _as_typed(value)
                 )
@@ -76,5 +76,5 @@ def _choices(hint: Any) -> tuple[Any, ...]:
 
 
 def _members(hint: Any) -> tuple[Any, ...]:
-    """The types in `int`, `int | None` or `tuple[int | str, ...] | None`."""
-    return (hint, *(member for kind in get_args(hint) for member in _members(kind)))
+    """The types in `int`, `int | None` or `tuple[int, ...] | None`."""
+    return (hint, *get_args(hint), *(inner for kind in get_args(hint) for inner in get_args(kind)))

@@ -18,7 +18,7 @@ def command(monkeypatch):
     return lambda *arguments: cli.main([str(argument) for argument in arguments])
 
 
-@pytest.mark.parametrize("name", ["demo", "train", "predict", "evaluate", "refine", "tune", "simulate"])
+@pytest.mark.parametrize("name", ["demo", "check", "train", "predict", "evaluate", "refine", "tune", "simulate"])
 def test_help_has_an_example_and_loads_no_torch(name):
     code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

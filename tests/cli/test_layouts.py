@@ -5,7 +5,6 @@ import json
 import warnings
 
 import numpy as np
-import PIL.Image
 import pytest
 import tifffile
 from small_scans import pictures, save
@@ -24,6 +23,14 @@ def command(monkeypatch, tmp_path):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: cli.main([str(argument) for argument in arguments])
+
+
+def photo(seed):
+    return np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
+
+
+def summary(folder):
+    return json.loads((folder / "scores/summary.json").read_text())
 
 
 @pytest.fixture
@@ -99,7 +106,11 @@ def test_the_simulate_command_has_the_functions_defaults():
 
 @pytest.mark.parametrize(
     ("values", "ignored", "kept"),
-    [(np.float32([0, 0.25, 0.5]), "0.25", [0, 0.5]), (np.int16([0, -1, 3]), "-1", [0, 3]), (np.uint8(255 * np.eye(3)), "#00FF00", ["#ff0000", "#0000ff"])],
+    [
+        (np.float32([0, 0.25, 0.5]), "0.25", [0, 0.5]),
+        (np.int16([0, -1, 3]), "-1", [0, 3]),
+        (np.uint8(255 * np.eye(3)), "#00FF00", ["#ff0000", "#0000ff"]),
+    ],
 )
 def test_a_label_is_typed_as_it_is_drawn(command, tmp_path, values, ignored, kept):
     pictures(tmp_path / "data", lambda classes: values[classes], suffix=".png" if values.ndim == 2 else ".nii")

@@ -79,7 +79,11 @@ def test_labelled_cases_left_off_the_list_are_reported_and_unused(folder):
 def test_lists_of_validation_and_test_cases_are_splits(folder):
     describe(folder, training=entries("a"), validation=entries("b"), test=entries("c"))
     dataset = open_dataset(folder)
-    assert [(split, case.name) for split, case in dataset.by_split] == [("train", "a"), ("validation", "b"), ("test", "c")]
+    assert [(split, case.name) for split, case in dataset.by_split] == [
+        ("train", "a"),
+        ("validation", "b"),
+        ("test", "c"),
+    ]
     assert not dataset.doubts
 
 

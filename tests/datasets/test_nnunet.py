@@ -66,7 +66,7 @@ def test_a_model_trained_on_numbered_files_finds_them_anywhere(tmp_path):
 
 
 def test_channels_of_other_names_are_not_taken_by_position(raw):
-    with pytest.raises(ValueError, match="takes the channels T2, ADC, but .* has FLAIR, T1"):
+    with pytest.raises(ValueError, match=r"takes the channels T2, ADC, but .* has FLAIR, T1"):
         cases_to_predict([raw], Needs(channel_names=("T2", "ADC"), channel_files="numbered"))
 
 

@@ -79,7 +79,11 @@ def test_a_number_that_is_also_the_subjects_name_stays_in_a_shared_role(tmp_path
 def test_subjects_may_lie_in_folders_for_their_splits_but_not_in_two(tmp_path):
     for split, names in (("train", ("a", "b")), ("test", ("c",))):
         subjects(tmp_path / split, "T1.nii", "seg.nii", names=names)
-    assert [(split, case.name) for split, case in open_dataset(tmp_path).by_split] == [("train", "a"), ("train", "b"), ("test", "c")]
+    assert [(split, case.name) for split, case in open_dataset(tmp_path).by_split] == [
+        ("train", "a"),
+        ("train", "b"),
+        ("test", "c"),
+    ]
     subjects(tmp_path / "test", "T1.nii", "seg.nii", names=("a",))
     assert "a occurs more than once" in open_dataset(tmp_path).faults[0]
 

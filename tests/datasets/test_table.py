@@ -93,7 +93,10 @@ def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         (CLEAN.replace("t1", "FLAIR"), "two columns headed flair"),
         (CLEAN.replace(",t1,", ",,"), "has no heading"),
-        (CLEAN.replace("split", "a").replace(",age", ",b").replace("45", "val").replace("50", "val"), "splits in the columns"),
+        (
+            CLEAN.replace("split", "a").replace(",age", ",b").replace("45", "val").replace("50", "val"),
+            "splits in the columns",
+        ),
     ],
 )
 def test_a_table_that_cannot_be_understood_is_explained(table, text, message):

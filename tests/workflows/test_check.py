@@ -1,5 +1,6 @@
 import csv
 import html
+import itertools
 import os
 import shutil
 import sys
@@ -90,9 +91,12 @@ def test_case_names_stay_text(tmp_path):
         assert {row["case"] for row in csv.DictReader(table)} == {"'=1+1", *names[1:]}
 
 
+OBJECT_COUNTS = itertools.cycle([49, 55, 52, 49])
+
+
 def instances(classes):
-    count = 35 + 10 * int(classes.any(1).argmax())
-    return (np.arange(classes.size) // 8 % count).reshape(classes.shape).astype(np.uint8)
+    count = next(OBJECT_COUNTS)
+    return (np.arange(88, dtype=np.uint8) % count).reshape(8, 11).repeat(3, 0).repeat(3, 1)[:, :32]
 
 
 @pytest.mark.parametrize(
@@ -175,10 +179,14 @@ def test_a_copy_in_training_and_validation_is_an_error(tmp_path):
     pictures(tmp_path)
     rows = [
         f"{n},images/{image}.png,masks/{image}.png,{split}"
-        for n, (image, split) in enumerate([(0, "train"), (1, ""), (0, "val")])
+        for n, (image, split) in enumerate([(0, "train"), (1, "train"), (0, "val")])
     ]
     (tmp_path / "cases.csv").write_text("\n".join(["case,image,label,split", *rows]))
-    assert kinds(check(tmp_path / "cases.csv")) == {("duplicate images", ("0", "2"), True), ("shared file", ("0", "2"), True), ("shared file", ("0", "2"), False)}
+    assert kinds(check(tmp_path / "cases.csv")) == {
+        ("duplicate images", ("0", "2"), True),
+        ("shared file", ("0", "2"), True),
+        ("shared file", ("0", "2"), False),
+    }
 
 
 def test_images_alone_get_one_message_and_not_one_each(tmp_path):

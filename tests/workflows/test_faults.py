@@ -89,7 +89,9 @@ def test_numbers_that_changed_on_the_disk_are_noticed(trained_run, tmp_path, nam
         densefield.load(run) if name.startswith("weights") else read_checkpoint(run)
 
 
-@pytest.mark.parametrize(("change", "message"), [(lambda t: t * float("nan"), "NaN"), (lambda t: t[:1], "from one run")])
+@pytest.mark.parametrize(
+    ("change", "message"), [(lambda t: t * float("nan"), "NaN"), (lambda t: t[:1], "from one run")]
+)
 def test_weights_of_another_program_are_checked_too(trained_run, tmp_path, change, message):
     run = shutil.copytree(trained_run, tmp_path / "run")
     weights = load_file(run / "weights.safetensors")

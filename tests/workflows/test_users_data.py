@@ -242,7 +242,9 @@ def test_results_never_replace_a_data_sets_label_maps_or_an_inputs_voxels(traine
 def test_refining_takes_the_tuned_channels_by_name(study, tmp_path):
     for seed in range(3):
         save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
-    tuning = densefield.tune(tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2, progress=False)
+    tuning = densefield.tune(
+        tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2, progress=False
+    )
     assert tuning.settings.channel_names == ("t1", "flair")
     options = {"kind": "labels", "settings": tuning.settings, "out": tmp_path / "out"}
     with pytest.raises(ValueError, match="tuned on the channels t1, flair"):

@@ -114,9 +114,7 @@ def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None)
     if not isinstance(ignore_label, int | np.integer):
         raise ValueError(f"The label to ignore is {ignore_label!r}; expected one integer, such as 255.")
     if labels is not None and ignore_label in labels:
-        raise ValueError(
-            "A label is both to be scored and to be ignored. Drop it from --labels or --ignore-label."
-        )
+        raise ValueError("A label is both to be scored and to be ignored. Drop it from --labels or --ignore-label.")
 
 
 def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:

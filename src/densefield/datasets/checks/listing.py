@@ -69,7 +69,7 @@ def _unused_files(dataset: Dataset) -> Iterator[Problem]:
     if dataset.left_out:
         text = f"These are not used as channels: {first_few(dataset.left_out)}. To choose others, pass --channels."
         yield Problem("unused files", text, is_error=False)
-    if dataset.folder:
+    if dataset.folder and not dataset.faults:  # which name such files better
         known = {os.path.normpath(path) for path in (*dataset.files, *dataset.set_aside)}
         counts = Counter(path.parent for path in _images_below(dataset.folder, known, 0))
         if counts:
