@@ -33,6 +33,8 @@ def test_side_by_side_folders_are_paired_across_suffixes(tmp_path, images, label
 def test_two_folders_of_labels_are_not_chosen_between(tmp_path):
     with pytest.raises(ValueError, match="both labels/ and masks/"):
         open_dataset(touch(tmp_path, "images/a.png", "labels/a.png", "masks/a.png"))
+    with pytest.raises(ValueError, match="both 1st_manual/ and mask/"):
+        open_dataset(touch(tmp_path / "drive", "images/a.png", "1st_manual/a.png", "mask/a.png"))
 
 
 @pytest.mark.parametrize("pattern", ["{kind}/{split}/{name}.png", "{split}/{kind}/{name}.png"])

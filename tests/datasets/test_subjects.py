@@ -22,7 +22,7 @@ def subjects(folder, *patterns, names=("s1", "s 2", "患者.3")):
 )
 def test_the_label_map_is_known_by_its_name_and_the_rest_are_channels(tmp_path, patterns, channels):
     subjects(tmp_path, *patterns, "._FLAIR.nii.gz", ".DS_Store", "notes.txt", "ct.img" if "ct.hdr" in patterns else "x")
-    touch(tmp_path, "__MACOSX/s1/seg.nii", "run/curves.png", "overview.png")
+    touch(tmp_path, "__MACOSX/s1/seg.nii", "run/curves.png", "run/checkpoint.safetensors", "overview.png")
     dataset = open_dataset(tmp_path)
     assert dataset.channel_names == channels
     assert files_of(dataset.cases) == {
@@ -54,6 +54,13 @@ def test_prediction_takes_channels_by_name_from_a_data_set_a_subject_or_its_file
     subjects(tmp_path, "FLAIR.nii", "T1.nii", "T2.nii", "seg.nii")
     for inputs in ([tmp_path], [tmp_path / "s1"], [tmp_path / "s1/FLAIR.nii", tmp_path / "s1/T1.nii"]):
         assert files_of(cases_to_predict(inputs, NEEDS))["s1"] == ["T1.nii", "FLAIR.nii"]
+
+
+def test_a_folder_with_none_of_the_channels_is_named(tmp_path):
+    touch(subjects(tmp_path, "FLAIR.nii", "T1.nii", "seg.nii"), "s4/mprage.nii", "s4/manual.nii")
+    assert all(case.label for case in open_dataset(tmp_path).cases)
+    with pytest.warns(UserWarning, match=r"left out: .*s4"):
+        assert len(cases_to_predict([tmp_path], NEEDS)) == 3
 
 
 def test_channels_of_other_names_are_not_matched_by_position(tmp_path):

@@ -39,6 +39,7 @@ def test_each_column_has_its_meaning(table, tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "\n\n,,,,,,,\n"),
         "MS study, second release\n" + CLEAN,
+        "Files such as a/f.nii,,\n" + CLEAN,
         "Study X, a, b, c, d, e, f, g, h, i\n" + CLEAN,
         "\n".join(["CaseID,flair,t1,SegmentationMask,Mask_Brain,Train/Test,PatientID,age", *ROWS]),
         "\n".join(["name,flair,t1,wmh,mask,phase,PTID,age", *ROWS]),

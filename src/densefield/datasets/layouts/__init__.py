@@ -1,5 +1,6 @@
 """Tell from names alone how a data set is laid out, and list its cases."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,6 +48,8 @@ def sound_dataset(source: Path, *, label_file: str | None = None) -> Dataset | N
     """With every channel that it has, and its faults raised. None for an image, or a plain folder of them."""
     dataset = _find(source, label_file, must_be_one=False)
     raise_faults(dataset.faults if dataset else ())
+    for doubt in dataset.doubts if dataset else ():
+        warnings.warn(doubt, stacklevel=2)
     return dataset
 
 

@@ -9,7 +9,7 @@ from densefield.datasets.layouts.cells import file_in, is_scan, names_image
 from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
 from densefield.datasets.splits import split_named
 
-_NUMBER = "(id|name|no|nr|num|number|code|key)"
+_NUMBER = "((anon|anonymous|pseudo)?(u?id|name|no|nr|num|number|code|key)|anon|hash|pseudonym)"
 # Matched against a heading's letters alone. The strongest comes first.
 _CASE = (f"cases?{_NUMBER}?", "name|id", f"(scan|image|sample){_NUMBER}|filename")
 _SUBJECT = (f"(subject|patient|participant)s?{_NUMBER}?", f"(subj?|pat|pt|p|specimen|animal|mouse|donor){_NUMBER}?")

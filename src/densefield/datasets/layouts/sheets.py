@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from densefield.datasets.layouts.lists import read_text
@@ -16,12 +16,16 @@ def read_sheet(path: Path, *, names_file: Callable[[str], bool], is_heading: Cal
 
     Of the rows above the first file, under any separator, the header has the most known headings, then the most cells.
     """
+
+    def is_title(row: tuple[int, list[str]]) -> bool:
+        return sum(map(bool, row[1])) == 1 and any(map(names_file, row[1]))  # though it ends in a file's name
+
     text = read_text(path)
     readings = {separator: _cells(text, separator, path) for separator in ",;\t"}
     candidates = [
         (sum(map(is_heading, cells)), sum(map(bool, cells)), number, separator)
         for separator, rows in readings.items()
-        for number, cells in takewhile(lambda row: not any(map(names_file, row[1])), rows.items())
+        for number, cells in takewhile(lambda row: not any(map(names_file, row[1])), dropwhile(is_title, rows.items()))
     ]
     *_, start, separator = max(candidates, default=(0, ","))
     header = readings[separator].get(start, [])

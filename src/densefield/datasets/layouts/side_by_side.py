@@ -7,9 +7,10 @@ from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import by_case_name, list_images, name_clashes, subfolder, subfolders
 from densefield.datasets.layouts.description import Description
 from densefield.datasets.pairing import are_numbered, as_channels, match
+from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import SPELLINGS, split_named
 
-IMAGE_FOLDERS, _LABEL_FOLDERS = ("images", "image", "imgs", "img"), ("labels", "masks", "label", "mask")
+IMAGE_FOLDERS, _LABEL_FOLDERS = ("images", "image", "imgs", "img"), ("labels", "masks")
 
 Folders = tuple[Split, Path | None, Path | None]
 
@@ -20,12 +21,12 @@ def is_side_by_side(folder: Path) -> bool:
 
 
 def open_side_by_side(folder: Path, description: Description) -> Dataset:
-    images, labels = subfolder(folder, *IMAGE_FOLDERS), subfolder(folder, *_LABEL_FOLDERS)
+    images, labels = subfolder(folder, *IMAGE_FOLDERS), _label_folder(folder)
     parts: list[Folders] = [("train", images, labels)]
     for split, names in SPELLINGS.items():
         parts.append((split, images and subfolder(images, *names), labels and subfolder(labels, *names)))
         if top := subfolder(folder, *names):
-            parts.append((split, subfolder(top, *IMAGE_FOLDERS), subfolder(top, *_LABEL_FOLDERS)))
+            parts.append((split, subfolder(top, *IMAGE_FOLDERS), _label_folder(top)))
     return paired_dataset(parts, description, label_home=f"{labels or 'labels/ or masks/'}, under the images' names")
 
 
@@ -46,6 +47,12 @@ def paired_dataset(parts: Sequence[Folders], description: Description, *, label_
     faults += [clash for own in cases.values() for clash in name_clashes((case.name, case.files[0]) for case in own)]
     training = [*cases["train"], *cases["validation"]]
     return description.dataset(training, cases["test"], "numbered" if numbered else "one", faults, label_home)
+
+
+def _label_folder(folder: Path) -> Path | None:
+    """Another name must be the only one of its kind: beside manual/, mask/ is a field of view."""
+    others = [path.name for path in subfolders(folder) if is_label_like(path.name)]
+    return subfolder(folder, *_LABEL_FOLDERS) or subfolder(folder, *others)
 
 
 def _files(folder: Path | None, faults: list[str]) -> dict[str, Path]:

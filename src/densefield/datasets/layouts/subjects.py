@@ -1,7 +1,7 @@
 """A folder for each subject, perhaps inside a folder for each split."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,29 +31,32 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
     faults: list[str] = []
     splits = _subject_folders(folder)
     files, spellings = _files_by_role(list(splits), faults)
-    label = label_among(spellings, label_file, folder)
-    mask = next((role for role in sorted(spellings) if is_brain_mask(role) and role != label), None)
-    channels = sorted(spellings.keys() - {label, mask})
-    labelled = [roles for roles in files.values() if label in roles] or list(files.values())
-    usual = _usual_channels(channels, labelled, folder)
-
-    cases: dict[bool, list[Case]] = {False: [], True: []}
-    for subject, roles in files.items():
-        if not roles.keys().isdisjoint([label, *usual]):
-            images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
-            case = Case(split_name(subject)[0], images, roles.get(label or ""), roles.get(mask or ""))
-            cases[splits[subject] == "test"].append(replace(case, is_validation=splits[subject] == "validation"))
     faults += name_clashes((split_name(subject)[0], subject) for subject in files)
-    names = [spellings[role] for role in channels]
-    unnamed = f"each subject's folder: name one of its files ({first_few(names)}) with --label-file"
-    home = f"each subject's folder, as {spellings[label]}" if label else unnamed
+    label = label_among(spellings if label_file else _usual_labels(files), label_file, folder)
+    mask = next((role for role in sorted(spellings) if is_brain_mask(role) and role != label), None)
+    usual = _usual_channels(spellings, label, files, folder)
+    subjects = {subject: roles for subject, roles in files.items() if not roles.keys().isdisjoint([label, *usual])}
+    strangers = [subject for subject in files if subject not in subjects]
+    channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
+
+    def case(subject: Path) -> Case:
+        roles, is_validation = subjects[subject], splits[subject] == "validation"
+        images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
+        return Case(split_name(subject)[0], images, roles.get(label or ""), roles.get(mask or ""), None, is_validation)
+
+    training = [case(subject) for subject in subjects if splits[subject] != "test"]
+    tests = [case(subject) for subject in subjects if splits[subject] == "test"]
+    names = tuple(spellings[role] for role in channels)
+    home = f", as {spellings[label]}" if label else f": name one of its files ({first_few(names)}) with --label-file"
+    doubt = f"These folders hold none of the channels, and are left out: {first_few(list(map(str, strangers)))}."
+    sources = {"label maps": label, "brain masks": mask}
     return replace(
-        description.dataset(cases[False], cases[True], "named", faults, home),
-        channel_names=tuple(names),
+        description.dataset(training, tests, "named", faults, f"each subject's folder{home}"),
+        channel_names=names,
         spare_channels=tuple(spellings[role] for role in channels if role not in usual),
-        reading="; ".join(
-            f"{what} from {spellings[role]}" for what, role in (("label maps", label), ("brain masks", mask)) if role
-        ),
+        doubts=(doubt,) if strangers else (),
+        set_aside=tuple(path for subject in strangers for path in files[subject].values()),
+        reading="; ".join(f"{what} from {spellings[role]}" for what, role in sources.items() if role),
     )
 
 
@@ -80,9 +83,20 @@ def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Pa
     }, spellings
 
 
-def _usual_channels(channels: Sequence[str], subjects: Sequence[Mapping[str, Path]], folder: Path) -> list[str]:
+def _usual_labels(files: Mapping[Path, Mapping[str, Path]]) -> list[str]:
+    """One subject's draft of a label map does not make it unclear which is meant."""
+    counts = Counter(
+        role for roles in files.values() for role in roles if is_label_like(role) and not is_brain_mask(role)
+    )
+    return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
+
+
+def _usual_channels(
+    roles: Iterable[str], label: str | None, files: Mapping[Path, Mapping[str, Path]], folder: Path
+) -> list[str]:
     """A stray file in a few subjects' folders is no channel, and nor is a second label map."""
-    counts = {role: sum(role in roles for roles in subjects) for role in channels if not is_label_like(role)}
+    subjects = [own for own in files.values() if label in own] or list(files.values())
+    counts = {role: sum(role in own for own in subjects) for role in roles if role != label and not is_label_like(role)}
     usual = [role for role, count in counts.items() if 2 * count >= len(subjects)]
     if counts and (not usual or max(counts.values()) < min(2, len(subjects))):
         raise ValueError(
