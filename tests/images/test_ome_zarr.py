@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import zarr
 
-from densefield.images import read_image, read_labels, write_image
+from densefield.images import Image, read_image, read_labels, write_image
+from densefield.images.files import remove_image
 
 VOLUME = np.arange(210, dtype=np.uint16).reshape(5, 6, 7)
 
@@ -121,3 +122,15 @@ def test_a_missing_package_is_named_with_its_install_command(tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ValueError, match=r"pip install 'densefield\[zarr\]'"):
         read_image(path)
+
+
+def test_only_a_store_is_removed_whatever_an_earlier_removal_left(tmp_path):
+    store, leftover, other = (tmp_path / name for name in ("a.zarr", ".a.zarr", "b.zarr"))
+    write_image(store, Image(np.zeros((1, 2, 3, 4)), None, None, np.eye(4)))
+    for folder in (leftover, other):
+        folder.mkdir()
+        (folder / "notes.txt").touch()
+    remove_image(store)
+    with pytest.raises(FileExistsError, match=r"b\.zarr: it exists and is not a Zarr store"):
+        remove_image(other)
+    assert sorted(tmp_path.rglob("*")) == [leftover, leftover / "notes.txt", other, other / "notes.txt"]

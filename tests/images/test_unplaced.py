@@ -111,9 +111,10 @@ for path in Path(sys.argv[1]).iterdir():
     for side in (8, 40):
         try:
             write_image(path, Image(np.random.default_rng(0).random((1, side, side, side), "f"), None, None, np.eye(4)))
-        except OSError:
-            continue
-        sys.exit(f"{path} was written")
+        except OSError as error:
+            if str(error).startswith(f"cannot write {path}: "):
+                continue
+        sys.exit(f"{path} was written, or not named")
 """
 
 

@@ -17,7 +17,7 @@ def atomic_write(path: str | Path) -> Iterator[Path]:
     The hidden name ends with the real one, so writers that choose a format by suffix still work.
     """
     path = Path(path)
-    with _hidden_twin(path) as temporary, _reported_as(path, temporary):
+    with _hidden_twin(path) as temporary, reported_as(path, temporary):
         yield temporary
         _flush(temporary)
         temporary.replace(path)
@@ -33,24 +33,29 @@ def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
     with ExitStack() as stack:
         temporaries = {path: stack.enter_context(_hidden_twin(path)) for path in writers}
         for path, temporary in temporaries.items():
-            with _reported_as(path, temporary):
+            with reported_as(path, temporary):
                 writers[path](temporary)
                 _flush(temporary)
         if others:
             header.unlink(missing_ok=True)
         for path in (*others, header):
-            with _reported_as(path, temporaries[path]):
+            with reported_as(path, temporaries[path]):
                 temporaries[path].replace(path)
+
+
+def hidden_name(path: Path) -> Path:
+    """An unused path beside `path`, whose folder must exist."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+    # Not tempfile: its files are private to their owner, whatever the umask says.
+    return path.with_name(f".{secrets.token_hex(4)}-{path.name}")
 
 
 @contextmanager
 def _hidden_twin(path: Path) -> Iterator[Path]:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
     if path.is_dir():
         raise FileExistsError(f"cannot write {path}: it is a folder. Choose another name.")
-    # Not tempfile: its files are private to their owner, whatever the umask says.
-    temporary = path.with_name(f".{secrets.token_hex(4)}-{path.name}")
+    temporary = hidden_name(path)
     try:
         yield temporary
     finally:
@@ -59,7 +64,7 @@ def _hidden_twin(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _reported_as(path: Path, temporary: Path) -> Iterator[None]:
+def reported_as(path: Path, temporary: Path) -> Iterator[None]:
     """A failed write names the hidden file, which the user never asked for, or no file at all."""
     try:
         yield

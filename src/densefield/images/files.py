@@ -1,6 +1,5 @@
 """Hand each image to its format."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ from densefield.images.formats.metaimage import metaimage_files, metaimage_sourc
 from densefield.images.formats.mrc import read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
-from densefield.images.formats.ome_zarr import read_ome_zarr, write_ome_zarr
+from densefield.images.formats.ome_zarr import read_ome_zarr, remove_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png, read_photo, write_png
 from densefield.images.formats.stacks import read_stack
 from densefield.images.formats.tiff import check_ome_tiff, is_tiff, read_tiff, write_ome_tiff, write_tiff
@@ -137,8 +136,8 @@ def written_files(path: Path) -> list[Path]:
 
 def remove_image(path: Path) -> None:
     """Remove what `write_image` wrote, if it is there: the header first, so that no part passes for the whole."""
-    if suffix_of(path) in names.ZARR and path.is_dir():
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}")))
+    if suffix_of(path) in names.ZARR:
+        remove_zarr(path)
     for file in written_files(path):
         file.unlink(missing_ok=True)
 

@@ -1,13 +1,14 @@
 """Refusals that every reader words the same way."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from densefield.images.memory import memory_limit
 
 MAX_VOXELS = 2**31
+MOST_NAMED = 8
 
 
 def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None:
@@ -45,3 +46,9 @@ def lossy_labels(path: Path, compression: str) -> ValueError:
         f"{path} is compressed as {compression}, but a label map must be stored exactly: {compression} changes "
         "label values. Export it again from its source, as PNG or a losslessly compressed TIFF."
     )
+
+
+def some_of(items: Sequence[str], total: int | None = None) -> str:
+    named = items[:MOST_NAMED]
+    more = (total or len(items)) - len(named)
+    return ", ".join(named) + (f" and {more:,} more" if more else "")

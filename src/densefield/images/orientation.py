@@ -2,19 +2,16 @@
 
 import math
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
-from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, io_orientation
+from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from densefield.images import extents
+from densefield.images.grids import both_grids, check_same_indices, same_grid
 from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image
-from densefield.images.stated_grid import StatedGrid
 from densefield.images.unplaced import Unplaced
 
-# Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
-_TOLERANCE_IN_VOXELS = 0.1
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0
 
@@ -59,17 +56,17 @@ def align(image: Image, like: Image) -> Image:
         blank = np.zeros((len(image.data), *like.data.shape[1:]), image.data.dtype)
         return replace(image, data=blank, spacing=like.spacing, affine=like.affine).on_grid_of(like)
     if isinstance(image.header, Unplaced) or isinstance(like.header, Unplaced):
-        _check_same_indices(image, like)
+        check_same_indices(image, like)
         return image.on_grid_of(like)
     turned = _turned_like(image, like)
     if turned is not None and extents.may_be_cropped(image):
         start, _ = extents.box_of(turned, within=like)
         padded = extents.reframed(turned, -start, like.data.shape[1:] - start)
-        if _same_grid(padded, like) and (lost := np.count_nonzero(turned.data) - np.count_nonzero(padded.data)):
-            raise ValueError(f"{_both_grids(image, like)} {lost:,} segmented voxels lie outside the expected grid.")
+        if same_grid(padded, like) and (lost := np.count_nonzero(turned.data) - np.count_nonzero(padded.data)):
+            raise ValueError(f"{both_grids(image, like)} {lost:,} segmented voxels lie outside the expected grid.")
         turned = padded
-    if turned is None or not _same_grid(turned, like):
-        raise ValueError(_both_grids(image, like))
+    if turned is None or not same_grid(turned, like):
+        raise ValueError(both_grids(image, like))
     return turned.on_grid_of(like)
 
 
@@ -86,7 +83,7 @@ def align_both(image: Image, like: Image) -> tuple[Image, Image]:
     start, stop = extents.box_of(image, within=like)
     start, stop = np.minimum(start, 0), np.maximum(stop, like.data.shape[1:])
     if math.prod((stop - start).tolist()) > MAX_VOXELS:
-        raise ValueError(_both_grids(image, like))
+        raise ValueError(both_grids(image, like))
     like = extents.reframed(like, start, stop)
     return align(image, like), like
 
@@ -104,50 +101,6 @@ def _turned_like(image: Image, like: Image) -> Image | None:
     # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.
     orientation = io_orientation(np.linalg.pinv(_at_origin(like.affine)) @ _at_origin(image.affine))
     return _reorient(image, orientation) if np.isfinite(orientation).all() else None
-
-
-def _check_same_indices(image: Image, like: Image) -> None:
-    grids = _both_grids(image, like)
-    shape = like.data.shape[1:]
-    if image.data.shape[1:] != shape:
-        was_turned = any(isinstance(one.header, Unplaced) and one.header.turned for one in (image, like))
-        if was_turned and image.data.shape[1:] == shape[::-1]:
-            grids += " A photo is turned upright by its EXIF orientation, and its mask must be upright too."
-        raise ValueError(grids)
-    for one in (image, like):
-        if doubt := _doubt_about_indices(one):
-            raise ValueError(f"{grids} {doubt}")
-    if image.spacing is not None and like.spacing is not None:
-        drift = np.abs(np.divide(image.spacing, like.spacing) - 1) * np.subtract(shape, 1)
-        if drift.max() > _TOLERANCE_IN_VOXELS:
-            raise ValueError(grids)
-
-
-def _doubt_about_indices(image: Image) -> str | None:
-    """Why a file without directions might not store its voxels in the same order as `image`."""
-    axes = image.data.ndim - 1
-    if image.header is None:
-        # A mask for one DICOM slice is drawn on its stored rows and columns.
-        return (
-            None
-            if axes == 2
-            else (
-                "A stack that states no directions cannot be matched with a DICOM series: its slices may run either "
-                "way. Save it as NIfTI or NRRD, with the geometry of the series."
-            )
-        )
-    # ITK gives LPS to whatever it converts from a TIFF or photo.
-    allowed = ("RAS", "LPS") if isinstance(image.header, StatedGrid) else ("RAS",)
-    if aff2axcodes(image.affine)[::-1] in [tuple(codes[:axes]) for codes in allowed]:
-        return None
-    return (
-        f"A TIFF, photo or array states no directions, so it can be matched only with axes {' or '.join(allowed)}: "
-        "any others might need a flip. Save both files in one format."
-    )
-
-
-def _both_grids(image: Image, like: Image) -> str:
-    return f"the grids differ: found {_describe_grid(image)}; expected {_describe_grid(like)}."
 
 
 def _reorient(image: Image, orientation: np.ndarray) -> Image:
@@ -168,31 +121,3 @@ def _at_origin(affine: np.ndarray) -> np.ndarray:
     moved = affine.astype(np.float64)
     moved[:3, -1] = 0
     return moved
-
-
-def _same_grid(image: Image, like: Image) -> bool:
-    shape = like.data.shape[1:]
-    if image.data.shape[1:] != shape:
-        return False
-    corners = np.array(list(product(*[(0, size - 1) for size in shape], [1]))).T
-    shift = ((image.affine - like.affine) @ corners)[:3]
-    steps = like.affine[:3, :-1]
-    along_axes = np.linalg.pinv(steps) @ shift
-    out_of_plane = (shift - steps @ along_axes) / np.linalg.norm(steps, axis=0).max()
-    return bool(max(np.abs(along_axes).max(), np.abs(out_of_plane).max()) <= _TOLERANCE_IN_VOXELS)
-
-
-def _describe_grid(image: Image) -> str:
-    """Describe a grid x first, as viewers show it."""
-    steps = image.affine[:3, -2::-1]
-    lengths = np.linalg.norm(steps, axis=0)
-    shape = "×".join(str(size) for size in image.data.shape[:0:-1])
-    spacing = "×".join(f"{length:.6g}" for length in lengths) + (f" {image.unit}" if image.unit else "")
-    if isinstance(image.header, Unplaced):
-        return f"{shape} voxels of {'no stated size' if image.spacing is None else spacing}"
-    directions = "".join(code or "?" for code in reversed(aff2axcodes(image.affine)))
-    tilt = np.degrees(np.arccos((np.abs(steps).max(axis=0) / lengths).min().clip(max=1)))
-    if tilt >= 0.005:
-        directions += f" tilted by {tilt:.2f}°"
-    origin = ", ".join(f"{position + 0.0:.6g}" for position in image.affine[:3, -1])
-    return f"{shape} voxels of {spacing}, axes {directions}, starting at ({origin})"

@@ -34,6 +34,11 @@ def millimetres(unit: str) -> float | None:
     return _MILLIMETRES.get(unit) or _MILLIMETRES.get(unit.removesuffix("s"))
 
 
+def shortest_decimal(step: float) -> float:
+    """The shortest decimal that is the same in single precision, as files store it, so that 0.9 stays 0.9."""
+    return float(str(np.float32(step)))
+
+
 def spacing_from(steps: Steps, axes: str, path: Path, *, advice: str) -> tuple[tuple[float, ...] | None, str | None]:
     """Return the spacing along `axes`, and its unit. Steps of 1 with no unit are what files say for no calibration."""
     known = [steps[axis] for axis in axes if axis in steps and 0 < steps[axis][0] < math.inf]
@@ -46,6 +51,5 @@ def spacing_from(steps: Steps, axes: str, path: Path, *, advice: str) -> tuple[t
             stacklevel=2,
         )
         return None, None
-    # Through the shortest decimal of a single-precision number, so that 0.9 stays 0.9.
-    spacing = [float(str(np.float32(step * (scale or 1)))) for (step, _), scale in zip(known, scales, strict=True)]
+    spacing = [shortest_decimal(step * (scale or 1)) for (step, _), scale in zip(known, scales, strict=True)]
     return tuple(spacing), "mm" if all(scales) else None

@@ -15,6 +15,7 @@ from nibabel.spm2analyze import Spm2AnalyzeHeader
 
 from densefield.images.atomic import write_together
 from densefield.images.formats import nifti, raw
+from densefield.images.formats.voxel_types import portable_type
 from densefield.images.image import Image
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import check_affine, millimetres
@@ -152,7 +153,7 @@ def _analyze_parts(image: Image, source: _Source, path: Path) -> tuple[Spm2Analy
 
 def _storable(data: np.ndarray, path: Path) -> np.dtype:
     """Analyze's only integers are uint8, int16 and int32."""
-    dtype = raw.storable(data.dtype)
+    dtype = portable_type(data.dtype)
     if dtype.kind == "f" or dtype.name in ("uint8", "int16", "int32"):
         return dtype
     lowest, highest = int(data.min()), int(data.max())

@@ -9,7 +9,8 @@ from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, to_stored_order
-from densefield.images.formats.stored import StoredArray, check_numbers, is_colour, output_layout
+from densefield.images.formats.stored import StoredArray, check_numbers, output_layout
+from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, decoding
 from densefield.images.image import Image
 from densefield.images.unplaced import Unplaced

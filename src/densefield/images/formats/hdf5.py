@@ -14,7 +14,8 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_stored_order
-from densefield.images.formats.stored import StoredArray, choose_array, output_layout, portable, warn_of_unclear_spacing
+from densefield.images.formats.stored import StoredArray, choose_array, output_layout, warn_of_unclear_spacing
+from densefield.images.formats.voxel_types import portable
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import Image
 from densefield.images.units import Steps, spacing_from

@@ -16,7 +16,7 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_image_order, to_stored_order
-from densefield.images.formats.stored import is_colour
+from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import RGB, Image
 from densefield.images.units import spacing_from

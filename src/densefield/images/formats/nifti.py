@@ -22,9 +22,11 @@ from nibabel.volumeutils import apply_read_scaling
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from densefield.images.formats import raw
+from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal
+from densefield.images.units import shortest_decimal
 
 HEADER_BYTES = Nifti2Header.sizeof_hdr
 _RGB24 = np.dtype([("R", "u1"), ("G", "u1"), ("B", "u1")])
@@ -138,7 +140,7 @@ def nifti_parts(image: Image, *, is_pair: bool) -> tuple[Nifti1Header, np.ndarra
         source = _header_from_affine(image)
     kinds = (Nifti1PairHeader, Nifti2PairHeader) if is_pair else (Nifti1Header, Nifti2Header)
     header = kinds[isinstance(source, Nifti2Header)](endianness="<")
-    voxels = describe_voxels(header, image, source, raw.storable(image.data.dtype))
+    voxels = describe_voxels(header, image, source, portable_type(image.data.dtype))
     for name in _GRID_FIELDS:
         header[name] = source[name]
     return header, voxels
@@ -147,7 +149,7 @@ def nifti_parts(image: Image, *, is_pair: bool) -> tuple[Nifti1Header, np.ndarra
 def describe_voxels(header: AnalyzeHeader, image: Image, source: AnalyzeHeader, dtype: np.dtype) -> np.ndarray:
     """Give `header` the shape, type and voxel size of an output on the grid of `source`, and return its voxels."""
     shape = _grid_shape(source)[: len(source.get_data_shape())]
-    if raw.is_colour(image):
+    if is_colour(image):
         voxels = raw.interleaved(image).view(_RGB24)
     else:
         voxels = np.ascontiguousarray(image.data, dtype)
@@ -177,8 +179,7 @@ def has_pixdim(stored: AnalyzeHeader) -> bool:
 
 
 def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
-    # Through the shortest decimal of a single-precision number, so that 0.9 stays 0.9.
-    return tuple(float(str(np.float32(step))) for step in np.linalg.norm(affine[:3, :-1], axis=0))
+    return tuple(map(shortest_decimal, np.linalg.norm(affine[:3, :-1], axis=0)))
 
 
 def _scaling(header: AnalyzeHeader) -> tuple[float, float]:

@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from densefield.images.atomic_folder import write_folder
+from densefield.images.atomic_folder import remove_folder, write_folder
 from densefield.images.axes import find_layout, result_layout, spatial_axes, to_stored_order
 from densefield.images.formats.stored import (
     StoredArray,
     check_numbers,
     choose_array,
-    is_colour,
-    listed,
     output_layout,
-    portable,
     warn_of_unclear_spacing,
 )
-from densefield.images.guards import decoding
+from densefield.images.formats.voxel_types import is_colour, portable
+from densefield.images.guards import decoding, some_of
 from densefield.images.image import RGB, Image
 from densefield.images.units import Steps, millimetres, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
@@ -68,8 +66,8 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
             images = dict(_contents(image["labels"])) or images
     if len(images) > 1:
         raise ValueError(
-            f"{path} holds {len(images)} {'label maps' if as_labels else 'images'} ({listed(list(images))}), but one "
-            "was expected. Copy or link the folder of the one to use to a name that ends in .ome.zarr."
+            f"{path} holds {len(images)} {'label maps' if as_labels else 'images'} ({some_of(sorted(images))}), "
+            "but one was expected. Copy or link the folder of the one to use to a name that ends in .ome.zarr."
         )
     if images:
         return _ome_image(next(iter(images.values())), path, as_labels=as_labels, axes=axes)
@@ -80,8 +78,7 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
 def write_ome_zarr(path: Path, image: Image) -> None:
     """Write OME-Zarr of one level or, to a name without .ome, a plain array if the source was one."""
     zarr, header = _zarr(path), image.header
-    if path.exists() and not _is_store(path) and (path.is_file() or any(path.iterdir())):
-        raise FileExistsError(f"cannot write {path}: it exists and is not a Zarr store. Choose another name.")
+    _check_replaceable(path)
     zarr_format = header.zarr_format if isinstance(header, OmeZarrHeader | PlainZarrHeader) else 2
     # Built in memory, because Zarr's threads go on writing after one of them has failed.
     store: dict[str, Any] = {}
@@ -106,6 +103,17 @@ def write_ome_zarr(path: Path, image: Image) -> None:
         **(version_2 if zarr_format == 2 else {"dimension_names": names}),
     )
     write_folder(path, ((key, buffer.to_bytes()) for key, buffer in store.items()))
+
+
+def remove_zarr(path: Path) -> None:
+    _check_replaceable(path)
+    if path.is_dir():
+        remove_folder(path)
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists() and not _is_store(path) and (path.is_file() or any(path.iterdir())):
+        raise FileExistsError(f"cannot write {path}: it exists and is not a Zarr store. Choose another name.")
 
 
 def _zarr(path: Path) -> Any:

@@ -15,8 +15,9 @@ from typing import IO, Literal
 
 import numpy as np
 
+from densefield.images.formats.voxel_types import portable_type
 from densefield.images.guards import check_size, damaged, decoding
-from densefield.images.image import RGB, Image
+from densefield.images.image import Image
 
 Encoding = Literal["raw", "deflate", "bzip2", "text"]
 
@@ -122,17 +123,6 @@ def data_reference(path: Path) -> str:
     return path.name if is_plain else f"./{path.name}"
 
 
-def storable(dtype: np.dtype) -> np.dtype:
-    """The nearest type in the medical formats, which have no booleans and only single and double precision."""
-    if dtype.kind == "f":
-        return np.dtype("<f4" if dtype.itemsize <= 4 else "<f8")
-    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("<")
-
-
 def interleaved(image: Image) -> np.ndarray:
     """The voxels as they are written: little-endian, with the channels last."""
-    return np.ascontiguousarray(np.moveaxis(image.data, 0, -1), storable(image.data.dtype))
-
-
-def is_colour(image: Image) -> bool:
-    return image.channel_names == RGB and len(image.data) == 3 and image.data.dtype == np.uint8
+    return np.ascontiguousarray(np.moveaxis(image.data, 0, -1), portable_type(image.data.dtype))

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from densefield.images.axes import result_layout, to_image_order
-from densefield.images.guards import check_size, decoding
+from densefield.images.formats.voxel_types import is_colour
+from densefield.images.guards import check_size, decoding, some_of
 from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "exported_data", "stack", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt", "groundtruth", "ground_truth")
 _UNCLEAR_SPACINGS = ("element_size_um", "resolution", "voxel_size", "pixel_size", "pixelResolution", "spacing")
-_MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,9 @@ def choose_array(arrays: Mapping[str, Hashable], path: Path, *, as_labels: bool)
         raise ValueError(f"{path} holds no array of real numbers with two or more axes, but an image was expected.")
     kind, usual = ("label map", _LABEL_NAMES) if as_labels else ("image", _IMAGE_NAMES)
     raise ValueError(
-        f"{path} holds {len(arrays)} arrays ({listed(list(arrays))}), and their names do not single out the {kind}. "
+        f"{path} holds {len(arrays)} arrays ({some_of(sorted(arrays))}), and their names do not single out the {kind}. "
         f"Save it as a file of its own, or give it alone one of these names: {', '.join(usual)}."
     )
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(sorted(names)[:_MOST_LISTED]) + (", ..." if len(names) > _MOST_LISTED else "")
 
 
 def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: str) -> None:
@@ -78,19 +74,7 @@ def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: s
         )
 
 
-def is_colour(image: Image) -> bool:
-    """Probabilities of three classes can inherit the channel names of their photo."""
-    return image.channel_names == RGB and len(image.data) == 3 and image.data.dtype == np.uint8
-
-
 def output_layout(image: Image) -> str:
     """The layout of the image's source, but with colours last, which is what marks them as colours."""
     layout = result_layout(image.header.layout if isinstance(image.header, Unplaced) else "", image.data.shape)
     return layout.replace("C", "") + "C" if is_colour(image) else layout
-
-
-def portable(data: np.ndarray) -> np.ndarray:
-    """The voxels in a type that other programs read: few know booleans, half precision or long doubles."""
-    if data.dtype.kind == "f":
-        return data.astype(np.float32 if data.dtype.itemsize <= 4 else np.float64, copy=False)
-    return data.astype(np.uint8 if data.dtype == np.bool_ else data.dtype.newbyteorder("="), copy=False)

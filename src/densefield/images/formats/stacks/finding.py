@@ -5,9 +5,10 @@ from pathlib import Path
 from tifffile import TiffFile
 
 from densefield.images import names
-from densefield.images.formats.stacks.numbering import are_alike, some_of
+from densefield.images.formats.stacks.numbering import are_alike
 from densefield.images.formats.tiff import is_tiff
-from densefield.images.guards import decoding
+from densefield.images.formats.tiff.axes import states_no_axes
+from densefield.images.guards import decoding, some_of
 
 _SLICES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)
 # Bruker's micro-CT software saves this side view among the slices, often in their format.
@@ -56,9 +57,7 @@ def _is_volume(path: Path) -> bool:
             found = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
             sizes = dict(zip(found[0].axes, found[0].shape, strict=True))
             # tifffile stores three or four slices as the planes of a colour image.
-            are_planes_slices = (
-                found[0].axes == "SYX" and tiff.is_shaped and "axes" not in (tiff.shaped_metadata or [{}])[0]
-            )
+            are_planes_slices = found[0].axes == "SYX" and states_no_axes(tiff)
     except ValueError:  # reading the stack will name the damaged file
         return False
     return len(found) > 1 or are_planes_slices or any(size > 1 for axis, size in sizes.items() if axis not in "CSYX")

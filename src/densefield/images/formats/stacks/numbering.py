@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 
+from densefield.images.guards import MOST_NAMED, some_of
 from densefield.images.names import split_name
 
 # A hyphen may be a sign (z-1, z0, z1) or not (slice-1, slice-2), and a dot a decimal point (0.5, 0.75) or not
@@ -20,7 +20,6 @@ _READINGS = [
 _SPELLINGS = {".tiff": ".tif", ".ome.tiff": ".ome.tif", ".jpeg": ".jpg"}
 # Positions in names are rounded, as in 0.33, 0.67, 1.00.
 _EVEN_RATIO = Decimal("1.05")
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,6 @@ class Numbering:
         if not (shortest := min(steps)):
             return Decimal("inf")
         return Decimal(0) if max(steps) <= shortest * _EVEN_RATIO else sum(steps) / shortest - len(steps)
-
-
-def some_of(items: Sequence[str], total: int | None = None) -> str:
-    named = items[:_MOST_NAMED]
-    more = (total or len(items)) - len(named)
-    return ", ".join(named) + (f" and {more:,} more" if more else "")
 
 
 def are_alike(paths: list[Path]) -> bool:
@@ -119,7 +112,7 @@ def _uneven(numbering: Numbering, folder: Path) -> ValueError:
         for number, multiple in zip(numbering.numbers, multiples, strict=False)
         for count in range(1, int(multiple))
     )
-    named = some_of(list(islice(missing, _MOST_NAMED)), int(numbering.unevenness))
+    named = some_of(list(islice(missing, MOST_NAMED)), int(numbering.unevenness))
     return ValueError(
         f"{folder} is missing the slice(s) numbered {named}; the first gap is between {pair}. "
         "Restore them or, if the slices are evenly spaced as they are, number them 1, 2, 3 and so on."

@@ -26,6 +26,11 @@ def read_spacing(
     return spacing_from(steps, "ZYX" if set(axes) & set("ZTIQ") else "YX", path, advice=advice)
 
 
+def description(tiff: TiffFile) -> dict[str, Any]:
+    """The fields of ImageJ's description, or of tifffile's."""
+    return tiff.imagej_metadata or next(iter(tiff.shaped_metadata or ()), {})
+
+
 def _ome_steps(xml: str) -> Steps:
     pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
     stated = {} if pixels is None else pixels.attrib
@@ -38,7 +43,7 @@ def _ome_steps(xml: str) -> Steps:
 
 def _tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
     """ImageJ keeps x and y in the resolution tags, and z and the unit in its description. Others copy it."""
-    described: dict[str, Any] = tiff.imagej_metadata or next(iter(tiff.shaped_metadata or ()), {})
+    described = description(tiff)
     tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
     unit = str(described.get("unit", tag_unit))
     steps = {}

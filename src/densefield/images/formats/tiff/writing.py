@@ -7,9 +7,9 @@ import numpy as np
 import tifffile
 
 from densefield.images.axes import to_stored_order
-from densefield.images.formats.stored import portable
 from densefield.images.formats.tiff.axes import SOFTWARE
-from densefield.images.image import RGB, Image
+from densefield.images.formats.voxel_types import is_colour, portable
+from densefield.images.image import Image
 from densefield.images.unplaced import Unplaced
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
@@ -69,8 +69,7 @@ def _stored(image: Image, order: str = "") -> tuple[np.ndarray, str]:
     """Return the voxels in ImageJ's order of axes, or with the spatial ones in `order`, and the names of the axes."""
     data = portable(image.data)
     axes = order or "ZYX"[4 - data.ndim :]
-    # Probabilities of three classes can inherit the channel names of their photo.
-    if image.channel_names == RGB and len(data) == 3 and data.dtype.name in ("uint8", "uint16"):
+    if is_colour(image, ("uint8", "uint16")):
         axes += "S"
     elif len(data) > 1:
         axes = axes[:-2] + "C" + axes[-2:]
