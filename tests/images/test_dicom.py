@@ -15,9 +15,9 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 
-from densefield.images import RGB, align, guards, output_suffix, read_image, read_labels, write_image
+from densefield.images import RGB, align, canonical, guards, output_suffix, read_image, read_labels, write_image
 from densefield.images.formats.dicom import holds_dicom, holds_series, is_dicom
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import Unplaced, unplaced_image
 
 VOLUME = np.random.default_rng(0).integers(-1000, 2000, (5, 6, 8), dtype=np.int16)
 COLOURS = np.random.default_rng(1).integers(0, 256, (6, 8, 3), dtype=np.uint8)
@@ -28,6 +28,11 @@ TO_RAS = np.array([-1, -1, 1])
 
 def along_z(*depths):
     return [(0, 0, depth) for depth in depths]
+
+
+def itk_grid(source):
+    image = sitk.ReadImage(source)
+    return [*image.GetSize(), *image.GetSpacing(), *image.GetOrigin(), *image.GetDirection()]
 
 
 def compressed(dataset, syntax, stream):
@@ -92,6 +97,15 @@ def test_tilted_gantry_gives_a_sheared_affine_that_nifti_keeps(tmp_path):
     again = read_image(tmp_path / "out.nii.gz")
     np.testing.assert_allclose(again.affine, image.affine, atol=1e-5)
     assert again.spacing == image.spacing == (3, 0.75, 0.5)
+
+
+@pytest.mark.parametrize("degrees", [-30, 2, 18.5])
+def test_a_tilted_series_output_lies_where_simpleitk_puts_the_series(tmp_path, degrees):
+    tilt = np.radians(degrees)
+    orientation = (1, 0, 0, 0, np.cos(tilt), np.sin(tilt))
+    paths = write_series(tmp_path, VOLUME, SPACING, orientation=orientation, positions=along_z(7, 10, 13, 16, 19))
+    write_image(tmp_path / "out.nii.gz", read_image(tmp_path))
+    assert itk_grid(tmp_path / "out.nii.gz") == pytest.approx(itk_grid(list(map(str, paths))), abs=1e-5)
 
 
 @pytest.mark.parametrize("places", [1, 2, 4])
@@ -217,8 +231,36 @@ def test_file_without_a_preamble_is_read(tmp_path):
 def test_single_slice_is_2d_and_keeps_its_place(tmp_path):
     (path,) = write_series(tmp_path, VOLUME[:1], SPACING, origin=(1, 2, 3), orientation=(0, 1, 0, 0, 0, -1))
     for image in (read_image(path), read_image(tmp_path)):
-        assert (image.data.shape, image.spacing, image.header) == ((1, 6, 8), (0.75, 0.5), None)
+        assert (image.data.shape, image.spacing) == ((1, 6, 8), (0.75, 0.5))
         np.testing.assert_allclose(image.affine @ (4, 2, 1), (-1, -3, 0, 1))
+        np.testing.assert_array_equal(align(unplaced_image(VOLUME[:1], Unplaced()), image).data, VOLUME[:1])
+
+
+@pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd"])
+@pytest.mark.parametrize("origin", [(0, 0, 0), (10, 20, -75.7)])
+@pytest.mark.parametrize("orientation", [(1, 0, 0, 0, 1, 0), (0, 1, 0, 0, 0, -1), (1, 0, 0, 0, 0, -1), OBLIQUE])
+def test_a_single_slices_output_lies_where_simpleitk_puts_the_slice(tmp_path, orientation, origin, suffix):
+    tags = {"origin": origin, "orientation": orientation, "SliceThickness": 5, "SpacingBetweenSlices": 6}
+    (path,) = write_series(tmp_path, VOLUME[:1], SPACING, **tags)
+    image = read_image(path)
+    write_image(tmp_path / f"out{suffix}", align(canonical(image), like=image))
+    assert itk_grid(tmp_path / f"out{suffix}") == pytest.approx(itk_grid(path), abs=1e-4)
+    np.testing.assert_array_equal(align(read_image(tmp_path / f"out{suffix}"), image).data, VOLUME[:1])
+
+
+@pytest.mark.parametrize(("thickness", "depth"), [(5, 5), (0, 1), (None, 1), ([1, 2], 1)])
+def test_a_single_slices_output_is_as_deep_as_the_slice_is_thick(tmp_path, thickness, depth):
+    (path,) = write_series(tmp_path, VOLUME[:1], SPACING, SliceThickness=thickness)
+    write_image(tmp_path / "out.nii", read_image(path))
+    assert sitk.ReadImage(tmp_path / "out.nii").GetSpacing() == (0.5, 0.75, depth)
+
+
+def test_a_radiographs_output_lies_where_simpleitk_puts_the_radiograph(tmp_path):
+    tags = {"sop_class": uid.DigitalXRayImageStorageForPresentation, "ImagerPixelSpacing": [0.25, 0.5]}
+    path = save(picture(VOLUME[0], **tags), tmp_path / "a.dcm")
+    write_image(tmp_path / "out.nii.gz", read_image(path))
+    source, output = sitk.ReadImage(path), sitk.ReadImage(tmp_path / "out.nii.gz")
+    assert output.TransformIndexToPhysicalPoint((7, 5)) == source.TransformIndexToPhysicalPoint((7, 5, 0))[:2]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_a_colour_mask_stays_colour(tmp_path, suffix, shape):
     np.testing.assert_array_equal(other.squeeze(), np.moveaxis(mask.data, 0, -1))
 
 
-@pytest.mark.parametrize("suffix", TEXT_HEADED)
+@pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_tiffs_result_lies_where_itk_puts_the_tiff(tmp_path, suffix):
     write_image(tmp_path / "a.tif", noise())
     tiff = read_image(tmp_path / "a.tif")
@@ -115,6 +115,29 @@ def test_a_tiffs_result_lies_where_itk_puts_the_tiff(tmp_path, suffix):
     output = SimpleITK.ReadImage(tmp_path / f"a{suffix}")
     assert geometry(output) == pytest.approx([5, 4, 3, 0.9, 2, 3, 0, 0, 0, *np.eye(3).flat])
     np.testing.assert_array_equal(align(read_image(tmp_path / f"a{suffix}"), like=tiff).data, tiff.data)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (1, 4, 5)])
+def test_a_mask_that_itk_saved_with_no_geometry_matches_a_tiff(tmp_path, suffix, shape):
+    voxels = noise(shape).data
+    write_image(tmp_path / "a.tif", Image(voxels, None, None, AFFINE[:, -len(shape) :]))
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(voxels[0]), tmp_path / f"a{suffix}")
+    np.testing.assert_array_equal(
+        align(read_image(tmp_path / f"a{suffix}"), read_image(tmp_path / "a.tif")).data, voxels
+    )
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("shape", [(3, 2, 4, 5), (3, 4, 5)])
+def test_itks_vectors_of_three_bytes_are_colour(tmp_path, suffix, shape):
+    for dtype, names in ((np.uint8, RGB), (np.float32, ())):
+        voxels = noise(shape, dtype).data
+        vectors = SimpleITK.GetImageFromArray(np.moveaxis(voxels, 0, -1), isVector=True)
+        SimpleITK.WriteImage(vectors, tmp_path / f"a{suffix}")
+        image = read_image(tmp_path / f"a{suffix}")
+        np.testing.assert_array_equal(image.data, voxels)
+        assert image.channel_names == names
 
 
 @pytest.mark.parametrize("suffix", [".hdr", *TEXT_HEADED])

@@ -119,6 +119,39 @@ def test_output_has_exactly_the_sources_transforms(tmp_path, qform_code, sform_c
     np.testing.assert_array_equal(after.get_sform(), before.get_sform())
 
 
+def with_transforms(path, sform, sform_code):
+    image = nifti()
+    image.set_qform(np.diag([2, 2, 3, 1]), "scanner")
+    image.set_sform(np.block([[sform, np.ones((3, 1))], [np.eye(4)[3]]]), sform_code)
+    image.header["pixdim"][1:4] = 2, 2, 3
+    return save(path, image)
+
+
+@pytest.mark.parametrize(
+    ("steps", "code", "message"),
+    [
+        ([1, 1, 1], "aligned", "1×1×1 by its sform but of 2×2×3 by its qform"),
+        ([2, 2, 2.5], "aligned", "2×2×2.5 by its sform"),
+        ([1, 1, 1], "mni", "1×1×1 by its sform"),
+        ([-2, 2, 3], "scanner", "mirror images"),
+    ],
+)
+def test_a_sform_that_contradicts_the_qform_is_used_and_reported(tmp_path, steps, code, message):
+    with pytest.warns(UserWarning, match=rf"a\.nii .*{message}"):
+        assert read_image(with_transforms(tmp_path / "a.nii", np.diag(steps), code)).spacing[0] == steps[2]
+
+
+@pytest.mark.parametrize("code", ["aligned", "talairach", "mni"])
+def test_a_registration_to_a_template_is_no_contradiction(tmp_path, code):
+    fitted = np.array([[0.96, -0.28, 0], [0.28, 0.96, 0], [0, 0, 1]]) * [2.2, 2.1, 3.6]
+    assert read_image(with_transforms(tmp_path / "a.nii", fitted, code)).spacing == pytest.approx((3.6, 2.1, 2.2))
+
+
+def test_a_turned_slice_keeps_its_depth(tmp_path):
+    write_image(tmp_path / "out.nii", canonical(read_image(save(tmp_path / "in.nii", nifti((5, 4, 1))))))
+    assert nibabel.load(tmp_path / "out.nii").header.get_zooms() == pytest.approx((0.9, 2, 3))
+
+
 def test_scaling_is_applied_and_then_dropped_with_all_free_text(tmp_path):
     source = nifti()
     source.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"Jane Doe"))

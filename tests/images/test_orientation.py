@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from densefield.images import Image, align, canonical
-from densefield.images.stated_grid import StatedGrid
+from densefield.images.stated_grid import DicomSlice, StatedGrid
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 UPRIGHT = np.array([[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30], [0, 0, 0, 1.0]])
@@ -109,7 +109,9 @@ def test_labels_keep_their_names_and_colours():
         (replace(image_on(tilted(UPRIGHT, 180)), header=StatedGrid()), None),
         (replace(image_on(tilted(UPRIGHT, 180)[:, 1:], (4, 5)), header=StatedGrid()), None),
         (replace(image_on(tilted(UPRIGHT, 90)), header=StatedGrid()), "only with axes RAS or LPS"),
-        (replace(image_on(tilted(UPRIGHT, 180)), header=object()), "only with axes RAS:"),
+        (replace(image_on(tilted(UPRIGHT, 180)), header=object()), None),
+        (replace(image_on(tilted(UPRIGHT, 90)), header=object()), "only with axes RAS or LPS"),
+        (replace(image_on(tilted(UPRIGHT, 90)[:, 1:], (4, 5)), header=DicomSlice()), None),
         (image_on(tilted(UPRIGHT, 180)[:, [0, 1, 3]], (4, 5)), None),
         (image_on(tilted(UPRIGHT, 180)), "slices may run either way"),
         (image_on(UPRIGHT), "slices may run either way"),

@@ -6,7 +6,7 @@ import numpy as np
 from nibabel.orientations import aff2axcodes
 
 from densefield.images.image import Image
-from densefield.images.stated_grid import StatedGrid
+from densefield.images.stated_grid import DicomSlice
 from densefield.images.unplaced import Unplaced
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
@@ -45,22 +45,18 @@ def check_same_indices(image: Image, like: Image) -> None:
 def _doubt_about_indices(image: Image) -> str | None:
     """Why a file without directions might not store its voxels in the same order as `image`."""
     axes = image.data.ndim - 1
+    if isinstance(image.header, DicomSlice) or (image.header is None and axes == 2):
+        return None
     if image.header is None:
-        # A mask for one DICOM slice is drawn on its stored rows and columns.
         return (
-            None
-            if axes == 2
-            else (
-                "A stack that states no directions cannot be matched with a DICOM series: its slices may run either "
-                "way. Save it as NIfTI or NRRD, with the geometry of the series."
-            )
+            "A stack that states no directions cannot be matched with a DICOM series: its slices may run either "
+            "way. Save it as NIfTI or NRRD, with the geometry of the series."
         )
-    # ITK gives LPS to whatever it converts from a TIFF or photo.
-    allowed = ("RAS", "LPS") if isinstance(image.header, StatedGrid) else ("RAS",)
-    if aff2axcodes(image.affine)[::-1] in [tuple(codes[:axes]) for codes in allowed]:
+    # ITK gives LPS to whatever it converts from a TIFF or photo, and nibabel's users give RAS.
+    if aff2axcodes(image.affine)[::-1] in (tuple("RAS"[:axes]), tuple("LPS"[:axes])):
         return None
     return (
-        f"A TIFF, photo or array states no directions, so it can be matched only with axes {' or '.join(allowed)}: "
+        "A TIFF, photo or array states no directions, so it can be matched only with axes RAS or LPS: "
         "any others might need a flip. Save both files in one format."
     )
 

@@ -37,6 +37,11 @@ class StatedGrid:
     is_segmentation: bool = False
 
 
+@dataclass(frozen=True)
+class DicomSlice(StatedGrid):
+    """The grid of a single DICOM slice, whose masks are drawn on its stored rows and columns."""
+
+
 def length_unit(name: str, path: Path) -> str | None:
     """One spelling for each unit, or None for none."""
     word = name.strip(" .").lower().removesuffix("s")
@@ -116,15 +121,24 @@ def states_nothing(image: Image) -> bool:
     return isinstance(image.header, Unplaced) or np.array_equal(image.affine, convention)
 
 
-def steps_and_origin(image: Image, grid: StatedGrid) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of `placed_image`. A 2D image becomes a volume of one slice unless it lies in the plane z = 0."""
+def placement(image: Image, grid: StatedGrid) -> np.ndarray:
+    """Where a file must put `image`: the step along x, y and any z, and then the origin, as rows in RAS+.
+
+    A 2D image becomes a volume of one slice unless it lies in the plane z = 0.
+    """
     affine = image.affine[:3].astype(np.float64)
     if isinstance(image.header, Unplaced):
         affine *= np.array(TO_RAS[LPS])[:, None]  # which is where viewers put a TIFF or photo
-    steps, origin = list(affine[:, -2::-1].T), affine[:, -1]
+    steps = list(affine[:, -2::-1].T)
     if len(steps) == 2 and (grid.slice_step or grid.space or affine[2].any()):
         steps.append(np.array(grid.slice_step or normal(affine)))
-    world = (np.array([*steps, origin]) / _to_ras(grid) + 0.0)[:, : len(steps)]
+    return np.array([*steps, affine[:, -1]]) + 0.0
+
+
+def steps_and_origin(image: Image, grid: StatedGrid) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `placed_image`."""
+    rows = placement(image, grid)
+    world = (rows / _to_ras(grid) + 0.0)[:, : len(rows) - 1]
     return world[:-1], world[-1]
 
 

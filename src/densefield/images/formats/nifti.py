@@ -6,9 +6,11 @@ Analyze, from which NIfTI grew, stores its voxels in the same way and shares the
 import gzip
 import logging
 import math
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
 
@@ -25,7 +27,7 @@ from densefield.images.formats import raw
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged
 from densefield.images.image import RGB, Image
-from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal
+from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal, placement, stated_grid
 from densefield.images.units import shortest_decimal
 
 HEADER_BYTES = Nifti2Header.sizeof_hdr
@@ -33,6 +35,10 @@ _RGB24 = np.dtype([("R", "u1"), ("G", "u1"), ("B", "u1")])
 # Nibabel would print each repair of a header, without saying of which file.
 _UNHEARD = logging.Logger(__name__, logging.CRITICAL + 1)
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 2: 1.0, 3: 0.001}
+_VECTOR_INTENTS = (1007, 2003)  # any vector, and one of red, green and blue
+_ALIGNED_CODE = 2  # the codes above it are those of templates
+# By how much a sform's voxel sizes may differ from the qform's: through rounding, and when fitted to another head.
+_ROUNDING_RATIO, _REGISTRATION_RATIO = 1.01, 1.5
 # Only these pass from a source to an output. Free text and extensions can identify a patient.
 _GRID_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -91,8 +97,13 @@ def nifti_image(stored: Nifti1Header, path: Path, voxels_path: Path) -> Image:
         raise ValueError(f"{path} has an invalid qform ({error}). {advice}") from error
     check_affine(affine, path, advice)
     has_spacing = bool(header["sform_code"]) or has_pixdim(stored)
+    if header["sform_code"] and header["qform_code"] and has_pixdim(stored):
+        _warn_of_conflict(header, path)
     unit = "mm" if has_spacing and _millimetres(header) else None
     data, channel_names = read_voxels(header, voxels_path)
+    # SimpleITK calls every voxel of several values a vector.
+    if header["intent_code"] in _VECTOR_INTENTS and len(data) == 3 and data.dtype == np.uint8:
+        channel_names = RGB
     return Image(data, spacing_of(affine) if has_spacing else None, unit, affine, header, channel_names)
 
 
@@ -203,6 +214,26 @@ def _affine(header: Nifti1Header) -> np.ndarray:
     return affine
 
 
+def _warn_of_conflict(header: Nifti1Header, path: Path) -> None:
+    axes, code = len(spatial_shape(header)), header["sform_code"]
+    sform, stated = header.get_sform()[:3, :3], header["pixdim"][1 : axes + 1]
+    sizes = np.linalg.norm(sform[:, :axes], axis=0)
+    # Nibabel calls any affine aligned, but a fitted one is never parallel to the world's axes.
+    is_registered = code > _ALIGNED_CODE or (code == _ALIGNED_CODE and np.count_nonzero(sform.round(6)) > 3)
+    if np.maximum(sizes / stated, stated / sizes).max() > (_REGISTRATION_RATIO if is_registered else _ROUNDING_RATIO):
+        found = ["×".join(f"{size:.4g}" for size in voxel) for voxel in (sizes, stated)]
+        conflict = f"has voxels of {found[0]} by its sform but of {found[1]} by its qform"
+    elif axes == 3 and np.linalg.det(sform) * header["pixdim"][0] < 0:
+        conflict = "has a sform and a qform that are mirror images, so left and right are in doubt"
+    else:
+        return
+    warnings.warn(
+        f"{path} {conflict}. The sform is used, though viewers may use the qform. "
+        "Copy the right one over the other, for example with fslorient -copyqform2sform or -copysform2qform.",
+        stacklevel=2,
+    )
+
+
 def _describes(header: Nifti1Header, image: Image) -> bool:
     return spatial_shape(header) == image.data.shape[1:] and np.array_equal(_affine(header), image.affine)
 
@@ -212,13 +243,15 @@ def _header_from_affine(image: Image) -> Nifti1Header:
     source = image.header if isinstance(image.header, Nifti1Header) else None
     too_long_for_nifti1 = max(image.data.shape) > np.iinfo(np.int16).max
     header = Nifti2Header() if too_long_for_nifti1 or isinstance(source, Nifti2Header) else Nifti1Header()
-    header.set_data_shape(image.data.shape[:0:-1])
 
-    steps = list(image.affine[:3, -2::-1].T)
-    if len(steps) == 2:
-        steps.append(normal(image.affine))
+    grid = stated_grid(image)
+    if source is not None and _grid_shape(source)[2] == 1 and len(source.get_data_shape()) > 2:
+        grid = replace(grid, slice_step=tuple(source.get_best_affine()[:3, 2] * (_millimetres(source) or 1.0)))
+    *steps, origin = placement(image, grid)
+    # ITK drops all that lies outside the plane z = 0 from a file of two axes.
+    header.set_data_shape((*image.data.shape[:0:-1], 1)[: len(steps)])
     affine = np.eye(4)
-    affine[:3] = np.column_stack([*steps, image.affine[:3, -1]])
+    affine[:3] = np.column_stack([*steps, normal(image.affine), origin] if len(steps) == 2 else [*steps, origin])
 
     code: int | str = "aligned"
     if source is not None:
@@ -228,5 +261,13 @@ def _header_from_affine(image: Image) -> Nifti1Header:
     elif image.unit == "mm":
         header.set_xyzt_units("mm")
     header.set_sform(affine, code)
-    header.set_qform(affine, code)
+    header.set_qform(_without_shear(affine), code)
     return header
+
+
+def _without_shear(affine: np.ndarray) -> np.ndarray:
+    """A qform has no shear. As in ITK's reading of a tilted series, the slices keep their plane and z is its normal."""
+    across, step = normal(affine[:, 1::-1]), affine[:3, 2]
+    upright = affine.copy()
+    upright[:3, 2] = across * math.copysign(np.linalg.norm(step), across @ step)
+    return upright

@@ -1,6 +1,7 @@
 """Take from a file's tags what places and scales its pixels. Nothing about the patient is kept."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +30,14 @@ class Frame:
         name: what a message calls it.
         orientation: the direction in which x grows, then that in which y grows.
         pixel_size: along y, then along x.
+        thickness: how deep it is if it stands alone.
     """
 
     name: str
     position: Numbers | None
     orientation: Numbers | None
     pixel_size: Numbers | None
+    thickness: float
     slope: float
     intercept: float
 
@@ -130,6 +133,14 @@ def _frame(name: str, groups: list[Dataset], dataset: Dataset) -> Frame:
         places = [*(item for group in groups for item in group.get(sequence) or ()), dataset]
         return next(filter(None, (_numbers(place, keyword, count) for place in places)), None)
 
+    def thickness() -> float:
+        for keyword in ("SpacingBetweenSlices", "SliceThickness"):  # ITK takes the first, if it is there
+            with suppress(ValueError):  # no voxel's place depends on it
+                (depth,) = stated("PixelMeasuresSequence", keyword, 1) or (0.0,)
+                if depth:
+                    return abs(depth)
+        return 1.0
+
     sizes = (
         stated("PixelMeasuresSequence", "PixelSpacing", 2),
         stated("FramePixelDataPropertiesSequence", "ImagerPixelSpacing", 2),
@@ -143,6 +154,7 @@ def _frame(name: str, groups: list[Dataset], dataset: Dataset) -> Frame:
         position=stated("PlanePositionSequence", "ImagePositionPatient", 3),
         orientation=stated("PlaneOrientationSequence", "ImageOrientationPatient", 6),
         pixel_size=next((size for size in sizes if size and min(size) > 0), None),  # 0 is written for "unknown"
+        thickness=thickness(),
         slope=slope,
         intercept=intercept,
     )

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.formats.dicom.geometry import find_grid
+from densefield.images.formats.dicom.geometry import Grid, find_grid
+from densefield.images.formats.dicom.headers import Frame
 from densefield.images.formats.dicom.pixels import check_encoding, is_colour, read_frames, value_type
 from densefield.images.formats.dicom.series import check_slices, find_series
 from densefield.images.guards import check_size
 from densefield.images.image import RGB, Image
+from densefield.images.stated_grid import DicomSlice, normal
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 
@@ -31,8 +33,13 @@ def read_dicom(path: Path, *, as_labels: bool) -> Image:
         read_frames(header, [data[:, next(depths)] for _ in header.frames], as_labels=as_labels)
     data = data[:, 0] if len(frames) == 1 else data
     if grid:
-        return Image(data, grid.spacing, "mm", grid.affine, channel_names=channel_names)
+        alone = _slice_grid(grid, frames[0]) if len(frames) == 1 else None
+        return Image(data, grid.spacing, "mm", grid.affine, alone, channel_names)
     spacing = frames[0].pixel_size
     return unplaced_image(
         data, Unplaced(), spacing=spacing, unit="mm" if spacing else None, channel_names=channel_names
     )
+
+
+def _slice_grid(grid: Grid, frame: Frame) -> DicomSlice:
+    return DicomSlice("mm", slice_step=tuple(normal(grid.affine) * frame.thickness))
