@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from densefield.images import RGB, for_model, read_image, write_image
+from densefield.images import RGB, for_model, read_image, read_labels, write_image
 from densefield.images.unplaced import Unplaced
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 DIRECTIONS = "(0.9,0,0) (0,2,0) (0,0,3)"
 FIELDS = {"type": "short", "dimension": 3, "sizes": "5 4 3", "endian": "little", "encoding": "raw"}
+FIELDS["kinds"] = "domain domain domain"
 PLACED = {"space": "LPS", "space_directions": DIRECTIONS, "space_origin": "(10,20,30)"}
 
 
@@ -98,7 +99,7 @@ def test_any_axis_may_hold_the_channels(tmp_path, position, field, spatial, othe
     stored = np.moveaxis(channels, 0, 3 - position)
     items = spatial.split()
     items.insert(position, other)
-    fields = {"dimension": 4, "sizes": " ".join(map(str, stored.shape[::-1])), field: " ".join(items)}
+    fields = {"dimension": 4, "kinds": None, "sizes": " ".join(map(str, stored.shape[::-1])), field: " ".join(items)}
     np.testing.assert_array_equal(read_image(save(tmp_path / "a.nrrd", stored.tobytes(), **fields)).data, channels)
 
 
@@ -106,6 +107,32 @@ def test_three_bytes_are_colour_only_in_a_vector_that_is_no_segmentation(tmp_pat
     for name, kind, expected in (("a.nrrd", "vector", RGB), ("a.nrrd", "list", ()), ("a.seg.nrrd", "vector", ())):
         path = save(tmp_path / name, bytes(24), type="uchar", sizes="3 4 2", kinds=f"{kind} domain domain")
         assert read_image(path).channel_names == expected
+
+
+@pytest.mark.parametrize(("order", "axes", "names"), [("C", "YXC", RGB), ("F", "CYX", ())])
+def test_an_unnamed_array_needs_axes_as_it_does_in_npy(tmp_path, order, axes, names):
+    path, colours = tmp_path / "a.nrrd", np.arange(126, dtype=np.uint8).reshape(6, 7, 3)
+    nrrd.write(str(path), colours, index_order=order)
+    stored = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))
+    with pytest.raises(ValueError, match=rf"a\.nrrd .*--axes {axes} or --axes ZYX"):
+        read_image(path)
+    image = read_image(path, axes=axes)
+    np.testing.assert_array_equal(image.data, np.moveaxis(stored, axes.index("C"), 0))
+    assert image.channel_names == names
+    with pytest.raises(ValueError, match="reverse"):
+        read_image(path, axes="CYX" if axes == "YXC" else "YXC")
+    for volume in (read_image(path, axes="ZYX"), read_image(path, axes="XYZ"), read_labels(path)):
+        np.testing.assert_array_equal(volume.data, stored[None])
+
+
+@pytest.mark.parametrize("fields", [{}, {"kinds": None, "spacings": "1 2 3"}, PLACED | {"kinds": None}])
+def test_axes_that_the_header_puts_in_space_stay_there(tmp_path, fields):
+    np.testing.assert_array_equal(read_image(save(tmp_path / "a.nrrd", **fields), axes="CYX").data, VOXELS[None])
+
+
+def test_a_time_axis_becomes_channels(tmp_path):
+    nrrd.write(str(tmp_path / "a.nrrd"), np.stack([VOXELS] * 5).T, {"kinds": ["domain"] * 3 + ["time"]})
+    np.testing.assert_array_equal(read_image(tmp_path / "a.nrrd").data, [VOXELS] * 5)
 
 
 def test_alpha_is_dropped(tmp_path):
@@ -116,7 +143,7 @@ def test_alpha_is_dropped(tmp_path):
 
 
 def test_a_plane_in_space_keeps_its_place(tmp_path):
-    fields = PLACED | {"dimension": 2, "sizes": "5 12", "space_directions": "(1,0,0) (0,0,2)"}
+    fields = PLACED | {"dimension": 2, "sizes": "5 12", "kinds": None, "space_directions": "(1,0,0) (0,0,2)"}
     image = read_image(save(tmp_path / "in.nrrd", **fields))
     write_image(tmp_path / "out.nrrd", image)
     assert (read_image(tmp_path / "out.nrrd").affine @ [1, 1, 1]).tolist() == [-11, -20, 32, 1]
@@ -167,7 +194,7 @@ def test_output_has_the_sources_space_and_no_free_text(tmp_path):
         ({"sizes": "5 four 3"}, "damaged"),
         ({"sizes": "5 0 3"}, r"shape \(5, 0, 3\)"),
         ({"sizes": "30000 30000 30000"}, "over the limit"),
-        ({"dimension": 4, "sizes": "5 2 2 3"}, "which axis holds channels"),
+        ({"dimension": 4, "sizes": "5 2 2 3", "kinds": None}, "which holds channels.*--axes"),
         ({"sizes": "2 10 3", "kinds": "complex domain domain"}, "complex"),
         (PLACED | {"space_directions": "(1,0,0) (1,0,0) (0,0,1)"}, "singular"),
         ({"spacings": "1 1 1e-20"}, "singular"),

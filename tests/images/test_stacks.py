@@ -33,6 +33,9 @@ def write_slices(folder, names, **options):
         [f"z{number}.tif" for number in range(-2, 3)],
         [f"z{number:+}.tif" for number in range(-2, 3)],
         [f"z_{number}.tif" for number in range(-11, -8)],
+        [f"z_{number}.tif" for number in range(-3, 1)],
+        [f"z_{number}.tif" for number in (-1.0, -0.5, -0.0, 0.5)],
+        [f"stack_-{number:04}.tif" for number in range(10)],
         [f"{number:g}mm.png" for number in (-0.5, -0.25, 0, 0.25, 0.5, 0.75, 1)],
         [f"z{number}.png" for number in ("0.33", "0.67", "1.00")],
         [f"v1.{number}.png" for number in range(1, 13)],
@@ -66,6 +69,25 @@ def test_colour_slices_keep_their_channels(tmp_path):
     image = read_image(tmp_path)
     np.testing.assert_array_equal(image.data, volume.transpose(3, 0, 1, 2))
     assert image.channel_names == RGB
+
+
+@pytest.mark.parametrize("axes", ["CYX", "CZYX", "ZCYX", "YXC", "ZYXC"])
+@pytest.mark.parametrize("channels", [2, 4])
+def test_axes_reach_the_slices_without_their_z(tmp_path, axes, channels):
+    volume = np.random.default_rng(0).integers(0, 999, (channels, 5, 6, 8), dtype=np.uint16)
+    for index, pixels in enumerate(volume.swapaxes(0, 1)):
+        stored = np.moveaxis(pixels, 0, -1) if axes.endswith("C") else pixels
+        photometric = "rgb" if stored.shape[-1] == 4 else "minisblack"  # as tifffile does by default
+        tifffile.imwrite(tmp_path / f"{index}.tif", stored, photometric=photometric)
+    np.testing.assert_array_equal(read_image(tmp_path, axes=axes).data, volume)
+
+
+@pytest.mark.parametrize("axes", ["ZYX", "CZYX"])
+def test_axes_do_not_make_slices_of_a_folder_of_volumes(tmp_path, axes):
+    for index in range(2):
+        tifffile.imwrite(tmp_path / f"{index}.tif", np.zeros((5, 6, 8), np.uint8))
+    with pytest.raises(ValueError, match="is a volume of 5 slices"):
+        read_image(tmp_path, axes=axes)
 
 
 def test_folder_of_one_slice_is_2d(tmp_path):

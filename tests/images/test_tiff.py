@@ -119,14 +119,53 @@ def test_a_fourth_channel_that_tifffile_called_alpha_is_not_lost_silently(save):
 def test_planes_that_may_be_slices_or_colours_need_axes(save, planes, dtype):
     data = noise(planes, 6, 7, dtype=dtype)
     planar = {"photometric": "rgb", "planarconfig": "separate"}  # what imwrite assumes for this shape
-    with pytest.raises(ValueError, match=r"slices or colours.*--axes ZYX"):
+    with pytest.raises(ValueError, match="--axes CYX or --axes ZYX"):
         read_image(path := save(data, **planar))
     np.testing.assert_array_equal(read_image(path, axes="ZYX").data, data[None])
     np.testing.assert_array_equal(read_image(path, axes="CYX").data, data)
     assert read_image(path, axes="CYX").channel_names == (RGB if planes == 3 else ())
     np.testing.assert_array_equal(read_labels(save(data, **planar)).data, data[None])
-    np.testing.assert_array_equal(read_image(save(data, photometric="minisblack")).data, data[None])
     np.testing.assert_array_equal(read_image(save(data, metadata={"axes": "SYX"}, **planar)).data, data[:3])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "axes"),
+    [
+        ((2, 6, 7), "uint16", {}, "CYX"),
+        ((3, 6, 7), "float32", {"photometric": "rgb", "planarconfig": "separate"}, "CYX"),
+        ((4, 6, 7), "int16", {"photometric": "minisblack"}, "CYX"),
+        ((6, 7, 2), "uint8", {}, "YXC"),
+    ],
+)
+def test_an_unnamed_array_needs_axes_as_it_does_in_npy(save, shape, dtype, options, axes):
+    stored = noise(*shape, dtype=dtype)
+    path = save(stored, **options)
+    with pytest.raises(ValueError, match=rf"a\.tif .*--axes {axes} or --axes ZYX"):
+        read_image(path)
+    np.testing.assert_array_equal(read_image(path, axes=axes).data, np.moveaxis(stored, axes.index("C"), 0))
+    np.testing.assert_array_equal(read_image(path, axes="ZYX").data, stored[None])
+    np.testing.assert_array_equal(read_labels(path).data, stored[None])
+
+
+@pytest.mark.parametrize(
+    "options", [{"ome": True}, {"imagej": True, "resolution": (2, 2), "metadata": {"spacing": 3, "unit": "mm"}}]
+)
+def test_a_stack_that_tifffile_called_channels_needs_axes(save, options):
+    stack = noise(10, 6, 7)
+    with pytest.raises(ValueError, match=r"a\.tif has 10 channels and no z.*--axes ZYX"):
+        read_image(path := save(stack, **options))
+    np.testing.assert_array_equal(read_image(path, axes="ZYX").data, stack[None])
+    np.testing.assert_array_equal(read_image(path, axes="CYX").data, stack)
+
+
+def test_many_channels_are_believed_if_they_are_named_or_ours(save, tmp_path):
+    data = noise(10, 6, 7, dtype="float32")
+    paths = [save(data, ome=True, metadata={"Channel": {"Name": list("abcdefghij")}})]
+    for name in ("b.tif", "b.ome.tif"):
+        write_image(tmp_path / name, in_memory(data, (2, 3), "mm"))
+        paths.append(tmp_path / name)
+    for path in paths:
+        np.testing.assert_array_equal(read_image(path).data, data)
 
 
 def test_palette_is_colour_in_a_plain_file_and_only_display_in_imagej(save):
@@ -154,7 +193,7 @@ def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
     ("shape", "options", "message"),
     [
         ((2, 5, 6, 7), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"time axis \(2 frames\) and a z axis"),
-        ((2, 5, 6, 7), {}, "unclear which is z.*--axes"),
+        ((2, 5, 6, 7), {}, "unclear which holds channels.*--axes CZYX"),
         ((6, 7, 3), {"photometric": "cielab"}, "CIELAB"),
     ],
 )
@@ -302,8 +341,6 @@ def test_renamed_slices_take_a_stated_distance_and_invent_none(save):
 def test_unlikely_shapes_are_pointed_out(save):
     with pytest.warns(UserWarning, match="9 channels and 2 slices"):
         read_image(save(noise(2, 9, 6, 7), imagej=True), axes="CZYX")
-    with pytest.warns(UserWarning, match="--axes YXC"):
-        read_image(save(noise(6, 7, 2)))
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 _ORDER = "CZYX"
-_USUAL_CHANNELS = range(2, 5)
+USUAL_CHANNELS = range(2, 5)
 _LETTERS = {letter.lower(): letter for letter in "TCZYX"} | {"channel": "C", "channels": "C", "s": "C", "time": "T"}
 
 
@@ -50,7 +50,7 @@ def find_layout(
             "was expected for each. Give their order with --axes."
         )
     else:
-        letters = _guess(shape, path, as_labels=as_labels)
+        letters = guess_axes(shape, path, as_labels=as_labels)
     if "T" in letters and (frames := shape[letters.index("T")]) > 1:
         raise ValueError(
             f"{path} has a time axis of {frames} frames, but one 2D or 3D image was expected. "
@@ -85,6 +85,36 @@ def fit_axes(shape: tuple[int, ...], axes: str, *, as_labels: bool) -> str:
         )
 
     return min(fits, key=oddness, default="")
+
+
+def guess_axes(shape: tuple[int, ...], path: Path, *, as_labels: bool) -> str:
+    """Letters for an array that names no axes, with Q for a surplus one of length 1, or else a request for --axes."""
+    start, stop = 0, len(shape)
+    while stop - start > 2 and shape[start] == 1:
+        start += 1
+    while stop - start > 2 and shape[stop - 1] == 1:
+        stop -= 1
+    core = shape[start:stop]
+    if len(core) == 2:
+        likely = ["YX"]
+    elif len(core) == 3:
+        channels = [axes for axes, size in (("CYX", core[0]), ("YXC", core[-1])) if size in USUAL_CHANNELS]
+        likely = ["ZYX"] if as_labels else [*channels, "ZYX"]
+    elif as_labels and (letters := fit_axes(shape, "ZYX", as_labels=True)) and sum(size > 1 for size in core) <= 3:
+        return letters
+    elif sum(size > 1 for size in core) <= 4:
+        likely = sorted(("CZYX", "ZCYX", "ZYXC"), key=lambda axes: core[axes.index("C")])
+    else:
+        raise ValueError(
+            f"{path} has shape {shape}, but an image has at most four axes: channels, z, y and x. "
+            "Save each image as a file of its own, and give the order of its axes with --axes."
+        )
+    if len(likely) > 1:
+        raise ValueError(
+            f"{path} has shape {shape} and does not name its axes, so it is unclear which holds channels, if any. "
+            f"Give their order, such as {' or '.join(f'--axes {axes}' for axes in likely)}."
+        )
+    return "Q" * start + likely[0] + "Q" * (len(shape) - stop)
 
 
 def spatial_axes(layout: str) -> str:
@@ -125,32 +155,3 @@ def _names_every_axis(stated: str, shape: tuple[int, ...]) -> bool:
         and set("YX") <= set(named)
         and all(size == 1 for letter, size in zip(stated, shape, strict=True) if letter == "Q")
     )
-
-
-def _guess(shape: tuple[int, ...], path: Path, *, as_labels: bool) -> str:
-    start, stop = 0, len(shape)
-    while stop - start > 2 and shape[start] == 1:
-        start += 1
-    while stop - start > 2 and shape[stop - 1] == 1:
-        stop -= 1
-    core = shape[start:stop]
-    if len(core) == 2:
-        likely = ["YX"]
-    elif len(core) == 3:
-        channels = [axes for axes, size in (("CYX", core[0]), ("YXC", core[-1])) if size in _USUAL_CHANNELS]
-        likely = ["ZYX"] if as_labels else [*channels, "ZYX"]
-    elif as_labels and (letters := fit_axes(shape, "ZYX", as_labels=True)) and sum(size > 1 for size in core) <= 3:
-        return letters
-    elif sum(size > 1 for size in core) <= 4:
-        likely = sorted(("CZYX", "ZCYX", "ZYXC"), key=lambda axes: core[axes.index("C")])
-    else:
-        raise ValueError(
-            f"{path} has shape {shape}, but an image has at most four axes: channels, z, y and x. "
-            "Save each image as a file of its own, and give the order of its axes with --axes."
-        )
-    if len(likely) > 1:
-        raise ValueError(
-            f"{path} has shape {shape} and does not name its axes, so it is unclear which holds channels, if any. "
-            f"Give their order, such as {' or '.join(f'--axes {axes}' for axes in likely)}."
-        )
-    return "Q" * start + likely[0] + "Q" * (len(shape) - stop)

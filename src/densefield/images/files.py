@@ -7,7 +7,7 @@ from pathlib import Path
 
 from densefield.images import names
 from densefield.images.atomic import atomic_write
-from densefield.images.axes import checked_axes
+from densefield.images.axes import USUAL_CHANNELS, checked_axes
 from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
 from densefield.images.formats.arrays import read_npy, write_npy
 from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
@@ -73,13 +73,13 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     if path.is_dir():
         if holds_dicom(path):
             return read_dicom(path, as_labels=as_labels)
-        return read_stack(path, partial(read_file, as_labels=as_labels))
+        return read_stack(path, partial(_read_slice, as_labels=as_labels, axes=axes or "YX"))
     if suffix in names.NIFTI:
         return read_nifti(path, as_labels=as_labels)
     if suffix in names.ANALYZE:
         return read_analyze(path, as_labels=as_labels)
     if suffix in names.NRRD:
-        return read_nrrd(path, as_labels=as_labels)
+        return read_nrrd(path, as_labels=as_labels, axes=axes)
     if suffix in names.METAIMAGE:
         return read_metaimage(path, as_labels=as_labels)
     if suffix in names.HDF5:
@@ -95,6 +95,14 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     if suffix in names.DICOM or is_dicom(path):
         return read_dicom(path, as_labels=as_labels)
     raise ValueError(f"{path} is not in a supported format. Use {names.FORMATS}.")
+
+
+def _read_slice(path: Path, *, as_labels: bool, axes: str) -> Image:
+    """The folder's files are the Z of `axes`. What is left of it must not make channels of a whole volume's slices."""
+    own = axes.replace("Z", "")
+    image = read_file(path, as_labels=as_labels, axes=None if own == "YX" else own)
+    may_be_one_channel = axes.startswith("CZ") and len(image.data) > max(USUAL_CHANNELS)
+    return read_file(path, as_labels=as_labels) if may_be_one_channel else image
 
 
 def write_image(path: str | Path, image: Image) -> None:

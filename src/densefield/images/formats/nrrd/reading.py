@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from densefield.images.axes import USUAL_CHANNELS, find_layout
 from densefield.images.formats import raw, slicer
 from densefield.images.formats.nrrd.header import TYPES, Header, read_header
 from densefield.images.image import RGB, Image
@@ -34,47 +35,64 @@ _ENCODINGS: dict[str, raw.Encoding] = {
     "txt": "text",
 }
 _INITIALS = {"".join(word[0] for word in space.split("-")): space for space in TO_RAS}
-_SPATIAL_KINDS = ("domain", "space", "???", "none")
+_NO_KINDS = ("???", "none")
+_SPATIAL_KINDS = ("domain", "space", *_NO_KINDS)
 _COLOUR_KINDS = ("rgb-color", "rgba-color", "3-color")
 
 
-def read_nrrd(path: Path, *, as_labels: bool) -> Image:
+def read_nrrd(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     with path.open("rb") as stream:
         header = read_header(stream, path)
         header_end = stream.tell()
-    (axes,) = header.numbers("dimension", 1, int)
-    sizes = header.numbers("sizes", axes, int)
-    kinds = [kind.lower() for kind in header.items("kinds", axes, "???")]
+    (dimension,) = header.numbers("dimension", 1, int)
+    sizes = header.numbers("sizes", dimension, int)
+    kinds = [kind.lower() for kind in header.items("kinds", dimension, "???")]
     if "complex" in kinds:
         raise ValueError(f"{path} holds complex voxels, but real numbers were expected. Save its magnitude instead.")
-    spatial = _spatial_axes(header, sizes, kinds)
+    layout = ""
+    if (spatial := _spatial_axes(header, sizes, kinds)) is None:
+        layout = _layout(sizes, path, as_labels=as_labels, axes=axes)
+        spatial = [axis for axis, letter in enumerate(layout) if letter in "ZYX"]
     check_shape(sizes, spatial, path)
     data = channels_first(_read_voxels(header, tuple(sizes[::-1]), header_end), spatial)
     is_segmentation = suffix_of(path) == ".seg.nrrd" or any(key.startswith("Segment0_") for key in header.keys)
     image = _with_geometry(data, header, sizes, spatial, is_segmentation)
     # SimpleITK calls every voxel of several values a vector.
-    may_be_colour = "vector" in kinds and data.dtype == np.uint8 and not is_segmentation
+    is_vector = "vector" in kinds or layout.startswith("C")
+    may_be_colour = is_vector and data.dtype == np.uint8 and not is_segmentation
     if (may_be_colour or any(kind in _COLOUR_KINDS for kind in kinds)) and len(data) == 3 + ("rgba-color" in kinds):
         return replace(image, data=data[:3], channel_names=RGB)
     return slicer.as_label_map(image, header.keys, path) if as_labels else image
 
 
-def _spatial_axes(header: Header, sizes: list[int], kinds: list[str]) -> list[int]:
+def _spatial_axes(header: Header, sizes: list[int], kinds: list[str]) -> list[int] | None:
+    """None if the header does not say which axis, if any, holds channels."""
     spatial = [axis for axis, kind in enumerate(kinds) if kind in _SPATIAL_KINDS]
     if "spacedirections" in header.fields:
         # ITK writes a series of volumes as four axes in space.
         directions = header.vectors("spacedirections", len(sizes))
         return [axis for axis in spatial if not np.isnan(directions[axis, :2]).all()][:3]
-    if len(spatial) > 3:
-        spacings = header.numbers("spacings", len(sizes), float, "nan")
-        for chosen in ([a for a in spatial if not np.isnan(spacings[a])], [a for a in spatial if sizes[a] > 1]):
-            if len(chosen) == 3:
-                return chosen
+    if len(spatial) < 3 or (len(spatial) == 3 and set(kinds) - set(_NO_KINDS)):
+        return spatial
+    spacings = _extents(header, sizes)[0]
+    if len(measured := [axis for axis in spatial if not np.isnan(spacings[axis])]) == 3:
+        return measured
+    if set(kinds) - set(_NO_KINDS) and len(long := [axis for axis in spatial if sizes[axis] > 1]) == 3:
+        return long
+    return None
+
+
+def _layout(sizes: list[int], path: Path, *, as_labels: bool, axes: str | None) -> str:
+    """The letters of an unnamed array, fastest first. Only its C counts: the format fixes the order of x, y and z."""
+    shape = tuple(sizes[::-1])
+    layout = find_layout(shape, path, as_labels=as_labels, axes=axes)
+    lengths = dict(zip(layout, shape, strict=True))
+    if min(lengths["Y"], lengths["X"]) in USUAL_CHANNELS and lengths.get("C", 1) > max(USUAL_CHANNELS):
         raise ValueError(
-            f"{header.path} has shape {tuple(sizes)}, and does not say which axis holds channels. "
-            "Add a line such as 'kinds: list domain domain domain' to its header."
+            f"{path} has shape {shape}, to which --axes {axes} gives {lengths['C']} channels. Name its axes in that "
+            "order, which is the reverse of its header's sizes and of the array that nrrd.write was given by default."
         )
-    return spatial
+    return layout[::-1]
 
 
 def _read_voxels(header: Header, shape: tuple[int, ...], header_end: int) -> np.ndarray:
@@ -116,6 +134,12 @@ def _with_geometry(
 
 def _along_axes(header: Header, sizes: list[int], spatial: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """The spacing and the first voxel's centre, in x, y and z, of a file that states no directions."""
+    spacings, start = _extents(header, sizes)
+    return np.append(spacings[spatial], np.nan)[:3], np.append(start[spatial], 0)[:3]
+
+
+def _extents(header: Header, sizes: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The spacing and the first voxel's centre along every stored axis."""
     spacings, lows, highs = (
         np.array(header.numbers(name, len(sizes), float, "nan")) for name in ("spacings", "axismins", "axismaxs")
     )
@@ -123,8 +147,7 @@ def _along_axes(header: Header, sizes: list[int], spatial: list[int]) -> tuple[n
     is_node = np.array(centres) == "node"
     with np.errstate(invalid="ignore", over="ignore"):  # what is unknown stays NaN
         spacings = np.where(np.isnan(spacings), (highs - lows) / np.maximum(np.array(sizes) - is_node, 1), spacings)
-        start = np.nan_to_num(lows + np.where(is_node, 0, spacings / 2))
-    return np.append(spacings[spatial], np.nan)[:3], np.append(start[spatial], 0)[:3]
+        return spacings, np.nan_to_num(lows + np.where(is_node, 0, spacings / 2))
 
 
 def _space(header: Header) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice, pairwise
@@ -62,7 +63,8 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
         columns = list(zip(*(map(Decimal, _parts(path, reading)[1::2]) for path in paths), strict=True))
         changing = [column for column in columns if len(set(column)) > 1]
         if len(changing) <= 1:
-            ordered = sorted(zip(changing[0] if changing else [Decimal(0)] * len(paths), paths, strict=True))
+            numbers = _without_false_signs(changing[0]) if changing else [Decimal(0)] * len(paths)
+            ordered = sorted(zip(numbers, paths, strict=True))
             numberings.append(Numbering([number for number, _ in ordered], [path for _, path in ordered]))
     if not numberings:
         ranges = " and ".join(f"{min(column)} to {max(column)}" for column in changing)
@@ -75,6 +77,12 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
     if best.unevenness:
         raise _uneven(best, folder)
     return best
+
+
+def _without_false_signs(numbers: Sequence[Decimal]) -> list[Decimal]:
+    """Nobody counts from -9 up to -0, so a hyphen before 0 and every other number is no sign."""
+    are_false = 0 in numbers and all(number.is_signed() for number in numbers)
+    return [abs(number) if are_false else number for number in numbers]
 
 
 def _parts(path: Path, reading: re.Pattern[str]) -> list[str]:

@@ -3,18 +3,19 @@
 The letters are tifffile's: S for the samples of a pixel, C for channels, T for time, and I or Q for no name.
 """
 
+import re
 import warnings
 from pathlib import Path
 
 import numpy as np
 from tifffile import PHOTOMETRIC, PLANARCONFIG, TiffFile, TiffPageSeries
 
-from densefield.images.axes import fit_axes
+from densefield.images.axes import USUAL_CHANNELS, fit_axes, guess_axes
 
 # In the Software tag of our outputs, whose names for their axes are never in doubt.
 SOFTWARE = "densefield"
 _STACKED = "ZTIQ"
-_MOST_USUAL_CHANNELS = 4
+_NAMED_CHANNEL = re.compile(r"<(\w+:)?Channel\s[^>]*\b(Name|Fluor|Color|\w+Wavelength)=")
 
 
 def name_axes(
@@ -29,8 +30,10 @@ def name_axes(
         letters, shape = "I" + letters, (len(found), *shape)
     if axes and page.software != SOFTWARE and (told := _as_told(tiff, letters, shape, path, axes, as_labels=as_labels)):
         letters = told
-    elif states_no_axes(tiff):
-        letters = _as_guessed(series, letters, shape, path, as_labels=as_labels)
+    elif _is_bare_array(tiff, found):
+        letters = guess_axes(shape, path, as_labels=as_labels)
+    else:
+        _check_channels(tiff, *_squeezed(letters, shape), path)
 
     names, lengths = _squeezed(letters, shape)
     sizes = dict(zip(names, lengths, strict=True))
@@ -86,8 +89,8 @@ def _as_told(tiff: TiffFile, letters: str, shape: tuple[int, ...], path: Path, a
     if changes & {"SY", "SX"}:
         return ""
     is_named = bool(tiff.is_imagej or tiff.is_ome or tiff.shaped_metadata) and not states_no_axes(tiff)
-    is_bare_array = states_no_axes(tiff) or (not is_named and len(letters) > 2 and "S" not in letters)
-    if not is_bare_array and any(change[0] in "YX" for change in changes):
+    is_unnamed = states_no_axes(tiff) or (not is_named and len(letters) > 2 and "S" not in letters)
+    if not is_unnamed and any(change[0] in "YX" for change in changes):
         return ""
     if is_named and changes - {"SC"}:
         # Only a label map is expected to lack the data set's C, and only an array without names to add one.
@@ -113,7 +116,7 @@ def _is_fourth_channel_data(tiff: TiffFile, samples: int, is_interleaved: bool, 
 
 def _warn_of_swapped_names(tiff: TiffFile, sizes: dict[str, int], path: Path, axes: str) -> None:
     """tifffile names any four axes ZCYX unless it is told otherwise, which shows in too many channels."""
-    if "tifffile" in tiff.pages.first.software and sizes["C"] > max(sizes["Z"], _MOST_USUAL_CHANNELS):
+    if "tifffile" in tiff.pages.first.software and sizes["C"] > max(sizes["Z"], *USUAL_CHANNELS):
         warnings.warn(
             f"{path} says that it has {sizes['C']} channels and {sizes['Z']} slices, and is read so despite "
             f"--axes {axes}. If that is wrong, save it with tifffile.imwrite and metadata={{'axes': '{axes}'}}.",
@@ -121,21 +124,25 @@ def _warn_of_swapped_names(tiff: TiffFile, sizes: dict[str, int], path: Path, ax
         )
 
 
-def _as_guessed(series: TiffPageSeries, letters: str, shape: tuple[int, ...], path: Path, *, as_labels: bool) -> str:
-    """For an array that tifffile was given without names. It stores 3 or 4 grey slices as the planes of a picture."""
-    page, (names, lengths) = series.keyframe, _squeezed(letters, shape)
-    if names == "QYX" and lengths[-1] == 2 and not as_labels:
-        warnings.warn(
-            f"{path} has shape {lengths} and does not say whether it holds slices or colours; it is read as slices "
-            "two pixels wide. Give --axes YXC if its last axis holds channels.",
-            stacklevel=2,
-        )
+def _is_bare_array(tiff: TiffFile, found: list[TiffPageSeries]) -> bool:
+    """Whether only the shape says what this is. tifffile stores 3 or 4 grey slices as the planes of a picture."""
+    page = found[0].keyframe
     is_planar_colour = page.photometric == PHOTOMETRIC.RGB and page.planarconfig == PLANARCONFIG.SEPARATE
-    if not (is_planar_colour and page.samplesperpixel in (3, 4)):
-        return letters
-    if as_labels or series.dtype.name not in ("uint8", "uint16") or names != "SYX":
-        return letters.replace("S", "Q")
+    is_default = page.samplesperpixel == 1 or (is_planar_colour and page.samplesperpixel in (3, 4))
+    return states_no_axes(tiff) and len(found) == 1 and is_default
+
+
+def _check_channels(tiff: TiffFile, names: str, lengths: tuple[int, ...], path: Path) -> None:
+    """Unless it is told otherwise, tifffile calls the pages of a stack channels in ImageJ's and OME's formats."""
+    if names != "CYX" or lengths[0] <= max(USUAL_CHANNELS) or "tifffile" not in tiff.pages.first.software:
+        return
+    if "spacing" in (tiff.imagej_metadata or {}):
+        sign = "states a distance between slices"
+    elif tiff.is_ome and not _NAMED_CHANNEL.search(tiff.ome_metadata or ""):
+        sign = "names none of them"
+    else:
+        return
     raise ValueError(
-        f"{path} does not say whether its {page.samplesperpixel} planes are slices or colours. Give --axes ZYX for "
-        "slices or --axes CYX for colours, or save it with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'SYX'."
+        f"{path} has {lengths[0]} channels and no z axis, but {sign}, and tifffile calls any stack channels by "
+        "default. Give --axes ZYX for slices or --axes CYX for channels."
     )
