@@ -4,9 +4,9 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
+import SimpleITK
 
 from densefield.images import read_image, read_labels, write_image
-from densefield.images.formats.hdf5 import open_hdf5
 
 VOLUME = np.arange(210, dtype=np.uint16).reshape(5, 6, 7)
 
@@ -116,11 +116,11 @@ def test_voxels_that_cannot_be_had_are_explained(tmp_path, shape, options, messa
         read_image(tmp_path / "a.h5")
 
 
-def test_an_image_too_large_to_read_can_still_be_described(tmp_path):
+def test_an_image_too_large_to_read_is_refused(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("raw", (10**4,) * 3, "u1", chunks=True)
-    with open_hdf5(tmp_path / "a.h5", as_labels=False, axes=None) as stored:
-        assert (stored.array.shape, stored.header.layout) == ((10**4,) * 3, "ZYX")
+    with pytest.raises(ValueError, match="1,000,000,000,000 voxels"):
+        read_image(tmp_path / "a.h5")
 
 
 def test_lzf_is_read_but_never_short(tmp_path):
@@ -133,3 +133,36 @@ def test_lzf_is_read_but_never_short(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=r"a\.h5 is truncated"):
             read_image(path)
+
+
+def test_a_groups_voxel_size_is_used_unless_its_arrays_differ_in_size(save):
+    with h5py.File(path := save({"t0/raw": VOLUME, "t0/label": VOLUME % 2}), "a") as file:
+        file.attrs["element_size_um"] = [3, 0.5, 0.25]
+    assert read_image(path).spacing == read_labels(path).spacing == (0.003, 0.0005, 0.00025)
+    with h5py.File(path, "a") as file:
+        file["t0/small"] = VOLUME[:, ::2, ::2]
+    with pytest.warns(UserWarning, match="element_size_um"):
+        assert read_image(path).spacing is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_vector"), [((3, 6, 7), False), ((1, 6, 7), False), ((6, 7), False), ((6, 7, 3), True)]
+)
+def test_itks_file_reads_as_its_metaimage_twin_and_itk_overlays_the_output(tmp_path, shape, is_vector):
+    source = SimpleITK.GetImageFromArray(np.arange(np.prod(shape), dtype=np.uint8).reshape(shape), isVector=is_vector)
+    axes = source.GetDimension()
+    source.SetSpacing((0.9, 2, 3)[:axes])
+    source.SetOrigin((10, 20, 30)[:axes])
+    source.SetDirection(np.array([[0.8, -0.6, 0], [0.6, 0.8, 0], [0, 0, -1]])[:axes, :axes].ravel())
+    for name in ("a.h5", "a.mha"):
+        SimpleITK.WriteImage(source, tmp_path / name)
+    image, twin = read_image(tmp_path / "a.h5"), read_image(tmp_path / "a.mha")
+    np.testing.assert_array_equal(image.data, twin.data)
+    np.testing.assert_allclose(image.affine, twin.affine)
+    assert (image.spacing, image.channel_names) == (twin.spacing, twin.channel_names)
+    for data in (image.data[:1], image.data[:1].astype(np.int16), image.data[[0, 0]] / np.float32(7)):
+        write_image(tmp_path / "b.h5", replace(image, data=data))
+        output = SimpleITK.ReadImage(tmp_path / "b.h5")
+        assert output.IsSameImageGeometryAs(source)
+        np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(output).squeeze(), np.moveaxis(data, 0, -1).squeeze())
+        np.testing.assert_array_equal(read_image(tmp_path / "b.h5").data, data)

@@ -69,7 +69,7 @@ def test_an_output_overlays_what_itk_wrote(tmp_path, suffix, compress, stored, i
     assert geometry(output) == pytest.approx(geometry(source))
 
 
-@pytest.mark.parametrize("suffix", [".nrrd", ".mha"])
+@pytest.mark.parametrize("suffix", [".nrrd", ".mha", ".h5"])
 def test_a_series_of_volumes_becomes_channels(tmp_path, suffix):
     voxels = noise((2, 3, 4, 5)).data
     source = SimpleITK.GetImageFromArray(voxels, isVector=False)
@@ -231,6 +231,20 @@ def test_a_claim_of_many_voxels_allocates_nothing(tmp_path, monkeypatch, suffix)
         assert tracemalloc.get_traced_memory()[1] < 1e8
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("suffix", [".nrrd", ".mha"])
+@pytest.mark.parametrize("values", [1, 2**16], ids=["blank", "incompressible"])
+def test_compressed_voxels_need_no_more_memory_than_is_checked(tmp_path, suffix, values):
+    voxels = np.random.default_rng(0).integers(0, values, (1, 20, 400, 400), np.uint16)
+    write_image(tmp_path / f"a{suffix}", replace(noise(), data=voxels))
+    tracemalloc.start()
+    try:
+        data = read_image(tmp_path / f"a{suffix}").data
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * voxels.nbytes
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(data, voxels)
 
 
 WRITE_TO_A_FULL_DISK = """

@@ -171,6 +171,12 @@ def test_every_way_of_storing_voxels_gives_the_same_array(tmp_path, content, fie
     assert data.flags.aligned
 
 
+def test_a_long_bzip2_stream_is_read_to_its_end(tmp_path):
+    voxels = np.random.default_rng(0).integers(0, 999, (5, 300, 400), np.int16)
+    path = save(tmp_path / "a.nrrd", bz2.compress(voxels.tobytes(), 1), sizes="400 300 5", encoding="bzip2")
+    np.testing.assert_array_equal(read_image(path).data[0], voxels)
+
+
 def test_output_has_the_sources_space_and_no_free_text(tmp_path):
     source = save(tmp_path / "in.nrrd", **PLACED | {"space": "RAS"})
     source.write_bytes(

@@ -1,8 +1,11 @@
+import tracemalloc
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import PIL.Image
 import pytest
+import SimpleITK
 import tifffile
 
 from densefield.images import RGB, Image, canonical, guards, read_image, read_labels, write_image
@@ -85,10 +88,66 @@ def test_imagej_calibration_is_converted(save, stated, expected):
         (1, "CENTIMETER", None),
         (5000, "CENTIMETER", (0.002, 0.002)),
         (25400, "INCH", (0.001, 0.001)),
+        (1, "INCH", None),
+        (287.34, "INCH", None),
+        ((204, 98), "INCH", None),
+        (50.8, "INCH", (0.5, 0.5)),
+        ((317.5, 127), "INCH", (0.2, 0.08)),
     ],
 )
 def test_print_resolution_is_not_a_spacing(save, resolution, unit, spacing):
-    assert read_image(save(noise(6, 7), resolution=(resolution,) * 2, resolutionunit=unit)).spacing == spacing
+    both = resolution if isinstance(resolution, tuple) else (resolution,) * 2
+    assert read_image(save(noise(6, 7), resolution=both, resolutionunit=unit)).spacing == spacing
+
+
+@pytest.mark.parametrize(
+    ("stated", "spacing"),
+    [((0.7, 0.9), (0.9, 0.7)), ((0.1, 0.1), (0.1, 0.1)), ((1, 1), None), ((25.4 / 72,) * 2, None)],
+)
+def test_itks_spacing_is_used_unless_it_is_its_default_or_a_photos(tmp_path, stated, spacing):
+    source = SimpleITK.GetImageFromArray(noise(6, 7))
+    source.SetSpacing(stated)
+    SimpleITK.WriteImage(source, tmp_path / "a.tif")
+    assert read_image(tmp_path / "a.tif").spacing == (spacing and pytest.approx(spacing))
+
+
+@pytest.mark.parametrize("name", ["b.tif", "b.ome.tif"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize("shape", [(6, 7), (5, 6, 7)])
+@pytest.mark.parametrize(
+    ("resolution", "unit", "options"),
+    [
+        ((20000, 10000), "CENTIMETER", {}),
+        ((300, 300), "INCH", {}),
+        ((25.4 / 0.7, 25.4 / 0.9), "INCH", {}),
+        ((254, 254), "INCH", {"software": "InsightToolkit"}),
+        ((4, 2), "NONE", {"imagej": True, "metadata": {"unit": "um", "spacing": 3}}),
+        ((4, 2), "INCH", {"metadata": {"unit": "um", "spacing": 3}}),
+        ((40, 20), "CENTIMETER", {"imagej": True, "metadata": {"unit": "cm", "spacing": 0.3}}),
+        ((1, 1), "NONE", {"ome": True, "metadata": {f"PhysicalSize{axis}": 0.5 for axis in "XYZ"}}),
+    ],
+)
+def test_an_output_has_its_sources_spacing_here_and_in_itk(
+    save, tmp_path, name, dtype, shape, resolution, unit, options
+):
+    source = save(noise(*shape), resolution=resolution, resolutionunit=unit, **options)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of stacks with no slice distance
+        image = read_image(source, axes="ZYX")
+    write_image(tmp_path / name, replace(image, data=image.data.astype(dtype)))
+    assert read_image(tmp_path / name).spacing == image.spacing
+    assert SimpleITK.ReadImage(tmp_path / name).GetSpacing() == SimpleITK.ReadImage(source).GetSpacing()
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+def test_a_scans_pixel_size_reaches_itk(tmp_path, name):
+    write_image(tmp_path / name, in_memory(noise(1, 6, 7), (0.9, 0.7), "mm"))
+    assert SimpleITK.ReadImage(tmp_path / name).GetSpacing() == pytest.approx((0.7, 0.9))
+
+
+def test_imagej_is_told_the_unit_of_the_tags_that_are_kept(save, tmp_path):
+    write_image(tmp_path / "b.tif", read_image(save(noise(6, 7), resolution=(2e4, 1e4), resolutionunit="CENTIMETER")))
+    with tifffile.TiffFile(tmp_path / "b.tif") as tiff:
+        assert (tiff.imagej_metadata["unit"], tiff.pages.first.resolution) == ("cm", (2e4, 1e4))
 
 
 def test_a_stack_without_a_slice_distance_is_not_given_one(save):
@@ -180,6 +239,17 @@ def test_cmyk_becomes_rgb(tmp_path):
     inks = PIL.Image.frombytes("CMYK", (7, 6), noise(6, 7, 4).tobytes())
     inks.save(tmp_path / "a.tif")
     np.testing.assert_allclose(read_image(tmp_path / "a.tif").data.transpose(1, 2, 0), inks.convert("RGB"), atol=1)
+
+
+def test_cmyk_needs_no_more_memory_than_is_checked(save):
+    inks = noise(2000, 500, 4)
+    path = save(inks, photometric="separated")
+    tracemalloc.start()
+    try:
+        assert read_image(path).data.shape == (3, 2000, 500)
+        assert tracemalloc.get_traced_memory()[1] < 2 * inks.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):

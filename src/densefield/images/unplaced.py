@@ -1,11 +1,20 @@
 """The geometry of TIFFs, photos and arrays, which may state a voxel size but no anatomical directions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres
+
+
+class Resolution(NamedTuple):
+    """Pixels and the length that they cover, along x and y, and the code of that length's unit."""
+
+    x: tuple[int, int]
+    y: tuple[int, int]
+    unit: int
 
 
 @dataclass(frozen=True)
@@ -16,12 +25,14 @@ class Unplaced:
         turned: whether an EXIF orientation was applied on reading.
         tiff_orientation: a TIFF's Orientation tag, which is not applied but passed on to outputs.
         tiff_order: the stored order of a TIFF's spatial axes, if that is not ours.
+        tiff_resolution: a TIFF's resolution tags, which outputs keep because ITK reads nothing else.
         layout: how an HDF5, Zarr or .npy file stores its axes, in the letters of `axes.py`.
     """
 
     turned: bool = False
     tiff_orientation: int = 1
     tiff_order: str = ""
+    tiff_resolution: Resolution | None = None
     layout: str = ""
 
 

@@ -5,15 +5,16 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_stored_order
+from densefield.images.formats import itk_hdf5 as itk
 from densefield.images.formats.stored import StoredArray, choose_array, output_layout, warn_of_unclear_spacing
 from densefield.images.formats.voxel_types import portable
 from densefield.images.guards import damaged, decoding
@@ -32,54 +33,59 @@ class Hdf5Header(Unplaced):
 
 
 def read_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    with open_hdf5(path, as_labels=as_labels, axes=axes) as stored:
-        return stored.read()
-
-
-@contextmanager
-def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Iterator[StoredArray]:
-    """Find the image and its geometry, but read no voxels."""
     with _open(path) as file:
         with decoding(path):
             found = dict(_arrays(file, "", {file}))
         # MATLAB and others store a single number or a list with two axes.
         planes = {name: one for name, one in found.items() if one is None or sum(size > 1 for size in one.shape) > 1}
-        name = choose_array(planes or found, path, as_labels=as_labels)
+        name = itk.VOXELS if itk.VOXELS in found else choose_array(planes or found, path, as_labels=as_labels)
         if (dataset := found[name]) is None:
             link = file.get(name, getlink=True)
             raise _missing_source(path, f"{link.path} in {getattr(link, 'filename', path.name)}")
         _check_storage(dataset, path, set())
+        if name == itk.VOXELS:
+            return itk.read_itk_image(dataset, path)
         with decoding(path):
-            names, steps = _axis_names(dataset), _steps(dataset)
+            owners = [dataset, *(file[str(group)] for group in PurePosixPath(name).parents)]
+            # A group's size cannot hold for every level of a pyramid.
+            are_alike = all(one is None or one.shape[-2:] == dataset.shape[-2:] for one in planes.values())
+            names, steps = _axis_names(dataset), _steps(owners if are_alike else [dataset])
+            attributes = {key for owner in owners for key in owner.attrs}
         layout = find_layout(dataset.shape, path, as_labels=as_labels, axes=axes, names=names)
         if not steps:
-            warn_of_unclear_spacing(dataset.attrs, path, advice=_SPACING_ADVICE)
+            warn_of_unclear_spacing(attributes, path, advice=_SPACING_ADVICE)
         spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
-        yield StoredArray(path, dataset, Hdf5Header(layout=layout, dataset=name), spacing, unit)
+        return StoredArray(path, dataset, Hdf5Header(layout=layout, dataset=name), spacing, unit).read()
 
 
 def write_hdf5(path: Path, image: Image) -> None:
     import h5py
 
-    name = (image.header if isinstance(image.header, Hdf5Header) else Hdf5Header()).dataset
-    layout = output_layout(image)
     # Built in memory, because a write that fails inside HDF5, as on a full disk, crashes the interpreter.
     contents = io.BytesIO()
     with h5py.File(contents, "w") as file:
-        dataset = file.create_dataset(name, data=to_stored_order(portable(image.data), layout), compression="gzip")
-        for dimension, letter in zip(dataset.dims, layout.lower(), strict=True):
-            dimension.label = letter
-        if "q" not in layout:
-            tags = [
-                {"key": key, "typeFlags": _AXIS_TYPES[key], "resolution": 0, "description": ""}
-                for key in layout.lower()
-            ]
-            dataset.attrs["axistags"] = json.dumps({"axes": tags})
-        if spacing := spacing_in_millimetres(image):
-            # Fiji expects three sizes for a 2D image too.
-            dataset.attrs[_ELEMENT_SIZE] = [1.0, *(float(f"{step * 1000:.9g}") for step in spacing)][-3:]
+        if isinstance(image.header, itk.ItkGrid):
+            itk.add_itk_image(file, image, image.header)
+        else:
+            _add_array(file, image)
     with atomic_write(path) as temporary:
         temporary.write_bytes(contents.getbuffer())
+
+
+def _add_array(file: Any, image: Image) -> None:
+    name = (image.header if isinstance(image.header, Hdf5Header) else Hdf5Header()).dataset
+    layout = output_layout(image)
+    dataset = file.create_dataset(name, data=to_stored_order(portable(image.data), layout), compression="gzip")
+    for dimension, letter in zip(dataset.dims, layout.lower(), strict=True):
+        dimension.label = letter
+    if "q" not in layout:
+        tags = [
+            {"key": key, "typeFlags": _AXIS_TYPES[key], "resolution": 0, "description": ""} for key in layout.lower()
+        ]
+        dataset.attrs["axistags"] = json.dumps({"axes": tags})
+    if spacing := spacing_in_millimetres(image):
+        # Fiji expects three sizes for a 2D image too.
+        dataset.attrs[_ELEMENT_SIZE] = [1.0, *(float(f"{step * 1000:.9g}") for step in spacing)][-3:]
 
 
 def _open(path: Path) -> Any:
@@ -171,9 +177,9 @@ def _axis_names(dataset: Any) -> list[str]:
     return []
 
 
-def _steps(dataset: Any) -> Steps:
-    """Fiji's sizes run z, y, x, however the array is stored."""
-    sizes = np.ravel(dataset.attrs.get(_ELEMENT_SIZE, []))
+def _steps(owners: list[Any]) -> Steps:
+    """From the first that has Fiji's sizes, which run z, y, x, however the array is stored."""
+    sizes = np.ravel(next((owner.attrs[_ELEMENT_SIZE] for owner in owners if _ELEMENT_SIZE in owner.attrs), []))
     if len(sizes) > 3:  # one may stand for channels or time, and nothing says which
         return {}
     return {axis: (float(size), "um") for axis, size in zip("XYZ", sizes[::-1], strict=False)}

@@ -22,6 +22,7 @@ from densefield.images.image import Image
 Encoding = Literal["raw", "deflate", "bzip2", "text"]
 
 _CHUNK = 2**24
+_PIECE = 2**18
 # Some writers pad a file. A larger surplus means that the header has the wrong type or shape.
 _PADDING = 4096
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
@@ -59,12 +60,25 @@ def _decoded(stream: IO[bytes], encoding: Encoding, dtype: np.dtype, skip: int, 
         if encoding == "raw":
             return memoryview(read_bytes(stream, limit))
         return np.fromstring(stream.read().replace(b",", b" "), dtype, sep=" ").view(np.uint8).data
-    decoder = bz2.BZ2Decompressor() if encoding == "bzip2" else zlib.decompressobj(_ZLIB_OR_GZIP)
     limit += skip if skip >= 0 else _CHUNK
-    content = memoryview(decoder.decompress(stream.read(), limit))
-    if not decoder.eof and (len(content) < limit or skip < 0):
+    content, has_ended = _decompressed(stream, encoding, limit)
+    if not has_ended and (len(content) < limit or skip < 0):
         raise EOFError("its compressed voxels do not end where they should")
-    return content[skip:] if skip >= 0 else content[-size:]
+    return memoryview(content)[skip if skip >= 0 else -size :]
+
+
+def _decompressed(stream: IO[bytes], encoding: Encoding, limit: int) -> tuple[bytearray, bool]:
+    """At most `limit` bytes, and whether that was all. In pieces, so that memory holds the voxels only once."""
+    decoder = bz2.BZ2Decompressor() if encoding == "bzip2" else zlib.decompressobj(_ZLIB_OR_GZIP)
+    content, piece = bytearray(), b""
+    while len(content) < limit and not decoder.eof:
+        # Bzip2 keeps the input that it has not used, and zlib hands it back.
+        pending = getattr(decoder, "unconsumed_tail", b"")
+        if not (piece or pending or (pending := stream.read(_PIECE))):
+            break
+        piece = decoder.decompress(pending, min(_PIECE, limit - len(content)))
+        content += piece
+    return content, decoder.eof
 
 
 def header_line(stream: IO[bytes]) -> str | None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,14 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, Tiff
 
 from densefield.images.formats.tiff.axes import arrange, name_axes, states_no_axes
 from densefield.images.formats.tiff.pages import find_series
-from densefield.images.formats.tiff.spacing import read_spacing
+from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _READABLE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, PHOTOMETRIC.MASK)
+_ROWS_AT_ONCE = 32
 
 
 def is_tiff(path: Path) -> bool:
@@ -61,7 +63,7 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
             if is_indexed:
                 samples = _palette(page)[:, samples[0]]
             palette = _palette(page).T.tolist() if as_labels and page.photometric == PHOTOMETRIC.PALETTE else []
-            orientation = page.tags.valueof("Orientation")
+            orientation, resolution = page.tags.valueof("Orientation"), read_resolution(page)
         if "S" in sizes and not is_indexed:
             samples = _without_alpha(samples, page, path, is_guess=states_no_axes(tiff))
 
@@ -74,6 +76,7 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
         Unplaced(
             tiff_orientation=int(orientation) if orientation in range(1, 9) else 1,
             tiff_order="" if "ZYX".endswith(order) else order,
+            tiff_resolution=resolution,
         ),
         spacing=spacing,
         unit=unit,
@@ -129,5 +132,10 @@ def _without_alpha(samples: np.ndarray, page: TiffPage, path: Path, *, is_guess:
 
 
 def _from_inks(cmyk: np.ndarray) -> np.ndarray:
-    full = np.iinfo(cmyk.dtype).max
-    return np.rint((full - cmyk[:3]) * (1 - cmyk[3] / np.float32(full))).astype(cmyk.dtype)
+    """A few rows at a time: all at once, the floats would take several times the memory that was checked."""
+    full, rgb = np.iinfo(cmyk.dtype).max, np.empty(cmyk[:3].shape, cmyk.dtype)
+    for plane, top in product(np.ndindex(cmyk.shape[1:-2]), range(0, cmyk.shape[-2], _ROWS_AT_ONCE)):
+        rows = (slice(None), *plane, slice(top, top + _ROWS_AT_ONCE))
+        inks = cmyk[rows]
+        rgb[rows] = np.rint((full - inks[:3]) * (1 - inks[3] / np.float32(full)))
+    return rgb

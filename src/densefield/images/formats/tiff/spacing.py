@@ -7,11 +7,17 @@ from xml.etree import ElementTree
 
 from tifffile import RESUNIT, TiffFile, TiffPage
 
+from densefield.images.formats.tiff.axes import SOFTWARE
 from densefield.images.guards import decoding
 from densefield.images.units import INCH, Steps, millimetres, spacing_from
+from densefield.images.unplaced import Resolution
 
 _TAG_UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm", RESUNIT.MICROMETER: "um"}
 _USUAL_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200, 2400)
+# What tifffile and ITK write for no calibration: a pixel an inch, and a pixel a millimetre.
+_DEFAULT_DPI = (1, INCH)
+_COARSEST_PRINT = 60  # dpi
+_ITK = "InsightToolkit"
 
 
 def read_spacing(
@@ -24,6 +30,13 @@ def read_spacing(
         steps = {axis: step for axis, step in steps.items() if axis != "Z"}
     advice = "Set all of them, for example in ImageJ's Image > Properties, and save it again."
     return spacing_from(steps, "ZYX" if set(axes) & set("ZTIQ") else "YX", path, advice=advice)
+
+
+def read_resolution(page: TiffPage) -> Resolution | None:
+    """None if the tags are unusable. Where they are missing, they are those that ITK assumes."""
+    x, y = (tuple(page.tags.valueof(f"{axis}Resolution", (1, 1))[:2]) for axis in "XY")
+    unit = page.tags.valueof("ResolutionUnit", RESUNIT.NONE)
+    return Resolution(x, y, int(unit) if unit in _TAG_UNITS else RESUNIT.NONE) if min(*x, *y) > 0 else None
 
 
 def description(tiff: TiffFile) -> dict[str, Any]:
@@ -46,12 +59,15 @@ def _tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
     described = description(tiff)
     tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
     unit = str(described.get("unit", tag_unit))
-    steps = {}
-    for axis, axis_unit in (("X", unit), ("Y", str(described.get("yunit", unit)))):
-        pixels, length = page.tags.valueof(f"{axis}Resolution", (1, 1))[:2]
-        if not pixels or not length or _is_print_setting(pixels / length, axis_unit, is_named="unit" in described):
+    if not (tags := read_resolution(page)):
+        return {}
+    resolutions = [pixels / length for pixels, length in (tags.x, tags.y)]
+    if page.software == SOFTWARE:  # which also passes on tags that are no calibration, but then names no unit
+        if "unit" not in described:
             return {}
-        steps[axis] = (length / pixels, axis_unit)
+    elif _is_print_setting(resolutions, unit, page.software, is_named="unit" in described):
+        return {}
+    steps = {"X": (1 / resolutions[0], unit), "Y": (1 / resolutions[1], str(described.get("yunit", unit)))}
     # ImageJ leaves out a spacing of 1. Slices that it took for channels or frames never had one.
     has_slices = "slices" in described or not described.keys() & {"channels", "frames"}
     depth = described.get("spacing", 1 if tiff.is_imagej and has_slices else None)
@@ -60,12 +76,26 @@ def _tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
     return steps
 
 
-def _is_print_setting(resolution: float, unit: str, *, is_named: bool) -> bool:
+def _is_print_setting(resolutions: list[float], unit: str, software: str, *, is_named: bool) -> bool:
     length = millimetres(unit)
     if length == INCH:
-        return resolution <= max(_USUAL_DPI)
+        return max(resolutions) <= max(_USUAL_DPI) and not _is_measured(resolutions, software)
     if is_named or length not in (None, 10.0):
         return False
     if length is None:
-        return resolution in _USUAL_DPI
-    return resolution == 1 or any(math.isclose(resolution * 2.54, dpi, rel_tol=0.005) for dpi in _USUAL_DPI)
+        return all(resolution in _USUAL_DPI for resolution in resolutions)
+    return all(resolution == 1 or _is_among(resolution * 2.54, _USUAL_DPI) for resolution in resolutions)
+
+
+def _is_measured(dpi: list[float], software: str) -> bool:
+    """Photo editors leave any dpi behind, and scanners unequal whole ones, so being unusual is not enough."""
+    if all(_is_among(one, (*_USUAL_DPI, *_DEFAULT_DPI)) for one in dpi):
+        return False
+    if software == _ITK:  # which states every spacing in inches
+        return True
+    is_whole = all(math.isclose(one, round(one), abs_tol=0.02) for one in dpi)
+    return not is_whole and (max(dpi) < _COARSEST_PRINT or not math.isclose(*dpi, rel_tol=0.01))
+
+
+def _is_among(dpi: float, usual: tuple[float, ...]) -> bool:
+    return any(math.isclose(dpi, one, rel_tol=0.005) for one in usual)

@@ -8,6 +8,7 @@ import tifffile
 
 from densefield.images.axes import to_stored_order
 from densefield.images.formats.tiff.axes import SOFTWARE
+from densefield.images.formats.tiff.calibration import imagej_calibration, ome_calibration
 from densefield.images.formats.voxel_types import is_colour, portable
 from densefield.images.image import Image
 from densefield.images.unplaced import Unplaced
@@ -16,7 +17,6 @@ _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
 _ORIENTATION_TAG = 274
 # Below the 4 GiB of a classic TIFF, with room for the tags and for data that compression enlarges.
 _BIGTIFF_BYTES = 2**32 - 2**26
-_MICROSCOPIC_MILLIMETRES = 0.1
 
 
 def write_tiff(path: Path, image: Image) -> None:
@@ -24,18 +24,11 @@ def write_tiff(path: Path, image: Image) -> None:
     order = image.header.tiff_order if isinstance(image.header, Unplaced) else ""
     order = order if len(order) == image.data.ndim - 1 else ""
     voxels, axes = _stored(image, order)
-    metadata: dict[str, Any] = {"axes": axes}
-    options: dict[str, Any] = {}
-    if image.spacing is not None:
-        steps, unit = _steps(image.spacing, image.unit)
-        metadata["unit"] = unit.replace("µm", "micron")  # the description is ASCII
-        options = {"resolution": (1 / steps["X"], 1 / steps["Y"]), "resolutionunit": "NONE"}
-        if "Z" in steps:
-            metadata["spacing"] = steps["Z"]
+    fields, options = imagej_calibration(image)
     types = ("uint8",) if "S" in axes else _IMAGEJ_TYPES
     # In ImageJ's format, tifffile mistakes a width of 1 for an axis of samples.
     imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES and voxels.shape[-1] > 1 and not order
-    _write(path, image, voxels, metadata, imagej=imagej, ome=False, **options)
+    _write(path, image, voxels, {"axes": axes, **fields}, imagej=imagej, ome=False, **options)
 
 
 def check_ome_tiff(path: Path, image: Image) -> None:
@@ -53,12 +46,8 @@ def write_ome_tiff(path: Path, image: Image) -> None:
     voxels, axes = _stored(image)
     if _is_too_wide_for_ome(voxels):
         voxels = voxels.astype(f"{voxels.dtype.kind}4")
-    metadata: dict[str, Any] = {"axes": axes}
-    if image.spacing is not None:
-        steps, unit = _steps(image.spacing, image.unit)
-        for axis, step in steps.items():
-            metadata |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit}
-    _write(path, image, voxels, metadata, ome=True)
+    fields, options = ome_calibration(image)
+    _write(path, image, voxels, {"axes": axes, **fields}, ome=True, **options)
 
 
 def _is_too_wide_for_ome(data: np.ndarray) -> bool:
@@ -81,12 +70,6 @@ def _colour_map(image: Image, voxels: np.ndarray) -> np.ndarray | None:
         return None
     colours = [image.palette.get(value, (0, 0, 0)) for value in range(256)]
     return np.array(colours, np.uint16).T * 257
-
-
-def _steps(spacing: tuple[float, ...], unit: str | None) -> tuple[dict[str, float], str]:
-    if unit == "mm" and min(spacing) < _MICROSCOPIC_MILLIMETRES:
-        spacing, unit = tuple(step * 1000 for step in spacing), "µm"
-    return {axis: float(f"{step:.9g}") for axis, step in zip("XYZ", spacing[::-1], strict=False)}, unit or "pixel"
 
 
 def _write(path: Path, image: Image, voxels: np.ndarray, metadata: dict[str, Any], **options: Any) -> None:

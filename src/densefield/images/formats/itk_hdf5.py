@@ -1,0 +1,53 @@
+"""ITK's layout of an HDF5 file, which places its voxels in the world as MetaImage does."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from densefield.images.formats import raw
+from densefield.images.guards import check_size, damaged, decoding
+from densefield.images.image import RGB, Image
+from densefield.images.stated_grid import StatedGrid, channels_first, check_shape, placed_image, steps_and_origin
+
+VOXELS = "ITKImage/0/VoxelData"
+_TYPE_NAMES = {
+    **{"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONGLONG", "f4": "FLOAT"},
+    **{"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONGLONG", "f8": "DOUBLE"},
+}
+
+
+@dataclass(frozen=True)
+class ItkGrid(StatedGrid):
+    """Marks an image whose outputs must have this layout, which is the only one that ITK opens."""
+
+
+def read_itk_image(dataset: Any, path: Path) -> Image:
+    with decoding(path):
+        spacing, origin, directions = (
+            np.array(dataset.parent[name], np.float64) for name in ("Spacing", "Origin", "Directions")
+        )
+        steps = directions.reshape(len(spacing), len(spacing)) * spacing[:, None]
+    if dataset.ndim - len(spacing) not in (0, 1) or origin.shape != spacing.shape:
+        raise damaged(path, f"its voxels have shape {dataset.shape}, but its geometry has {len(spacing)} axes")
+    is_vector = dataset.ndim > len(spacing)
+    spatial = [axis + is_vector for axis in range(min(len(spacing), 3))]
+    check_shape(list(dataset.shape[::-1]), spatial, path)
+    check_size(dataset.shape, path, itemsize=dataset.dtype.itemsize)
+    with decoding(path):
+        data = channels_first(dataset[...], spatial)
+    image = placed_image(data, steps[:3, :3], origin[:3], ItkGrid(), path)
+    return replace(image, channel_names=RGB) if is_vector and len(data) == 3 and data.dtype == np.uint8 else image
+
+
+def add_itk_image(file: Any, image: Image, grid: ItkGrid) -> None:
+    steps, origin = steps_and_origin(image, grid)
+    spacing, voxels = np.linalg.norm(steps, axis=1), raw.interleaved(image)
+    shape = (1, *image.data.shape[1:])[-len(steps) :]
+    stored = voxels.reshape(shape if len(image.data) == 1 else (*shape, -1))
+    group = file.create_dataset(VOXELS, data=stored, compression="gzip").parent
+    group["Dimension"] = np.array(shape[::-1], np.uint64)
+    group["Spacing"], group["Origin"], group["Directions"] = spacing, origin, steps / spacing[:, None]
+    group["VoxelType"] = [_TYPE_NAMES[voxels.dtype.str[1:]]]
+    group.create_group("MetaData")
