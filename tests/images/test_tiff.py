@@ -1,8 +1,11 @@
+import tracemalloc
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import PIL.Image
 import pytest
+import SimpleITK
 import tifffile
 
 from densefield.images import RGB, Image, canonical, guards, read_image, read_labels, write_image
@@ -85,10 +88,66 @@ def test_imagej_calibration_is_converted(save, stated, expected):
         (1, "CENTIMETER", None),
         (5000, "CENTIMETER", (0.002, 0.002)),
         (25400, "INCH", (0.001, 0.001)),
+        (1, "INCH", None),
+        (287.34, "INCH", None),
+        ((204, 98), "INCH", None),
+        (50.8, "INCH", (0.5, 0.5)),
+        ((317.5, 127), "INCH", (0.2, 0.08)),
     ],
 )
 def test_print_resolution_is_not_a_spacing(save, resolution, unit, spacing):
-    assert read_image(save(noise(6, 7), resolution=(resolution,) * 2, resolutionunit=unit)).spacing == spacing
+    both = resolution if isinstance(resolution, tuple) else (resolution,) * 2
+    assert read_image(save(noise(6, 7), resolution=both, resolutionunit=unit)).spacing == spacing
+
+
+@pytest.mark.parametrize(
+    ("stated", "spacing"),
+    [((0.7, 0.9), (0.9, 0.7)), ((0.1, 0.1), (0.1, 0.1)), ((1, 1), None), ((25.4 / 72,) * 2, None)],
+)
+def test_itks_spacing_is_used_unless_it_is_its_default_or_a_photos(tmp_path, stated, spacing):
+    source = SimpleITK.GetImageFromArray(noise(6, 7))
+    source.SetSpacing(stated)
+    SimpleITK.WriteImage(source, tmp_path / "a.tif")
+    assert read_image(tmp_path / "a.tif").spacing == (spacing and pytest.approx(spacing))
+
+
+@pytest.mark.parametrize("name", ["b.tif", "b.ome.tif"])
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize("shape", [(6, 7), (5, 6, 7)])
+@pytest.mark.parametrize(
+    ("resolution", "unit", "options"),
+    [
+        ((20000, 10000), "CENTIMETER", {}),
+        ((300, 300), "INCH", {}),
+        ((25.4 / 0.7, 25.4 / 0.9), "INCH", {}),
+        ((254, 254), "INCH", {"software": "InsightToolkit"}),
+        ((4, 2), "NONE", {"imagej": True, "metadata": {"unit": "um", "spacing": 3}}),
+        ((4, 2), "INCH", {"metadata": {"unit": "um", "spacing": 3}}),
+        ((40, 20), "CENTIMETER", {"imagej": True, "metadata": {"unit": "cm", "spacing": 0.3}}),
+        ((1, 1), "NONE", {"ome": True, "metadata": {f"PhysicalSize{axis}": 0.5 for axis in "XYZ"}}),
+    ],
+)
+def test_an_output_has_its_sources_spacing_here_and_in_itk(
+    save, tmp_path, name, dtype, shape, resolution, unit, options
+):
+    source = save(noise(*shape), resolution=resolution, resolutionunit=unit, **options)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of stacks with no slice distance
+        image = read_image(source, axes="ZYX")
+    write_image(tmp_path / name, replace(image, data=image.data.astype(dtype)))
+    assert read_image(tmp_path / name).spacing == image.spacing
+    assert SimpleITK.ReadImage(tmp_path / name).GetSpacing() == SimpleITK.ReadImage(source).GetSpacing()
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])
+def test_a_scans_pixel_size_reaches_itk(tmp_path, name):
+    write_image(tmp_path / name, in_memory(noise(1, 6, 7), (0.9, 0.7), "mm"))
+    assert SimpleITK.ReadImage(tmp_path / name).GetSpacing() == pytest.approx((0.7, 0.9))
+
+
+def test_imagej_is_told_the_unit_of_the_tags_that_are_kept(save, tmp_path):
+    write_image(tmp_path / "b.tif", read_image(save(noise(6, 7), resolution=(2e4, 1e4), resolutionunit="CENTIMETER")))
+    with tifffile.TiffFile(tmp_path / "b.tif") as tiff:
+        assert (tiff.imagej_metadata["unit"], tiff.pages.first.resolution) == ("cm", (2e4, 1e4))
 
 
 def test_a_stack_without_a_slice_distance_is_not_given_one(save):
@@ -119,14 +178,53 @@ def test_a_fourth_channel_that_tifffile_called_alpha_is_not_lost_silently(save):
 def test_planes_that_may_be_slices_or_colours_need_axes(save, planes, dtype):
     data = noise(planes, 6, 7, dtype=dtype)
     planar = {"photometric": "rgb", "planarconfig": "separate"}  # what imwrite assumes for this shape
-    with pytest.raises(ValueError, match=r"slices or colours.*--axes ZYX"):
+    with pytest.raises(ValueError, match="--axes CYX or --axes ZYX"):
         read_image(path := save(data, **planar))
     np.testing.assert_array_equal(read_image(path, axes="ZYX").data, data[None])
     np.testing.assert_array_equal(read_image(path, axes="CYX").data, data)
     assert read_image(path, axes="CYX").channel_names == (RGB if planes == 3 else ())
     np.testing.assert_array_equal(read_labels(save(data, **planar)).data, data[None])
-    np.testing.assert_array_equal(read_image(save(data, photometric="minisblack")).data, data[None])
     np.testing.assert_array_equal(read_image(save(data, metadata={"axes": "SYX"}, **planar)).data, data[:3])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "axes"),
+    [
+        ((2, 6, 7), "uint16", {}, "CYX"),
+        ((3, 6, 7), "float32", {"photometric": "rgb", "planarconfig": "separate"}, "CYX"),
+        ((4, 6, 7), "int16", {"photometric": "minisblack"}, "CYX"),
+        ((6, 7, 2), "uint8", {}, "YXC"),
+    ],
+)
+def test_an_unnamed_array_needs_axes_as_it_does_in_npy(save, shape, dtype, options, axes):
+    stored = noise(*shape, dtype=dtype)
+    path = save(stored, **options)
+    with pytest.raises(ValueError, match=rf"a\.tif .*--axes {axes} or --axes ZYX"):
+        read_image(path)
+    np.testing.assert_array_equal(read_image(path, axes=axes).data, np.moveaxis(stored, axes.index("C"), 0))
+    np.testing.assert_array_equal(read_image(path, axes="ZYX").data, stored[None])
+    np.testing.assert_array_equal(read_labels(path).data, stored[None])
+
+
+@pytest.mark.parametrize(
+    "options", [{"ome": True}, {"imagej": True, "resolution": (2, 2), "metadata": {"spacing": 3, "unit": "mm"}}]
+)
+def test_a_stack_that_tifffile_called_channels_needs_axes(save, options):
+    stack = noise(10, 6, 7)
+    with pytest.raises(ValueError, match=r"a\.tif has 10 channels and no z.*--axes ZYX"):
+        read_image(path := save(stack, **options))
+    np.testing.assert_array_equal(read_image(path, axes="ZYX").data, stack[None])
+    np.testing.assert_array_equal(read_image(path, axes="CYX").data, stack)
+
+
+def test_many_channels_are_believed_if_they_are_named_or_ours(save, tmp_path):
+    data = noise(10, 6, 7, dtype="float32")
+    paths = [save(data, ome=True, metadata={"Channel": {"Name": list("abcdefghij")}})]
+    for name in ("b.tif", "b.ome.tif"):
+        write_image(tmp_path / name, in_memory(data, (2, 3), "mm"))
+        paths.append(tmp_path / name)
+    for path in paths:
+        np.testing.assert_array_equal(read_image(path).data, data)
 
 
 def test_palette_is_colour_in_a_plain_file_and_only_display_in_imagej(save):
@@ -143,6 +241,17 @@ def test_cmyk_becomes_rgb(tmp_path):
     np.testing.assert_allclose(read_image(tmp_path / "a.tif").data.transpose(1, 2, 0), inks.convert("RGB"), atol=1)
 
 
+def test_cmyk_needs_no_more_memory_than_is_checked(save):
+    inks = noise(2000, 500, 4)
+    path = save(inks, photometric="separated")
+    tracemalloc.start()
+    try:
+        assert read_image(path).data.shape == (3, 2000, 500)
+        assert tracemalloc.get_traced_memory()[1] < 2 * inks.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
     path = save(np.full((16, 16, 3), (200, 90, 10), np.uint8), compression="jpeg")
     np.testing.assert_allclose(read_image(path).data[:, 0, 0], (200, 90, 10), atol=3)
@@ -154,7 +263,7 @@ def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
     ("shape", "options", "message"),
     [
         ((2, 5, 6, 7), {"imagej": True, "metadata": {"axes": "TZYX"}}, r"time axis \(2 frames\) and a z axis"),
-        ((2, 5, 6, 7), {}, "unclear which is z.*--axes"),
+        ((2, 5, 6, 7), {}, "unclear which holds channels.*--axes CZYX"),
         ((6, 7, 3), {"photometric": "cielab"}, "CIELAB"),
     ],
 )
@@ -302,8 +411,6 @@ def test_renamed_slices_take_a_stated_distance_and_invent_none(save):
 def test_unlikely_shapes_are_pointed_out(save):
     with pytest.warns(UserWarning, match="9 channels and 2 slices"):
         read_image(save(noise(2, 9, 6, 7), imagej=True), axes="CZYX")
-    with pytest.warns(UserWarning, match="--axes YXC"):
-        read_image(save(noise(6, 7, 2)))
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.ome.tif"])

@@ -15,12 +15,14 @@ from typing import IO, Literal
 
 import numpy as np
 
+from densefield.images.formats.voxel_types import portable_type
 from densefield.images.guards import check_size, damaged, decoding
-from densefield.images.image import RGB, Image
+from densefield.images.image import Image
 
 Encoding = Literal["raw", "deflate", "bzip2", "text"]
 
 _CHUNK = 2**24
+_PIECE = 2**18
 # Some writers pad a file. A larger surplus means that the header has the wrong type or shape.
 _PADDING = 4096
 _ZLIB_OR_GZIP = zlib.MAX_WBITS | 32
@@ -58,12 +60,25 @@ def _decoded(stream: IO[bytes], encoding: Encoding, dtype: np.dtype, skip: int, 
         if encoding == "raw":
             return memoryview(read_bytes(stream, limit))
         return np.fromstring(stream.read().replace(b",", b" "), dtype, sep=" ").view(np.uint8).data
-    decoder = bz2.BZ2Decompressor() if encoding == "bzip2" else zlib.decompressobj(_ZLIB_OR_GZIP)
     limit += skip if skip >= 0 else _CHUNK
-    content = memoryview(decoder.decompress(stream.read(), limit))
-    if not decoder.eof and (len(content) < limit or skip < 0):
+    content, has_ended = _decompressed(stream, encoding, limit)
+    if not has_ended and (len(content) < limit or skip < 0):
         raise EOFError("its compressed voxels do not end where they should")
-    return content[skip:] if skip >= 0 else content[-size:]
+    return memoryview(content)[skip if skip >= 0 else -size :]
+
+
+def _decompressed(stream: IO[bytes], encoding: Encoding, limit: int) -> tuple[bytearray, bool]:
+    """At most `limit` bytes, and whether that was all. In pieces, so that memory holds the voxels only once."""
+    decoder = bz2.BZ2Decompressor() if encoding == "bzip2" else zlib.decompressobj(_ZLIB_OR_GZIP)
+    content, piece = bytearray(), b""
+    while len(content) < limit and not decoder.eof:
+        # Bzip2 keeps the input that it has not used, and zlib hands it back.
+        pending = getattr(decoder, "unconsumed_tail", b"")
+        if not (piece or pending or (pending := stream.read(_PIECE))):
+            break
+        piece = decoder.decompress(pending, min(_PIECE, limit - len(content)))
+        content += piece
+    return content, decoder.eof
 
 
 def header_line(stream: IO[bytes]) -> str | None:
@@ -122,17 +137,6 @@ def data_reference(path: Path) -> str:
     return path.name if is_plain else f"./{path.name}"
 
 
-def storable(dtype: np.dtype) -> np.dtype:
-    """The nearest type in the medical formats, which have no booleans and only single and double precision."""
-    if dtype.kind == "f":
-        return np.dtype("<f4" if dtype.itemsize <= 4 else "<f8")
-    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("<")
-
-
 def interleaved(image: Image) -> np.ndarray:
     """The voxels as they are written: little-endian, with the channels last."""
-    return np.ascontiguousarray(np.moveaxis(image.data, 0, -1), storable(image.data.dtype))
-
-
-def is_colour(image: Image) -> bool:
-    return image.channel_names == RGB and len(image.data) == 3 and image.data.dtype == np.uint8
+    return np.ascontiguousarray(np.moveaxis(image.data, 0, -1), portable_type(image.data.dtype))

@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 
+from densefield.images.guards import MOST_NAMED, some_of
 from densefield.images.names import split_name
 
 # A hyphen may be a sign (z-1, z0, z1) or not (slice-1, slice-2), and a dot a decimal point (0.5, 0.75) or not
@@ -20,7 +21,6 @@ _READINGS = [
 _SPELLINGS = {".tiff": ".tif", ".ome.tiff": ".ome.tif", ".jpeg": ".jpg"}
 # Positions in names are rounded, as in 0.33, 0.67, 1.00.
 _EVEN_RATIO = Decimal("1.05")
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,6 @@ class Numbering:
         return Decimal(0) if max(steps) <= shortest * _EVEN_RATIO else sum(steps) / shortest - len(steps)
 
 
-def some_of(items: Sequence[str], total: int | None = None) -> str:
-    named = items[:_MOST_NAMED]
-    more = (total or len(items)) - len(named)
-    return ", ".join(named) + (f" and {more:,} more" if more else "")
-
-
 def are_alike(paths: list[Path]) -> bool:
     return any(len(_by_pattern(paths, reading)) == 1 for reading in _READINGS)
 
@@ -69,7 +63,8 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
         columns = list(zip(*(map(Decimal, _parts(path, reading)[1::2]) for path in paths), strict=True))
         changing = [column for column in columns if len(set(column)) > 1]
         if len(changing) <= 1:
-            ordered = sorted(zip(changing[0] if changing else [Decimal(0)] * len(paths), paths, strict=True))
+            numbers = _without_false_signs(changing[0]) if changing else [Decimal(0)] * len(paths)
+            ordered = sorted(zip(numbers, paths, strict=True))
             numberings.append(Numbering([number for number, _ in ordered], [path for _, path in ordered]))
     if not numberings:
         ranges = " and ".join(f"{min(column)} to {max(column)}" for column in changing)
@@ -82,6 +77,12 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
     if best.unevenness:
         raise _uneven(best, folder)
     return best
+
+
+def _without_false_signs(numbers: Sequence[Decimal]) -> list[Decimal]:
+    """Nobody counts from -9 up to -0, so a hyphen before 0 and every other number is no sign."""
+    are_false = 0 in numbers and all(number.is_signed() for number in numbers)
+    return [abs(number) if are_false else number for number in numbers]
 
 
 def _parts(path: Path, reading: re.Pattern[str]) -> list[str]:
@@ -119,7 +120,7 @@ def _uneven(numbering: Numbering, folder: Path) -> ValueError:
         for number, multiple in zip(numbering.numbers, multiples, strict=False)
         for count in range(1, int(multiple))
     )
-    named = some_of(list(islice(missing, _MOST_NAMED)), int(numbering.unevenness))
+    named = some_of(list(islice(missing, MOST_NAMED)), int(numbering.unevenness))
     return ValueError(
         f"{folder} is missing the slice(s) numbered {named}; the first gap is between {pair}. "
         "Restore them or, if the slices are evenly spaced as they are, number them 1, 2, 3 and so on."
