@@ -79,3 +79,10 @@ def test_a_header_is_never_seen_beside_other_voxels_than_its_own(tmp_path, monke
     look()
     assert seen == [["old", "old"], ["old", "old"], [None, "old"], [None, "new"], ["new", "new"]]
     assert sorted(tmp_path.iterdir()) == paths
+
+
+def test_a_name_of_the_greatest_length_can_be_written(tmp_path):
+    path = tmp_path / ("a" * 251 + ".txt")
+    with atomic_write(path) as temporary:
+        temporary.write_text("whole")
+    assert path.read_text() == "whole"

@@ -87,6 +87,14 @@ def test_damage_is_reported(tmp_path):
             read_image(path)
 
 
+def test_a_blosc_chunk_that_is_cut_short_is_never_decoded(tmp_path):
+    write_image(tmp_path / "b.zarr", read_image(add_image(tmp_path / "a.zarr")))
+    chunk = next(path for path in (tmp_path / "b.zarr/0").rglob("0") if path.is_file())
+    chunk.write_bytes(chunk.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="cut short"):
+        read_image(tmp_path / "b.zarr")
+
+
 def test_only_a_zarr_store_is_replaced(tmp_path):
     path = add_image(tmp_path / "a.zarr")
     image = read_image(path)

@@ -87,6 +87,15 @@ def test_two_bit_labels_are_not_stretched(tmp_path):
     assert read_labels(tmp_path / "a.png").data.tolist() == [[[0, 1, 2, 3]]]
 
 
+def test_a_black_class_on_a_clear_background_is_not_lost(tmp_path):
+    pixels = np.uint8([[(0, 0, 0, 0), (255, 0, 0, 255), (0, 0, 0, 255)]])
+    PIL.Image.fromarray(pixels[:, :2]).save(tmp_path / "a.png")
+    assert len(np.unique(read_labels(tmp_path / "a.png").data)) == 2
+    PIL.Image.fromarray(pixels).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="clear and opaque"):
+        read_labels(tmp_path / "a.png")
+
+
 def test_a_jpeg_mask_is_refused_whatever_its_name(tmp_path):
     PIL.Image.new("RGB", (7, 6), (9, 9, 200)).save(tmp_path / "a.png", "JPEG")
     with pytest.raises(ValueError, match="JPEG changes label"):

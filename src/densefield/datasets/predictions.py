@@ -54,7 +54,7 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
     """The prediction and, on its grid, the image (channels, *S) and the reference labels (*S)."""
     images = {path: read_image(path, axes=case.axes) for path in case.images if not case.is_bare(path)}
     truth = read_labels(case.label, axes=case.axes) if case.label and not case.is_bare(case.label) else None
-    grid = read_image(case.sibling) if case.sibling else next(iter(images.values()), truth)
+    grid = read_labels(case.sibling, axes=case.axes) if case.sibling else next(iter(images.values()), truth)
     if case.is_bare(case.prediction):
         prediction = _from_array(read_array(case.prediction), grid, kind, case)
     elif kind == "labels":

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+_NAME_KEPT = 60  # characters of up to four bytes, since a name may have 255
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -48,7 +49,7 @@ def hidden_name(path: Path) -> Path:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
     # Not tempfile: its files are private to their owner, whatever the umask says.
-    return path.with_name(f".{secrets.token_hex(4)}-{path.name}")
+    return path.with_name(f".{secrets.token_hex(4)}-{path.name[-_NAME_KEPT:]}")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from densefield.images.formats.stored import (
     warn_of_unclear_spacing,
 )
 from densefield.images.formats.voxel_types import is_colour, portable
-from densefield.images.guards import decoding, some_of
+from densefield.images.guards import damaged, decoding, some_of
 from densefield.images.image import RGB, Image
 from densefield.images.units import Steps, millimetres, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
@@ -47,7 +47,9 @@ class PlainZarrHeader(Unplaced):
 
 
 def read_ome_zarr(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    return open_zarr(path, as_labels=as_labels, axes=axes).read()
+    stored = open_zarr(path, as_labels=as_labels, axes=axes)
+    _check_blosc_chunks(stored.array, path)
+    return stored.read()
 
 
 def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
@@ -109,6 +111,18 @@ def remove_zarr(path: Path) -> None:
     _check_replaceable(path)
     if path.is_dir():
         remove_folder(path)
+
+
+def _check_blosc_chunks(array: Any, path: Path) -> None:
+    """Blosc trusts the length in its header, and decodes whatever lies in memory after a chunk that was cut short."""
+    if array.shards or not array.compressors or "blosc" not in type(array.compressors[-1]).__name__.lower():
+        return
+    for chunk in (path / array.path).rglob("[0-9c]*"):
+        if chunk.is_file():
+            with chunk.open("rb") as stream:
+                header = stream.read(16)
+            if len(header) < 16 or int.from_bytes(header[12:], "little") > chunk.stat().st_size:
+                raise damaged(path, f"its chunk {chunk.relative_to(path)} is cut short")
 
 
 def _check_replaceable(path: Path) -> None:

@@ -62,9 +62,10 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
         turn = _TURNS.get(_exif_orientation(photo))
 
     data, alpha = np.split(np.atleast_3d(pixels).transpose(2, 0, 1), [1 if is_grey else 3])
-    if as_labels and alpha.size and np.ptp(alpha) and not np.ptp(data, axis=(1, 2)).any():
+    if as_labels and alpha.size and np.ptp(alpha) and _hides_a_class(data, alpha[0]):
         raise ValueError(
-            f"{path} has one colour, and its mask is drawn in its transparency. Save the alpha channel as a grey image."
+            f"{path} has one colour both clear and opaque, so its mask is partly drawn in its transparency. "
+            "Flatten it onto a background of another colour, or save the alpha channel as a grey image."
         )
     if turn:
         swap, down, across = turn
@@ -96,6 +97,11 @@ def write_png(path: Path, image: Image) -> None:
         indexed.save(path, "PNG")
     else:
         path.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+
+
+def _hides_a_class(data: np.ndarray, alpha: np.ndarray) -> bool:
+    colours = np.ravel_multi_index(tuple(data), (2**16,) * len(data))
+    return bool(np.intersect1d(colours[alpha == alpha.min()], colours[alpha == alpha.max()]).size)
 
 
 def _palette(photo: ImageFile) -> dict[int, Colour]:
