@@ -128,3 +128,7 @@ def test_splits_that_each_count_from_one_cannot_be_mistaken_for_each_other(tmp_p
     assert names(open_dataset(data).every_case) == ["train_1", "test_1"]
     with pytest.raises(ValueError, match="no partner"):
         pair_files(touch(tmp_path / "predicted", "1.png"), data)
+    assert pair_files(tmp_path / "predicted", data, split="test")[0][0][2] == data / "test/mask/1.png"
+    assert len(pair_files(touch(tmp_path / "prefixed", "test_1.png"), data / "test/mask")[0]) == 1
+    with pytest.raises(ValueError, match="no partner"):
+        pair_files(tmp_path / "prefixed", data, split="train")

@@ -52,7 +52,9 @@ def test_a_missing_channel_is_expected_and_a_stray_file_is_not(tmp_path):
 
 def test_prediction_takes_channels_by_name_from_a_data_set_a_subject_or_its_files(tmp_path):
     subjects(tmp_path, "FLAIR.nii", "T1.nii", "T2.nii", "seg.nii")
-    for inputs in ([tmp_path], [tmp_path / "s1"], [tmp_path / "s1/FLAIR.nii", tmp_path / "s1/T1.nii"]):
+    with pytest.warns(UserWarning, match="one subject, so these are not used: T2"):
+        assert files_of(cases_to_predict([tmp_path / "s1"], NEEDS)) == {"s1": ["T1.nii", "FLAIR.nii"]}
+    for inputs in ([tmp_path], [tmp_path / "s1/FLAIR.nii", tmp_path / "s1/T1.nii"]):
         assert files_of(cases_to_predict(inputs, NEEDS))["s1"] == ["T1.nii", "FLAIR.nii"]
 
 
@@ -100,3 +102,19 @@ def test_groups_of_subjects_are_not_taken_for_subjects(tmp_path):
         subjects(tmp_path / grade, "{}_t1.nii", "{}_seg.nii", names=(f"B_{grade}1", f"B_{grade}2"))
     with pytest.raises(ValueError, match="no name in common"):
         open_dataset(tmp_path)
+
+
+def test_scans_named_after_the_one_channel_are_not_one_subject(tmp_path):
+    touch(tmp_path, "ct.nii", "ct_2.nii")
+    assert len(cases_to_predict([tmp_path], Needs(channel_names=("ct",), channel_files="named"))) == 2
+
+
+def test_a_subject_behind_a_broken_link_is_a_case_that_will_fail(tmp_path):
+    subjects(tmp_path, "FLAIR.nii", "T1.nii")
+    (tmp_path / "s4").symlink_to(tmp_path / "unmounted")
+    assert files_of(cases_to_predict([tmp_path], NEEDS))["s4"] == ["T1", "FLAIR"]
+
+
+def test_files_may_bear_the_subjects_number(tmp_path):
+    touch(tmp_path, *(f"case_{n}/{kind}_{n}.nii" for n in (1, 2) for kind in ("img", "seg")))
+    assert files_of(open_dataset(tmp_path).cases)["case_2"] == ["img_2.nii", "seg_2.nii"]

@@ -1,7 +1,7 @@
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Case, Needs, open_dataset, pair_files
+from densefield.datasets import Case, Needs, load_case, open_dataset, pair_files
 
 CLEAN = """case,flair,t1,label,brain_mask,split,subject,age
 a,a/f.nii,a/t.nii,a/l.nii,a/m.nii,train,p1,45
@@ -74,7 +74,6 @@ def test_few_columns_will_do(table):
         ("validation", "fold 2", "row 3: the split is 'fold 2'"),
         ("c,c/f", "a,c/f", "a occurs more than once: row 2 and row 4"),
         ("c,c/f", "../c,c/f", "cannot name an output file"),
-        ("b/t.nii", "", "row 3: nothing stands under t1"),
         ("p2", "", "row 3: nothing stands under subject"),
     ],
 )
@@ -127,3 +126,11 @@ def test_columns_that_are_not_used_are_named(table):
     dataset = open_dataset(table("image,label,series,age\na/f.nii,a/l.nii,/gone/dcm0,4\nb/f.nii,b/l.nii,/gone/dcm1,5"))
     assert dataset.reading == "label maps from label; not used: series, age"
     assert ["column series seems to hold paths" in doubt for doubt in dataset.doubts] == [True]
+
+
+def test_an_empty_cell_keeps_its_place_and_fails_its_own_case(table):
+    path = table("case,t2,t1,label,label2,subject\na,a/f.nii,a/t.nii,a/l.nii,,\nb,,b/t.nii,b/l.nii,b/m.nii,")
+    whole, partial = cases_to_predict([path], Needs(channel_names=("t1", "t2")))
+    assert [file.name for file in whole.images] == ["t.nii", "f.nii"]
+    with pytest.raises(ValueError, match=r"cases\.csv, row 3: the file under t2 does not exist"):
+        load_case(partial)

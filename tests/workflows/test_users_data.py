@@ -267,3 +267,28 @@ def test_a_dicom_series_is_one_scan_to_a_2d_model_too(tmp_path):
     write_series(tmp_path / "CT", scan(0, SHAPE)[0], (2, 1, 1), names=[f"{n}.dcm" for n in range(SHAPE[0])])
     (written,) = densefield.predict(tmp_path / "run", tmp_path / "CT", out=tmp_path / "out", progress=False)
     assert (written.name, read_labels(written).data.shape) == ("CT.nii.gz", (1, *SHAPE))
+
+
+def test_tune_does_not_guess_the_channels_where_the_background_is_not_zero(tmp_path):
+    data = pictures(tmp_path / "data", lambda classes: 255 * (classes == 0).astype(np.uint8))
+    (data / "dataset.json").write_text('{"labels": {"0": "pore", "255": "background"}}')
+    for seed in range(4):
+        save(tmp_path / f"scores/{seed}.png", np.uint8([20, 230, 230])[scan(seed)[1]] + scan(seed)[0] % 20)
+    options = {"out": tmp_path / "tuned", "trials": 2, "progress": False}
+    with pytest.raises(ValueError, match="label_values"):
+        densefield.tune(tmp_path / "scores", data, **options)
+    summary = densefield.tune(tmp_path / "scores", data, label_values=[255, 0], **options).summary
+    assert (summary["labels"], summary["searched"]["no_crf"]) == ((0,), 1)
+
+
+def test_a_single_tuned_channel_is_found_again_by_name(study, tmp_path):
+    for seed in range(3):
+        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
+    options = {"kind": "labels", "progress": False}
+    tuning = densefield.tune(
+        tmp_path / "predicted", study, study, out=tmp_path / "t", channels=["flair"], trials=2, **options
+    )
+    (tmp_path / "0/t1.nii").unlink()
+    assert densefield.refine_files(
+        tmp_path / "predicted", study, out=tmp_path / "out", settings=tuning.settings, **options
+    )

@@ -57,8 +57,14 @@ def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
 
 def _with_channels(dataset: Dataset, places: Sequence[int]) -> Dataset:
     def chosen(case: Case) -> Case:
-        is_whole = len(case.images) == len(dataset.channel_names)
-        return replace(case, images=tuple(case.images[place] for place in places)) if is_whole else case
+        if not case.images or list(places) == list(range(len(dataset.channel_names))):
+            return case
+        if len(case.images) < len(dataset.channel_names):
+            raise ValueError(
+                f"case {case.name} has {len(case.images)} file(s) for the channels {', '.join(dataset.channel_names)}, "
+                "so they cannot be picked or reordered. Save each channel as a file of its own."
+            )
+        return replace(case, images=tuple(case.images[place] for place in places))
 
     names = tuple(dataset.channel_names[place] for place in places)
     set_aside = (*dataset.set_aside, *dataset.files)

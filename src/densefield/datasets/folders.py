@@ -1,5 +1,6 @@
 """List the images in a folder, each under the name of its case."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -34,8 +35,17 @@ def entries(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    # lost+found and the like cannot be opened, and hold no cases.
-    return [path for path in entries(folder) if path.is_dir() and not is_image(path) and path.name != "lost+found"]
+    """Those that can be opened."""
+    return [path for path in entries(folder) if path.is_dir() and not is_image(path) and not _is_closed(path)]
+
+
+def closed_folders(folder: Path) -> list[Path]:
+    """Broken links and folders that may not be read, either of which could hold a case."""
+    return [path for path in entries(folder) if not is_image(path) and _is_closed(path) and path.name != "lost+found"]
+
+
+def _is_closed(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:

@@ -1,5 +1,6 @@
 """Turn the files, folders and data sets that a user names into cases to predict."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from densefield.datasets.channels import channels_for_model, choose_channels, pl
 from densefield.datasets.folders import (
     by_case_name,
     checked_image,
+    closed_folders,
+    first_few,
     image_files,
     images_in,
     is_volume,
@@ -21,7 +24,7 @@ from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.layouts.side_by_side import IMAGE_FOLDERS
 from densefield.datasets.layouts.subject_files import images_under, roles_of
 from densefield.datasets.pairing import as_channels, channel_numbers
-from densefield.datasets.roles import is_brain_mask
+from densefield.datasets.roles import is_brain_mask, is_label_like
 from densefield.datasets.splits import Part, cases_of
 from densefield.images import is_image, split_name
 from densefield.images.formats.dicom import holds_series
@@ -71,17 +74,26 @@ def find_cases(
             dataset = choose_channels(dataset, channels, source)
         else:
             dataset = channels_for_model(dataset, needs.channel_names, source, are_named=needs.channel_files == "named")
-        if not (own := [replace(case, label=None) for case in cases_of(dataset, split, source) if case.images]):
+        chosen = cases_of(dataset, split, source)
+        if not any(case.images for case in chosen):
             raise FileNotFoundError(f"{source} holds no images to segment. Give the scans.")
-        cases += own
+        if alone := [case.name for case in chosen if not case.images]:
+            warnings.warn(f"These cases of {source} have a label map but no image: {first_few(alone)}.", stacklevel=3)
+        cases += [replace(case, label=None) for case in chosen if case.images]
     raise_faults(name_clashes((case.name, case.images[0]) for case in cases))
     return cases, [path for _, dataset in found for path in (*dataset.files, *dataset.set_aside)]
 
 
 def _of_folder(folder: Path, needs: Needs, channels: Sequence[str] | None) -> Dataset:
     subject = None if has_fixed_layout(folder) else _as_subject(folder, images_under(folder), needs, channels)
-    if dataset := subject or sound_dataset(folder):
+    if subject:
+        for doubt in subject.doubts:
+            warnings.warn(doubt, stacklevel=4)
+        return subject
+    if dataset := sound_dataset(folder):
         return dataset
+    if closed := closed_folders(folder):
+        warnings.warn(f"These cannot be opened, and are left out: {first_few(list(map(str, closed)))}.", stacklevel=4)
     # To a model of pictures, each picture is a case. So is each DICOM slice of a data set, which has a mask of its own.
     is_series = holds_series(folder) and folder.resolve().name.lower() not in IMAGE_FOLDERS
     if is_volume(folder) and (needs.volumes or is_series or not image_files(folder)):
@@ -93,11 +105,13 @@ def _of_files(folder: Path, files: Sequence[Path], needs: Needs) -> Dataset:
     named, described = by_case_name(files), description_above(folder)
     numbers, count = channel_numbers(named).values(), len(needs.channel_names)
     if described and described.is_nnunet:
-        numbered = True
+        numbered = any(0 in found for found in numbers)
     elif needs.channel_files == "numbered":
         numbered = all(max(found) < count for found in numbers)
     else:
-        numbered = count > 1 and not needs.colour and all(found == set(range(count)) for found in numbers)
+        numbered = (
+            count > 1 and not needs.colour and 2 * sum(found == set(range(count)) for found in numbers) > len(numbers)
+        )
     cases = tuple(Case(name, paths) for name, paths in as_channels(named, numbered=numbered).items())
     names = described.channel_names if described else ()
     return Dataset(cases, names, channel_files="numbered" if numbered and numbers else "one")
@@ -114,10 +128,13 @@ def _as_subject(folder: Path, files: Sequence[Path], needs: Needs, channels: Seq
     # A series or a stack is a case under its own name, and is found as one.
     if places is None or folder in roles.values():
         return None
-    raise_faults(faults)
     paths = list(roles.values())
+    others = [role for place, role in enumerate(roles) if place not in places and not is_label_like(role)]
+    if len(wanted) == 1 and any(wanted[0].casefold() in role.casefold() for role in others):
+        return None  # ct, ct_2 and ct_3 are three scans
+    raise_faults(faults)
     mask = next((path for role, path in roles.items() if is_brain_mask(role)), None)
     case = Case(split_name(folder.resolve())[0], tuple(paths[place] for place in places), mask=mask)
-    return Dataset(
-        (case,), tuple(list(roles)[place] for place in places), channel_files="named", set_aside=tuple(paths)
-    )
+    names = tuple(list(roles)[place] for place in places)
+    doubts = (f"{folder} is taken for one subject, so these are not used: {first_few(others)}.",) * bool(others)
+    return Dataset((case,), names, channel_files="named", set_aside=tuple(paths), doubts=doubts)

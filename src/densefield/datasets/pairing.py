@@ -4,7 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import get_args
 
+from densefield.datasets.cases import Split
 from densefield.datasets.roles import without_role
 from densefield.images import split_name
 
@@ -18,7 +20,11 @@ def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
     """The partner of each name that has one: its namesake or, failing that, as `a_img` has `a_mask`."""
     pairs = {name: name for name in names if name in others}
     left, right = (_by_core([name for name in side if name not in pairs]) for side in (names, others))
-    return pairs | {name: right[core] for core, name in left.items() if core in right}
+    pairs |= {name: right[core] for core, name in left.items() if core in right}
+    # test_1 of a data set is the 1 of its test folder, unless train_1 could be too.
+    left, right = _by_core(set(names) - pairs.keys()), _by_core(set(others) - set(pairs.values()))
+    pairs |= {name: right[core] for core, name in _less_split(left).items() if core in right}
+    return {left[core]: name for core, name in _less_split(right).items() if core in left} | pairs
 
 
 def channel_numbers(names: Collection[str]) -> dict[str, set[int]]:
@@ -52,6 +58,12 @@ def as_channels(files: Mapping[str, Path], *, numbered: bool) -> dict[str, tuple
             f"{files[clashes[0]]} and {cases[clashes[0]][0]} both are the case {clashes[0]}. Move one away."
         )
     return dict(sorted((cases | {name: (path,) for name, path in files.items() if name not in grouped}).items()))
+
+
+def _less_split(names: Mapping[tuple[str, ...], str]) -> dict[tuple[str, ...], str]:
+    prefixed = {core: name for core, name in names.items() if core[:1] in [(split,) for split in get_args(Split)]}
+    counts = Counter(core[1:] for core in prefixed)
+    return {core[1:]: name for core, name in prefixed.items() if counts[core[1:]] == 1}
 
 
 def _by_core(names: Collection[str]) -> dict[tuple[str, ...], str]:

@@ -61,7 +61,9 @@ def find_predictions(
                 chosen, {case.name: case.images for case in dataset.every_case if case.images}, source, predictions
             )
         )
-        names += dataset.channel_names or [split_name(source)[0]]
+        # One channel needs its name only where it was picked by it.
+        if len(images) > 1 or len(dataset.channel_names) > 1 or dataset.channel_files != "one":
+            names += dataset.channel_names or [split_name(source)[0]] * (len(images) > 1)
         protected += dataset.set_aside
     cases = [
         PredictedCase(

@@ -46,7 +46,7 @@ def pair_files(
     partners = match(truths, guesses)
     # Predictions for the data set's other cases have a partner, and are just not asked for.
     known = match([case.name for case in dataset.every_case if case.label], guesses).values()
-    strays = () if reference.suffix.lower() == ".txt" else guesses.keys() - known
+    strays = () if reference.suffix.lower() == ".txt" else guesses.keys() - {*known, *partners.values()}
     faults = [
         *without_partner(strays, predicted, reference),
         *without_partner(truths.keys() - partners.keys(), reference, predicted),

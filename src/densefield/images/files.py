@@ -1,5 +1,6 @@
 """Hand each image to its format."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -155,7 +156,7 @@ def output_suffix(source: Path, *, probabilities: bool = False) -> str:
     suffix = split_name(source)[1]
     if suffix.lower() in names.ZARR:
         return suffix
-    if not suffix and source.is_dir():
+    if not suffix and os.path.isdir(source):  # noqa: PTH112 (Path's raises in a closed folder)
         return ".nii.gz" if holds_dicom(source) else ".tif"
     if suffix.lower() in names.PHOTOS:
         return ".tif" if probabilities else ".png"

@@ -58,7 +58,7 @@ def check_resumable(
 
 
 def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
-    folders = {folder for path in inputs for folder in (path, path.parent) if folder.is_dir()}
+    folders = {folder for path in inputs for folder in (path, path.parent) if os.path.isdir(folder)}  # noqa: PTH112 (Path's raises in a closed folder)
     if out.exists() and any(map(out.samefile, folders)):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 

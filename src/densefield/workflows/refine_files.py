@@ -87,7 +87,8 @@ def refine_files(
         except ValueError as error:
             raise ValueError(f"case {case.name}: {error}") from error
 
-    jobs = counted(list(zip(cases, outputs, strict=True)), "Refining", show=progress and len(cases) > 1)
+    task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
+    jobs = counted(list(zip(cases, outputs, strict=True)), task, show=progress and len(cases) > 1)
     return for_each_case(refine_case, jobs, out)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from densefield.datasets import Case, Dataset
+from densefield.datasets.cases import background_of
 from densefield.datasets.folders import first_few
 from densefield.datasets.predicted_cases import find_predictions, find_references
 from densefield.images.label_codes import as_label
@@ -95,6 +96,11 @@ def tune(
         replace(case, label=references[case.name].label, subject=references[case.name].subject) for case in found.cases
     ]
     unused = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
+    if background_of(dataset.label_names) and kind != "labels" and not given.label_values:
+        raise ValueError(
+            f"The background of {labels} is not 0, so it is unclear which label each channel of the predictions stands "
+            "for. List them as label_values: for densefield's own, those in the run's model.json."
+        )
     how = _as_the_data_set_says(how, references, dataset)
     outputs, inputs = (folder / name for name in (RECORD_FILE, *_RESULTS)), [*found.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
@@ -137,13 +143,16 @@ def tune(
 
 
 def _as_the_data_set_says(how: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
-    """Its ignore label, and its test cases as the held-out ones, so that no setting is chosen on them."""
+    """Its ignore label and background. Its test cases are held out, so that no setting is chosen on them."""
     test_cases = set(dataset.test_cases)
     tests = tuple(name for name, case in references.items() if case in test_cases)
     if 0 < len(tests) < len(references) and how.held_out and not how.test_cases:
         how = replace(how, test_cases=tests)
     if how.ignore_label is None and dataset.ignore_label is not None:
         how = replace(how, ignore_label=as_label(dataset.ignore_label))
+    if (background := background_of(dataset.label_names)) and not how.score_labels:
+        others = dataset.label_names.keys() - {background, ignored_code(how)}
+        how = replace(how, score_labels=tuple(map(as_label, sorted(others))) or None)
     return how
 
 
@@ -151,7 +160,7 @@ def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Seq
     """The labels that the references gave the classes, and the channels' names where each has one."""
     if case.label_values != case.refiner.unary.label_values:
         given = replace(given, label_values=tuple(map(as_label, case.label_values)))
-    is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 1
+    is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 0
     return replace(given, channel_names=tuple(sources)) if is_named else given
 
 

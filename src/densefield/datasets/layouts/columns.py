@@ -53,10 +53,10 @@ def find_columns(cells: Mapping[str, Sequence[str]], label_file: str | None, tab
         raise ValueError(
             f"{table} has no column of image files. Give each case's path, relative to the table's folder."
         )
-    others = [heading for heading in cells if heading not in files]
+    others = [heading for heading, column in cells.items() if column and heading not in files]
     label, mask = _label_and_mask(files, label_file, table)
     roles = (_first(others, _CASE), _first(others, _SUBJECT), _split(others, cells, table))
-    ignored = tuple(heading for heading in others if heading not in roles and cells[heading])
+    ignored = tuple(heading for heading in others if heading not in roles)
     doubtful = tuple(name for name in ignored if 2 * sum(map(bool, map(_PATH.search, cells[name]))) > len(cells[name]))
     return Columns(tuple(name for name in files if name not in (label, mask)), label, mask, *roles, ignored, doubtful)
 
@@ -86,11 +86,7 @@ def _label_and_mask(files: Sequence[str], label_file: str | None, table: Path) -
 
 def _split(headings: Sequence[str], cells: Mapping[str, Sequence[str]], table: Path) -> str | None:
     """Whatever its heading, a column that says train and test must not be passed over."""
-    found = [
-        name
-        for name in headings
-        if cells[name] and 2 * sum(map(bool, map(split_named, cells[name]))) > len(cells[name])
-    ]
+    found = [name for name in headings if 2 * sum(map(bool, map(split_named, cells[name]))) > len(cells[name])]
     if len(found) > 1 and not _first(found, ["split"]):
         raise ValueError(f"{table} has splits in the columns {' and '.join(found)}. Head the one to use with split.")
     return _first(found, ["split"]) or next(iter(found), None) or _first(headings, _SPLIT)

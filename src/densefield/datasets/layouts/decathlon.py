@@ -7,7 +7,7 @@ from typing import Any
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import first_few, name_clashes, subfolder
 from densefield.datasets.layouts.description import DESCRIPTION_FILE, Description, excerpt, read_description
-from densefield.datasets.layouts.side_by_side import paired_dataset
+from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
 from densefield.images import split_name
 
 IMAGES, LABELS = "imagesTr", "labelsTr"
@@ -17,7 +17,11 @@ _ENTRY_EXAMPLE = '{"image": "./imagesTr/a.nii.gz", "label": "./labelsTr/a.nii.gz
 
 
 def is_decathlon(folder: Path) -> bool:
-    if any(subfolder(folder, kind + ending) for kind in ("images", "labels") for ending in _ENDINGS.values()):
+    if (
+        subfolder(folder, IMAGES)
+        or subfolder(folder, LABELS)
+        or (subfolder(folder, "imagesTs") and not is_side_by_side(folder))
+    ):
         return True
     return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
 

@@ -53,7 +53,7 @@ def read_description(folder: Path) -> Description:
         )
     labels = _by_value(description.get("labels"))
     label_names = _numbered_names(labels, "labels", path, example='{"0": "background", "1": "liver"}')
-    ignored = next((value for value, name in label_names.items() if name.lower() == "ignore"), None)
+    ignored = next((value for value, name in label_names.items() if name == "ignore" and key == "channel_names"), None)
     return Description(path, tuple(channel_names.values()), label_names, ignored, description)
 
 

@@ -1,12 +1,12 @@
 """A folder of images beside a folder of label maps, perhaps once for each split."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import by_case_name, list_images, name_clashes, subfolder, subfolders
 from densefield.datasets.layouts.description import Description
-from densefield.datasets.pairing import are_numbered, as_channels, match
+from densefield.datasets.pairing import are_numbered, as_channels, channel_numbers, match
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import SPELLINGS, split_named
 
@@ -34,9 +34,7 @@ def paired_dataset(parts: Sequence[Folders], description: Description, *, label_
     """A file with no partner is a case too, so that whoever needs the partner can name it."""
     faults: list[str] = []
     listed = [[_files(one, faults) for one in folders] for _, *folders in parts]
-    numbered = any(
-        are_numbered(files, labels) or (description.is_nnunet and files and not labels) for files, labels in listed
-    )
+    numbered = _has_numbered_channels(listed, description)
     cases: dict[Split, list[Case]] = {"train": [], "validation": [], "test": []}
     for (split, *_), (files, labels) in zip(parts, listed, strict=True):
         images = as_channels(files, numbered=numbered)
@@ -47,6 +45,15 @@ def paired_dataset(parts: Sequence[Folders], description: Description, *, label_
     faults += [clash for own in cases.values() for clash in name_clashes((case.name, case.files[0]) for case in own)]
     training = [*cases["train"], *cases["validation"]]
     return description.dataset(training, cases["test"], "numbered" if numbered else "one", faults, label_home)
+
+
+def _has_numbered_channels(listed: Sequence[Sequence[Collection[str]]], description: Description) -> bool:
+    """The label maps' names tell. Without any, several cases must have the same several numbers."""
+    if labelled := [(files, labels) for files, labels in listed if files and labels]:
+        return any(are_numbered(files, labels) for files, labels in labelled)
+    numbers = list(channel_numbers([name for files, _ in listed for name in files]).values())
+    is_regular = len(numbers) > 1 and len(numbers[0]) > 1 and all(own == set(range(len(numbers[0]))) for own in numbers)
+    return is_regular or (description.is_nnunet and bool(numbers))
 
 
 def _label_folder(folder: Path) -> Path | None:

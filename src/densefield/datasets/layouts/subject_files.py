@@ -35,7 +35,10 @@ def plain_role(subject: Path, image: Path) -> str:
 
 def roles_of(subject: Path, images: Iterable[Path], common: Container[str], faults: list[str]) -> dict[str, Path]:
     """BraTS_001/BraTS_001_flair.nii.gz is `flair`. A role that is `common` keeps every word, as 1/echo_1.nii must."""
-    own_name = re.compile(rf"(?<![^\W_]){re.escape(split_name(subject.resolve())[0])}(?![^\W_])", re.IGNORECASE)
+    name = split_name(subject.resolve())[0]
+    # Its number alone counts too, as in case_7/img_7.nii.
+    spellings = "|".join(map(re.escape, [name, *re.findall(r"\d+$", name)]))
+    own_name = re.compile(rf"(?<![^\W_])({spellings})(?![^\W_])", re.IGNORECASE)
     roles: dict[str, Path] = {}
     seen: dict[str, Path] = {}
     for path in images:

@@ -6,7 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.folders import first_few, image_files, name_clashes, subfolders
+from densefield.datasets.folders import (
+    closed_folders,
+    entries,
+    first_few,
+    image_files,
+    is_other_format,
+    name_clashes,
+    subfolders,
+)
 from densefield.datasets.layouts.description import Description
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
 from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
@@ -36,7 +44,9 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
     mask = next((role for role in sorted(spellings) if is_brain_mask(role) and role != label), None)
     usual = _usual_channels(spellings, label, files, folder)
     subjects = {subject: roles for subject, roles in files.items() if not roles.keys().isdisjoint([label, *usual])}
-    strangers = [subject for subject in files if subject not in subjects]
+    strangers = [path for path in splits if path not in subjects and (path in files or _lacks_its_scans(path))]
+    for closed in closed_folders(folder):
+        subjects[closed], splits[closed] = {}, "train"
     channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
 
     def case(subject: Path) -> Case:
@@ -55,9 +65,14 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
         channel_names=names,
         spare_channels=tuple(spellings[role] for role in channels if role not in usual),
         doubts=(doubt,) if strangers else (),
-        set_aside=tuple(path for subject in strangers for path in files[subject].values()),
+        set_aside=tuple(path for subject in strangers for path in files.get(subject, {}).values()),
         reading="; ".join(f"{what} from {spellings[role]}" for what, role in sources.items() if role),
     )
+
+
+def _lacks_its_scans(folder: Path) -> bool:
+    """Unlike a folder of documents or results."""
+    return not entries(folder) or any(map(is_other_format, entries(folder)))
 
 
 def _subject_folders(folder: Path) -> dict[Path, Split]:

@@ -32,7 +32,7 @@ def open_table(path: Path, label_file: str | None) -> Dataset:
     columns = find_columns(cells, label_file, path)
     names = _case_names(rows, columns)
     splits = {number: split_named(row.get(columns.split or "", "")) or "train" for number, row in rows.items()}
-    cases = {number: _case(names[number], row, splits[number], columns, path.parent) for number, row in rows.items()}
+    cases = {number: _case(names[number], row, splits[number], columns, path, number) for number, row in rows.items()}
     faults = [
         *(
             f"{path}: {clash}"
@@ -41,7 +41,7 @@ def open_table(path: Path, label_file: str | None) -> Dataset:
         *(f"{path}, row {n}: {fault}" for n, row in rows.items() for fault in _row_faults(row, names[n], columns)),
         *(f"{path}: {fault}" for fault in _parted_subjects(cases, splits)),
     ]
-    channels = columns.channels if all(len(case.images) <= len(columns.channels) for case in cases.values()) else ()
+    channels = columns.channels if all(len(case.images) == len(columns.channels) for case in cases.values()) else ()
     spare = tuple(filter(is_label_like, channels))
     described = read_description(path.parent)
     others = f" ({first_few(spare)})" * bool(spare)
@@ -65,12 +65,16 @@ def _filled(row: Row, heading: str | None) -> str:
     return "" if cell.lower() in _EMPTY else cell
 
 
-def _case(name: str, row: Row, split: Split, columns: Columns, folder: Path) -> Case:
-    images = tuple(file for heading in columns.channels for file in files_in(_filled(row, heading), folder))
-    label, mask = (
-        file_in(row[name], folder) if name and _filled(row, name) else None for name in (columns.label, columns.mask)
-    )
-    return Case(name, images, label, mask, _filled(row, columns.subject).casefold() or None, split == "validation")
+def _case(name: str, row: Row, split: Split, columns: Columns, table: Path, number: int) -> Case:
+    images: list[Path] = []
+    for heading in columns.channels:
+        # An empty cell keeps its place, or the next channel would take it. Reading it fails this case alone.
+        absent = table.parent / f"{table.name}, row {number}: the file under {heading}"
+        images += files_in(_filled(row, heading), table.parent) or [absent]
+    cells = (_filled(row, heading) for heading in (columns.label, columns.mask))
+    label, mask = (file_in(cell, table.parent) if cell else None for cell in cells)
+    subject = _filled(row, columns.subject).casefold() or None
+    return Case(name, tuple(images), label, mask, subject, split == "validation")
 
 
 def _case_names(rows: Mapping[int, Row], columns: Columns) -> dict[int, str]:
@@ -90,12 +94,10 @@ def _case_names(rows: Mapping[int, Row], columns: Columns) -> dict[int, str]:
 
 
 def _row_faults(row: Row, name: str, columns: Columns) -> Iterator[str]:
-    needed = [heading for heading in (*columns.channels, columns.subject) if heading and not is_label_like(heading)]
-    empty = [heading for heading in needed if not _filled(row, heading)] + [columns.case] * bool(
-        columns.case and not name
-    )
-    if empty:
-        yield f"nothing stands under {' and '.join(map(str, empty))}. Fill it in, or delete the row."
+    if not name:
+        yield f"nothing stands under {columns.case or 'the first column of files'}. Fill it in, or delete the row."
+    if columns.subject and not _filled(row, columns.subject):
+        yield f"nothing stands under {columns.subject}. Fill it in, so that the subject's cases stay together."
     if is_hidden(name) or re.search(r"[/\\\x00-\x1f]|^\.|\.$", name):
         yield f"the case {name!r} cannot name an output file. Leave out slashes, and dots at either end."
     if columns.split and (split := row[columns.split]) and not split_named(split):
