@@ -103,7 +103,7 @@ def test_folder_of_one_slice_is_2d(tmp_path):
         ("s-0 s-100 s-400", "numbered 200, 300;", True),
         ("z-2 z-1 z1", "numbered 0;", True),
         ("z0.5 z1.0 z2.0", r"numbered 1\.5;", True),
-        ("1 2 9000000000", "numbered 3, 4, .* 10 and 8,999,999,989 more", True),
+        ("1 2 9000000000", "numbered 3, 4, .* 12 and 8,999,999,987 more", True),
         ("s0 s2 s5", r"uneven steps: 2 at the least, but 3 between s2\.png and s5\.png", True),
         ("s1 s01 s2", r"s01\.png and s1\.png, which have the same number", True),
         ("z001_c1 z001_c2 z002_c1 z002_c2", r"2 numbers \(1 to 2 and 1 to 2\), as in z001_c1\.png, z001_c2", True),

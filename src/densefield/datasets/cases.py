@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from densefield.images.label_codes import Label, as_code
+
 Split = Literal["train", "validation", "test"]
 ChannelFiles = Literal["one", "numbered", "named"]
 """A case's channels lie in one file, in NAME_0000, NAME_0001 and so on, or in files or columns with their names."""
@@ -38,6 +40,7 @@ class Dataset:
         cases: for training and validation.
         spare_channels: those of `channel_names` that are used only if they are asked for.
         ignore_label: the value that the data set itself calls unlabelled.
+        classes: every label value, where the layout fixes them.
         faults: what is wrong with the listing itself, such as two cases of one name.
         doubts: what may be wrong with it.
         left_out: the spare channels, once they were not asked for. None if the channels were chosen by name.
@@ -56,6 +59,7 @@ class Dataset:
     faults: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     left_out: tuple[str, ...] | None = ()
+    classes: tuple[int, ...] | None = None
     set_aside: tuple[Path, ...] = field(default=(), compare=False)
     folder: Path | None = field(default=None, compare=False)
     label_home: str = field(default="", compare=False)
@@ -73,6 +77,10 @@ class Dataset:
     @property
     def files(self) -> list[Path]:
         return [path for case in self.every_case for path in case.files]
+
+    def ignored(self, given: Label | None) -> int | None:
+        """The code of the label that the user says to ignore, or else of the one that the data set does."""
+        return self.ignore_label if given is None else as_code(given)
 
     def with_each(self, change: Callable[[Case], Case]) -> "Dataset":
         return replace(self, cases=tuple(map(change, self.cases)), test_cases=tuple(map(change, self.test_cases)))

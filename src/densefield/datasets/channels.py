@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import first_few
 from densefield.images import split_name
+from densefield.images.guards import first_few
 
 _NO_NAME = re.compile(r"channel \d+|images?|red|green|blue")
 

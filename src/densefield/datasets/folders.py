@@ -8,9 +8,9 @@ from pathlib import Path
 from densefield.images import is_image, split_name
 from densefield.images.formats.dicom import holds_dicom, is_dicom
 from densefield.images.formats.stacks import holds_slices
+from densefield.images.guards import MOST_NAMED
 from densefield.images.names import FORMATS, ZARR, is_hidden, suffix_of, without_extras
 
-_NAMES_SHOWN = 10
 _OTHER_FORMATS = (
     ".bmp",
     ".gif",
@@ -124,14 +124,8 @@ def by_case_name(files: Iterable[Path], faults: list[str] | None = None) -> dict
 
 def raise_faults(faults: Sequence[str]) -> None:
     if faults:
-        rest = len(faults) - _NAMES_SHOWN
-        raise ValueError("\n".join([*faults[:_NAMES_SHOWN], *[f"There are {rest:,} more faults."] * (rest > 0)]))
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Names for a message, which thousands of them would push off the screen."""
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
+        rest = len(faults) - MOST_NAMED
+        raise ValueError("\n".join([*faults[:MOST_NAMED], *[f"There are {rest:,} more faults."] * (rest > 0)]))
 
 
 def checked_image(path: Path) -> Path:

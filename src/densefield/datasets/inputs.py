@@ -12,7 +12,6 @@ from densefield.datasets.folders import (
     by_case_name,
     checked_image,
     closed_folders,
-    first_few,
     image_files,
     images_in,
     is_volume,
@@ -28,6 +27,7 @@ from densefield.datasets.roles import is_brain_mask, is_label_like
 from densefield.datasets.splits import Part, cases_of
 from densefield.images import is_image, split_name
 from densefield.images.formats.dicom import holds_series
+from densefield.images.guards import first_few
 
 
 @dataclass(frozen=True, kw_only=True)

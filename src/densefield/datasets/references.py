@@ -4,11 +4,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import by_case_name, checked_image, first_few, images_in, is_volume, raise_faults
+from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, raise_faults
 from densefield.datasets.layouts import check_label_file, pets, sound_dataset
 from densefield.datasets.pairing import ADVICE, match
 from densefield.datasets.splits import Part, cases_of
 from densefield.images import is_image, split_name
+from densefield.images.guards import first_few
 
 
 def is_one_image(path: Path) -> bool:
@@ -30,13 +31,15 @@ def open_references(source: Path, *, label_file: str | None = None) -> Dataset |
 
 def pair_files(
     predicted: Path, reference: Path, *, label_file: str | None = None, split: Part | None = None
-) -> tuple[list[tuple[str, Path, Path]], Dataset | None]:
+) -> tuple[list[tuple[str, Path, Path]], Dataset]:
     """Return `(case name, predicted file, reference file)` for each case, and the data set of the references."""
     dataset = open_references(reference, label_file=label_file)
     if is_one_image(predicted):
         checked_image(predicted)
         if dataset is None or (not any(case.images for case in dataset.cases) and is_volume(reference)):
-            return [(split_name(reference)[0], predicted, reference if dataset else checked_image(reference))], None
+            return [(split_name(reference)[0], predicted, reference if dataset else checked_image(reference))], Dataset(
+                ()
+            )
     if dataset is None or is_one_image(predicted):
         many, one = (predicted, checked_image(reference)) if dataset is None else (reference, predicted)
         raise ValueError(f"{many} holds cases but {one} is a file. Give two folders or two files.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from densefield.images.memory import memory_limit
 
 MAX_VOXELS = 2**31
-MOST_NAMED = 8
+MOST_NAMED = 10
 
 
 def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None:
@@ -48,7 +48,8 @@ def lossy_labels(path: Path, compression: str) -> ValueError:
     )
 
 
-def some_of(items: Sequence[str], total: int | None = None) -> str:
+def first_few(items: Sequence[str], total: int | None = None) -> str:
+    """Names for a message, which thousands of them would push off the screen."""
     named = items[:MOST_NAMED]
     more = (total or len(items)) - len(named)
     return ", ".join(named) + (f" and {more:,} more" if more else "")

@@ -70,19 +70,24 @@ def case_rows(dataset: Dataset, findings: Findings) -> list[dict[str, Any]]:
 
 
 def write_dataset_page(
-    path: Path, name: str, dataset: Dataset, findings: Findings, thumbnails: Mapping[str, Thumbnail]
+    path: Path,
+    name: str,
+    findings: Findings,
+    summary: Mapping[str, str],
+    rows: Sequence[Mapping[str, Any]],
+    thumbnails: Mapping[str, Thumbnail],
 ) -> None:
-    colours, kinds = label_colours(findings.label_values[1:]), _kinds_by_case(findings)
+    colours, kinds = label_colours(findings.label_values[1:]), {row["case"]: row["problems"] for row in rows}
     write_page(
         path,
         "check.html",
         title=f"Check of {name}",
         errors=[problem for problem in findings.problems if problem.is_error],
         warnings=[problem for problem in findings.problems if not problem.is_error],
-        summary=summarize_dataset(dataset, findings),
+        summary=summary,
         swatches={f"label {as_label(value)}": to_hex(tuple(colour)) for value, colour in colours.items()},
-        pictures=[(case, as_data_url(small.drawn(colours)), kinds.get(case, ())) for case, small in thumbnails.items()],
-        case_count=len(dataset.every_case),
+        pictures=[(case, as_data_url(small.drawn(colours)), kinds[case]) for case, small in thumbnails.items()],
+        case_count=len(rows),
     )
 
 

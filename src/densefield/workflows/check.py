@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import Case, Dataset, open_dataset
-from densefield.datasets.checks import Findings, examine
+from densefield.datasets import Case, open_dataset
+from densefield.datasets.checks import examine
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.loading import Loaded
-from densefield.images.label_codes import Label, as_code
+from densefield.images.label_codes import Label
 from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, evenly, write_contact_sheet
 from densefield.reports.dataset import case_rows, summarize_dataset, write_dataset_page
 from densefield.reports.progress import counted
@@ -50,7 +50,7 @@ def check(
         out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
     """
     data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes)
-    ignored = data.ignore_label if ignore_label is None else as_code(ignore_label)
+    ignored = data.ignored(ignore_label)
     outputs = [] if out is None else [Path(out) / name for name in (PAGE, SHEET, TABLE)]
     check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
     shown = set(evenly(data.every_case, _MOST_THUMBNAILS)) if outputs else set()
@@ -64,14 +64,10 @@ def check(
     findings = examine(data, cases, ignore_label=ignored, on_loaded=keep_thumbnail)
     result = Check(findings.problems, summarize_dataset(data, findings), case_rows(data, findings))
     if out is not None:
-        _write(Path(out), Path(dataset), data, findings, result, thumbnails)
+        Path(out).mkdir(parents=True, exist_ok=True)
+        write_csv(Path(out, TABLE), result.rows)
+        write_contact_sheet(Path(out, SHEET), thumbnails, findings.label_values, findings.label_names)
+        write_dataset_page(
+            Path(out, PAGE), Path(dataset).resolve().name, findings, result.summary, result.rows, thumbnails
+        )
     return result
-
-
-def _write(
-    out: Path, source: Path, data: Dataset, findings: Findings, result: Check, thumbnails: dict[str, Thumbnail]
-) -> None:
-    out.mkdir(parents=True, exist_ok=True)
-    write_csv(out / TABLE, result.rows)
-    write_contact_sheet(out / SHEET, thumbnails, findings.label_values, findings.label_names)
-    write_dataset_page(out / PAGE, source.resolve().name, data, findings, thumbnails)

@@ -10,7 +10,6 @@ import numpy as np
 
 from densefield.datasets import pair_files
 from densefield.datasets.cases import background_of
-from densefield.datasets.layouts.pets import LABEL_NAMES as PET_LABELS
 from densefield.datasets.splits import Part
 from densefield.images import Image, read_labels
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
@@ -70,10 +69,9 @@ def evaluate(
     chosen = None if labels is None else _checked_labels(labels)
     check_protocol(protocol, chosen)
     pairs, dataset = pair_files(Path(predicted), Path(reference), label_file=label_file, split=split)
-    ignored = as_code(ignore_label) if ignore_label is not None else dataset.ignore_label if dataset else None
+    ignored = dataset.ignored(ignore_label)
     check_ignore_label(ignored, chosen)
-    names = dataset.label_names if dataset else {}
-    classes, background = tuple(names) if names == PET_LABELS else None, background_of(names) or BACKGROUND
+    classes, background = dataset.classes, background_of(dataset.label_names) or BACKGROUND
     if protocol == "wmh" and background != BACKGROUND:
         raise ValueError(
             f"The background of {reference} is {as_label(background)}, but the wmh protocol needs it to be "

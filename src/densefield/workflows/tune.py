@@ -7,8 +7,8 @@ from typing import Any
 
 from densefield.datasets import Case, Dataset
 from densefield.datasets.cases import background_of
-from densefield.datasets.folders import first_few
 from densefield.datasets.predicted_cases import find_predictions, find_references
+from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal, OwnMetric
 from densefield.reports.progress import SearchDisplay, counted

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from densefield.datasets.cases import Dataset, background_of
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.fingerprint import Fingerprint
-from densefield.datasets.folders import first_few
 from densefield.datasets.splits import kept_together
+from densefield.images.guards import first_few
 from densefield.images.image import Colour
 from densefield.images.label_codes import COLOURS, FRACTIONS, listed
 from densefield.images.labels import MOST_LABELS, renumbered_colour

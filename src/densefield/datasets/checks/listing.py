@@ -7,8 +7,9 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.checks.problem import Problem
-from densefield.datasets.folders import entries, first_few, image_files, is_other_format, is_results, subfolders
+from densefield.datasets.folders import entries, image_files, is_other_format, is_results, subfolders
 from densefield.images.formats.dicom import holds_dicom
+from densefield.images.guards import first_few
 from densefield.images.names import PHOTOS, suffix_of
 
 _DEEPEST = 6

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.folders import first_few, name_clashes, subfolder
+from densefield.datasets.folders import name_clashes, subfolder
 from densefield.datasets.layouts.description import DESCRIPTION_FILE, Description, excerpt, read_description
 from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
 from densefield.images import split_name
+from densefield.images.guards import first_few
 
 IMAGES, LABELS = "imagesTr", "labelsTr"
 _ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}

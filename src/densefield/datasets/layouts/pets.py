@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import by_case_name, first_few, image_files
+from densefield.datasets.folders import by_case_name, image_files
 from densefield.datasets.layouts.lists import read_names
 from densefield.images import split_name
+from densefield.images.guards import first_few
 
 IMAGES, TRIMAPS = Path("images"), Path("annotations/trimaps")
 TRAINING_LIST, TEST_LIST = Path("annotations/trainval.txt"), Path("annotations/test.txt")
@@ -61,4 +62,6 @@ def _dataset(folder: Path, training: list[str], test: list[str], *, home: str) -
         return Case(name, (image,), trimaps.get(name, folder / TRIMAPS / f"{name}.png"))
 
     cases, test_cases = (tuple(map(case, names)) for names in (training, test))
-    return Dataset(cases, (), dict(LABEL_NAMES), test_cases, faults=tuple(faults), label_home=home)
+    return Dataset(
+        cases, (), dict(LABEL_NAMES), test_cases, classes=tuple(LABEL_NAMES), faults=tuple(faults), label_home=home
+    )

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import (
     closed_folders,
     entries,
-    first_few,
     image_files,
     is_other_format,
     name_clashes,
@@ -20,6 +20,7 @@ from densefield.datasets.layouts.subject_files import images_under, plain_role, 
 from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
 from densefield.datasets.splits import split_named
 from densefield.images import split_name
+from densefield.images.guards import first_few
 from densefield.images.names import PHOTOS, suffix_of
 
 # Above the structures of whole-body CT, which come as a file each. Rarer names are left as unused files.
@@ -31,8 +32,8 @@ def holds_subjects(folder: Path, *, beside_images: bool) -> bool:
     own = [] if beside_images else image_files(folder)
     if not all(suffix_of(path) in PHOTOS for path in own):
         return False
-    subjects = sum(images_under(path) not in ([], [path]) for path in _subject_folders(folder))
-    return subjects > (max(2, len(own)) if own else 0)
+    subjects = (path for path in _subject_folders(folder) if images_under(path) not in ([], [path]))
+    return any(islice(subjects, max(2, len(own)) if own else 0, None))
 
 
 def open_subjects(folder: Path, description: Description, label_file: str | None) -> Dataset:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.folders import first_few, name_clashes
+from densefield.datasets.folders import name_clashes
 from densefield.datasets.layouts.cells import file_in, files_in, names_image
 from densefield.datasets.layouts.columns import Columns, find_columns, is_known_heading
 from densefield.datasets.layouts.description import read_description
@@ -14,6 +14,7 @@ from densefield.datasets.layouts.sheets import Row, read_sheet
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import split_named
 from densefield.images import split_name
+from densefield.images.guards import first_few
 from densefield.images.names import is_hidden
 
 _EMPTY = ("", "na", "n/a", "nan", "none", "-")

@@ -18,7 +18,7 @@ from densefield.images.formats.stored import (
     warn_of_unclear_spacing,
 )
 from densefield.images.formats.voxel_types import is_colour, portable
-from densefield.images.guards import damaged, decoding, some_of
+from densefield.images.guards import damaged, decoding, first_few
 from densefield.images.image import RGB, Image
 from densefield.images.units import Steps, millimetres, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
@@ -68,7 +68,7 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
             images = dict(_contents(image["labels"])) or images
     if len(images) > 1:
         raise ValueError(
-            f"{path} holds {len(images)} {'label maps' if as_labels else 'images'} ({some_of(sorted(images))}), "
+            f"{path} holds {len(images)} {'label maps' if as_labels else 'images'} ({first_few(sorted(images))}), "
             "but one was expected. Copy or link the folder of the one to use to a name that ends in .ome.zarr."
         )
     if images:

@@ -10,7 +10,7 @@ import numpy as np
 
 from densefield.images.axes import result_layout, to_image_order
 from densefield.images.formats.voxel_types import is_colour
-from densefield.images.guards import check_size, decoding, some_of
+from densefield.images.guards import check_size, decoding, first_few
 from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -60,8 +60,8 @@ def choose_array(arrays: Mapping[str, Hashable], path: Path, *, as_labels: bool)
         raise ValueError(f"{path} holds no array of real numbers with two or more axes, but an image was expected.")
     kind, usual = ("label map", _LABEL_NAMES) if as_labels else ("image", _IMAGE_NAMES)
     raise ValueError(
-        f"{path} holds {len(arrays)} arrays ({some_of(sorted(arrays))}), and their names do not single out the {kind}. "
-        f"Save it as a file of its own, or give it alone one of these names: {', '.join(usual)}."
+        f"{path} holds {len(arrays)} arrays ({first_few(sorted(arrays))}), and their names do not single out the "
+        f"{kind}. Save it as a file of its own, or give it alone one of these names: {', '.join(usual)}."
     )
 
 

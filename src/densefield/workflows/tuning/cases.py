@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from densefield.datasets.folders import first_few
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
 from densefield.datasets.splits import kept_together
 from densefield.images import RGB
+from densefield.images.guards import first_few
 from densefield.images.label_codes import as_code, listed
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY

@@ -8,7 +8,7 @@ from densefield.images import names
 from densefield.images.formats.stacks.numbering import are_alike
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.formats.tiff.axes import states_no_axes
-from densefield.images.guards import decoding, some_of
+from densefield.images.guards import decoding, first_few
 
 _SLICES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)
 # Bruker's micro-CT software saves this side view among the slices, often in their format.
@@ -30,14 +30,14 @@ def slice_files(folder: Path) -> list[Path]:
     images = _images(folder)
     if not images:
         contents = sorted((path for path in folder.iterdir() if not names.is_hidden(path)), key=names.natural_order)
-        found = some_of([path.name + "/" * path.is_dir() for path in contents])
+        found = first_few([path.name + "/" * path.is_dir() for path in contents])
         raise ValueError(
             f"{folder} is a folder with no image directly in it ({f'it holds {found}' if found else 'it is empty'}). "
             "Give an image file, or the folder that holds one DICOM series or one volume's TIFF, PNG or JPEG slices."
         )
     if others := [path.name for path in images if names.suffix_of(path) not in _SLICES]:
         raise ValueError(
-            f"{folder} is a folder that holds {some_of(others)}, but only the 2D TIFF, PNG or JPEG slices of one "
+            f"{folder} is a folder that holds {first_few(others)}, but only the 2D TIFF, PNG or JPEG slices of one "
             "volume were expected. Give one of those files instead, or move them out of the folder."
         )
     return images

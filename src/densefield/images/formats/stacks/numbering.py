@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 
-from densefield.images.guards import MOST_NAMED, some_of
+from densefield.images.guards import MOST_NAMED, first_few
 from densefield.images.names import split_name
 
 # A hyphen may be a sign (z-1, z0, z1) or not (slice-1, slice-2), and a dot a decimal point (0.5, 0.75) or not
@@ -55,7 +55,8 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
         groups = sorted(patterns.values(), key=len, reverse=True)
         named = [first.name + (f" and {len(rest)} like it" if rest else "") for first, *rest in groups]
         raise ValueError(
-            f"{folder} holds images with {len(groups)} patterns of name ({some_of(named)}), but the slices of a volume "
+            f"{folder} holds images with {len(groups)} patterns of name ({first_few(named)}), but "
+            "the slices of a volume "
             "differ only in a number. Give one file, or move each volume's slices to a folder of their own."
         )
     numberings = []
@@ -70,7 +71,7 @@ def number_slices(paths: list[Path], folder: Path) -> Numbering:
         ranges = " and ".join(f"{min(column)} to {max(column)}" for column in changing)
         raise ValueError(
             f"{folder} holds images whose names change in {len(changing)} numbers ({ranges}), as in "
-            f"{some_of([path.name for path in paths])}, but only the slice's number may change. "
+            f"{first_few([path.name for path in paths])}, but only the slice's number may change. "
             "Give each channel, time point or volume a folder of its own."
         )
     best = min(numberings, key=lambda numbering: numbering.unevenness)
@@ -120,7 +121,7 @@ def _uneven(numbering: Numbering, folder: Path) -> ValueError:
         for number, multiple in zip(numbering.numbers, multiples, strict=False)
         for count in range(1, int(multiple))
     )
-    named = some_of(list(islice(missing, MOST_NAMED)), int(numbering.unevenness))
+    named = first_few(list(islice(missing, MOST_NAMED)), int(numbering.unevenness))
     return ValueError(
         f"{folder} is missing the slice(s) numbered {named}; the first gap is between {pair}. "
         "Restore them or, if the slices are evenly spaced as they are, number them 1, 2, 3 and so on."
