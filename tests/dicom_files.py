@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
+import SimpleITK as sitk
 from pydicom import Dataset, FileMetaDataset, uid
+from pydicom.encaps import encapsulate
 
 PATIENT = {
     "PatientName": "Quillfeather^Zenobia",
@@ -13,6 +16,11 @@ PATIENT = {
     "AccessionNumber": "ACC-5520187",
 }
 AXIAL = (1, 0, 0, 0, 1, 0)
+COLOURS = np.random.default_rng(1).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+VOLUME = np.random.default_rng(0).integers(-1000, 2000, (5, 6, 8), dtype=np.int16)
+SPACING = (2.5, 0.75, 0.5)
+ENCODINGS = ["JPEG", "JPEG2000", "JPEG-LS", "RLE", "ImplicitVRLittleEndian", "DeflatedExplicitVRLittleEndian"]
+LARGE_SLICE = np.kron(VOLUME[0], np.ones((6, 6), np.int16))
 
 
 def new_dataset(sop_class=uid.CTImageStorage, **tags):
@@ -97,3 +105,29 @@ def write_enhanced(path, volume_zyx, pixel_size_yx, positions, *, orientation=AX
     ]
     groups = {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": frames}
     return save(picture(volume_zyx, sop_class=uid.EnhancedCTImageStorage, **groups), path)
+
+
+def along_z(*depths):
+    return [(0, 0, depth) for depth in depths]
+
+
+def compressed(dataset, syntax, stream):
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = encapsulate([bytes(stream)])
+    dataset["PixelData"].VR = "OB"
+    return dataset
+
+
+def write_as(path, values, encoding):
+    """SimpleITK writes the encodings that it can, so that another library is the witness."""
+    if encoding in ("JPEG", "JPEG2000"):
+        sitk.WriteImage(sitk.GetImageFromArray(values), path, useCompression=True, compressor=encoding)
+        return path
+    dataset = picture(values, bits=12)
+    if encoding == "JPEG-LS":
+        compressed(dataset, uid.JPEGLSLossless, imagecodecs.jpegls_encode(values.view(np.uint16) & 0x0FFF))
+    elif encoding == "RLE":
+        dataset.compress(uid.RLELossless)
+    else:
+        dataset.file_meta.TransferSyntaxUID = getattr(uid, encoding)
+    return save(dataset, path)
