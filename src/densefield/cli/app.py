@@ -22,6 +22,16 @@ Channels = Annotated[
 Axes = Annotated[
     str | None, Parameter(help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC.")
 ]
+Format = Annotated[
+    str | None, Parameter(help="Write zarr (OME-Zarr), hdf5, tiff, ome-tiff or nifti, and not the input's format.")
+]
+Tile = Annotated[
+    int | None,
+    Parameter(help="Work in tiles of this many voxels a side. By default only if memory is short."),
+]
+Scheduler = Annotated[
+    str | None, Parameter(help="Run the tiles on the Dask cluster at this address, such as tcp://node:8786.")
+]
 Split = Literal["train", "validation", "test", "all"] | None
 Typed = Annotated[Collection[str], Parameter(parse=False)]
 """The names of the options on the command line, which `main` fills in."""

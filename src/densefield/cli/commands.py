@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from rich.console import Console
 
-from densefield.cli.app import Axes, Channels, Device, LabelFile, Overwrite, Split, app
+from densefield.cli.app import Axes, Channels, Device, Format, LabelFile, Overwrite, Scheduler, Split, Tile, app
 
 
 @app.command(sort_key=0)
@@ -45,6 +45,9 @@ def predict(
     split: Split = None,
     channels: Channels = None,
     axes: Axes = None,
+    format: Format = None,
+    tile: Tile = None,
+    scheduler: Scheduler = None,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -78,6 +81,9 @@ def predict(
         split=split,
         channels=channels,
         axes=axes,
+        format=format,
+        tile=tile,
+        scheduler=scheduler,
         device=device,
         overwrite=overwrite,
     )

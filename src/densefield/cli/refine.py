@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from densefield.cli.app import Axes, Channels, Device, LabelFile, Overwrite, Typed, app, heading, only_typed
+from densefield.cli.app import Axes, Channels, Device, Format, LabelFile, Overwrite, Scheduler, Tile, Typed, app, heading, only_typed
 from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
 from densefield.workflows.tuning.options import SearchOptions
 
@@ -33,6 +33,9 @@ def refine(
     spacing: _Spacing = None,
     channels: Channels = None,
     axes: Axes = None,
+    format: Format = None,
+    tile: Tile = None,
+    scheduler: Scheduler = None,
     unary: Annotated[UnaryOptions, heading("Prediction")] = _UNARY,
     kernels: Annotated[KernelOptions, heading("CRF")] = _KERNELS,
     device: Device = None,
@@ -69,6 +72,9 @@ def refine(
         probabilities=probabilities,
         channels=channels,
         axes=axes,
+        format=format,
+        tile=tile,
+        scheduler=scheduler,
         device=device,
         overwrite=overwrite,
         **only_typed(typed, unary, kernels),

@@ -22,11 +22,14 @@ _SAMPLED_VOXELS = 2**15
 class FixedUnary:
     """One case's finite float32 logits, (C, *S), and perhaps its image, (channels, *S). Sigmas are in voxels.
 
-    Nothing here changes after construction, so threads can share it.
+    `origin` places a tile in its volume. Nothing here changes after construction, so threads can share it.
     """
 
-    def __init__(self, logits: Tensor, image: Tensor | None, backend: Backend | None = None) -> None:
+    def __init__(
+        self, logits: Tensor, image: Tensor | None, backend: Backend | None = None, origin: Sequence[int] = ()
+    ) -> None:
         self.shape = tuple(logits.shape[1:])
+        self._origin = tuple(map(float, origin)) or (0.0,) * len(self.shape)
         self._unary = logits.contiguous().flatten(1)[None]
         self._image = None if image is None else image.contiguous().flatten(1)[None]
         self._backend = choose_backend(backend, logits.device)
@@ -73,5 +76,5 @@ class FixedUnary:
         centre = [slice((size - n) // 2, (size + n) // 2) for size, n in zip(self.shape, block, strict=True)]
         inside = reference.unflatten(2, self.shape)[:, :, *centre].flatten(2)
         channels = (scale_reference if on_image else scale_posterior)(inside, sigmas)
-        points = Points(channels, block, (0.0,) * len(block), self._steps(kernel))
+        points = Points(channels, block, self._origin, self._steps(kernel))
         return feature_operator(points, None, self._unary.dtype, self._backend)

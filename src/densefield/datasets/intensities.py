@@ -1,6 +1,9 @@
 """The ways to bring one channel to the scale that a network works at."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from typing import Literal
 
 import numpy as np
@@ -16,16 +19,25 @@ class PerImage:
     kind: Literal["per-image"] = "per-image"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        mean, deviation = self.statistics(channel)
+        return self.scaled(channel, *self.statistics(channel))
+
+    @staticmethod
+    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
         return (channel - mean) / deviation
 
     @staticmethod
     def statistics(channel: np.ndarray) -> tuple[float, float]:
         """What is taken away, and what is then divided by."""
-        sample = channel.ravel()[:: channel.size // _INTENSITY_SAMPLE + 1].astype(np.float64)
+        sample = channel.ravel()[:: sample_step(channel.size)]
+        return PerImage.from_sample(sample, lambda: float(channel.std(dtype=np.float64)))
+
+    @staticmethod
+    def from_sample(sample: np.ndarray, whole_deviation: Callable[[], float]) -> tuple[float, float]:
+        """`statistics`, from every `sample_step`-th voxel. Only a nearly constant image needs the others."""
+        sample = sample.astype(np.float64)
         low, high = np.percentile(sample, (1, 99))
         if low == high:
-            return float(low), float(channel.std(dtype=np.float64)) or 1.0
+            return float(low), whole_deviation() or 1.0
         # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
         # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
         weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
@@ -76,7 +88,11 @@ class NonZero:
         if not inside.any():
             return channel
         mean, deviation = (float(of(channel, dtype=np.float64, where=inside)) for of in (np.mean, np.std))
-        return (channel - mean) / (deviation or 1.0) * inside
+        return self.scaled(channel, mean, deviation or 1.0)
+
+    @staticmethod
+    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
+        return (channel - mean) / deviation * (channel != 0)
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,11 @@ class Raw:
 
 
 Normalization = PerImage | Clipped | EightBit | NonZero | Raw
+
+
+def sample_step(voxels: int, most: int = _INTENSITY_SAMPLE) -> int:
+    """It shares no factor with the image's sides, or the sample could lie in a few columns at one edge."""
+    return next(step for step in count(voxels // most + 1) if math.gcd(step, voxels) == 1)
 
 
 def is_eight_bit(values: np.ndarray) -> bool:

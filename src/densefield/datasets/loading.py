@@ -74,6 +74,10 @@ def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:
         ) from error
 
 
+def empty_mask(path: Path) -> ValueError:
+    return ValueError(f"{path} is an empty brain mask, which would hide the whole scan. Make it again.")
+
+
 def _read_intensities(path: Path, *, axes: str | None) -> Image:
     image = read_image(path, axes=axes)
     with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
@@ -90,5 +94,5 @@ def _read_intensities(path: Path, *, axes: str | None) -> Image:
 def _read_mask(path: Path, *, axes: str | None) -> Image:
     mask = read_labels(path, axes=axes, fractions=False)
     if not mask.data.any():
-        raise ValueError(f"{path} is an empty brain mask, which would hide the whole scan. Make it again.")
+        raise empty_mask(path)
     return mask

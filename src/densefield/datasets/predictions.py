@@ -12,16 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from densefield.datasets.loading import on_grid
+from densefield.datasets.opening import Part, open_or_read
 from densefield.images import RGB, Image, align, read_image, read_labels
 from densefield.images.extents import may_be_cropped
+from densefield.images.files import open_image
 from densefield.images.formats.arrays import is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
-from densefield.images.labels import as_labels
+from densefield.images.labels import as_labels, open_labels
+from densefield.images.lazy import LazyImage
 from densefield.images.orientation import align_both
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 # What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
 ROUNDING = 0.05
+MOST_CLASSES = 256
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,45 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
     if case.label:
         labels = as_labels(_on_grid(case.label, truth, prediction, case), case.label)[0]
     return prediction, np.concatenate(channels) if channels else None, labels
+
+
+def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Part]] | None:
+    """As `load_prediction`, with the voxels left on disk. None if the format or a doubt about the axes forbids that."""
+    path = case.prediction
+    if any(map(case.is_bare, case.files)):
+        return None
+    unnamed = () if case.axes or kind == "labels" else unnamed_shape(path)
+    axes = case.axes or {3: "ZYX", 4: "CZYX"}.get(len(unnamed))
+    prediction = open_labels(path, axes=axes, fractions=False) if kind == "labels" else open_image(path, axes=axes)
+    if prediction is None:
+        return None
+    images = [(file, open_or_read(file, case.axes)) for file in case.images]
+    if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
+        return None
+    grid = replace(prediction.grid, channel_names=())
+    if grid.spacing is None:
+        grid = _with_spacing_of(grid, [image.grid for _, image in images])
+    for file, image in images:
+        on_grid(image.grid, file, grid, path)
+    return replace(prediction, grid=grid), images
+
+
+def _has_clear_axes(prediction: LazyImage, images: Sequence[Part], kind: str, unnamed: tuple[int, ...]) -> bool:
+    """Whether `load_prediction` would take the axes as they were opened, by the headers and a few voxels."""
+    channels, *shape = prediction.voxels.shape
+    if prediction.grid.channel_names == RGB:
+        return False
+    if images:
+        expected = images[0][1].voxels.shape[1:]
+        return expected == tuple(shape) or (len(expected) == len(shape) and len(unnamed) < 4)  # which is then refused
+    if len(unnamed) == 4:
+        return channels < shape[-1]
+    if channels > 1 or len(shape) == 2 or min(shape[0], shape[-1]) > MOST_CLASSES:
+        return True
+    # The pages or the columns of a stack may be a picture's classes.
+    row = (slice(0, min(shape[0], MOST_CLASSES)), slice(shape[1] // 2, shape[1] // 2 + 1), slice(0, shape[2]))
+    (stack,) = prediction.voxels.read(row)
+    return kind != "logits" and not (are_classes(stack) or are_classes(stack, -1))
 
 
 def channels_first(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -36,6 +36,11 @@ class Preprocessing:
     crop: tuple[int, ...] | None = None
     resize: tuple[int, ...] | None = None
 
+    @property
+    def antialias(self) -> bool:
+        """A photo can shrink tenfold, and its fine texture must not turn into noise."""
+        return len(self.resize or ()) == 2
+
     def channels_of(self, image: Image) -> np.ndarray:
         """The image's data. A grey picture suits a colour model, and a grey model when it was saved in colour."""
         if self.colour and is_grey_picture(image):
@@ -71,10 +76,8 @@ class Preprocessing:
         """Crop, normalise and resample (C, *S) intensities."""
         shape = self.shape_for(data.shape[1:], spacing)
         kept = np.ascontiguousarray(data[:, *self.window(data.shape[1:])], np.float32)
-        # A photo can shrink tenfold, and its fine texture must not turn into noise.
-        antialias = len(self.resize or ()) == 2
         channels = zip(self.normalization, kept, strict=True)
-        return np.stack([resample(normalize(channel), shape, antialias=antialias) for normalize, channel in channels])
+        return np.stack([resample(normalize(channel), shape, antialias=self.antialias) for normalize, channel in channels])
 
 
 def is_grey_picture(image: Image) -> bool:
@@ -137,10 +140,14 @@ def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
     return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
 
 
+class TooLarge(ValueError):
+    """The job does not fit in memory all at once."""
+
+
 def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:
     """Refuse at once what would otherwise swap for hours or be killed."""
     needed, total = bytes_per_voxel * sum(map(math.prod, shapes)), memory_limit()
     if needed > total:
-        raise ValueError(
+        raise TooLarge(
             f"{what} needs about {needed / 1e9:,.0f} GB of memory, but there is only {total / 1e9:,.0f} GB. {way_out}"
         )

@@ -46,6 +46,10 @@ class Image:
         if self.spacing is not None and len(self.spacing) != axes:
             raise ValueError(f"spacing is {self.spacing}, but a {axes}D image needs one number per axis.")
 
+    def picture(self, index: int) -> "Image":
+        """One slice of a volume as a 2D image, in the plane of the first."""
+        return replace(self, data=self.data[:, index], spacing=self.spacing and self.spacing[1:], affine=self.affine[:, 1:])
+
     def on_grid_of(self, other: "Image") -> "Image":
         """These voxels and what they mean, with the geometry and header of `other`."""
         return replace(self, spacing=other.spacing, unit=other.unit, affine=other.affine, header=other.header)

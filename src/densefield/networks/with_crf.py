@@ -59,6 +59,7 @@ class WithCRF(nn.Module):
         auxiliary: Tensor | None = None,
         *,
         spacing: Sequence[float] | None = None,
+        origin: Sequence[float] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
         """What `unaries` gave, after the CRF."""
@@ -68,4 +69,4 @@ class WithCRF(nn.Module):
         if auxiliary is not None:
             features = auxiliary.softmax(1) if auxiliary.shape[1] > 1 else auxiliary.sigmoid()
         spacing = self.spacing if spacing is None else spacing
-        return self.crf(logits, image, features=features, spacing=spacing, mask=mask)
+        return self.crf(logits, image, features=features, spacing=spacing, origin=origin, mask=mask)

@@ -1,15 +1,20 @@
 """Progress on standard error: a live bar in a terminal, and plain lines in a log."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any, Self, TypeVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, track
 
 _Item = TypeVar("_Item")
+_SECONDS_BETWEEN_LINES = 10
 
 
+@cache  # bars can be nested only on one console
 def _console(show: bool) -> Console:
     return Console(stderr=True, quiet=not show, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -67,6 +72,32 @@ class SearchDisplay(_Display):
         self._bar.update(self._task, completed=done / self._trials, description=text)
         if not self._console.is_terminal and 10 * done // self._trials > self._tenths:
             self._tenths = 10 * done // self._trials
+            self.note(text)
+
+
+class CountDisplay(_Display):
+    """Of `total` items, `done` were finished before this run. Without `counts`, it shows only their share."""
+
+    def __init__(self, task: str, total: int, done: int, *, show: bool, counts: bool = True) -> None:
+        super().__init__(show=show)
+        self._title, self._total, self._counts = task, total, counts
+        self._before = self._done = done
+        self._started = self._logged = time.monotonic()
+        self._bar.update(self._task, completed=done / total, description=escape(task))
+        if done:
+            self.note(f"{task}: resuming after {done:,} of {total:,}")
+        elif not self._console.is_terminal:
+            self.note(f"{task}: {total:,}" if counts else task)
+
+    def advance(self, count: int = 1) -> None:
+        self._done += count
+        now = time.monotonic()
+        left = (now - self._started) * (self._total - self._done) / (self._done - self._before)
+        state = f"{self._done:,} of {self._total:,}" if self._counts else f"{self._done / self._total:.0%}"
+        text = f"{self._title}: {state}, {_clock(left)} left"
+        self._bar.update(self._task, completed=self._done / self._total, description=escape(text))
+        if not self._console.is_terminal and now - self._logged > _SECONDS_BETWEEN_LINES:
+            self._logged = now
             self.note(text)
 
 

@@ -1,6 +1,6 @@
 """Everything about a trained model but its weights: the content of model.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, PlainSerializer
@@ -10,8 +10,8 @@ from densefield.datasets import Needs
 from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.filtering import Normalization
-from densefield.images.image import Colour
-from densefield.images.label_codes import COLOURS, as_code, as_label
+from densefield.images.image import Colour, Image
+from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
 from densefield.networks import NetworkSettings
 
 FORMAT_VERSION = 2
@@ -88,3 +88,34 @@ class Description:
             colour=self.preprocessing.colour,
             volumes=self.network.axes == 3 or self.preprocessing.slices,
         )
+
+    @property
+    def bytes_to_segment(self) -> int:
+        """For each voxel that the network's windows and the CRF hold at once."""
+        return (120 + 24 * self.network.num_classes) // (1 if self.crf else 2)
+
+    def takes_as_pictures(self, shape: tuple[int, ...]) -> bool:
+        """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
+        return len(shape) > self.network.axes and not self.preprocessing.slices
+
+    def check_channels(self, shape: tuple[int, ...]) -> None:
+        """For an image of shape (C, *S)."""
+        names, axes = self.channel_names, self.network.axes
+        if shape[0] != len(names) or len(shape) - 1 < axes:
+            raise ValueError(
+                f"the image is {len(shape) - 1}D with {shape[0]} channel(s), but the model was "
+                f"trained on {axes}D images with {len(names)}: {', '.join(names)}."
+            )
+
+    def check_mask(self, *, is_given: bool) -> None:
+        if self.preprocessing.masked and not is_given:
+            raise ValueError(
+                "the model was trained inside brain masks, but this scan has none. "
+                "Give it one, as a CSV column or a file in its folder named brain_mask."
+            )
+
+    def as_drawn(self, labels: Image) -> Image:
+        """A map of label values, with the names and colours that the training labels had."""
+        values = self.label_values
+        names, palette = zip(values, self.label_names, strict=True), zip(values, self.palette or (), strict=False)
+        return as_drawn(replace(labels, label_names=dict(names), palette=dict(palette)), values)

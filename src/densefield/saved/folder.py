@@ -62,6 +62,11 @@ def build_model(description: Description, seed: int, *, pretrained: bool | str =
         return Model(description, pretrained=pretrained)
 
 
+def identity(model: Model) -> str:
+    """The same for two models only if their descriptions and weights are."""
+    return f"{zlib.crc32(_DESCRIPTION.dump_json(model.description))} {_checksum(model.state_dict())}"
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     stored = {name: value.cpu().contiguous() for name, value in tensors.items()}
     with atomic_write(path) as temporary:
@@ -83,7 +88,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].detach().reshape(-1).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(tensors[name].detach().cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
     return str(checksum)
 
 

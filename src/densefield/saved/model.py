@@ -13,11 +13,11 @@ from densefield.datasets import Case, load_case
 from densefield.datasets.intensities import EightBit
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
 from densefield.images import Image, align, for_model, read_labels, split_name
-from densefield.images.label_codes import as_drawn
+from densefield.images.lazy import Window
 from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
 
-_WINDOW_OVERLAP = 0.5
+WINDOW_OVERLAP = 0.5
 _WINDOWS_AT_ONCE = 2
 
 
@@ -54,6 +54,7 @@ class Model(WithCRF):
         auxiliary: Tensor | None = None,
         *,
         spacing: Sequence[float] | None = None,
+        origin: Sequence[float] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
         if self.description.crf and self.description.crf.image_unit == "grey levels":
@@ -61,7 +62,7 @@ class Model(WithCRF):
             deviations = [channel.deviation for channel in channels if isinstance(channel, EightBit)]
             # The CRF compares differences, so the mean need not be put back.
             image = image * image.new_tensor(deviations).view(-1, *[1] * (image.ndim - 2))
-        return super().refine(logits, image, auxiliary, spacing=spacing, mask=mask)
+        return super().refine(logits, image, auxiliary, spacing=spacing, origin=origin, mask=mask)
 
     def predict(
         self,
@@ -91,20 +92,10 @@ class Model(WithCRF):
             result.labels.data[:, ~inside] = description.label_values[0]
             if result.probabilities:
                 result.probabilities.data[:, ~inside] = np.eye(len(description.label_values), 1)
-        values = description.label_values
-        labels = replace(
-            result.labels,
-            label_names=dict(zip(values, description.label_names, strict=True)),
-            palette=dict(zip(values, description.palette or (), strict=False)),
-        )
-        return replace(result, labels=as_drawn(labels, values))
+        return replace(result, labels=description.as_drawn(result.labels))
 
     def _checked_mask(self, mask: np.ndarray | None, image: Image) -> np.ndarray | None:
-        if mask is None and self.description.preprocessing.masked:
-            raise ValueError(
-                "the model was trained inside brain masks, but this scan has none. "
-                "Give it one, as a CSV column or a file in its folder named brain_mask."
-            )
+        self.description.check_mask(is_given=mask is not None)
         if mask is not None and mask.shape != image.data.shape[1:]:
             raise ValueError(f"the mask has shape {mask.shape}, but the image {image.data.shape[1:]}.")
         return None if mask is None else mask != 0
@@ -112,8 +103,10 @@ class Model(WithCRF):
     def _predict(self, original: Image, probabilities: bool, crf: bool) -> Prediction:
         preprocessing = self.description.preprocessing
         original = replace(original, data=preprocessing.channels_of(original), channel_names=())
-        self._check(original)
-        if original.data.ndim - 1 > self.network.settings.axes and not preprocessing.slices:
+        self.description.check_channels(original.data.shape)
+        if not np.isfinite(original.data).all():
+            raise ValueError("the image holds NaN or infinite values. Replace them with the background's.")
+        if self.description.takes_as_pictures(original.data.shape[1:]):
             return self._predict_pictures(original, probabilities, crf)
         upright = for_model(original, slices=preprocessing.slices)
         shape = upright.data.shape[1:]
@@ -135,23 +128,10 @@ class Model(WithCRF):
         return Prediction(labels, on_own_grid(np.stack([resample(score, kept) for score in scores]), background))
 
     def _predict_pictures(self, stack: Image, probabilities: bool, crf: bool) -> Prediction:
-        """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
-        spacing, affine = stack.spacing and stack.spacing[1:], stack.affine[:, 1:]
-        pictures = (replace(stack, data=data, spacing=spacing, affine=affine) for data in stack.data.swapaxes(0, 1))
-        results = [self._predict(picture, probabilities, crf) for picture in pictures]
+        results = [self._predict(stack.picture(index), probabilities, crf) for index in range(stack.data.shape[1])]
         labels = replace(stack, data=np.stack([result.labels.data for result in results], axis=1))
         scores = [result.probabilities.data for result in results if result.probabilities]
         return Prediction(labels, replace(stack, data=np.stack(scores, axis=1)) if scores else None)
-
-    def _check(self, image: Image) -> None:
-        names, axes = self.description.channel_names, self.network.settings.axes
-        if len(image.data) != len(names) or image.data.ndim - 1 < axes:
-            raise ValueError(
-                f"the image is {image.data.ndim - 1}D with {len(image.data)} channel(s), but the model was "
-                f"trained on {axes}D images with {len(names)}: {', '.join(names)}."
-            )
-        if not np.isfinite(image.data).all():
-            raise ValueError("the image holds NaN or infinite values. Replace them with the background's.")
 
     @torch.no_grad()
     def _probabilities(self, image: Image, crf: bool) -> np.ndarray:
@@ -159,10 +139,9 @@ class Model(WithCRF):
         preprocessing, settings = self.description.preprocessing, self.network.settings
         shape = preprocessing.shape_for(image.data.shape[1:], image.spacing)
         by_slice = len(shape) > settings.axes
-        to_refine = (120 + 24 * settings.num_classes) // (1 if self.crf else 2)
         require_memory(
             [shape],
-            4 * len(image.data) + (8 * settings.num_classes if by_slice else to_refine),
+            4 * len(image.data) + (8 * settings.num_classes if by_slice else self.description.bytes_to_segment),
             f"Resampled from a spacing of {image.spacing} to the model's {preprocessing.spacing}, the image",
             "Check the spacing in its header, or crop it.",
         )
@@ -171,12 +150,14 @@ class Model(WithCRF):
         self.eval()
         try:
             if by_slice:
-                return np.stack([self._segment(picture, crf) for picture in prepared.unbind(1)], axis=1)
-            return self._segment(prepared, crf)
+                return np.stack([self.segment(picture, crf) for picture in prepared.unbind(1)], axis=1)
+            return self.segment(prepared, crf)
         finally:
             self.train(was_training)
 
-    def _segment(self, prepared: Tensor, crf: bool) -> np.ndarray:
+    @torch.no_grad()
+    def segment(self, prepared: Tensor, crf: bool, kept: Window = (), origin: Sequence[int] | None = None) -> np.ndarray:
+        """The probabilities of a preprocessed (C, *S) image or, for a tile, of its part `kept`, which is at `origin`."""
         from monai.inferers.utils import sliding_window_inference  # takes seconds to import
 
         def network(windows: Tensor) -> Tensor:
@@ -187,9 +168,10 @@ class Model(WithCRF):
 
         images = prepared[None].to(self.device)
         blended = sliding_window_inference(
-            images, self.description.patch_size, _WINDOWS_AT_ONCE, network, _WINDOW_OVERLAP, "gaussian"
+            images, self.description.patch_size, _WINDOWS_AT_ONCE, network, WINDOW_OVERLAP, "gaussian"
         )
         assert isinstance(blended, Tensor)
-        logits, *auxiliary = blended.split(self.network.settings.num_classes, dim=1)
-        # The CRF sees the whole image at once: run on each window, it would draw their edges.
-        return (self.refine(logits, images, *auxiliary) if crf else logits).softmax(1)[0].cpu().numpy()
+        logits, *auxiliary = blended[:, :, *kept].split(self.network.settings.num_classes, dim=1)
+        if crf:  # on all the windows at once: run on each, it would draw their edges
+            logits = self.refine(logits, images[:, :, *kept], *auxiliary, origin=origin)
+        return logits.softmax(1)[0].cpu().numpy()

@@ -1,11 +1,13 @@
 """Write a result for each case without destroying anything, and find out before any work whether that can be done."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from densefield.datasets.loading import CaseError
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
 
@@ -18,10 +20,13 @@ def unused_folder(name: str) -> Path:
     return next(folder for folder in names if not folder.exists())
 
 
-def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool) -> None:
+def check_outputs(
+    outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool, own: Container[Path] = ()
+) -> None:
     """Refuse output files that would replace an input, each other or, without `overwrite`, anything at all.
 
     Their folders need not exist, but it must be possible to create them. Nothing is written.
+    `own` are those that the job being resumed has written.
     """
     files = list(outputs)
     for folder in dict.fromkeys(file.parent for file in files):
@@ -34,6 +39,7 @@ def check_outputs(outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite:
             raise FileExistsError(
                 f"{file} is a folder, but a file must be written there. Move it, or choose another --out."
             )
+    existing = [file for file in existing if file not in own]
     if existing and not overwrite:
         others = f" (as do {len(existing) - 1} more of the outputs)" if len(existing) > 2 else ""
         if len(existing) == 2:
@@ -63,6 +69,20 @@ def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 
 
+@contextmanager
+def naming_case(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CaseError:
+        raise
+    except ValueError as error:
+        raise CaseError(name, with_notes(error)) from error
+
+
+def with_notes(error: BaseException) -> str:
+    return " ".join([str(error), *getattr(error, "__notes__", ())]).strip()
+
+
 def for_each_case(work: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], out: Path) -> list[_Result]:
     """Call `work(*job)` for each. One that fails does not stop the others: all failures are raised together."""
     results, failures = [], []
@@ -70,7 +90,7 @@ def for_each_case(work: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]],
         try:
             results.append(work(*job))
         except (ValueError, OSError) as error:
-            failures.append(str(error))
+            failures.append(with_notes(error))
     if failures:
         done = f" The other results are in {out}." if results else ""
         count = f"{len(failures)} of {len(failures) + len(results)} scans failed.{done}"

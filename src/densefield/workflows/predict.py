@@ -1,17 +1,25 @@
 """Segment scans with a trained model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from densefield.datasets import Case, find_cases, load_case
+from densefield.datasets.opening import as_opened, open_case
 from densefield.datasets.splits import Part
+from densefield.images import Image
 from densefield.images.axes import checked_axes
+from densefield.images.files import open_image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
-from densefield.saved.model import Model
-from densefield.workflows.outputs import check_not_among_inputs, check_outputs, for_each_case
+from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
 from densefield.workflows.results import ResultFiles, as_paths
+from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.predicting import predict_tiles, whole_bytes
+from densefield.workflows.tiling.record import Record, check_records
+from densefield.workflows.tiling.runner import Runner
+from densefield.workflows.tiling.shared_model import SharedModel
 
 
 def predict(
@@ -24,6 +32,9 @@ def predict(
     split: Part | None = None,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
+    format: str | None = None,
+    tile: int | None = None,
+    scheduler: str | None = None,
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -40,31 +51,66 @@ def predict(
         split: Which cases of a data set. By default its test cases, or all if it has none.
         channels: The names of the inputs' files or columns, in the order of the model's channels.
         axes: For arrays that do not name theirs. By default those given in training.
+        format: Such as "zarr". By default that of each input.
+        tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
+        scheduler: The address of a Dask scheduler, whose workers then do the tiles.
     """
-    model, folder = load(run, device=device), Path(out)
-    description, sources = model.description, as_paths(inputs)
+    runner, folder = Runner(tile, scheduler, device, progress=progress), Path(out)
+    model = SharedModel(load(run, device=runner.device), Path(run), device)
+    description, sources = model.get().description, as_paths(inputs)
     axes = checked_axes(axes) or description.axes
     found, protected = find_cases(sources, description.needs, channels=channels, split=split)
     cases = [replace(case, axes=axes) for case in found]
-    results = [
-        ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values)
+    recipe = {"model": model.identity, "settings": {"crf": crf, "probabilities": probabilities, "axes": axes}}
+    records = [
+        Record(
+            ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values, format),
+            [*case.images, *filter(None, [case.mask])],
+            recipe,
+        )
         for case in cases
     ]
-    check_outputs(
-        (path for files in results for path in files.paths),
-        inputs=[*sources, *protected],
-        overwrite=overwrite,
-    )
+    check_records(records, runner.tile, inputs=[*sources, *protected], overwrite=overwrite)
     check_not_among_inputs(folder, protected)
-    jobs = counted(list(zip(cases, results, strict=True)), "Predicting", show=progress)
-    for_each_case(lambda case, files: _predict_case(model, case, files, probabilities, crf), jobs, folder)
-    return [files.labels for files in results]
+    with runner:
+        jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=progress)
+        for_each_case(_Predictor(model, runner, probabilities, crf), jobs, folder)
+    for record in records:
+        record.remove()
+    return [record.files.labels for record in records]
 
 
-def _predict_case(model: Model, case: Case, files: ResultFiles, probabilities: bool, crf: bool) -> None:
-    loaded = load_case(case)
-    try:
-        prediction = model.predict(loaded.image, mask=loaded.mask, probabilities=probabilities, crf=crf)
-    except ValueError as error:
-        raise ValueError(f"case {case.name}: {error}") from error
-    files.write(prediction.labels, prediction.probabilities)
+@dataclass(frozen=True)
+class _Predictor:
+    model: SharedModel
+    runner: Runner
+    probabilities: bool
+    crf: bool
+
+    def __call__(self, case: Case, record: Record) -> None:
+        if not (record.is_begun and record.is_finished):
+            with naming_case(case.name):
+                self._predict(case, record)
+
+    def _predict(self, case: Case, record: Record) -> None:
+        first = None
+        with suppress(ValueError, OSError):  # loading reports it, with the faults of the case's other files
+            first = open_image(case.images[0], axes=case.axes)
+        if first and self._needs_tiles(first.grid, record):
+            opened = open_case(case, first)
+        else:
+            loaded, model = load_case(case), self.model.get()
+            if not self._needs_tiles(loaded.image, record):
+                result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
+                record.files.write(result.labels, result.probabilities)
+                return
+            as_pictures = model.description.takes_as_pictures(loaded.image.data.shape[1:])
+            opened = as_opened(case, loaded, slices=model.description.preprocessing.slices, as_pictures=as_pictures)
+            del loaded
+        with Job(record, self.runner, opened.stored) as job:
+            predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
+
+    def _needs_tiles(self, image: Image, record: Record) -> bool:
+        if self.runner.is_forced or record.is_begun:
+            return True
+        return whole_bytes(self.model.get().description, image, self.probabilities) > self.runner.memory

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from densefield.datasets.predictions import are_classes, channels_first
+from densefield.datasets.predictions import MOST_CLASSES, are_classes, channels_first
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering import Backend
 from densefield.filtering.backends import check_backend
@@ -18,7 +18,7 @@ from densefield.workflows.refining.layout import check_logits_layout, check_not_
 from densefield.workflows.refining.options import Kind
 from densefield.workflows.refining.refiner import Refiner
 from densefield.workflows.refining.settings import SettingsSource, choose_settings
-from densefield.workflows.refining.unary import MOST_CLASSES, as_unary
+from densefield.workflows.refining.unary import as_unary
 
 
 def refine(

@@ -1,29 +1,31 @@
 """Refine predictions that lie in files."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
-from densefield.datasets.preprocessing import as_label_values, most_likely
+from densefield.datasets.preprocessing import TooLarge, as_label_values
 from densefield.datasets.references import is_one_image
-from densefield.images import RGB
 from densefield.images.files import WRITABLE
 from densefield.images.formats.arrays import is_array
 from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
-from densefield.saved.devices import choose_device
-from densefield.workflows.outputs import check_not_among_inputs, check_outputs, for_each_case
-from densefield.workflows.refining.cases import OpenCase, open_case
+from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
+from densefield.workflows.refining.cases import Upright, load_upright, open_case, open_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
-from densefield.workflows.refining.settings import SettingsSource, choose_settings
-from densefield.workflows.results import Paths, ResultFiles, as_paths
+from densefield.workflows.refining.refiner import usual_bytes
+from densefield.workflows.refining.settings import SettingsSource, choose_settings, plain_numbers
+from densefield.workflows.results import Paths, ResultFiles, as_paths, format_suffixes
+from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.record import Record, check_records
+from densefield.workflows.tiling.refining import outcome, refine_tiles
+from densefield.workflows.tiling.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ def refine_files(
     probabilities: bool = False,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
+    format: str | None = None,
+    tile: int | None = None,
+    scheduler: str | None = None,
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -63,8 +68,9 @@ def refine_files(
         probabilities: Also write the probabilities, to the subfolder `probabilities` beside the label maps.
         channels: The files or columns of a data set to use as the image.
         axes: For arrays that do not name theirs.
+        format, tile, scheduler: As for `predict`.
     """
-    chosen, target = choose_settings(settings, options, kind), choose_device(device)
+    chosen, runner = choose_settings(settings, options, kind), Runner(tile, scheduler, device, progress=progress)
     source, out = Path(prediction), Path(out)
     found = find_predictions(
         source,
@@ -76,45 +82,80 @@ def refine_files(
     )
     chosen.check_channel_order(found.channel_names)
     cases, inputs = found.cases, found.protected
-    outputs = [_result_files(case, out, not is_one_image(source), probabilities) for case in cases]
-    check_outputs((path for files in outputs for path in files.paths), inputs=inputs, overwrite=overwrite)
+    recipe = {"settings": [vars(chosen), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
+    records = [
+        Record(_result_files(case, out, not is_one_image(source), probabilities, format), case.files, recipe)
+        for case in cases
+    ]
+    check_records(records, runner.tile, inputs=inputs, overwrite=overwrite)
     if not is_one_image(out):
         check_not_among_inputs(out, inputs)
-
-    def refine_case(case: PredictedCase, files: ResultFiles) -> Refined:
-        try:
-            return _refine_case(open_case(case, kind, chosen, spacing, target), chosen, files, probabilities)
-        except ValueError as error:
-            raise ValueError(f"case {case.name}: {error}") from error
-
     task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
-    jobs = counted(list(zip(cases, outputs, strict=True)), task, show=progress and len(cases) > 1)
-    return for_each_case(refine_case, jobs, out)
+    with runner:
+        jobs = counted(list(zip(cases, records, strict=True)), task, show=progress and len(cases) > 1)
+        results = for_each_case(_Refining(runner, kind, chosen, spacing, probabilities), jobs, out)
+    for record in records:
+        record.remove()
+    return results
 
 
-def _result_files(case: PredictedCase, out: Path, in_folder: bool, probabilities: bool) -> ResultFiles:
+def _result_files(case: PredictedCase, out: Path, in_folder: bool, probabilities: bool, format: str | None) -> ResultFiles:
     is_file = suffix_of(out) in WRITABLE
     if in_folder and is_file and not out.is_dir():
         raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")
     if in_folder or not out.suffix or (out.is_dir() and not is_file):
         grid = case.grid_file
         return ResultFiles.in_folder(
-            out, case.name, grid.with_suffix(".npy") if is_array(grid) else grid, probabilities
+            out, case.name, grid.with_suffix(".npy") if is_array(grid) else grid, probabilities, format=format
         )
     if not is_file:
         raise ValueError(f"{out} is not a file that can hold a label map. End it in one of: {', '.join(WRITABLE)}.")
+    if format is not None and suffix_of(out) not in (suffixes := format_suffixes(format)):
+        raise ValueError(f"{out} is not named as the format {format} is. End it in {suffixes[0]}, or drop --format.")
     return ResultFiles.at(out, probabilities)
 
 
-def _refine_case(case: OpenCase, settings: RefineSettings, files: ResultFiles, probabilities: bool) -> Refined:
-    refiner, values = case.refiner, case.refiner.unary.label_values
-    if case.is_grey_photo and len(settings.feature_sigma or ()) == len(RGB):
-        refiner.turn_to_colour()
-    settings = refiner.complete(settings)
-    logits = refiner.logits(settings)
-    classes = most_likely(logits)
-    scores = torch.from_numpy(logits).softmax(0).numpy()[int(case.is_foreground) :] if probabilities else None
-    labels = as_drawn(case.as_stored(as_label_values(classes, values)[None]), values)
-    files.write(labels, None if scores is None else replace(case.as_stored(scores), palette={}, label_names={}))
-    changed = np.count_nonzero(classes != most_likely(refiner.unary.logits))
-    return Refined(files.labels, settings, int(changed), classes.size)
+@dataclass(frozen=True)
+class _Refining:
+    runner: Runner
+    kind: Kind
+    settings: RefineSettings
+    spacing: Sequence[float] | None
+    probabilities: bool
+
+    def __call__(self, case: PredictedCase, record: Record) -> Refined:
+        with naming_case(case.name):
+            upright = open_upright(case, self.kind, self.spacing)
+            if not (upright and self._needs_tiles(upright, record)):
+                loaded = load_upright(case, self.kind, self.spacing)
+                if not self._needs_tiles(loaded, record):
+                    # Only the voxels show how many labels there are, and how large the lattice is.
+                    with suppress(TooLarge):
+                        return self._refine_whole(loaded, record.files)
+                upright = upright or loaded
+                del loaded
+            if not (record.is_begun and record.is_finished):
+                with Job(record, self.runner, upright.stored) as job:
+                    refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
+            return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
+
+    def _needs_tiles(self, case: Upright, record: Record) -> bool:
+        classes, *shape = case.prediction.voxels.shape
+        needed = usual_bytes(tuple(shape), max(classes, 2), case.channels)
+        return self.runner.is_forced or record.is_begun or needed > self.runner.memory
+
+    def _refine_whole(self, upright: Upright, files: ResultFiles) -> Refined:
+        case = open_case(upright, self.kind, self.settings, self.runner.device)
+        refiner, values = case.refiner, case.refiner.unary.label_values
+        if math.prod(refiner.shape) * refiner.bytes_a_voxel > self.runner.memory:
+            raise TooLarge
+        if case.is_grey_photo:
+            refiner.suit_colour_settings(self.settings)
+        settings = refiner.complete(self.settings)
+        classes, scores, changed = refiner.outcome(settings, probabilities=self.probabilities)
+        labels = as_drawn(case.as_stored(as_label_values(classes, values)[None]), values)
+        if scores is None:
+            files.write(labels, None)
+        else:
+            files.write(labels, replace(case.as_stored(scores[int(case.is_foreground) :]), palette={}, label_names={}))
+        return Refined(files.labels, settings, changed, classes.size)

@@ -5,16 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from densefield.images import Image, output_suffix, split_name, write_image
-from densefield.images.files import remove_image, written_files
+from densefield.images import Image, names, output_suffix, split_name, write_image
+from densefield.images.files import WRITABLE, remove_image, written_files
 from densefield.images.label_codes import COLOURS
-from densefield.images.names import NUMPY
 
 Paths = str | Path | Sequence[str | Path] | None
 
 # A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
 PROBABILITIES_FOLDER = "probabilities"
 _PNG_VALUES = range(2**16)
+_FORMATS = {
+    "zarr": names.ZARR,
+    "ome-zarr": names.ZARR,
+    "hdf5": names.HDF5,
+    "tiff": (*names.TIFF, *names.OME_TIFF),
+    "ome-tiff": names.OME_TIFF,
+    "nifti": names.NIFTI[::-1],
+}
 
 
 @dataclass(frozen=True)
@@ -32,14 +39,22 @@ class ResultFiles:
 
     @classmethod
     def in_folder(
-        cls, folder: Path, name: str, source: Path, probabilities: bool, label_values: Sequence[int] = ()
+        cls,
+        folder: Path,
+        name: str,
+        source: Path,
+        probabilities: bool,
+        label_values: Sequence[int] = (),
+        format: str | None = None,
     ) -> Self:
-        """In the format of `source`."""
+        """In the format that the user named, or else in that of `source`."""
+        if format is not None:
+            return cls.at(folder / (name + format_suffixes(format)[0]), probabilities)
         suffix = output_suffix(source)
         # By all the values and not by those predicted, so that a model's outputs have one format.
         if suffix == ".png" and any(value not in _PNG_VALUES and value not in COLOURS for value in label_values):
             suffix = ".tif"
-        if suffix.lower() in NUMPY and any(value in COLOURS for value in label_values):
+        if suffix.lower() in names.NUMPY and any(value in COLOURS for value in label_values):
             suffix = ".tif"  # a bare array cannot say that it is in colour
         return cls.at(folder / (name + suffix), probabilities)
 
@@ -54,6 +69,14 @@ class ResultFiles:
         write_image(self.labels, labels)
         if self.probabilities and probabilities:
             write_image(self.probabilities, probabilities)
+
+
+def format_suffixes(format: str) -> tuple[str, ...]:
+    """Those that a format's files may have, the usual one first. A suffix names a format too."""
+    name = str(format).strip().lower().removeprefix(".")
+    if not (suffixes := _FORMATS.get(name) or tuple(suffix for suffix in WRITABLE if suffix == f".{name}")):
+        raise ValueError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}, or a suffix such as mha.")
+    return suffixes
 
 
 def as_paths(paths: Paths) -> list[Path]:

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 
 from densefield.crf.kernel import one_each
-from densefield.datasets.predictions import PredictedCase, load_prediction
+from densefield.datasets.opening import Part
+from densefield.datasets.predictions import PredictedCase, load_prediction, open_prediction
 from densefield.images import Image, align, canonical, output_suffix
 from densefield.images.formats.arrays import is_array
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.lazy import InMemory, LazyImage, lazy_of
+from densefield.images.unplaced import Unplaced, unplaced_grid
 from densefield.workflows.refining.layout import check_logits_layout
 from densefield.workflows.refining.options import Kind, UnaryOptions
 from densefield.workflows.refining.refiner import Refiner
@@ -32,44 +34,88 @@ class OpenCase:
         return align(replace(self._upright, data=data), like=self._stored)
 
 
-def open_case(
-    case: PredictedCase, kind: Kind, options: UnaryOptions, spacing: Sequence[float] | None, device: torch.device
-) -> OpenCase:
+@dataclass(frozen=True)
+class Upright:
+    """A case whose voxels are turned as `train` turns a scan. `stored` is the prediction's own grid."""
+
+    case: PredictedCase
+    stored: Image
+    prediction: LazyImage
+    images: list[Part]
+    labels: np.ndarray | None = None
+
+    @property
+    def channels(self) -> int:
+        return sum(image.voxels.shape[0] for _, image in self.images)
+
+    @property
+    def in_millimetres(self) -> bool:
+        # NIfTI files with no unit are in millimetres in practice.
+        return self.stored.unit == "mm" or not isinstance(self.stored.header, Unplaced)
+
+    @property
+    def is_grey_photo(self) -> bool:
+        return self.channels == 1 and output_suffix(self.case.images[0]).lower() == ".png"
+
+    def is_foreground(self, kind: Kind) -> bool:
+        """Whether the prediction is one channel of scores."""
+        return kind != "labels" and len(self.stored.data) == 1
+
+
+def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> Upright | None:
+    """With the voxels left on disk, or None. Such files state no directions, so nothing is turned."""
+    if (opened := open_prediction(case, kind)) is None:
+        return None
+    prediction, images = opened
+    stored = _checked(prediction.grid, case, kind, spacing, axes_are_named=True)
+    if not isinstance(stored.header, Unplaced):
+        return None
+    return Upright(case, stored, replace(prediction, grid=stored), images)
+
+
+def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> Upright:
     """`spacing`, in millimetres, is for files that state none."""
     stored, image, labels = load_prediction(case, kind)
-    if spacing is not None:
-        stored = _with_spacing(stored, spacing, case)
-    if kind == "logits" and len(case.files) == 1:
-        check_logits_layout(stored.data, axes_are_named=not is_array(case.prediction))
+    stored = _checked(stored, case, kind, spacing, axes_are_named=not is_array(case.prediction))
 
-    def turned(data: np.ndarray) -> np.ndarray:
-        return canonical(replace(stored, data=data)).data
+    def turned(data: np.ndarray) -> Image:
+        return canonical(replace(stored, data=data))
 
-    upright = canonical(stored)
+    images = [] if image is None else [(case.images[0], lazy_of(turned(image)))]
+    labels = None if labels is None else turned(labels[None]).data[0]
+    return Upright(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
+
+
+def open_case(case: Upright, kind: Kind, options: UnaryOptions, device: torch.device) -> OpenCase:
+    """For a case from `load_upright`."""
+    grid = case.prediction.grid
     refiner = Refiner(
-        as_unary(upright.data, kind, options, upright.spacing),
-        None if image is None else turned(image),
-        upright.spacing,
-        # NIfTI files with no unit are in millimetres in practice.
-        in_millimetres=stored.unit == "mm" or not isinstance(stored.header, Unplaced),
+        as_unary(_array(case.prediction), kind, options, grid.spacing),
+        next((_array(image) for _, image in case.images), None),
+        grid.spacing,
+        in_millimetres=case.in_millimetres,
         device=device,
     )
-    labels = None if labels is None else turned(labels[None])[0]
-    is_grey_photo = len(refiner.scales) == 1 and output_suffix(case.images[0]).lower() == ".png"
-    return OpenCase(
-        refiner, labels, kind != "labels" and len(stored.data) == 1, is_grey_photo, _grid(stored), _grid(upright)
-    )
+    return OpenCase(refiner, case.labels, case.is_foreground(kind), case.is_grey_photo, case.stored, grid)
 
 
-def _grid(image: Image) -> Image:
-    """The geometry without the voxels' memory."""
-    return replace(image, data=np.broadcast_to(np.uint8(0), (1, *image.data.shape[1:])))
+def _array(image: LazyImage) -> np.ndarray:
+    assert isinstance(image.voxels, InMemory)
+    return image.voxels.data
+
+
+def _checked(
+    stored: Image, case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, *, axes_are_named: bool
+) -> Image:
+    if kind == "logits" and len(case.files) == 1:
+        check_logits_layout(stored.data, axes_are_named=axes_are_named)
+    return stored if spacing is None else _with_spacing(stored, spacing, case)
 
 
 def _with_spacing(image: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
     sizes = one_each("spacing", spacing, image.data.ndim - 1, "axis")
     if isinstance(image.header, Unplaced) and image.unit is None:
-        return unplaced_image(image.data, image.header, spacing=sizes, unit="mm")
+        return replace(unplaced_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data)
     if not np.allclose(image.spacing or 0, sizes, rtol=0.01):
         raise ValueError(
             f"spacing is {sizes}, but {case.grid_file} states {image.spacing}. Leave it out, or correct the header."

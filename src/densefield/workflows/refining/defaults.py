@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from densefield.datasets.preprocessing import most_likely
-from densefield.workflows.refining.survey import in_specks, survey
+from densefield.workflows.refining.survey import THICK_RADIUS, in_specks, survey
 
 # Specks for each voxel: from where they begin to count as noise, to where they surely are.
 _SPECKLED = (5e-4, 2e-3)
@@ -27,7 +27,7 @@ _NARROW_SIGMA, _NARROW_FACTORS = 0.8, (1.4, 1.2, 1.0, 0.85, 0.7)
 # Of a label's voxels outside its specks. Some of those are errors too: clumps, and specks that touch a true piece.
 _TOLERATED_LOSS = 0.4
 # In voxels, the radii between which structures become thick enough to be drawn to the image's edges.
-_THICK = (3.0, 8.0)
+_THICK = (3.0, THICK_RADIUS)
 _EDGE_WEIGHT, _EDGE_FEATURE_SIGMA, _REACH_IN_RADII, _WIDEST_REACH = 3.0, 0.2, 0.15, 20.0
 # A lattice over more probabilities than this takes many times longer than all the rest.
 _MOST_COMPARED_CLASSES = 8
@@ -51,8 +51,16 @@ def typical_voxel(shape: tuple[int, ...], spacing: np.ndarray) -> float:
     return float(np.exp(np.log(sizes).mean()))
 
 
-def choose_defaults(logits: np.ndarray, image_channels: int, refine: Callable[[Defaults], np.ndarray]) -> Defaults:
-    """For (C, *S) logits, with no `image_channels` if the reference is the posterior. `refine` gives new logits."""
+def choose_defaults(
+    logits: np.ndarray,
+    image_channels: int,
+    refine: Callable[[Defaults], np.ndarray],
+    radius: Callable[[], float] | None = None,
+) -> Defaults:
+    """For (C, *S) logits, with no `image_channels` if the reference is the posterior. `refine` gives new logits.
+
+    If they are only a sample, `radius` gives that of the whole image: one small finding anywhere must count.
+    """
     # Squared distances add up over the channels, and with many of them no two voxels would look alike.
     gentle = Defaults(feature_sigma=math.sqrt(max(image_channels, 1)))
     if not image_channels and len(logits) > _MOST_COMPARED_CLASSES:
@@ -71,7 +79,7 @@ def choose_defaults(logits: np.ndarray, image_channels: int, refine: Callable[[D
             if found.is_crowded:
                 return _weighted(gentle, weight)
             return _tried_out(gentle, weight, labels, wrong, lambda one: most_likely(refine(one)) != labels)
-    return _towards_edges(gentle, found.radius) if image_channels else gentle
+    return _towards_edges(gentle, radius() if radius else found.radius) if image_channels else gentle
 
 
 def _towards_edges(gentle: Defaults, radius: float) -> Defaults:

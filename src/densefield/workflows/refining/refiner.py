@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Literal
@@ -14,10 +14,11 @@ from densefield.crf import Kernel
 from densefield.crf.kernel import one_each
 from densefield.crf.postprocessing import FixedUnary
 from densefield.datasets.intensities import PerImage
-from densefield.datasets.preprocessing import require_memory
+from densefield.datasets.preprocessing import most_likely, require_memory
 from densefield.filtering import Backend, GaussianFilter
 from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.images import RGB
+from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
 from densefield.workflows.refining.defaults import Defaults, choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
@@ -30,6 +31,9 @@ _LATTICE_COPIES = 2
 
 class Refiner:
     """`image` is (channels, *S). `spacing` is one size for each axis, in millimetres if `in_millimetres`.
+
+    A tile of a larger image is given its `origin` there, and that image's `statistics`: each channel's mean and
+    deviation.
 
     Attributes:
         scales: The standard deviation of each channel, in the image's own values.
@@ -44,6 +48,8 @@ class Refiner:
         in_millimetres: bool,
         device: torch.device,
         backend: Backend | None = None,
+        origin: Sequence[int] = (),
+        statistics: Sequence[Sequence[float]] = (),
     ) -> None:
         avoid_lost_threads()
         self.unary, self.shape = unary, unary.logits.shape[1:]
@@ -52,14 +58,14 @@ class Refiner:
         self._image: np.ndarray | None = None
         self.scales: np.ndarray = np.empty(0)
         if image is not None:
-            self._image, self.scales = _standardised(image)
-        self._device, self._backend = device, backend
+            self._image, self.scales = _standardised(image, statistics)
+        self._device, self._backend, self._origin = device, backend, origin
         self._tried: dict[RefineSettings, np.ndarray] = {}
 
     @property
     def bytes_a_voxel(self) -> int:
         """Of one refinement, apart from its lattice."""
-        return 28 * len(self.unary.logits) + 12 * len(self.scales) + 16
+        return _bytes_a_voxel(len(self.unary.logits), len(self.scales))
 
     def part(self, window: tuple[slice, ...]) -> "Refiner":
         """A part of the case, which keeps the whole one's intensity scale."""
@@ -72,6 +78,11 @@ class Refiner:
         """Among colour photos, a grey one is a colour photo too. Call it before any refinement."""
         assert self._image is not None
         self._image, self.scales = self._image.repeat(len(RGB), axis=0), self.scales.repeat(len(RGB))
+
+    def suit_colour_settings(self, settings: RefineSettings) -> None:
+        """For a grey photo, under settings that may have been tuned on colour ones."""
+        if len(settings.feature_sigma or ()) == len(RGB):
+            self.turn_to_colour()
 
     def checksum(self) -> int:
         arrays = (self.unary.logits, self.spacing, np.empty(0) if self._image is None else self._image)
@@ -88,8 +99,8 @@ class Refiner:
             )
         return reference
 
-    def complete(self, settings: RefineSettings) -> RefineSettings:
-        """The settings with nothing left to choose for the kernels that act."""
+    def complete(self, settings: RefineSettings, radius: Callable[[], float] | None = None) -> RefineSettings:
+        """The settings with nothing left to choose for the kernels that act. See `choose_defaults` for `radius`."""
         reference = self.reference(settings)
         if settings.position_unit == "mm" and not self.in_millimetres:
             raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
@@ -105,7 +116,8 @@ class Refiner:
                 candidate, self._tried = self._with_defaults(given, defaults), {}
                 return self._tried.setdefault(candidate, self.logits(candidate))
 
-            return self._with_defaults(given, choose_defaults(self.unary.logits, len(self.scales) * on_image, tried))
+            chosen = choose_defaults(self.unary.logits, len(self.scales) * on_image, tried, radius)
+            return self._with_defaults(given, chosen)
         return replace(settings, reference=reference)
 
     def kernels(self, settings: RefineSettings) -> list[Kernel]:
@@ -131,12 +143,17 @@ class Refiner:
             kernels.append(Kernel(weight=settings.smoothness_weight, position_sigma=reach))
         return kernels
 
+    def acting(self, settings: RefineSettings) -> list[Kernel]:
+        """`kernels`, or none if the CRF is off or has nothing to decide."""
+        kernels = self.kernels(settings)
+        return kernels if settings.use_crf and settings.iterations and len(self.unary.logits) > 1 else []
+
     def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
         """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""
         if settings in self._tried:
             return self._tried.pop(settings)
-        kernels, filters = self.kernels(settings), {} if filters is None else filters
-        if not (settings.use_crf and settings.iterations and kernels) or len(self.unary.logits) == 1:
+        kernels, filters = self.acting(settings), {} if filters is None else filters
+        if not kernels:
             return self.unary.logits
         used = []
         for kernel in kernels:
@@ -149,6 +166,20 @@ class Refiner:
         weights = [float(np.mean(kernel.weight)) for kernel in kernels]
         return self._crf.solve(used, weights, settings.iterations).cpu().numpy()
 
+    def outcome(
+        self, settings: RefineSettings, kept: Window = (), *, probabilities: bool
+    ) -> tuple[np.ndarray, np.ndarray | None, int]:
+        """Of the part `kept`: the classes, their probabilities if wanted, and how many voxels the CRF has changed."""
+        logits = self.logits(settings)[:, *kept]
+        classes = most_likely(logits)
+        changed = int(np.count_nonzero(classes != most_likely(self.unary.logits[:, *kept])))
+        return classes, torch.from_numpy(logits).softmax(0).numpy() if probabilities else None, changed
+
+    def measured_bytes(self, kernels: Sequence[Kernel]) -> int:
+        """For each voxel of one refinement, by the lattice of a small part."""
+        lattices = sum(self._crf.lattice_bytes(kernel) for kernel in kernels if kernel.reference)
+        return self.bytes_a_voxel + round(_LATTICE_COPIES * lattices)
+
     def worst_bytes(self, reference: str) -> int:
         """Of one refinement, if no two voxels shared a vertex of the lattice."""
         corners = len(self.shape) + self._features(reference) + 1
@@ -157,7 +188,7 @@ class Refiner:
     @cached_property
     def _crf(self) -> FixedUnary:
         image = None if self._image is None else torch.from_numpy(self._image).to(self._device)
-        return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend)
+        return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend, self._origin)
 
     def _with_defaults(self, settings: RefineSettings, defaults: Defaults) -> RefineSettings:
         voxel = np.array([typical_voxel(self.shape, self.spacing)])
@@ -185,10 +216,28 @@ class Refiner:
         if self.worst_bytes(str(kernel.reference)) > memory_limit():
             require_memory(
                 [self.shape],
-                self.bytes_a_voxel + round(_LATTICE_COPIES * self._crf.lattice_bytes(kernel)),
+                self.measured_bytes([kernel]),
                 f"Comparing {features} channel(s) of the {kernel.reference} over {math.prod(self.shape):,} voxels",
                 "Use wider sigmas, fewer channels or a smaller image, or set reference to none.",
             )
+
+
+def usual_bytes(shape: tuple[int, ...], classes: int, channels: int) -> int:
+    """Of one refinement, before any voxel is read: as if the lattice had few vertices."""
+    corners = len(shape) + (channels or classes) + 1
+    return math.prod(shape) * (_bytes_a_voxel(classes, channels) + _LATTICE_COPIES * 8 * corners)
+
+
+def check_channel_count(channels: int) -> None:
+    if channels > MOST_CHANNELS:
+        raise ValueError(
+            f"The image has {channels} channels; the limit is {MOST_CHANNELS}. Keep the telling ones, or a few "
+            "principal components."
+        )
+
+
+def _bytes_a_voxel(classes: int, channels: int) -> int:
+    return 28 * classes + 12 * channels + 16
 
 
 def _in_voxels(name: str, sigmas: tuple[float, ...] | None, voxel: np.ndarray) -> list[float]:
@@ -196,18 +245,14 @@ def _in_voxels(name: str, sigmas: tuple[float, ...] | None, voxel: np.ndarray) -
     return (np.array(one_each(name, sigmas, len(voxel), "axis")) / voxel).tolist()
 
 
-def _standardised(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _standardised(image: np.ndarray, statistics: Sequence[Sequence[float]]) -> tuple[np.ndarray, np.ndarray]:
     """Each channel as `train` scales it for each image, and what it was divided by."""
     check_real("The image", image)
-    if len(image) > MOST_CHANNELS:
-        raise ValueError(
-            f"The image has {len(image)} channels; the limit is {MOST_CHANNELS}. Keep the telling ones, or a few "
-            "principal components."
-        )
+    check_channel_count(len(image))
     standardised, scales = np.empty(image.shape, np.float32), np.empty(len(image))
     for index, channel in enumerate(image):
         # Wide types keep their precision until the mean is gone.
         values = channel.astype(np.result_type(channel, np.float32), copy=False)
-        mean, scales[index] = PerImage.statistics(values)
+        mean, scales[index] = statistics[index] if statistics else PerImage.statistics(values)
         standardised[index] = (values - mean) / float(scales[index])
     return standardised, scales

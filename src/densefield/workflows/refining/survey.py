@@ -1,17 +1,20 @@
 """What a label map is made of: specks, thin structures or thick ones."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
+
+from densefield.images.lazy import Window
 
 # A speck is a connected piece of one label, no larger than a cube of this side.
 _SPECK_SIDE = 3
 _VOXELS_IN_BLOCK = 4096
 # The share of neighbours with different labels from which, in 3D, specks touch at their corners and join up.
 _CROWDED = 0.2
+THICK_RADIUS = 8.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,21 @@ class Survey:
     is_crowded: bool
 
 
+@dataclass(frozen=True)
+class Extent:
+    """One label's voxels, the faces that they show to others, and the voxels of its smallest piece. Parts add up."""
+
+    voxels: int = 0
+    faces: int = 0
+    smallest: float = math.inf
+
+    def __add__(self, other: "Extent") -> "Extent":
+        return Extent(self.voxels + other.voxels, self.faces + other.faces, min(self.smallest, other.smallest))
+
+    def radius(self, axes: int) -> float:
+        return min(axes * self.voxels / max(self.faces, 1), self.smallest ** (1 / axes) / 2)
+
+
 def survey(labels: np.ndarray) -> Survey:
     """`labels` are class numbers, of which 0 is the background."""
     axes = _long_axes(labels)
@@ -43,10 +61,40 @@ def survey(labels: np.ndarray) -> Survey:
         places = np.unravel_index(anywhere[sizes <= _SPECK_SIDE**axes], inside.shape)
         corners.append(np.transpose(places) + [side.start for side in box])
         if index:
-            padded = np.pad(inside, [(int(size > 1),) * 2 for size in labels.shape])
-            faces = sum(int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in range(labels.ndim))
-            radii += [axes * len(pieces) / max(faces, 1), float(sizes.min()) ** (1 / axes) / 2]
+            faces = _exposed_faces(inside, inside, labels.shape)
+            radii.append(Extent(len(pieces), faces, float(sizes.min())).radius(axes))
     return Survey(_density(np.concatenate(corners), labels.shape, axes), min(radii, default=0.0), is_crowded)
+
+
+def extents(labels: np.ndarray, core: Window) -> dict[int, Extent]:
+    """Of each foreground label in the `core` of a tile, whose halo is at least twice `THICK_RADIUS`.
+
+    A piece that the tile's edge cuts counts with the voxels that are seen of it, unless those already make it thick.
+    """
+    in_core, on_cut = np.zeros((2, *labels.shape), bool)
+    in_core[core] = True
+    for axis, side in enumerate(core):
+        on_cut.swapaxes(0, axis)[0] |= side.start > 0
+        on_cut.swapaxes(0, axis)[-1] |= side.stop < labels.shape[axis]
+    found = {}
+    for index, box, inside, pieces, sizes in _pieces(labels, through_corners=True):
+        own = inside & in_core[box]
+        if index and own.any():
+            is_met, is_cut = (np.bincount(pieces, where[box][inside]) > 0 for where in (in_core, on_cut))
+            counted = sizes[is_met & ~(is_cut & (sizes >= (2 * THICK_RADIUS) ** _long_axes(labels)))]
+            faces = _exposed_faces(own, inside, labels.shape)
+            found[index] = Extent(int(own.sum()), faces, float(counted.min()) if len(counted) else math.inf)
+    return found
+
+
+def _exposed_faces(voxels: np.ndarray, inside: np.ndarray, shape: Sequence[int]) -> int:
+    """The faces of `voxels` that have no neighbour in `inside`, along the long axes of an image of this shape."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    faces = 2 * len(axes) * np.count_nonzero(voxels)
+    for axis in axes:
+        own, others = voxels.swapaxes(0, axis), inside.swapaxes(0, axis)
+        faces -= np.count_nonzero(own[1:] & others[:-1]) + np.count_nonzero(own[:-1] & others[1:])
+    return int(faces)
 
 
 def in_specks(labels: np.ndarray, *, through_corners: bool) -> np.ndarray:

@@ -9,13 +9,12 @@ import numpy as np
 from scipy.ndimage import distance_transform_edt
 
 from densefield.crf.kernel import Numbers, one_each
-from densefield.datasets.predictions import ROUNDING, sums_to_one
+from densefield.datasets.predictions import MOST_CLASSES, ROUNDING, sums_to_one
 from densefield.datasets.preprocessing import require_memory
 from densefield.filtering.checks import check_choice
 from densefield.images.label_codes import as_code, listed
 from densefield.workflows.refining.options import Kind, UnaryOptions
 
-MOST_CLASSES = 256
 # float32 cannot tell one less this from one, so a foreground channel and its two-class form give the same logits.
 _LEAST_PROBABILITY = 1e-7
 _LOWEST_LOGIT = -1e30
@@ -42,12 +41,38 @@ def as_unary(prediction: np.ndarray, kind: Kind, options: UnaryOptions, spacing:
             f"{MOST_CLASSES}. The classes come first, and one foreground channel is (1, *space)."
         )
     if kind == "labels":
-        logits, values = _from_labels(prediction, options, spacing)
+        values = _checked_labels(prediction, options)
     else:
-        logits = _from_logits(prediction) if kind == "logits" else _from_probabilities(prediction, options.full_scale)
-        values = tuple(map(as_code, options.label_values or ())) or tuple(range(len(logits)))
-        if len(values) != len(logits):
-            raise ValueError(f"label_values is {listed(values)}, but the prediction has {len(logits)} classes.")
+        if kind == "logits":
+            _check_logits(prediction)
+        else:
+            _check_probabilities(prediction, options.full_scale)
+        classes = max(len(prediction), 2)
+        values = tuple(map(as_code, options.label_values or ())) or tuple(range(classes))
+        if len(values) != classes:
+            raise ValueError(f"label_values is {listed(values)}, but the prediction has {classes} classes.")
+    return part_as_unary(prediction, kind, options, spacing, values, warn=True)
+
+
+def part_as_unary(
+    part: np.ndarray,
+    kind: Kind,
+    options: UnaryOptions,
+    spacing: Numbers | None,
+    values: tuple[int, ...],
+    *,
+    warn: bool = False,
+) -> Unary:
+    """Any part of a prediction that `as_unary` has passed, and in which it found the label `values`."""
+    if kind == "labels":
+        logits = _from_labels(part[0], values, options, spacing)
+    elif kind == "logits":
+        logits = _from_logits(part)
+    else:
+        probabilities = _with_background(part, options.full_scale) if len(part) == 1 else _normalised(part)
+        if warn:
+            _warn_if_certain(probabilities)
+        logits = np.log(probabilities.clip(min=_LEAST_PROBABILITY, out=probabilities), out=probabilities)
     logits[0] += logit(options.threshold)
     return Unary(logits, values)
 
@@ -66,11 +91,14 @@ def check_real(name: str, values: np.ndarray) -> None:
         )
 
 
-def _from_logits(values: np.ndarray) -> np.ndarray:
+def _check_logits(values: np.ndarray) -> None:
     if 0 <= values.min() < values.max() <= 1 and (len(values) == 1 or sums_to_one(values)) and values[0].size > 1:
         raise ValueError("kind is logits, but these are probabilities from 0 to 1. Set kind to probabilities.")
     if len(values) == 1 and values.min() == 0 < values.max() and not (values % 1).any():
         raise ValueError("kind is logits, but these are whole numbers from 0 up, like labels. Set kind to labels.")
+
+
+def _from_logits(values: np.ndarray) -> np.ndarray:
     # In the input's own precision, where a common offset could hide the differences in float32.
     logits = values.astype(np.result_type(values, np.float32))
     if len(logits) == 1:
@@ -80,19 +108,27 @@ def _from_logits(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(logits.clip(min=_LOWEST_LOGIT, out=logits), np.float32)
 
 
-def _from_probabilities(values: np.ndarray, full_scale: float | None) -> np.ndarray:
-    probabilities = _with_background(values, full_scale) if len(values) == 1 else _normalised(values)
+def _warn_if_certain(probabilities: np.ndarray) -> None:
     if not ((probabilities > 0) & (probabilities < 1)).any() and probabilities[1:].any() and probabilities[0].any():
         warnings.warn(
             "every probability is 0 or 1, which leaves the CRF nothing to decide. For a label map, set kind to labels.",
             stacklevel=2,
         )
-    return np.log(probabilities.clip(min=_LEAST_PROBABILITY, out=probabilities), out=probabilities)
 
 
-def _with_background(foreground: np.ndarray, full_scale: float | None) -> np.ndarray:
-    low, high = float(foreground.min()), float(foreground.max())
-    scale = full_scale or _FULL_SCALES.get(foreground.dtype.name, 1)
+def _check_probabilities(values: np.ndarray, full_scale: float | None) -> None:
+    if len(values) == 1:
+        _check_foreground(values, full_scale)
+    elif values.any() and not sums_to_one(values):
+        raise ValueError(_why_not_probabilities(values))
+
+
+def _scale(foreground: np.ndarray, full_scale: float | None) -> float:
+    return full_scale or _FULL_SCALES.get(foreground.dtype.name, 1)
+
+
+def _check_foreground(foreground: np.ndarray, full_scale: float | None) -> None:
+    low, high, scale = float(foreground.min()), float(foreground.max()), _scale(foreground, full_scale)
     is_whole = foreground.dtype.kind != "f" and not full_scale and high > 0
     # On the type's own scale, labels or percentages would all come out as background.
     unclear = is_whole and (high < scale / 2 or scale == 1 or (low == 0 and len(np.unique(foreground)) <= _FEW_LABELS))
@@ -102,15 +138,18 @@ def _with_background(foreground: np.ndarray, full_scale: float | None) -> np.nda
             f"probabilities from 0 to {scale:g}. Set kind to labels or logits, or give the value that means 1 as "
             "full_scale."
         )
-    probability = np.divide(foreground, scale, dtype=np.float32, order="C").clip(0, 1)
+
+
+def _with_background(foreground: np.ndarray, full_scale: float | None) -> np.ndarray:
+    probability = np.divide(foreground, _scale(foreground, full_scale), dtype=np.float32, order="C").clip(0, 1)
     return np.concatenate([1 - probability, probability])
 
 
 def _normalised(values: np.ndarray) -> np.ndarray:
-    if values.any() and not sums_to_one(values):
-        raise ValueError(_why_not_probabilities(values))
     probabilities = np.empty(values.shape, np.float32)
-    np.divide(values, float(values.max()) or 1, out=probabilities, casting="unsafe")
+    # By a power of two, which rounds nothing, so that a tile with another maximum gets the same numbers.
+    scale = 2.0 ** (math.frexp(float(values.max()))[1] - 1)
+    np.divide(values, scale, out=probabilities, dtype=np.result_type(values, np.float32), casting="unsafe")
     totals = probabilities.clip(min=0, out=probabilities).sum(0)
     # Zeros in every class are padding, or lie outside a mask.
     probabilities[0][totals == 0] = totals[totals == 0] = 1
@@ -133,12 +172,10 @@ def _why_not_probabilities(values: np.ndarray) -> str:
     )
 
 
-def _from_labels(
-    prediction: np.ndarray, options: UnaryOptions, spacing: Numbers | None
-) -> tuple[np.ndarray, tuple[int, ...]]:
+def _checked_labels(prediction: np.ndarray, options: UnaryOptions) -> tuple[int, ...]:
     if len(prediction) != 1:
         raise ValueError(f"The prediction has {len(prediction)} channels, but a label map has one. Check its kind.")
-    labels, present = prediction[0], np.unique(prediction)
+    present = np.unique(prediction)
     if len(present) > MOST_CLASSES or (present.dtype.kind == "f" and (present % 1).any()):
         raise ValueError(
             f"The prediction holds {len(present):,} different values from {present[0]:g} to {present[-1]:g}, but a "
@@ -155,21 +192,26 @@ def _from_labels(
             f"Apart from the unknown {options.unknown}, the label map holds only {known or 'that'}, so the result "
             "would be constant. Label some voxels of each class, the background too."
         )
-    require_memory([labels.shape], 4 * len(values), f"A map of {len(values)} labels", "Crop it, or merge labels.")
-    logits = np.zeros((len(values), *labels.shape), np.float32)
-    if len(values) == 1:
-        return logits, values
-    if options.confidence is not None and options.confidence * len(values) <= 1:
+    if len(values) > 1 and options.confidence is not None and options.confidence * len(values) <= 1:
         raise ValueError(
             f"confidence is {options.confidence}, no better than a guess among {len(values)} labels. Raise it."
         )
+    return values
+
+
+def _from_labels(
+    labels: np.ndarray, values: tuple[int, ...], options: UnaryOptions, spacing: Numbers | None
+) -> np.ndarray:
+    require_memory([labels.shape], 4 * len(values), f"A map of {len(values)} labels", "Crop it, or merge labels.")
+    logits = np.zeros((len(values), *labels.shape), np.float32)
+    if len(values) == 1:
+        return logits
     lead: Any = np.float32(logit(options.confidence or _CONFIDENCE) + math.log(len(values) - 1))
-    if len(known) < len(present):
+    if options.unknown is not None and (is_unknown := labels == as_code(options.unknown)).any():
         # Beyond the kernels' reach, unknown voxels would otherwise all fall to the first label.
-        is_unknown = labels == unknown
         sizes = one_each("spacing", 1.0 if spacing is None else spacing, labels.ndim, "axis")
         labels = labels[tuple(distance_transform_edt(is_unknown, sizes, return_distances=False, return_indices=True))]
         lead = np.where(is_unknown, np.float32(_TIE_BREAK), lead)
     for channel, value in zip(logits, values, strict=True):
         np.multiply(labels == value, lead, out=channel)
-    return logits, values
+    return logits

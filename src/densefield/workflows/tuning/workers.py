@@ -1,21 +1,18 @@
 """Scores many settings on many cases, side by side.
 
-The workers are threads: the kernels release the GIL, and threads share the cases' memory. One refinement on each core
-is faster than all cores on one, as the metrics use a single core.
+One refinement on each core is faster than all cores on one, as the metrics use a single core.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from threading import Event
 from typing import Any, Self
 
 import numpy as np
-import psutil
 import torch
 
-from densefield.images.memory import memory_limit
 from densefield.metrics.goal import Goal
+from densefield.workflows.cores import SharedCores, affordable_jobs
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.tuning.cases import LabelledCase
 
@@ -25,10 +22,7 @@ _LATTICES_IN_BATCH = 4
 
 class Workers:
     def __init__(self, goal: Goal, jobs: int, *, in_millimetres: bool) -> None:
-        self._goal, self._in_millimetres, self._cores = goal, in_millimetres, torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(
-            jobs, initializer=torch.set_num_threads, initargs=(max(1, self._cores // jobs),)
-        )
+        self._goal, self._in_millimetres, self._pool = goal, in_millimetres, SharedCores(jobs)
         self._stopped = Event()
 
     def __enter__(self) -> Self:
@@ -36,8 +30,7 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
-        self._pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(self._cores)  # a worker's count becomes the default for new threads
+        self._pool.__exit__()
 
     def spacing(self, case: LabelledCase) -> list[float] | None:
         """Distances are in one unit for all the cases."""
@@ -76,5 +69,4 @@ def usual_jobs(cases: Sequence[LabelledCase], settings: RefineSettings, device: 
     if device.type != "cpu":
         return 1
     largest = max(case.refiner.worst_bytes(settings.reference) for case in cases)
-    affordable = min(psutil.virtual_memory().available, memory_limit() // 2) // largest
-    return max(1, min(torch.get_num_threads(), _LATTICES_IN_BATCH * len(cases), affordable))
+    return affordable_jobs(_LATTICES_IN_BATCH * len(cases), largest)

@@ -1,0 +1,19 @@
+"""How far a voxel's evidence travels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from densefield.crf.kernel import Numbers, one_each
+
+# Of the Gaussian that all the iterations add up to. On noisy rock, a cut this far off moves logits by about 1e-5,
+# where one at two sigmas already changes labels.
+_REACH_IN_SIGMAS = 4
+
+
+def reach(position_sigmas: Sequence[Numbers], iterations: int, spacing: Sequence[float]) -> tuple[int, ...]:
+    """In voxels along each axis, for kernels of these sigmas. Each iteration blurs once more, and variances add."""
+    sigmas = [one_each("position_sigma", sigma, len(spacing), "axis") for sigma in position_sigmas]
+    widest = np.max([np.zeros(len(spacing)), *sigmas], axis=0) / spacing
+    return tuple(math.ceil(_REACH_IN_SIGMAS * math.sqrt(iterations) * sigma) for sigma in widest)

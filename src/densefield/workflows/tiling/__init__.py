@@ -1,0 +1,1 @@
+"""Prediction and refinement, tile by tile, for images that do not fit in memory."""

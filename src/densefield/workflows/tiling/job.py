@@ -1,0 +1,170 @@
+"""The steps that any tiled case goes through, each of which goes on from where a stopped run left it."""
+
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from densefield.images import Image, align, atomic_write
+from densefield.images.files import remove_image
+from densefield.images.guards import check_size
+from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
+from densefield.images.piecewise import check_lazy_output, write_lazy
+from densefield.images.unplaced import Unplaced
+from densefield.images.windows import batch_of_blocks, split
+from densefield.reports.progress import CountDisplay
+from densefield.workflows.tiling.engines import Result, Work
+from densefield.workflows.tiling.pieces import Pieces, tile_name
+from densefield.workflows.tiling.record import TILES, Record
+from densefield.workflows.tiling.runner import Runner
+from densefield.workflows.tiling.sizing import Footprint, choose_tile
+
+_VALUES_IN_BATCH = 2**24
+_BATCH_BYTES = 24 * _VALUES_IN_BATCH
+# Voxels decoded for each one that is wanted, from which on one pass to copy the input pays.
+_WORST_READING = 6
+
+
+class Job:
+    """One case. A failure inside its block keeps finished tiles, and leaves nothing if there are none."""
+
+    def __init__(self, record: Record, runner: Runner, stored: Image) -> None:
+        """`stored` is the grid that the results must have."""
+        self.record, self.runner, self._stored = record, runner, stored
+        self._outputs: list[tuple[Path, Image, Pieces]] = []
+
+    def __enter__(self) -> Self:
+        self.record.begin(self.runner.tile)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        if error is None:
+            return
+        if self.record.has_tiles:
+            error.add_note(f"The finished tiles are kept in {self.record.folder}. The same command goes on from them.")
+        else:
+            self.record.remove()
+
+    def outputs(self, tile: tuple[int, ...], labels: Image, probabilities: Image | None) -> tuple[Pieces, Pieces | None]:
+        """Where the tiles write results like these. What could not be written in the end is refused now."""
+        files = self.record.files
+        scores = files.probabilities and probabilities and ("probabilities", files.probabilities, probabilities)
+        return self._output("labels", files.labels, labels, tile), self._output(*scores, tile) if scores else None
+
+    def tile(self, shape: tuple[int, ...], footprint: Footprint, fixed: Sequence[int | None] = ()) -> tuple[int, ...]:
+        """A resumed job keeps its tiles' shape, whatever the memory is now."""
+        return tuple(self.record.remembered("shape", lambda: choose_tile(shape, footprint, self.runner, fixed)))
+
+    def readable(self, name: str, voxels: Voxels, dtype: np.dtype, reads: Sequence[int]) -> Voxels:
+        """`voxels` or, if workers could not read windows of the shape `reads` from them cheaply, a copy."""
+        shape = voxels.shape[1:]
+        sides = zip(np.minimum(reads, shape).tolist(), voxels.block, shape, strict=True)
+        reading = math.prod(min(read + block - 1, size) / read for read, block, size in sides)
+        in_memory = isinstance(voxels, InMemory)
+        if reading <= _WORST_READING and not in_memory:
+            return voxels
+        copy = Pieces(self.record.scratch, name, voxels.shape, _batch(voxels))
+        blocks = split(whole(shape), copy.tile)
+        size = math.prod(voxels.shape) * dtype.itemsize
+        if in_memory:  # which no worker can see
+            self._require_disk(size)
+            for block in blocks:
+                _copy(voxels, copy, block)
+        else:
+            self._each("Copying the input", name, partial(_copy, voxels, copy), blocks, _BATCH_BYTES, size)
+        return copy
+
+    def scan(self, work: Work[Result], voxels: Voxels, window: Window) -> list[Result]:
+        """`work` on each part of `window`, in the order in which `voxels` are cheapest to read."""
+        return self.run("Measuring", work, batches(voxels, window))
+
+    def run(self, task: str, work: Work[Result], windows: Sequence[Window], size: int = _BATCH_BYTES) -> list[Result]:
+        return self.runner.run(self._titled(task), work, windows, folder=self.record.scratch, bytes_each=size)
+
+    def fill(self, work: Work[int], bytes_each: int) -> None:
+        """Run the tiles, join their pieces into the outputs, and record the sum of their counts as "finished"."""
+        (_, _, first), *_ = self._outputs
+        size = sum(grid.data.nbytes for _, grid, _ in self._outputs)
+        total = self._each("Tiles", TILES, work, split(whole(first.shape[1:]), first.tile), bytes_each, size)
+        for path, grid, pieces in self._outputs:
+            self.record.write(path, partial(self._write, path, LazyImage(grid, pieces)))
+        self.record.remembered("finished", lambda: total)
+        shutil.rmtree(self.record.scratch, ignore_errors=True)
+
+    @property
+    def _must_turn(self) -> bool:
+        return not isinstance(self._stored.header, Unplaced)
+
+    def _output(self, name: str, path: Path, grid: Image, tile: tuple[int, ...]) -> Pieces:
+        if self._must_turn:
+            check_size(grid.data.shape, path, itemsize=grid.data.itemsize)
+        else:
+            grid = grid.on_grid_of(self._stored)
+        check_lazy_output(path, grid)
+        pieces = Pieces(self.record.scratch, name, grid.data.shape, tile)
+        self._outputs.append((path, grid, pieces))
+        return pieces
+
+    def _write(self, path: Path, image: LazyImage) -> None:
+        files, scratch = self.record.files, self.record.scratch / "output"
+        if path == files.labels and files.probabilities:
+            remove_image(files.probabilities)  # they would pass for the new label map's
+        if self._must_turn:
+            image = lazy_of(align(image.read(), like=self._stored))
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed run had begun to write
+        scratch.mkdir()
+        path.parent.mkdir(exist_ok=True)
+        voxels = math.prod(image.voxels.shape[1:])
+        with CountDisplay(f"Writing {path}", voxels, 0, show=self.runner.progress, counts=False) as display:
+            write_lazy(path, image, scratch=scratch, advance=display.advance)
+
+    def _each(self, task: str, name: str, work: Work[int], windows: list[Window], bytes_each: int, size: int) -> int:
+        """`size` is what all of them write, in bytes."""
+        markers = [self.record.scratch / f"{tile_name(name, window)}.json" for window in windows]
+        left = [window for window, marker in zip(windows, markers, strict=True) if not marker.exists()]
+        self._require_disk(size * len(left) // len(windows))
+        self.runner.run(
+            self._titled(task),
+            partial(_once, work, self.record.scratch, name),
+            left,
+            folder=self.record.scratch,
+            bytes_each=bytes_each,
+            done=len(windows) - len(left),
+        )
+        return sum(int(marker.read_text()) for marker in markers)
+
+    def _require_disk(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self.record.scratch).free):
+            raise OSError(
+                f"The tiles of {self.record.files.labels} need {needed / 1e9:,.1f} GB more on its disk, which has "
+                f"{free / 1e9:,.1f} GB free. Free some space, or write to another disk."
+            )
+
+    def _titled(self, task: str) -> str:
+        return f"{self.record.files.labels.name}: {task}"
+
+
+def batches(voxels: Voxels, window: Window) -> list[Window]:
+    return split(window, _batch(voxels))
+
+
+def _batch(voxels: Voxels) -> tuple[int, ...]:
+    return batch_of_blocks(voxels.shape[1:], voxels.block, _VALUES_IN_BATCH // voxels.shape[0])
+
+
+def _copy(source: Voxels, target: Pieces, window: Window) -> int:
+    target.write(window, source.read(window))
+    return 0
+
+
+def _once(work: Callable[[Window], int], folder: Path, name: str, window: Window) -> None:
+    """The marker is written last. A task may come twice, if its worker was lost before it could report."""
+    marker = folder / f"{tile_name(name, window)}.json"
+    if not marker.exists():
+        count = work(window)
+        with atomic_write(marker) as temporary:
+            temporary.write_text(str(count))

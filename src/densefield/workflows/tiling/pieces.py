@@ -1,0 +1,56 @@
+"""An array kept as one .npy file for each tile.
+
+Each file appears whole or not at all, so workers need no locks. Nothing is compressed, so a window of any shape costs
+only its own voxels: tiles are cubes, but TIFF wants pages.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from densefield.images.formats.arrays import write_array
+from densefield.images.lazy import Window
+from densefield.images.windows import sizes_of, split, within
+
+
+@dataclass(frozen=True)
+class Pieces:
+    folder: Path
+    name: str
+    shape: tuple[int, ...]
+    tile: tuple[int, ...]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return (1,) * len(self.tile)
+
+    def write(self, tile: Window, data: np.ndarray) -> None:
+        write_array(self._path(tile), data)
+
+    def read(self, window: Window) -> np.ndarray:
+        data = None
+        for part in split(window, self.tile):
+            tile = self._tile_of(part)
+            try:
+                stored = np.load(self._path(tile), mmap_mode="r")
+            except (FileNotFoundError, EOFError, ValueError) as error:
+                raise ValueError(
+                    f"{self._path(tile)} is missing or damaged. Delete {self.folder.parent} and start again."
+                ) from error
+            if data is None:
+                data = np.empty((self.shape[0], *sizes_of(window)), stored.dtype)
+            data[:, *within(part, window)] = stored[:, *within(part, tile)]
+        assert data is not None
+        return data
+
+    def _tile_of(self, part: Window) -> Window:
+        starts = (side.start - side.start % size for side, size in zip(part, self.tile, strict=True))
+        return tuple(slice(start, start + size) for start, size in zip(starts, self.tile, strict=True))
+
+    def _path(self, tile: Window) -> Path:
+        return self.folder / f"{tile_name(self.name, tile)}.npy"
+
+
+def tile_name(prefix: str, tile: Window) -> str:
+    return "-".join([prefix, *(str(side.start) for side in tile)])

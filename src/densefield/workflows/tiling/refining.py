@@ -1,0 +1,119 @@
+"""Another model's output, refined tile by tile."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from densefield.crf.reach import reach
+from densefield.datasets.intensities import PerImage
+from densefield.datasets.preprocessing import as_label_values
+from densefield.images import Image
+from densefield.images.label_codes import as_drawn
+from densefield.images.lazy import Window, placeholder, whole
+from densefield.images.windows import grown, within
+from densefield.saved.devices import choose_device
+from densefield.workflows.refining.cases import Upright
+from densefield.workflows.refining.options import Kind, RefineSettings
+from densefield.workflows.refining.refiner import check_channel_count
+from densefield.workflows.refining.settings import parse_settings
+from densefield.workflows.tiling.channels import Channels
+from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.measuring import intensity_scales
+from densefield.workflows.tiling.pieces import Pieces
+from densefield.workflows.tiling.record import Record
+from densefield.workflows.tiling.refining_survey import Source, survey_prediction, typical_part, whole_radius
+from densefield.workflows.tiling.sizing import Cost
+
+# The halo is known only once the settings are, and they need the input to be readable first.
+_TYPICAL_READ = {2: 2048, 3: 160}
+
+
+def refine_tiles(job: Job, case: Upright, kind: Kind, given: RefineSettings, *, probabilities: bool) -> None:
+    grid = case.prediction.grid
+    shape = grid.data.shape[1:]
+    check_channel_count(case.channels)
+    reads = (max(job.runner.tile or 0, _TYPICAL_READ[len(shape)]),) * len(shape)
+    prediction = Channels.of(job, "prediction", [(case.case.prediction, case.prediction)], reads)
+    image = Channels.of(job, "image", case.images, reads) if case.images else None
+    source = Source(prediction, image, kind, given, grid.spacing, case.in_millimetres, case.is_grey_photo)
+
+    plan = job.record.remembered("plan", lambda: _plan(job, source))
+    source = replace(source, label_values=tuple(plan["label_values"]), statistics=plan["statistics"])
+    halo = tuple(plan["halo"])
+
+    def footprint(tile: tuple[int, ...]) -> Cost:
+        voxels = math.prod(min(side + 2 * more, size) for side, more, size in zip(tile, halo, shape, strict=True))
+        return Cost(voxels / math.prod(tile), voxels * plan["bytes_a_voxel"])
+
+    tile = job.tile(shape, footprint)
+    labels, scores = _outputs(job, case, kind, source.label_values, tile, probabilities)
+    one_voxel = replace(grid, data=placeholder((1,) * grid.data.ndim, np.uint8))
+    work = _Tile(source, parse_settings(plan["settings"]), halo, job.runner.worker_device, one_voxel, labels, scores)
+    job.fill(work, footprint(tile).memory)
+
+
+def outcome(record: Record) -> tuple[RefineSettings, int]:
+    """Of a finished job: the settings that it got, and how many voxels it changed."""
+    return parse_settings(record["plan"]["settings"]), record["finished"]
+
+
+def _plan(job: Job, source: Source) -> dict[str, Any]:
+    """All that is decided once for the whole image."""
+    values, foreground = survey_prediction(job, source)
+    statistics: list = []
+    if source.image:
+        kinds = [PerImage()] * source.image.shape[0]
+        statistics = intensity_scales(source.image, kinds, job.scan, whole(source.shape))
+    source = replace(source, label_values=values, statistics=statistics)
+    refiner, is_whole = typical_part(source, foreground, job.runner.device)
+    settings = refiner.complete(source.options, None if is_whole else lambda: whole_radius(job, source))
+    kernels = refiner.acting(settings)
+    return {
+        "label_values": values,
+        "statistics": statistics,
+        "settings": vars(settings),
+        "halo": reach([kernel.position_sigma for kernel in kernels], settings.iterations, (1,) * len(source.shape)),
+        "bytes_a_voxel": refiner.measured_bytes(kernels),
+    }
+
+
+def _outputs(
+    job: Job, case: Upright, kind: Kind, values: tuple[int, ...], tile: tuple[int, ...], probabilities: bool
+) -> tuple[Pieces, Pieces | None]:
+    grid = case.prediction.grid
+    shape = grid.data.shape[1:]
+    drawn = _drawn(grid, np.zeros((1,) * len(shape), np.uint8), values)
+    scores = placeholder((len(values) - case.is_foreground(kind), *shape), np.float32)
+    return job.outputs(
+        tile,
+        replace(drawn, data=placeholder((len(drawn.data), *shape), drawn.data.dtype)),
+        replace(grid, data=scores, palette={}, label_names={}) if probabilities else None,
+    )
+
+
+def _drawn(grid: Image, classes: np.ndarray, values: tuple[int, ...]) -> Image:
+    return as_drawn(replace(grid, data=as_label_values(classes, values)[None]), values)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    source: Source
+    settings: RefineSettings
+    halo: tuple[int, ...]
+    device: str | None
+    grid: Image
+    labels: Pieces
+    probabilities: Pieces | None
+
+    def __call__(self, tile: Window) -> int:
+        window = grown(tile, self.halo, self.source.shape)
+        refiner = self.source.refiner([window], choose_device(self.device))
+        classes, scores, changed = refiner.outcome(
+            self.settings, within(tile, window), probabilities=self.probabilities is not None
+        )
+        self.labels.write(tile, _drawn(self.grid, classes, self.source.label_values).data)
+        if self.probabilities and scores is not None:
+            self.probabilities.write(tile, scores[-self.probabilities.shape[0] :])
+        return changed

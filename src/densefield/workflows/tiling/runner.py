@@ -1,0 +1,74 @@
+"""What one command's tiled cases share: the options, the cluster and the progress display."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from densefield.images.lazy import Window
+from densefield.images.memory import memory_limit
+from densefield.reports.progress import CountDisplay
+from densefield.saved.devices import choose_device
+from densefield.workflows.cores import affordable_jobs
+from densefield.workflows.tiling.engines import Cluster, Result, Work, run_here
+
+
+class Runner:
+    """Connected to its cluster, if it has one, inside its block.
+
+    Attributes:
+        device: This process's. With a cluster it is the CPU, as the machine that submits may have no GPU.
+        worker_device: As the user named it. Each worker resolves it for itself.
+    """
+
+    def __init__(self, tile: int | None, scheduler: str | None, device: str | None, *, progress: bool) -> None:
+        self.tile, self.worker_device, self.progress = checked_tile(tile), device, progress
+        self.device = choose_device(device if scheduler is None else "cpu")
+        self._scheduler = scheduler
+        self._cluster: Cluster | None = None
+
+    def __enter__(self) -> Self:
+        if self._scheduler is not None:
+            self._cluster = Cluster(self._scheduler)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._cluster:
+            self._cluster.close()
+
+    @property
+    def is_forced(self) -> bool:
+        return self.tile is not None or self._scheduler is not None
+
+    @property
+    def memory(self) -> int:
+        """The most that a whole image, or one tile, should be planned to take. Estimates are rough."""
+        on_gpu = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
+        return min(memory_limit(), on_gpu or memory_limit()) // 2
+
+    @property
+    def tiles_at_once(self) -> int:
+        """If memory allows. A cluster's workers are unknown, and may come and go."""
+        return torch.get_num_threads() if self.device.type == "cpu" and self._scheduler is None else 1
+
+    def run(
+        self, task: str, work: Work[Result], windows: Sequence[Window], *, folder: Path, bytes_each: int, done: int = 0
+    ) -> list[Result]:
+        """`work` for each window, in their order. `done` more were finished by an earlier run."""
+        if not windows:
+            return []
+        with CountDisplay(task, done + len(windows), done, show=self.progress) as display:
+            if self._cluster is None:
+                jobs = affordable_jobs(min(len(windows), self.tiles_at_once), bytes_each)
+                return run_here(work, windows, jobs, display.advance)
+            if not self._cluster.has_workers:
+                display.note(f"Waiting for a worker. Start one with: dask worker {self._scheduler}")
+            return self._cluster.run(work, windows, folder, display.advance)
+
+
+def checked_tile(tile: int | None) -> int | None:
+    if tile is not None and (isinstance(tile, bool) or not isinstance(tile, Integral) or tile < 1):
+        raise ValueError(f"tile is {tile!r}; expected a tile's side in voxels, such as 256.")
+    return tile and int(tile)
