@@ -136,6 +136,12 @@ def to_stored_order(data: np.ndarray, layout: str) -> np.ndarray:
     return np.expand_dims(stored, tuple(axis for axis, letter in enumerate(layout) if letter.islower()))
 
 
+def stored_box(window: Sequence[slice], layout: str, channels: int) -> tuple[slice, ...]:
+    """Where all channels of a window lie in the stored array."""
+    sides = dict(zip(spatial_axes(layout), window, strict=True)) | {"C": slice(0, channels)}
+    return tuple(sides.get(letter, slice(0, 1)) for letter in layout)
+
+
 def result_layout(source: str, shape: tuple[int, ...]) -> str:
     """The layout for a result of shape (C, *S), as near to that of its source, if it has one, as it can be."""
     spatial = _ORDER[1 - len(shape) :]

@@ -3,27 +3,29 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from densefield.images import names
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import USUAL_CHANNELS, checked_axes
 from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
-from densefield.images.formats.arrays import read_npy, write_npy
+from densefield.images.formats.arrays import open_npy, read_npy, write_npy
 from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
-from densefield.images.formats.hdf5 import read_hdf5, write_hdf5
+from densefield.images.formats.hdf5 import open_hdf5, write_hdf5
 from densefield.images.formats.metaimage import metaimage_files, metaimage_sources, read_metaimage, write_metaimage
 from densefield.images.formats.mrc import read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
-from densefield.images.formats.ome_zarr import read_ome_zarr, remove_zarr, write_ome_zarr
+from densefield.images.formats.ome_zarr import open_zarr, remove_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png, read_photo, write_png
-from densefield.images.formats.stacks import read_stack
-from densefield.images.formats.tiff import check_ome_tiff, is_tiff, read_tiff, write_ome_tiff, write_tiff
+from densefield.images.formats.stacks import open_stack, read_stack
+from densefield.images.formats.tiff import check_ome_tiff, is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.image import Image
+from densefield.images.lazy import LazyImage
 from densefield.images.names import split_name, suffix_of
 
+_PICTURES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)  # each is often named as another
 _Writer = Callable[[Path, Image], None]
 
 
@@ -67,14 +69,13 @@ def read_image(path: str | Path, *, axes: str | None = None) -> Image:
 def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     """With `as_labels`, palettes give their indices and lossy files are refused."""
     axes, suffix = checked_axes(axes), suffix_of(path)
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Check the path.")
+    _check_exists(path)
     if suffix in names.ZARR:
-        return read_ome_zarr(path, as_labels=as_labels, axes=axes)
+        return open_zarr(path, as_labels=as_labels, axes=axes).read()
     if path.is_dir():
         if holds_dicom(path):
             return read_dicom(path, as_labels=as_labels)
-        return read_stack(path, partial(_read_slice, as_labels=as_labels, axes=axes or "YX"))
+        return read_stack(path, _SliceReader(as_labels, axes or "YX").read)
     if suffix in names.NIFTI:
         return read_nifti(path, as_labels=as_labels)
     if suffix in names.ANALYZE:
@@ -84,12 +85,12 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     if suffix in names.METAIMAGE:
         return read_metaimage(path, as_labels=as_labels)
     if suffix in names.HDF5:
-        return read_hdf5(path, as_labels=as_labels, axes=axes)
+        return open_hdf5(path, as_labels=as_labels, axes=axes).read()
     if suffix in names.MRC:
         return read_mrc(path, as_labels=as_labels)
     if suffix in names.NUMPY:
         return read_npy(path, as_labels=as_labels, axes=axes)
-    if suffix in (*names.OME_TIFF, *names.TIFF, *names.PHOTOS):  # each is often named as another
+    if suffix in _PICTURES:
         return (
             read_tiff(path, as_labels=as_labels, axes=axes) if is_tiff(path) else read_photo(path, as_labels=as_labels)
         )
@@ -98,12 +99,50 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     raise ValueError(f"{path} is not in a supported format. Use {names.FORMATS}.")
 
 
-def _read_slice(path: Path, *, as_labels: bool, axes: str) -> Image:
+def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
+    """What `read_file` gives, but with the voxels left in the file. None if that can only be read whole."""
+    axes, suffix = checked_axes(axes), suffix_of(path)
+    _check_exists(path)
+    if suffix in names.ZARR:
+        return open_zarr(path, as_labels=as_labels, axes=axes)
+    if path.is_dir():
+        return None if holds_dicom(path) else open_stack(path, _SliceReader(as_labels, axes or "YX"))
+    if suffix in names.HDF5:
+        return open_hdf5(path, as_labels=as_labels, axes=axes)
+    if suffix in names.NUMPY:
+        return open_npy(path, as_labels=as_labels, axes=axes)
+    if suffix in _PICTURES and is_tiff(path):
+        return open_tiff(path, as_labels=as_labels, axes=axes)
+    return None
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Check the path.")
+
+
+@dataclass(frozen=True)
+class _SliceReader:
     """The folder's files are the Z of `axes`. What is left of it must not make channels of a whole volume's slices."""
-    own = axes.replace("Z", "")
-    image = read_file(path, as_labels=as_labels, axes=None if own == "YX" else own)
-    may_be_one_channel = axes.startswith("CZ") and len(image.data) > max(USUAL_CHANNELS)
-    return read_file(path, as_labels=as_labels) if may_be_one_channel else image
+
+    as_labels: bool
+    axes: str
+
+    def read(self, path: Path) -> Image:
+        image = read_file(path, as_labels=self.as_labels, axes=self._own_axes)
+        return read_file(path, as_labels=self.as_labels) if self._may_be_one_channel(image) else image
+
+    def open(self, path: Path) -> LazyImage | None:
+        image = open_image(path, as_labels=self.as_labels, axes=self._own_axes)
+        return open_image(path, as_labels=self.as_labels) if image and self._may_be_one_channel(image.grid) else image
+
+    @property
+    def _own_axes(self) -> str | None:
+        own = self.axes.replace("Z", "")
+        return None if own == "YX" else own
+
+    def _may_be_one_channel(self, image: Image) -> bool:
+        return self.axes.startswith("CZ") and len(image.data) > max(USUAL_CHANNELS)
 
 
 def write_image(path: str | Path, image: Image) -> None:

@@ -1,6 +1,8 @@
 """Refusals that every reader words the same way."""
 
 import math
+import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +10,9 @@ from pathlib import Path
 from densefield.images.memory import memory_limit
 
 MAX_VOXELS = 2**31
+MAX_OPENED_VOXELS = 2**42
 MOST_NAMED = 10
+_FILTERING = threading.RLock()
 
 
 def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None:
@@ -24,6 +28,32 @@ def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None
             f"{claim}. Reading them needs {needed / 1e9:,.1f} GB of memory, "
             f"but there is {memory_limit() / 1e9:,.1f} GB. {advice}"
         )
+
+
+def check_extent(shape: tuple[int, ...], path: Path) -> None:
+    """For a file that is read in parts, where only a nonsensical header need be refused."""
+    if (voxels := math.prod(map(int, shape))) > MAX_OPENED_VOXELS:
+        raise ValueError(
+            f"{path} claims {voxels:,} voxels (shape {shape}), over the limit of {MAX_OPENED_VOXELS:,}. "
+            "If the header is right, crop or split the image."
+        )
+
+
+def check_block(block: tuple[int, ...], path: Path, *, itemsize: int) -> None:
+    try:
+        check_size(block, path, itemsize=itemsize)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is stored in pieces of {math.prod(block):,} voxels (shape {block}), which must be decoded whole "
+            f"and are over the limit of {MAX_VOXELS:,} voxels or half the memory. Save it with smaller chunks or tiles."
+        ) from error
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Python's filters belong to the process: threads that overlapped here would leave each other's in force."""
+    with _FILTERING, warnings.catch_warnings(action="ignore", category=UserWarning):
+        yield
 
 
 def damaged(path: Path, reason: str) -> ValueError:

@@ -1,24 +1,27 @@
 """Read label maps, which other programs store in any numeric type or in colour."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from pathlib import Path
+from uuid import UUID, uuid4
 
 import numpy as np
 
-from densefield.images.files import read_file
+from densefield.images.files import open_image, read_file
 from densefield.images.image import RGB, Colour, Image
 from densefield.images.label_codes import Label, colour_codes, fraction_codes
+from densefield.images.lazy import LazyImage, Voxels, Window, placeholder, whole
+from densefield.images.rounding import MOST_SCALED_LABELS, Survey, fractions_among
+from densefield.images.windows import batch_of_blocks, grown, split
 
 # Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
 MOST_LABELS = 200
-# Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
-_ROUNDING = 0.01
-# Below a 255th, so that labels which were divided by 255 do not all become 0.
-_ROUNDING_AT_ZERO, _NOISE = 1e-3, 1e-6
-_MOST_SCALED_LABELS = 32
 # No wider unsigned types: torch supports few operations on them.
 _DTYPES = (np.uint8, np.int16, np.int32, np.int64)
+_VOXELS_AT_ONCE = 2**22
+_SURVEYING = threading.Lock()
 
 
 def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = True) -> Image:
@@ -28,13 +31,73 @@ def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = 
     return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=())
 
 
+def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) -> LazyImage | None:
+    """`read_labels`, window by window. Each window has its own smallest type, and the grid's type holds them all."""
+    if not (image := open_image(path, as_labels=True, axes=axes)):
+        return None
+    is_colour, stored = image.grid.channel_names == RGB, image.grid.data.dtype
+    if not is_colour:
+        _check_one_channel(image.grid.data, path)
+    voxels = _Labels(image.voxels, path, is_colour, fractions, uuid4())
+    is_coded = is_colour and stored == np.uint8
+    dtype = np.int32 if is_coded else next((one for one in _DTYPES if np.can_cast(stored, one)), np.int64)
+    return LazyImage(replace(image.grid, data=placeholder(voxels.shape, dtype), channel_names=()), voxels)
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Copies are equal by `identity`, so that a process surveys the file once however often it unpickles it."""
+
+    stored: Voxels = field(compare=False)
+    path: Path
+    is_colour: bool
+    fractions: bool
+    identity: UUID
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.stored.shape[1:])
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.stored.block
+
+    def read(self, window: Window) -> np.ndarray:
+        return _as_codes(self.values(window), self.path, self.fractions, self._whole_survey)
+
+    def values(self, window: Window) -> np.ndarray:
+        values = self.stored.read(window)
+        return _from_colours(values, self.path) if self.is_colour else values
+
+    def _whole_survey(self) -> Survey:
+        with _SURVEYING:
+            return _survey_of(self)
+
+
+@lru_cache(maxsize=16)
+def _survey_of(labels: _Labels) -> Survey:
+    return _survey_in_parts(labels.values, labels.shape[1:], labels.block)
+
+
 def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fractions: bool = True) -> np.ndarray:
     """The values of the file `path` as labels. With `channels`, their first axis is one of channels."""
-    if channels and len(values) != 1:
+    if channels:
+        _check_one_channel(values, path)
+    return _as_codes(values, path, fractions)
+
+
+def _check_one_channel(values: np.ndarray, path: str | Path) -> None:
+    if len(values) != 1:
         raise ValueError(
             f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel "
             "or, if they are slices, pass --axes ZYX."
         )
+
+
+def _as_codes(
+    values: np.ndarray, path: str | Path, fractions: bool, survey: Callable[[], Survey] | None = None
+) -> np.ndarray:
+    """`survey` describes the whole file, if `values` are only a part of it."""
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise ValueError(
             f"{path} holds NaN or infinite values, but labels are whole numbers. "
@@ -45,7 +108,7 @@ def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fr
             f"{path} holds values from {lowest:g} to {values.max():g}, too large for labels. Renumber them."
         )
     if values.dtype.kind == "f":
-        values = _from_floats(values, path, _MOST_SCALED_LABELS if fractions else 0)
+        values = _from_floats(values, path, MOST_SCALED_LABELS if fractions else 0, survey)
         lowest, highest = int(values.min()), int(values.max())
     dtype = next(dtype for dtype in _DTYPES if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max)
     return values.astype(dtype, copy=False)
@@ -94,21 +157,30 @@ def _from_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
     return colour_codes(colours)[None]
 
 
-def _from_floats(values: np.ndarray, path: str | Path, most_with_fractions: int) -> np.ndarray:
+def _from_floats(
+    values: np.ndarray, path: str | Path, most_with_fractions: int, survey: Callable[[], Survey] | None
+) -> np.ndarray:
     rounded, distinct = np.rint(values), np.unique(values)
-    at_zero = float(np.clip(_ROUNDING_AT_ZERO * float(np.abs(distinct).max()), _NOISE, _ROUNDING))
-    offsets = np.abs(distinct - np.rint(distinct))
-    is_fraction = offsets > np.where(np.rint(distinct), _ROUNDING, at_zero)
-    if len(distinct) <= _MOST_SCALED_LABELS and (offsets > _ROUNDING_AT_ZERO).any():
-        # Rounding must not merge two regions, such as 254/255 and 1.
-        solid = np.array(list(solid_values(values)), values.dtype)
-        wholes, counts = np.unique(np.rint(solid), return_counts=True)
-        is_fraction |= (
-            np.isin(distinct, solid) & np.isin(np.rint(distinct), wholes[counts > 1]) & (offsets > _ROUNDING_AT_ZERO)
-        )
-    fractions = distinct[is_fraction]
+    fractions = fractions_among(distinct, survey or partial(_survey_at_once, values, distinct))
     if not fractions.size:
         return rounded
     if len(distinct) > most_with_fractions:
         raise fractions_error(path, fractions[len(fractions) // 2])
     return np.where(np.isin(values, fractions), fraction_codes(values), rounded.astype(np.int64))
+
+
+def _survey_at_once(values: np.ndarray, distinct: np.ndarray) -> Survey:
+    return Survey(float(np.abs(distinct).max()), solid_values(values) if len(distinct) <= MOST_SCALED_LABELS else set())
+
+
+def _survey_in_parts(read: Callable[[Window], np.ndarray], shape: tuple[int, ...], block: tuple[int, ...]) -> Survey:
+    largest, distinct, solid = 0.0, set[float](), set[int]()
+    # A halo of two gives even the thinnest part an inside.
+    for window in split(whole(shape), batch_of_blocks(shape, [max(side, 16) for side in block], _VOXELS_AT_ONCE)):
+        values = read(grown(window, [2] * len(shape), shape))
+        found = np.unique(values)
+        largest = max(largest, float(np.abs(found).max()))
+        if len(distinct) <= MOST_SCALED_LABELS:
+            distinct.update(found[: MOST_SCALED_LABELS + 1].tolist())
+            solid |= solid_values(values)
+    return Survey(largest, solid if len(distinct) <= MOST_SCALED_LABELS else set())

@@ -38,6 +38,29 @@ class LazyImage:
         return replace(self.grid, data=self.voxels.read(whole(self.voxels.shape[1:])))
 
 
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """The voxels of an array (C, *S)."""
+
+    data: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return (1,) * (self.data.ndim - 1)
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.array(self.data[:, *window], self.data.dtype.newbyteorder("="), order="C")
+
+
+def lazy_of(image: Image) -> LazyImage:
+    data = image.data
+    return LazyImage(replace(image, data=placeholder(data.shape, data.dtype.newbyteorder("="))), InMemory(data))
+
+
 def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.broadcast_to(np.zeros((), dtype), shape)
 

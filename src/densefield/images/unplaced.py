@@ -1,11 +1,12 @@
 """The geometry of TIFFs, photos and arrays, which may state a voxel size but no anatomical directions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from densefield.images.image import Image
+from densefield.images.lazy import placeholder
 from densefield.images.units import millimetres
 
 
@@ -44,14 +45,27 @@ def unplaced_image(
     unit: str | None = None,
     channel_names: tuple[str, ...] = (),
 ) -> Image:
+    # A copy of a read-only or reversed view: torch warns of the one and refuses the other.
+    data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
+    grid = unplaced_grid(data.shape, data.dtype, header, spacing=spacing, unit=unit, channel_names=channel_names)
+    return replace(grid, data=data.copy() if min(data.strides) < 0 else data)
+
+
+def unplaced_grid(
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    header: Unplaced,
+    *,
+    spacing: tuple[float, ...] | None = None,
+    unit: str | None = None,
+    channel_names: tuple[str, ...] = (),
+) -> Image:
     """Let x, y and z run along the world's axes from its origin, so that `canonical` changes nothing."""
-    axes = data.ndim - 1
+    axes = len(shape) - 1
     affine = np.zeros((4, axes + 1))
     affine[:axes, :axes] = np.diag(spacing or (1.0,) * axes)[::-1]
     affine[3, axes] = 1
-    # A copy of a read-only or reversed view: torch warns of the one and refuses the other.
-    data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
-    return Image(data.copy() if min(data.strides) < 0 else data, spacing, unit, affine, header, channel_names)
+    return Image(placeholder(shape, dtype), spacing, unit, affine, header, channel_names)
 
 
 def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:

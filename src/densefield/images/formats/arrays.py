@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, which hold bare arrays: no axes, no spacing. Nothing is ever unpickled."""
 
+import math
 import zipfile
 from pathlib import Path
 from typing import IO
@@ -9,10 +10,13 @@ from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, to_stored_order
-from densefield.images.formats.stored import StoredArray, check_numbers, output_layout
+from densefield.images.formats.flat import FlatArray
+from densefield.images.formats.stamp import stamp_of
+from densefield.images.formats.stored import check_numbers, output_layout, stored_image
 from densefield.images.formats.voxel_types import is_colour
-from densefield.images.guards import check_size, decoding
+from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import Image
+from densefield.images.lazy import LazyImage
 from densefield.images.unplaced import Unplaced
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -46,9 +50,15 @@ def write_array(path: Path, array: np.ndarray) -> None:
 
 
 def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    array = read_array(path)
-    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes)
-    return StoredArray(path, array, Unplaced(layout=layout)).read()
+    return _image(_flat_array(path), path, as_labels=as_labels, axes=axes).read()
+
+
+def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
+    array = _flat_array(path)
+    image = _image(array, path, as_labels=as_labels, axes=axes)
+    if array.offset + math.prod(array.shape) * array.dtype.itemsize > array.file.size:
+        raise damaged(path, "it ends before its voxels do")
+    return image
 
 
 def write_npy(path: Path, image: Image) -> None:
@@ -74,11 +84,28 @@ def _member(names: list[str], path: Path) -> str:
     return names[0]
 
 
-def _read(stream: IO[bytes], path: Path) -> np.ndarray:
+def _image(array: FlatArray, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
+    return stored_image(path, array, Unplaced(layout=find_layout(array.shape, path, as_labels=as_labels, axes=axes)))
+
+
+def _flat_array(path: Path) -> FlatArray:
+    with path.open("rb") as stream:
+        shape, is_fortran, dtype = _header(stream, path)
+        return FlatArray(stamp_of(path), stream.tell(), shape, dtype, is_fortran)
+
+
+def _header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
     with decoding(path):
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
+        shape, is_fortran, dtype = read_header(stream)
+    if min(shape, default=0) < 0:
+        raise damaged(path, f"its shape is {shape}")
     check_numbers(shape, dtype, path)
+    return shape, is_fortran, dtype
+
+
+def _read(stream: IO[bytes], path: Path) -> np.ndarray:
+    shape, _, dtype = _header(stream, path)
     check_size(shape, path, itemsize=dtype.itemsize)
     with decoding(path):
         stream.seek(0)

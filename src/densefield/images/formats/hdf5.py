@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ import numpy as np
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_stored_order
 from densefield.images.formats import itk_hdf5 as itk
-from densefield.images.formats.stored import StoredArray, choose_array, output_layout, warn_of_unclear_spacing
+from densefield.images.formats.stamp import Stamp, stamp_of
+from densefield.images.formats.stored import choose_array, output_layout, stored_image, warn_of_unclear_spacing
 from densefield.images.formats.voxel_types import portable
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import Image
+from densefield.images.lazy import LazyImage, Window
 from densefield.images.units import Steps, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
 
@@ -32,7 +35,29 @@ class Hdf5Header(Unplaced):
     dataset: str = "data"
 
 
-def read_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+@dataclass(frozen=True)
+class _Dataset:
+    """`files` are the one that was named, and those that a link or a virtual data set takes the voxels from."""
+
+    files: tuple[Stamp, ...]
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    block: tuple[int, ...]
+    needs_plugins: bool
+
+    def read(self, box: Window) -> np.ndarray:
+        import h5py
+
+        if self.needs_plugins:
+            importlib.import_module("hdf5plugin")  # which a new process has yet to load
+        for file in self.files:
+            file.check()
+        with h5py.File(self.files[0].path, "r") as opened:
+            return opened[self.name][box]
+
+
+def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     with _open(path) as file:
         with decoding(path):
             found = dict(_arrays(file, "", {file}))
@@ -42,9 +67,14 @@ def read_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Image:
         if (dataset := found[name]) is None:
             link = file.get(name, getlink=True)
             raise _missing_source(path, f"{link.path} in {getattr(link, 'filename', path.name)}")
-        _check_storage(dataset, path, set())
+        sources: set[tuple[Path, str]] = set()
+        block = _check_storage(dataset, path, sources)
+        files = dict.fromkeys([path, Path(dataset.file.filename), *(place for place, _ in sources)])
+        array = _Dataset(
+            tuple(map(stamp_of, files)), name, dataset.shape, dataset.dtype, block, "hdf5plugin" in sys.modules
+        )
         if name == itk.VOXELS:
-            return itk.read_itk_image(dataset, path)
+            return itk.open_itk_image(dataset, array, path)
         with decoding(path):
             owners = [dataset, *(file[str(group)] for group in PurePosixPath(name).parents)]
             # A group's size cannot hold for every level of a pyramid.
@@ -55,7 +85,7 @@ def read_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> Image:
         if not steps:
             warn_of_unclear_spacing(attributes, path, advice=_SPACING_ADVICE)
         spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
-        return StoredArray(path, dataset, Hdf5Header(layout=layout, dataset=name), spacing, unit).read()
+        return stored_image(path, array, Hdf5Header(layout=layout, dataset=name), spacing, unit)
 
 
 def write_hdf5(path: Path, image: Image) -> None:
@@ -117,8 +147,11 @@ def _arrays(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]
             yield prefix + name, member
 
 
-def _check_storage(dataset: Any, path: Path, seen: set[tuple[Path, str]]) -> None:
-    """HDF5 gives fill values, and no error, for voxels that should come from a file that is not there."""
+def _check_storage(dataset: Any, path: Path, seen: set[tuple[Path, str]]) -> tuple[int, ...]:
+    """Return the shape of the largest chunks behind `dataset`, and add the sources of a virtual one to `seen`.
+
+    HDF5 gives fill values, and no error, for voxels that should come from a file that is not there.
+    """
     _check_filters(dataset, path)
     if dataset.external:
         raise ValueError(
@@ -126,6 +159,7 @@ def _check_storage(dataset: Any, path: Path, seen: set[tuple[Path, str]]) -> Non
             "folder and pads with zeros. Save the image with its voxels inside the HDF5 file."
         )
     holder = Path(dataset.file.filename)
+    block = dataset.chunks or (1,) * dataset.ndim
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         named = Path(holder.name if source.file_name == "." else source.file_name)
         places = [holder.parent / named, holder.parent / named.name if named.is_absolute() else named]
@@ -138,7 +172,10 @@ def _check_storage(dataset: Any, path: Path, seen: set[tuple[Path, str]]) -> Non
             with _open(place) as file:
                 if not hasattr(inner := file.get(source.dset_name), "shape"):
                     raise missing
-                _check_storage(inner, path, seen)
+                # Sources with fewer axes are nearly always stacked along the first.
+                inner_block = ((1,) * dataset.ndim + _check_storage(inner, path, seen))[-dataset.ndim :]
+                block = tuple(map(max, block, inner_block))
+    return block
 
 
 def _missing_source(path: Path, source: str) -> ValueError:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from densefield.images.formats import raw
-from densefield.images.guards import check_size, damaged, decoding
+from densefield.images.formats.stored import StoredArray, StoredVoxels
+from densefield.images.guards import damaged, decoding
 from densefield.images.image import RGB, Image
-from densefield.images.stated_grid import StatedGrid, channels_first, check_shape, placed_image, steps_and_origin
+from densefield.images.lazy import LazyImage, placeholder
+from densefield.images.stated_grid import StatedGrid, check_shape, placed_image, steps_and_origin
 
 VOXELS = "ITKImage/0/VoxelData"
 _TYPE_NAMES = {
@@ -23,7 +25,7 @@ class ItkGrid(StatedGrid):
     """Marks an image whose outputs must have this layout, which is the only one that ITK opens."""
 
 
-def read_itk_image(dataset: Any, path: Path) -> Image:
+def open_itk_image(dataset: Any, array: StoredArray, path: Path) -> LazyImage:
     with decoding(path):
         spacing, origin, directions = (
             np.array(dataset.parent[name], np.float64) for name in ("Spacing", "Origin", "Directions")
@@ -34,11 +36,13 @@ def read_itk_image(dataset: Any, path: Path) -> Image:
     is_vector = dataset.ndim > len(spacing)
     spatial = [axis + is_vector for axis in range(min(len(spacing), 3))]
     check_shape(list(dataset.shape[::-1]), spatial, path)
-    check_size(dataset.shape, path, itemsize=dataset.dtype.itemsize)
-    with decoding(path):
-        data = channels_first(dataset[...], spatial)
-    image = placed_image(data, steps[:3, :3], origin[:3], ItkGrid(), path)
-    return replace(image, channel_names=RGB) if is_vector and len(data) == 3 and data.dtype == np.uint8 else image
+    letters = dict(zip(spatial, "XYZ", strict=False))
+    named = [(letters.get(axis, "C"), size) for axis, size in enumerate(dataset.shape[::-1])]
+    layout = "".join(letter if size > 1 or letter in "YX" else "q" for letter, size in reversed(named))
+    voxels = StoredVoxels(path, array, layout)
+    grid = placed_image(placeholder(voxels.shape, voxels.dtype), steps[:3, :3], origin[:3], ItkGrid(), path)
+    is_colour = is_vector and voxels.shape[0] == 3 and array.dtype == np.uint8
+    return LazyImage(replace(grid, channel_names=RGB) if is_colour else grid, voxels)
 
 
 def add_itk_image(file: Any, image: Image, grid: ItkGrid) -> None:

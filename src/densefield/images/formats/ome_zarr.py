@@ -1,6 +1,5 @@
 """OME-Zarr images at full resolution, and plain Zarr arrays, in local folders."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,11 +14,13 @@ from densefield.images.formats.stored import (
     check_numbers,
     choose_array,
     output_layout,
+    stored_image,
     warn_of_unclear_spacing,
 )
 from densefield.images.formats.voxel_types import is_colour, portable
-from densefield.images.guards import damaged, decoding, first_few
+from densefield.images.guards import decoding, first_few, without_warnings
 from densefield.images.image import RGB, Image
+from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
 from densefield.images.unplaced import Unplaced, spacing_in_millimetres
 
@@ -46,13 +47,7 @@ class PlainZarrHeader(Unplaced):
     array: str = ""
 
 
-def read_ome_zarr(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    stored = open_zarr(path, as_labels=as_labels, axes=axes)
-    _check_blosc_chunks(stored.array, path)
-    return stored.read()
-
-
-def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
+def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     """Find the image and its geometry, but read no voxels."""
     zarr = _zarr(path)
     if not _is_store(path):
@@ -61,7 +56,7 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
             "Unpack it if it is an archive, or copy it again with its hidden files."
         )
     # Zarr warns of every file in a store that is not its own.
-    with decoding(path), warnings.catch_warnings(action="ignore", category=UserWarning):
+    with decoding(path), without_warnings():
         found = dict(_contents(zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")))
         images = {name: node for name, node in found.items() if isinstance(node, zarr.Group)}
         if as_labels and len(images) == 1 and "labels" in (image := next(iter(images.values()))):
@@ -113,18 +108,6 @@ def remove_zarr(path: Path) -> None:
         remove_folder(path)
 
 
-def _check_blosc_chunks(array: Any, path: Path) -> None:
-    """Blosc trusts the length in its header, and decodes whatever lies in memory after a chunk that was cut short."""
-    if array.shards or not array.compressors or "blosc" not in type(array.compressors[-1]).__name__.lower():
-        return
-    for chunk in (path / array.path).rglob("[0-9c]*"):
-        if chunk.is_file():
-            with chunk.open("rb") as stream:
-                header = stream.read(16)
-            if len(header) < 16 or int.from_bytes(header[12:], "little") > chunk.stat().st_size:
-                raise damaged(path, f"its chunk {chunk.relative_to(path)} is cut short")
-
-
 def _check_replaceable(path: Path) -> None:
     if path.exists() and not _is_store(path) and (path.is_file() or any(path.iterdir())):
         raise FileExistsError(f"cannot write {path}: it exists and is not a Zarr store. Choose another name.")
@@ -136,6 +119,13 @@ def _zarr(path: Path) -> Any:
     except ImportError as error:
         raise ValueError(f"{path} needs the zarr package. Install it with: pip install 'densefield[zarr]'") from error
     return zarr
+
+
+def _guarded(array: Any, path: Path) -> StoredArray:
+    from densefield.images.formats.zarr_chunks import guarded
+
+    with decoding(path), without_warnings():
+        return guarded(array, path)
 
 
 def _is_store(path: Path) -> bool:
@@ -159,7 +149,7 @@ def _contents(node: Any) -> Iterator[tuple[str, Any]]:
             yield from _contents(member)
 
 
-def _plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
+def _plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     check_numbers(array.shape, array.dtype, path)
     with decoding(path):
         stated = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
@@ -167,10 +157,10 @@ def _plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | None) -
     layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
     warn_of_unclear_spacing(array.attrs, path, advice="Convert it to OME-Zarr.")
     header = PlainZarrHeader(layout=layout, zarr_format=array.metadata.zarr_format, array=array.path)
-    return StoredArray(path, array, header)
+    return stored_image(path, _guarded(array, path), header)
 
 
-def _ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> StoredArray:
+def _ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     with decoding(path):
         ome = _ome(group)
         multiscale = ome["multiscales"][0]
@@ -201,7 +191,7 @@ def _ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> 
         translation={letter: shift[axis] for axis, letter in spatial},
         spacing=spacing,
     )
-    return StoredArray(path, array, header, spacing, unit, is_named_rgb=channels == RGB)
+    return stored_image(path, _guarded(array, path), header, spacing, unit, is_named_rgb=channels == RGB)
 
 
 def _composed(transformations: list[dict[str, Any]], axes: int) -> tuple[list[float], list[float]]:

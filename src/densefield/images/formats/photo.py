@@ -1,7 +1,6 @@
 """PNG and JPEG files, and the GIF, BMP and WebP files that photo collections hold under those names."""
 
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import PIL.Image
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
-from densefield.images.guards import check_size, decoding, lossy_labels
+from densefield.images.guards import check_size, decoding, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -74,6 +73,15 @@ def read_photo(path: Path, *, as_labels: bool = False) -> Image:
     return replace(image, palette=palette)
 
 
+def photo_header(path: Path) -> object:
+    """Equal for photos of one format, size, type and palette. Decodes no pixels."""
+    with path.open("rb") as stream:
+        start = stream.read(32)
+        photo = _open(stream, start, path)
+    bits = start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
+    return photo.format, photo.size, photo.mode, bits, photo.palette and photo.palette.getdata()
+
+
 def check_png(path: Path, image: Image) -> None:
     data = image.data
     if data.ndim != 3 or len(data) not in (1, 3):
@@ -113,7 +121,7 @@ def _open(stream: BinaryIO, start: bytes, path: Path) -> ImageFile:
     for signature, decoder in _DECODERS.items():
         if re.match(signature, start, re.DOTALL):
             stream.seek(0)
-            with decoding(path), warnings.catch_warnings(action="ignore", category=UserWarning):  # of bad EXIF
+            with decoding(path), without_warnings():  # of bad EXIF
                 return decoder(stream)
     raise ValueError(
         f"{path} does not start with a TIFF, PNG or JPEG header: it is empty, truncated or in another format. "
@@ -144,7 +152,7 @@ def _decode(photo: ImageFile, start: bytes, path: Path, *, as_labels: bool) -> n
 def _exif_orientation(photo: ImageFile) -> int:
     """Unreadable EXIF leaves a photo as stored, as it does in viewers."""
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with without_warnings():
             return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return 1

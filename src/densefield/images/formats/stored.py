@@ -4,44 +4,95 @@ import warnings
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
-from densefield.images.axes import result_layout, to_image_order
+from densefield.images.axes import result_layout, spatial_axes, stored_box, to_image_order
 from densefield.images.formats.voxel_types import is_colour
-from densefield.images.guards import check_size, decoding, first_few
+from densefield.images.guards import check_block, check_extent, check_size, decoding, first_few
 from densefield.images.image import RGB, Image
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.lazy import LazyImage, Window
+from densefield.images.unplaced import Unplaced, unplaced_grid
+from densefield.images.windows import sizes_of
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "exported_data", "stack", "main")
 _LABEL_NAMES = ("label", "labels", "mask", "masks", "seg", "segmentation", "gt", "groundtruth", "ground_truth")
 _UNCLEAR_SPACINGS = ("element_size_um", "resolution", "voxel_size", "pixel_size", "pixelResolution", "spacing")
 
 
-@dataclass(frozen=True)
-class StoredArray:
-    """`array` has a shape and a dtype, and gives its voxels when indexed. `header.layout` names its axes."""
-
-    path: Path
-    array: Any
-    header: Unplaced
-    spacing: tuple[float, ...] | None = None
-    unit: str | None = None
-    is_named_rgb: bool = False
+class StoredArray(Protocol):
+    """An array in its file's order of axes. It holds no open file, so threads may share it and it can be pickled."""
 
     @property
-    def channel_names(self) -> tuple[str, ...]:
-        layout = self.header.layout
-        has_three_bytes = "C" in layout and self.array.shape[layout.index("C")] == 3 and self.array.dtype == np.uint8
-        return RGB if has_three_bytes and (self.is_named_rgb or layout.rstrip("qzt").endswith("C")) else ()
+    def shape(self) -> tuple[int, ...]: ...
 
-    def read(self) -> Image:
-        check_size(self.array.shape, self.path, itemsize=self.array.dtype.itemsize)
-        with decoding(self.path):
-            data = to_image_order(self.array[...], self.header.layout)
-        data = data.astype(np.uint8) if data.dtype == np.bool_ else data
-        return unplaced_image(data, self.header, spacing=self.spacing, unit=self.unit, channel_names=self.channel_names)
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """The shape of what must be decoded to get one value."""
+
+    def read(self, box: Window) -> np.ndarray:
+        """`box` has a slice for each stored axis."""
+
+
+@dataclass(frozen=True)
+class StoredVoxels:
+    """`layout` names the axes of `array`."""
+
+    path: Path
+    array: StoredArray
+    layout: str
+
+    def __post_init__(self) -> None:
+        check_stored(self.array, self.path)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = dict(zip(self.layout, self.array.shape, strict=True))
+        return tuple(sizes.get(letter, 1) for letter in "C" + spatial_axes(self.layout))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8) if self.array.dtype == np.bool_ else self.array.dtype.newbyteorder("=")
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        sides = dict(zip(self.layout, map(min, self.array.block, self.array.shape), strict=True))
+        return tuple(sides[letter] for letter in spatial_axes(self.layout))
+
+    def read(self, window: Window) -> np.ndarray:
+        stored = read_stored(self.array, stored_box(window, self.layout, self.shape[0]), self.path)
+        return np.require(to_image_order(stored, self.layout), self.dtype, ["C", "W"])
+
+
+def stored_image(
+    path: Path,
+    array: StoredArray,
+    header: Unplaced,
+    spacing: tuple[float, ...] | None = None,
+    unit: str | None = None,
+    *,
+    is_named_rgb: bool = False,
+) -> LazyImage:
+    voxels = StoredVoxels(path, array, header.layout)
+    has_three_bytes = voxels.shape[0] == 3 and array.dtype == np.uint8
+    names = RGB if has_three_bytes and (is_named_rgb or header.layout.rstrip("qzt").endswith("C")) else ()
+    grid = unplaced_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=names)
+    return LazyImage(grid, voxels)
+
+
+def check_stored(array: StoredArray, path: Path) -> None:
+    check_extent(array.shape, path)
+    check_block(array.block, path, itemsize=array.dtype.itemsize)
+
+
+def read_stored(array: StoredArray, box: Window, path: Path) -> np.ndarray:
+    check_size(sizes_of(box), path, itemsize=array.dtype.itemsize)
+    with decoding(path):
+        return array.read(box)
 
 
 def check_numbers(shape: tuple[int, ...], dtype: np.dtype, path: Path) -> None:

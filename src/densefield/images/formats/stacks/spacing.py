@@ -8,7 +8,7 @@ from tifffile import TiffFile
 from densefield.images.formats.stacks.numbering import Numbering
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.formats.tiff.spacing import description, read_spacing
-from densefield.images.guards import decoding
+from densefield.images.guards import decoding, without_warnings
 from densefield.images.image import Image
 
 
@@ -35,5 +35,5 @@ def _stated_spacing(path: Path) -> tuple[float, ...] | None:
         # ImageJ writes `spacing` only for stacks, so in a single slice its absence does not mean 1.
         if "spacing" not in description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
             return None
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # the caller warns once for all slices
+        with without_warnings():  # the caller warns once for all slices
             return read_spacing(tiff, tiff.pages.first, dict.fromkeys("ZYX", 2), path)[0]

@@ -56,10 +56,15 @@ def name_axes(
     return sizes
 
 
+def spatial_letters(axes: str) -> list[str]:
+    """In the order of S."""
+    return [letter for letter in _STACKED + "YX" if letter in axes]
+
+
 def arrange(voxels: np.ndarray, axes: dict[str, int]) -> np.ndarray:
     """Return (samples, channels, *S)."""
     names = list(axes)
-    spatial = [letter for letter in _STACKED + "YX" if letter in axes]
+    spatial = spatial_letters("".join(axes))
     order = [names.index(letter) for letter in ("S", "C", *spatial) if letter in axes]
     shape = [axes.get(letter, 1) for letter in ("S", "C", *spatial)]
     return voxels.reshape(list(axes.values())).transpose(order).reshape(shape)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tifffile import TiffFile, TiffPageSeries
 
-from densefield.images.guards import check_size, damaged, decoding
+from densefield.images.guards import check_extent, check_size, damaged, decoding
 
 _WITHOUT_METADATA = ("generic", "uniform")
 _MEANING_TAGS = {270, 282, 283}  # ImageDescription, XResolution, YResolution
 
 
-def find_series(tiff: TiffFile, path: Path) -> list[TiffPageSeries]:
-    """Return one series, or several of one shape that are the slices of a stack."""
+def find_series(tiff: TiffFile, path: Path, *, whole: bool) -> list[TiffPageSeries]:
+    """Return one series, or several of one shape that are the slices of a stack. `whole` is how they will be read."""
     with decoding(path):
         is_cut_short = _is_cut_short(tiff) or _has_lost_tags(tiff)
     if is_cut_short:
@@ -20,7 +20,7 @@ def find_series(tiff: TiffFile, path: Path) -> list[TiffPageSeries]:
     with decoding(path):
         is_plain = not (tiff.is_imagej or tiff.is_ome)
         # Every page, because tifffile calls a file uniform after looking at a few.
-        pages = [page.aspage() for page in tiff.pages] if is_plain else []
+        pages = (page.aspage() for page in (tiff.pages if is_plain else ()))
         kinds = [f"{'×'.join(map(str, page.shape))} {page.dtype}" for page in pages if not page.is_reduced]
         is_mixed = len(set(kinds)) > 1
         found = [] if is_mixed else [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
@@ -38,7 +38,9 @@ def find_series(tiff: TiffFile, path: Path) -> list[TiffPageSeries]:
             "Save the image to segment as a file of its own."
         )
     shape = found[0].shape if len(found) == 1 else (len(found), *found[0].shape)
-    check_size(shape, path, itemsize=found[0].dtype.itemsize)
+    if whole:
+        check_size(shape, path, itemsize=found[0].dtype.itemsize)
+    check_extent(shape, path)
     if not is_plain and found[0].kind in _WITHOUT_METADATA:
         raise damaged(path, "its pages do not match its ImageJ or OME description")
     with decoding(path):

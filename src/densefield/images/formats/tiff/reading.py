@@ -1,23 +1,25 @@
 """Read a TIFF's pixels as intensities, colours or labels."""
 
-import warnings
-from dataclasses import replace
-from itertools import product
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage, imread
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPageSeries, imread
 
-from densefield.images.formats.tiff.axes import arrange, name_axes, states_no_axes
+from densefield.images.formats.stored import StoredArray, check_stored
+from densefield.images.formats.tiff.axes import name_axes, states_no_axes
 from densefield.images.formats.tiff.pages import find_series
+from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
+from densefield.images.formats.tiff.voxels import TiffVoxels
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.lazy import LazyImage, Window
+from densefield.images.unplaced import Unplaced, unplaced_grid
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _READABLE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, PHOTOMETRIC.MASK)
-_ROWS_AT_ONCE = 32
+_PICTURE_TYPES = ("uint8", "uint16")
 
 
 def is_tiff(path: Path) -> bool:
@@ -44,35 +46,82 @@ def read_unnamed(path: Path) -> np.ndarray:
 
 def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> Image:
     """Read the one image in a TIFF. With `as_labels`, a palette's indices are not looked up."""
-    with decoding(path):
-        tiff = TiffFile(path)
-    with tiff:
-        found = find_series(tiff, path)
-        page = found[0].keyframe
-        _check_encoding(page, path, as_labels=as_labels)
-        sizes = name_axes(tiff, found, path, as_labels=as_labels, axes=axes)
-        # In microscopy a palette is a look-up table for display, over measured intensities.
-        is_indexed = page.photometric == PHOTOMETRIC.PALETTE and not (as_labels or tiff.is_imagej or tiff.is_ome)
-        if is_indexed:
-            check_size((*sizes.values(), 3), path)
-        spacing, unit = read_spacing(tiff, page, sizes, path)
-        with decoding(path):
-            parts = [series.asarray() for series in found]
-            samples = arrange(parts[0] if len(parts) == 1 else np.stack(parts), sizes)
-            samples = samples.astype(np.uint8) if samples.dtype == np.bool_ else samples
-            if is_indexed:
-                samples = _palette(page)[:, samples[0]]
-            palette = _palette(page).T.tolist() if as_labels and page.photometric == PHOTOMETRIC.PALETTE else []
-            orientation, resolution = page.tags.valueof("Orientation"), read_resolution(page)
-        if "S" in sizes and not is_indexed:
-            samples = _without_alpha(samples, page, path, is_guess=states_no_axes(tiff))
+    with _open(path) as tiff:
+        found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=True)
+        array = _WholeSeries(found, tuple(sizes.values()), found[0].dtype)
+        return _image(tiff, found[0].keyframe, array, sizes, path, as_labels=as_labels).read()
 
+
+def open_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
+    """None for a variant that can only be read whole."""
+    with _open(path) as tiff:
+        found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=False)
+        with decoding(path):
+            array = stored_array(tiff, found, tuple(sizes.values()), path)
+        if array is None:
+            return None
+        check_stored(array, path)
+        return _image(tiff, found[0].keyframe, array, sizes, path, as_labels=as_labels)
+
+
+@dataclass(frozen=True)
+class _WholeSeries:
+    """Decoded by tifffile, which knows every variant and uses several threads. Only good while the file is open."""
+
+    found: list[TiffPageSeries]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.shape
+
+    def read(self, box: Window) -> np.ndarray:
+        parts = [series.asarray() for series in self.found]
+        return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(self.shape)[box]
+
+
+def _open(path: Path) -> TiffFile:
+    with decoding(path):
+        return TiffFile(path)
+
+
+def _find_image(
+    tiff: TiffFile, path: Path, *, as_labels: bool, axes: str | None, whole: bool
+) -> tuple[list[TiffPageSeries], dict[str, int]]:
+    found = find_series(tiff, path, whole=whole)
+    _check_encoding(found[0].keyframe, path, as_labels=as_labels)
+    return found, name_axes(tiff, found, path, as_labels=as_labels, axes=axes)
+
+
+def _image(
+    tiff: TiffFile, page: TiffPage, array: StoredArray, sizes: dict[str, int], path: Path, *, as_labels: bool
+) -> LazyImage:
+    has_palette = page.photometric == PHOTOMETRIC.PALETTE
+    # In microscopy a palette is a look-up table for display, over measured intensities.
+    is_indexed = has_palette and not (as_labels or tiff.is_imagej or tiff.is_ome)
+    spacing, unit = read_spacing(tiff, page, sizes, path)
+    with decoding(path):
+        colours = _palette(page) if is_indexed else None
+        palette = _palette(page).T.tolist() if as_labels and has_palette else []
+        orientation, resolution = page.tags.valueof("Orientation"), read_resolution(page)
+    # tifffile marks the last of any four samples as alpha.
+    is_guess = states_no_axes(tiff)
+    has_alpha = not is_indexed and _marks_alpha(page, sizes) and (not is_guess or array.dtype.name in _PICTURE_TYPES)
+    voxels = TiffVoxels(
+        path,
+        array,
+        "".join(sizes),
+        colours,
+        has_alpha=has_alpha,
+        doubts_alpha=has_alpha and is_guess and array.dtype.name == "uint16",
+        has_inks=page.photometric == PHOTOMETRIC.SEPARATED,
+    )
     is_colour = is_indexed or page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED)
-    if page.photometric == PHOTOMETRIC.SEPARATED and len(samples) == 4:
-        samples = _from_inks(samples)
     order = "".join(letter for letter in sizes if letter in "ZYX")
-    image = unplaced_image(
-        samples.swapaxes(0, 1).reshape(-1, *samples.shape[2:]),
+    grid = unplaced_grid(
+        voxels.shape,
+        voxels.dtype,
         Unplaced(
             tiff_orientation=int(orientation) if orientation in range(1, 9) else 1,
             tiff_order="" if "ZYX".endswith(order) else order,
@@ -80,9 +129,9 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
         ),
         spacing=spacing,
         unit=unit,
-        channel_names=RGB if is_colour and samples.shape[:2] == (3, 1) else (),
+        channel_names=RGB if is_colour and voxels.samples == voxels.shape[0] == 3 else (),
     )
-    return replace(image, palette={value: tuple(colour) for value, colour in enumerate(palette)})
+    return LazyImage(replace(grid, palette={value: tuple(colour) for value, colour in enumerate(palette)}), voxels)
 
 
 def _check_encoding(page: TiffPage, path: Path, *, as_labels: bool) -> None:
@@ -115,27 +164,6 @@ def _palette(page: TiffPage) -> np.ndarray:
     return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
 
 
-def _without_alpha(samples: np.ndarray, page: TiffPage, path: Path, *, is_guess: bool) -> np.ndarray:
-    """`is_guess` is for files of tifffile, which marks the last of any four samples as alpha."""
+def _marks_alpha(page: TiffPage, sizes: dict[str, int]) -> bool:
     extras = page.extrasamples
-    if len(extras) != 1 or extras[0] == EXTRASAMPLE.UNSPECIFIED or len(samples) != page.samplesperpixel:
-        return samples
-    if is_guess and samples.dtype.name not in ("uint8", "uint16"):
-        return samples
-    if is_guess and samples.dtype.name == "uint16" and np.ptp(samples[-1]):
-        warnings.warn(
-            f"{path} marks its last channel as transparency, so that channel is dropped. If it is a measurement, "
-            "give --axes YXC, or ZYXC for a stack.",
-            stacklevel=2,
-        )
-    return samples[:-1]
-
-
-def _from_inks(cmyk: np.ndarray) -> np.ndarray:
-    """A few rows at a time: all at once, the floats would take several times the memory that was checked."""
-    full, rgb = np.iinfo(cmyk.dtype).max, np.empty(cmyk[:3].shape, cmyk.dtype)
-    for plane, top in product(np.ndindex(cmyk.shape[1:-2]), range(0, cmyk.shape[-2], _ROWS_AT_ONCE)):
-        rows = (slice(None), *plane, slice(top, top + _ROWS_AT_ONCE))
-        inks = cmyk[rows]
-        rgb[rows] = np.rint((full - inks[:3]) * (1 - inks[3] / np.float32(full)))
-    return rgb
+    return len(extras) == 1 and extras[0] != EXTRASAMPLE.UNSPECIFIED and sizes.get("S") == page.samplesperpixel
