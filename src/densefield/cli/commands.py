@@ -103,6 +103,7 @@ def evaluate(
     split: Split = None,
     label_file: LabelFile = None,
     axes: Axes = None,
+    tile: Tile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Score label maps against their references.
@@ -139,9 +140,12 @@ def evaluate(
         split=split,
         label_file=label_file,
         axes=axes,
+        tile=tile,
         overwrite=overwrite,
     )
     Console().print(summary_table(scores.summary))
+    if chunked := scores.summary["scored_in_chunks"]:
+        print(f"{len(chunked)} case(s) were scored in chunks, which gives no H95 and no lesion metrics.")
     print(f"Wrote metrics.csv and summary.json to {out}")
 
 

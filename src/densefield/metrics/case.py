@@ -1,8 +1,8 @@
 """Every metric of every label of one case."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -29,24 +29,29 @@ class Scores:
     h95: float | None = None
     avd: float | None = None
     recall: float | None = None
-    lesion_recall: float = 1.0
-    lesion_precision: float = 1.0
-    lesion_f1: float = 1.0
+    lesion_recall: float | None = 1.0
+    lesion_precision: float | None = 1.0
+    lesion_f1: float | None = 1.0
 
 
+_UNSEEN = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
 METRICS = tuple(field.name for field in fields(Scores))
 
 
 @dataclass(frozen=True)
 class CaseScores:
-    """The `scores` of the labels asked for, and the `overlaps` of all that occur, for pooling."""
+    """The `scores` of the labels asked for, and the `overlaps` of all that occur, for pooling.
+
+    A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None.
+    """
 
     scores: dict[int, Scores]
     overlaps: dict[int, Overlap]
+    has_only_counts: bool = False
 
     def of(self, label: int) -> Scores:
         """A label's scores, also where it is in neither mask."""
-        return self.scores[label] if label in self.overlaps else Scores()
+        return self.scores[label] if label in self.overlaps else _UNSEEN if self.has_only_counts else Scores()
 
 
 def score_case(
@@ -83,17 +88,24 @@ def score_case(
             continue
         crop = crop_label(predicted, reference, label, boxes[label])
         lesion_recall, lesion_precision, lesion_f1 = lesion_scores(crop.predicted, crop.reference)
-        scores[label] = Scores(
-            dice=overlap.dice,
-            iou=overlap.iou,
+        scores[label] = replace(
+            _from_counts(overlap),
             h95=_h95(crop, steps, protocol, worst=diagonal),
-            avd=overlap.avd,
-            recall=overlap.recall,
             lesion_recall=lesion_recall,
             lesion_precision=lesion_precision,
             lesion_f1=lesion_f1,
         )
     return CaseScores(scores, overlaps)
+
+
+def score_overlaps(overlaps: Mapping[int, Overlap], ignore_label: int | None) -> CaseScores:
+    """From the counts alone, of maps that have been through `as_scored`."""
+    counted = {label: overlaps[label] for label in sorted(overlaps) if label != ignore_label}
+    return CaseScores({label: _from_counts(one) for label, one in counted.items()}, counted, has_only_counts=True)
+
+
+def _from_counts(overlap: Overlap) -> Scores:
+    return replace(_UNSEEN, dice=overlap.dice, iou=overlap.iou, avd=overlap.avd, recall=overlap.recall)
 
 
 def check_protocol(protocol: str, labels: Collection[int] | None) -> None:

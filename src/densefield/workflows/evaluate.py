@@ -6,27 +6,23 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from densefield.datasets import pair_files
 from densefield.datasets.cases import background_of
 from densefield.datasets.splits import Part
-from densefield.images import Image, read_labels
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
-from densefield.images.labels import MOST_LABELS, fractions_error, renumbered_colour, solid_values, too_many_values
-from densefield.images.orientation import align_both
+from densefield.images.labels import fractions_error
+from densefield.workflows.tiling.limits import checked_tile
 from densefield.metrics import (
     BACKGROUND,
     CaseScores,
     Protocol,
     check_ignore_label,
     check_protocol,
-    holds_more_values_than,
-    score_case,
     summarize,
 )
 from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.outputs import check_outputs
+from densefield.workflows.scoring import Scorer
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
 
@@ -50,7 +46,9 @@ def evaluate(
     split: Part | None = None,
     label_file: str | None = None,
     axes: str | None = None,
+    tile: int | None = None,
     overwrite: bool = False,
+    progress: bool = True,
 ) -> Evaluation:
     """Score a folder of predictions against a folder of references or a data set, or one file against another.
 
@@ -64,6 +62,8 @@ def evaluate(
         split: Which cases of a data set. By default each split that has a prediction.
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
         axes: For arrays that do not name theirs.
+        tile: Score in chunks of this many voxels a side, which gives no H95 and no lesion metrics. By default
+            only maps that would not fit in memory are.
         overwrite: Whether to replace earlier results in `out`.
     """
     chosen = None if labels is None else _checked_labels(labels)
@@ -82,25 +82,23 @@ def evaluate(
         outputs, inputs=[Path(reference)] + [path for _, *paths in pairs for path in paths], overwrite=overwrite
     )
 
+    score = Scorer(
+        labels=chosen,
+        background=background,
+        ignore_label=ignored,
+        protocol=protocol,
+        axes=axes,
+        tile=checked_tile(tile),
+        progress=progress,
+    )
     cases = []
     units: dict[str, Path] = {}
     solid: set[int] = set()
     for name, predicted_path, reference_path in pairs:
-        guess, truth = _read_pair(name, predicted_path, reference_path, axes, is_bounded=chosen is None)
-        case = score_case(
-            guess.data[0],
-            truth.data[0],
-            spacing=truth.spacing,
-            labels=chosen,
-            background=background,
-            ignore_label=ignored,
-            protocol=protocol,
-        )
-        cases.append(case)
-        if any(label in FRACTIONS for label in case.overlaps):
-            solid |= solid_values(truth.data[0])
-        unit = "voxel" if truth.spacing is None else truth.unit
-        del guess, truth  # before the next case is read
+        case = score(name, predicted_path, reference_path)
+        cases.append(case.scores)
+        solid |= case.solid
+        unit = "voxel" if case.grid.spacing is None else case.grid.unit
         # Many headers give a spacing but no unit, also in data sets whose other files state one.
         if unit is not None:
             units.setdefault(unit, reference_path)
@@ -126,6 +124,7 @@ def evaluate(
         "protocol": protocol,
         "ignore_label": None if ignored is None else as_label(ignored),
         "distance_unit": next(iter(units), "unknown"),
+        "scored_in_chunks": [name for (name, _, _), case in zip(pairs, cases, strict=True) if case.has_only_counts],
         **summarize(cases, scored, classes=found),
     }
     for key in ("labels", "pooled_iou"):
@@ -146,34 +145,6 @@ def _checked_labels(labels: Iterable[Label]) -> list[int]:
             "Leave them out to score every label."
         )
     return values
-
-
-def _read_pair(
-    name: str, predicted: Path, reference: Path, axes: str | None, *, is_bounded: bool
-) -> tuple[Image, Image]:
-    """The prediction and the reference, on the reference's grid."""
-    truth, guess = (read_labels(path, axes=axes) for path in (reference, predicted))
-    for path, image in ((reference, truth), (predicted, guess)):
-        if is_bounded and holds_more_values_than(image.data[0], MOST_LABELS):
-            advice = "If these are labels, choose some with --labels."
-            raise ValueError(f"{too_many_values(path, f'more than {MOST_LABELS}')} {advice}")
-    shown = (
-        {value: truth.palette[value] for value in np.unique(truth.data).tolist() if value in truth.palette}
-        if truth.palette and guess.palette
-        else {}
-    )
-    if indices := renumbered_colour(shown, guess.palette):
-        raise ValueError(
-            f"case {name}: one colour is index {indices[0]} in {reference} but {indices[1]} in {predicted}. "
-            "Save both as RGB, or with one palette."
-        )
-    try:
-        return align_both(guess, truth)
-    except ValueError as error:
-        raise ValueError(
-            f"case {name}: cannot score {predicted} against {reference}: {error}\n"
-            "Resample the prediction onto the reference's grid, or correct its header."
-        ) from error
 
 
 def _check_one_unit(units: dict[str, Path]) -> None:

@@ -73,9 +73,9 @@ class Job:
         if in_memory:  # which no worker can see
             self._require_disk(size)
             for block in blocks:
-                _copy(voxels, copy, block)
+                _copy(voxels, dtype, copy, block)
         else:
-            self._each("Copying the input", name, partial(_copy, voxels, copy), blocks, _BATCH_BYTES, size)
+            self._each("Copying the input", name, partial(_copy, voxels, dtype, copy), blocks, _BATCH_BYTES, size)
         return copy
 
     def scan(self, work: Work[Result], voxels: Voxels, window: Window) -> list[Result]:
@@ -156,8 +156,8 @@ def _batch(voxels: Voxels) -> tuple[int, ...]:
     return batch_of_blocks(voxels.shape[1:], voxels.block, _VALUES_IN_BATCH // voxels.shape[0])
 
 
-def _copy(source: Voxels, target: Pieces, window: Window) -> int:
-    target.write(window, source.read(window))
+def _copy(source: Voxels, dtype: np.dtype, target: Pieces, window: Window) -> int:
+    target.write(window, source.read(window).astype(dtype, copy=False))  # the type of labels varies by window
     return 0
 
 

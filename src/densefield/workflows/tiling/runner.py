@@ -1,7 +1,6 @@
 """What one command's tiled cases share: the options, the cluster and the progress display."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +12,7 @@ from densefield.reports.progress import CountDisplay
 from densefield.saved.devices import choose_device
 from densefield.workflows.cores import affordable_jobs
 from densefield.workflows.tiling.engines import Cluster, Result, Work, run_here
+from densefield.workflows.tiling.limits import checked_tile
 
 
 class Runner:
@@ -66,9 +66,3 @@ class Runner:
             if not self._cluster.has_workers:
                 display.note(f"Waiting for a worker. Start one with: dask worker {self._scheduler}")
             return self._cluster.run(work, windows, folder, display.advance)
-
-
-def checked_tile(tile: int | None) -> int | None:
-    if tile is not None and (isinstance(tile, bool) or not isinstance(tile, Integral) or tile < 1):
-        raise ValueError(f"tile is {tile!r}; expected a tile's side in voxels, such as 256.")
-    return tile and int(tile)

@@ -1,11 +1,11 @@
 """The size of a tile."""
 
-import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from densefield.images.memory import memory_limit
+from densefield.workflows.tiling.limits import check_tile_count
 from densefield.workflows.tiling.runner import Runner
 
 # For all the tiles that are in work at once.
@@ -13,7 +13,6 @@ _USUAL_BYTES = 1.5e9
 # Voxels computed for each one that is kept. Under a wide halo, tiles outgrow the usual memory to stay below this.
 _MOST_OVERHEAD = 2.0
 _SMALLEST_SIDE = 8
-MOST_TILES = 1_000_000
 
 
 class Cost(NamedTuple):
@@ -47,17 +46,15 @@ def choose_tile(
         largest = tile(min(max(usual, efficient), first_side(lambda cost: cost.memory > runner.memory)))
         # Equal tiles, since a sliver at the end would be nearly all halo.
         chosen = tuple(-(-size // -(-size // side)) for size, side in zip(shape, largest, strict=True))
-    _check(shape, chosen, footprint(chosen), is_given=runner.tile is not None)
+    check_tile_count(shape, chosen)
+    _check_memory(chosen, footprint(chosen), is_given=runner.tile is not None)
     return chosen
 
 
-def _check(shape: tuple[int, ...], tile: tuple[int, ...], cost: Cost, *, is_given: bool) -> None:
-    described = f"{'×'.join(map(str, tile))} voxels"
+def _check_memory(tile: tuple[int, ...], cost: Cost, *, is_given: bool) -> None:
     if cost.memory > memory_limit():
         advice = "Give a smaller --tile, or none." if is_given else "Check the spacing, or use narrower sigmas."
         raise ValueError(
-            f"A tile of {described} needs about {cost.memory / 1e9:,.1f} GB of memory with its halo, but there is "
-            f"only {memory_limit() / 1e9:,.1f} GB. {advice}"
+            f"A tile of {'×'.join(map(str, tile))} voxels needs about {cost.memory / 1e9:,.1f} GB of memory with its "
+            f"halo, but there is only {memory_limit() / 1e9:,.1f} GB. {advice}"
         )
-    if (count := math.prod(-(-size // side) for size, side in zip(shape, tile, strict=True))) > MOST_TILES:
-        raise ValueError(f"There would be {count:,} tiles of {described}; the limit is {MOST_TILES:,}. Raise --tile.")
