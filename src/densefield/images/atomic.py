@@ -12,13 +12,14 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_write(path: str | Path) -> Iterator[Path]:
+def atomic_write(path: str | Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a hidden path to write to, and rename it to `path` if the block succeeds.
 
-    The hidden name ends with the real one, so writers that choose a format by suffix still work.
+    The hidden name ends with the real one, so writers that choose a format by suffix still work. It lies beside
+    `path`, or in `scratch`, which must be on the same file system.
     """
     path = Path(path)
-    with _hidden_twin(path) as temporary, reported_as(path, temporary):
+    with _hidden_twin(path, scratch) as temporary, reported_as(path, temporary):
         yield temporary
         _flush(temporary)
         temporary.replace(path)
@@ -44,19 +45,27 @@ def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
                 temporaries[path].replace(path)
 
 
-def hidden_name(path: Path) -> Path:
-    """An unused path beside `path`, whose folder must exist."""
+def check_folder(path: Path) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+
+
+def check_not_folder(path: Path) -> None:
+    if path.is_dir():
+        raise FileExistsError(f"cannot write {path}: it is a folder. Choose another name.")
+
+
+def hidden_name(path: Path, scratch: Path | None = None) -> Path:
+    """An unused path in `scratch`, or else beside `path`, whose folder must exist."""
+    check_folder(path)
     # Not tempfile: its files are private to their owner, whatever the umask says.
-    return path.with_name(f".{secrets.token_hex(4)}-{path.name[-_NAME_KEPT:]}")
+    return (scratch or path.parent) / f".{secrets.token_hex(4)}-{path.name[-_NAME_KEPT:]}"
 
 
 @contextmanager
-def _hidden_twin(path: Path) -> Iterator[Path]:
-    if path.is_dir():
-        raise FileExistsError(f"cannot write {path}: it is a folder. Choose another name.")
-    temporary = hidden_name(path)
+def _hidden_twin(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    check_not_folder(path)
+    temporary = hidden_name(path, scratch)
     try:
         yield temporary
     finally:

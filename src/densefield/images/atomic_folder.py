@@ -8,9 +8,9 @@ from pathlib import Path
 from densefield.images.atomic import hidden_name, reported_as
 
 
-def write_folder(path: Path, files: Iterable[tuple[str, bytes]]) -> None:
+def write_folder(path: Path, files: Iterable[tuple[str, bytes]], scratch: Path | None = None) -> None:
     """Write `files`, named relative to `path`, in place of whatever is there: the caller checks that it may go."""
-    hidden = hidden_name(path)
+    hidden = hidden_name(path, scratch)
     new, old = hidden / "new", hidden / "old"
     try:
         with reported_as(path, hidden):

@@ -19,10 +19,11 @@ from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
 from densefield.images.formats.ome_zarr import open_zarr, remove_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png, read_photo, write_png
+from densefield.images.formats.pieces import Job
 from densefield.images.formats.stacks import open_stack, read_stack
-from densefield.images.formats.tiff import check_ome_tiff, is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
+from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.image import Image
-from densefield.images.lazy import LazyImage
+from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
 
 _PICTURES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)  # each is often named as another
@@ -41,20 +42,22 @@ def _in_one_step(write: _Writer, check: _Writer | None = None) -> _Writer:
     return write_atomically
 
 
-_WRITERS: dict[str, _Writer] = {
+_WHOLE_WRITERS: dict[str, _Writer] = {
     **dict.fromkeys(names.NIFTI, _in_one_step(write_nifti)),
     **dict.fromkeys(names.ANALYZE, write_analyze),
     **dict.fromkeys(names.NRRD, write_nrrd),
     **dict.fromkeys(names.METAIMAGE, write_metaimage),
-    **dict.fromkeys(names.OME_TIFF, _in_one_step(write_ome_tiff, check_ome_tiff)),
-    **dict.fromkeys(names.TIFF, _in_one_step(write_tiff)),
     ".png": _in_one_step(write_png, check_png),
-    **dict.fromkeys(names.HDF5, write_hdf5),
     **dict.fromkeys(names.MRC, write_mrc),
+}
+PIECEWISE_WRITERS: dict[str, Callable[[Path, LazyImage, Job], None]] = {
+    **dict.fromkeys(names.OME_TIFF, write_ome_tiff),
+    **dict.fromkeys(names.TIFF, write_tiff),
+    **dict.fromkeys(names.HDF5, write_hdf5),
     **dict.fromkeys(names.NUMPY, write_npy),
     **dict.fromkeys(names.ZARR, write_ome_zarr),
 }
-WRITABLE = tuple(_WRITERS)
+WRITABLE = tuple(suffix for suffix in names.SUFFIXES if suffix in _WHOLE_WRITERS | PIECEWISE_WRITERS)
 
 
 def read_image(path: str | Path, *, axes: str | None = None) -> Image:
@@ -148,13 +151,21 @@ class _SliceReader:
 def write_image(path: str | Path, image: Image) -> None:
     """Write `image` in the format that the suffix names. An existing file is replaced in one step."""
     path, suffix = Path(path), suffix_of(path)
-    if suffix in names.PHOTOS and suffix not in _WRITERS:
+    check_writable(path, image)
+    if suffix in PIECEWISE_WRITERS:
+        PIECEWISE_WRITERS[suffix](path, lazy_of(image), Job())
+    else:
+        _WHOLE_WRITERS[suffix](path, image)
+
+
+def check_writable(path: Path, image: Image) -> None:
+    suffix = suffix_of(path)
+    if suffix in names.PHOTOS and suffix not in WRITABLE:
         raise ValueError(f"cannot write {path}: JPEG changes pixel values. Write a .png or .tif file instead.")
-    if suffix not in _WRITERS:
+    if suffix not in WRITABLE:
         raise ValueError(f"cannot write {path}: it is not in a supported format. Use one of: {', '.join(WRITABLE)}.")
     if image.data.dtype.kind not in "biuf":
         raise ValueError(f"cannot write {path}: the voxels are {image.data.dtype}, not real numbers.")
-    _WRITERS[suffix](path, image)
 
 
 def source_files(path: Path) -> list[Path]:

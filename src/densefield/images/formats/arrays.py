@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
-from densefield.images.axes import find_layout, to_stored_order
-from densefield.images.formats.flat import FlatArray
+from densefield.images.axes import find_layout
+from densefield.images.formats.flat import FlatArray, runs_of
+from densefield.images.formats.pieces import Job, stored_pieces, stored_shape, voxels_in_a_piece
 from densefield.images.formats.stamp import stamp_of
 from densefield.images.formats.stored import check_numbers, output_layout, stored_image
 from densefield.images.formats.voxel_types import is_colour
@@ -22,6 +23,7 @@ from densefield.images.unplaced import Unplaced
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
 _OLD_NNUNET_KEY = "softmax.npy"
+_LONGEST_ROW = 2**14
 
 
 def is_array(path: Path) -> bool:
@@ -61,13 +63,28 @@ def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     return image
 
 
-def write_npy(path: Path, image: Image) -> None:
+def check_npy(path: Path, image: Image) -> None:
     if is_colour(image) and not (isinstance(image.header, Unplaced) and image.header.layout.endswith("C")):
         raise ValueError(
             f"cannot write {path}: the image is in colour, but a .npy file cannot say so and would be read back as "
             "slices. Write a .png, .tif or .h5 file instead."
         )
-    write_array(path, to_stored_order(image.data, output_layout(image)))
+
+
+def write_npy(path: Path, image: LazyImage, job: Job) -> None:
+    check_npy(path, image.grid)
+    layout = output_layout(image.grid)
+    shape, dtype = stored_shape(image.grid, layout), image.grid.data.dtype
+    # Pieces of long rows take few writes.
+    last, length = max(map(layout.find, "ZYX")), min(_LONGEST_ROW, voxels_in_a_piece(image.grid))
+    row = tuple(length if axis == last else 1 for axis in range(len(shape)))
+    with atomic_write(path, job.scratch) as temporary, temporary.open("wb") as stream:
+        npy.write_array_header_1_0(stream, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
+        start = stream.tell()
+        for box, values in stored_pieces(image, layout, row, job):
+            for offset, run in runs_of(np.asarray(values, dtype), shape, box):
+                stream.seek(start + offset)
+                stream.write(run.data)
 
 
 def _member(names: list[str], path: Path) -> str:

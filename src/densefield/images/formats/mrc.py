@@ -82,6 +82,13 @@ def read_mrc(path: Path, *, as_labels: bool) -> Image:
     )
 
 
+def check_mrc_channels(path: Path, image: Image) -> None:
+    if (channels := len(image.data)) > 1 and not is_colour(image):
+        raise ValueError(
+            f"cannot write {path}: the image has {channels} channels, but MRC holds one. Write an .ome.tif instead."
+        )
+
+
 def write_mrc(path: Path, image: Image) -> None:
     from mrcfile.dtypes import HEADER_DTYPE
 
@@ -183,10 +190,7 @@ def _encoded(image: Image, path: Path) -> tuple[int, np.ndarray]:
     data = image.data
     if is_colour(image):
         return _RGB_MODE, data
-    if len(data) > 1:
-        raise ValueError(
-            f"cannot write {path}: the image has {len(data)} channels, but MRC holds one. Write an .ome.tif instead."
-        )
+    check_mrc_channels(path, image)
     lowest, highest = data.min().item(), data.max().item()
     if data.dtype.kind != "f":
         # Bytes are signed, so values from 128 to 255 need 16 bits.

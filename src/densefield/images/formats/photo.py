@@ -82,14 +82,24 @@ def photo_header(path: Path) -> object:
     return photo.format, photo.size, photo.mode, bits, photo.palette and photo.palette.getdata()
 
 
-def check_png(path: Path, image: Image) -> None:
+def check_png_grid(path: Path, image: Image) -> None:
     data = image.data
     if data.ndim != 3 or len(data) not in (1, 3):
         raise ValueError(
             f"cannot write {path}: the image is {data.ndim - 1}D with {len(data)} channel(s), "
             "but PNG holds 2D images of one or three. Write a .tif file instead."
         )
-    if data.dtype.kind == "f" or data.min() < 0 or data.max() > np.iinfo(np.uint16).max:
+    if data.dtype.kind == "f":
+        raise ValueError(
+            f"cannot write {path}: the pixels are {data.dtype}, but PNG holds integers from 0 to 65535. "
+            "Write a .tif file instead."
+        )
+
+
+def check_png(path: Path, image: Image) -> None:
+    check_png_grid(path, image)
+    data = image.data
+    if data.min() < 0 or data.max() > np.iinfo(np.uint16).max:
         raise ValueError(
             f"cannot write {path}: the pixels are {data.dtype} from {data.min():g} to {data.max():g}, "
             "but PNG holds integers from 0 to 65535. Write a .tif file instead."

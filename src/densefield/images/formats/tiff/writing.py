@@ -1,16 +1,24 @@
 """Write TIFFs that state their axes and spacing, and nothing else about their source."""
 
+import math
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
 
+from densefield.images.atomic import atomic_write
 from densefield.images.axes import to_stored_order
+from densefield.images.formats.pieces import Job, stored_shape
 from densefield.images.formats.tiff.axes import SOFTWARE
 from densefield.images.formats.tiff.calibration import imagej_calibration, ome_calibration
-from densefield.images.formats.voxel_types import is_colour, portable
+from densefield.images.formats.tiff.encoding import encoded_segments, segment_options
+from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.image import Image
+from densefield.images.lazy import LazyImage, Voxels, Window
 from densefield.images.unplaced import Unplaced
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
@@ -19,71 +27,97 @@ _ORIENTATION_TAG = 274
 _BIGTIFF_BYTES = 2**32 - 2**26
 
 
-def write_tiff(path: Path, image: Image) -> None:
+def write_tiff(path: Path, image: LazyImage, job: Job) -> None:
     """Write ImageJ's format or, for what it cannot hold, the same fields in tifffile's JSON description."""
-    order = image.header.tiff_order if isinstance(image.header, Unplaced) else ""
-    order = order if len(order) == image.data.ndim - 1 else ""
-    voxels, axes = _stored(image, order)
-    fields, options = imagej_calibration(image)
+    grid = image.grid
+    order = grid.header.tiff_order if isinstance(grid.header, Unplaced) else ""
+    order = order if len(order) == grid.data.ndim - 1 else ""
+    axes, dtype = _stored_axes(grid, order), portable_type(grid.data.dtype)
+    fields, options = imagej_calibration(grid)
     types = ("uint8",) if "S" in axes else _IMAGEJ_TYPES
     # In ImageJ's format, tifffile mistakes a width of 1 for an axis of samples.
-    imagej = voxels.dtype.name in types and voxels.nbytes < _BIGTIFF_BYTES and voxels.shape[-1] > 1 and not order
-    _write(path, image, voxels, {"axes": axes, **fields}, imagej=imagej, ome=False, **options)
+    imagej = dtype.name in types and not _is_big(grid, dtype) and _stored_shape(grid, axes)[-1] > 1 and not order
+    _write(path, image, job, dtype, {"axes": axes, **fields}, imagej=imagej, ome=False, **options)
 
 
-def check_ome_tiff(path: Path, image: Image) -> None:
-    data = image.data
-    if _is_too_wide_for_ome(data):
-        limits = np.iinfo(f"{data.dtype.kind}4")
-        if data.min() < limits.min or data.max() > limits.max:
+def write_ome_tiff(path: Path, image: LazyImage, job: Job) -> None:
+    dtype = portable_type(image.grid.data.dtype)
+    if dtype.kind in "iu" and dtype.itemsize > 4:
+        dtype = np.dtype(f"<{dtype.kind}4")
+        image = replace(image, voxels=_WithinLimits(image.voxels, np.iinfo(dtype), path))
+    fields, options = ome_calibration(image.grid)
+    _write(path, image, job, dtype, {"axes": _stored_axes(image.grid), **fields}, ome=True, **options)
+
+
+@dataclass(frozen=True)
+class _WithinLimits:
+    voxels: Voxels
+    limits: np.iinfo
+    path: Path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.voxels.shape
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.voxels.block
+
+    def read(self, window: Window) -> np.ndarray:
+        data = self.voxels.read(window)
+        if data.min() < self.limits.min or data.max() > self.limits.max:
             raise ValueError(
-                f"cannot write {path}: its values run from {data.min()} to {data.max()}, "
+                f"cannot write {self.path}: it has values from {data.min()} to {data.max()}, "
                 "but OME-TIFF holds integers of at most 32 bits. Write a plain .tif file instead."
             )
+        return data
 
 
-def write_ome_tiff(path: Path, image: Image) -> None:
-    voxels, axes = _stored(image)
-    if _is_too_wide_for_ome(voxels):
-        voxels = voxels.astype(f"{voxels.dtype.kind}4")
-    fields, options = ome_calibration(image)
-    _write(path, image, voxels, {"axes": axes, **fields}, ome=True, **options)
-
-
-def _is_too_wide_for_ome(data: np.ndarray) -> bool:
-    return data.dtype.kind in "iu" and data.dtype.itemsize > 4
-
-
-def _stored(image: Image, order: str = "") -> tuple[np.ndarray, str]:
-    """Return the voxels in ImageJ's order of axes, or with the spatial ones in `order`, and the names of the axes."""
-    data = portable(image.data)
-    axes = order or "ZYX"[4 - data.ndim :]
+def _stored_axes(image: Image, order: str = "") -> str:
+    """ImageJ's order of axes, or that with the spatial ones in `order`."""
+    axes = order or "ZYX"[4 - image.data.ndim :]
     if is_colour(image, ("uint8", "uint16")):
-        axes += "S"
-    elif len(data) > 1:
-        axes = axes[:-2] + "C" + axes[-2:]
-    return to_stored_order(data, axes.replace("S", "C")), axes
+        return axes + "S"
+    return axes[:-2] + "C" + axes[-2:] if len(image.data) > 1 else axes
 
 
-def _colour_map(image: Image, voxels: np.ndarray) -> np.ndarray | None:
-    if not image.palette or len(image.data) > 1 or voxels.dtype != np.uint8:
+def _stored_shape(image: Image, axes: str) -> tuple[int, ...]:
+    return stored_shape(image, axes.replace("S", "C"))
+
+
+def _is_big(image: Image, dtype: np.dtype) -> bool:
+    return image.data.size * dtype.itemsize >= _BIGTIFF_BYTES
+
+
+def _colour_map(image: Image, dtype: np.dtype) -> np.ndarray | None:
+    if not image.palette or len(image.data) > 1 or dtype != np.uint8:
         return None
     colours = [image.palette.get(value, (0, 0, 0)) for value in range(256)]
     return np.array(colours, np.uint16).T * 257
 
 
-def _write(path: Path, image: Image, voxels: np.ndarray, metadata: dict[str, Any], **options: Any) -> None:
-    orientation = image.header.tiff_orientation if isinstance(image.header, Unplaced) else 1
-    colours = _colour_map(image, voxels)
-    tifffile.imwrite(
-        path,
-        voxels,
-        photometric="rgb" if "S" in metadata["axes"] else "minisblack" if colours is None else "palette",
-        colormap=colours,
-        software=SOFTWARE,
-        metadata=metadata,
-        compression="zlib",
-        bigtiff=voxels.nbytes >= _BIGTIFF_BYTES,
-        extratags=[(_ORIENTATION_TAG, "H", 1, orientation, False)] if orientation != 1 else [],
-        **options,
-    )
+def _write(path: Path, image: LazyImage, job: Job, dtype: np.dtype, metadata: dict[str, Any], **options: Any) -> None:
+    grid, axes = image.grid, metadata["axes"]
+    orientation = grid.header.tiff_orientation if isinstance(grid.header, Unplaced) else 1
+    shape, colours = _stored_shape(grid, axes), _colour_map(grid, dtype)
+    with atomic_write(path, job.scratch) as temporary:
+        write = partial(
+            tifffile.imwrite,
+            temporary,
+            shape=shape,
+            dtype=dtype,
+            photometric="rgb" if "S" in axes else "minisblack" if colours is None else "palette",
+            colormap=colours,
+            software=SOFTWARE,
+            metadata=metadata,
+            compression="zlib",
+            bigtiff=_is_big(grid, dtype),
+            extratags=[(_ORIENTATION_TAG, "H", 1, orientation, False)] if orientation != 1 else [],
+            **options,
+        )
+        if shape[-1] == 1:  # tifffile may then make pages of other axes
+            write(to_stored_order(image.read().data.astype(dtype), axes))
+            job.advance(math.prod(grid.data.shape[1:]))
+        else:
+            with closing(encoded_segments(image, axes, dtype, temporary.parent, job)) as segments:
+                write(segments, **segment_options(grid, axes))

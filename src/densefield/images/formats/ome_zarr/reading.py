@@ -1,4 +1,4 @@
-"""OME-Zarr images at full resolution, and plain Zarr arrays, in local folders."""
+"""Find the image in a Zarr store, and its geometry."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,28 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from densefield.images.atomic_folder import remove_folder, write_folder
-from densefield.images.axes import find_layout, result_layout, spatial_axes, to_stored_order
+from densefield.images.axes import find_layout, spatial_axes
 from densefield.images.formats.stored import (
     StoredArray,
     check_numbers,
     choose_array,
-    output_layout,
     stored_image,
     warn_of_unclear_spacing,
 )
-from densefield.images.formats.voxel_types import is_colour, portable
 from densefield.images.guards import decoding, first_few, without_warnings
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB
 from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
-from densefield.images.unplaced import Unplaced, spacing_in_millimetres
+from densefield.images.unplaced import Unplaced
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
-_AXIS_TYPES = {"t": "time", "c": "channel"}
-_COLOURS = ("FF0000", "00FF00", "0000FF")
-_CHUNK_SIDES = {2: 1024, 3: 128}
+AXIS_TYPES = {"t": "time", "c": "channel"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +44,8 @@ class PlainZarrHeader(Unplaced):
 
 def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     """Find the image and its geometry, but read no voxels."""
-    zarr = _zarr(path)
-    if not _is_store(path):
+    zarr = import_zarr(path)
+    if not is_store(path):
         raise ValueError(
             f"{path} is not a Zarr store: a folder with one of {', '.join(_MARKERS)} was expected. "
             "Unpack it if it is an archive, or copy it again with its hidden files."
@@ -72,48 +67,7 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     return _plain_array(found[name], path, as_labels=as_labels, axes=axes)
 
 
-def write_ome_zarr(path: Path, image: Image) -> None:
-    """Write OME-Zarr of one level or, to a name without .ome, a plain array if the source was one."""
-    zarr, header = _zarr(path), image.header
-    _check_replaceable(path)
-    zarr_format = header.zarr_format if isinstance(header, OmeZarrHeader | PlainZarrHeader) else 2
-    # Built in memory, because Zarr's threads go on writing after one of them has failed.
-    store: dict[str, Any] = {}
-    if isinstance(header, PlainZarrHeader) and not (path.name.lower().endswith(".ome.zarr") or image.spacing):
-        name, layout = header.array, output_layout(image)
-    else:
-        source = header if isinstance(header, OmeZarrHeader) else OmeZarrHeader()
-        name, layout = "0", result_layout(source.layout.replace("q", ""), image.data.shape)
-        zarr.create_group(store, zarr_format=zarr_format, attributes=_ome_metadata(image, source, layout, zarr_format))
-    voxels, names = to_stored_order(portable(image.data), layout), list(layout.lower())
-    side = _CHUNK_SIDES[image.data.ndim - 1]
-    sizes = zip(layout, voxels.shape, strict=True)
-    version_2 = {"attributes": {"_ARRAY_DIMENSIONS": names}, "chunk_key_encoding": {"name": "v2", "separator": "/"}}
-    # Stated, because Zarr's default has changed between releases and viewers of version 2 expect Blosc.
-    version_2["compressors"] = {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 1}
-    zarr.create_array(
-        store,
-        name=name,
-        data=voxels,
-        chunks=tuple(min(size, side) if letter in "ZYX" else 1 for letter, size in sizes),
-        zarr_format=zarr_format,
-        **(version_2 if zarr_format == 2 else {"dimension_names": names}),
-    )
-    write_folder(path, ((key, buffer.to_bytes()) for key, buffer in store.items()))
-
-
-def remove_zarr(path: Path) -> None:
-    _check_replaceable(path)
-    if path.is_dir():
-        remove_folder(path)
-
-
-def _check_replaceable(path: Path) -> None:
-    if path.exists() and not _is_store(path) and (path.is_file() or any(path.iterdir())):
-        raise FileExistsError(f"cannot write {path}: it exists and is not a Zarr store. Choose another name.")
-
-
-def _zarr(path: Path) -> Any:
+def import_zarr(path: Path) -> Any:
     try:
         import zarr
     except ImportError as error:
@@ -122,13 +76,13 @@ def _zarr(path: Path) -> Any:
 
 
 def _guarded(array: Any, path: Path) -> StoredArray:
-    from densefield.images.formats.zarr_chunks import guarded
+    from densefield.images.formats.ome_zarr.chunks import guarded
 
     with decoding(path), without_warnings():
         return guarded(array, path)
 
 
-def _is_store(path: Path) -> bool:
+def is_store(path: Path) -> bool:
     return any((path / marker).is_file() for marker in _MARKERS)
 
 
@@ -173,7 +127,7 @@ def _ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> 
         # Axes were bare names in 0.3, and fixed before that.
         stated = multiscale.get("axes", "tczyx" if array.ndim == 5 else "")
         described = [axis if isinstance(axis, dict) else {"name": axis} for axis in stated]
-        names = [str(axis["type"] if axis.get("type") in _AXIS_TYPES.values() else axis["name"]) for axis in described]
+        names = [str(axis["type"] if axis.get("type") in AXIS_TYPES.values() else axis["name"]) for axis in described]
         units = [str(axis.get("unit", "")) for axis in described] + [""] * array.ndim
         scale, shift = _composed(
             [step for owner in (level, multiscale) for step in owner.get("coordinateTransformations") or ()], array.ndim
@@ -205,29 +159,3 @@ def _composed(transformations: list[dict[str, Any]], axes: int) -> tuple[list[fl
         elif step["type"] != "identity":
             raise ValueError(f"it has a transformation of type {step['type']}, not a scale or a translation")
     return scale.tolist(), shift.tolist()
-
-
-def _ome_metadata(image: Image, source: OmeZarrHeader, layout: str, zarr_format: int) -> dict[str, Any]:
-    steps, translation = source.steps, source.translation
-    if not steps or source.spacing != image.spacing:
-        factor, unit = (1000, "micrometer") if spacing_in_millimetres(image) else (1, "")
-        sizes = zip(spatial_axes(layout), image.spacing or (), strict=False)
-        steps, translation = {letter: (float(f"{size * factor:.9g}"), unit) for letter, size in sizes}, {}
-    letters = layout.upper()
-    scale, units = zip(*(steps.get(letter, (1.0, "")) for letter in letters), strict=True)
-    axes = [
-        {"name": name, "type": _AXIS_TYPES.get(name, "space")} | ({"unit": unit} if unit else {})
-        for name, unit in zip(layout.lower(), units, strict=True)
-    ]
-    transformations = [{"type": "scale", "scale": list(scale)}]
-    if any(translation.values()):
-        transformations.append({"type": "translation", "translation": [translation.get(one, 0.0) for one in letters]})
-    multiscale = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transformations}]}
-    ome: dict[str, Any] = {"multiscales": [multiscale | {"version": "0.4"} if zarr_format == 2 else multiscale]}
-    if is_colour(image):
-        window = {"min": 0, "max": 255, "start": 0, "end": 255}
-        colours = zip(RGB, _COLOURS, strict=True)
-        ome["omero"] = {
-            "channels": [{"label": name, "color": colour, "active": True, "window": window} for name, colour in colours]
-        }
-    return ome if zarr_format == 2 else {"ome": {"version": "0.5", **ome}}

@@ -1,7 +1,6 @@
-"""HDF5 files: one data set as the image, with the axes and voxel size that ilastik and Fiji attach to it."""
+"""Find the image in an HDF5 file, and what its attributes say of it."""
 
 import importlib
-import io
 import json
 import re
 import sys
@@ -13,21 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from densefield.images.atomic import atomic_write
-from densefield.images.axes import find_layout, spatial_axes, to_stored_order
-from densefield.images.formats import itk_hdf5 as itk
+from densefield.images.axes import find_layout, spatial_axes
+from densefield.images.formats.hdf5 import itk
 from densefield.images.formats.stamp import Stamp, stamp_of
-from densefield.images.formats.stored import choose_array, output_layout, stored_image, warn_of_unclear_spacing
-from densefield.images.formats.voxel_types import portable
+from densefield.images.formats.stored import choose_array, stored_image, warn_of_unclear_spacing
 from densefield.images.guards import damaged, decoding
-from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.units import Steps, spacing_from
-from densefield.images.unplaced import Unplaced, spacing_in_millimetres
+from densefield.images.unplaced import Unplaced
 
-_ELEMENT_SIZE = "element_size_um"
-_SPACING_ADVICE = f"Give the data set an attribute {_ELEMENT_SIZE}: the sizes along z, y and x in micrometres."
-_AXIS_TYPES = {"c": 1, "x": 2, "y": 2, "z": 2, "t": 8}  # ilastik's typeFlags
+ELEMENT_SIZE = "element_size_um"
+_SPACING_ADVICE = f"Give the data set an attribute {ELEMENT_SIZE}: the sizes along z, y and x in micrometres."
 
 
 @dataclass(frozen=True)
@@ -86,36 +81,6 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
             warn_of_unclear_spacing(attributes, path, advice=_SPACING_ADVICE)
         spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
         return stored_image(path, array, Hdf5Header(layout=layout, dataset=name), spacing, unit)
-
-
-def write_hdf5(path: Path, image: Image) -> None:
-    import h5py
-
-    # Built in memory, because a write that fails inside HDF5, as on a full disk, crashes the interpreter.
-    contents = io.BytesIO()
-    with h5py.File(contents, "w") as file:
-        if isinstance(image.header, itk.ItkGrid):
-            itk.add_itk_image(file, image, image.header)
-        else:
-            _add_array(file, image)
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(contents.getbuffer())
-
-
-def _add_array(file: Any, image: Image) -> None:
-    name = (image.header if isinstance(image.header, Hdf5Header) else Hdf5Header()).dataset
-    layout = output_layout(image)
-    dataset = file.create_dataset(name, data=to_stored_order(portable(image.data), layout), compression="gzip")
-    for dimension, letter in zip(dataset.dims, layout.lower(), strict=True):
-        dimension.label = letter
-    if "q" not in layout:
-        tags = [
-            {"key": key, "typeFlags": _AXIS_TYPES[key], "resolution": 0, "description": ""} for key in layout.lower()
-        ]
-        dataset.attrs["axistags"] = json.dumps({"axes": tags})
-    if spacing := spacing_in_millimetres(image):
-        # Fiji expects three sizes for a 2D image too.
-        dataset.attrs[_ELEMENT_SIZE] = [1.0, *(float(f"{step * 1000:.9g}") for step in spacing)][-3:]
 
 
 def _open(path: Path) -> Any:
@@ -216,7 +181,7 @@ def _axis_names(dataset: Any) -> list[str]:
 
 def _steps(owners: list[Any]) -> Steps:
     """From the first that has Fiji's sizes, which run z, y, x, however the array is stored."""
-    sizes = np.ravel(next((owner.attrs[_ELEMENT_SIZE] for owner in owners if _ELEMENT_SIZE in owner.attrs), []))
+    sizes = np.ravel(next((owner.attrs[ELEMENT_SIZE] for owner in owners if ELEMENT_SIZE in owner.attrs), []))
     if len(sizes) > 3:  # one may stand for channels or time, and nothing says which
         return {}
     return {axis: (float(size), "um") for axis, size in zip("XYZ", sizes[::-1], strict=False)}

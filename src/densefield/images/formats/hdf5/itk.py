@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from densefield.images.formats import raw
 from densefield.images.formats.stored import StoredArray, StoredVoxels
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import RGB, Image
@@ -45,13 +44,15 @@ def open_itk_image(dataset: Any, array: StoredArray, path: Path) -> LazyImage:
     return LazyImage(replace(grid, channel_names=RGB) if is_colour else grid, voxels)
 
 
-def add_itk_image(file: Any, image: Image, grid: ItkGrid) -> None:
+def itk_layout(image: Image, grid: ItkGrid) -> str:
+    axes = len(steps_and_origin(image, grid)[0])
+    return ("ZYX" if image.data.ndim == 4 else "zYX"[-axes:]) + "C" * (len(image.data) > 1)
+
+
+def describe_for_itk(dataset: Any, image: Image, grid: ItkGrid) -> None:
     steps, origin = steps_and_origin(image, grid)
-    spacing, voxels = np.linalg.norm(steps, axis=1), raw.interleaved(image)
-    shape = (1, *image.data.shape[1:])[-len(steps) :]
-    stored = voxels.reshape(shape if len(image.data) == 1 else (*shape, -1))
-    group = file.create_dataset(VOXELS, data=stored, compression="gzip").parent
+    spacing, shape, group = np.linalg.norm(steps, axis=1), dataset.shape[: len(steps)], dataset.parent
     group["Dimension"] = np.array(shape[::-1], np.uint64)
     group["Spacing"], group["Origin"], group["Directions"] = spacing, origin, steps / spacing[:, None]
-    group["VoxelType"] = [_TYPE_NAMES[voxels.dtype.str[1:]]]
+    group["VoxelType"] = [_TYPE_NAMES[dataset.dtype.str[1:]]]
     group.create_group("MetaData")
