@@ -65,7 +65,7 @@ def test_distances_in_voxels_are_not_averaged_with_millimetres(folders, monkeypa
         image = read_labels(path)
         return replace(image, spacing=None, unit=None) if path.name == "a.nii.gz" else image
 
-    monkeypatch.setattr("densefield.workflows.evaluate.read_labels", read_a_without_spacing)
+    monkeypatch.setattr("densefield.workflows.scoring.read_labels", read_a_without_spacing)
     with pytest.raises(ValueError, match=r"a\.nii\.gz is 'voxel'.*b\.nii\.gz is 'mm'"):
         evaluate(*folders)
 

@@ -6,7 +6,20 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from densefield.cli.app import Axes, Channels, Device, Format, LabelFile, Overwrite, Scheduler, Tile, Typed, app, heading, only_typed
+from densefield.cli.app import (
+    Axes,
+    Channels,
+    Device,
+    Format,
+    LabelFile,
+    Overwrite,
+    Scheduler,
+    Tile,
+    Typed,
+    app,
+    heading,
+    only_typed,
+)
 from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
 from densefield.workflows.tuning.options import SearchOptions
 

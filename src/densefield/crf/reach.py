@@ -15,5 +15,5 @@ _REACH_IN_SIGMAS = 4
 def reach(position_sigmas: Sequence[Numbers], iterations: int, spacing: Sequence[float]) -> tuple[int, ...]:
     """In voxels along each axis, for kernels of these sigmas. Each iteration blurs once more, and variances add."""
     sigmas = [one_each("position_sigma", sigma, len(spacing), "axis") for sigma in position_sigmas]
-    widest = np.max([np.zeros(len(spacing)), *sigmas], axis=0) / spacing
+    widest = np.reshape(sigmas, (-1, len(spacing))).max(0, initial=0) / spacing
     return tuple(math.ceil(_REACH_IN_SIGMAS * math.sqrt(iterations) * sigma) for sigma in widest)

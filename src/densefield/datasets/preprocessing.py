@@ -77,7 +77,9 @@ class Preprocessing:
         shape = self.shape_for(data.shape[1:], spacing)
         kept = np.ascontiguousarray(data[:, *self.window(data.shape[1:])], np.float32)
         channels = zip(self.normalization, kept, strict=True)
-        return np.stack([resample(normalize(channel), shape, antialias=self.antialias) for normalize, channel in channels])
+        return np.stack(
+            [resample(normalize(channel), shape, antialias=self.antialias) for normalize, channel in channels]
+        )
 
 
 def is_grey_picture(image: Image) -> bool:

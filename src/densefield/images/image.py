@@ -48,7 +48,9 @@ class Image:
 
     def picture(self, index: int) -> "Image":
         """One slice of a volume as a 2D image, in the plane of the first."""
-        return replace(self, data=self.data[:, index], spacing=self.spacing and self.spacing[1:], affine=self.affine[:, 1:])
+        return replace(
+            self, data=self.data[:, index], spacing=self.spacing and self.spacing[1:], affine=self.affine[:, 1:]
+        )
 
     def on_grid_of(self, other: "Image") -> "Image":
         """These voxels and what they mean, with the geometry and header of `other`."""

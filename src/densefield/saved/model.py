@@ -156,8 +156,10 @@ class Model(WithCRF):
             self.train(was_training)
 
     @torch.no_grad()
-    def segment(self, prepared: Tensor, crf: bool, kept: Window = (), origin: Sequence[int] | None = None) -> np.ndarray:
-        """The probabilities of a preprocessed (C, *S) image or, for a tile, of its part `kept`, which is at `origin`."""
+    def segment(
+        self, prepared: Tensor, crf: bool, kept: Window = (), origin: Sequence[int] | None = None
+    ) -> np.ndarray:
+        """The probabilities of a preprocessed (C, *S) image. For a tile, of its part `kept`, which is at `origin`."""
         from monai.inferers.utils import sliding_window_inference  # takes seconds to import
 
         def network(windows: Tensor) -> Tensor:

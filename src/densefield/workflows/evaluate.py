@@ -11,7 +11,6 @@ from densefield.datasets.cases import background_of
 from densefield.datasets.splits import Part
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
 from densefield.images.labels import fractions_error
-from densefield.workflows.tiling.limits import checked_tile
 from densefield.metrics import (
     BACKGROUND,
     CaseScores,
@@ -23,6 +22,7 @@ from densefield.metrics import (
 from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.outputs import check_outputs
 from densefield.workflows.scoring import Scorer
+from densefield.workflows.tiling.limits import checked_tile
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
 

@@ -99,7 +99,9 @@ def refine_files(
     return results
 
 
-def _result_files(case: PredictedCase, out: Path, in_folder: bool, probabilities: bool, format: str | None) -> ResultFiles:
+def _result_files(
+    case: PredictedCase, out: Path, in_folder: bool, probabilities: bool, format: str | None
+) -> ResultFiles:
     is_file = suffix_of(out) in WRITABLE
     if in_folder and is_file and not out.is_dir():
         raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")

@@ -115,7 +115,9 @@ def _checked(
 def _with_spacing(image: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
     sizes = one_each("spacing", spacing, image.data.ndim - 1, "axis")
     if isinstance(image.header, Unplaced) and image.unit is None:
-        return replace(unplaced_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data)
+        return replace(
+            unplaced_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data
+        )
     if not np.allclose(image.spacing or 0, sizes, rtol=0.01):
         raise ValueError(
             f"spacing is {sizes}, but {case.grid_file} states {image.spacing}. Leave it out, or correct the header."

@@ -45,6 +45,21 @@ class Defaults:
     smoothness_sigma: float = 1.0
 
 
+@dataclass(frozen=True)
+class WholeImage:
+    """What blocks from the places that are not empty cannot tell of their image.
+
+    Attributes:
+        sample: (C, n) logits from all over it.
+        share: How much of it is not empty.
+        radius: Gives its `Survey.radius`, for which one small finding anywhere counts.
+    """
+
+    sample: np.ndarray
+    share: float
+    radius: Callable[[], float]
+
+
 def typical_voxel(shape: tuple[int, ...], spacing: np.ndarray) -> float:
     """The side of a voxel in the plane where they are finest."""
     sizes = np.sort(spacing[np.greater(shape, 1)] if max(shape) > 1 else spacing)[:2]
@@ -55,11 +70,11 @@ def choose_defaults(
     logits: np.ndarray,
     image_channels: int,
     refine: Callable[[Defaults], np.ndarray],
-    radius: Callable[[], float] | None = None,
+    whole: WholeImage | None = None,
 ) -> Defaults:
     """For (C, *S) logits, with no `image_channels` if the reference is the posterior. `refine` gives new logits.
 
-    If they are only a sample, `radius` gives that of the whole image: one small finding anywhere must count.
+    The logits may be only some blocks of a `whole` image.
     """
     # Squared distances add up over the channels, and with many of them no two voxels would look alike.
     gentle = Defaults(feature_sigma=math.sqrt(max(image_channels, 1)))
@@ -68,18 +83,19 @@ def choose_defaults(
     if len(logits) == 1:
         return gentle
     labels, flat = most_likely(logits), logits.reshape(len(logits), -1)
-    found = survey(labels)
+    anywhere, share = (whole.sample, whole.share) if whole else (_sample(flat, None), 1.0)
+    found = survey(labels, share)
     if found.specks is not None:
-        second, first = softmax(np.sort(_sample(flat, None), axis=0), axis=0)[-2:].mean(1).tolist()
+        second, first = softmax(np.sort(anywhere, axis=0), axis=0)[-2:].mean(1).tolist()
         noisy = max(np.interp(found.specks, _SPECKLED, (0, 1)), np.interp(first - second, _UNSURE, (1, 0)))
         if noisy:
             # Where specks abound, those that touch a piece at a corner are specks too, and not its oblique part.
             wrong = in_specks(labels, through_corners=found.specks <= _SPECKLED[0] and not found.is_crowded)
-            weight = float(noisy) * _weight_against(wrong, flat, first - second)
+            weight = float(noisy) * _weight_against(wrong, flat, first - second, share)
             if found.is_crowded:
                 return _weighted(gentle, weight)
             return _tried_out(gentle, weight, labels, wrong, lambda one: most_likely(refine(one)) != labels)
-    return _towards_edges(gentle, radius() if radius else found.radius) if image_channels else gentle
+    return _towards_edges(gentle, whole.radius() if whole else found.radius) if image_channels else gentle
 
 
 def _towards_edges(gentle: Defaults, radius: float) -> Defaults:
@@ -94,12 +110,12 @@ def _towards_edges(gentle: Defaults, radius: float) -> Defaults:
     )
 
 
-def _weight_against(wrong: np.ndarray, flat: np.ndarray, margin: float) -> float:
+def _weight_against(wrong: np.ndarray, flat: np.ndarray, margin: float, share: float) -> float:
     """The two kernels' total at which neighbours of a typical `margin` just overturn a speck."""
     specks = np.sort(_sample(flat, np.flatnonzero(wrong)), axis=0)
     lead = min(float(np.quantile(specks[-1] - specks[-2], _MOST_SPECKS)), _SUREST_SPECK + math.log(len(flat) - 1))
     # Each speck among the neighbours cancels the vote of another.
-    vote = margin * max(1 - 2 * float(wrong.mean()), 0.5)
+    vote = margin * max(1 - 2 * share * float(wrong.mean()), 0.5)
     return min(_HEADROOM * lead / max(vote, 1e-9), _HEAVIEST)
 
 

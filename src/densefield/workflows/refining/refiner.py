@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Literal
@@ -20,7 +20,7 @@ from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.images import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
-from densefield.workflows.refining.defaults import Defaults, choose_defaults, typical_voxel
+from densefield.workflows.refining.defaults import Defaults, WholeImage, choose_defaults, typical_voxel
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.unary import Unary, check_real
 
@@ -99,8 +99,8 @@ class Refiner:
             )
         return reference
 
-    def complete(self, settings: RefineSettings, radius: Callable[[], float] | None = None) -> RefineSettings:
-        """The settings with nothing left to choose for the kernels that act. See `choose_defaults` for `radius`."""
+    def complete(self, settings: RefineSettings, whole: WholeImage | None = None) -> RefineSettings:
+        """The settings with nothing left to choose for the kernels that act. The case may be a sample of a `whole`."""
         reference = self.reference(settings)
         if settings.position_unit == "mm" and not self.in_millimetres:
             raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
@@ -116,7 +116,7 @@ class Refiner:
                 candidate, self._tried = self._with_defaults(given, defaults), {}
                 return self._tried.setdefault(candidate, self.logits(candidate))
 
-            chosen = choose_defaults(self.unary.logits, len(self.scales) * on_image, tried, radius)
+            chosen = choose_defaults(self.unary.logits, len(self.scales) * on_image, tried, whole)
             return self._with_defaults(given, chosen)
         return replace(settings, reference=reference)
 

@@ -48,10 +48,10 @@ class Extent:
         return min(axes * self.voxels / max(self.faces, 1), self.smallest ** (1 / axes) / 2)
 
 
-def survey(labels: np.ndarray) -> Survey:
-    """`labels` are class numbers, of which 0 is the background."""
+def survey(labels: np.ndarray, share: float = 1.0) -> Survey:
+    """`labels` are class numbers, of which 0 is the background. Beyond this `share`, their image is empty."""
     axes = _long_axes(labels)
-    differing = [np.count_nonzero(np.diff(labels, axis=axis)) / labels.size for axis in range(labels.ndim)]
+    differing = [share * np.count_nonzero(np.diff(labels, axis=axis)) / labels.size for axis in range(labels.ndim)]
     # Otherwise corners must count as joined, or every oblique sheet and line would fall into specks.
     is_crowded = bool(sorted(differing)[-axes] > _CROWDED)
     corners, radii = [], []

@@ -49,7 +49,9 @@ class Job:
         else:
             self.record.remove()
 
-    def outputs(self, tile: tuple[int, ...], labels: Image, probabilities: Image | None) -> tuple[Pieces, Pieces | None]:
+    def outputs(
+        self, tile: tuple[int, ...], labels: Image, probabilities: Image | None
+    ) -> tuple[Pieces, Pieces | None]:
         """Where the tiles write results like these. What could not be written in the end is refused now."""
         files = self.record.files
         scores = files.probabilities and probabilities and ("probabilities", files.probabilities, probabilities)
@@ -104,6 +106,7 @@ class Job:
             check_size(grid.data.shape, path, itemsize=grid.data.itemsize)
         else:
             grid = grid.on_grid_of(self._stored)
+        path.parent.mkdir(exist_ok=True)
         check_lazy_output(path, grid)
         pieces = Pieces(self.record.scratch, name, grid.data.shape, tile)
         self._outputs.append((path, grid, pieces))
@@ -117,7 +120,6 @@ class Job:
             image = lazy_of(align(image.read(), like=self._stored))
         shutil.rmtree(scratch, ignore_errors=True)  # what a killed run had begun to write
         scratch.mkdir()
-        path.parent.mkdir(exist_ok=True)
         voxels = math.prod(image.voxels.shape[1:])
         with CountDisplay(f"Writing {path}", voxels, 0, show=self.runner.progress, counts=False) as display:
             write_lazy(path, image, scratch=scratch, advance=display.advance)

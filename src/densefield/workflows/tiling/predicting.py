@@ -89,7 +89,10 @@ def predict_tiles(job: Job, shared: SharedModel, case: Opened, *, probabilities:
         return job.run("Measuring", partial(_own_scales, image, kinds), split(geometry.crop, (1, *shape[1:])))
 
     scales = job.record.remembered("scales", measure)
-    job.fill(_Tile(shared, geometry, replace(grid, data=corner), image, mask, scales, crf, labels, scores), footprint(tile).memory)
+    job.fill(
+        _Tile(shared, geometry, replace(grid, data=corner), image, mask, scales, crf, labels, scores),
+        footprint(tile).memory,
+    )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from densefield.workflows.tiling.job import Job
 from densefield.workflows.tiling.measuring import intensity_scales
 from densefield.workflows.tiling.pieces import Pieces
 from densefield.workflows.tiling.record import Record
-from densefield.workflows.tiling.refining_survey import Source, survey_prediction, typical_part, whole_radius
+from densefield.workflows.tiling.refining_survey import Source, survey_prediction, typical_part
 from densefield.workflows.tiling.sizing import Cost
 
 # The halo is known only once the settings are, and they need the input to be readable first.
@@ -61,14 +61,14 @@ def outcome(record: Record) -> tuple[RefineSettings, int]:
 
 def _plan(job: Job, source: Source) -> dict[str, Any]:
     """All that is decided once for the whole image."""
-    values, foreground = survey_prediction(job, source)
+    values, sample = survey_prediction(job, source)
     statistics: list = []
     if source.image:
         kinds = [PerImage()] * source.image.shape[0]
         statistics = intensity_scales(source.image, kinds, job.scan, whole(source.shape))
     source = replace(source, label_values=values, statistics=statistics)
-    refiner, is_whole = typical_part(source, foreground, job.runner.device)
-    settings = refiner.complete(source.options, None if is_whole else lambda: whole_radius(job, source))
+    refiner, beyond = typical_part(job, source, sample)
+    settings = refiner.complete(source.options, beyond)
     kernels = refiner.acting(settings)
     return {
         "label_values": values,

@@ -16,6 +16,7 @@ from densefield.images.label_codes import as_code
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import grown, split, within
 from densefield.metrics.runs import find_runs
+from densefield.workflows.refining.defaults import WholeImage
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner, usual_bytes
 from densefield.workflows.refining.survey import THICK_RADIUS, Extent, extents
@@ -23,7 +24,7 @@ from densefield.workflows.refining.unary import Unary, as_unary, part_as_unary
 from densefield.workflows.tiling.job import Job
 from densefield.workflows.tiling.measuring import Sample, joined, sample_of
 
-_SAMPLED_VOXELS = 2**18
+_SAMPLED_VOXELS, _SAMPLES_IN_BLOCK = 2**18, 16
 # The defaults are chosen from this much of an image, in blocks of these sides.
 _TYPICAL_BYTES = 1e9
 _BLOCK_SIDES = {2: 512, 3: 64}
@@ -69,9 +70,11 @@ class Source:
 
 
 def survey_prediction(job: Job, source: Source) -> tuple[tuple[int, ...], np.ndarray]:
-    """Check it as a whole one is checked. Returns its label values, and flat indices spread over its foreground."""
-    step = sample_step(math.prod(source.shape), _SAMPLED_VOXELS)
-    samples, telling = zip(*job.scan(partial(_digest, source, step), source.prediction, whole(source.shape)), strict=True)
+    """Check it as a whole one is checked. Returns its label values, and the logits of an even sample, (C, n)."""
+    step = _step(source.shape)
+    samples, telling = zip(
+        *job.scan(partial(_digest, source, step), source.prediction, whole(source.shape)), strict=True
+    )
     sample = joined(samples)
     digest = np.concatenate([sample, *telling], axis=1)
     unknown = source.options.unknown
@@ -81,26 +84,35 @@ def survey_prediction(job: Job, source: Source) -> tuple[tuple[int, ...], np.nda
             "cannot be refined in tiles. Fill them first, or refine a crop that fits in memory."
         )
     unary = as_unary(digest[:, :, None], source.kind, source.options, None)
-    return unary.label_values, step * np.flatnonzero(most_likely(unary.logits[:, : sample.shape[1]]))
+    return unary.label_values, unary.logits[:, : sample.shape[1], 0]
 
 
-def typical_part(source: Source, foreground: np.ndarray, device: torch.device) -> tuple[Refiner, bool]:
-    """The whole case if it is small, as the flag then says. Otherwise blocks from where it is not empty."""
+def typical_part(job: Job, source: Source, sample: np.ndarray) -> tuple[Refiner, WholeImage | None]:
+    """The whole case if it is small. Otherwise blocks from where it is not empty, and what they cannot tell."""
     shape, classes, channels = source.shape, len(source.label_values), len(source.statistics)
     if usual_bytes(shape, classes, channels) <= _TYPICAL_BYTES:
-        return source.refiner([whole(shape)], device), True
+        return source.refiner([whole(shape)], job.runner.device), None
     block = tuple(min(size, _BLOCK_SIDES[len(shape)]) for size in shape)
     counts = -(-np.array(shape) // block)
+    foreground = _step(shape) * np.flatnonzero(most_likely(sample))
     cells = np.transpose(np.unravel_index(foreground if len(foreground) else [0], shape)) // block
     occupied = np.unique(np.ravel_multi_index(tuple(cells.T), counts))
     wanted = max(int(_TYPICAL_BYTES // usual_bytes(block, classes, channels)), 1)
     chosen = np.random.default_rng(0).permutation(occupied)[:wanted]
     starts = np.minimum(np.transpose(np.unravel_index(chosen, counts)) * block, np.subtract(shape, block))
     windows = [tuple(map(slice, start.tolist(), (start + block).tolist())) for start in starts]
-    return source.refiner(windows, device), False
+    share = len(occupied) / int(counts.prod())
+    return source.refiner(windows, job.runner.device), WholeImage(sample, share, partial(_radius, job, source))
 
 
-def whole_radius(job: Job, source: Source) -> float:
+def _step(shape: tuple[int, ...]) -> int:
+    voxels = math.prod(shape)
+    return sample_step(
+        voxels, max(_SAMPLED_VOXELS, _SAMPLES_IN_BLOCK * voxels // _BLOCK_SIDES[len(shape)] ** len(shape))
+    )
+
+
+def _radius(job: Job, source: Source) -> float:
     """`Survey.radius`, from every voxel."""
     axes = sum(size > 1 for size in source.shape)
     side = round((_VALUES_IN_RADIUS_TILE / len(source.label_values)) ** (1 / axes))
