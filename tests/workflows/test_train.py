@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import densefield
 from densefield.datasets import write_phantom_dataset
-from densefield.workflows.training import loop
+from densefield.workflows.training import loop, objective
 from densefield.workflows.training.checkpoint import read_checkpoint
 
 TINY = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
@@ -133,7 +133,7 @@ def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom
         raise MemoryError
 
     run = shutil.copytree(trained_run, tmp_path / "run")
-    monkeypatch.setattr(loop, "segmentation_loss", out_of_memory)
+    monkeypatch.setattr(objective, "segmentation_loss", out_of_memory)
     with pytest.raises(MemoryError):
         densefield.train(phantom, run, overwrite=True, steps=5, **TINY)
     assert all((run / path.name).read_bytes() == path.read_bytes() for path in trained_run.iterdir())

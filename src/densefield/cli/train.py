@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Annotated
 
 from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
-from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
+from densefield.workflows.training.options import (
+    CacheMode,
+    CRFOptions,
+    DataOptions,
+    NetworkOptions,
+    Precision,
+    RunOptions,
+)
+from densefield.workflows.training.ranks.errors import ReportedElsewhereError
+from densefield.workflows.training.ranks.placement import outside_placement
 
 _RUN, _NETWORK, _CRF, _DATA = RunOptions(), NetworkOptions(), CRFOptions(), DataOptions()
 
@@ -23,6 +32,9 @@ def train(
     config: Path | None = None,
     resume: bool = False,
     device: Device = None,
+    devices: int | None = None,
+    precision: Precision | None = None,
+    cache: CacheMode = "auto",
     overwrite: Overwrite = False,
     typed: Typed = (),
 ) -> None:
@@ -40,12 +52,33 @@ def train(
         A TOML file of these options, which may also list kernels. From tune's settings.toml, the CRF's starting values.
     resume
         Go on with the run in --out, from its last checkpoint.
+    devices
+        How many GPUs, or processes on the CPU, train together on this machine. Leave it out under torchrun or srun.
+    precision
+        Of the network. By default bf16 on a GPU that has it, fp16 on another, and float32 on a CPU.
+    cache
+        Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes. 'keep' leaves
+        them there. 'auto' takes the disk for a large data set or several devices.
     """
-    from densefield.workflows.train import train
-
     given = only_typed(typed, run, network, crf, data)
     try:
-        train(dataset, out, config=config, resume=resume, overwrite=overwrite, device=device, **given)
+        from densefield.workflows.train import train
+
+        train(
+            dataset,
+            out,
+            config=config,
+            resume=resume,
+            overwrite=overwrite,
+            device=device,
+            devices=devices,
+            precision=precision,
+            cache=cache,
+            **given,
+        )
+    except ReportedElsewhereError:
+        sys.exit(1)
     except KeyboardInterrupt:
-        print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
+        if (placement := outside_placement()) is None or placement.rank == 0:
+            print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
         raise

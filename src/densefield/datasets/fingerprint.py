@@ -2,8 +2,9 @@
 
 import hashlib
 import zlib
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from densefield.images.image import GREY, Colour
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
 
 _SAMPLES_PER_LABEL = 1000
+_MOST_SAMPLED_BYTES = 2**25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Structure:
     """One label's voxels in one case."""
 
@@ -28,7 +30,7 @@ class Structure:
     beyond_mask: int = 0  # voxels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Fingerprint:
     name: str
     shape: tuple[int, ...]
@@ -45,6 +47,33 @@ class Fingerprint:
     has_mask: bool = False
     label_names: Mapping[int, str] = field(default_factory=dict)  # as the label map gives them
     palette: Mapping[int, Colour] = field(default_factory=dict)
+
+
+class Fingerprints:
+    """Collects them, and bounds their intensity samples: the label that holds most has those of every case halved."""
+
+    def __init__(self) -> None:
+        self.cases: list[Fingerprint] = []
+        self._samples: dict[int, int] = {}  # that a case keeps of each label
+        self._bytes: Counter[int] = Counter()
+
+    def add(self, case: Fingerprint) -> None:
+        self.cases.append(case)
+        for value in case.structures:
+            self._samples.setdefault(value, _SAMPLES_PER_LABEL)
+            self._bytes[value] += self._thin(case, value)
+        while self._bytes.total() > _MOST_SAMPLED_BYTES:
+            ((value, _),) = self._bytes.most_common(1)
+            if self._samples[value] == 1:
+                break
+            self._samples[value] //= 2
+            self._bytes[value] = sum(self._thin(held, value) for held in self.cases if value in held.structures)
+
+    def _thin(self, case: Fingerprint, value: int) -> int:
+        """The samples were drawn at random, so the first few are as good as any. Returns their bytes."""
+        kept = case.structures[value].intensities[:, : self._samples[value]].copy()
+        case.structures[value] = replace(case.structures[value], intensities=kept)
+        return kept.nbytes
 
 
 def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, in_voxels: bool = False) -> Fingerprint:

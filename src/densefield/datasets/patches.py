@@ -6,7 +6,7 @@ A batch depends only on the seed and the step's number, so a resumed run sees wh
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -59,6 +59,10 @@ class Volume:
             return cls(image, classes, landmarks)
         return cls(image, classes, landmarks, generator.choice(np.flatnonzero(counted), _LANDMARKS_PER_CLASS))
 
+    @staticmethod
+    def bytes_for(shape: Sequence[int], channels: int, classes: int) -> int:
+        return (4 * channels + 1) * math.prod(shape) + 8 * _LANDMARKS_PER_CLASS * classes
+
 
 @dataclass(frozen=True, kw_only=True)
 class PatchSampler:
@@ -83,26 +87,28 @@ class PatchSampler:
             elif self.augmentation == "posterior-crf":
                 image, classes = self._paper_patch(volume, generator)
             else:
-                image, classes = _crop(*self._place(volume, False, generator), self.patch_size)
+                image, classes = self.cut(volume, self._corner(volume, False, generator))
             if self.mirror:
                 axes = [axis for axis in range(-classes.ndim, 0) if generator.random() < 0.5]
                 image, classes = image.flip(axes), classes.flip(axes)
             patches.append((image, classes))
         return _stack(patches)
 
-    def validation_batches(self, volumes: Sequence[Volume]) -> list[Batch]:
+    def validation_batches(self, volumes: Sequence[Volume]) -> Sequence[Batch]:
         """A fixed, plain sample, so that validating costs little however large the scans are."""
         generator = np.random.default_rng([self.seed, 2])
-        patches = []
-        for volume in volumes:
+        places = []
+        for index, volume in enumerate(volumes):
             to_cover = math.ceil(volume.classes.size / math.prod(self.patch_size))
             for number in range(max(1, min(to_cover, _VALIDATION_PATCHES // len(volumes)))):
-                patches.append(_crop(*self._place(volume, number % 2 == 0, generator), self.patch_size))
-        starts = range(0, len(patches), self.batch_size)
-        return [_stack(patches[start : start + self.batch_size]) for start in starts]
+                places.append((index, *self._corner(volume, number % 2 == 0, generator).tolist()))
+        return _FixedBatches(self, volumes, np.array(places))
+
+    def cut(self, volume: Volume, corner: np.ndarray) -> _Patch:
+        return _crop(*self._in_own_axes(volume, corner), self.patch_size)
 
     def _standard_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
-        source, corner = self._place(volume, on_foreground, generator)
+        source, corner = self._in_own_axes(volume, self._corner(volume, on_foreground, generator))
         pose = random_pose(self.spacing, generator)
         if pose is None:
             image, classes = _crop(source, corner, self.patch_size)
@@ -124,8 +130,8 @@ class PatchSampler:
         image, classes = _warp(source, corner + shift, self.patch_size, pose)
         return (image.flip(-1), classes.flip(-1)) if generator.random() < 0.5 else (image, classes)
 
-    def _place(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> tuple[Volume, np.ndarray]:
-        """Where to cut, and the corner there. A patch stays inside a larger image, and holds all of a smaller one."""
+    def _corner(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> np.ndarray:
+        """Where to cut. A patch stays inside a larger image, and holds all of a smaller one."""
         size = self._size_in(volume)
         slack = volume.classes.shape - size
         lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
@@ -135,11 +141,10 @@ class PatchSampler:
             # With a few labelled slices or scribbles, a patch placed at random would teach nothing.
             landmark = generator.choice(volume.labelled)
         else:
-            return self._in_own_axes(volume, generator.integers(lowest, highest, endpoint=True))
+            return generator.integers(lowest, highest, endpoint=True)
         # Off centre, or the network would learn that foreground lies in the middle of a patch.
         within = generator.integers(size // 8, size - size // 8)
-        corner = np.clip(np.unravel_index(landmark, volume.classes.shape) - within, lowest, highest)
-        return self._in_own_axes(volume, corner)
+        return np.clip(np.unravel_index(landmark, volume.classes.shape) - within, lowest, highest)
 
     def _size_in(self, volume: Volume) -> np.ndarray:
         return np.array((1, *self.patch_size)[-volume.classes.ndim :])
@@ -148,6 +153,21 @@ class PatchSampler:
         if len(corner) == len(self.patch_size):
             return volume, corner
         return Volume(volume.image[:, corner[0]], volume.classes[corner[0]]), corner[1:]
+
+
+class _FixedBatches(Sequence[Batch]):
+    """Cut when they are asked for, since a data set may have thousands of validation cases."""
+
+    def __init__(self, sampler: PatchSampler, volumes: Sequence[Volume], places: np.ndarray) -> None:
+        self._sampler, self._volumes, self._places = sampler, volumes, places  # rows of a volume's index and a corner
+        self._starts = range(0, len(places), sampler.batch_size)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        places = self._places[self._starts[index] :][: self._sampler.batch_size]
+        return _stack([self._sampler.cut(self._volumes[place[0]], place[1:]) for place in places])
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:

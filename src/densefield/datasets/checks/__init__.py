@@ -9,8 +9,10 @@ from densefield.datasets.checks.images import image_problems
 from densefield.datasets.checks.labels import label_order, label_problems, named_labels
 from densefield.datasets.checks.listing import listing_problems
 from densefield.datasets.checks.problem import Problem
-from densefield.datasets.fingerprint import Fingerprint, fingerprint
+from densefield.datasets.fingerprint import Fingerprint, Fingerprints, fingerprint
 from densefield.datasets.loading import CaseError, Loaded, load_case
+
+_Reading = tuple[Fingerprint | None, list[Problem]]
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,32 @@ def examine(
     in_voxels: bool = False,
     slices: bool = False,
     on_loaded: Callable[[Case, Loaded], None] | None = None,
+    map_cases: Callable[[Callable[[Case], _Reading], Iterable[Case]], Iterable[_Reading]] = map,
 ) -> Findings:
-    """`cases` are the ones of `dataset` to read, one in memory at a time."""
-    problems, read = list(listing_problems(dataset)), []
+    """`cases` are the ones of `dataset` to read, one in memory at a time. `map_cases` may share out the reading."""
 
-    def read_case(case: Case, files: Case) -> None:
+    def read_files(case: Case, files: Case) -> Fingerprint:
         loaded = load_case(files).for_model(slices=slices)
-        read.append(fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels))
+        found = fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels)
         if on_loaded:
             on_loaded(case, loaded)
+        return found
 
-    for case in filter(lambda case: case.images, cases):
+    def read_case(case: Case) -> _Reading:
         try:
-            read_case(case, case)
+            return read_files(case, case), []
         except CaseError as error:
-            problems += [Problem("unusable file", text, (case.name,)) for text in error.faults]
-            with suppress(CaseError):  # if only its label map is at fault, its image may have problems of its own
-                read_case(case, replace(case, label=None, mask=None))
+            faults = [Problem("unusable file", text, (case.name,)) for text in error.faults]
+        with suppress(CaseError):  # if only its label map is at fault, its image may have problems of its own
+            return read_files(case, replace(case, label=None, mask=None)), faults
+        return None, faults
+
+    problems, collected = list(listing_problems(dataset)), Fingerprints()
+    for found, faults in map_cases(read_case, filter(lambda case: case.images, cases)):
+        problems += faults
+        if found:
+            collected.add(found)
+    read = collected.cases
     names = named_labels(read, dataset)
     values = label_order(read, names)
     if read:

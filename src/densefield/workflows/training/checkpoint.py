@@ -11,6 +11,7 @@ from torch import Tensor
 from densefield.saved.description import FORMAT_VERSION, Description
 from densefield.saved.folder import read_tensors, reading, write_tensors
 from densefield.saved.migration import current_description, current_names, stored_version
+from densefield.workflows.training.options import Precision
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
 
@@ -28,6 +29,7 @@ class Run:
     checksums: dict[str, int]  # of each case, to notice a data set that has changed
     validation_cases: tuple[str, ...]
     progress: Progress
+    precision: Precision | None = None  # if the user chose one
 
 
 _RUN = TypeAdapter(Run)

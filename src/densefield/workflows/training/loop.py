@@ -2,51 +2,54 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from densefield.datasets.patches import IGNORED, Batch, PatchSampler, Volume
-from densefield.networks import segmentation_loss
-from densefield.reports.curves import plot_curves
+from densefield.datasets.patches import Batch, PatchSampler, Volume
 from densefield.reports.progress import TrainingDisplay
-from densefield.reports.tables import write_csv, write_json
-from densefield.saved.folder import build_model, save_model
+from densefield.saved.folder import build_model
 from densefield.workflows.training.checkpoint import Run, Tensors, write_checkpoint
-from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
+from densefield.workflows.training.crf_history import CRFHistory
+from densefield.workflows.training.objective import Objective
 from densefield.workflows.training.optimizer import Optimizer
+from densefield.workflows.training.precision import choose_precision
+from densefield.workflows.training.ranks.group import Ranks
+from densefield.workflows.training.records import write_records
 from densefield.workflows.training.schedule import Schedule
 from densefield.workflows.training.sizing import batch_size
 from densefield.workflows.training.validation import validate
-
-HISTORY_FILE = "history.csv"
-CURVES_FILE = "curves.png"
-RECORD_FILE = "training.json"
-RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
+from densefield.workflows.training.volumes import Volumes
 
 _MOST_BACKGROUND_LOG_ODDS = 3.0
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
 class Trainer:
-    """Takes a run from wherever its checkpoint left it to its end. `started` is on the monotonic clock."""
+    """Takes a run from wherever its checkpoint left it to its end. `started` is on the monotonic clock.
 
-    def __init__(self, run: Run, folder: Path, device: torch.device, display: TrainingDisplay, started: float) -> None:
-        self._run, self._folder, self._display = run, folder, display
+    Each rank has one. All read the first rank's clock and pool their scores, so they decide alike.
+    """
+
+    def __init__(
+        self, run: Run, folder: Path, ranks: Ranks, device: torch.device, display: TrainingDisplay, started: float
+    ) -> None:
+        self._run, self._folder, self._ranks, self._display = run, folder, ranks, display
         self._progress, self._schedule = run.progress, Schedule(run.settings, run.progress)
         self._time_zero = started - run.progress.seconds
         pretrained = run.progress.step == 0 and run.settings.starting_weights
         self._model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
-        self._optimizer = Optimizer(self._model, run.settings)
+        self._precision = choose_precision(run.precision, device, ranks)
+        self._optimizer = Optimizer(self._model, run.settings, self._precision)
         self._best_weights: dict[str, Tensor] = {}
         self._crf_history = CRFHistory()
         self._saved_at = run.progress.seconds
         self._rate_factor = self._schedule.rate_factor
+        self._after_checkpoint: list[Callable[[], None]] = []
 
     def restore(self, tensors: Tensors) -> None:
         self._model.load_state_dict(tensors["model"])
@@ -54,7 +57,7 @@ class Trainer:
         self._crf_history.tensors = tensors.get("crf history", {})
         self._optimizer.restore(tensors)
 
-    def fit(self, training: Sequence[Volume], validation: Sequence[Volume]) -> None:
+    def fit(self, volumes: Volumes, on_first_checkpoint: Callable[[], None]) -> None:
         run, progress, schedule = self._run, self._progress, self._schedule
         axes = run.description.network.axes
         sampler = PatchSampler(
@@ -65,14 +68,14 @@ class Trainer:
             mirror=run.settings.mirror,
             augmentation=run.settings.augmentation,
         )
-        batches = sampler.validation_batches(validation)
+        batches = sampler.validation_batches(volumes.validation)
+        self._after_checkpoint = [on_first_checkpoint]
         if not self._crf_history.tensors:
             self._record_crf()
+        if progress.step == 0 and run.settings.initialization != "he":
+            self._model.network.favour_first_class(_background_log_odds(volumes.voxels))
+        objective = self._objective(sampler.batch_size)
         if progress.step == 0:
-            if run.settings.initialization != "he":
-                self._model.network.favour_first_class(
-                    _background_log_odds(training, len(run.description.label_values))
-                )
             progress.seconds_before_training = self._tick()
         else:
             self._save()
@@ -80,7 +83,7 @@ class Trainer:
             # A step that has not been validated may be the best, so the run cannot end on one.
             while progress.losses or not schedule.is_over:
                 if not schedule.is_over:
-                    self._step(sampler.training_batch(training, progress.step))
+                    self._step(objective, sampler, volumes.training)
                     self._tick()
                     self._display.step(progress.step, schedule.done, schedule.seconds_left)
                 if schedule.wants_validation:
@@ -96,35 +99,45 @@ class Trainer:
             f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}, in {self._folder}"
         )
 
-    def _step(self, batch: Batch) -> None:
-        model, progress, settings = self._model.train(), self._progress, self._run.settings
+    def _objective(self, batch: int) -> nn.Module:
+        objective, ranks = Objective(self._model, self._run.settings.loss, self._precision), self._ranks
+        if self._precision != "float32":
+            self._display.note(f"The network computes in {self._precision}, and the CRF and the loss in float32.")
+        if ranks.count == 1:
+            return objective
+        from densefield.workflows.training.ranks.gradients import with_averaged_gradients
+
+        self._display.note(f"{ranks.count} ranks take {batch} patches each, so a step has {ranks.count * batch}.")
+        return with_averaged_gradients(objective, self._model.device, ranks)
+
+    def _step(self, objective: nn.Module, sampler: PatchSampler, volumes: Sequence[Volume]) -> None:
+        progress, ranks = self._progress, self._ranks
         with_crf = self._schedule.wants_crf
         if with_crf and progress.crf_steps == 0:
             self._display.note(f"The CRF is attached at step {progress.step}.")
             # The model that is kept must be one whose CRF was trained with its network.
             progress.forget_best()
 
-        images, classes, inside = batch.on(model.device)
-        # Dropout must depend on the seed and the step alone, as the batch does.
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-            # On a CPU, torch.manual_seed would also reseed the caller's GPUs.
-            reseed = torch.default_generator.manual_seed if model.device.type == "cpu" else torch.manual_seed
-            reseed(int(np.random.default_rng([settings.seed, 3, progress.step]).integers(2**63)))
-            logits, auxiliary = model.unaries(images)
-        outputs = [logits] if auxiliary is None else [logits, auxiliary]
-        if not all(math.isfinite(output.detach().sum()) for output in outputs):
-            raise ValueError(f"Training diverged at step {progress.step}. Start again with a lower learning rate.")
-        if with_crf:
-            outputs[0] = model.refine(logits, images, auxiliary, mask=inside)
-        loss, *others = (segmentation_loss(output, classes, settings.loss, ignore_label=IGNORED) for output in outputs)
+        number = progress.step + progress.extra_batches + ranks.rank
+        batch = sampler.training_batch(volumes, number).on(self._model.device)
+        # Dropout must depend on the seed and the batch's number alone, as the batch does.
+        seed = int(np.random.default_rng([self._run.settings.seed, 3, number]).integers(2**63))
+        self._model.train()
+        total, loss = objective(*batch, with_crf=with_crf, dropout_seed=seed, step=progress.step)
+        # This is also the last moment at which a rank can say that it has failed.
+        losses = ranks.gather(loss)
+        with ranks.in_step():
+            self._optimizer.backward(total)
         self._rate_factor = self._schedule.rate_factor
-        self._optimizer.step(sum(others, loss), self._rate_factor)
-        progress.losses.append(loss.item())
+        self._optimizer.step(self._rate_factor)
+        progress.losses.append(fmean(losses))
         progress.step += 1
+        progress.extra_batches += ranks.count - 1
         progress.crf_steps += with_crf
 
     def _validate(self, batches: Sequence[Batch]) -> None:
         progress, begun = self._progress, self._progress.seconds
+        self._share_buffers()
         row = {
             "epoch": len(progress.history) + 1,
             "step": progress.step,
@@ -132,7 +145,7 @@ class Trainer:
             "learning_rate": self._run.settings.learning_rate * self._rate_factor,
             "crf_attached": int(progress.crf_steps > 0),
             "training_loss": fmean(progress.losses),
-            **validate(self._model, batches, self._run.settings.loss),
+            **validate(self._model, batches, self._run.settings.loss, self._ranks),
         }
         is_best = progress.record(row, self._schedule.done)
         self._record_crf()
@@ -143,6 +156,13 @@ class Trainer:
         self._save()
         self._display.validation(row, self._schedule.seconds_left, is_best=is_best)
 
+    def _share_buffers(self) -> None:
+        """Each rank has batch statistics of its own, and it is the first's that are saved."""
+        if self._ranks.count > 1:
+            first = self._ranks.from_first(lambda: [buffer.cpu().numpy() for buffer in self._model.buffers()])
+            for buffer, value in zip(self._model.buffers(), first, strict=True):
+                buffer.copy_(torch.from_numpy(value))
+
     def _record_crf(self) -> None:
         if self._model.crf is not None:
             self._crf_history.record(self._model.crf, len(self._progress.history), self._progress.step)
@@ -150,36 +170,32 @@ class Trainer:
     def _save(self) -> None:
         """The checkpoint goes first: the other files are made from it, and made again on resuming."""
         self._checkpoint()
-        if self._best_weights:
-            save_model(self._folder, self._run.description, self._best_weights)
-            write_csv(self._folder / HISTORY_FILE, self._progress.history)
-            plot_curves(self._folder / CURVES_FILE, self._progress.history)
-            self._crf_history.write(self._folder, self._run.description, is_last=self._schedule.is_over)
-            record = {"settings": asdict(self._run.settings), "validation_cases": self._run.validation_cases}
-            for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
-                record[name] = getattr(self._progress, name)
-            write_json(self._folder / RECORD_FILE, record)
+        if self._best_weights and self._ranks.is_first:
+            hardware = {"devices": self._ranks.count, "precision": self._precision}
+            write_records(self._folder, self._run, self._best_weights, self._crf_history, hardware)
 
     def _checkpoint(self) -> None:
         self._saved_at = self._tick()
+        if not self._ranks.is_first:
+            return
         tensors = {
             "model": self._model.state_dict(),
             "best": self._best_weights,
             "crf history": self._crf_history.tensors,
         }
-        write_checkpoint(self._folder, self._run, tensors | self._optimizer.moments())
+        write_checkpoint(self._folder, self._run, tensors | self._optimizer.state())
+        while self._after_checkpoint:
+            self._after_checkpoint.pop()()
 
     def _tick(self) -> float:
-        self._progress.seconds = time.monotonic() - self._time_zero
+        self._progress.seconds = self._ranks.from_first(lambda: time.monotonic() - self._time_zero)
         return self._progress.seconds
 
 
-def _background_log_odds(volumes: Sequence[Volume], classes: int) -> float:
+def _background_log_odds(voxels: Sequence[int]) -> float:
     """How much commoner the background is than the average other class.
 
     From even odds, the first steps all go to finding the background, and a rare class can be pushed so low
     that it never recovers.
     """
-    background = sum(np.count_nonzero(volume.classes == 0) for volume in volumes)
-    others = sum(np.count_nonzero(volume.classes != IGNORED) for volume in volumes) - background
-    return min(max(math.log(background * (classes - 1) / others), 0.0), _MOST_BACKGROUND_LOG_ODDS)
+    return min(max(math.log(voxels[0] * (len(voxels) - 1) / sum(voxels[1:])), 0.0), _MOST_BACKGROUND_LOG_ODDS)

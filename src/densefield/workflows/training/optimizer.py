@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from densefield.saved.model import Model
+from densefield.workflows.training.options import Precision
 from densefield.workflows.training.settings import TrainingSettings
 
 _WEIGHT_DECAY = 0.05
@@ -14,7 +15,7 @@ _PRETRAINED_RATE = 0.1
 
 
 class Optimizer:
-    def __init__(self, model: Model, settings: TrainingSettings) -> None:
+    def __init__(self, model: Model, settings: TrainingSettings, precision: Precision) -> None:
         self._model, self._is_plain = model, settings.optimizer == "adam"
         groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
         for name, parameter in model.named_parameters():
@@ -28,21 +29,30 @@ class Optimizer:
             {"params": parameters, "peak": peak, "weight_decay": decay} for (peak, decay), parameters in groups.items()
         ]
         self._adam = torch.optim.AdamW(listed, betas=(0.9, 0.999 if self._is_plain else 0.99), fused=True)
+        # Small gradients would round to zero in fp16. Otherwise the scaler does nothing.
+        self._scaler = torch.amp.GradScaler(model.device.type, enabled=precision == "fp16")
 
-    def step(self, loss: torch.Tensor, rate_factor: float) -> None:
+    def backward(self, loss: torch.Tensor) -> None:
+        self._adam.zero_grad()
+        self._scaler.scale(loss).backward()
+
+    def step(self, rate_factor: float) -> None:
         for group in self._adam.param_groups:
             group["lr"] = group["peak"] * rate_factor
-        self._adam.zero_grad()
-        loss.backward()
         if not self._is_plain:
+            self._scaler.unscale_(self._adam)
             torch.nn.utils.clip_grad_norm_(self._model.parameters(), _LARGEST_GRADIENT)
-        self._adam.step()
+        self._scaler.step(self._adam)
+        self._scaler.update()
 
-    def moments(self) -> dict[str, dict[str, torch.Tensor]]:
+    def state(self) -> dict[str, dict[str, torch.Tensor]]:
         named = self._model.named_parameters()
-        return {f"optimizer.{name}": self._adam.state.get(parameter, {}) for name, parameter in named}
+        moments = {f"optimizer.{name}": self._adam.state.get(parameter, {}) for name, parameter in named}
+        return moments | {"scaler": {name: torch.tensor(value) for name, value in self._scaler.state_dict().items()}}
 
-    def restore(self, moments: dict[str, dict[str, torch.Tensor]]) -> None:
+    def restore(self, state: dict[str, dict[str, torch.Tensor]]) -> None:
         for name, parameter in self._model.named_parameters():
-            if stored := moments.get(f"optimizer.{name}"):
+            if stored := state.get(f"optimizer.{name}"):
                 self._adam.state[parameter] = {key: value.to(parameter.device) for key, value in stored.items()}
+        if stored := state.get("scaler"):
+            self._scaler.load_state_dict({name: value.item() for name, value in stored.items()})

@@ -8,6 +8,8 @@ from densefield.options import Augmentation, Label, Loss, Options
 
 Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
 CRFKind = Literal["posterior", "intensity", "spatial", "none", "e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4"]
+Precision = Literal["float32", "bf16", "fp16"]
+CacheMode = Literal["auto", "memory", "disk", "keep"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class RunOptions(Options):
     loss
         'dice' is Posterior-CRF's, over all classes, and 'ce' is cross-entropy.
     batch_size
-        Patches in a step. By default 2 in 3D and 8 in 2D.
+        Patches in a step, on each device. By default 2 in 3D and 8 in 2D.
     learning_rate
         The highest learning rate of the network.
     optimizer

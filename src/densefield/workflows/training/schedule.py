@@ -16,6 +16,7 @@ class Progress:
 
     step: int = 0
     crf_steps: int = 0
+    extra_batches: int = 0  # drawn by ranks besides the first, whose number may change on resuming
     seconds: float = 0.0
     seconds_before_training: float = 0.0
     seconds_to_validate: float = 0.0

@@ -1,0 +1,78 @@
+"""What to train, settled once and before any scan is read. Every rank then works from the same job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from densefield.datasets import Dataset, open_dataset
+from densefield.filtering.checks import check_choice
+from densefield.images.label_codes import as_label
+from densefield.networks.timm_encoder import published_config
+from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE
+from densefield.workflows.outputs import check_resumable
+from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
+from densefield.workflows.training.options import CacheMode, Precision
+from densefield.workflows.training.records import RECORD_FILES
+from densefield.workflows.training.settings import TrainingSettings, parse_settings, read_config
+
+_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """`resumed` is the run to go on with, if there is one."""
+
+    data: Dataset
+    folder: Path
+    settings: TrainingSettings
+    resumed: Run | None
+    cache: CacheMode
+    precision: Precision | None
+
+
+def open_job(
+    dataset: Path,
+    folder: Path,
+    settings: Mapping[str, Any],
+    *,
+    config: str | Path | None,
+    resume: bool,
+    overwrite: bool,
+    cache: CacheMode,
+    precision: Precision | None,
+) -> Job:
+    """Nothing is written."""
+    check_choice("cache", cache, get_args(CacheMode))
+    if precision is not None:
+        check_choice("precision", precision, get_args(Precision))
+    given = (read_config(Path(config)) if config else {}) | dict(settings)
+    resumed = None
+    if resume and (folder / CHECKPOINT_FILE).exists():
+        resumed = _with_budget(read_checkpoint(folder)[0], given)
+        precision = precision or resumed.precision
+    chosen = resumed.settings if resumed else parse_settings(given)
+    if chosen.timm_name:
+        published_config(chosen.timm_name)  # a wrong name is reported before the data are read
+    data = open_dataset(dataset, label_file=chosen.label_file, channels=chosen.channels, axes=chosen.axes)
+    if chosen.ignore_label is None and data.ignore_label is not None:
+        chosen = replace(chosen, ignore_label=as_label(data.ignore_label))
+    inputs, outputs = [dataset, *data.files], (folder / name for name in _FILES)
+    check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
+    return Job(data=data, folder=folder, settings=chosen, resumed=resumed, cache=cache, precision=precision)
+
+
+def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:
+    """A budget given on resuming replaces the old one. Any other change would make it another run."""
+    asked = parse_settings(given, base=run.settings)
+    budget: dict[str, Any] = {name: getattr(asked, name) if name in given else None for name in ("minutes", "steps")}
+    for name in given.keys() - budget.keys():
+        if (value := getattr(asked, name)) != getattr(run.settings, name):
+            raise ValueError(
+                f"This run began with {name}={getattr(run.settings, name)!r} and cannot resume with {value!r}. "
+                "Leave the option out, or start a new run."
+            )
+    settings = replace(run.settings, **budget)
+    if settings == run.settings or not any(budget.values()):
+        return run
+    return replace(run, settings=settings, progress=replace(run.progress, validated_at=0, stale_validations=0))

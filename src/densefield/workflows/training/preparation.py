@@ -1,0 +1,62 @@
+"""One case, as the model will see it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
+
+import numpy as np
+
+from densefield.datasets import Case, load_case
+from densefield.datasets.patches import IGNORED, Volume
+from densefield.datasets.preprocessing import resample_classes, resample_sparse_classes
+from densefield.datasets.volume_files import read_volume, write_volume
+from densefield.workflows.training.checkpoint import Run
+
+_COUNTED_AT_ONCE = 2**20  # bincount widens what it counts to eight bytes
+
+
+class Tally(NamedTuple):
+    voxels: np.ndarray  # of each class
+    loses_foreground: bool  # to the crop
+
+
+def prepare_on_disk(case: Case, run: Run, path: Path) -> Tally:
+    """A sound file is used again."""
+    # The last two are NumPy's answers to a damaged header.
+    with suppress(FileNotFoundError, ValueError, SyntaxError, TokenError):
+        notes = read_volume(path, verify=True)[1]
+        return Tally(notes[:-1], bool(notes[-1]))
+    volume, tally = prepare(case, run)
+    write_volume(path, volume, np.append(tally.voxels, tally.loses_foreground))
+    return tally
+
+
+def prepare(case: Case, run: Run) -> tuple[Volume, Tally]:
+    preprocessing, values = run.description.preprocessing, run.description.label_values
+    loaded = load_case(case).for_model(slices=preprocessing.slices)
+    assert loaded.labels is not None
+    image, labels = loaded.image, loaded.labels.data[0]
+    if loaded.mask is not None:
+        image, labels = (
+            replace(image, data=image.data * loaded.mask),
+            np.where(loaded.mask, labels, np.int64(values[0])),
+        )
+    try:
+        prepared = preprocessing(preprocessing.channels_of(image), image.spacing)
+    except ValueError as error:
+        raise ValueError(f"case {case.name}: {error}") from error
+    known, indices = list(values), list(range(len(values)))
+    if run.settings.ignored_code is not None:
+        known, indices = [*known, run.settings.ignored_code], [*indices, IGNORED]
+    whole = np.array(indices, np.uint8)[np.argsort(known)][np.searchsorted(np.sort(known), labels)]
+    kept = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
+    before, after = (np.count_nonzero((part != 0) & (part != IGNORED)) for part in (whole, kept))
+    if (kept == IGNORED).any():
+        classes = resample_sparse_classes(kept, len(values), prepared.shape[1:], IGNORED)
+    else:
+        classes = resample_classes(kept, len(values), prepared.shape[1:])
+    parts = np.array_split(classes.ravel(), classes.size // _COUNTED_AT_ONCE + 1)
+    voxels = np.sum([np.bincount(part, minlength=IGNORED + 1)[: len(values)] for part in parts], axis=0)
+    return Volume.of(prepared, classes), Tally(voxels, bool(after < before))

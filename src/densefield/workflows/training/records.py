@@ -1,0 +1,33 @@
+"""The files that are made from a checkpoint: the best model, and the account of the run."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from densefield.reports.curves import plot_curves
+from densefield.reports.tables import write_csv, write_json
+from densefield.saved.folder import save_model
+from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
+from densefield.workflows.training.schedule import Schedule
+
+HISTORY_FILE = "history.csv"
+CURVES_FILE = "curves.png"
+RECORD_FILE = "training.json"
+RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
+
+
+def write_records(
+    folder: Path, run: Run, weights: Mapping[str, Tensor], crf_history: CRFHistory, hardware: Mapping[str, Any]
+) -> None:
+    save_model(folder, run.description, weights)
+    write_csv(folder / HISTORY_FILE, run.progress.history)
+    plot_curves(folder / CURVES_FILE, run.progress.history)
+    crf_history.write(folder, run.description, is_last=Schedule(run.settings, run.progress).is_over)
+    record = {"settings": asdict(run.settings), "validation_cases": run.validation_cases, **hardware}
+    for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
+        record[name] = getattr(run.progress, name)
+    write_json(folder / RECORD_FILE, record)

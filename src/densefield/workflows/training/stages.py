@@ -1,0 +1,93 @@
+"""What each rank does with a job: check the cases, plan, prepare them and fit."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from densefield.datasets import Dataset
+from densefield.datasets.checks import Findings, examine
+from densefield.datasets.checks.problem import abridged
+from densefield.datasets.fingerprint import Fingerprint
+from densefield.reports.progress import TrainingDisplay, counted
+from densefield.workflows.training.cache import Cache
+from densefield.workflows.training.checkpoint import Run, read_checkpoint
+from densefield.workflows.training.job import Job
+from densefield.workflows.training.loop import Trainer
+from densefield.workflows.training.planning import plan, summarize_plan
+from densefield.workflows.training.ranks.group import Ranks
+from densefield.workflows.training.schedule import Progress
+from densefield.workflows.training.settings import TrainingSettings
+from densefield.workflows.training.sizing import batch_size
+from densefield.workflows.training.validation_cases import choose_validation
+from densefield.workflows.training.volumes import prepare_volumes
+
+
+def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
+    """`started` is on the monotonic clock."""
+    display, cache = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder)
+    with ranks.failing_together(undo=cache.withdraw):
+        if job.data.reading:
+            display.note(f"Taking {job.data.reading}.")
+        findings = _checked(job.data, job.settings, ranks, display.show)
+        if job.resumed:
+            _check_same_cases(job.resumed, findings.cases)
+        # The plan depends on the device, so only one rank may make it.
+        run = job.resumed or ranks.from_first(lambda: _new_run(findings, job.data, job.settings, device))
+        run = replace(run, precision=job.precision)
+        display.note(summarize_plan(run.description))
+        trainer = Trainer(run, job.folder, ranks, device, display, started)
+        volumes = prepare_volumes(job, findings.cases, run, cache, ranks, display)
+        if job.resumed:
+            trainer.restore(read_checkpoint(job.folder)[1])
+            display.note(f"Resuming at step {run.progress.step}.")
+        ranks.from_first(lambda: job.folder.mkdir(parents=True, exist_ok=True))
+        trainer.fit(volumes, on_first_checkpoint=cache.commit)
+        if job.cache == "keep":
+            display.note(f"{cache.folder} holds copies of the scans. Delete it before you share the run.")
+        else:
+            ranks.from_first(cache.remove)
+
+
+def _checked(data: Dataset, settings: TrainingSettings, ranks: Ranks, progress: bool) -> Findings:
+    """As `check` does, but the test cases stay unread."""
+    findings = examine(
+        data,
+        counted(data.cases, "Checking cases", show=progress),
+        ignore_label=settings.ignored_code,
+        in_voxels=settings.in_voxels or bool(settings.resize),
+        slices=settings.slices,
+        map_cases=ranks.map,
+    )
+    if errors := [problem for problem in findings.problems if problem.is_error]:
+        heading = [f"the data set has {len(errors):,} errors. `densefield check` lists them with pictures."]
+        raise ValueError("\n".join(heading * (len(errors) > 1) + abridged(errors)))
+    for line in abridged(findings.problems):
+        warnings.warn(line, stacklevel=4)
+    return findings
+
+
+def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
+    cases = findings.cases
+    validation = tuple(case.name for case in data.cases if case.is_validation) or choose_validation(cases, settings)
+    training = [case for case in cases if case.name not in validation]
+    description = plan(
+        training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
+    )
+    return Run(
+        settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
+        description=description,
+        checksums={case.name: case.checksum for case in cases},
+        validation_cases=validation,
+        progress=Progress(),
+    )
+
+
+def _check_same_cases(run: Run, cases: Sequence[Fingerprint]) -> None:
+    differences = run.checksums.items() ^ {(case.name, case.checksum) for case in cases}
+    if changed := sorted({name for name, _ in differences}):
+        raise ValueError(
+            f"{len(changed)} case(s) were added, removed or changed since this run began, among them "
+            f"{', '.join(changed[:5])}. Resume with the same data set, or start a new run."
+        )

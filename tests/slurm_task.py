@@ -1,0 +1,95 @@
+"""One of two tasks, as srun would start them. Starting is slow, so each trains several times and notes what it saw.
+
+python slurm_task.py DATASET FOLDER
+"""
+
+import errno
+import json
+import os
+import shutil
+import sys
+import time
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import psutil
+import torch
+from safetensors.torch import save_file
+from spies import listening, spying
+
+import densefield
+from densefield.workflows.training import loop, preparation
+from densefield.workflows.training.objective import Objective
+from densefield.workflows.training.ranks.group import Ranks
+
+OPTIONS = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "norm": "batch", "batch_size": 3, "device": "cpu"}
+STEPS = 24
+
+
+def main(data, folder, rank):
+    seen = {"batches": [], "dropout": [], "prepared": [], "written": [], "scores": []}
+    models = []
+
+    def train(name, **options):
+        return densefield.train(data, folder / name, **OPTIONS | {"progress": False} | options)
+
+    def failure(name, **options):
+        try:
+            train(name, **options)
+        except (ValueError, OSError) as error:
+            return [type(error).__name__, str(error)]
+
+    def on_forward(_, objective, images, *__, dropout_seed, **___):
+        models.append(objective.model)
+        seen["batches"].append(zlib.crc32(images.numpy().tobytes()))
+        seen["dropout"].append(dropout_seed)
+
+    def on_checkpoint(_, run_folder, run, __):
+        seen["written"].append(run.progress.step)
+        if run.progress.step == 1:
+            shutil.copytree(run_folder, folder / "stopped")
+
+    def on_validation(scores, model, batches, loss, ranks):
+        seen["scores"].append([scores, alone(model, batches, loss, Ranks())])
+        seen["scores"].append([alone(model, [batches[0]], loss, group) for group in (ranks, Ranks())])
+        seen["validation batches"] = len(batches)
+
+    alone = loop.validate
+    with (
+        spying(Objective, "forward", on_forward),
+        spying(loop, "write_checkpoint", on_checkpoint),
+        spying(loop, "validate", on_validation),
+        spying(preparation, "prepare", lambda _, case, __: seen["prepared"].append(case.name)),
+    ):
+        train("whole", steps=STEPS, validation_share=0.34, progress=True)
+    save_file(models[-1].state_dict(), folder / f"{rank}.safetensors")
+    seen["listening"] = listening(psutil.Process())
+
+    seen["existing"] = failure("whole", steps=1)
+    seen["other count"] = failure("other", steps=1, devices=3)
+    seen["other folders"] = failure(f"own{rank}", steps=1)
+    fault = OSError(errno.ENOSPC, "No space left") if rank == 1 else None
+    with patch.object(preparation, "write_volume", side_effect=fault, wraps=preparation.write_volume):
+        seen["full disk"] = failure("full", steps=1)
+    overflow = (lambda *_: (torch.tensor(torch.inf), None)) if rank == 1 else Objective._unaries
+    with patch.object(Objective, "_unaries", overflow):
+        seen["diverged"] = failure("diverged", steps=1)
+
+    # The first rank's clock gains ten seconds whenever it is read, and the second's stands still.
+    ticks, trainers = iter(range(0, 10**6, 10)), []
+    clock = SimpleNamespace(monotonic=lambda start=time.monotonic(): start + next(ticks) * (rank == 0))  # noqa: B008
+    with (
+        patch.object(loop, "time", clock),
+        patch.object(loop, "write_records"),
+        patch("densefield.workflows.train.load"),
+        spying(loop.Trainer, "fit", lambda _, trainer, *__, **___: trainers.append(trainer)),
+    ):
+        train("timed", minutes=1.5)
+    seen["timed"] = {name: getattr(trainers[0]._progress, name) for name in ("step", "crf_steps", "history")}
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(os.environ["SLURM_PROCID"]))
