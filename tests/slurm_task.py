@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from spies import listening, spying
 
 import densefield
-from densefield.workflows.training import loop, preparation
+from densefield.workflows.training import crf_history, loop, preparation, records
 from densefield.workflows.training.objective import Objective
 from densefield.workflows.training.ranks.group import Ranks
 
@@ -48,7 +48,7 @@ def main(data, folder, rank):
 
     def on_checkpoint(_, run_folder, run, __):
         seen["written"].append(run.progress.step)
-        if run.progress.step == 1:
+        if run.progress.step == 20:
             shutil.copytree(run_folder, folder / "stopped")
 
     def on_validation(scores, model, batches, loss, ranks):
@@ -58,12 +58,14 @@ def main(data, folder, rank):
 
     alone = loop.validate
     with (
+        patch.object(records, "plot_curves"),
+        patch.object(crf_history, "plot_crf_curves"),
         spying(Objective, "forward", on_forward),
         spying(loop, "write_checkpoint", on_checkpoint),
         spying(loop, "validate", on_validation),
         spying(preparation, "prepare", lambda _, case, __: seen["prepared"].append(case.name)),
     ):
-        train("whole", steps=STEPS, validation_share=0.34, progress=True)
+        train("whole", steps=STEPS, warm_up=0.8, validation_share=0.34, progress=True)
     save_file(models[-1].state_dict(), folder / f"{rank}.safetensors")
     seen["listening"] = listening(psutil.Process())
 
@@ -78,8 +80,8 @@ def main(data, folder, rank):
         seen["diverged"] = failure("diverged", steps=1)
 
     # The first rank's clock gains ten seconds whenever it is read, and the second's stands still.
-    ticks, trainers = iter(range(0, 10**6, 10)), []
-    clock = SimpleNamespace(monotonic=lambda start=time.monotonic(): start + next(ticks) * (rank == 0))  # noqa: B008
+    ticks, trainers, start = iter(range(0, 10**6, 10)), [], time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + next(ticks) * (rank == 0))
     with (
         patch.object(loop, "time", clock),
         patch.object(loop, "write_records"),
