@@ -44,7 +44,7 @@ def wait_for(condition):
 
 
 def finished_tiles(out):
-    return list(out.glob(".*.unfinished/*/tile-*.json"))
+    return list(out.glob(".*.unfinished/*/tile-[0-9]*.json"))
 
 
 def listening(process):
@@ -134,5 +134,5 @@ def test_a_killed_command_opens_no_port_and_resumes_to_the_same_result(job, tmp_
     assert 8 <= done < TILES
     assert not list(out.glob("**/a.ome.zarr"))
     densefield.predict(run, scan, out=out, tile=TILE, probabilities=True)
-    assert f"resuming after {done} of {TILES}" in capsys.readouterr().err
+    assert f"Tiles: resuming after {done} of {TILES}" in capsys.readouterr().err
     np.testing.assert_allclose(results(out), expected, atol=1e-5)

@@ -8,7 +8,7 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
-from densefield.workflows.tiling import job, predicting, refining
+from densefield.workflows.tiling import feed, job, network, predicting, refining
 
 SHAPE, TILE, TILES = (60, 80), 20, 12
 
@@ -63,7 +63,7 @@ def test_no_tile_is_done_twice_and_nothing_looks_finished_until_it_is(predict, t
         densefield.evaluate(tmp_path / "out", tmp_path / "in")
 
     (path,) = predict(progress=True, **options)
-    assert f"resuming after 5 of {TILES}" in capsys.readouterr().err
+    assert f"Tiles: resuming after 5 of {TILES}" in capsys.readouterr().err
     assert len(tiles) == len({str(tile) for tile in tiles}) == TILES
     assert list((tmp_path / "out").iterdir()) == [path]
     np.testing.assert_array_equal(read_image(path).data, read_image(predict(out="fresh")[0]).data)
@@ -84,6 +84,23 @@ def test_another_job_is_refused_and_overwrite_starts_it_afresh(predict, tiles, t
     (path,) = predict(overwrite=True, **options)
     np.testing.assert_array_equal(read_image(path).data, read_image(predict(out="fresh", **options)[0]).data)
     assert list((tmp_path / "out").iterdir()) == [path]
+
+
+@pytest.mark.parametrize("stop", [2, 7])
+def test_logits_are_made_once_and_dropped_as_the_result_advances(predict, tiles, tmp_path, monkeypatch, stop):
+    expected, made, held = read_image(predict(out="at once")[0]).data, [], []
+    tiles.clear()
+
+    def counted(self, window, read=network.Logits.read):
+        made.append(str(window))
+        held.append(len(list((tmp_path / "out").glob(".*/*/tile-network-*.npy"))))
+        return read(self, window)
+
+    monkeypatch.setattr(network.Logits, "read", counted)
+    monkeypatch.setattr(feed, "_BYTES_IN_ROUND", 1)
+    stopped(predict, tiles, stop)
+    np.testing.assert_array_equal(read_image(predict()[0]).data, expected)
+    assert len(made) == len(set(made)) > max(held) + 1
 
 
 def test_tiles_without_their_record_are_not_used(predict, tiles, tmp_path):

@@ -12,6 +12,11 @@ from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 
 _NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
+_LESS_MEMORY = {
+    "train": ", or a smaller --patch-size, --batch-size or --filters",
+    "tune": ", or wider sigmas",
+    **dict.fromkeys(("predict", "refine", "evaluate"), ", or a small --tile, such as 128"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,7 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             options = (word[2:].partition("=")[0] for word in words if word.startswith("--"))
             bound.arguments["typed"] = {option.replace("-", "_") for option in options}
         command(*bound.args, **bound.kwargs)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
+        for note in getattr(stop, "__notes__", ()):
+            print(f"Interrupted. {note}", file=sys.stderr)
         sys.exit(130)
     except (ValueError, OSError) as error:
         # Torch's own words, when an encoder batch-normalises one value for each image.
@@ -37,10 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # Torch has no exception of its own for a failed allocation on the CPU.
         if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
             raise
-        others = (
-            "wider sigmas" if words[0] in ("refine", "tune") else "a smaller --patch-size, --batch-size or --filters"
-        )
-        sys.exit(f"densefield: out of memory. Use smaller scans, or {others}.")
+        sys.exit(f"densefield: out of memory. Use smaller scans{_LESS_MEMORY.get(words[0], '')}.")
 
 
 def _with_path_first(words: list[str]) -> list[str]:

@@ -13,7 +13,6 @@ from densefield.datasets import Case, load_case
 from densefield.datasets.intensities import EightBit
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
 from densefield.images import Image, align, for_model, read_labels, split_name
-from densefield.images.lazy import Window
 from densefield.networks import Network, WithCRF
 from densefield.saved.description import Description
 
@@ -149,17 +148,15 @@ class Model(WithCRF):
         was_training = self.training
         self.eval()
         try:
-            if by_slice:
-                return np.stack([self.segment(picture, crf) for picture in prepared.unbind(1)], axis=1)
-            return self.segment(prepared, crf)
+            pictures = prepared.unbind(1) if by_slice else [prepared]
+            scores = [self.probabilities_from(self.blended(one), one, crf) for one in pictures]
+            return np.stack(scores, axis=1) if by_slice else scores[0]
         finally:
             self.train(was_training)
 
     @torch.no_grad()
-    def segment(
-        self, prepared: Tensor, crf: bool, kept: Window = (), origin: Sequence[int] | None = None
-    ) -> np.ndarray:
-        """The probabilities of a preprocessed (C, *S) image. For a tile, of its part `kept`, which is at `origin`."""
+    def blended(self, prepared: Tensor) -> Tensor:
+        """The network's logits for a preprocessed (C, *S) image, and after them any of its feature level."""
         from monai.inferers.utils import sliding_window_inference  # takes seconds to import
 
         def network(windows: Tensor) -> Tensor:
@@ -173,7 +170,14 @@ class Model(WithCRF):
             images, self.description.patch_size, _WINDOWS_AT_ONCE, network, WINDOW_OVERLAP, "gaussian"
         )
         assert isinstance(blended, Tensor)
-        logits, *auxiliary = blended[:, :, *kept].split(self.network.settings.num_classes, dim=1)
-        if crf:  # on all the windows at once: run on each, it would draw their edges
-            logits = self.refine(logits, images[:, :, *kept], *auxiliary, origin=origin)
+        return blended[0]
+
+    @torch.no_grad()
+    def probabilities_from(
+        self, blended: Tensor, prepared: Tensor, crf: bool, origin: Sequence[int] | None = None
+    ) -> np.ndarray:
+        """The CRF sees all the windows at once: run on each, it would draw their edges."""
+        logits, *auxiliary = blended[None].to(self.device).split(self.network.settings.num_classes, dim=1)
+        if crf:
+            logits = self.refine(logits, prepared[None].to(self.device), *auxiliary, origin=origin)
         return logits.softmax(1)[0].cpu().numpy()

@@ -16,7 +16,8 @@ from densefield.saved.folder import load
 from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
 from densefield.workflows.results import ResultFiles, as_paths
 from densefield.workflows.tiling.job import Job
-from densefield.workflows.tiling.predicting import predict_tiles, whole_bytes
+from densefield.workflows.tiling.model_costs import whole_bytes
+from densefield.workflows.tiling.predicting import predict_tiles
 from densefield.workflows.tiling.record import Record, check_records
 from densefield.workflows.tiling.runner import Runner
 from densefield.workflows.tiling.shared_model import SharedModel

@@ -2,14 +2,14 @@
 
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from densefield.images import Image, align, atomic_write
+from densefield.images import Image, align
 from densefield.images.files import remove_image
 from densefield.images.guards import check_size
 from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
@@ -18,10 +18,12 @@ from densefield.images.unplaced import Unplaced
 from densefield.images.windows import batch_of_blocks, split
 from densefield.reports.progress import CountDisplay
 from densefield.workflows.tiling.engines import Result, Work
-from densefield.workflows.tiling.pieces import Pieces, tile_name
+from densefield.workflows.tiling.feed import Feed
+from densefield.workflows.tiling.pieces import Pieces
 from densefield.workflows.tiling.record import TILES, Record
 from densefield.workflows.tiling.runner import Runner
-from densefield.workflows.tiling.sizing import Footprint, choose_tile
+from densefield.workflows.tiling.sizing import Footprint, Sides, choose_tile
+from densefield.workflows.tiling.steps import Step, copying
 
 _VALUES_IN_BATCH = 2**24
 _BATCH_BYTES = 24 * _VALUES_IN_BATCH
@@ -57,9 +59,9 @@ class Job:
         scores = files.probabilities and probabilities and ("probabilities", files.probabilities, probabilities)
         return self._output("labels", files.labels, labels, tile), self._output(*scores, tile) if scores else None
 
-    def tile(self, shape: tuple[int, ...], footprint: Footprint, fixed: Sequence[int | None] = ()) -> tuple[int, ...]:
+    def tile(self, name: str, sides: Sides, footprint: Footprint) -> tuple[int, ...]:
         """A resumed job keeps its tiles' shape, whatever the memory is now."""
-        return tuple(self.record.remembered("shape", lambda: choose_tile(shape, footprint, self.runner, fixed)))
+        return tuple(self.record.remembered(f"{name} tile", lambda: choose_tile(sides, footprint, self.runner)))
 
     def readable(self, name: str, voxels: Voxels, dtype: np.dtype, reads: Sequence[int]) -> Voxels:
         """`voxels` or, if workers could not read windows of the shape `reads` from them cheaply, a copy."""
@@ -70,28 +72,38 @@ class Job:
         if reading <= _WORST_READING and not in_memory:
             return voxels
         copy = Pieces(self.record.scratch, name, voxels.shape, _batch(voxels))
-        blocks = split(whole(shape), copy.tile)
-        size = math.prod(voxels.shape) * dtype.itemsize
+        step, blocks = copying(voxels, dtype, copy, _BATCH_BYTES), split(whole(shape), copy.tile)
+        left = step.left(blocks)
+        self._require_disk(math.prod(voxels.shape) * dtype.itemsize * len(left) // len(blocks))
         if in_memory:  # which no worker can see
-            self._require_disk(size)
-            for block in blocks:
-                _copy(voxels, dtype, copy, block)
+            for block in left:
+                step(block)
         else:
-            self._each("Copying the input", name, partial(_copy, voxels, dtype, copy), blocks, _BATCH_BYTES, size)
+            with self._display("Copying the input", len(blocks), len(left)) as display:
+                self._take(step, left, display)
         return copy
 
     def scan(self, work: Work[Result], voxels: Voxels, window: Window) -> list[Result]:
         """`work` on each part of `window`, in the order in which `voxels` are cheapest to read."""
         return self.run("Measuring", work, batches(voxels, window))
 
-    def run(self, task: str, work: Work[Result], windows: Sequence[Window], size: int = _BATCH_BYTES) -> list[Result]:
-        return self.runner.run(self._titled(task), work, windows, folder=self.record.scratch, bytes_each=size)
+    def run(self, task: str, work: Work[Result], windows: Sequence[Window]) -> list[Result]:
+        with self._display(task, len(windows), len(windows)) as display:
+            return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=_BATCH_BYTES)
 
-    def fill(self, work: Work[int], bytes_each: int) -> None:
+    def fill(self, work: Work[int], bytes_each: int, feed: Feed | None = None) -> None:
         """Run the tiles, join their pieces into the outputs, and record the sum of their counts as "finished"."""
         (_, _, first), *_ = self._outputs
-        size = sum(grid.data.nbytes for _, grid, _ in self._outputs)
-        total = self._each("Tiles", TILES, work, split(whole(first.shape[1:]), first.tile), bytes_each, size)
+        step, tiles = Step(self.record.scratch, TILES, work, bytes_each), split(whole(first.shape[1:]), first.tile)
+        left = step.left(tiles)
+        size = sum(grid.data.nbytes for _, grid, _ in self._outputs) * len(left) // len(tiles)
+        with self._display("Tiles", len(tiles), len(left)) as display:
+            if feed is None:
+                self._require_disk(size)
+                self._take(step, left, display)
+            else:
+                self._take_fed(step, feed, tiles, left, size, display)
+        total = step.total(tiles)
         for path, grid, pieces in self._outputs:
             self.record.write(path, partial(self._write, path, LazyImage(grid, pieces)))
         self.record.remembered("finished", lambda: total)
@@ -124,20 +136,22 @@ class Job:
         with CountDisplay(f"Writing {path}", voxels, 0, show=self.runner.progress, counts=False) as display:
             write_lazy(path, image, scratch=scratch, advance=display.advance)
 
-    def _each(self, task: str, name: str, work: Work[int], windows: list[Window], bytes_each: int, size: int) -> int:
-        """`size` is what all of them write, in bytes."""
-        markers = [self.record.scratch / f"{tile_name(name, window)}.json" for window in windows]
-        left = [window for window, marker in zip(windows, markers, strict=True) if not marker.exists()]
-        self._require_disk(size * len(left) // len(windows))
-        self.runner.run(
-            self._titled(task),
-            partial(_once, work, self.record.scratch, name),
-            left,
-            folder=self.record.scratch,
-            bytes_each=bytes_each,
-            done=len(windows) - len(left),
-        )
-        return sum(int(marker.read_text()) for marker in markers)
+    def _take_fed(
+        self, step: Step, feed: Feed, tiles: list[Window], left: list[Window], size: int, display: CountDisplay
+    ) -> None:
+        """The results of the tiles that are `left` will take `size` bytes."""
+        rounds, held = list(feed.rounds(left)), feed.tiles_for(tiles)
+        self._require_disk(size + max((feed.bytes_of(feed.step.left(logits)) for _, logits in rounds), default=0))
+        with self._display("Network", len(held), len(feed.step.left(feed.tiles_for(left)))) as feeding:
+            for group, logits in rounds:
+                if logits:
+                    feed.drop_before(logits[0], held)
+                    self._take(feed.step, feed.step.left(logits), feeding)
+                    held = logits
+                self._take(step, group, display)
+
+    def _take(self, step: Step, windows: Sequence[Window], display: CountDisplay) -> None:
+        self.runner.run(step, windows, display, folder=self.record.scratch, bytes_each=step.bytes_each)
 
     def _require_disk(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.record.scratch).free):
@@ -146,8 +160,8 @@ class Job:
                 f"{free / 1e9:,.1f} GB free. Free some space, or write to another disk."
             )
 
-    def _titled(self, task: str) -> str:
-        return f"{self.record.files.labels.name}: {task}"
+    def _display(self, task: str, total: int, left: int) -> CountDisplay:
+        return CountDisplay(f"{self.record.files.labels.name}: {task}", total, total - left, show=self.runner.progress)
 
 
 def batches(voxels: Voxels, window: Window) -> list[Window]:
@@ -156,17 +170,3 @@ def batches(voxels: Voxels, window: Window) -> list[Window]:
 
 def _batch(voxels: Voxels) -> tuple[int, ...]:
     return batch_of_blocks(voxels.shape[1:], voxels.block, _VALUES_IN_BATCH // voxels.shape[0])
-
-
-def _copy(source: Voxels, dtype: np.dtype, target: Pieces, window: Window) -> int:
-    target.write(window, source.read(window).astype(dtype, copy=False))  # the type of labels varies by window
-    return 0
-
-
-def _once(work: Callable[[Window], int], folder: Path, name: str, window: Window) -> None:
-    """The marker is written last. A task may come twice, if its worker was lost before it could report."""
-    marker = folder / f"{tile_name(name, window)}.json"
-    if not marker.exists():
-        count = work(window)
-        with atomic_write(marker) as temporary:
-            temporary.write_text(str(count))

@@ -31,7 +31,7 @@ class Pieces:
     def read(self, window: Window) -> np.ndarray:
         data = None
         for part in split(window, self.tile):
-            tile = self._tile_of(part)
+            tile = self.tile_of(part)
             try:
                 stored = np.load(self._path(tile), mmap_mode="r")
             except (FileNotFoundError, EOFError, ValueError) as error:
@@ -44,9 +44,13 @@ class Pieces:
         assert data is not None
         return data
 
-    def _tile_of(self, part: Window) -> Window:
+    def remove(self, tile: Window) -> None:
+        self._path(tile).unlink(missing_ok=True)
+
+    def tile_of(self, part: Window) -> Window:
         starts = (side.start - side.start % size for side, size in zip(part, self.tile, strict=True))
-        return tuple(slice(start, start + size) for start, size in zip(starts, self.tile, strict=True))
+        sides = zip(starts, self.tile, self.shape[1:], strict=True)
+        return tuple(slice(start, min(start + side, size)) for start, side, size in sides)
 
     def _path(self, tile: Window) -> Path:
         return self.folder / f"{tile_name(self.name, tile)}.npy"

@@ -24,7 +24,7 @@ from densefield.workflows.tiling.measuring import intensity_scales
 from densefield.workflows.tiling.pieces import Pieces
 from densefield.workflows.tiling.record import Record
 from densefield.workflows.tiling.refining_survey import Source, survey_prediction, typical_part
-from densefield.workflows.tiling.sizing import Cost
+from densefield.workflows.tiling.sizing import Cost, Sides
 
 # The halo is known only once the settings are, and they need the input to be readable first.
 _TYPICAL_READ = {2: 2048, 3: 160}
@@ -47,7 +47,7 @@ def refine_tiles(job: Job, case: Upright, kind: Kind, given: RefineSettings, *, 
         voxels = math.prod(min(side + 2 * more, size) for side, more, size in zip(tile, halo, shape, strict=True))
         return Cost(voxels / math.prod(tile), voxels * plan["bytes_a_voxel"])
 
-    tile = job.tile(shape, footprint)
+    tile = job.tile("result", Sides(shape), footprint)
     labels, scores = _outputs(job, case, kind, source.label_values, tile, probabilities)
     one_voxel = replace(grid, data=placeholder((1,) * grid.data.ndim, np.uint8))
     work = _Tile(source, parse_settings(plan["settings"]), halo, job.runner.worker_device, one_voxel, labels, scores)

@@ -12,13 +12,11 @@ from densefield.workflows.tiling.resampling import Resampling
 
 
 class Regions(NamedTuple):
-    """From the last step back to the first. `result` and `read` are in the crop, the others on the model's grid."""
+    """From the last step back to the first. `result` is in the crop, and the others on the model's grid."""
 
     result: Window
     scores: Window
     refined: Window
-    windows: Window
-    read: Window
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,19 @@ class Geometry:
             return None
         result, shape = within(kept, self.crop), self.forth.target
         scores = self.back.needed_for(result)
-        refined = grown(scores, self.halo, shape)
-        windows = tuple(map(_under_windows, refined, self.patch, shape))
-        return Regions(result, scores, refined, windows, self.forth.needed_for(windows))
+        return Regions(result, scores, grown(scores, self.halo, shape))
+
+    def under_windows(self, window: Window) -> Window:
+        """All that the whole image's windows cover, if they touch `window` of the model's grid.
+
+        They start at multiples of their stride, apart from a last one that ends with the image. A part that starts and
+        ends as they do is given the same windows, which matters since a network sees each one differently.
+        """
+        return tuple(map(_under_windows, window, self.patch, self.strides, self.forth.target))
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(max(int(side * (1 - WINDOW_OVERLAP)), 1) for side in self.patch)
 
     def typical(self, tile: tuple[int, ...]) -> Regions:
         """Of a tile in the middle."""
@@ -72,14 +80,8 @@ class Geometry:
         return math.prod(self.forth.target) / math.prod(self.forth.source)
 
 
-def _under_windows(side: slice, patch: int, size: int) -> slice:
-    """All that the whole image's windows cover, if they touch `side`.
-
-    They start at multiples of their stride, apart from a last one that ends with the image. A part that starts and
-    ends as they do is given the same windows, which matters since a network sees each one differently.
-    """
+def _under_windows(side: slice, patch: int, stride: int, size: int) -> slice:
     if size <= patch:
         return slice(0, size)
-    stride = max(int(patch * (1 - WINDOW_OVERLAP)), 1)
     first = min(max((side.start - patch) // stride + 1, 0), (size - patch) // stride)
     return slice(first * stride, size if side.stop > size - patch else (side.stop - 1) // stride * stride + patch)

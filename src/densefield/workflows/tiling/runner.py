@@ -54,15 +54,14 @@ class Runner:
         return torch.get_num_threads() if self.device.type == "cpu" and self._scheduler is None else 1
 
     def run(
-        self, task: str, work: Work[Result], windows: Sequence[Window], *, folder: Path, bytes_each: int, done: int = 0
+        self, work: Work[Result], windows: Sequence[Window], display: CountDisplay, *, folder: Path, bytes_each: int
     ) -> list[Result]:
-        """`work` for each window, in their order. `done` more were finished by an earlier run."""
+        """`work` for each window, in their order. Workers must be able to see `folder`."""
         if not windows:
             return []
-        with CountDisplay(task, done + len(windows), done, show=self.progress) as display:
-            if self._cluster is None:
-                jobs = affordable_jobs(min(len(windows), self.tiles_at_once), bytes_each)
-                return run_here(work, windows, jobs, display.advance)
-            if not self._cluster.has_workers:
-                display.note(f"Waiting for a worker. Start one with: dask worker {self._scheduler}")
-            return self._cluster.run(work, windows, folder, display.advance)
+        if self._cluster is None:
+            jobs = affordable_jobs(min(len(windows), self.tiles_at_once), bytes_each)
+            return run_here(work, windows, jobs, display.advance)
+        if not self._cluster.has_workers:
+            display.note(f"Waiting for a worker. Start one with: dask worker {self._scheduler}")
+        return self._cluster.run(work, windows, folder, display.advance)

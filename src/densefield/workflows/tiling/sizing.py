@@ -1,7 +1,9 @@
 """The size of a tile."""
 
+import math
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from densefield.images.memory import memory_limit
@@ -10,13 +12,11 @@ from densefield.workflows.tiling.runner import Runner
 
 # For all the tiles that are in work at once.
 _USUAL_BYTES = 1.5e9
-# Voxels computed for each one that is kept. Under a wide halo, tiles outgrow the usual memory to stay below this.
-_MOST_OVERHEAD = 2.0
 _SMALLEST_SIDE = 8
 
 
 class Cost(NamedTuple):
-    """Of a tile in the middle of the image, with its halo."""
+    """Of a tile in the middle of the image, with its halo. `overhead` is the work, over that without a halo."""
 
     overhead: float
     memory: int
@@ -25,28 +25,48 @@ class Cost(NamedTuple):
 Footprint = Callable[[tuple[int, ...]], Cost]
 
 
-def choose_tile(
-    shape: tuple[int, ...], footprint: Footprint, runner: Runner, fixed: Sequence[int | None] = ()
-) -> tuple[int, ...]:
-    """The side that the user gave, or else the one that suits the memory. `fixed` has the sides that may not vary."""
+@dataclass(frozen=True)
+class Sides:
+    """What a tile of an image of `shape` may look like.
 
-    def tile(side: int) -> tuple[int, ...]:
-        return tuple(given or min(side, size) for given, size in zip(fixed or [None] * len(shape), shape, strict=True))
+    Attributes:
+        fixed: The side along each axis where it may not vary.
+        multiples: Along each axis, what the side is rounded up to.
+        most_overhead: Under a wide halo, tiles outgrow the usual memory to stay below this.
+    """
+
+    shape: tuple[int, ...]
+    fixed: Mapping[int, int] = field(default_factory=dict)
+    multiples: tuple[int, ...] = ()
+    most_overhead: float = 2.0
+
+    def tile(self, side: int, *, even: bool) -> tuple[int, ...]:
+        """`even` tiles are alike in size, since a sliver at the end would be nearly all halo."""
+        sides = []
+        for axis, size in enumerate(self.shape):
+            own = self.fixed.get(axis, side)
+            own = math.ceil(size / math.ceil(size / own)) if even else own
+            multiple = self.multiples[axis] if self.multiples else 1
+            sides.append(min(math.ceil(own / multiple) * multiple, size))
+        return tuple(sides)
+
+
+def choose_tile(sides: Sides, footprint: Footprint, runner: Runner) -> tuple[int, ...]:
+    """With the side that the user gave, or else the one that suits the memory."""
 
     def first_side(is_enough: Callable[[Cost], bool]) -> int:
-        return _SMALLEST_SIDE + bisect(
-            range(_SMALLEST_SIDE, max(shape)), False, key=lambda side: is_enough(footprint(tile(side)))
-        )
+        tried = range(_SMALLEST_SIDE, max(sides.shape))
+        return tried.start + bisect(tried, False, key=lambda side: is_enough(footprint(sides.tile(side, even=False))))
 
     if runner.tile:
-        chosen = tile(runner.tile)
+        chosen = sides.tile(runner.tile, even=False)
     else:
         usual = first_side(lambda cost: cost.memory > _USUAL_BYTES / runner.tiles_at_once)
-        efficient = first_side(lambda cost: cost.overhead <= _MOST_OVERHEAD)
-        largest = tile(min(max(usual, efficient), first_side(lambda cost: cost.memory > runner.memory)))
-        # Equal tiles, since a sliver at the end would be nearly all halo.
-        chosen = tuple(-(-size // -(-size // side)) for size, side in zip(shape, largest, strict=True))
-    check_tile_count(shape, chosen)
+        efficient = first_side(lambda cost: cost.overhead <= sides.most_overhead)
+        # Two at once, so that one can be computed while the other is read or written.
+        largest = first_side(lambda cost: cost.memory > runner.memory / min(runner.tiles_at_once, 2))
+        chosen = sides.tile(min(max(usual, efficient), largest), even=True)
+    check_tile_count(sides.shape, chosen)
     _check_memory(chosen, footprint(chosen), is_given=runner.tile is not None)
     return chosen
 

@@ -1,0 +1,76 @@
+"""What a model's tiles take, and which of their sides may vary."""
+
+import math
+from dataclasses import dataclass, replace
+
+from densefield.images import Image, for_model
+from densefield.images.lazy import Window
+from densefield.images.windows import sizes_of
+from densefield.saved.description import Description
+from densefield.workflows.tiling.network import logit_channels
+from densefield.workflows.tiling.regions import Geometry
+from densefield.workflows.tiling.sizing import Cost, Sides
+
+# The network takes many times longer than the CRF, and little memory for each voxel.
+_MOST_NETWORK_OVERHEAD = 1.25
+
+
+@dataclass(frozen=True)
+class ModelCosts:
+    description: Description
+    geometry: Geometry
+    probabilities: bool
+
+    def network(self, tile: tuple[int, ...]) -> Cost:
+        """Of a tile of logits, on the model's grid."""
+        geometry, middle = self.geometry, []
+        for side, stride, size in zip(tile, geometry.strides, geometry.forth.target, strict=True):
+            start = (size - side) // 2 // stride * stride
+            middle.append(slice(start, start + side))
+        covered = geometry.under_windows(tuple(middle))
+        sides = zip(sizes_of(covered), geometry.patch, geometry.strides, strict=True)
+        begun = math.prod(max(size - patch, 0) + stride for size, patch, stride in sides)  # a stride for each window
+        return Cost(begun / math.prod(tile), self._bytes(covered, (), ()))
+
+    def result(self, tile: tuple[int, ...]) -> Cost:
+        """Of a tile of the result, with room for the network too."""
+        result, scores, refined = self.geometry.typical(tile)
+        memory = self._bytes(self.geometry.under_windows(refined), sizes_of(refined), sizes_of(result))
+        return Cost(math.prod(sizes_of(refined)) / math.prod(sizes_of(scores)), memory)
+
+    def network_sides(self, *, is_given: bool) -> Sides:
+        sides = self.result_sides(self.geometry.forth.target, is_given=is_given)
+        return replace(sides, multiples=self.geometry.strides, most_overhead=_MOST_NETWORK_OVERHEAD)
+
+    def result_sides(self, shape: tuple[int, ...], *, is_given: bool) -> Sides:
+        """A model that resizes sees each picture whole. One of 2D patches gains nothing from several slices."""
+        fixed = {0: 1} if len(shape) > self.description.network.axes and not is_given else {}
+        resized = range(len(shape) - len(self.description.preprocessing.resize or ()), len(shape))
+        return Sides(shape, fixed | {axis: shape[axis] for axis in resized})
+
+    def _bytes(self, covered: Window, refined: tuple[int, ...], result: tuple[int, ...]) -> int:
+        read = sizes_of(self.geometry.forth.needed_for(covered))
+        return _bytes(self.description, self.probabilities, read, sizes_of(covered), refined, result)
+
+
+def whole_bytes(description: Description, image: Image, probabilities: bool) -> int:
+    """What predicting without tiles takes."""
+    without_channels = replace(image, data=image.data[:0])  # which costs nothing to turn
+    grid = for_model(without_channels, slices=description.preprocessing.slices)
+    shape = grid.data.shape[1:]
+    if len(shape) < description.network.axes:
+        return 0  # it will be refused
+    own = description.preprocessing.shape_for(shape, grid.spacing)
+    return _bytes(description, probabilities, shape, own, own, shape)
+
+
+def _bytes(description: Description, probabilities: bool, *shapes: tuple[int, ...]) -> int:
+    """For the shapes that are read, covered by windows, refined and given back."""
+    read, covered, refined, result = shapes
+    channels, classes = len(description.channel_names), len(description.label_values)
+    return (
+        12 * channels * math.prod(read)
+        + (4 * channels + 8 * logit_channels(description)) * math.prod(covered)
+        + description.bytes_to_segment * math.prod(refined[-description.network.axes :])
+        + (12 + 8 * classes * probabilities) * math.prod(result)
+    )
