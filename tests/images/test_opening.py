@@ -65,6 +65,13 @@ def strips_out_of_order(path):
         tag.overwrite(tag.value[::-1])
 
 
+def wrong_lengths(path):
+    tiff_pages(path, metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        for page in file.pages:
+            page.tags["StripByteCounts"].overwrite(100)
+
+
 def hdf5(path, data=VOLUME, **options):
     with h5py.File(path, "w") as file:
         file.create_dataset("raw", data=data, **options).attrs["element_size_um"] = [2, 0.5, 0.25]
@@ -132,6 +139,7 @@ FILES = {
     "pages.tif": (partial(tiff_pages, metadata=None, rowsperstrip=3, byteorder=">"), ONES),
     "series.tif": (partial(tiff_pages, **ZLIB), (1, 7, 50)),
     "shuffled.tif": (strips_out_of_order, (1, 1)),
+    "lengths.tif": (wrong_lengths, ONES),
     "big.tif": (partial(tiff, bigtiff=True, byteorder=">", compression="lzw", predictor=True), (1, 40, 50)),
     "imagej.tif": (partial(tiff, data=noise(6, 2, 40, 50), **IMAGEJ, **ZLIB), (1, 7, 50)),
     "one_directory.tif": (partial(tiff, data=noise(6, 2, 40, 50), truncate=True, **IMAGEJ), ONES),

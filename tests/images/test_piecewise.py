@@ -1,4 +1,5 @@
 import math
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -15,6 +16,7 @@ import zarr
 from densefield.images import RGB, read_image, write_image
 from densefield.images.files import open_image, read_file
 from densefield.images.formats import pieces
+from densefield.images.formats.hdf5 import shield
 from densefield.images.formats.tiff import encoding, writing
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.piecewise import check_lazy_output, write_lazy
@@ -147,6 +149,27 @@ def test_an_output_is_built_in_scratch_and_an_interruption_keeps_the_old_one(tmp
         write_lazy(path, LazyImage(lazy_of(image).grid, Watched(image.data + 1, 2)), scratch=scratch, advance=look)
     assert seen == [([path, scratch], True)] * 2
     np.testing.assert_array_equal(read_image(path).data, image.data)
+
+
+def test_ctrl_c_waits_until_hdf5_has_finished_its_write(tmp_path, scratch, monkeypatch):
+    write, begun, ended = shield._UnfailingFile.write, [], []
+
+    def interrupted(stream, content):
+        begun.append(len(content))
+        signal.raise_signal(signal.SIGINT)
+        ended.append(write(stream, content))
+        return ended[-1]
+
+    monkeypatch.setattr(shield._UnfailingFile, "write", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            write_lazy(tmp_path / "a.h5", lazy_of(IMAGES["labels"]), scratch=scratch)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert begun == ended != []
+    assert list(tmp_path.rglob("*")) == [scratch]
 
 
 FILL_THE_DISK = """

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
 
 from densefield.images.axes import spatial_axes, to_stored_order
+from densefield.images.formats.signals import signals_deferred
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, Window, whole
 from densefield.images.windows import sizes_of, split, within
 
 # A few times this is in memory at once: the piece, the one before it, and their encoded copies.
 PIECE_BYTES = 2**25
-_DEFLATE_LEVEL = 2
+# On label maps, twice as fast as the usual 6, for files that are about half as large again.
+_DEFLATE_LEVEL = 1
 _MOST_THREADS = 4
 
 
@@ -69,10 +72,12 @@ def deflated_chunks(
         own = values[within(part, box)]
         if padded and own.shape != chunk:
             own = np.pad(own, [(0, side - size) for side, size in zip(chunk, own.shape, strict=True)])
-        return bytes(imagecodecs.deflate_encode(np.ascontiguousarray(own, dtype), level=_DEFLATE_LEVEL))
+        content: Any = np.ascontiguousarray(own, dtype)
+        return bytes(imagecodecs.deflate_encode(content, level=_DEFLATE_LEVEL))
 
     parts = split(box, chunk)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+    # An interruption inside the pool's own locks can leave it waiting for ever.
+    with signals_deferred(), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         return list(zip(parts, threads.map(deflate, parts), strict=True))
 
 

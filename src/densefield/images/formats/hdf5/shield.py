@@ -2,10 +2,11 @@
 
 import io
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from densefield.images.formats.signals import signals_deferred
 
 Run = Callable[[Callable[[Any], object]], None]
 
@@ -14,20 +15,25 @@ Run = Callable[[Callable[[Any], object]], None]
 def shielded_file(path: Path) -> Iterator[Run]:
     """Create an HDF5 file, and yield a function that runs a step on it and then raises what the disk refused.
 
-    The steps have a thread of their own, because Ctrl+C in the main one could interrupt a write.
+    Signals wait, because Ctrl+C would raise inside the Python code that HDF5 calls to write, and so fail that write.
     """
     import h5py
 
     def run(step: Callable[[Any], object]) -> None:
-        thread.submit(step, opening.result()).result()
+        with signals_deferred():
+            step(file)
         stream.raise_failure()
 
-    with _UnfailingFile(path, "w+") as stream, ThreadPoolExecutor(1) as thread:
-        opening = thread.submit(h5py.File, stream, "w")
+    file = None
+    with _UnfailingFile(path, "w+") as stream:
         try:
+            with signals_deferred():
+                file = h5py.File(stream, "w")
             yield run
         finally:
-            thread.submit(lambda: opening.result().close()).result()
+            with signals_deferred():
+                if file is not None:
+                    file.close()
         stream.raise_failure()
 
 

@@ -90,7 +90,8 @@ class _Slices:
 @lru_cache(maxsize=4096)
 def _opened(reader: SliceReader, file: Stamp) -> LazyImage | None:
     """Neighbouring windows need the same slices. What is kept of each is small, and is no open file."""
-    return reader.open(file.path)
+    image = reader.open(file.path)
+    return image and replace(image, grid=replace(image.grid, palette={}))
 
 
 def _survey(path: Path, reader: SliceReader) -> tuple[Image, tuple[int, ...]]:

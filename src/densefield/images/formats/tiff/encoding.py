@@ -46,7 +46,7 @@ def encoded_segments(
     pieces = stored_pieces(image, layout, segment, job)
     for slab, own in groupby(pieces, lambda piece: piece[0][0] if is_volume else slice(0, counts[0])):
         places = np.empty((slab.stop - slab.start, *counts[1:], 2), np.int64)
-        with SpooledTemporaryFile(_SPOOLED_IN_MEMORY, dir=folder) as spool:
+        with SpooledTemporaryFile(_SPOOLED_IN_MEMORY, dir=str(folder)) as spool:
             for box, values in own:
                 for part, content in deflated_chunks(box, values, segment, dtype, padded="tile" in options):
                     first, *others = (side.start // size for side, size in zip(part, segment, strict=True))

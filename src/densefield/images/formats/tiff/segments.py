@@ -156,11 +156,14 @@ class SegmentedArray:
         strip, row = self.segment[2], math.prod(self.page_shape[3:]) * self.dtype.itemsize
         top = box[2].start - box[2].start % strip
         rows = box[2].stop - top
+        # As in tifffile, the length of a page's only strip does not count: writers get it wrong.
+        is_only_strip = self.segment == self.page_shape
+        is_short = (lengths < np.minimum(strip, rows - strip * np.arange(len(offsets))) * row).any()
         if (
             sizes_of(box[:2]) != (1, 1)
             or not offsets[0]
             or (np.diff(offsets) != strip * row).any()
-            or (lengths < np.minimum(strip, rows - strip * np.arange(len(offsets))) * row).any()
+            or (is_short and not is_only_strip)
         ):
             return False
         inner = (slice(box[2].start - top, rows), *box[3:])

@@ -1,6 +1,7 @@
 """Write TIFFs that state their axes and spacing, and nothing else about their source."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -101,7 +102,7 @@ def _write(path: Path, image: LazyImage, job: Job, dtype: np.dtype, metadata: di
     orientation = grid.header.tiff_orientation if isinstance(grid.header, Unplaced) else 1
     shape, colours = _stored_shape(grid, axes), _colour_map(grid, dtype)
     with atomic_write(path, job.scratch) as temporary:
-        write = partial(
+        write: Callable[..., object] = partial(
             tifffile.imwrite,
             temporary,
             shape=shape,
