@@ -1,5 +1,6 @@
 """What one command's tiled cases share: the options, the cluster and the progress display."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -13,6 +14,11 @@ from densefield.saved.devices import choose_device
 from densefield.workflows.cores import affordable_jobs
 from densefield.workflows.tiling.engines import Cluster, Result, Work, run_here
 from densefield.workflows.tiling.limits import checked_tile
+
+# For all the tiles that are in work at once.
+USUAL_BYTES = 1.5e9
+# A fifth of a tile's work is serial, so more threads than this would mostly wait.
+_MOST_THREADS_A_TILE = 4
 
 
 class Runner:
@@ -60,8 +66,13 @@ class Runner:
         if not windows:
             return []
         if self._cluster is None:
-            jobs = affordable_jobs(min(len(windows), self.tiles_at_once), bytes_each)
-            return run_here(work, windows, jobs, display.advance)
+            return run_here(work, windows, self._jobs(len(windows), bytes_each), display.advance)
         if not self._cluster.has_workers:
             display.note(f"Waiting for a worker. Start one with: dask worker {self._scheduler}")
         return self._cluster.run(work, windows, folder, display.advance)
+
+    def _jobs(self, tasks: int, bytes_each: int) -> int:
+        """Tiles at once. Where they outgrow the usual memory, several threads share each, as few as will use all."""
+        cores = self.tiles_at_once
+        wanted = max(round(USUAL_BYTES / bytes_each), math.ceil(cores / _MOST_THREADS_A_TILE))
+        return cores // math.ceil(cores / affordable_jobs(min(tasks, cores, wanted), bytes_each))

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from densefield.images.memory import memory_limit
 from densefield.workflows.tiling.limits import check_tile_count
-from densefield.workflows.tiling.runner import Runner
+from densefield.workflows.tiling.runner import USUAL_BYTES, Runner
 
-# For all the tiles that are in work at once.
-_USUAL_BYTES = 1.5e9
 _SMALLEST_SIDE = 8
 
 
@@ -61,10 +59,9 @@ def choose_tile(sides: Sides, footprint: Footprint, runner: Runner) -> tuple[int
     if runner.tile:
         chosen = sides.tile(runner.tile, even=False)
     else:
-        usual = first_side(lambda cost: cost.memory > _USUAL_BYTES / runner.tiles_at_once)
+        usual = first_side(lambda cost: cost.memory > USUAL_BYTES / runner.tiles_at_once)
         efficient = first_side(lambda cost: cost.overhead <= sides.most_overhead)
-        # Two at once, so that one can be computed while the other is read or written.
-        largest = first_side(lambda cost: cost.memory > runner.memory / min(runner.tiles_at_once, 2))
+        largest = first_side(lambda cost: cost.memory > runner.memory)
         chosen = sides.tile(min(max(usual, efficient), largest), even=True)
     check_tile_count(sides.shape, chosen)
     _check_memory(chosen, footprint(chosen), is_given=runner.tile is not None)
