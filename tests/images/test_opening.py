@@ -85,10 +85,6 @@ def virtual(path):
         file.create_virtual_dataset("raw", layout)
 
 
-def itk(path):
-    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise(*SHAPE, 3, dtype="uint8"), isVector=True), path)
-
-
 def plain_zarr(path, **options):
     zarr.create_array(path, data=VOLUME, **{"chunks": (2, 8, 16)} | options)
 
@@ -128,7 +124,6 @@ FILES = {
     "flat.h5": (hdf5, ONES),
     "chunks.h5": (partial(hdf5, data=noise(50, 40, 6, 2), chunks=(16, 8, 2, 1), compression=1), (2, 8, 16), "XYZC"),
     "virtual.h5": (virtual, (2, 8, 16)),
-    "itk.h5": (itk, (1, 40, 50)),
     "blosc.zarr": (partial(plain_zarr, zarr_format=2, compressors={"id": "blosc"}), (2, 8, 16)),
     "shards.zarr": (partial(plain_zarr, shards=(4, 16, 32), compressors=BloscCodec()), (2, 8, 16)),
     "index_first.zarr": (index_first, (2, 8, 16)),

@@ -2,6 +2,7 @@ import csv
 
 import numpy as np
 import pytest
+import SimpleITK
 from untrained import blobs, saved
 
 from densefield import evaluate
@@ -27,6 +28,13 @@ def test_chunks_give_the_whole_overlap_metrics_and_no_others(tmp_path, suffixes,
     for name in ("accuracy", "pooled_iou", "miou"):
         assert chunked.summary[name] == whole.summary[name]
     assert (whole.summary["scored_in_chunks"], chunked.summary["scored_in_chunks"]) == ([], ["1"])
+
+
+def test_placed_maps_are_matched_by_their_directions(tmp_path):
+    image = SimpleITK.GetImageFromArray(labels(0)[0])
+    SimpleITK.WriteImage(image, tmp_path / "a.h5")
+    SimpleITK.WriteImage(SimpleITK.Flip(image, [True, False, False]), tmp_path / "b.h5")
+    assert evaluate(tmp_path / "a.h5", tmp_path / "b.h5", tile=7, progress=False).summary["accuracy"] == 1
 
 
 def test_maps_that_would_not_fit_are_never_read_whole(tmp_path, monkeypatch):

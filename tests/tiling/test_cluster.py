@@ -18,6 +18,7 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
+from densefield.workflows.tiling import engines
 
 SHAPE, TILE, TILES = (160, 200), 20, 80
 
@@ -112,6 +113,15 @@ def test_what_a_worker_finds_wrong_reaches_the_user(job, cluster, tmp_path):
     scan = saved(tmp_path / "in/a.h5", np.full((1, 40, 40), np.nan, np.float32))
     with pytest.raises(ValueError, match=r"case a: .*a\.h5 has NaN"):
         densefield.predict(job[0], scan, out=tmp_path / "out", scheduler=cluster[0], progress=False)
+
+
+def test_a_lost_scheduler_ends_the_batch(job, cluster, tmp_path, monkeypatch):
+    for name in "abc":
+        saved(tmp_path / f"in/{name}.h5", blobs((20, 20))[None])
+    connect = engines.Cluster.__init__
+    monkeypatch.setattr(engines.Cluster, "__init__", lambda self, address: connect(self, address) or self.close())
+    with pytest.raises(ValueError, match=r"^The scheduler at .* has gone[^\n]*$"):
+        densefield.predict(job[0], tmp_path / "in", out=tmp_path / "out", scheduler=cluster[0], progress=False)
 
 
 def test_an_address_where_nothing_answers_is_named(job, tmp_path):

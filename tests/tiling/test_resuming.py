@@ -1,6 +1,7 @@
 """A stopped job goes on from its tiles, and only that job does."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
+from densefield.workflows import predict as predict_workflow
 from densefield.workflows.tiling import feed, job, network, predicting, refining
 
 SHAPE, TILE, TILES = (60, 80), 20, 12
@@ -103,6 +105,45 @@ def test_logits_are_made_once_and_dropped_as_the_result_advances(predict, tiles,
     assert len(made) == len(set(made)) > max(held) + 1
 
 
+def test_another_file_of_the_same_name_size_and_time_is_another_input(predict, tiles, tmp_path):
+    stopped(predict, tiles, 5)
+    shutil.copytree(tmp_path / "in", tmp_path / "twin")
+    with pytest.raises(FileExistsError, match="differs in its input"):
+        densefield.predict(tmp_path / "run", tmp_path / "twin", out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("options", [{}, {"crf": False, "overwrite": True}], ids=str)
+def test_a_second_command_is_refused_and_harms_nothing_while_the_first_works(predict, monkeypatch, options):
+    def with_a_rival(self, *arguments, fill=job.Job.fill):
+        with pytest.raises(ValueError, match="Another command is making"):
+            predict(**options)
+        fill(self, *arguments)
+
+    expected = read_image(predict(out="alone")[0]).data
+    monkeypatch.setattr(job.Job, "fill", with_a_rival)
+    np.testing.assert_array_equal(read_image(predict()[0]).data, expected)
+
+
+@pytest.mark.parametrize("tile", [TILE, None])
+def test_an_output_that_appears_during_a_batch_is_not_replaced(predict, tmp_path, monkeypatch, tile):
+    def after_a_rival(*arguments, opened=predict_workflow.open_image, **options):
+        saved(tmp_path / "out/a.ome.zarr", np.full((1, *SHAPE), 9, np.uint8))
+        return opened(*arguments, **options)
+
+    monkeypatch.setattr(predict_workflow, "open_image", after_a_rival)
+    with pytest.raises(ValueError, match="already exists"):
+        predict(tile=tile)
+    assert (read_image(tmp_path / "out/a.ome.zarr").data == 9).all()
+
+
+def test_a_copy_of_the_input_outlives_a_stop_before_the_first_tile(predict, tiles, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(job, "_WORST_READING", 0)
+    stopped(predict, tiles, 0, crf=False, progress=True)
+    assert "Copying the input: 1\n" in capsys.readouterr().err
+    predict(crf=False, progress=True)
+    assert "Copying the input: resuming after 1 of 1" in capsys.readouterr().err
+
+
 def test_tiles_without_their_record_are_not_used(predict, tiles, tmp_path):
     stopped(predict, tiles, 5)
     (tmp_path / "out/.a.ome.zarr.unfinished/job.json").write_text("{")
@@ -152,7 +193,7 @@ def test_a_disk_that_fills_while_the_outputs_are_joined_loses_no_tile(predict, t
 
     with monkeypatch.context() as patch:
         patch.setattr(job, "write_lazy", fails_on_probabilities)
-        with pytest.raises(ValueError, match=r"no space left\. The finished tiles are kept"):
+        with pytest.raises(ValueError, match=r"no space left\. What is finished is kept"):
             predict(probabilities=True)
     (path,) = predict(probabilities=True)
     assert len(tiles) == TILES

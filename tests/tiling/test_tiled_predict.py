@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import SimpleITK
 import tifffile
 from small_scans import save
 from untrained import blobs, saved, untrained
@@ -86,6 +87,12 @@ def test_a_resampled_scan_that_is_stored_turned_comes_back_on_its_own_grid(tmp_p
     run = untrained(tmp_path / "run", spacing=(1.5, 1.0, 1.4), unit="mm")
     affine = np.array([[0, -1.0, 0, 9], [0, 0, 2, -3], [0.9, 0, 0, 5], [0, 0, 0, 1]])
     assert_same(run, save(tmp_path / "in/a.nii.gz", blobs((12, 30, 34)), affine), tmp_path)
+
+
+def test_an_hdf5_file_that_itk_placed_is_turned_like_any_scan(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(blobs((8, 20, 30))), tmp_path / "in/a.h5")
+    assert_same(run, tmp_path / "in/a.h5", tmp_path)
 
 
 @pytest.mark.parametrize("slices", [False, True])

@@ -8,8 +8,9 @@ from untrained import blobs, saved
 
 from densefield import read_image, refine_files
 from densefield.datasets.corruption import Corruption, corrupt
-from densefield.datasets.preprocessing import TooLarge
-from densefield.workflows.refining import refiner
+from densefield.images import guards
+from densefield.images.guards import TooLarge
+from densefield.workflows.refining import cases, refiner
 from densefield.workflows.tiling import job, refining, refining_survey, runner
 
 VOLUME, PICTURE = (20, 36, 50), (90, 110)
@@ -85,6 +86,35 @@ def test_a_tiff_that_names_no_axes_means_the_same_in_tiles(tmp_path, stored):
     (tmp_path / "in").mkdir()
     tifffile.imwrite(tmp_path / "in/p.tif", stored(noisy(PICTURE)[0], noisy((9, 20, 40))[0]), photometric="minisblack")
     assert_same(tmp_path / "in/p.tif", None, tmp_path)
+
+
+@pytest.mark.parametrize("form", ["logits", "three samples"])
+def test_axes_that_a_file_names_are_trusted_without_reading_it_whole(tmp_path, monkeypatch, form):
+    monkeypatch.delattr(cases, "load_prediction")
+    if form == "logits":
+        probability = noisy(VOLUME)[0]
+        path = saved(tmp_path / "p.ome.zarr", np.log(probability / (1 - probability))[None])
+    else:
+        probability, path = noisy(PICTURE)[0], tmp_path / "p.tif"
+        classes = np.stack([1 - probability, 0.6 * probability, 0.4 * probability], axis=-1)
+        tifffile.imwrite(path, classes, photometric="rgb", metadata={"axes": "YXC"})
+    kind = "logits" if form == "logits" else "probabilities"
+    (result,) = refine_files(path, out=tmp_path / "out.tif", kind=kind, tile=64, progress=False)
+    assert read_image(result.path).data.shape == (1, *probability.shape)
+
+
+def test_a_huge_array_with_no_axes_asks_for_them(tmp_path, monkeypatch):
+    np.save(tmp_path / "p.npy", noisy(PICTURE)[0])
+    monkeypatch.setattr(guards, "memory_limit", lambda: 30_000)
+    with pytest.raises(ValueError, match="give --axes"):
+        refine_files(tmp_path / "p.npy", out=tmp_path / "out.npy", progress=False)
+
+
+def test_a_reach_that_leaves_tiles_all_halo_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "memory_limit", lambda: 1_500_000)
+    prediction = saved(tmp_path / "p.h5", noisy((300, 300))[0][None])
+    with pytest.raises(ValueError, match=r"times the work\. The CRF reaches too far"):
+        refine_files(prediction, out=tmp_path / "out.h5", position_sigma=10, progress=False)
 
 
 def test_a_turned_scan_comes_back_on_its_own_grid(tmp_path):

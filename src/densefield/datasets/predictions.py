@@ -98,6 +98,8 @@ def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Par
     grid = replace(prediction.grid, channel_names=())
     if grid.spacing is None:
         grid = _with_spacing_of(grid, [image.grid for _, image in images])
+    if not isinstance(grid.header, Unplaced):  # it took the place of an image that must be turned
+        return None
     for file, image in images:
         on_grid(image.grid, file, grid, path)
     return replace(prediction, grid=grid), images
@@ -106,19 +108,24 @@ def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Par
 def _has_clear_axes(prediction: LazyImage, images: Sequence[Part], kind: str, unnamed: tuple[int, ...]) -> bool:
     """Whether `load_prediction` would take the axes as they were opened, by the headers and a few voxels."""
     channels, *shape = prediction.voxels.shape
-    if prediction.grid.channel_names == RGB:
-        return False
-    if images:
-        expected = images[0][1].voxels.shape[1:]
-        return expected == tuple(shape) or (len(expected) == len(shape) and len(unnamed) < 4)  # which is then refused
+    expected = list(images[0][1].voxels.shape[1:]) if images else None
     if len(unnamed) == 4:
-        return channels < shape[-1]
-    if channels > 1 or len(shape) == 2 or min(shape[0], shape[-1]) > MOST_CLASSES:
+        return expected == shape if expected else channels < shape[-1]
+    if channels == 1 and len(shape) == 3 and expected:  # a stack's pages or columns may be a picture's classes
+        return expected not in (shape[1:], shape[:2])
+    middle = slice(shape[-2] // 2, shape[-2] // 2 + 1)
+    row = prediction.voxels.read(
+        (*(slice(0, min(size, MOST_CLASSES)) for size in shape[:-2]), middle, slice(0, shape[-1]))
+    )
+    if prediction.grid.channel_names == RGB:  # one channel may have been saved as three
+        return bool((row != row[:1]).any())
+    if channels > 1 or len(shape) == 2:
         return True
-    # The pages or the columns of a stack may be a picture's classes.
-    row = (slice(0, min(shape[0], MOST_CLASSES)), slice(shape[1] // 2, shape[1] // 2 + 1), slice(0, shape[2]))
-    (stack,) = prediction.voxels.read(row)
-    return kind != "logits" and not (are_classes(stack) or are_classes(stack, -1))
+    (stack,) = row
+    if kind == "logits":
+        stack = np.exp(stack) if stack.max() <= 0 else stack
+    may_be_pages = shape[0] <= MOST_CLASSES and (are_classes(stack) or (kind == "logits" and bool(unnamed)))
+    return not (may_be_pages or (shape[-1] <= MOST_CLASSES and are_classes(stack, -1)))
 
 
 def channels_first(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate
 
 from densefield.datasets.intensities import Normalization, is_eight_bit
 from densefield.images import GREY, RGB, Image
+from densefield.images.guards import TooLarge
 from densefield.images.memory import memory_limit
 from densefield.images.unplaced import Unplaced
 
@@ -140,10 +141,6 @@ def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
     if tuple(values) == tuple(range(len(values))):
         return classes
     return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
-
-
-class TooLarge(ValueError):
-    """The job does not fit in memory all at once."""
 
 
 def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:

@@ -25,6 +25,7 @@ from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
+from densefield.images.unplaced import Unplaced
 
 _PICTURES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)  # each is often named as another
 _Writer = Callable[[Path, Image], None]
@@ -103,7 +104,10 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
 
 
 def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
-    """What `read_file` gives, but with the voxels left in the file. None if that can only be read whole."""
+    """What `read_file` gives, but with the voxels left in the file. None if that can only be read whole.
+
+    The image is always `Unplaced`. One that states directions may have to be turned, which windows are not.
+    """
     axes, suffix = checked_axes(axes), suffix_of(path)
     _check_exists(path)
     if suffix in names.ZARR:
@@ -111,7 +115,8 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
     if path.is_dir():
         return None if holds_dicom(path) else open_stack(path, _SliceReader(as_labels, axes or "YX"))
     if suffix in names.HDF5:
-        return open_hdf5(path, as_labels=as_labels, axes=axes)
+        image = open_hdf5(path, as_labels=as_labels, axes=axes)
+        return image if isinstance(image.grid.header, Unplaced) else None
     if suffix in names.NUMPY:
         return open_npy(path, as_labels=as_labels, axes=axes)
     if suffix in _PICTURES and is_tiff(path):

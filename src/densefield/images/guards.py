@@ -15,16 +15,20 @@ MOST_NAMED = 10
 _FILTERING = threading.RLock()
 
 
+class TooLarge(ValueError):
+    """It does not fit in memory all at once."""
+
+
 def check_size(shape: tuple[int, ...], path: Path, *, itemsize: int = 1) -> None:
     """Call with the header's shape and the bytes of a decoded value, before any voxel is decoded."""
     voxels = math.prod(map(int, shape))
     claim = f"{path} claims {voxels:,} voxels (shape {shape})"
     advice = "If the header is right, crop or split the image."
     if voxels > MAX_VOXELS:
-        raise ValueError(f"{claim}, over the limit of {MAX_VOXELS:,}. {advice}")
+        raise TooLarge(f"{claim}, over the limit of {MAX_VOXELS:,}. {advice}")
     # Readers hold the stored voxels and the arranged ones at once.
     if (needed := 2 * voxels * itemsize) > memory_limit():
-        raise ValueError(
+        raise TooLarge(
             f"{claim}. Reading them needs {needed / 1e9:,.1f} GB of memory, "
             f"but there is {memory_limit() / 1e9:,.1f} GB. {advice}"
         )

@@ -76,11 +76,16 @@ class SearchDisplay(_Display):
 
 
 class CountDisplay(_Display):
-    """Of `total` items, `done` were finished before this run. Without `counts`, it shows only their share."""
+    """Of `total` items, `done` were finished before this run.
 
-    def __init__(self, task: str, total: int, done: int, *, show: bool, counts: bool = True) -> None:
+    Without `counts` it shows only their share, and without `estimates` no time left.
+    """
+
+    def __init__(
+        self, task: str, total: int, done: int, *, show: bool, counts: bool = True, estimates: bool = True
+    ) -> None:
         super().__init__(show=show)
-        self._title, self._total, self._counts = task, total, counts
+        self._title, self._total, self._counts, self._estimates = task, total, counts, estimates
         self._before = self._done = done
         self._started = self._logged = time.monotonic()
         self._bar.update(self._task, completed=done / total, description=escape(task))
@@ -94,7 +99,7 @@ class CountDisplay(_Display):
         now = time.monotonic()
         left = (now - self._started) * (self._total - self._done) / (self._done - self._before)
         state = f"{self._done:,} of {self._total:,}" if self._counts else f"{self._done / self._total:.0%}"
-        text = f"{self._title}: {state}, {_clock(left)} left"
+        text = f"{self._title}: {state}" + f", {_clock(left)} left" * self._estimates
         self._bar.update(self._task, completed=self._done / self._total, description=escape(text))
         if not self._console.is_terminal and now - self._logged > _SECONDS_BETWEEN_LINES:
             self._logged = now

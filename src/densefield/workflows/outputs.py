@@ -85,15 +85,18 @@ def with_notes(error: BaseException) -> str:
 
 def for_each_case(work: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], out: Path) -> list[_Result]:
     """Call `work(*job)` for each. One that fails does not stop the others: all failures are raised together."""
-    results, failures = [], []
+    results, failures, stopped = [], [], ""
     for job in jobs:
         try:
             results.append(work(*job))
         except (ValueError, OSError) as error:
             failures.append(with_notes(error))
+            if isinstance(error, ConnectionError):  # a lost cluster would fail every other case too
+                stopped = " Any others were not tried."
+                break
     if failures:
         done = f" The other results are in {out}." if results else ""
-        count = f"{len(failures)} of {len(failures) + len(results)} scans failed.{done}"
+        count = f"{len(failures)} of {len(failures) + len(results)} scans failed.{done}{stopped}"
         raise ValueError("\n".join([count] * (len(failures) + len(results) > 1) + failures))
     return results
 

@@ -68,16 +68,18 @@ def predict(
             ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values, format),
             [*case.images, *filter(None, [case.mask])],
             recipe,
+            runner.tile,
+            overwrite,
         )
         for case in cases
     ]
-    check_records(records, runner.tile, inputs=[*sources, *protected], overwrite=overwrite)
+    check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
     check_not_among_inputs(folder, protected)
     with runner:
         jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=progress)
         for_each_case(_Predictor(model, runner, probabilities, crf), jobs, folder)
     for record in records:
-        record.remove()
+        record.tidy()
     return [record.files.labels for record in records]
 
 
@@ -89,7 +91,7 @@ class _Predictor:
     crf: bool
 
     def __call__(self, case: Case, record: Record) -> None:
-        if not (record.is_begun and record.is_finished):
+        if not record.is_finished:
             with naming_case(case.name):
                 self._predict(case, record)
 
@@ -103,12 +105,14 @@ class _Predictor:
             loaded, model = load_case(case), self.model.get()
             if not self._needs_tiles(loaded.image, record):
                 result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
+                record.check_outputs()
                 record.files.write(result.labels, result.probabilities)
                 return
             as_pictures = model.description.takes_as_pictures(loaded.image.data.shape[1:])
             opened = as_opened(case, loaded, slices=model.description.preprocessing.slices, as_pictures=as_pictures)
             del loaded
-        with Job(record, self.runner, opened.stored) as job:
+        with record.begun():
+            job = Job(record, self.runner, opened.stored)
             predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
 
     def _needs_tiles(self, image: Image, record: Record) -> bool:

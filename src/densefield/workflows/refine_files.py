@@ -9,10 +9,11 @@ from typing import Any
 
 from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
-from densefield.datasets.preprocessing import TooLarge, as_label_values
+from densefield.datasets.preprocessing import as_label_values
 from densefield.datasets.references import is_one_image
 from densefield.images.files import WRITABLE
 from densefield.images.formats.arrays import is_array
+from densefield.images.guards import TooLarge
 from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
@@ -83,11 +84,11 @@ def refine_files(
     chosen.check_channel_order(found.channel_names)
     cases, inputs = found.cases, found.protected
     recipe = {"settings": [vars(chosen), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
+    outputs = (_result_files(case, out, not is_one_image(source), probabilities, format) for case in cases)
     records = [
-        Record(_result_files(case, out, not is_one_image(source), probabilities, format), case.files, recipe)
-        for case in cases
+        Record(files, case.files, recipe, runner.tile, overwrite) for case, files in zip(cases, outputs, strict=True)
     ]
-    check_records(records, runner.tile, inputs=inputs, overwrite=overwrite)
+    check_records(records, inputs=inputs, overwrite=overwrite)
     if not is_one_image(out):
         check_not_among_inputs(out, inputs)
     task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
@@ -95,7 +96,7 @@ def refine_files(
         jobs = counted(list(zip(cases, records, strict=True)), task, show=progress and len(cases) > 1)
         results = for_each_case(_Refining(runner, kind, chosen, spacing, probabilities), jobs, out)
     for record in records:
-        record.remove()
+        record.tidy()
     return results
 
 
@@ -129,24 +130,35 @@ class _Refining:
         with naming_case(case.name):
             upright = open_upright(case, self.kind, self.spacing)
             if not (upright and self._needs_tiles(upright, record)):
-                loaded = load_upright(case, self.kind, self.spacing)
+                loaded = self._load(case)
                 if not self._needs_tiles(loaded, record):
                     # Only the voxels show how many labels there are, and how large the lattice is.
                     with suppress(TooLarge):
-                        return self._refine_whole(loaded, record.files)
+                        return self._refine_whole(loaded, record)
                 upright = upright or loaded
                 del loaded
-            if not (record.is_begun and record.is_finished):
-                with Job(record, self.runner, upright.stored) as job:
+            if not record.is_finished:
+                with record.begun():
+                    job = Job(record, self.runner, upright.stored)
                     refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
             return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
+
+    def _load(self, case: PredictedCase) -> Upright:
+        try:
+            return load_upright(case, self.kind, self.spacing)
+        except TooLarge as error:
+            error.add_note(
+                "To be read in parts, the case's files must be Zarr, HDF5, TIFF or .npy, with no doubt about their "
+                "axes: give --axes, such as CZYX or YXC."
+            )
+            raise
 
     def _needs_tiles(self, case: Upright, record: Record) -> bool:
         classes, *shape = case.prediction.voxels.shape
         needed = usual_bytes(tuple(shape), max(classes, 2), case.channels)
         return self.runner.is_forced or record.is_begun or needed > self.runner.memory
 
-    def _refine_whole(self, upright: Upright, files: ResultFiles) -> Refined:
+    def _refine_whole(self, upright: Upright, record: Record) -> Refined:
         case = open_case(upright, self.kind, self.settings, self.runner.device)
         refiner, values = case.refiner, case.refiner.unary.label_values
         if math.prod(refiner.shape) * refiner.bytes_a_voxel > self.runner.memory:
@@ -156,8 +168,7 @@ class _Refining:
         settings = refiner.complete(self.settings)
         classes, scores, changed = refiner.outcome(settings, probabilities=self.probabilities)
         labels = as_drawn(case.as_stored(as_label_values(classes, values)[None]), values)
-        if scores is None:
-            files.write(labels, None)
-        else:
-            files.write(labels, replace(case.as_stored(scores[int(case.is_foreground) :]), palette={}, label_names={}))
-        return Refined(files.labels, settings, changed, classes.size)
+        kept = None if scores is None else case.as_stored(scores[int(case.is_foreground) :])
+        record.check_outputs()
+        record.files.write(labels, kept and replace(kept, palette={}, label_names={}))
+        return Refined(record.files.labels, settings, changed, classes.size)

@@ -68,8 +68,6 @@ def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | Non
         return None
     prediction, images = opened
     stored = _checked(prediction.grid, case, kind, spacing, axes_are_named=True)
-    if not isinstance(stored.header, Unplaced):
-        return None
     return Upright(case, stored, replace(prediction, grid=stored), images)
 
 

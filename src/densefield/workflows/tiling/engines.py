@@ -6,10 +6,12 @@ as a cluster's scheduler has to import it.
 
 import pickle
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from threading import Thread
 from typing import Any, TypeVar
 
 from densefield.images.lazy import Window
@@ -35,6 +37,9 @@ class Cluster:
     """A connection to a scheduler. It listens on no port itself."""
 
     def __init__(self, address: str) -> None:
+        from dask import config
+        from dask.utils import parse_timedelta
+
         try:
             from distributed import Client
         except ImportError as error:
@@ -42,12 +47,23 @@ class Cluster:
                 "--scheduler needs the distributed package. Install it with: pip install 'densefield[cluster]'"
             ) from error
         self._address = address
+        # With a deadline of our own, as Dask waits for ever on a port that is open but no scheduler's.
+        connecting: Future[Client] = Future()
+
+        def connect() -> None:
+            try:
+                connecting.set_result(Client(address, set_as_default=False))
+            except Exception as error:
+                connecting.set_exception(error)
+
+        Thread(target=connect, daemon=True).start()
         try:
-            self._client = Client(address, set_as_default=False)
-        except (OSError, ValueError) as error:
+            self._client = connecting.result(parse_timedelta(config.get("distributed.comm.timeouts.connect")))
+        except Exception as error:
+            certificates = " For tls://, Dask's configuration must name the certificates." * address.startswith("tls")
             raise ValueError(
                 f"No Dask scheduler answers at {address!r}. Give the address that `dask scheduler` printed, such as "
-                "tcp://127.0.0.1:8786, or leave --scheduler out to run on this machine."
+                f"tcp://127.0.0.1:8786, or leave --scheduler out to run on this machine.{certificates}"
             ) from error
 
     def close(self) -> None:
@@ -55,7 +71,10 @@ class Cluster:
 
     @property
     def has_workers(self) -> bool:
-        return bool(self._client.nthreads())
+        with suppress(OSError):
+            if self._client.status == "running":
+                return bool(self._client.nthreads())
+        raise self._gone()
 
     def run(
         self, work: Work[Result], windows: Sequence[Window], folder: Path, advance: Callable[[], None]
@@ -79,11 +98,14 @@ class Cluster:
                 "Give each more memory or fewer threads, or start again with a smaller --tile."
             ) from error
         except CancelledError as error:
-            raise OSError(f"The scheduler at {self._address} has gone or has cancelled the job.") from error
+            raise self._gone() from error
         finally:
             for future in places:
                 future.release()
         return results
+
+    def _gone(self) -> ConnectionError:
+        return ConnectionError(f"The scheduler at {self._address} has gone, or has cancelled the job.")
 
 
 def _ends(side: slice) -> tuple[int, int]:

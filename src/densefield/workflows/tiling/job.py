@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -32,24 +31,12 @@ _WORST_READING = 6
 
 
 class Job:
-    """One case. A failure inside its block keeps finished tiles, and leaves nothing if there are none."""
+    """One case, for use inside `record.begun()`."""
 
     def __init__(self, record: Record, runner: Runner, stored: Image) -> None:
         """`stored` is the grid that the results must have."""
         self.record, self.runner, self._stored = record, runner, stored
         self._outputs: list[tuple[Path, Image, Pieces]] = []
-
-    def __enter__(self) -> Self:
-        self.record.begin(self.runner.tile)
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
-        if error is None:
-            return
-        if self.record.has_tiles:
-            error.add_note(f"The finished tiles are kept in {self.record.folder}. The same command goes on from them.")
-        else:
-            self.record.remove()
 
     def outputs(
         self, tile: tuple[int, ...], labels: Image, probabilities: Image | None
@@ -97,7 +84,7 @@ class Job:
         step, tiles = Step(self.record.scratch, TILES, work, bytes_each), split(whole(first.shape[1:]), first.tile)
         left = step.left(tiles)
         size = sum(grid.data.nbytes for _, grid, _ in self._outputs) * len(left) // len(tiles)
-        with self._display("Tiles", len(tiles), len(left)) as display:
+        with self._display("Tiles", len(tiles), len(left), estimates=feed is None) as display:
             if feed is None:
                 self._require_disk(size)
                 self._take(step, left, display)
@@ -160,8 +147,9 @@ class Job:
                 f"{free / 1e9:,.1f} GB free. Free some space, or write to another disk."
             )
 
-    def _display(self, task: str, total: int, left: int) -> CountDisplay:
-        return CountDisplay(f"{self.record.files.labels.name}: {task}", total, total - left, show=self.runner.progress)
+    def _display(self, task: str, total: int, left: int, *, estimates: bool = True) -> CountDisplay:
+        title = f"{self.record.files.labels.name}: {task}"
+        return CountDisplay(title, total, total - left, show=self.runner.progress, estimates=estimates)
 
 
 def batches(voxels: Voxels, window: Window) -> list[Window]:

@@ -28,9 +28,12 @@ class ModelCosts:
             start = (size - side) // 2 // stride * stride
             middle.append(slice(start, start + side))
         covered = geometry.under_windows(tuple(middle))
-        sides = zip(sizes_of(covered), geometry.patch, geometry.strides, strict=True)
-        begun = math.prod(max(size - patch, 0) + stride for size, patch, stride in sides)  # a stride for each window
-        return Cost(begun / math.prod(tile), self._bytes(covered, (), ()))
+        # A stride for each window, along the axes that are cut.
+        sides = zip(sizes_of(covered), geometry.patch, geometry.strides, tile, geometry.forth.target, strict=True)
+        overhead = math.prod(
+            (size - patch + stride) / own for size, patch, stride, own, length in sides if patch < size and own < length
+        )
+        return Cost(overhead, self._bytes(covered, (), ()))
 
     def result(self, tile: tuple[int, ...]) -> Cost:
         """Of a tile of the result, with room for the network too."""
@@ -58,9 +61,8 @@ def whole_bytes(description: Description, image: Image, probabilities: bool) -> 
     without_channels = replace(image, data=image.data[:0])  # which costs nothing to turn
     grid = for_model(without_channels, slices=description.preprocessing.slices)
     shape = grid.data.shape[1:]
-    if len(shape) < description.network.axes:
-        return 0  # it will be refused
-    own = description.preprocessing.shape_for(shape, grid.spacing)
+    is_flat = len(shape) < description.network.axes  # it will be refused, in tiles without being read
+    own = shape if is_flat else description.preprocessing.shape_for(shape, grid.spacing)
     return _bytes(description, probabilities, shape, own, own, shape)
 
 

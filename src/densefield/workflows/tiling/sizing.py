@@ -11,6 +11,7 @@ from densefield.workflows.tiling.limits import check_tile_count
 from densefield.workflows.tiling.runner import USUAL_BYTES, Runner
 
 _SMALLEST_SIDE = 8
+_WASTEFUL, _HOPELESS = 4, 30  # overheads
 
 
 class Cost(NamedTuple):
@@ -53,25 +54,36 @@ def choose_tile(sides: Sides, footprint: Footprint, runner: Runner) -> tuple[int
     """With the side that the user gave, or else the one that suits the memory."""
 
     def first_side(is_enough: Callable[[Cost], bool]) -> int:
-        tried = range(_SMALLEST_SIDE, max(sides.shape))
+        tried = range(_SMALLEST_SIDE, max(sides.shape) + 1)
         return tried.start + bisect(tried, False, key=lambda side: is_enough(footprint(sides.tile(side, even=False))))
+
+    def largest_within(memory: float) -> int:
+        return first_side(lambda cost: cost.memory > memory) - 1
 
     if runner.tile:
         chosen = sides.tile(runner.tile, even=False)
     else:
-        usual = first_side(lambda cost: cost.memory > USUAL_BYTES / runner.tiles_at_once)
+        usual = largest_within(USUAL_BYTES / runner.tiles_at_once)
         efficient = first_side(lambda cost: cost.overhead <= sides.most_overhead)
-        largest = first_side(lambda cost: cost.memory > runner.memory)
-        chosen = sides.tile(min(max(usual, efficient), largest), even=True)
+        # The largest that fit in the memory that is meant for them or, if those are nearly all halo, in all there is.
+        for memory in (runner.memory, 2 * runner.memory):
+            chosen = sides.tile(min(max(usual, efficient), largest_within(memory)), even=True)
+            if footprint(chosen).overhead <= _WASTEFUL:
+                break
+    _check_cost(chosen, footprint(chosen), is_given=runner.tile is not None)
     check_tile_count(sides.shape, chosen)
-    _check_memory(chosen, footprint(chosen), is_given=runner.tile is not None)
     return chosen
 
 
-def _check_memory(tile: tuple[int, ...], cost: Cost, *, is_given: bool) -> None:
+def _check_cost(tile: tuple[int, ...], cost: Cost, *, is_given: bool) -> None:
+    described = f"A tile of {'×'.join(map(str, tile))} voxels"
+    advice = "The CRF reaches too far: use narrower position sigmas, fewer iterations or a machine with more memory."
     if cost.memory > memory_limit():
-        advice = "Give a smaller --tile, or none." if is_given else "Check the spacing, or use narrower sigmas."
         raise ValueError(
-            f"A tile of {'×'.join(map(str, tile))} voxels needs about {cost.memory / 1e9:,.1f} GB of memory with its "
-            f"halo, but there is only {memory_limit() / 1e9:,.1f} GB. {advice}"
+            f"{described} needs about {cost.memory / 1e9:,.1f} GB of memory with its halo, but there is only "
+            f"{memory_limit() / 1e9:,.1f} GB. {'Give a smaller --tile, or none.' if is_given else advice}"
+        )
+    if cost.overhead > _HOPELESS and not is_given:
+        raise ValueError(
+            f"{described} is all that fits in memory, and its halo makes {cost.overhead:,.0f} times the work. {advice}"
         )
