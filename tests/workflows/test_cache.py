@@ -13,8 +13,8 @@ import densefield
 from densefield.datasets import fingerprint, open_dataset
 from densefield.datasets.checks import examine
 from densefield.datasets.patches import IGNORED, PatchSampler, Volume
-from densefield.datasets.volume_files import StoredVolumes, write_volume
-from densefield.workflows.training import loop, objective, preparation, records, volumes
+from densefield.datasets.volume_files import StoredVolumes, read_volume, write_volume
+from densefield.workflows.training import loop, objective, preparation, records, stages, volumes
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +89,40 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
         with pytest.raises(MemoryError):
             prepared_by(data, tmp_path / name, overwrite=True, intensities="raw")
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("meanwhile", ["summarize_plan", "prepare_volumes"])
+def test_a_run_that_began_in_the_folder_meanwhile_is_kept_with_its_cache(data, tmp_path, meanwhile):
+    rival, run = tmp_path / "rival", tmp_path / "run"
+    prepared_by(data, rival)
+    with (
+        spying(stages, meanwhile, lambda *_: shutil.copytree(rival, run, dirs_exist_ok=True)),
+        pytest.raises(FileExistsError, match="Another run has begun"),
+    ):
+        prepared_by(data, run, seed=1)
+    assert set(contents(rival).values()) <= set(contents(run).values())
+
+
+def test_a_run_that_is_still_going_is_not_resumed(data, tmp_path):
+    run, later = tmp_path / "run", tmp_path / "later"
+    prepared_by(data, run)
+    prepared_by(data, shutil.copytree(run, later), resume=True, steps=2)
+    with (
+        spying(stages, "prepare_volumes", lambda *_: shutil.copytree(later, run, dirs_exist_ok=True)),
+        pytest.raises(FileExistsError, match="Another process is training"),
+    ):
+        prepared_by(data, run, resume=True, steps=3)
+
+
+def test_damage_to_any_byte_of_a_file_is_noticed(tmp_path):
+    path = tmp_path / "a.case"
+    write_volume(path, Volume.of(np.ones((1, 2, 2), np.float32), np.zeros((2, 2), np.uint8)), np.arange(2))
+    sound = path.read_bytes()
+    assert read_volume(path, verify=True)[1].tolist() == [0, 1]
+    for index in (*range(128), len(sound) - 1):
+        path.write_bytes(sound[:index] + (b"c" if sound[index] == ord("b") else b"b") + sound[index + 1 :])
+        with pytest.raises(ValueError, match="checksum"):
+            read_volume(path, verify=True)
 
 
 def test_too_little_disk_is_refused_before_anything_is_written(data, tmp_path, monkeypatch):

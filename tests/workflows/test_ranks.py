@@ -145,6 +145,14 @@ def test_an_impossible_number_of_devices_is_refused(phantom, tmp_path, devices, 
         main(["train", str(phantom), "--out", str(tmp_path), "--device", "cpu", "--devices", str(devices)])
 
 
+@pytest.mark.parametrize("port", ["0", "70000", "http"])
+def test_an_impossible_port_is_refused(phantom, tmp_path, monkeypatch, port):
+    task = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    monkeypatch.setattr(os, "environ", {**os.environ, **task, "MASTER_PORT": port})
+    with pytest.raises(SystemExit, match=f"MASTER_PORT is {port}"):
+        main(["train", str(phantom), "--out", str(tmp_path)])
+
+
 def test_training_alone_in_a_batch_script_leaves_the_process_as_it_was(phantom, tmp_path, monkeypatch):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]

@@ -1,6 +1,6 @@
 """Preprocessed cases as files, of which a patch reads only its own voxels.
 
-A file is several .npy arrays, one after another, and then their checksum. Nothing is pickled.
+A file is several .npy arrays, one after another, and then a checksum of all their bytes. Nothing is pickled.
 """
 
 import math
@@ -8,13 +8,16 @@ import mmap
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from densefield.datasets.patches import Volume
 from densefield.images import atomic_write
+
+_CHECKSUM_BYTES = 4
+_READ_AT_ONCE = 2**20
 
 
 class StoredVolumes(Sequence[Volume]):
@@ -41,13 +44,13 @@ def write_volume(path: Path, volume: Volume, notes: np.ndarray) -> None:
     """`notes` are any numbers that the caller wants back."""
     labelled = np.zeros(0, np.int64) if volume.labelled is None else volume.labelled
     parts = (volume.image, volume.classes, np.array(volume.landmarks, np.int64), labelled, notes)
-    arrays = [np.ascontiguousarray(part) for part in parts]
-    with atomic_write(path) as temporary, temporary.open("wb") as file:
-        for array in (*arrays, _checksum(arrays)):
+    with atomic_write(path) as temporary, temporary.open("w+b") as file:
+        for array in map(np.ascontiguousarray, parts):
             # Not np.save, whose error does not say that the disk is full.
             npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
             file.write(array.reshape(-1).data)
             file.write(bytes(-file.tell() % npy.ARRAY_ALIGN))
+        file.write(_checksum(file, file.tell()))
 
 
 def read_volume(path: Path, *, verify: bool = False) -> tuple[Volume, np.ndarray]:
@@ -55,19 +58,24 @@ def read_volume(path: Path, *, verify: bool = False) -> tuple[Volume, np.ndarray
     arrays = []
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        while file.tell() < len(mapped):
+        end = len(mapped) - _CHECKSUM_BYTES
+        # Before anything is parsed, since NumPy answers a damaged header with many kinds of exception.
+        if verify and _checksum(file, end) != mapped[end:]:
+            raise ValueError(f"{path} does not match its checksum.")
+        file.seek(0)
+        while file.tell() < end:
             npy.read_magic(file)
             shape, _, dtype = npy.read_array_header_1_0(file)
             arrays.append(np.frombuffer(mapped, dtype, math.prod(shape), file.tell()).reshape(shape))
             file.seek(arrays[-1].nbytes + -arrays[-1].nbytes % npy.ARRAY_ALIGN, 1)
-    image, classes, landmarks, labelled, notes, checksum = arrays
-    if verify and not np.array_equal(checksum, _checksum(arrays[:-1])):
-        raise ValueError(f"{path} does not match its checksum.")
+    image, classes, landmarks, labelled, notes = arrays
     return Volume(image, classes, tuple(landmarks), labelled if labelled.size else None), notes.copy()
 
 
-def _checksum(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def _checksum(file: BinaryIO, end: int) -> bytes:
+    """Of the bytes before `end`, where the file is left."""
     checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(array.reshape(-1).data, zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), checksum))
-    return np.array([checksum], np.int64)
+    file.seek(0)
+    for start in range(0, end, _READ_AT_ONCE):
+        checksum = zlib.crc32(file.read(min(_READ_AT_ONCE, end - start)), checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES)

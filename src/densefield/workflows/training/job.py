@@ -27,8 +27,14 @@ class Job:
     folder: Path
     settings: TrainingSettings
     resumed: Run | None
+    overwrite: bool
     cache: CacheMode
     precision: Precision | None
+
+    @property
+    def is_forestalled(self) -> bool:
+        """Until its own first checkpoint: whether a run that it may not replace has appeared in its folder."""
+        return not (self.resumed or self.overwrite) and (self.folder / CHECKPOINT_FILE).exists()
 
 
 def open_job(
@@ -59,7 +65,15 @@ def open_job(
         chosen = replace(chosen, ignore_label=as_label(data.ignore_label))
     inputs, outputs = [dataset, *data.files], (folder / name for name in _FILES)
     check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
-    return Job(data=data, folder=folder, settings=chosen, resumed=resumed, cache=cache, precision=precision)
+    return Job(
+        data=data,
+        folder=folder,
+        settings=chosen,
+        resumed=resumed,
+        overwrite=overwrite,
+        cache=cache,
+        precision=precision,
+    )
 
 
 def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:

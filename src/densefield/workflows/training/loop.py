@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import fmean
 
@@ -49,7 +50,7 @@ class Trainer:
         self._crf_history = CRFHistory()
         self._saved_at = run.progress.seconds
         self._rate_factor = self._schedule.rate_factor
-        self._after_checkpoint: list[Callable[[], None]] = []
+        self._around_checkpoint: AbstractContextManager[None] = nullcontext()
 
     def restore(self, tensors: Tensors) -> None:
         self._model.load_state_dict(tensors["model"])
@@ -57,7 +58,7 @@ class Trainer:
         self._crf_history.tensors = tensors.get("crf history", {})
         self._optimizer.restore(tensors)
 
-    def fit(self, volumes: Volumes, on_first_checkpoint: Callable[[], None]) -> None:
+    def fit(self, volumes: Volumes, around_first_checkpoint: AbstractContextManager[None]) -> None:
         run, progress, schedule = self._run, self._progress, self._schedule
         axes = run.description.network.axes
         sampler = PatchSampler(
@@ -69,7 +70,7 @@ class Trainer:
             augmentation=run.settings.augmentation,
         )
         batches = sampler.validation_batches(volumes.validation)
-        self._after_checkpoint = [on_first_checkpoint]
+        self._around_checkpoint = around_first_checkpoint
         if not self._crf_history.tensors:
             self._record_crf()
         if progress.step == 0 and run.settings.initialization != "he":
@@ -183,9 +184,9 @@ class Trainer:
             "best": self._best_weights,
             "crf history": self._crf_history.tensors,
         }
-        write_checkpoint(self._folder, self._run, tensors | self._optimizer.state())
-        while self._after_checkpoint:
-            self._after_checkpoint.pop()()
+        with self._around_checkpoint:
+            write_checkpoint(self._folder, self._run, tensors | self._optimizer.state())
+        self._around_checkpoint = nullcontext()
 
     def _tick(self) -> float:
         self._progress.seconds = self._ranks.from_first(lambda: time.monotonic() - self._time_zero)

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +23,7 @@ class Tally(NamedTuple):
 
 def prepare_on_disk(case: Case, run: Run, path: Path) -> Tally:
     """A sound file is used again."""
-    # The last two are NumPy's answers to a damaged header.
-    with suppress(FileNotFoundError, ValueError, SyntaxError, TokenError):
+    with suppress(FileNotFoundError, ValueError):
         notes = read_volume(path, verify=True)[1]
         return Tally(notes[:-1], bool(notes[-1]))
     volume, tally = prepare(case, run)

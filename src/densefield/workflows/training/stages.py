@@ -1,7 +1,8 @@
 """What each rank does with a job: check the cases, plan, prepare them and fit."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -12,7 +13,7 @@ from densefield.datasets.checks.problem import abridged
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.cache import Cache
-from densefield.workflows.training.checkpoint import Run, read_checkpoint
+from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
 from densefield.workflows.training.planning import plan, summarize_plan
@@ -27,7 +28,8 @@ from densefield.workflows.training.volumes import prepare_volumes
 def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
     """`started` is on the monotonic clock."""
     display, cache = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder)
-    with ranks.failing_together(undo=cache.withdraw):
+    # A run that came first may be reading the same files of the cache.
+    with ranks.failing_together(undo=lambda: None if job.is_forestalled else cache.withdraw()):
         if job.data.reading:
             display.note(f"Taking {job.data.reading}.")
         findings = _checked(job.data, job.settings, ranks, display.show)
@@ -38,16 +40,38 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         run = replace(run, precision=job.precision)
         display.note(summarize_plan(run.description))
         trainer = Trainer(run, job.folder, ranks, device, display, started)
+        ranks.from_first(lambda: _check_not_forestalled(job))
         volumes = prepare_volumes(job, findings.cases, run, cache, ranks, display)
         if job.resumed:
-            trainer.restore(read_checkpoint(job.folder)[1])
+            trainer.restore(_tensors_of(run, job))
             display.note(f"Resuming at step {run.progress.step}.")
         ranks.from_first(lambda: job.folder.mkdir(parents=True, exist_ok=True))
-        trainer.fit(volumes, on_first_checkpoint=cache.commit)
+        trainer.fit(volumes, around_first_checkpoint=_taking_folder(job, cache))
         if job.cache == "keep":
             display.note(f"{cache.folder} holds copies of the scans. Delete it before you share the run.")
         else:
             ranks.from_first(cache.remove)
+
+
+@contextmanager
+def _taking_folder(job: Job, cache: Cache) -> Iterator[None]:
+    _check_not_forestalled(job)
+    yield
+    cache.commit()
+
+
+def _check_not_forestalled(job: Job) -> None:
+    """Hours may pass between opening a job and its first checkpoint."""
+    if job.is_forestalled:
+        raise FileExistsError(f"Another run has begun in {job.folder} since this one started. Choose another --out.")
+
+
+def _tensors_of(run: Run, job: Job) -> Tensors:
+    """They are read long after the run's progress was, and must be of the same step."""
+    stored, tensors = read_checkpoint(job.folder)
+    if (stored.progress.step, stored.progress.seconds) != (run.progress.step, run.progress.seconds):
+        raise FileExistsError(f"Another process is training in {job.folder}. Resume when it has ended.")
+    return tensors
 
 
 def _checked(data: Dataset, settings: TrainingSettings, ranks: Ranks, progress: bool) -> Findings:

@@ -38,6 +38,8 @@ def with_averaged_gradients(module: nn.Module, device: torch.device, ranks: Rank
     logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
     # Channels-last gradients differ in the stride of an axis of length one, which changes no address.
     warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    # On a GPU, Fabric builds DDP on a stream of its own. Torch then waits for that stream, and says so.
+    warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
     # The CRF's parameters are unused in the warm-up. Told to look for such, DDP complains when it finds none.
     module.register_parameter("never_used", nn.Parameter(torch.zeros(1, device=device)))
     strategy = DDPStrategy(

@@ -57,8 +57,7 @@ def _store(placement: Placement) -> "distributed.Store | None":
         return distributed.FileStore(str(placement.meeting_file), placement.count)
     if placement.launcher == "torchrun":
         return None
-    job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    port = int(os.environ.get("MASTER_PORT") or _PORTS[(101 * job + step) % len(_PORTS)])
+    port = _port()
     host = _LOOPBACK if placement.on_one_machine else os.environ.get("MASTER_ADDR") or _first_node()
     is_first, listener = placement.rank == 0, None
     if is_first and host == _LOOPBACK:
@@ -68,6 +67,16 @@ def _store(placement: Placement) -> "distributed.Store | None":
         except OSError as error:
             raise OSError(f"The ranks cannot meet: {error.strerror}. Set MASTER_PORT to a free port.") from error
     return distributed.TCPStore(host, port, placement.count, is_first, master_listen_fd=listener)
+
+
+def _port() -> int:
+    if not (asked := os.environ.get("MASTER_PORT")):
+        job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+        return _PORTS[(101 * job + step) % len(_PORTS)]
+    # With 0, the first rank would wait at a port that no other knows.
+    if not (asked.isdecimal() and 0 < int(asked) < 2**16):
+        raise ValueError(f"MASTER_PORT is {asked}; expected a number from 1 to 65535.")
+    return int(asked)
 
 
 def _first_node() -> str:
