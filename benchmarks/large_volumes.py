@@ -19,6 +19,7 @@ import numpy as np
 import tifffile
 
 import densefield
+from densefield.cli.allocator import keep_freed_memory
 from densefield.datasets.corruption import Corruption, corrupt
 from densefield.images import write_image
 from densefield.images.lazy import LazyImage, Window
@@ -85,9 +86,12 @@ def seams(rocks: Path, folder: Path) -> None:
             options = {"out": folder / "tiled.h5", "tile": TILE, "settings": settings}
             (tiled,) = densefield.refine_files(prediction, image, **options, **quiet)
             report(f"{path.stem}, `refine` with {name}", whole.path, tiled.path)
+        started = time.perf_counter()
         write_image(whole.path, densefield.load(folder / "run").predict(image).labels)
+        between = time.perf_counter()
         (labels,) = densefield.predict(folder / "run", image, out=folder / "predicted", tile=TILE, **quiet)
-        report(f"{path.stem}, `predict`", whole.path, labels)
+        times = f"{between - started:.0f} s whole, {time.perf_counter() - between:.0f} s in tiles"
+        report(f"{path.stem}, `predict` ({times})", whole.path, labels)
 
 
 def measured(*arguments: object) -> tuple[float, float]:
@@ -96,7 +100,7 @@ def measured(*arguments: object) -> tuple[float, float]:
     timed = (
         "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]); _, code, use = os.wait4(pid, 0)"
     )
-    command = [sys.executable, "-c", "from densefield.cli import main; main()", *map(str, arguments)]
+    command = [sys.executable, "-m", "densefield", *map(str, arguments)]
     started = time.perf_counter()
     script = f"{timed}; print(use.ru_maxrss); sys.exit(bool(code))"
     output = subprocess.run([sys.executable, "-c", script, *command], check=True, stdout=subprocess.PIPE, text=True)
@@ -130,6 +134,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=[".ome.zarr"])
     parser.add_argument("--sides", nargs="+", type=int, default=[475, 1024])
     options = parser.parse_args()
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         if options.what == "seams":
             seams(options.rocks, Path(folder))

@@ -54,3 +54,10 @@ def test_a_falling_loss_is_progress_while_dice_is_not():
     for dice, loss in ((0.1, 2.0), (0.0, 1.5), (0.0, 1.0)):
         progress.record(row(dice, loss), 0)
     assert (progress.stale_validations, progress.best_dice) == (0, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "spent", "reading", "charged"), [(1, 0, 90, 90), (30, 0, 5000, 900), (30, 600, 800, 600)]
+)
+def test_reading_a_large_data_set_leaves_half_the_budget_for_training(minutes, spent, reading, charged):
+    assert reading - schedule(Progress(seconds=spent), minutes=minutes).uncharged(reading) == charged

@@ -76,6 +76,7 @@ class Trainer:
         if progress.step == 0 and run.settings.initialization != "he":
             self._model.network.favour_first_class(_background_log_odds(volumes.voxels))
         objective = self._objective(sampler.batch_size)
+        self._time_zero += schedule.uncharged(time.monotonic() - self._time_zero - progress.seconds)
         if progress.step == 0:
             progress.seconds_before_training = self._tick()
         else:

@@ -7,6 +7,7 @@ from densefield.workflows.training.settings import TrainingSettings
 
 _RAMP = 0.02
 _VALIDATIONS = 20
+_BRIEF_READING = 300  # seconds
 _STEPS_BETWEEN_VALIDATIONS = (20, 500)
 
 
@@ -105,6 +106,10 @@ class Schedule:
         steps = len(self.progress.losses)
         due = steps >= fewest and self.done >= self.progress.validated_at + 1 / _VALIDATIONS
         return due or steps >= most or self.is_over
+
+    def uncharged(self, reading: float) -> float:
+        """Of the seconds spent on the data, those that the budget is spared. A large data set could use it all up."""
+        return max(reading - max((self.settings.seconds - self.progress.seconds) / 2, _BRIEF_READING), 0.0)
 
     @property
     def _training_seconds(self) -> float:
