@@ -18,7 +18,7 @@ from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
 from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
-from densefield.workflows.refining.cases import Upright, load_upright, open_case, open_upright
+from densefield.workflows.refining.cases import Upright, load_upright, open_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import usual_bytes
 from densefield.workflows.refining.settings import SettingsSource, choose_settings, plain_numbers
@@ -158,9 +158,9 @@ class _Refining:
         needed = usual_bytes(tuple(shape), max(classes, 2), case.channels)
         return self.runner.is_forced or record.is_begun or needed > self.runner.memory
 
-    def _refine_whole(self, upright: Upright, record: Record) -> Refined:
-        case = open_case(upright, self.kind, self.settings, self.runner.device)
-        refiner, values = case.refiner, case.refiner.unary.label_values
+    def _refine_whole(self, case: Upright, record: Record) -> Refined:
+        refiner = case.refiner(self.kind, self.settings, self.runner.device)
+        values = refiner.unary.label_values
         if math.prod(refiner.shape) * refiner.bytes_a_voxel > self.runner.memory:
             raise TooLarge
         if case.is_grey_photo:
@@ -168,7 +168,7 @@ class _Refining:
         settings = refiner.complete(self.settings)
         classes, scores, changed = refiner.outcome(settings, probabilities=self.probabilities)
         labels = as_drawn(case.as_stored(as_label_values(classes, values)[None]), values)
-        kept = None if scores is None else case.as_stored(scores[int(case.is_foreground) :])
+        kept = None if scores is None else case.as_stored(scores[int(case.is_foreground(self.kind)) :])
         record.check_outputs()
         record.files.write(labels, kept and replace(kept, palette={}, label_names={}))
         return Refined(record.files.labels, settings, changed, classes.size)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from densefield.crf.kernel import one_each
+from densefield.datasets.opened_predictions import open_prediction
 from densefield.datasets.opening import Part
-from densefield.datasets.predictions import PredictedCase, load_prediction, open_prediction
+from densefield.datasets.predictions import PredictedCase, load_prediction
 from densefield.images import Image, align, canonical, output_suffix
 from densefield.images.formats.arrays import is_array
 from densefield.images.lazy import InMemory, LazyImage, lazy_of
@@ -20,23 +21,11 @@ from densefield.workflows.refining.unary import as_unary
 
 
 @dataclass(frozen=True)
-class OpenCase:
-    """`refiner` and `labels` are turned as `train` turns a scan, so that the stored order of axes changes nothing."""
-
-    refiner: Refiner
-    labels: np.ndarray | None
-    is_foreground: bool  # whether the prediction was one channel of scores
-    is_grey_photo: bool
-    _stored: Image
-    _upright: Image
-
-    def as_stored(self, data: np.ndarray) -> Image:
-        return align(replace(self._upright, data=data), like=self._stored)
-
-
-@dataclass(frozen=True)
 class Upright:
-    """A case whose voxels are turned as `train` turns a scan. `stored` is the prediction's own grid."""
+    """A case that is turned as `train` turns a scan, so that the stored order of axes changes nothing.
+
+    `stored` is the prediction's own grid.
+    """
 
     case: PredictedCase
     stored: Image
@@ -61,6 +50,16 @@ class Upright:
         """Whether the prediction is one channel of scores."""
         return kind != "labels" and len(self.stored.data) == 1
 
+    def refiner(self, kind: Kind, options: UnaryOptions, device: torch.device) -> Refiner:
+        """For a case from `load_upright`."""
+        spacing = self.prediction.grid.spacing
+        unary = as_unary(_array(self.prediction), kind, options, spacing)
+        image = next((_array(image) for _, image in self.images), None)
+        return Refiner(unary, image, spacing, in_millimetres=self.in_millimetres, device=device)
+
+    def as_stored(self, data: np.ndarray) -> Image:
+        return align(replace(self.prediction.grid, data=data), like=self.stored)
+
 
 def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> Upright | None:
     """With the voxels left on disk, or None. Such files state no directions, so nothing is turned."""
@@ -82,19 +81,6 @@ def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | Non
     images = [] if image is None else [(case.images[0], lazy_of(turned(image)))]
     labels = None if labels is None else turned(labels[None]).data[0]
     return Upright(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
-
-
-def open_case(case: Upright, kind: Kind, options: UnaryOptions, device: torch.device) -> OpenCase:
-    """For a case from `load_upright`."""
-    grid = case.prediction.grid
-    refiner = Refiner(
-        as_unary(_array(case.prediction), kind, options, grid.spacing),
-        next((_array(image) for _, image in case.images), None),
-        grid.spacing,
-        in_millimetres=case.in_millimetres,
-        device=device,
-    )
-    return OpenCase(refiner, case.labels, case.is_foreground(kind), case.is_grey_photo, case.stored, grid)
 
 
 def _array(image: LazyImage) -> np.ndarray:

@@ -171,7 +171,8 @@ class Record:
             stored = json.loads(self._file.read_bytes())
         except (OSError, ValueError):
             return {}
-        return stored if isinstance(stored, dict) and stored.keys() >= _FIRST_ENTRIES else {}
+        is_whole = isinstance(stored, dict) and stored.keys() >= _FIRST_ENTRIES
+        return stored if is_whole and str(stored["scratch"]).isalnum() else {}  # that folder will be deleted
 
     def _store(self, **entries: Any) -> None:
         self._stored |= entries

@@ -15,7 +15,7 @@ from densefield.images.guards import first_few
 from densefield.images.label_codes import as_code, listed
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
-from densefield.workflows.refining.cases import load_upright, open_case
+from densefield.workflows.refining.cases import load_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner
 from densefield.workflows.refining.unary import MOST_CLASSES, logit
@@ -54,10 +54,10 @@ def load_cases(
     grey = []
     for file in files:
         try:
-            opened = open_case(load_upright(file, kind, spacing), kind, settings, device)
+            opened = load_upright(file, kind, spacing)
+            refiner, truth = opened.refiner(kind, settings, device), opened.labels
         except ValueError as error:
             raise ValueError(f"case {file.name}: {error}") from error
-        refiner, truth = opened.refiner, opened.labels
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")

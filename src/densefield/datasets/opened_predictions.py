@@ -1,0 +1,62 @@
+"""Open another model's output and its image on one grid, without reading their voxels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from densefield.datasets.loading import on_grid
+from densefield.datasets.opening import Part, open_or_read
+from densefield.datasets.predictions import MOST_CLASSES, PredictedCase, are_classes, with_spacing_of
+from densefield.images import RGB
+from densefield.images.files import open_image
+from densefield.images.formats.tiff.reading import unnamed_shape
+from densefield.images.labels import open_labels
+from densefield.images.lazy import LazyImage
+from densefield.images.unplaced import Unplaced
+
+
+def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Part]] | None:
+    """As `load_prediction`, with the voxels left on disk. None if the format or a doubt about the axes forbids that."""
+    path = case.prediction
+    if any(map(case.is_bare, case.files)):
+        return None
+    unnamed = () if case.axes or kind == "labels" else unnamed_shape(path)
+    axes = case.axes or {3: "ZYX", 4: "CZYX"}.get(len(unnamed))
+    prediction = open_labels(path, axes=axes, fractions=False) if kind == "labels" else open_image(path, axes=axes)
+    if prediction is None:
+        return None
+    images = [(file, open_or_read(file, case.axes)) for file in case.images]
+    if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
+        return None
+    grid = replace(prediction.grid, channel_names=())
+    if grid.spacing is None:
+        grid = with_spacing_of(grid, [image.grid for _, image in images])
+    if not isinstance(grid.header, Unplaced):  # it took the place of an image that must be turned
+        return None
+    for file, image in images:
+        on_grid(image.grid, file, grid, path)
+    return replace(prediction, grid=grid), images
+
+
+def _has_clear_axes(prediction: LazyImage, images: Sequence[Part], kind: str, unnamed: tuple[int, ...]) -> bool:
+    """Whether `load_prediction` would take the axes as they were opened, by the headers and a few voxels."""
+    channels, *shape = prediction.voxels.shape
+    expected = list(images[0][1].voxels.shape[1:]) if images else None
+    if len(unnamed) == 4:
+        return expected == shape if expected else channels < shape[-1]
+    if channels == 1 and len(shape) == 3 and expected:  # a stack's pages or columns may be a picture's classes
+        return expected not in (shape[1:], shape[:2])
+    middle = slice(shape[-2] // 2, shape[-2] // 2 + 1)
+    row = prediction.voxels.read(
+        (*(slice(0, min(size, MOST_CLASSES)) for size in shape[:-2]), middle, slice(0, shape[-1]))
+    )
+    if prediction.grid.channel_names == RGB:  # one channel may have been saved as three
+        return bool((row != row[:1]).any())
+    if channels > 1 or len(shape) == 2:
+        return True
+    (stack,) = row
+    if kind == "logits":
+        stack = np.exp(stack) if stack.max() <= 0 else stack
+    may_be_pages = shape[0] <= MOST_CLASSES and (are_classes(stack) or (kind == "logits" and bool(unnamed)))
+    return not (may_be_pages or (shape[-1] <= MOST_CLASSES and are_classes(stack, -1)))
