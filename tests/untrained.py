@@ -38,7 +38,7 @@ def untrained(folder, patch=(8, 12, 12), *, reference="posterior", labels=(0, 1,
     )
     model = build_model(description, seed)
     with torch.no_grad():
-        images = torch.from_numpy(np.stack([blobs((channels, *patch), index) for index in range(4)]))
+        images = torch.from_numpy(np.stack([blobs((channels, *np.minimum(patch, 24)), index) for index in range(4)]))
         for _ in range(30):  # until the running statistics make every class likely somewhere
             model.network.train()((images - images.mean()) / images.std())
         model.network.head[-1].weight *= 3

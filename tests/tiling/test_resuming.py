@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -136,11 +137,12 @@ def test_an_output_that_appears_during_a_batch_is_not_replaced(predict, tmp_path
     assert (read_image(tmp_path / "out/a.ome.zarr").data == 9).all()
 
 
-def test_a_copy_of_the_input_outlives_a_stop_before_the_first_tile(predict, tiles, tmp_path, monkeypatch, capsys):
+def test_a_copy_of_the_input_outlives_a_stop_before_the_first_tile(predict, monkeypatch, capsys):
     monkeypatch.setattr(job, "_WORST_READING", 0)
-    stopped(predict, tiles, 0, crf=False, progress=True)
+    with mock.patch.object(job.Job, "fill", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        predict(progress=True)
     assert "Copying the input: 1\n" in capsys.readouterr().err
-    predict(crf=False, progress=True)
+    predict(progress=True)
     assert "Copying the input: resuming after 1 of 1" in capsys.readouterr().err
 
 

@@ -103,6 +103,16 @@ def test_axes_that_a_file_names_are_trusted_without_reading_it_whole(tmp_path, m
     assert read_image(result.path).data.shape == (1, *probability.shape)
 
 
+@pytest.mark.parametrize("tile", [None, 16])
+def test_unnamed_logits_whose_classes_may_be_last_need_their_axes(tmp_path, tile):
+    tifffile.imwrite(tmp_path / "p.tif", np.random.default_rng(0).normal(size=(6, 20, 24, 3)), photometric="rgb")
+    options = {"out": tmp_path / "out.tif", "kind": "logits", "tile": tile, "progress": False}
+    with pytest.raises(ValueError, match="classes may come last"):
+        refine_files(tmp_path / "p.tif", **options)
+    (result,) = refine_files(tmp_path / "p.tif", axes="ZYXC", **options)
+    assert read_image(result.path).data.shape == (1, 6, 20, 24)
+
+
 def test_a_huge_array_with_no_axes_asks_for_them(tmp_path, monkeypatch):
     np.save(tmp_path / "p.npy", noisy(PICTURE)[0])
     monkeypatch.setattr(guards, "memory_limit", lambda: 30_000)

@@ -44,7 +44,9 @@ def _has_clear_axes(prediction: LazyImage, images: Sequence[Part], kind: str, un
     channels, *shape = prediction.voxels.shape
     expected = list(images[0][1].voxels.shape[1:]) if images else None
     if len(unnamed) == 4:
-        return expected == shape if expected else channels < shape[-1]
+        return expected == shape if expected else unnamed == (channels, *shape) and channels < shape[-1]
+    if unnamed[2:] == (4,) and not expected:
+        return False
     if channels == 1 and len(shape) == 3 and expected:  # a stack's pages or columns may be a picture's classes
         return expected not in (shape[1:], shape[:2])
     middle = slice(shape[-2] // 2, shape[-2] // 2 + 1)

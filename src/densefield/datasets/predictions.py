@@ -64,6 +64,11 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
     elif case.axes:
         prediction = replace(read_image(case.prediction, axes=case.axes), channel_names=())
     elif len(shape := unnamed_shape(case.prediction)) == 4 or shape[2:] == (4,):  # whose fourth class is no alpha
+        if kind == "logits" and grid is None and len(shape) == 4 and shape[-1] <= min(4, *shape[1:-1]):
+            raise ValueError(
+                f"{case.prediction} has shape {shape} and does not name its axes, so its classes may come last. "
+                "Give the image, or --axes ZYXC or CZYX."
+            )
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
         prediction = _from_file(case.prediction, grid, kind)

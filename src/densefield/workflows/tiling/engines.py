@@ -4,6 +4,7 @@ A task reads its own voxels and writes its own result, so no array passes throug
 as a cluster's scheduler has to import it.
 """
 
+import gc
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
@@ -53,8 +54,11 @@ class Cluster:
         def connect() -> None:
             try:
                 connecting.set_result(Client(address, set_as_default=False))
+                return
             except Exception as error:
-                connecting.set_exception(error)
+                reason = str(error)
+            gc.collect()  # a half-built client that is collected only at exit blocks it for a minute
+            connecting.set_exception(ConnectionError(reason))
 
         Thread(target=connect, daemon=True).start()
         try:

@@ -13,8 +13,12 @@ def checked_tile(tile: int | None) -> int | None:
     return tile and int(tile)
 
 
+def tile_count(shape: Sequence[int], tile: Sequence[int]) -> int:
+    return math.prod(-(-size // side) for size, side in zip(shape, tile, strict=True))
+
+
 def check_tile_count(shape: Sequence[int], tile: Sequence[int]) -> None:
-    if (count := math.prod(-(-size // side) for size, side in zip(shape, tile, strict=True))) > MOST_TILES:
+    if (count := tile_count(shape, tile)) > MOST_TILES:
         raise ValueError(
             f"There would be {count:,} tiles of {'×'.join(map(str, tile))} voxels; the limit is {MOST_TILES:,}. "
             "Give a larger --tile."

@@ -13,6 +13,10 @@ from densefield.workflows.tiling.sizing import Cost, Sides
 
 # The network takes many times longer than the CRF, and little memory for each voxel.
 _MOST_NETWORK_OVERHEAD = 1.25
+_NETWORK_ADVICE = (
+    "The model's patches, with all their classes and at the scan's own spacing, are too large: check that spacing, "
+    "or use a machine with more memory."
+)
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,16 @@ class ModelCosts:
         return Cost(overhead, self._bytes(covered, (), ()))
 
     def result(self, tile: tuple[int, ...]) -> Cost:
-        """Of a tile of the result, with room for the network too."""
+        """Of a tile of the result, whose logits are ready."""
         result, scores, refined = self.geometry.typical(tile)
-        memory = self._bytes(self.geometry.under_windows(refined), sizes_of(refined), sizes_of(result))
+        memory = self._bytes(refined, sizes_of(refined), sizes_of(result))
         return Cost(math.prod(sizes_of(refined)) / math.prod(sizes_of(scores)), memory)
 
     def network_sides(self, *, is_given: bool) -> Sides:
         sides = self.result_sides(self.geometry.forth.target, is_given=is_given)
-        return replace(sides, multiples=self.geometry.strides, most_overhead=_MOST_NETWORK_OVERHEAD)
+        return replace(
+            sides, multiples=self.geometry.strides, most_overhead=_MOST_NETWORK_OVERHEAD, advice=_NETWORK_ADVICE
+        )
 
     def result_sides(self, shape: tuple[int, ...], *, is_given: bool) -> Sides:
         """A model that resizes sees each picture whole. One of 2D patches gains nothing from several slices."""

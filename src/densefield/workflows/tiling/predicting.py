@@ -46,6 +46,7 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
         )
 
     costs, is_given = ModelCosts(description, geometry, probabilities), job.runner.tile is not None
+    own = job.tile("network", costs.network_sides(is_given=is_given), costs.network)
     tile = job.tile("result", costs.result_sides(shape, is_given=is_given), costs.result)
     drawn = _drawn(description, header, np.zeros(corner.shape[1:], np.uint8))
     outputs = job.outputs(
@@ -54,14 +55,11 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
         replace(grid, data=placeholder((classes, *shape), np.float32), channel_names=()) if probabilities else None,
     )
     prepared, mask = _prepared(job, case, description, geometry, header, tile)
-    logits, feed = Logits(model, prepared), None
-    if any(halo and side < size for halo, side, size in zip(geometry.halo, tile, shape, strict=True)):
-        own = job.tile("network", costs.network_sides(is_given=is_given), costs.network)
-        stored = Pieces(job.record.scratch, f"{TILES}-network", logits.shape, own)
-        step = copying(logits, np.dtype(np.float32), stored, costs.network(own).memory)
-        feed = Feed(step, stored, lambda window: (regions := geometry.regions(window)) and regions.refined)
-    work = _Tile(model, prepared, feed.pieces if feed else logits, mask, crf, *outputs)
-    job.fill(work, costs.result(tile).memory, feed)
+    logits = Logits(model, prepared)
+    stored = Pieces(job.record.scratch, f"{TILES}-network", logits.shape, own)
+    step = copying(logits, np.dtype(np.float32), stored, costs.network(own).memory)
+    feed = Feed(step, stored, lambda window: (regions := geometry.regions(window)) and regions.refined)
+    job.fill(_Tile(model, prepared, stored, mask, crf, *outputs), costs.result(tile).memory, feed)
 
 
 def _prepared(
@@ -90,7 +88,7 @@ def _prepared(
 class _Tile:
     model: SharedModel
     prepared: Prepared
-    logits: Voxels
+    logits: Pieces
     mask: Voxels | None
     crf: bool
     labels: Pieces

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from densefield.images.memory import memory_limit
-from densefield.workflows.tiling.limits import check_tile_count
+from densefield.workflows.tiling.limits import check_tile_count, tile_count
 from densefield.workflows.tiling.runner import USUAL_BYTES, Runner
 
 _SMALLEST_SIDE = 8
+# Beyond these, opening files and scheduling cost more than the tiles.
+_LEAST_BYTES, _MANY_TILES = 2e8, 100_000
 _WASTEFUL, _HOPELESS = 4, 30  # overheads
 
 
@@ -32,12 +34,14 @@ class Sides:
         fixed: The side along each axis where it may not vary.
         multiples: Along each axis, what the side is rounded up to.
         most_overhead: Under a wide halo, tiles outgrow the usual memory to stay below this.
+        advice: For when no size will do.
     """
 
     shape: tuple[int, ...]
     fixed: Mapping[int, int] = field(default_factory=dict)
     multiples: tuple[int, ...] = ()
     most_overhead: float = 2.0
+    advice: str = "The CRF reaches too far: use narrower position sigmas, fewer iterations or more memory."
 
     def tile(self, side: int, *, even: bool) -> tuple[int, ...]:
         """`even` tiles are alike in size, since a sliver at the end would be nearly all halo."""
@@ -53,31 +57,31 @@ class Sides:
 def choose_tile(sides: Sides, footprint: Footprint, runner: Runner) -> tuple[int, ...]:
     """With the side that the user gave, or else the one that suits the memory."""
 
-    def first_side(is_enough: Callable[[Cost], bool]) -> int:
+    def first_side(is_enough: Callable[[tuple[int, ...]], bool]) -> int:
         tried = range(_SMALLEST_SIDE, max(sides.shape) + 1)
-        return tried.start + bisect(tried, False, key=lambda side: is_enough(footprint(sides.tile(side, even=False))))
+        return tried.start + bisect(tried, False, key=lambda side: is_enough(sides.tile(side, even=False)))
 
     def largest_within(memory: float) -> int:
-        return first_side(lambda cost: cost.memory > memory) - 1
+        return max(first_side(lambda tile: footprint(tile).memory > memory) - 1, _SMALLEST_SIDE)
 
     if runner.tile:
         chosen = sides.tile(runner.tile, even=False)
     else:
-        usual = largest_within(USUAL_BYTES / runner.tiles_at_once)
-        efficient = first_side(lambda cost: cost.overhead <= sides.most_overhead)
+        usual = largest_within(max(USUAL_BYTES / runner.tiles_at_once, _LEAST_BYTES))
+        efficient = first_side(lambda tile: footprint(tile).overhead <= sides.most_overhead)
+        few = first_side(lambda tile: tile_count(sides.shape, tile) <= _MANY_TILES)
         # The largest that fit in the memory that is meant for them or, if those are nearly all halo, in all there is.
         for memory in (runner.memory, 2 * runner.memory):
-            chosen = sides.tile(min(max(usual, efficient), largest_within(memory)), even=True)
+            chosen = sides.tile(min(max(usual, efficient, few), largest_within(memory)), even=True)
             if footprint(chosen).overhead <= _WASTEFUL:
                 break
-    _check_cost(chosen, footprint(chosen), is_given=runner.tile is not None)
+    _check_cost(chosen, footprint(chosen), sides.advice, is_given=runner.tile is not None)
     check_tile_count(sides.shape, chosen)
     return chosen
 
 
-def _check_cost(tile: tuple[int, ...], cost: Cost, *, is_given: bool) -> None:
+def _check_cost(tile: tuple[int, ...], cost: Cost, advice: str, *, is_given: bool) -> None:
     described = f"A tile of {'×'.join(map(str, tile))} voxels"
-    advice = "The CRF reaches too far: use narrower position sigmas, fewer iterations or a machine with more memory."
     if cost.memory > memory_limit():
         raise ValueError(
             f"{described} needs about {cost.memory / 1e9:,.1f} GB of memory with its halo, but there is only "
