@@ -1,6 +1,6 @@
 """Where tasks run: on Dask's threads in this process, which open no port, or on a Dask cluster.
 
-A task reads its own voxels and writes its own result, so no array passes through Dask. This module imports no torch,
+A task reads its own voxels and writes its own result, so neither passes through Dask. This module imports no torch,
 as a cluster's scheduler has to import it.
 """
 
