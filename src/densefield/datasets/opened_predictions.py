@@ -1,23 +1,29 @@
 """Open another model's output and its image on one grid, without reading their voxels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from densefield.datasets.loading import on_grid
-from densefield.datasets.opening import Part, open_or_read
+from densefield.datasets.opening import Part
 from densefield.datasets.predictions import MOST_CLASSES, PredictedCase, are_classes, with_spacing_of
-from densefield.images import RGB
+from densefield.images import RGB, read_image
 from densefield.images.files import open_image
 from densefield.images.formats.tiff.reading import unnamed_shape
 from densefield.images.labels import open_labels
-from densefield.images.lazy import LazyImage
+from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.unplaced import Unplaced
 
+IsLarge = Callable[[tuple[int, ...], int], bool]
+"""Judges by a prediction's shape, (C, *S), and its image's channels."""
 
-def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Part]] | None:
-    """As `load_prediction`, with the voxels left on disk. None if the format or a doubt about the axes forbids that."""
+
+def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[LazyImage, list[Part]] | None:
+    """As `load_prediction`, with the voxels left on disk.
+
+    None for a case that is not large, or if its format or a doubt about its axes forbids that.
+    """
     path = case.prediction
     if any(map(case.is_bare, case.files)):
         return None
@@ -26,7 +32,10 @@ def open_prediction(case: PredictedCase, kind: str) -> tuple[LazyImage, list[Par
     prediction = open_labels(path, axes=axes, fractions=False) if kind == "labels" else open_image(path, axes=axes)
     if prediction is None:
         return None
-    images = [(file, open_or_read(file, case.axes)) for file in case.images]
+    opened = [(file, open_image(file, axes=case.axes)) for file in case.images]
+    if not is_large(prediction.voxels.shape, sum(image.voxels.shape[0] if image else 1 for _, image in opened)):
+        return None
+    images = [(file, image or lazy_of(read_image(file, axes=case.axes))) for file, image in opened]
     if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
         return None
     grid = replace(prediction.grid, channel_names=())

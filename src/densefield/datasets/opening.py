@@ -27,7 +27,10 @@ class Opened:
 
 def open_case(case: Case, first: LazyImage) -> Opened:
     """For a case whose `first` file is open. Such a file states no directions, so nothing is turned."""
-    others = [(path, open_or_read(path, case.axes)) for path in case.images[1:]]
+    others = [
+        (path, open_image(path, axes=case.axes) or lazy_of(read_image(path, axes=case.axes)))
+        for path in case.images[1:]
+    ]
     mask = None
     if case.mask:
         labels = open_labels(case.mask, axes=case.axes, fractions=False)
@@ -36,10 +39,6 @@ def open_case(case: Case, first: LazyImage) -> Opened:
         on_grid(image.grid, path, first.grid, case.images[0])
     grid = for_model(replace(first.grid, channel_names=()) if others else first.grid)
     return Opened(first.grid, grid, [(case.images[0], first), *others], mask)
-
-
-def open_or_read(path: Path, axes: str | None) -> LazyImage:
-    return open_image(path, axes=axes) or lazy_of(read_image(path, axes=axes))
 
 
 def as_opened(case: Case, loaded: Loaded, *, slices: bool, as_pictures: bool) -> Opened:

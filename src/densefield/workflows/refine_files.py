@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -128,15 +129,13 @@ class _Refining:
 
     def __call__(self, case: PredictedCase, record: Record) -> Refined:
         with naming_case(case.name):
-            upright = open_upright(case, self.kind, self.spacing)
-            if not (upright and self._needs_tiles(upright, record)):
-                loaded = self._load(case)
-                if not self._needs_tiles(loaded, record):
+            needs_tiles = partial(self._needs_tiles, record)
+            if (upright := open_upright(case, self.kind, self.spacing, needs_tiles)) is None:
+                upright = self._load(case)
+                if not needs_tiles(upright.prediction.voxels.shape, upright.channels):
                     # Only the voxels show how many labels there are, and how large the lattice is.
                     with suppress(TooLarge):
-                        return self._refine_whole(loaded, record)
-                upright = upright or loaded
-                del loaded
+                        return self._refine_whole(upright, record)
             if not record.is_finished:
                 with record.begun():
                     job = Job(record, self.runner, upright.stored)
@@ -153,9 +152,8 @@ class _Refining:
             )
             raise
 
-    def _needs_tiles(self, case: Upright, record: Record) -> bool:
-        classes, *shape = case.prediction.voxels.shape
-        needed = usual_bytes(tuple(shape), max(classes, 2), case.channels)
+    def _needs_tiles(self, record: Record, shape: tuple[int, ...], channels: int) -> bool:
+        needed = usual_bytes(shape[1:], max(shape[0], 2), channels)
         return self.runner.is_forced or record.is_begun or needed > self.runner.memory
 
     def _refine_whole(self, case: Upright, record: Record) -> Refined:

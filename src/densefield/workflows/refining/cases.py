@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from densefield.crf.kernel import one_each
-from densefield.datasets.opened_predictions import open_prediction
+from densefield.datasets.opened_predictions import IsLarge, open_prediction
 from densefield.datasets.opening import Part
 from densefield.datasets.predictions import PredictedCase, load_prediction
 from densefield.images import Image, align, canonical, output_suffix
@@ -61,9 +61,9 @@ class Upright:
         return align(replace(self.prediction.grid, data=data), like=self.stored)
 
 
-def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> Upright | None:
+def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, is_large: IsLarge) -> Upright | None:
     """With the voxels left on disk, or None. Such files state no directions, so nothing is turned."""
-    if (opened := open_prediction(case, kind)) is None:
+    if (opened := open_prediction(case, kind, is_large)) is None:
         return None
     prediction, images = opened
     stored = _checked(prediction.grid, case, kind, spacing, axes_are_named=True)

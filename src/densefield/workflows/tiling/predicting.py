@@ -123,7 +123,11 @@ class _Tile:
 
     def _scores(self, regions: Regions) -> np.ndarray:
         model, origin = self.model.get(), [side.start for side in regions.refined]
-        logits, image = (torch.from_numpy(source.read(regions.refined)) for source in (self.logits, self.prepared))
+        logits = torch.from_numpy(self.logits.read(regions.refined))
+        if self.crf and model.crf and any(kernel.reference == "image" for kernel in model.crf.kernels):
+            image = torch.from_numpy(self.prepared.read(regions.refined))
+        else:  # nothing looks at it, so it is not read and prepared a second time
+            image = torch.zeros(()).expand(len(model.description.channel_names), *logits.shape[1:])
         if len(origin) > model.description.network.axes:
             pictures = zip(logits.unbind(1), image.unbind(1), strict=True)
             scores = np.stack([model.probabilities_from(*one, self.crf, origin[1:]) for one in pictures], axis=1)
