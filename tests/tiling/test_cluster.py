@@ -14,6 +14,7 @@ import dask
 import numpy as np
 import psutil
 import pytest
+from spies import listening
 from untrained import blobs, saved, untrained
 
 import densefield
@@ -46,10 +47,6 @@ def wait_for(condition):
 
 def finished_tiles(out):
     return list(out.glob(".*.unfinished/*/tile-[0-9]*.json"))
-
-
-def listening(process):
-    return [one.laddr.ip for one in psutil.Process(process).net_connections() if one.status == psutil.CONN_LISTEN]
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +87,7 @@ def test_a_cluster_gives_the_local_result_also_when_a_worker_is_killed(job, clus
         wait_for(lambda: running.done() or len(finished_tiles(tmp_path / "killed")) >= 8)
         workers[0].kill()
         assert 8 <= len(finished_tiles(tmp_path / "killed")) < TILES
-        assert set(listening(os.getpid())) <= {"127.0.0.1"}
+        assert set(listening(psutil.Process())) <= {"127.0.0.1"}
         running.result()
     np.testing.assert_array_equal(results(tmp_path / "killed"), results(tmp_path / "both"))
     assert [log.read_text().count("Loaded the model") for log in logs] == [1, 1]
@@ -139,7 +136,7 @@ def test_a_killed_command_opens_no_port_and_resumes_to_the_same_result(job, tmp_
     with started(tmp_path / "log", "-c", "from densefield.cli import main; main()", *words) as process:
         wait_for(lambda: process.poll() is not None or len(finished_tiles(out)) >= 8)
         process.send_signal(signal.SIGSTOP)
-        assert not listening(process.pid)
+        assert not listening(psutil.Process(process.pid))
     done = len(finished_tiles(out))
     assert 8 <= done < TILES
     assert not list(out.glob("**/a.ome.zarr"))
