@@ -52,6 +52,10 @@ class Network(nn.Module):
         if settings.normalize_logits:
             self.head.append(BATCH_NORMS[axes](num_classes))
 
+        if settings.initialization == "he":
+            he_initialize(self)
+
+        # Last, so that a seed gives the rest the same weights with it as without.
         self.feature_head: Pointwise | None = None
         if level := settings.feature_level:
             part = self.encoder if level.startswith("e") else self.decoder
@@ -66,8 +70,8 @@ class Network(nn.Module):
                 )
             self.feature_head = Pointwise(part.channels[index], num_classes)
             self._feature_reduction = part.reductions[index]
-        if settings.initialization == "he":
-            he_initialize(self)
+            if settings.initialization == "he":
+                he_initialize(self.feature_head)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.with_auxiliary(image)[0]

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -23,6 +24,7 @@ from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.records import write_records
 from densefield.workflows.training.schedule import Schedule
 from densefield.workflows.training.sizing import batch_size
+from densefield.workflows.training.snapshots import Snapshots
 from densefield.workflows.training.validation import validate
 from densefield.workflows.training.volumes import Volumes
 
@@ -34,20 +36,31 @@ class Trainer:
     """Takes a run from wherever its checkpoint left it to its end. `started` is on the monotonic clock.
 
     Each rank has one. All read the first rank's clock and pool their scores, so they decide alike.
+    Without `keeps_records` it writes only checkpoints, until `write_records` is called.
     """
 
     def __init__(
-        self, run: Run, folder: Path, ranks: Ranks, device: torch.device, display: TrainingDisplay, started: float
+        self,
+        run: Run,
+        folder: Path,
+        ranks: Ranks,
+        device: torch.device,
+        display: TrainingDisplay,
+        started: float,
+        *,
+        schedule: Schedule | None = None,
+        keeps_records: bool = True,
     ) -> None:
         self._run, self._folder, self._ranks, self._display = run, folder, ranks, display
-        self._progress, self._schedule = run.progress, Schedule(run.settings, run.progress)
+        self._progress, self._schedule = run.progress, schedule or Schedule(run.settings, run.progress)
+        self._keeps_records = keeps_records
         self._time_zero = started - run.progress.seconds
         pretrained = run.progress.step == 0 and run.settings.starting_weights
         self._model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
         self._precision = choose_precision(run.precision, device, ranks)
         self._optimizer = Optimizer(self._model, run.settings, self._precision)
         self._best_weights: dict[str, Tensor] = {}
-        self._crf_history = CRFHistory()
+        self._crf_history, self._snapshots = CRFHistory(), Snapshots()
         self._saved_at = run.progress.seconds
         self._rate_factor = self._schedule.rate_factor
         self._around_checkpoint: AbstractContextManager[None] = nullcontext()
@@ -56,7 +69,12 @@ class Trainer:
         self._model.load_state_dict(tensors["model"])
         self._best_weights = tensors.get("best", {})
         self._crf_history.tensors = tensors.get("crf history", {})
+        self._snapshots.tensors = tensors.get("snapshots", {})
         self._optimizer.restore(tensors)
+
+    def branch_from(self, tensors: Tensors) -> None:
+        """Go on from a run of the same network with no CRF."""
+        self.restore(tensors | {"model": self._model.state_dict() | tensors["model"]})
 
     def fit(self, volumes: Volumes, around_first_checkpoint: AbstractContextManager[None]) -> None:
         run, progress, schedule = self._run, self._progress, self._schedule
@@ -101,6 +119,10 @@ class Trainer:
             f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}, in {self._folder}"
         )
 
+    def write_records(self) -> None:
+        hardware = {"devices": self._ranks.count, "precision": self._precision}
+        write_records(self._folder, self._run, self._best_weights, self._crf_history, hardware)
+
     def _objective(self, batch: int) -> nn.Module:
         objective, ranks = Objective(self._model, self._run.settings.loss, self._precision), self._ranks
         if self._precision != "float32":
@@ -117,7 +139,7 @@ class Trainer:
         with_crf = self._schedule.wants_crf
         if with_crf and progress.crf_steps == 0:
             self._display.note(f"The CRF is attached at step {progress.step}.")
-            # The model that is kept must be one whose CRF was trained with its network.
+        if self._schedule.chooses_anew:
             progress.forget_best()
 
         number = progress.step + progress.extra_batches + ranks.rank
@@ -140,6 +162,7 @@ class Trainer:
     def _validate(self, batches: Sequence[Batch]) -> None:
         progress, begun = self._progress, self._progress.seconds
         self._share_buffers()
+        snapshot = partial(self._snapshots.record, progress.step)
         row = {
             "epoch": len(progress.history) + 1,
             "step": progress.step,
@@ -147,7 +170,7 @@ class Trainer:
             "learning_rate": self._run.settings.learning_rate * self._rate_factor,
             "crf_attached": int(progress.crf_steps > 0),
             "training_loss": fmean(progress.losses),
-            **validate(self._model, batches, self._run.settings.loss, self._ranks),
+            **validate(self._model, batches, self._run.settings.loss, self._ranks, snapshot),
         }
         is_best = progress.record(row, self._schedule.done)
         self._record_crf()
@@ -172,9 +195,8 @@ class Trainer:
     def _save(self) -> None:
         """The checkpoint goes first: the other files are made from it, and made again on resuming."""
         self._checkpoint()
-        if self._best_weights and self._ranks.is_first:
-            hardware = {"devices": self._ranks.count, "precision": self._precision}
-            write_records(self._folder, self._run, self._best_weights, self._crf_history, hardware)
+        if self._keeps_records and self._best_weights and self._ranks.is_first:
+            self.write_records()
 
     def _checkpoint(self) -> None:
         self._saved_at = self._tick()
@@ -184,6 +206,7 @@ class Trainer:
             "model": self._model.state_dict(),
             "best": self._best_weights,
             "crf history": self._crf_history.tensors,
+            "snapshots": self._snapshots.tensors,
         }
         with self._around_checkpoint:
             write_checkpoint(self._folder, self._run, tensors | self._optimizer.state())

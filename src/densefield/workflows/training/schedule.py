@@ -91,6 +91,11 @@ class Schedule:
         return settings.crf != "none" and (progress.crf_steps > 0 or warm_up_over)
 
     @property
+    def chooses_anew(self) -> bool:
+        """Whether no model before the next step may be the one that is kept, as its CRF was not trained with it."""
+        return self.wants_crf and self.progress.crf_steps == 0
+
+    @property
     def has_stalled(self) -> bool:
         return self.progress.stale_validations >= self.settings.patience
 

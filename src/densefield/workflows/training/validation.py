@@ -1,7 +1,7 @@
 """Scores a model on the validation patches."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 import torch
@@ -18,10 +18,13 @@ _Overlaps = Mapping[int, Overlap]
 
 
 @torch.no_grad()
-def validate(model: Model, batches: Sequence[Batch], loss: Loss, ranks: Ranks) -> dict[str, float | None]:
+def validate(
+    model: Model, batches: Sequence[Batch], loss: Loss, ranks: Ranks, on_first: Callable[[Tensor, Tensor, Tensor], None]
+) -> dict[str, float | None]:
     """The CRF is on even during the warm-up, and all is float32, so that a saved model was scored as it will run.
 
-    Each whole batch goes to one rank, so the scores do not depend on how many there are.
+    Each whole batch goes to one rank, so the scores do not depend on how many there are. `on_first` sees the
+    first batch's classes, and its logits before and after the CRF.
     """
     model.eval()
     losses: list[float] = []
@@ -31,6 +34,8 @@ def validate(model: Model, batches: Sequence[Batch], loss: Loss, ranks: Ranks) -
         images, classes, inside = batches[index].on(model.device)
         logits, auxiliary = model.unaries(images)
         refined = model.refine(logits, images, auxiliary, mask=inside)
+        if index == 0:
+            on_first(classes, logits, refined)
         losses.append(segmentation_loss(refined, classes, loss, ignore_label=IGNORED).item())
         before_crf = _pooled([before_crf, _overlaps(logits, classes)])
         after_crf = _pooled([after_crf, _overlaps(refined, classes)])

@@ -1,0 +1,32 @@
+"""Tables whose cells are already worded, for a page, a terminal or Markdown."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]|(?<=:)/|^[-+#=]")
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """The first column names the row. `note` explains the table's marks and units."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+
+def as_markdown(paragraphs: Iterable[str], tables: Iterable[TextTable]) -> str:
+    """Whatever is filled in is escaped, so that a name stays text."""
+    blocks = list(map(_escaped, paragraphs))
+    for table in tables:
+        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in (table.columns, *table.rows)]
+        lines.insert(1, "|---" * len(table.columns) + "|")
+        blocks += [f"## {_escaped(table.title)}", "\n".join(lines), _escaped(table.note)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    escaped = _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^\\([-+])(?=\d)", r"\1", escaped)  # a sign before a digit starts no list

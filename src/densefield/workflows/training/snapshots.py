@@ -1,0 +1,35 @@
+"""What the network and the CRF made of one validation slice, at every epoch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from densefield.datasets.patches import IGNORED
+
+_LONGEST_SIDE = 128
+
+
+class Snapshots:
+    """They hold no intensities, so that a run's folder can be shared without a part of a scan in it.
+
+    `tensors` has the "truth" (y, x) as class indices, and for each epoch its "step" and the "cnn"'s and "crf"'s
+    (2, y, x): the likeliest foreground class, and the probability of any foreground, from 0 to 255.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def record(self, step: int, classes: Tensor, logits: Tensor, refined: Tensor) -> None:
+        """From a batch that is the same each time. Its slice with the most foreground is kept."""
+        planes = classes.flatten(0, -3)
+        index = int(((planes != 0) & (planes != IGNORED)).sum((1, 2)).argmax())
+        patch, depth = divmod(index, len(planes) // len(classes))
+        kept = slice(None, None, math.ceil(max(planes.shape[1:]) / _LONGEST_SIDE))
+        now = {"step": torch.tensor(step)}
+        for name, scores in (("cnn", logits), ("crf", refined)):
+            plane = scores[patch].reshape(scores.shape[1], -1, *planes.shape[1:])[:, depth, kept, kept].softmax(0)
+            now[name] = torch.stack([plane[1:].argmax(0) + 1, (255 * (1 - plane[0])).round()]).byte().cpu()
+        for name, value in now.items():
+            self.tensors[name] = torch.cat([self.tensors.get(name, value[None][:0]), value[None]])
+        self.tensors["truth"] = planes[index, kept, kept].byte().cpu()
