@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from densefield.networks import Network, WithCRF, segmentation_loss
     from densefield.saved.folder import load
     from densefield.workflows.check import check
+    from densefield.workflows.compare import compare
     from densefield.workflows.evaluate import evaluate
     from densefield.workflows.predict import predict
     from densefield.workflows.refine import refine
@@ -25,6 +26,7 @@ _HOMES = {
     "Network": "networks",
     "WithCRF": "networks",
     "check": "workflows.check",
+    "compare": "workflows.compare",
     "evaluate": "workflows.evaluate",
     "gaussian_filter": "filtering",
     "load": "saved.folder",
@@ -44,6 +46,7 @@ __all__ = [
     "Network",
     "WithCRF",
     "check",
+    "compare",
     "evaluate",
     "gaussian_filter",
     "load",

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
-from densefield.cli import check, commands, refine, train  # noqa: F401 (importing a command registers it)
+from densefield.cli import check, commands, compare, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 
 _NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
 _LESS_MEMORY = {
-    "train": ", or a smaller --patch-size, --batch-size or --filters",
+    **dict.fromkeys(("train", "compare"), ", or a smaller --patch-size, --batch-size or --filters"),
     "tune": ", or wider sigmas",
     **dict.fromkeys(("predict", "refine", "evaluate"), ", or a small --tile, such as 128"),
 }
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name in a script that the terminal lacks
     words = sys.argv[1:] if arguments is None else list(arguments)
-    if words[:1] in (["train"], ["refine"], ["tune"]):
+    if words[:1] in (["train"], ["refine"], ["tune"], ["compare"]):
         words = _with_path_first(words)
     try:
         command, bound, unparsed = app.parse_args(words)

@@ -62,6 +62,23 @@ class TrainingDisplay(_Display):
         )
 
 
+class ArmDisplay(TrainingDisplay):
+    """One line for each arm of a comparison. Processes that share a terminal can have no bar."""
+
+    def __init__(self, title: str, *, show: bool, has_bar: bool) -> None:
+        super().__init__(show=show and has_bar)
+        self._title, self._lines, self._started = title, _console(show), time.monotonic()
+
+    def step(self, step: int, done: float, seconds_left: float) -> None:
+        self._bar.update(self._task, completed=done, description=escape(f"{self._title}: step {step}"))
+
+    def note(self, text: str) -> None:
+        """The account of an arm's training is in its folder."""
+
+    def finish(self, outcome: str) -> None:
+        self._lines.print(f"{self._title}: {outcome} ({_clock(time.monotonic() - self._started)})")
+
+
 class SearchDisplay(_Display):
     def __init__(self, metric: str, trials: int, no_crf: float, *, show: bool) -> None:
         super().__init__(show=show)

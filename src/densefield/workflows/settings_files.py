@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 _Settings = TypeVar("_Settings")
-_CASE_SENSITIVE = ("encoder_weights",)
+_CASE_SENSITIVE = ("encoder_weights", "name", "predictions", "methods")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -53,5 +53,5 @@ def _plain(value: Any, name: str = "") -> Any:
             raise ValueError(f"{repeated[0]} is set twice. Keep one.")
         return {key: _plain(item, key) for key, item in zip(names, value.values(), strict=True)}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_plain(item, name) for item in value]
     return value.strip().lower() if isinstance(value, str) and name not in _CASE_SENSITIVE else value

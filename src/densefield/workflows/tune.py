@@ -30,7 +30,7 @@ from densefield.workflows.tuning.cases import (
 )
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.options import Metric, SearchOptions
-from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record
+from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record, write_trials
 from densefield.workflows.tuning.samplers import Trial
 from densefield.workflows.tuning.search import Search
 from densefield.workflows.tuning.space import plan_space, rounded
@@ -195,8 +195,7 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
 def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal) -> Tuning:
     """Returns the tuning with its explanation."""
     no_crf = tuning.summary["searched"]["no_crf"]
-    rows = [{"trial": number, **trial.parameters, goal.name: trial.score} for number, trial in enumerate(trials, 1)]
-    write_csv(folder / TRIALS_FILE, [{"trial": "no CRF", goal.name: no_crf}, *rows], columns=list(rows[0]))
+    write_trials(folder / TRIALS_FILE, trials, goal.name, no_crf)
     write_settings(folder / SETTINGS_FILE, tuning.settings)
     # Before XGBoost is loaded, which beside torch can end the process on macOS.
     write_json(folder / SUMMARY_FILE, tuning.summary)

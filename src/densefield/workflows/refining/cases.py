@@ -74,6 +74,11 @@ def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | Non
     """`spacing`, in millimetres, is for files that state none."""
     stored, image, labels = load_prediction(case, kind)
     stored = _checked(stored, case, kind, spacing, axes_are_named=not is_array(case.prediction))
+    return as_upright(case, stored, image, labels)
+
+
+def as_upright(case: PredictedCase, stored: Image, image: np.ndarray | None, labels: np.ndarray | None) -> Upright:
+    """`image` and `labels` are on the grid of the prediction, `stored`."""
 
     def turned(data: np.ndarray) -> Image:
         return canonical(replace(stored, data=data))

@@ -6,9 +6,9 @@ from typing import Any
 from densefield.workflows.training.settings import TrainingSettings
 
 _RAMP = 0.02
-_VALIDATIONS = 20
+VALIDATIONS = 20
 _BRIEF_READING = 300  # seconds
-_STEPS_BETWEEN_VALIDATIONS = (20, 500)
+STEPS_BETWEEN_VALIDATIONS = (20, 500)
 
 
 @dataclass
@@ -107,9 +107,9 @@ class Schedule:
 
     @property
     def wants_validation(self) -> bool:
-        fewest, most = _STEPS_BETWEEN_VALIDATIONS
+        fewest, most = STEPS_BETWEEN_VALIDATIONS
         steps = len(self.progress.losses)
-        due = steps >= fewest and self.done >= self.progress.validated_at + 1 / _VALIDATIONS
+        due = steps >= fewest and self.done >= self.progress.validated_at + 1 / VALIDATIONS
         return due or steps >= most or self.is_over
 
     def uncharged(self, reading: float) -> float:

@@ -19,7 +19,7 @@ from densefield.workflows.training.presets import KERNEL_OPTIONS, PRESETS, prese
 from densefield.workflows.training.tuned import starting_options
 
 DEFAULT_MINUTES = 30.0
-_IDLE_WITH = {
+IDLE_WITH = {
     "none": tuple(field.name for field in fields(CRFOptions) if field.name != "crf"),
     "spatial": ("appearance_weight", "position_sigma", "feature_sigma", "reference_gradient"),
 }
@@ -110,7 +110,7 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
 
 def _warn_of_idle(given: Mapping[str, Any]) -> None:
     """Not an error, so that one command or file can serve every arm of a comparison."""
-    idle = _IDLE_WITH.get(str(given.get("crf")), ())
+    idle = IDLE_WITH.get(str(given.get("crf")), ())
     if named := [name for name in idle if given.get(name) not in (None, getattr(CRFOptions, name))]:
         warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
 

@@ -1,13 +1,13 @@
 """What each rank does with a job: check the cases, plan, prepare them and fit."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from densefield.datasets import Dataset
+from densefield.datasets import Case, Dataset
 from densefield.datasets.checks import Findings, examine
 from densefield.datasets.checks.problem import abridged
 from densefield.datasets.fingerprint import Fingerprint
@@ -32,16 +32,16 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
     with ranks.failing_together(undo=lambda: None if job.is_forestalled else cache.withdraw()):
         if job.data.reading:
             display.note(f"Taking {job.data.reading}.")
-        findings = _checked(job.data, job.settings, ranks, display.show)
+        findings = checked_cases(job.data, job.data.cases, job.settings, ranks, display.show)
         if job.resumed:
-            _check_same_cases(job.resumed, findings.cases)
+            check_same_cases(job.resumed.checksums, findings.cases, "run")
         # The plan depends on the device, so only one rank may make it.
         run = job.resumed or ranks.from_first(lambda: _new_run(findings, job.data, job.settings, device))
         run = replace(run, precision=job.precision)
         display.note(summarize_plan(run.description))
         trainer = Trainer(run, job.folder, ranks, device, display, started)
         ranks.from_first(lambda: _check_not_forestalled(job))
-        volumes = prepare_volumes(job, findings.cases, run, cache, ranks, display)
+        volumes = prepare_volumes(job.data.cases, findings.cases, run, cache, job.cache, ranks, display)
         if job.resumed:
             trainer.restore(_tensors_of(run, job))
             display.note(f"Resuming at step {run.progress.step}.")
@@ -74,11 +74,13 @@ def _tensors_of(run: Run, job: Job) -> Tensors:
     return tensors
 
 
-def _checked(data: Dataset, settings: TrainingSettings, ranks: Ranks, progress: bool) -> Findings:
-    """As `check` does, but the test cases stay unread."""
+def checked_cases(
+    data: Dataset, cases: Sequence[Case], settings: TrainingSettings, ranks: Ranks, progress: bool
+) -> Findings:
+    """As `check` does, but the data set's other cases stay unread."""
     findings = examine(
         data,
-        counted(data.cases, "Checking cases", show=progress),
+        counted(cases, "Checking cases", show=progress),
         ignore_label=settings.ignored_code,
         in_voxels=settings.in_voxels or bool(settings.resize),
         slices=settings.slices,
@@ -108,10 +110,10 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
     )
 
 
-def _check_same_cases(run: Run, cases: Sequence[Fingerprint]) -> None:
-    differences = run.checksums.items() ^ {(case.name, case.checksum) for case in cases}
+def check_same_cases(checksums: Mapping[str, int], cases: Sequence[Fingerprint], what: str) -> None:
+    differences = checksums.items() ^ {(case.name, case.checksum) for case in cases}
     if changed := sorted({name for name, _ in differences}):
         raise ValueError(
-            f"{len(changed)} case(s) were added, removed or changed since this run began, among them "
-            f"{', '.join(changed[:5])}. Resume with the same data set, or start a new run."
+            f"{len(changed)} case(s) were added, removed or changed since this {what} began, among them "
+            f"{', '.join(changed[:5])}. Resume with the same data set, or start a new {what}."
         )

@@ -1,7 +1,7 @@
 """Holds some cases out of training."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,20 +13,33 @@ _MOST_VALIDATION_CASES = {2: 64, 3: 32}
 
 
 def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
-    """Draw whole subjects, with any copies of their images, and never take a label's last case from training."""
     if settings.validation_share == 0:
         return ()
-    wanted = min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES[len(cases[0].shape)])
-    groups = kept_together({case.name: (case.subject, case.digest) for case in cases})
+    wanted, groups = validation_count(cases, settings), subjects_of(cases)
+    order = np.random.default_rng(settings.seed).permutation(len(groups))
+    return tuple(sorted(hold_out(cases, [groups[index] for index in order], wanted, max(wanted, len(cases) // 2))))
+
+
+def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -> int:
+    return min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES[len(cases[0].shape)])
+
+
+def subjects_of(cases: Sequence[Fingerprint]) -> list[list[str]]:
+    """The names of each subject's cases, with any copies of their images."""
+    return kept_together({case.name: (case.subject, case.digest) for case in cases})
+
+
+def hold_out(cases: Sequence[Fingerprint], groups: Iterable[Sequence[str]], wanted: int, most: int) -> list[str]:
+    """Take whole groups, in their order, but never a label's last case."""
     labels = {case.name: case.structures.keys() for case in cases}
     cases_left = Counter(value for values in labels.values() for value in values)
     chosen: list[str] = []
-    for index in np.random.default_rng(settings.seed).permutation(len(groups)):
-        held = Counter(value for name in groups[index] for value in labels[name])
+    for group in groups:
+        held = Counter(value for name in group for value in labels[name])
         # The first must hold foreground, since Dice on empty cases alone cannot rank models.
         informative = bool(chosen) or len(held) > 1
-        fits = len(chosen) < wanted and len(chosen) + len(groups[index]) <= max(wanted, len(cases) / 2)
+        fits = len(chosen) < wanted and len(chosen) + len(group) <= most
         if fits and informative and all(cases_left[value] > count for value, count in held.items()):
-            chosen += groups[index]
+            chosen += group
             cases_left -= held
-    return tuple(sorted(chosen))
+    return chosen

@@ -17,7 +17,7 @@ from densefield.images.memory import memory_limit
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.cache import Cache, cached_name
 from densefield.workflows.training.checkpoint import Run
-from densefield.workflows.training.job import Job
+from densefield.workflows.training.options import CacheMode
 from densefield.workflows.training.planning import resampled_shapes
 from densefield.workflows.training.preparation import Tally, prepare, prepare_on_disk
 from densefield.workflows.training.ranks.group import Ranks
@@ -37,23 +37,30 @@ class Volumes:
 
 
 def prepare_volumes(
-    job: Job, cases: Sequence[Fingerprint], run: Run, cache: Cache, ranks: Ranks, display: TrainingDisplay
+    files: Sequence[Case],
+    cases: Sequence[Fingerprint],
+    run: Run,
+    cache: Cache,
+    mode: CacheMode,
+    ranks: Ranks,
+    display: TrainingDisplay,
 ) -> Volumes:
+    """`cases` are the fingerprints of `files`, in the same order."""
     sizes, held_out = _sizes(cases, run), set(run.validation_cases)
     parts = [[case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True)]
     training: Sequence[Volume]
     validation: Sequence[Volume]
-    if ranks.from_first(lambda: _wants_disk(job, sum(sizes), ranks)):
+    if ranks.from_first(lambda: _wants_disk(mode, sum(sizes), ranks)):
         # The first rank's names, so that ranks cannot differ by a version of a library.
         names = ranks.from_first(lambda: {case.name: cached_name(case, run) for case in cases})
         ranks.from_first(lambda: cache.reserve(dict(zip(names.values(), sizes, strict=True))))
-        until = "" if job.cache == "keep" else " until the run finishes"
+        until = "" if mode == "keep" else " until the run finishes"
         display.note(f"Keeping {_amount(sum(sizes))} of preprocessed cases in {cache.folder}{until}.")
         if not cache.folder.is_dir():
             raise FileNotFoundError(
                 f"Rank {ranks.rank} cannot see {cache.folder}. Choose an --out that all the machines share."
             )
-        listed = counted(job.data.cases, "Preparing cases", show=display.show)
+        listed = counted(files, "Preparing cases", show=display.show)
         tallies = ranks.map(lambda case: prepare_on_disk(case, run, cache.folder / names[case.name]), listed)
         voxels = _checked_total(tallies, cases, run)
         training, validation = (StoredVolumes(cache.folder, [names[case.name] for case in part]) for part in parts)
@@ -65,7 +72,7 @@ def prepare_volumes(
             held[case.name], tally = prepare(case, run)
             return tally
 
-        voxels = _checked_total(map(hold, counted(job.data.cases, "Preparing cases", show=display.show)), cases, run)
+        voxels = _checked_total(map(hold, counted(files, "Preparing cases", show=display.show)), cases, run)
         training, validation = ([held[case.name] for case in part] for part in parts)
     if not validation:
         display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
@@ -84,10 +91,10 @@ def _sizes(cases: Sequence[Fingerprint], run: Run) -> list[int]:
     return sizes
 
 
-def _wants_disk(job: Job, size: int, ranks: Ranks) -> bool:
-    if job.cache == "auto":
+def _wants_disk(mode: CacheMode, size: int, ranks: Ranks) -> bool:
+    if mode == "auto":
         return ranks.count > 1 or size > min(_MOST_BYTES_HELD, _MOST_SHARE_HELD * memory_limit())
-    return job.cache != "memory"
+    return mode != "memory"
 
 
 def _amount(size: int) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from densefield.reports.tables import write_json
+from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.tuning.samplers import Trial
 
 RECORD_FILE = "search.json"
@@ -17,6 +17,12 @@ def write_record(folder: Path, identity: Mapping[str, Any], trials: Sequence[Tri
     """`identity` is all that the scores depend on."""
     content = {"format_version": _FORMAT_VERSION, "identity": identity, "trials": [asdict(trial) for trial in trials]}
     write_json(folder / RECORD_FILE, content)
+
+
+def write_trials(path: Path, trials: Sequence[Trial], metric: str, no_crf: float) -> None:
+    """The same trials as a table for people."""
+    rows = [{"trial": number, **trial.parameters, metric: trial.score} for number, trial in enumerate(trials, 1)]
+    write_csv(path, [{"trial": "no CRF", metric: no_crf}, *rows], columns=list(rows[0]))
 
 
 def read_record(folder: Path, identity: Mapping[str, Any]) -> list[Trial]:

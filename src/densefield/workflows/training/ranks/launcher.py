@@ -27,8 +27,11 @@ _Event = tuple[int, Exception | int]
 """A rank, and its warning, its error or its exit status."""
 
 
-def launch(work: Callable[[Placement], object], count: int, threads: int) -> None:
-    """Call `work` in `count` new processes, which share `threads`. Their warnings and errors are raised here."""
+def launch(work: Callable[[Placement], object], count: int, threads: int, *, option: str = "--devices") -> None:
+    """Call `work` in `count` new processes, which share `threads`. Their warnings and errors are raised here.
+
+    `option` is the one with which the user chose `count`.
+    """
     environment = _ALLOCATOR | dict(os.environ)
     environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, threads // count)))
     environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
@@ -42,7 +45,7 @@ def launch(work: Callable[[Placement], object], count: int, threads: int) -> Non
             command = [sys.executable, "-P", "-m", worker.__name__, str(private), str(rank), str(count)]
             processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment))
             threading.Thread(target=_listen, args=(rank, processes[-1], events), daemon=True).start()
-        _watch(events, count)
+        _watch(events, count, option)
 
 
 def _listen(rank: int, process: subprocess.Popen[bytes], events: SimpleQueue[_Event]) -> None:
@@ -57,7 +60,7 @@ def _listen(rank: int, process: subprocess.Popen[bytes], events: SimpleQueue[_Ev
     events.put((rank, process.wait()))
 
 
-def _watch(events: SimpleQueue[_Event], count: int) -> None:
+def _watch(events: SimpleQueue[_Event], count: int, option: str) -> None:
     running = count
     while running:
         rank, event = events.get()
@@ -68,7 +71,7 @@ def _watch(events: SimpleQueue[_Event], count: int) -> None:
         elif event != 0:
             how = f"was stopped ({signal.strsignal(-event)})" if event < 0 else f"ended with status {event}"
             raise ChildProcessError(
-                f"Rank {rank} of {count} {how}, so the run has stopped. If memory ran out, use fewer --devices. "
+                f"Rank {rank} of {count} {how}, so the run has stopped. If memory ran out, use fewer {option}. "
                 "Add --resume to go on from the last checkpoint."
             )
         else:

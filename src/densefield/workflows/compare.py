@@ -1,0 +1,126 @@
+"""Train and score a CNN with and without CRFs, fairly and over several splits, and say whether any CRF helped."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from densefield.datasets import Dataset, open_dataset
+from densefield.datasets.checks.labels import label_order
+from densefield.images.label_codes import as_label
+from densefield.networks.timm_encoder import published_config
+from densefield.reports.progress import TrainingDisplay
+from densefield.saved.devices import choose_device
+from densefield.workflows.comparing.budget import affordable_steps, with_networks
+from densefield.workflows.comparing.folder import check_folder, clear, taken
+from densefield.workflows.comparing.methods import Method
+from densefield.workflows.comparing.outside import score_outside
+from densefield.workflows.comparing.plan import Plan
+from densefield.workflows.comparing.record import RECORD_FILE, read_record, write_record
+from densefield.workflows.comparing.request import Predictions, Request, read_request
+from densefield.workflows.comparing.splits import draw_splits
+from densefield.workflows.comparing.tasks import run_tasks
+from densefield.workflows.training.planning import summarize_plan
+from densefield.workflows.training.ranks.group import Ranks
+from densefield.workflows.training.stages import checked_cases
+
+
+def compare(
+    dataset: str | Path,
+    out: str | Path,
+    *,
+    methods: Method | Iterable[Method] | None = None,
+    predictions: Predictions | None = None,
+    config: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    jobs: int = 1,
+    progress: bool = True,
+    **settings: Any,
+) -> Any:
+    """Compare the methods on the labelled cases of `dataset`, and write the tables and the page to the folder `out`.
+
+    Args:
+        methods: Names such as "posterior", "e1" or "resnet50+intensity+iterations=10", or dictionaries of `train`'s
+            options with a "name". By default the first paper's five.
+        predictions: Folders of label maps that were made elsewhere, or a dictionary of them by name.
+        config: A TOML file of settings and methods. Keywords override it.
+        resume: Go on with the comparison in `out`. Methods, splits and test cases may change.
+        jobs: How many arms run side by side, sharing the cores.
+        settings: The command's options, such as `splits=3`, and `train`'s. `minutes` is for all the training together.
+    """
+    source, folder, display = Path(dataset), Path(out), TrainingDisplay(show=progress)
+    if not isinstance(jobs, int) or jobs < 1:
+        raise ValueError(f"jobs is {jobs!r}; expected a whole number above zero.")
+    resumed = read_record(folder) if resume and (folder / RECORD_FILE).exists() else None
+    request = read_request(methods, predictions, settings, Path(config) if config else None, resumed)
+    data, request = _open(source, request)
+    inputs = [source, *data.files, *(arm.predictions for arm in request.arms if arm.predictions)]
+    check_folder(folder, inputs, resume=resume, overwrite=overwrite)
+    with taken(folder):
+        # Another command may have begun or finished here in the meantime.
+        if (read_record(folder) if not overwrite and (folder / RECORD_FILE).exists() else None) != resumed:
+            raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
+        plan = _plan(data, request, folder, device, display)
+        if resumed:
+            resumed.check_plan(plan)
+            plan = replace(plan, steps=resumed.steps, networks=resumed.networks)
+        plan = with_networks(plan)
+        outside = {arm.title: score_outside(plan, arm) for arm in plan.arms if arm.predictions}
+        if not resumed:
+            plan = replace(plan, steps=affordable_steps(plan, progress=progress))
+        display.note(_announcement(plan))
+        clear(folder, splits_too=not resumed)
+        write_record(plan, request.shared, resumed)
+        run_tasks(plan, jobs, progress=progress)
+        return outside
+
+
+def _open(source: Path, request: Request) -> tuple[Dataset, Request]:
+    """The request takes on the data set's ignore label."""
+    for name in {arm.settings.timm_name for arm in request.arms} - {None}:
+        published_config(str(name))  # a wrong name is reported before the data are read
+    shared = request.arms[0].settings
+    data = open_dataset(source, label_file=shared.label_file, channels=shared.channels, axes=shared.axes)
+    if request.options.use_test_set and not any(case.label and case.images for case in data.test_cases):
+        raise ValueError(f"{source} has no test cases with label maps. Leave use_test_set out.")
+    if shared.ignore_label is None and data.ignore_label is not None:
+        ignored: Mapping[str, Any] = {"ignore_label": as_label(data.ignore_label)}
+        request = replace(
+            request, arms=tuple(replace(arm, settings=replace(arm.settings, **ignored)) for arm in request.arms)
+        )
+    return data.with_each(lambda case: replace(case, is_validation=False)), request
+
+
+def _plan(data: Dataset, request: Request, folder: Path, device: str | None, display: TrainingDisplay) -> Plan:
+    """Still without its networks and steps."""
+    shared, target = request.arms[0].settings, choose_device(device)
+    if data.reading:
+        display.note(f"Taking {data.reading}.")
+    test_set = [case for case in data.test_cases if case.label and case.images and request.options.use_test_set]
+    findings = checked_cases(data, [*data.cases, *test_set], shared, Ranks(), display.show)
+    tested = {case.name for case in test_set}
+    return Plan(
+        folder=folder,
+        data=replace(data, label_names=findings.label_names),
+        fingerprints={case.name: case for case in findings.cases},
+        label_values=label_order([case for case in findings.cases if case.name not in tested], findings.label_names),
+        options=request.options,
+        arms=request.arms,
+        splits=draw_splits(findings.cases, tested, request.options, shared),
+        device=target,
+        steps=0,
+        networks={},
+    )
+
+
+def _announcement(plan: Plan) -> str:
+    split = plan.splits[0]
+    return "\n".join([
+        *summarize_plan(plan.networks[plan.network_key(split, plan.arms[0])]).splitlines()[:-1],
+        f"  arms      {'; '.join(arm.title for arm in plan.arms)}",
+        f"  splits    {len(plan.splits)}, the first with {len(split.training)} cases to train, {len(split.validation)} "
+        f"to validate and {len(split.test)} to test on",
+        f"  steps     up to {plan.steps:,} for each arm",
+    ])  # fmt: skip

@@ -1,0 +1,95 @@
+"""From the minutes for a whole comparison to one network size and one number of steps for its arms."""
+
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from densefield.reports.progress import TrainingDisplay, counted
+from densefield.saved.description import Description
+from densefield.saved.folder import build_model
+from densefield.workflows.comparing.arms import Arm
+from densefield.workflows.comparing.options import DEFAULT_MINUTES
+from densefield.workflows.comparing.plan import WORK_FOLDER, Plan
+from densefield.workflows.comparing.splits import Split
+from densefield.workflows.comparing.training import ArmTrainer
+from densefield.workflows.training.schedule import STEPS_BETWEEN_VALIDATIONS, VALIDATIONS, Schedule
+
+_TIMED_STEPS = 5
+_FEWEST_STEPS = 2
+
+
+def minutes_of(plan: Plan) -> float | None:
+    return plan.settings.minutes or (None if plan.settings.steps else DEFAULT_MINUTES)
+
+
+def with_networks(plan: Plan) -> Plan:
+    """Describe each CNN that has no description yet, and make sure that every arm can be built on its own."""
+    networks = {
+        key: plan.networks.get(key) or _describe(plan, split, arm)
+        for split in plan.splits
+        for arm in plan.arms
+        if arm.is_cnn and (key := plan.network_key(split, arm))
+    }
+    plan = replace(plan, networks={**plan.networks, **networks})
+    for arm in filter(lambda arm: arm.is_trained, plan.arms):
+        try:
+            build_model(plan.new_run(plan.splits[0], arm, _FEWEST_STEPS).description, seed=0)
+        except ValueError as error:
+            raise ValueError(f"In the method {arm.title!r}: {error}") from error
+    return plan
+
+
+def affordable_steps(plan: Plan, *, progress: bool) -> int:
+    """The steps that were asked for or, if fewer, those that fit the time, by timing a few of each arm."""
+    asked, minutes = plan.settings.steps, minutes_of(plan)
+    if asked and asked < _FEWEST_STEPS:
+        raise ValueError(f"steps is {asked}; a comparison needs {_FEWEST_STEPS} or more, for a warm-up and a CRF.")
+    if minutes is None:
+        return asked or _FEWEST_STEPS
+    work, trained = plan.folder / WORK_FOLDER / "timing", [arm for arm in plan.arms if arm.is_trained]
+    with ArmTrainer(plan, work) as trainer:
+        costs = {arm.title: _time(plan, arm, trainer, work) for arm in counted(trained, "Timing arms", show=progress)}
+    a_step = a_validation = 0.0
+    for arm in trained:
+        warm_up = arm.settings.warm_up * arm.has_crf
+        for share, paid_as in ((warm_up * (not plan.shares_warm_up(arm)), plan.cnn_of(arm)), (1 - warm_up, arm)):
+            a_step += share * costs[paid_as.title][0]
+            a_validation += share * costs[arm.title][1]
+    seconds = 60 * minutes / len(plan.splits)
+    often, seldom = (seconds / (a_step + a_validation / between) for between in STEPS_BETWEEN_VALIDATIONS)
+    steps = max(int(min(max((seconds - VALIDATIONS * a_validation) / a_step, often), seldom)), _FEWEST_STEPS)
+    return min(steps, asked or steps)
+
+
+def _describe(plan: Plan, split: Split, cnn: Arm) -> Description:
+    """As `train` would for its share of the time, and deep enough for any FL-CRF among its arms."""
+    levels = [level for arm in plan.arms if plan.cnn_of(arm) == cnn and (level := arm.settings.feature_level)]
+    deepest: Any = max(levels, key=lambda level: int(level[1]) + level.startswith("d"), default="none")
+    shares = (
+        1 - arm.settings.warm_up * (arm.has_crf and plan.shares_warm_up(arm)) for arm in plan.arms if arm.is_trained
+    )
+    minutes = minutes_of(plan)
+    own = minutes and minutes / (sum(shares) * len(plan.splits))
+    described = plan.describe(split, replace(cnn.settings, crf=deepest, minutes=own))
+    return replace(described, network=replace(described.network, feature_level=None), crf=None)
+
+
+def _time(plan: Plan, arm: Arm, trainer: ArmTrainer, folder: Path) -> tuple[float, float]:
+    """The seconds for a step, with any CRF, and for a validation."""
+    run = plan.new_run(plan.splits[0], arm, _TIMED_STEPS)
+    run, stopwatch = replace(run, settings=replace(run.settings, warm_up=0.0)), _Stopwatch()
+    trainer.fit(run, Schedule(run.settings, run.progress), folder, stopwatch)
+    gaps = sorted(after - before for before, after in pairwise(stopwatch.moments))
+    # The first gap holds a checkpoint too.
+    return gaps[(len(gaps) - 1) // 2], run.progress.seconds_to_validate
+
+
+class _Stopwatch(TrainingDisplay):
+    def __init__(self) -> None:
+        super().__init__(show=False)
+        self.moments: list[float] = []
+
+    def step(self, step: int, done: float, seconds_left: float) -> None:
+        self.moments.append(time.monotonic())

@@ -1,0 +1,69 @@
+"""Takes the folder for one comparison at a time, and clears only what a comparison has put there."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from densefield.images.atomic_folder import remove_folder
+from densefield.workflows.comparing.plan import WORK_FOLDER
+from densefield.workflows.comparing.record import RECORD_FILE
+from densefield.workflows.outputs import check_not_among_inputs, check_resumable
+
+RESULT_FILES = ("results.csv", "tests.csv", "cases.csv", "results.md", "summary.json", "report.html")
+_LOCK_FILE = ".lock"
+
+
+def check_folder(folder: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+    inputs, outputs = list(inputs), (folder / name for name in (RECORD_FILE, *RESULT_FILES))
+    check_resumable(folder / RECORD_FILE, outputs, "comparison", inputs=inputs, resume=resume, overwrite=overwrite)
+    check_not_among_inputs(folder, [path for path in inputs if not path.is_dir()])
+    own = _own_folders(folder)
+    if own and not (folder / RECORD_FILE).exists():
+        raise FileExistsError(f"{own[0]} is in the way, and is no comparison's. Move it, or choose another --out.")
+    real = {Path(os.path.realpath(path)) for path in own}
+    for path in inputs if real else ():
+        if not real.isdisjoint((where := Path(os.path.realpath(path)), *where.parents)):
+            raise ValueError(f"The input {path} lies in a folder that the comparison rewrites. Copy it elsewhere.")
+
+
+@contextmanager
+def taken(folder: Path) -> Iterator[None]:
+    """With an empty work folder. A folder that is left empty, as the comparison could not start, goes again."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / _LOCK_FILE, blocking=False).acquire()
+    except Timeout as error:
+        raise FileExistsError(f"Another command is comparing in {folder}. Wait for it, or stop it.") from error
+    work = folder / WORK_FOLDER
+    try:
+        with held:
+            shutil.rmtree(work, ignore_errors=True)
+            work.mkdir()
+            try:
+                yield
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+    finally:
+        if not (folder / RECORD_FILE).exists():
+            with suppress(OSError):
+                (folder / _LOCK_FILE).unlink(missing_ok=True)
+                for path in created:
+                    path.rmdir()
+
+
+def clear(folder: Path, *, splits_too: bool) -> None:
+    """Earlier tables would pass for those of the arms that are about to run."""
+    for name in RESULT_FILES:
+        (folder / name).unlink(missing_ok=True)
+    for path in _own_folders(folder) if splits_too else ():
+        remove_folder(path)
+
+
+def _own_folders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("split-*") if re.fullmatch(r"split-[1-9]\d*", path.name))

@@ -1,0 +1,108 @@
+"""All that is settled before any arm trains, and where each arm keeps its files."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from densefield.datasets import Case, Dataset
+from densefield.datasets.fingerprint import Fingerprint
+from densefield.metrics.case import WMH_OTHER_PATHOLOGY
+from densefield.saved.description import Description
+from densefield.workflows.comparing.arms import Arm
+from densefield.workflows.comparing.options import ComparisonOptions
+from densefield.workflows.comparing.splits import Split
+from densefield.workflows.comparing.timetable import Timetable
+from densefield.workflows.results import ResultFiles
+from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.planning import plan as plan_model
+from densefield.workflows.training.records import RECORD_FILE
+from densefield.workflows.training.schedule import Progress
+from densefield.workflows.training.settings import TrainingSettings
+from densefield.workflows.training.sizing import batch_size
+
+WARM_UP_FOLDER, PREDICTED_FOLDER, WORK_FOLDER = "warm-up", "predicted", ".densefield-work"
+# Further than any split's own seed.
+_RESEEDING = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`steps` is each arm's budget. `networks` has each CNN's description in each split, by `network_key`."""
+
+    folder: Path
+    data: Dataset
+    fingerprints: Mapping[str, Fingerprint]
+    label_values: tuple[int, ...]
+    options: ComparisonOptions
+    arms: Sequence[Arm]
+    splits: Sequence[Split]
+    device: torch.device
+    steps: int
+    networks: Mapping[str, Description]
+
+    @cached_property
+    def cases(self) -> dict[str, Case]:
+        return {case.name: case for case in self.data.every_case}
+
+    @property
+    def settings(self) -> TrainingSettings:
+        """Those that every arm shares."""
+        return self.arms[0].settings
+
+    @property
+    def scored_labels(self) -> tuple[int, ...]:
+        unscored = WMH_OTHER_PATHOLOGY if self.options.protocol == "wmh" else None
+        return tuple(value for value in self.label_values[1:] if value != unscored)
+
+    def baseline_of(self, arm: Arm) -> Arm | None:
+        return next((other for other in self.arms if other.title == arm.baseline), None)
+
+    def cnn_of(self, arm: Arm) -> Arm:
+        """The arm with the same network and no CRF."""
+        return arm if arm.is_cnn else self.baseline_of(arm) or arm
+
+    def shares_warm_up(self, arm: Arm) -> bool:
+        """An FL-CRF's head must learn from the first step, and changes the network as it does."""
+        own = arm.settings
+        is_alike = arm.kind == "trained" and not own.feature_level and own.warm_up == self.settings.warm_up
+        return arm.is_cnn or (is_alike and own.warm_up > 0)
+
+    def folder_of(self, split: Split, arm: Arm) -> Path:
+        return self.folder / split.folder_name / arm.folder_name
+
+    def warm_up_folder(self, split: Split, arm: Arm) -> Path:
+        return self.folder_of(split, self.cnn_of(arm)) / WARM_UP_FOLDER
+
+    def prediction_file(self, split: Split, arm: Arm, case: Case) -> Path:
+        folder = self.folder_of(split, arm) / PREDICTED_FOLDER
+        return ResultFiles.in_folder(folder, case.name, case.images[0], False, self.label_values).labels
+
+    def network_key(self, split: Split, arm: Arm) -> str:
+        return f"{split.folder_name}/{self.cnn_of(arm).folder_name}"
+
+    def timetable(self, split: Split) -> Timetable:
+        """Once the first CNN's warm-up has ended."""
+        record = json.loads((self.warm_up_folder(split, self.arms[0]) / RECORD_FILE).read_bytes())
+        return Timetable.after(record["step"], self.steps, self.settings.warm_up)
+
+    def describe(self, split: Split, settings: TrainingSettings) -> Description:
+        training = [self.fingerprints[name] for name in split.training]
+        return plan_model(training, self.label_values, self.data, settings, self.device)
+
+    def new_run(self, split: Split, arm: Arm, steps: int) -> Run:
+        cnn = self.networks[self.network_key(split, arm)]
+        network = replace(cnn.network, feature_level=arm.settings.feature_level)
+        crf = self.describe(split, arm.settings).crf if arm.has_crf else None
+        seed = arm.settings.seed + split.number - 1 + _RESEEDING * (arm.kind == "reseeded")
+        batch = batch_size(arm.settings, network.axes)
+        return Run(
+            settings=replace(arm.settings, seed=seed, steps=steps, minutes=None, batch_size=batch),
+            description=replace(cnn, network=network, crf=crf),
+            checksums={name: self.fingerprints[name].checksum for name in (*split.training, *split.validation)},
+            validation_cases=split.validation,
+            progress=Progress(),
+        )
