@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import PIL.Image
@@ -12,10 +11,8 @@ from matplotlib.figure import Figure
 
 from densefield.images import RGB, Image
 from densefield.images.unplaced import Unplaced
-from densefield.reports.figures import add_legend, grey_window, label_colours, save_figure
+from densefield.reports.figures import add_legend, evenly, grey_window, label_colours, printable, save_figure
 from densefield.reports.slices import best_cuts
-
-_Item = TypeVar("_Item")
 
 _SIDE, _GAP = 160, 2  # pixels
 _MOST_CHANNELS = 4
@@ -67,11 +64,6 @@ def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
     return Thumbnail(np.array(shades, np.uint8), marks)
 
 
-def evenly(items: Sequence[_Item], most: int) -> list[_Item]:
-    """At most so many, spread from the first to the last."""
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
-
-
 def write_contact_sheet(
     path: Path, thumbnails: Mapping[str, Thumbnail], label_values: Sequence[int], label_names: Mapping[int, str]
 ) -> None:
@@ -87,9 +79,6 @@ def write_contact_sheet(
         panel.set_axis_off()
     for panel, name in zip(panels, names, strict=False):
         panel.imshow(thumbnails[name].drawn(colours))
-        name = name.encode(errors="backslashreplace").decode()  # a file name need not be valid UTF-8
-        panel.set_title(
-            name if len(name) <= _LONGEST_CAPTION else f"…{name[-_LONGEST_CAPTION:]}", fontsize=8, parse_math=False
-        )
+        panel.set_title(printable(name, _LONGEST_CAPTION), fontsize=8, parse_math=False)
     add_legend(figure, colours if len(colours) <= _LONGEST_LEGEND else {}, label_names)
     save_figure(path, figure)

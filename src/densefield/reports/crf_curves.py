@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from densefield.reports.figures import save_figure
+from densefield.reports.figures import add_names, mark_steps, save_figure
+
+CRF_HEADING = "The CRF's parameters over training"
 
 _TITLES = {
     "weight": "Kernel weights",
@@ -36,18 +37,15 @@ def draw_crf_curves(rows: Iterable[Mapping[str, Any]]) -> Figure:
             kind[name].append((row["step"], row["value"]))
 
     shown = [parameter for parameter in _TITLES if parameter in curves]
+    if not shown:
+        return Figure()
     figure = Figure(figsize=(3.6 * len(shown), 5), layout="constrained")
     for panel, parameter in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         named = list(curves[parameter].items())
         lines = [panel.plot(*zip(*points, strict=True), marker=".")[0] for _, points in named[:_MOST_CURVES]]
         panel.set_title(_TITLES[parameter] + f", the first {_MOST_CURVES}" * (len(named) > _MOST_CURVES))
-        panel.set_xlabel("step")
-        panel.xaxis.set_major_locator(MaxNLocator(nbins=4, integer=True))
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
+        mark_steps(panel, 4)
         if len(named) <= _MOST_IN_A_LEGEND:
-            place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -0.18)}
-            legend = panel.legend(lines, [name for name, _ in named], frameon=False, fontsize="small", **place)
-            for text in legend.get_texts():
-                text.set_parse_math(False)  # the names are the user's
+            names = [name for name, _ in named]
+            add_names(panel, lines, names, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.18))
     return figure

@@ -1,16 +1,36 @@
 """Loss and Dice over the course of training."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
 
-from densefield.reports.figures import BLUE, GREEN, ORANGE, save_figure
+from densefield.reports.figures import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PURPLE,
+    SKY,
+    VERMILION,
+    add_names,
+    mark_steps,
+    save_figure,
+)
 
 History = Sequence[Mapping[str, float | None]]
+
+CURVES_HEADING = "Training curves"
+
+_ARM_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION)
+_ARM_PANELS = {
+    "training_loss": "Training loss",
+    "validation_loss": "Validation loss",
+    "validation_dice": "Validation Dice",
+}
 
 
 def plot_curves(path: Path, history: History) -> None:
@@ -31,10 +51,7 @@ def draw_curves(history: History) -> Figure:
 
     attached = _attachment_step(history)
     for panel in (loss, dice):
-        panel.set_xlabel("step")
-        panel.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
+        mark_steps(panel, 6)
         if not panel.lines:
             panel.text(0.5, 0.5, "not measured", ha="center", color="0.4", transform=panel.transAxes)
             continue
@@ -44,11 +61,51 @@ def draw_curves(history: History) -> Figure:
     return figure
 
 
-def _draw_series(panel: Axes, history: History, key: str, name: str, colour: str, style: str = "-") -> None:
+def draw_arm_curves(histories: Mapping[str, Sequence[History]]) -> Iterator[Figure]:
+    """A curve for each arm and split, with no more arms in a figure than can be told apart."""
+    arms = [arm for arm, splits in histories.items() if any(splits)]
+    count = math.ceil(len(arms) / len(_ARM_COLOURS))
+    for number in range(count):
+        group = arms[number * len(arms) // count : (number + 1) * len(arms) // count]
+        yield _draw_arms({arm: histories[arm] for arm in group})
+
+
+def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    panels = dict(zip(_ARM_PANELS, figure.subplots(1, len(_ARM_PANELS), sharex=True), strict=True))
+    legend = list(zip(histories, _ARM_COLOURS, strict=False))
+    warm_ups: list[History] = []
+    for arm, colour in legend:
+        for split, history in enumerate(histories[arm]):
+            others = [other for name, splits in histories.items() if name != arm for other in splits[split : split + 1]]
+            shared = max((_rows_in_common(history, other) for other in others), default=0)
+            if shared and history[:shared] not in warm_ups:
+                warm_ups.append(history[:shared])
+            for key, panel in panels.items():
+                _draw_series(panel, history[max(shared - 1, 0) :], key, "", colour, width=1)
+    for key, panel in panels.items():
+        for warm_up in warm_ups:
+            _draw_series(panel, warm_up, key, "", GREY, width=1)
+        panel.set_title(_ARM_PANELS[key])
+        mark_steps(panel, 4)
+    legend += [("shared warm-up", GREY)] * bool(warm_ups)
+    lines = [Line2D([], [], color=colour, linewidth=2) for _, colour in legend]
+    add_names(figure, lines, [name for name, _ in legend], loc="outside lower center", ncols=3)
+    return figure
+
+
+def _rows_in_common(one: History, other: History) -> int:
+    differing = (index for index, (row, twin) in enumerate(zip(one, other, strict=False)) if row != twin)
+    return next(differing, min(len(one), len(other)))
+
+
+def _draw_series(
+    panel: Axes, history: History, key: str, name: str, colour: str, style: str = "-", width: float = 1.5
+) -> None:
     points = [(row["step"], value) for row in history if (value := row.get(key)) is not None and math.isfinite(value)]
     if points:
         # Without markers a single row would draw nothing.
-        panel.plot(*zip(*points, strict=True), linestyle=style, marker=".", color=colour, label=name)
+        panel.plot(*zip(*points, strict=True), ls=style, lw=width, marker=".", ms=4 * width, color=colour, label=name)
 
 
 def _attachment_step(history: History) -> float | None:

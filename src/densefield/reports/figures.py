@@ -1,19 +1,27 @@
 """What all pictures share: their colours, and how they reach the disk."""
 
+import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from densefield.images import atomic_write
 from densefield.images.label_codes import COLOURS, as_label, colour_of
 
-LEGEND_COLUMNS = 4
+_Item = TypeVar("_Item")
+
+LEGEND_COLUMNS, LONGEST_LEGEND = 4, 24
+_LONGEST_NAME = 48
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 ORANGE, SKY, GREEN, YELLOW, BLUE, VERMILION, PURPLE = PALETTE = (
@@ -25,12 +33,13 @@ ORANGE, SKY, GREEN, YELLOW, BLUE, VERMILION, PURPLE = PALETTE = (
     "#D55E00",
     "#CC79A7",
 )
+GREY = "#808080"
 
 
-def label_colours(labels: Sequence[int]) -> dict[int, np.ndarray]:
+def label_colours(labels: Sequence[int], palette: Sequence[str] = PALETTE) -> dict[int, np.ndarray]:
     """RGBA from 0 to 1. A label that is a colour keeps it."""
-    if len(labels) <= len(PALETTE):
-        colours = to_rgba_array(PALETTE[: len(labels)])
+    if len(labels) <= len(palette):
+        colours = to_rgba_array(list(palette[: len(labels)]))
     else:
         # No palette of distinct hues is safe at this size, but this one also varies in lightness.
         colours = colormaps["viridis"](np.linspace(0.1, 1, len(labels)))
@@ -47,22 +56,52 @@ def grey_window(planes: Sequence[np.ndarray]) -> tuple[float, float]:
     return (low, high) if low < high else (values.min(), values.max())
 
 
+def evenly(items: Sequence[_Item], most: int) -> list[_Item]:
+    """At most so many, spread from the first to the last."""
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
+
+def printable(name: str, longest: int) -> str:
+    """The end of a name, which as a file's need not be valid UTF-8."""
+    name = name.encode(errors="backslashreplace").decode()
+    return name if len(name) <= longest else f"…{name[-longest:]}"
+
+
 def add_legend(figure: Figure, colours: Mapping[int, np.ndarray], label_names: Mapping[int, str]) -> None:
-    if not colours:
-        return
-    legend = figure.legend(
-        [Patch(color=tuple(colour)) for colour in colours.values()],
-        [label_names.get(label, f"label {as_label(label)}") for label in colours],
-        loc="outside lower center",
-        ncols=LEGEND_COLUMNS,
-        frameon=False,
-    )
+    if colours:
+        patches = [Patch(color=tuple(colour)) for colour in colours.values()]
+        names = [label_names.get(label, f"label {as_label(label)}") for label in colours]
+        add_names(figure, patches, names, loc="outside lower center", ncols=LEGEND_COLUMNS)
+
+
+def add_names(owner: Figure | Axes, artists: Sequence[Artist], names: Sequence[str], **layout: Any) -> None:
+    """A legend of the user's names, in which a dollar sign starts no formula."""
+    legend = owner.legend(artists, [printable(name, _LONGEST_NAME) for name in names], frameon=False, **layout)
     for text in legend.get_texts():
         text.set_parse_math(False)
 
 
+def mark_steps(panel: Axes, ticks: int) -> None:
+    """For a panel of curves over training."""
+    panel.set_xlabel("step")
+    panel.xaxis.set_major_locator(MaxNLocator(nbins=ticks, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+
+
+def as_png(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    _render(figure, stream, "png")
+    return stream.getvalue()
+
+
 def save_figure(path: Path, figure: Figure) -> None:
     """Write a figure whole or not at all, in the format that the suffix of `path` names."""
-    with atomic_write(path) as temporary, warnings.catch_warnings():
+    with atomic_write(path) as temporary:
+        _render(figure, temporary, path.suffix.removeprefix(".") or "png")
+
+
+def _render(figure: Figure, target: Path | io.BytesIO, kind: str) -> None:
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # a name in another script, shown as boxes
-        figure.savefig(temporary, format=path.suffix.removeprefix(".") or "png", dpi=130)
+        figure.savefig(target, format=kind, dpi=130)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import PIL.Image
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from densefield.images import atomic_write
+
+PAGE_FILE = "report.html"
 
 _TEMPLATES = Environment(
     loader=PackageLoader("densefield.reports"),
@@ -20,6 +23,22 @@ _TEMPLATES = Environment(
 )
 
 
+@dataclass(frozen=True)
+class Picture:
+    """The content of a PNG file."""
+
+    png: bytes
+    title: str = ""
+
+    @property
+    def url(self) -> str:
+        return _data_url(self.png, "png")
+
+    @property
+    def width(self) -> int:
+        return PIL.Image.open(io.BytesIO(self.png)).width
+
+
 def write_page(path: Path, template: str, **content: Any) -> None:
     text = _TEMPLATES.get_template(template).render(content)
     with atomic_write(path) as temporary:
@@ -28,7 +47,20 @@ def write_page(path: Path, template: str, **content: Any) -> None:
 
 
 def as_data_url(picture: np.ndarray) -> str:
-    """Of uint8 (y, x, 3). JPEG, since a page may hold thousands; with full colour, for labels of a few pixels."""
+    """Of uint8 (y, x[, 3]). JPEG, since a page may hold thousands; with full colour, for labels of a few pixels."""
     stream = io.BytesIO()
     PIL.Image.fromarray(picture).save(stream, "JPEG", quality=80, subsampling=0)
-    return f"data:image/jpeg;base64,{base64.b64encode(stream.getvalue()).decode()}"
+    return _data_url(stream.getvalue(), "jpeg")
+
+
+def as_png_url(picture: np.ndarray, palette: np.ndarray | None = None) -> str:
+    """Of uint8 (y, x[, 3]), or of indices into a `palette` of RGBA from 0 to 1."""
+    image, stream = PIL.Image.fromarray(picture), io.BytesIO()
+    if palette is not None:
+        image.putpalette(np.rint(255 * palette).astype(np.uint8).tobytes(), "RGBA")
+    image.save(stream, "PNG")
+    return _data_url(stream.getvalue(), "png")
+
+
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -69,14 +69,18 @@ def draw_comparison(
 def best_cuts(truth: np.ndarray, spacing: np.ndarray) -> list[tuple[int, int]]:
     """Two (axis, index) cuts: across the most coarsely sampled axis, then across the better of the others."""
     merits = _slice_merits(truth)
-    # Rounding keeps nearly isotropic volumes on their stored slices.
-    first = int(np.argmax(np.round(spacing / spacing.min())))
+    first = coarsest_axis(spacing)
     second = max((axis for axis in range(3) if axis != first), key=lambda axis: merits[axis].max())
     cuts = []
     for axis in (first, second):
         tied = np.flatnonzero(merits[axis] == merits[axis].max())
         cuts.append((axis, int(tied[len(tied) // 2])))
     return cuts
+
+
+def coarsest_axis(spacing: np.ndarray) -> int:
+    # Rounding keeps nearly isotropic volumes on their stored slices.
+    return int(np.argmax(np.round(spacing / spacing.min())))
 
 
 def _slice_merits(truth: np.ndarray) -> list[np.ndarray]:

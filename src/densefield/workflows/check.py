@@ -10,13 +10,15 @@ from densefield.datasets.checks import examine
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.loading import Loaded
 from densefield.images.label_codes import Label
-from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, evenly, write_contact_sheet
+from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet
 from densefield.reports.dataset import case_rows, summarize_dataset, write_dataset_page
+from densefield.reports.figures import evenly
+from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import counted
 from densefield.reports.tables import write_csv
 from densefield.workflows.outputs import check_outputs
 
-PAGE, SHEET, TABLE = "report.html", "contact-sheet.png", "cases.csv"
+SHEET, TABLE = "contact-sheet.png", "cases.csv"
 _MOST_THUMBNAILS = 600
 
 
@@ -51,7 +53,7 @@ def check(
     """
     data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes)
     ignored = data.ignored(ignore_label)
-    outputs = [] if out is None else [Path(out) / name for name in (PAGE, SHEET, TABLE)]
+    outputs = [] if out is None else [Path(out) / name for name in (PAGE_FILE, SHEET, TABLE)]
     check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
     shown = set(evenly(data.every_case, _MOST_THUMBNAILS)) if outputs else set()
     thumbnails: dict[str, Thumbnail] = {}
@@ -68,6 +70,6 @@ def check(
         write_csv(Path(out, TABLE), result.rows)
         write_contact_sheet(Path(out, SHEET), thumbnails, findings.label_values, findings.label_names)
         write_dataset_page(
-            Path(out, PAGE), Path(dataset).resolve().name, findings, result.summary, result.rows, thumbnails
+            Path(out, PAGE_FILE), Path(dataset).resolve().name, findings, result.summary, result.rows, thumbnails
         )
     return result

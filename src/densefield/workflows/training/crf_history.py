@@ -44,11 +44,11 @@ class CRFHistory:
             return
         is_due = is_last or int(self.tensors["epoch"][-1]).bit_count() == 1
         if is_due or sum(map(torch.numel, self.tensors.values())) <= _ROWS_WRITTEN_IN_A_MOMENT:
-            write_csv(table, self._rows(description), columns=_COLUMNS)
+            write_csv(table, self.rows(description), columns=_COLUMNS)
         if is_due:
-            plot_crf_curves(picture, self._rows(description))
+            plot_crf_curves(picture, self.rows(description))
 
-    def _rows(self, description: Description) -> Iterator[dict[str, Any]]:
+    def rows(self, description: Description) -> Iterator[dict[str, Any]]:
         """One for each number at each epoch. In a matrix, it is the pull on the label `of` `from` another."""
         assert description.crf is not None
         moments = list(zip(self.tensors["epoch"].tolist(), self.tensors["step"].tolist(), strict=True))

@@ -1,11 +1,14 @@
 """What the network and the CRF made of one validation slice, at every epoch."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from densefield.datasets.patches import IGNORED
+from densefield.reports.evolution import Evolution
+from densefield.workflows.training.checkpoint import Run
 
 _LONGEST_SIDE = 128
 
@@ -33,3 +36,22 @@ class Snapshots:
         for name, value in now.items():
             self.tensors[name] = torch.cat([self.tensors.get(name, value[None][:0]), value[None]])
         self.tensors["truth"] = planes[index, kept, kept].byte().cpu()
+
+
+def as_evolution(tensors: Mapping[str, Tensor], run: Run) -> Evolution | None:
+    """Of `Snapshots.tensors`. A run that began under an older version has none for its first epochs."""
+    if not tensors:
+        return None
+    description, steps = run.description, tensors["step"].tolist()
+    with_crf = {row["step"] for row in run.progress.history if row["crf_attached"]}
+    *_, down, across = description.preprocessing.spacing or (1.0, 1.0)
+    return Evolution(
+        truth=tensors["truth"].numpy(),
+        steps=steps,
+        cnn=tensors["cnn"].numpy(),
+        crf=tensors["crf"].numpy(),
+        crf_attached=[step in with_crf for step in steps],
+        label_values=description.label_values,
+        label_names=description.label_names,
+        aspect=down / across,
+    )

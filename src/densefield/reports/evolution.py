@@ -1,0 +1,74 @@
+"""What the CNN and the CRF make of one slice as training goes on, as in Posterior-CRF's figure 9."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.colors import to_hex, to_rgb
+
+from densefield.datasets.patches import IGNORED
+from densefield.reports.figures import GREY, LONGEST_LEGEND, evenly, label_colours
+from densefield.reports.pages import as_png_url
+
+_MOST_EPOCHS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evolution:
+    """`truth` is (y, x) class indices, and `aspect` a voxel's height over its width.
+
+    `cnn` and `crf` are uint8 (epochs, 2, y, x): the likeliest foreground class, and the probability of any
+    foreground, from 0 to 255.
+    """
+
+    truth: np.ndarray
+    steps: Sequence[int]
+    cnn: np.ndarray
+    crf: np.ndarray
+    crf_attached: Sequence[bool]
+    label_values: Sequence[int]
+    label_names: Sequence[str]
+    aspect: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frames:
+    """Each row has a data URL for each step, or None before the CRF was attached. `shape` is width over height."""
+
+    truth: str
+    steps: Sequence[int]
+    rows: dict[str, list[str | None]]
+    shape: float
+    labels: Sequence[tuple[str, str]]
+
+
+def draw_evolution(evolution: Evolution) -> Frames:
+    colours = list(label_colours(evolution.label_values[1:]).values())
+    palette = np.zeros((IGNORED + 1, 3))
+    palette[1 : len(colours) + 1] = np.reshape(colours, (-1, 4))[:, :3]
+    palette[IGNORED] = to_rgb(GREY)
+
+    def frame(classes: np.ndarray, certainty: np.ndarray) -> str:
+        return as_png_url(np.rint(palette[classes] * certainty[..., None]).astype(np.uint8))
+
+    epochs = _telling_epochs(evolution.crf_attached)
+    rows: dict[str, list[str | None]] = {"CNN": [frame(*evolution.cnn[epoch]) for epoch in epochs]}
+    if any(evolution.crf_attached):
+        rows["CRF"] = [frame(*evolution.crf[epoch]) if evolution.crf_attached[epoch] else None for epoch in epochs]
+    labels = [(name, to_hex(colour)) for name, colour in zip(evolution.label_names[1:], colours, strict=True)]
+    height, width = evolution.truth.shape
+    return Frames(
+        truth=frame(evolution.truth, np.array(255)),
+        steps=[evolution.steps[epoch] for epoch in epochs],
+        rows=rows,
+        shape=width / (height * evolution.aspect),
+        labels=labels if len(labels) <= LONGEST_LEGEND else [],
+    )
+
+
+def _telling_epochs(attached: Sequence[bool]) -> list[int]:
+    """The first, the first with the CRF, the last, and some between."""
+    first = next((epoch for epoch, is_attached in enumerate(attached) if is_attached), 0)
+    with_crf = range(first, len(attached))
+    before = evenly(range(first), max(_MOST_EPOCHS // 2, _MOST_EPOCHS - len(with_crf)))
+    return before + evenly(with_crf, _MOST_EPOCHS - len(before))
