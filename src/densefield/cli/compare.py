@@ -31,22 +31,40 @@ def compare(
     overwrite: Overwrite = False,
     typed: Typed = (),
 ) -> None:
-    """Find out whether a CRF helps on your data.
+    """Find out whether a CRF helps on your data: train and score it fairly beside a plain CNN.
 
     Example: `densefield compare hippocampus --out comparison --splits 3 --minutes 60`
+
+    Here --minutes is for the training of all arms and splits together, and is 120 unless you give --steps, which is
+    for each arm.
+
+    Parameters
+    ----------
+    dataset
+        A folder in a layout that check accepts, or a CSV of cases.
+    out
+        The folder for the report, the tables and each arm's model.
+    methods
+        Any of postproc, spatial, intensity, posterior, e1 to e5, d1 to d4 and the encoders; by default the first four.
+        Join options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10. The CNN, a
+        reseeded CNN and its largest components are always there.
+    predictions
+        Folders of label maps that were made elsewhere, each as FOLDER or NAME=FOLDER.
+    config
+        A TOML file of these options, whose methods may also be tables.
+    resume
+        Go on with the comparison in --out. You may add methods, predictions and splits.
+    jobs
+        How many arms run side by side, sharing the cores.
     """
     given = only_typed(typed, comparison, run, network, crf, data)
-    from densefield.workflows.compare import compare
+    try:
+        from densefield.reports.tables import print_table
+        from densefield.workflows.compare import compare
 
-    compare(
-        dataset,
-        out,
-        methods=methods,
-        predictions=predictions,
-        config=config,
-        resume=resume,
-        overwrite=overwrite,
-        device=device,
-        jobs=jobs,
-        **given,
-    )
+        result = compare(dataset, out, methods=methods, predictions=predictions, config=config, resume=resume, overwrite=overwrite, device=device, jobs=jobs, **given)
+    except KeyboardInterrupt:
+        print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
+        raise
+    print_table(result.tables[1])
+    print("", result.verdict, *result.summary["remarks"], f"The report is {out / 'report.html'}", sep="\n")

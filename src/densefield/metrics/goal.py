@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from densefield.metrics.case import Protocol, as_scored, score_case
 from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.metrics.paired import ROUNDING, t_interval
 
 OwnMetric = Callable[[np.ndarray, np.ndarray], float]
 
-_LOWER_IS_BETTER = ("h95", "avd")
+LOWER_IS_BETTER = ("h95", "avd")
 _FROM_COUNTS = ("dice", "iou", "avd", "recall")
-_CONFIDENCE, _ROUNDING = 0.95, 1e-12
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Goal:
     @property
     def sign(self) -> int:
         """Times this, more is better."""
-        return -1 if self.metric in _LOWER_IS_BETTER else 1
+        return -1 if self.metric in LOWER_IS_BETTER else 1
 
     def tally(self, predicted: np.ndarray, reference: np.ndarray, spacing: Sequence[float] | None) -> np.ndarray:
         if callable(self.metric):
@@ -75,11 +74,10 @@ def gain_interval(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> 
     counted = [index for index, pair in enumerate(zip(before, after, strict=True)) if any(t[1].any() for t in pair)]
     total_before, total_after = np.sum(before, axis=0), np.sum(after, axis=0)
     without = [_ratio(total_after - after[index]) - _ratio(total_before - before[index]) for index in counted]
-    if len(without) < 2 or not np.ptp(without) > _ROUNDING:
+    if len(without) < 2 or not np.ptp(without) > ROUNDING:
         return None
     change, freedom = _ratio(total_after) - _ratio(total_before), len(without) - 1
-    margin = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2) * math.sqrt(freedom * np.var(without)))
-    return change - margin, change + margin
+    return t_interval(change, math.sqrt(freedom * np.var(without)), freedom)
 
 
 def _tally_of_mean(values: Sequence[float | None]) -> np.ndarray:

@@ -4,6 +4,16 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+METRIC_NAMES = {
+    "dice": "Dice",
+    "iou": "IoU",
+    "h95": "H95",
+    "avd": "AVD",
+    "recall": "recall",
+    "lesion_recall": "lesion recall",
+    "lesion_precision": "lesion precision",
+    "lesion_f1": "lesion F1",
+}
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$]|(?<=:)/|^[-+#=]")
 
 

@@ -14,6 +14,8 @@ from densefield.saved.devices import choose_device
 from densefield.workflows.comparing.budget import affordable_steps, with_networks
 from densefield.workflows.comparing.folder import check_folder, clear, taken
 from densefield.workflows.comparing.methods import Method
+from densefield.workflows.comparing.outcomes import gather
+from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.outside import score_outside
 from densefield.workflows.comparing.plan import Plan
 from densefield.workflows.comparing.record import RECORD_FILE, read_record, write_record
@@ -38,7 +40,7 @@ def compare(
     jobs: int = 1,
     progress: bool = True,
     **settings: Any,
-) -> Any:
+) -> Comparison:
     """Compare the methods on the labelled cases of `dataset`, and write the tables and the page to the folder `out`.
 
     Args:
@@ -74,7 +76,7 @@ def compare(
         clear(folder, splits_too=not resumed)
         write_record(plan, request.shared, resumed)
         run_tasks(plan, jobs, progress=progress)
-        return outside
+        return write_results(gather(plan, outside))
 
 
 def _open(source: Path, request: Request) -> tuple[Dataset, Request]:

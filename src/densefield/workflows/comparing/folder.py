@@ -14,7 +14,7 @@ from densefield.workflows.comparing.plan import WORK_FOLDER
 from densefield.workflows.comparing.record import RECORD_FILE
 from densefield.workflows.outputs import check_not_among_inputs, check_resumable
 
-RESULT_FILES = ("results.csv", "tests.csv", "cases.csv", "results.md", "summary.json", "report.html")
+RESULT_FILES = ("results.csv", "tests.csv", "pooled.csv", "cases.csv", "results.md", "summary.json", "report.html")
 _LOCK_FILE = ".lock"
 
 

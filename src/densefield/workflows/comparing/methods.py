@@ -33,7 +33,9 @@ def read_methods(methods: Method | Iterable[Method]) -> list[dict[str, Any]]:
             tables.append(_from_table(dict(method)))
         elif isinstance(method, str):
             # A comma before a digit goes on with a list of numbers.
-            tables += map(_from_text, filter(None, re.split(f"[,;]{_BEFORE_A_WORD}", method.strip())))
+            for text in filter(None, re.split(f"[,;]{_BEFORE_A_WORD}", method.strip())):
+                words = [text] if _plain(text) in _WORDS or {"+", "="} & set(text) else text.split()
+                tables += map(_from_text, words)
         else:
             raise ValueError(f"methods holds {method!r}; expected names such as 'posterior', or tables of options.")
     return tables

@@ -1,0 +1,86 @@
+"""What a comparison's page shows besides its tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from densefield.images import align, read_labels
+from densefield.metrics.goal import LOWER_IS_BETTER
+from densefield.reports.comparison import ComparisonPage, write_comparison_page
+from densefield.reports.overlays import CaseView, best_median_worst
+from densefield.reports.paired import Paired
+from densefield.reports.text_tables import METRIC_NAMES, TextTable
+from densefield.workflows.case_views import scan_if_readable, view_of_images, with_only_scored
+from densefield.workflows.comparing.outcomes import Outcomes
+from densefield.workflows.comparing.outside import outside_files
+from densefield.workflows.comparing.tables import metric_title
+from densefield.workflows.comparing.verdict import Verdict
+from densefield.workflows.training.checkpoint import read_checkpoint
+from densefield.workflows.training.crf_history import CRFHistory
+from densefield.workflows.training.snapshots import as_evolution
+
+
+def write_page(
+    path: Path,
+    outcomes: Outcomes,
+    verdict: Verdict,
+    metrics: Sequence[str],
+    tables: Sequence[TextTable],
+    details: Sequence[TextTable],
+) -> None:
+    plan, crf_rows, evolutions = outcomes.plan, {}, {}
+    trained = [arm for arm in plan.arms if arm.is_trained]
+    for arm in filter(lambda arm: arm.kind == "trained", trained):
+        run, tensors = read_checkpoint(plan.folder_of(plan.splits[0], arm))
+        if evolution := as_evolution(tensors.get("snapshots", {}), run):
+            evolutions[arm.title] = evolution
+        if arm.has_crf:
+            history = CRFHistory()
+            history.tensors = tensors["crf history"]
+            crf_rows[arm.title] = history.rows(run.description)
+    page = ComparisonPage(
+        title="Does the CRF help?",
+        verdict=verdict.text,
+        remarks=verdict.remarks,
+        tables=tables,
+        pairs=[pair for metric in metrics for pair in _pairs(outcomes, metric)],
+        cases=_views(outcomes),
+        histories={arm.title: [one.training.history for one in outcomes.of[arm.title] if one.training] for arm in trained},
+        crf_rows=crf_rows,
+        evolutions=evolutions,
+        details=details,
+    )
+    write_comparison_page(path, page)
+
+
+def _pairs(outcomes: Outcomes, metric: str) -> Iterator[Paired]:
+    for contrast in outcomes.against_cnn[metric, None].values():
+        yield Paired(
+            arm=contrast.arm,
+            baseline=contrast.against,
+            metric=metric_title(outcomes, metric),
+            before=contrast.before.tolist(),
+            after=contrast.after.tolist(),
+            lower_is_better=metric in LOWER_IS_BETTER,
+            interval=contrast.test.interval,
+        )
+
+
+def _views(outcomes: Outcomes) -> Iterator[CaseView]:
+    """The cases are ranked by the CNN's score, so that the choice favours no CRF."""
+    plan, metric = outcomes.plan, outcomes.plan.options.metric
+    scores = outcomes.analysis.by_case(plan.arms[0].title, metric, None)
+    elsewhere = {arm.title: outside_files(plan, arm) for arm in plan.arms if arm.predictions}
+    names = {label: outcomes.label_name(label) for label in plan.label_values}
+    for rank, name in best_median_worst(scores, lower_is_better=metric in LOWER_IS_BETTER).items():
+        case, split = plan.cases[name], next(split for split in plan.splits if name in split.test)
+        truth = read_labels(case.label or Path(), axes=case.axes)
+        files = {
+            arm.title: elsewhere[arm.title][name] if arm.predictions else plan.prediction_file(split, arm, case)
+            for arm in plan.arms
+        }
+        predictions = {title: align(read_labels(file, axes=case.axes), like=truth) for title, file in files.items()}
+        caption = f"{rank} for {plan.arms[0].title}: {name}, {METRIC_NAMES[metric]} {scores[name]:.3g}, split {split.number}"
+        view = view_of_images(caption, scan_if_readable(case, truth), truth, predictions, names)
+        view = replace(view, background=plan.label_values[0], ignore_label=plan.settings.ignored_code)
+        yield with_only_scored(view, plan.scored_labels, plan.options.protocol)

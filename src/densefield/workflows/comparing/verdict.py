@@ -1,0 +1,87 @@
+"""Whether a CRF helped. A change counts only if it stands out from the cases' scatter and from what a seed does."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from densefield.reports.text_tables import METRIC_NAMES
+from densefield.workflows.comparing.analysis import Contrast
+
+Answer = Literal["helps", "harms", "no detectable difference", "unknown"]
+
+_NOTABLE_LOSS = 0.01  # of Dice
+_ENOUGH_SPLITS = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`winner` is the arm with the largest gain that counts."""
+
+    answer: Answer
+    text: str
+    remarks: tuple[str, ...] = ()
+    winner: str | None = None
+
+
+def chance_of(reseeded: Contrast) -> float:
+    """How far another seed moves a split's score: the root mean square."""
+    return math.sqrt(float(np.mean(reseeded.by_split**2))) if len(reseeded.by_split) else 0.0
+
+
+def judge(
+    candidates: Sequence[Contrast],
+    reseeded: Contrast,
+    largest: Contrast,
+    dice: Mapping[str, Contrast],
+    *,
+    are_crfs: bool,
+) -> Verdict:
+    """Each contrast is against the arm's own CNN. `dice` has them for Dice, since a flooded mask can win recall."""
+    subjects, metric, chance = reseeded.test.count, METRIC_NAMES[reseeded.metric], chance_of(reseeded)
+    if not candidates:
+        return Verdict("unknown", "No CRF was compared: list one among the methods.")
+    if subjects < 2:
+        text = f"Whether anything helps is unknown: {subjects} test subject(s) have a {metric}, and a test needs more."
+        return Verdict("unknown", text)
+    counted = [one for one in candidates if one.is_significant and abs(one.gain) > chance]
+    better, worse = ([one for one in counted if sign * one.gain > 0] for sign in (1, -1))
+    best = max(better or [one for one in candidates if one not in worse] or worse, key=lambda one: one.gain)
+    answer: Answer = "helps" if better else "harms" if best in worse else "no detectable difference"
+    opening = {
+        "helps": "The CRF helps" if are_crfs else "There is a better arm than the CNN",
+        "harms": "The CRF does harm" if are_crfs else "No arm matches the CNN",
+        "no detectable difference": "No detectable " + ("gain" if worse else "difference"),
+    }[answer]
+    which = f"the best {'CRF' if are_crfs else 'arm'}, {best.arm}," if len(candidates) > 1 else best.arm
+    text = f"{opening}: on {best.test.count} test subjects, {which} {_effect(best)}"
+    if better and best.metric != "dice" and dice[best.arm].gain < -_NOTABLE_LOSS:
+        text += f", but it {_effect(dice[best.arm])}"
+
+    remarks = [f"{one.arm} also helps: it {_effect(one)}." for one in better if one is not best]
+    remarks += [f"{one.arm} does harm: it {_effect(one)}." for one in worse if one is not best]
+    remarks.append(f"Another seed alone moves a split's {metric} by {_figure(chance)}, so no smaller change counts.")
+    if slight := [one.arm for one in candidates if one.is_significant and one not in counted]:
+        remarks[-1] += f" The t-test does find one for {'; '.join(slight)}."
+    if len(reseeded.by_split) < _ENOUGH_SPLITS:
+        remarks[-1] += f" With fewer than {_ENOUGH_SPLITS} splits, that figure is itself mostly luck."
+    if largest.gain > 0 and largest.gain >= best.gain:
+        remarks.append(f"Keeping each label's largest component gains as much, for nothing: it {_effect(largest)}.")
+    return Verdict(answer, f"{text}.", tuple(remarks), best.arm if better else None)
+
+
+def _effect(contrast: Contrast) -> str:
+    test, metric = contrast.test, METRIC_NAMES[contrast.metric]
+    if not test.count:
+        return f"has no {metric}"
+    if not (contrast.after - contrast.before).any():
+        return f"leaves {metric} at {_figure(contrast.before.mean())}"
+    interval = f", 95% interval {_figure(test.interval[0], '+')} to {_figure(test.interval[1], '+')}" if test.interval else ""
+    before, after = (_figure(values.mean()) for values in (contrast.before, contrast.after))
+    return f"takes {metric} from {before} to {after} ({_figure(test.change or 0.0, '+')}{interval})"
+
+
+def _figure(value: float, sign: str = "") -> str:
+    return format(value, f"{sign}.{4 if abs(value) < 1 else 2}f")
