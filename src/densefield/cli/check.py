@@ -33,7 +33,8 @@ def check(
         A value or colour in the label maps that marks voxels with no known label.
     """
     from densefield.datasets.checks.problem import abridged
-    from densefield.workflows.check import PAGE, SHEET, check
+    from densefield.reports.pages import PAGE_FILE
+    from densefield.workflows.check import SHEET, check
     from densefield.workflows.outputs import unused_folder
 
     out = out or unused_folder("densefield-check")
@@ -53,7 +54,7 @@ def check(
     for title, problems in (("error(s)", result.errors), ("warning(s)", warnings)):
         if problems:
             print(f"\n{len(problems):,} {title}:", *abridged(problems), sep="\n- ")
-    print(f"\nLook over the overlays in {out / SHEET}. {out / PAGE} has more, and every problem.")
+    print(f"\nLook over the overlays in {out / SHEET}. {out / PAGE_FILE} has more, and every problem.")
     if result.errors:
         sys.exit("densefield: the errors above must be mended before training.")
     print("Nothing stands in the way of training.")

@@ -22,6 +22,7 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     minutes
         How long to train.
     """
+    from densefield.reports.pages import PAGE_FILE
     from densefield.reports.tables import summary_table
     from densefield.workflows import demo as workflow
     from densefield.workflows.outputs import unused_folder
@@ -32,6 +33,7 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
         Console().print(summary_table(scores.summary))
     print("'CNN' is the same model stopped before its CRF, not a network trained without one.")
     print(f"The picture is {folder / workflow.PICTURE_FILE}")
+    print(f"The report is {folder / PAGE_FILE}")
 
 
 @app.command(sort_key=2)
@@ -117,7 +119,7 @@ def evaluate(
     reference
         The true label maps, under the same case names, or a data set.
     out
-        The folder for metrics.csv and summary.json.
+        The folder for metrics.csv, summary.json and report.html.
     labels
         The label values, or colours such as '#ff0000', to score. By default all but the background.
     ignore_label
@@ -146,7 +148,7 @@ def evaluate(
     Console().print(summary_table(scores.summary))
     if chunked := scores.summary["scored_in_chunks"]:
         print(f"{len(chunked)} case(s) were scored in chunks, which gives no H95 and no lesion metrics.")
-    print(f"Wrote metrics.csv and summary.json to {out}")
+    print(f"Wrote metrics.csv, summary.json and report.html to {out}")
 
 
 @app.command(sort_key=6)

@@ -132,12 +132,13 @@ def tune(
     labels
         The true label maps, under the same names, or a data set.
     out
-        The folder for settings.toml, the trials and their explanation.
+        The folder for settings.toml, report.html, the trials and their explanation.
     images
         The scans, likewise. Repeat it for more channels.
     resume
         Go on with the search in --out.
     """
+    from densefield.reports.pages import PAGE_FILE
     from densefield.reports.tables import print_tuning
     from densefield.workflows.refining.settings import describe
     from densefield.workflows.tune import SETTINGS_FILE, SHAP_PICTURE, tune
@@ -170,3 +171,4 @@ def tune(
         print(f"{out / SHAP_PICTURE} is only a rough guide to which of them mattered: its R² is {fit:.2f}.")
     else:
         print(f"{out / SHAP_PICTURE} shows which of them mattered.")
+    print(f"The report is {out / PAGE_FILE}")

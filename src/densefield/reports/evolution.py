@@ -55,7 +55,7 @@ def draw_evolution(evolution: Evolution) -> Frames:
     rows: dict[str, list[str | None]] = {"CNN": [frame(*evolution.cnn[epoch]) for epoch in epochs]}
     if any(evolution.crf_attached):
         rows["CRF"] = [frame(*evolution.crf[epoch]) if evolution.crf_attached[epoch] else None for epoch in epochs]
-    labels = [(name, to_hex(colour)) for name, colour in zip(evolution.label_names[1:], colours, strict=True)]
+    labels = [(name, to_hex(tuple(colour))) for name, colour in zip(evolution.label_names[1:], colours, strict=True)]
     height, width = evolution.truth.shape
     return Frames(
         truth=frame(evolution.truth, np.array(255)),

@@ -105,7 +105,9 @@ def draw_overlays(view: CaseView) -> Overlays:
         strip = stack.mark_strip(predicted)
         used |= {mark for mark in (_IGNORED, _SKIPPED, _WRONG) if (strip == mark).any()}
         panels.append((title, as_png_url(strip, _MARK_COLOURS)))
-    names = [(view.label_names.get(label, f"label {as_label(label)}"), to_hex(colours[label])) for label in labels]
+    names = [
+        (view.label_names.get(label, f"label {as_label(label)}"), to_hex(tuple(own))) for label, own in colours.items()
+    ]
     return Overlays(
         caption=view.caption,
         scan=None if view.image is None else _scan_url(stack.scan_strip(view.image)),

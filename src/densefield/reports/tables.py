@@ -14,15 +14,17 @@ from rich.table import Table
 from rich.text import Text
 
 from densefield.images import atomic_write
+from densefield.reports.text_tables import TextTable
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
-# For each metric that the terminal shows, its heading and its format.
+_DISTANCE = ".2f"
+# For each metric that a table shows, its heading and its format.
 SHOWN = {
     "dice": ("Dice", ".3f"),
     "iou": ("IoU", ".3f"),
-    "h95": ("H95", ".2f"),
+    "h95": ("H95", _DISTANCE),
     "avd": ("AVD %", ".1f"),
     "recall": ("recall", ".3f"),
     "lesion_f1": ("lesion\nF1", ".3f"),
@@ -55,42 +57,52 @@ def write_json(path: Path, content: Mapping[str, object]) -> None:
         temporary.write_text(text + "\n", encoding="utf-8")
 
 
-def summary_table(summary: Mapping[str, Any]) -> Table:
+def means_table(summary: Mapping[str, Any]) -> TextTable:
     """The means of an evaluation's summary, a row for each label and one for all of them."""
-    cases, ignored = summary["cases"], summary.get("ignore_label")
-    table = Table(
-        title=Text(f"Means over {cases} case{'s' * (cases != 1)}"),
-        caption=Text(
-            f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
-            f"H95 unit: {summary['distance_unit']}." + ("" if ignored is None else f" Label {ignored} is ignored.")
-        ),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        collapse_padding=True,
+    cases, ignored, labels = summary["cases"], summary.get("ignore_label"), summary["labels"]
+    return TextTable(
+        f"Means over {cases} case{'s' * (cases != 1)}",
+        ("label", *(heading for heading, _ in SHOWN.values()), "missed", "undefined"),
+        [_row(*label) for label in labels.items()] + [_row("all", summary)] * (len(labels) != 1),
+        f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
+        f"H95 unit: {summary['distance_unit']}." + ("" if ignored is None else f" Label {ignored} is ignored."),
     )
-    for heading in ("label", *(heading for heading, _ in SHOWN.values()), "missed", "undefined"):
+
+
+def summary_table(summary: Mapping[str, Any]) -> Table:
+    """`means_table`, for the terminal."""
+    means = means_table(summary)
+    table = Table(
+        title=Text(means.title), caption=Text(means.note), box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True
+    )
+    for heading in means.columns:
         table.add_column(heading, justify="right", overflow="fold")
-    for label, statistics in summary["labels"].items():
-        table.add_row(*_row(label, statistics))
-    if len(summary["labels"]) != 1:
-        table.add_row(*_row("all", summary), style="bold")
+    for number, row in enumerate(means.rows):
+        table.add_row(*map(Text, row), style="bold" if number == len(summary["labels"]) else None)
     return table
 
 
-def print_tuning(summary: Mapping[str, Any]) -> None:
-    """The goal for each candidate and, on the held-out cases, the other metrics beside it."""
+def candidates_table(summary: Mapping[str, Any]) -> TextTable:
+    """Of a search's summary: the goal for each candidate and, on the held-out cases, the other metrics beside it."""
     sets = {name.replace("_", "-"): summary[name] for name in ("searched", "held_out") if summary[name]}
     others = summary["held_out"]["metrics"] if summary["held_out"] else {}
     extra = [metric for metric in ("dice", "h95", "lesion_recall") if others and metric != summary["metric"]]
-    scored = Text(f"Scored labels: {', '.join(map(str, summary['labels']))}")
-    table = Table(caption=scored, box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column("")
-    for heading in [f"{name}\n{summary['metric']}" for name in sets] + [f"held-out\n{metric}" for metric in extra]:
-        table.add_column(Text(heading), justify="right")
+    columns = ["", *(f"{name}\n{summary['metric']}" for name in sets), *(f"held-out\n{metric}" for metric in extra)]
+    rows = []
     for arm, title in (("no_crf", "no CRF"), ("threshold", "best threshold"), ("crf", "best CRF")):
         values = [scores[arm] for scores in sets.values()] + [others.get(arm, {}).get(metric) for metric in extra]
         if values[0] is not None:
-            table.add_row(title, *(_number(value, ".4f") for value in values))
+            rows.append([title, *(_number(value, ".4f") for value in values)])
+    return TextTable("Scores", columns, rows, f"Scored labels: {', '.join(map(str, summary['labels']))}")
+
+
+def print_tuning(summary: Mapping[str, Any]) -> None:
+    candidates = candidates_table(summary)
+    table = Table(caption=Text(candidates.note), box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in candidates.columns:
+        table.add_column(Text(heading), justify="right" if heading else "left")
+    for row in candidates.rows:
+        table.add_row(*row)
     Console().print(table, "")
 
 
@@ -102,10 +114,13 @@ def _cell(value: object) -> object:
     return value
 
 
-def _row(name: str, statistics: Mapping[str, Any]) -> list[Text]:
+def _row(name: str, statistics: Mapping[str, Any]) -> list[str]:
     means = [_number(statistics["mean"][metric], form) for metric, (_, form) in SHOWN.items()]
-    return [Text(str(cell)) for cell in (name, *means, statistics["missed"], statistics["undefined"]["dice"])]
+    return [str(cell) for cell in (name, *means, statistics["missed"], statistics["undefined"]["dice"])]
 
 
 def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    if value is None:
+        return "-"
+    # Micro-CT has distances of a few thousandths of a millimetre.
+    return format(value, "#.2g" if form == _DISTANCE and 0 < value < 0.1 else form)

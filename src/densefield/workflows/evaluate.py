@@ -19,7 +19,9 @@ from densefield.metrics import (
     check_protocol,
     summarize,
 )
+from densefield.reports.pages import PAGE_FILE
 from densefield.reports.tables import write_csv, write_json
+from densefield.workflows.evaluation_page import read_views, telling_cases, write_evaluation_page
 from densefield.workflows.outputs import check_outputs
 from densefield.workflows.scoring import Scorer
 from densefield.workflows.tiling.limits import checked_tile
@@ -55,7 +57,7 @@ def evaluate(
     Args:
         predicted: The predicted label maps. Every reference needs one.
         reference: The true label maps, whose spacing gives H95 its unit, or a data set.
-        out: A folder for metrics.csv and summary.json. Without one nothing is written.
+        out: A folder for metrics.csv, summary.json and report.html. Without one nothing is written.
         labels: The labels to score. By default, every value but the background in any of the maps.
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
@@ -77,7 +79,7 @@ def evaluate(
             f"The background of {reference} is {as_label(background)}, but the wmh protocol needs it to be "
             f"{BACKGROUND}. Use the standard protocol."
         )
-    outputs = [] if out is None else [Path(out) / "metrics.csv", Path(out) / "summary.json"]
+    outputs = [] if out is None else [Path(out) / name for name in ("metrics.csv", "summary.json", PAGE_FILE)]
     check_outputs(
         outputs, inputs=[Path(reference)] + [path for _, *paths in pairs for path in paths], overwrite=overwrite
     )
@@ -130,10 +132,14 @@ def evaluate(
     for key in ("labels", "pooled_iou"):
         summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
     if outputs:
-        table_path, summary_path = outputs
+        table_path, summary_path, page_path = outputs
         table_path.parent.mkdir(parents=True, exist_ok=True)
+        page_path.unlink(missing_ok=True)  # an earlier one would pass for that of the new tables
         write_csv(table_path, rows, columns=COLUMNS)
         write_json(summary_path, summary)
+        captions = telling_cases([row for row in rows if row["case"] not in summary["scored_in_chunks"]])
+        views = read_views(captions, pairs, dataset, score, scored)
+        write_evaluation_page(page_path, rows, summary, dataset.label_names, views)
     return Evaluation(rows, summary)
 
 

@@ -58,7 +58,9 @@ class Scorer:
             return self._in_chunks(pair, guess, truth)
         return self._whole(pair)
 
-    def _whole(self, pair: "_Pair") -> Scored:
+    def read(self, name: str, predicted: Path, reference: Path) -> tuple[Image, Image]:
+        """The prediction and its reference, whole and on one grid."""
+        pair = _Pair(name, predicted, reference)
         truth, guess = (read_labels(path, axes=self.axes) for path in (pair.reference, pair.predicted))
         for path, image in ((pair.reference, truth), (pair.predicted, guess)):
             if self.labels is None and holds_more_values_than(image.data[0], MOST_LABELS):
@@ -66,7 +68,10 @@ class Scorer:
         if truth.palette and guess.palette:
             pair.check_palettes(guess, truth, np.unique(truth.data).tolist())
         with pair.aligning():
-            guess, truth = align_both(guess, truth)
+            return align_both(guess, truth)
+
+    def _whole(self, pair: "_Pair") -> Scored:
+        guess, truth = self.read(pair.name, pair.predicted, pair.reference)
         if self.tile:
             return self._in_chunks(pair, lazy_of(guess), lazy_of(truth))
         scores = score_case(

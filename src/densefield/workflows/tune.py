@@ -11,6 +11,7 @@ from densefield.datasets.predicted_cases import find_predictions, find_reference
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal, OwnMetric
+from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
 from densefield.reports.tables import write_csv, write_json
@@ -30,16 +31,17 @@ from densefield.workflows.tuning.cases import (
 )
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.options import Metric, SearchOptions
+from densefield.workflows.tuning.page import write_tuning_page
 from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record
 from densefield.workflows.tuning.samplers import Trial
-from densefield.workflows.tuning.search import Search
+from densefield.workflows.tuning.search import CaseChanges, Search
 from densefield.workflows.tuning.space import plan_space, rounded
 from densefield.workflows.tuning.verdict import judge
 from densefield.workflows.tuning.workers import Workers, usual_jobs
 
 SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE = "settings.toml", "summary.json", "trials.csv"
 SHAP_TABLE, SHAP_PICTURE = "shap.csv", "shap.png"
-_RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE)
+_RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE, PAGE_FILE)
 
 
 @dataclass(frozen=True)
@@ -138,8 +140,10 @@ def tune(
                 display.advance(len(trials), search.best(trials).score)
 
             trials = search.run(how, done, after_batch)
-        tuning = _conclude(search, trials, unseen, has_threshold=kind != "labels")
-    return _write_results(folder, tuning, trials, goal)
+        tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
+    tuning = _write_results(folder, tuning, trials, goal)
+    write_tuning_page(folder / PAGE_FILE, tuning.summary, tuning.settings, goal, cases, changes, folder / SHAP_PICTURE)
+    return tuning
 
 
 def _as_the_data_set_says(how: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
@@ -164,11 +168,13 @@ def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Seq
     return replace(given, channel_names=tuple(sources)) if is_named else given
 
 
-def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool) -> Tuning:
+def _conclude(
+    search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool
+) -> tuple[Tuning, CaseChanges]:
     best = search.space.settings(search.best(trials).parameters)
     threshold = search.best_threshold() if has_threshold else None
-    on_searched, _ = search.compare(search.cases, best, threshold)
-    on_unseen, interval = search.compare(unseen, best, threshold) if unseen else (None, None)
+    on_searched, _, changes = search.compare(search.cases, best, threshold)
+    on_unseen, interval, changes = search.compare(unseen, best, threshold) if unseen else (None, None, changes)
     metrics = search.every_metric(unseen or search.cases, best, threshold)
     dice = {arm: means["dice"] for arm, means in metrics.items()}
     verdict = judge(search.goal, on_searched, on_unseen, interval, dice=dice, threshold=threshold, start=best.threshold)
@@ -189,11 +195,12 @@ def _conclude(search: Search, trials: Sequence[Trial], unseen: Sequence[Labelled
         "searched": asdict(on_searched),
         "held_out": held_out,
     }
-    return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary)
+    return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary), changes
 
 
 def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal) -> Tuning:
     """Returns the tuning with its explanation."""
+    (folder / PAGE_FILE).unlink(missing_ok=True)  # it would pass for that of the new results
     no_crf = tuning.summary["searched"]["no_crf"]
     rows = [{"trial": number, **trial.parameters, goal.name: trial.score} for number, trial in enumerate(trials, 1)]
     write_csv(folder / TRIALS_FILE, [{"trial": "no CRF", goal.name: no_crf}, *rows], columns=list(rows[0]))

@@ -63,6 +63,11 @@ class Refiner:
         self._tried: dict[RefineSettings, np.ndarray] = {}
 
     @property
+    def image(self) -> np.ndarray | None:
+        """With each channel standardised."""
+        return self._image
+
+    @property
     def bytes_a_voxel(self) -> int:
         """Of one refinement, apart from its lattice."""
         return _bytes_a_voxel(len(self.unary.logits), len(self.scales))

@@ -34,7 +34,7 @@ class CRFHistory:
             latest = value.detach().cpu()[None]
             self.tensors[name] = torch.cat([self.tensors.get(name, latest[:0]), latest])
 
-    def write(self, folder: Path, description: Description, *, is_last: bool) -> None:
+    def write(self, folder: Path, description: Description, *, is_last: bool, draws: bool) -> None:
         """The picture, and a table too long to rewrite every epoch, wait until the epochs have doubled or ended."""
         table, picture = folder / CRF_HISTORY_FILE, folder / CRF_CURVES_FILE
         if description.crf is None:
@@ -45,7 +45,7 @@ class CRFHistory:
         is_due = is_last or int(self.tensors["epoch"][-1]).bit_count() == 1
         if is_due or sum(map(torch.numel, self.tensors.values())) <= _ROWS_WRITTEN_IN_A_MOMENT:
             write_csv(table, self.rows(description), columns=_COLUMNS)
-        if is_due:
+        if is_due and draws:
             plot_crf_curves(picture, self.rows(description))
 
     def rows(self, description: Description) -> Iterator[dict[str, Any]]:

@@ -121,7 +121,8 @@ class Trainer:
 
     def write_records(self) -> None:
         hardware = {"devices": self._ranks.count, "precision": self._precision}
-        write_records(self._folder, self._run, self._best_weights, self._crf_history, hardware)
+        recorded = self._best_weights, self._crf_history, self._snapshots.tensors
+        write_records(self._folder, self._run, *recorded, hardware, draws=self._keeps_records)
 
     def _objective(self, batch: int) -> nn.Module:
         objective, ranks = Objective(self._model, self._run.settings.loss, self._precision), self._ranks

@@ -166,6 +166,10 @@ def _plan_crf(
 
 
 def summarize_plan(description: Description) -> str:
+    return "\n".join(f"  {heading:<10}{line}" for heading, line in plan_lines(description).items())
+
+
+def plan_lines(description: Description) -> dict[str, str]:
     def by(sizes: Sequence[float] | float) -> str:
         return "×".join(f"{size:.3g}" if isinstance(size, float) else str(size) for size in np.ravel(sizes).tolist())
 
@@ -179,10 +183,10 @@ def summarize_plan(description: Description) -> str:
     ]
     voxel = f" of {by(preprocessing.spacing)} {preprocessing.unit or ''}" if preprocessing.spacing else ""
     filters = f" of {', '.join(map(str, network.filters))} filters" if network.filters else ""
-    return "\n".join([
-        f"  channels  {', '.join(f'{name} ({normalization.kind})' for name, normalization in channels)}",
-        f"  labels    {', '.join(name if name == str(value) else f'{value} {name}' for value, name in labels)}",
-        f"  patch     {by(description.patch_size)} voxels{voxel.rstrip()}{', slice by slice' * preprocessing.slices}",
-        f"  network   {network.encoder} encoder{filters}, {network.decoder} decoder",
-        f"  CRF       {', '.join(kernels) + ' ' + crf.position_unit if crf else 'none'}",
-    ])  # fmt: skip
+    return {
+        "channels": ", ".join(f"{name} ({normalization.kind})" for name, normalization in channels),
+        "labels": ", ".join(name if name == str(value) else f"{value} {name}" for value, name in labels),
+        "patch": f"{by(description.patch_size)} voxels{voxel.rstrip()}{', slice by slice' * preprocessing.slices}",
+        "network": f"{network.encoder} encoder{filters}, {network.decoder} decoder",
+        "CRF": f"{', '.join(kernels)} {crf.position_unit}" if crf else "none",
+    }

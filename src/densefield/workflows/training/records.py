@@ -8,26 +8,41 @@ from typing import Any
 from torch import Tensor
 
 from densefield.reports.curves import plot_curves
+from densefield.reports.pages import PAGE_FILE
 from densefield.reports.tables import write_csv, write_json
 from densefield.saved.folder import save_model
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
+from densefield.workflows.training.page import CURVES_FILE, write_run_page
 from densefield.workflows.training.schedule import Schedule
 
 HISTORY_FILE = "history.csv"
-CURVES_FILE = "curves.png"
 RECORD_FILE = "training.json"
-RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE)
+RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
 
 def write_records(
-    folder: Path, run: Run, weights: Mapping[str, Tensor], crf_history: CRFHistory, hardware: Mapping[str, Any]
+    folder: Path,
+    run: Run,
+    weights: Mapping[str, Tensor],
+    crf_history: CRFHistory,
+    snapshots: Mapping[str, Tensor],
+    hardware: Mapping[str, Any],
+    *,
+    draws: bool,
 ) -> None:
+    """If it `draws`, there are also pictures and, once the run is over, a page."""
+    is_over = Schedule(run.settings, run.progress).is_over
+    # It would describe another model: that of a run which this one replaces, or goes on from.
+    (folder / PAGE_FILE).unlink(missing_ok=True)
     save_model(folder, run.description, weights)
     write_csv(folder / HISTORY_FILE, run.progress.history)
-    plot_curves(folder / CURVES_FILE, run.progress.history)
-    crf_history.write(folder, run.description, is_last=Schedule(run.settings, run.progress).is_over)
+    crf_history.write(folder, run.description, is_last=is_over or not draws, draws=draws)
     record = {"settings": asdict(run.settings), "validation_cases": run.validation_cases, **hardware}
     for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
         record[name] = getattr(run.progress, name)
     write_json(folder / RECORD_FILE, record)
+    if draws:
+        plot_curves(folder / CURVES_FILE, run.progress.history)
+        if is_over:
+            write_run_page(folder, run, snapshots)

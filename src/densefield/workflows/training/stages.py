@@ -11,6 +11,7 @@ from densefield.datasets import Dataset
 from densefield.datasets.checks import Findings, examine
 from densefield.datasets.checks.problem import abridged
 from densefield.datasets.fingerprint import Fingerprint
+from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.cache import Cache
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
@@ -47,6 +48,7 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
             display.note(f"Resuming at step {run.progress.step}.")
         ranks.from_first(lambda: job.folder.mkdir(parents=True, exist_ok=True))
         trainer.fit(volumes, around_first_checkpoint=_taking_folder(job, cache))
+        display.note(f"The report is {job.folder / PAGE_FILE}")
         if job.cache == "keep":
             display.note(f"{cache.folder} holds copies of the scans. Delete it before you share the run.")
         else:

@@ -13,6 +13,7 @@ from densefield.datasets.splits import kept_together
 from densefield.images import RGB
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_code, listed
+from densefield.images.unplaced import Unplaced
 from densefield.metrics import BACKGROUND, holds_more_values_than
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.workflows.refining.cases import load_upright
@@ -29,6 +30,7 @@ class LabelledCase:
     truth: np.ndarray
     label_values: tuple[int, ...]  # of the prediction's classes
     subject: str | None = None
+    is_placed: bool = False  # its file states directions
 
     def labels(self, logits: np.ndarray) -> np.ndarray:
         return as_label_values(most_likely(logits), self.label_values)
@@ -61,7 +63,8 @@ def load_cases(
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
-        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject))
+        is_placed = not isinstance(opened.stored.header, Unplaced)
+        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject, is_placed))
         grey += [refiner] * opened.is_grey_photo
         held = 8 * len(refiner.unary.logits) + 4 * len(refiner.scales) + 1
         require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")

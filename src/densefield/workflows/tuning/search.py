@@ -21,6 +21,9 @@ from densefield.workflows.tuning.workers import Workers
 # Even in logits, since a network's probabilities crowd at the ends. The nearest to a half comes first, to win a tie.
 _THRESHOLD_LOGITS = sorted([*np.arange(-4, 4.1, 0.25).tolist(), *range(-15, -4), *range(5, 16)], key=abs)
 
+CaseChanges = dict[str, tuple[float, float]]
+"""The score without and with the CRF, for each case that has both."""
+
 
 @dataclass(frozen=True)
 class Search:
@@ -57,13 +60,20 @@ class Search:
 
     def compare(
         self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
-    ) -> tuple[Arms, tuple[float, float] | None]:
-        """The three scores on these cases, and the interval of the CRF's gain."""
+    ) -> tuple[Arms, tuple[float, float] | None, CaseChanges]:
+        """The three scores on these cases, the interval of the CRF's gain, and what it does to each case."""
         (plain,) = self.workers.threshold(cases, [best.threshold], best.threshold)
         (refined,) = self.workers.refine(cases, [best])
         rival = threshold and self._score(self.workers.threshold(cases, [threshold], best.threshold)[0])
         arms = Arms(tuple(case.name for case in cases), self._score(plain), rival, self._score(refined))
-        return arms, gain_interval(plain, refined)
+        each = {
+            case.name: (pooled([one]), pooled([other])) for case, one, other in zip(cases, plain, refined, strict=True)
+        }
+        return (
+            arms,
+            gain_interval(plain, refined),
+            {name: both for name, both in each.items() if np.isfinite(both).all()},
+        )
 
     def every_metric(
         self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
