@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from densefield.metrics import score_case, summarize
-from densefield.reports.tables import summary_table, write_csv, write_json
+from densefield.reports.tables import means_table, summary_table, write_csv, write_json
 
 
 def read_csv(path):
@@ -43,3 +43,9 @@ def test_terminal_table_fits_80_columns_and_shows_text_literally():
     assert ["1", "0.500", "0.333", "1.90", "200.0", "1.000", "1.000", "0", "0"] in rows
     assert ["2", "-", "-", "-", "-", "-", "1.000", "0", "1"] in rows
     assert "[/bold]" in screen.getvalue()
+
+
+def test_a_distance_of_micrometres_keeps_two_digits():
+    case = score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]]), spacing=(0.002, 0.002))
+    (row,) = means_table({**summarize([case], [1]), "distance_unit": "mm"}).rows
+    assert row[3] == "0.0038"

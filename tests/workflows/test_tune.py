@@ -138,6 +138,7 @@ def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkey
     estimates = [sum(map(float, list(row.values())[1:])) for row in shares]
     assert np.corrcoef(estimates, [float(row["dice"]) for row in rows])[0, 1] > 0.95
     assert (cases / "out" / "shap.png").stat().st_size > 10_000
+    assert "Which settings mattered" in (cases / "out" / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("search", ["optuna", "paper"])
