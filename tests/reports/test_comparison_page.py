@@ -79,6 +79,6 @@ def test_the_epochs_shown_include_the_first_the_last_and_the_crfs_first():
     frames = draw_evolution(evolution([False] * 13 + [True] * 7))
     assert frames.steps == [1, 7, 13, 14, 17, 20]
     assert [url is not None for url in frames.rows["CRF"]] == [False] * 3 + [True] * 3
-    assert decoded(frames.rows["CNN"][-1], "RGB")[0, 0].tolist() == [0xE6, 0x9F, 0]
+    assert decoded(frames.rows["CNN"][-1], "RGB")[0, 0].tolist() == [0xCC, 0x79, 0xA7]
     assert not decoded(frames.rows["CRF"][-1], "RGB").any()
     assert list(draw_evolution(evolution([False])).rows) == ["CNN"]

@@ -120,7 +120,7 @@ def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkey
         progress=False,
     )
     rows = table(cases / "out" / "trials.csv")[1:]
-    assert (len(rows), len(built)) == (500, 100 + 2)  # the best is run twice more, for the verdict
+    assert (len(rows), len(built)) == (500, 100 + 3)  # the best is run again: twice for the verdict, once for the page
     assert {row["iterations"] for row in rows} == set("12345")
     for name in (
         "appearance_weight",

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.colors import to_hex, to_rgb
 
-from densefield.datasets.patches import IGNORED
-from densefield.reports.figures import GREY, LONGEST_LEGEND, evenly, label_colours
+from densefield.reports.figures import GREY, LONGEST_LEGEND, PAGE_PALETTE, evenly, label_colours
 from densefield.reports.pages import as_png_url
 
 _MOST_EPOCHS = 6
@@ -43,13 +42,12 @@ class Frames:
 
 
 def draw_evolution(evolution: Evolution) -> Frames:
-    colours = list(label_colours(evolution.label_values[1:]).values())
-    palette = np.zeros((IGNORED + 1, 3))
-    palette[1 : len(colours) + 1] = np.reshape(colours, (-1, 4))[:, :3]
-    palette[IGNORED] = to_rgb(GREY)
+    colours = list(label_colours(evolution.label_values[1:], PAGE_PALETTE).values())
+    # Ignored voxels have an index beyond the classes', which is clipped to the grey.
+    palette = np.array([(0, 0, 0), *(colour[:3] for colour in colours), to_rgb(GREY)])
 
     def frame(classes: np.ndarray, certainty: np.ndarray) -> str:
-        return as_png_url(np.rint(palette[classes] * certainty[..., None]).astype(np.uint8))
+        return as_png_url(np.rint(palette.take(classes, axis=0, mode="clip") * certainty[..., None]).astype(np.uint8))
 
     epochs = _telling_epochs(evolution.crf_attached)
     rows: dict[str, list[str | None]] = {"CNN": [frame(*evolution.cnn[epoch]) for epoch in epochs]}

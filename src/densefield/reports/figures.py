@@ -34,6 +34,8 @@ ORANGE, SKY, GREEN, YELLOW, BLUE, VERMILION, PURPLE = PALETTE = (
     "#CC79A7",
 )
 GREY = "#808080"
+# For the labels on a page, where the other three colours mark errors.
+PAGE_PALETTE = (PURPLE, BLUE, ORANGE, GREEN)
 
 
 def label_colours(labels: Sequence[int], palette: Sequence[str] = PALETTE) -> dict[int, np.ndarray]:

@@ -10,12 +10,9 @@ from matplotlib.colors import to_hex, to_rgba_array
 
 from densefield.images.label_codes import as_label
 from densefield.reports.figures import (
-    BLUE,
-    GREEN,
     GREY,
     LONGEST_LEGEND,
-    ORANGE,
-    PURPLE,
+    PAGE_PALETTE,
     SKY,
     VERMILION,
     YELLOW,
@@ -29,7 +26,7 @@ from densefield.reports.slices import coarsest_axis
 _MARKS = {
     "background": ("#000000", 0.0),
     "ignored": (GREY, 0.7),
-    "correct": (GREEN, 0.4),
+    "correct": ("#005A40", 0.55),  # dark, to differ from every error in lightness too
     "error in a skipped slice": ("#FFFFFF", 0.6),
     "wrong label": (YELLOW, 1.0),
     "false": (VERMILION, 1.0),
@@ -37,7 +34,7 @@ _MARKS = {
 }
 _, _IGNORED, _CORRECT, _SKIPPED, _WRONG, _FALSE, _MISSED = range(len(_MARKS))
 _MARK_COLOURS = to_rgba_array(list(_MARKS.values()))
-_TRUTH_PALETTE, _TRUTH_OPACITY = (PURPLE, BLUE, ORANGE, GREEN), 0.65  # none is the colour of an error
+_TRUTH_OPACITY = 0.65
 _MOST_LABELS = 254
 
 _LONGEST_SIDE = 320  # a phone shows as many pixels
@@ -97,7 +94,7 @@ def best_median_worst(scores: Mapping[str, float | None], *, lower_is_better: bo
 def draw_overlays(view: CaseView) -> Overlays:
     stack = _Stack(view)
     labels = sorted({*view.label_names, *np.unique(stack.shown_truth).tolist()} - {view.background, view.ignore_label})
-    colours = label_colours(labels, _TRUTH_PALETTE)
+    colours = label_colours(labels, PAGE_PALETTE)
     tints = [(*colour[:3], _TRUTH_OPACITY) for colour in colours.values()][:_MOST_LABELS]
     panels = [("Truth", as_png_url(stack.truth_strip(labels), np.vstack([_MARK_COLOURS[:_CORRECT], *tints])))]
     used = {_CORRECT, _FALSE, _MISSED}

@@ -142,7 +142,16 @@ def tune(
             trials = search.run(how, done, after_batch)
         tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
     tuning = _write_results(folder, tuning, trials, goal)
-    write_tuning_page(folder / PAGE_FILE, tuning.summary, tuning.settings, goal, cases, changes, folder / SHAP_PICTURE)
+    write_tuning_page(
+        folder / PAGE_FILE,
+        tuning.summary,
+        tuning.settings,
+        goal,
+        cases,
+        changes,
+        label_names=dataset.label_names,
+        shap_picture=folder / SHAP_PICTURE,
+    )
     return tuning
 
 

@@ -26,6 +26,8 @@ def write_tuning_page(
     goal: Goal,
     cases: Sequence[LabelledCase],
     changes: CaseChanges,
+    *,
+    label_names: Mapping[int, str],
     shap_picture: Path,
 ) -> None:
     """`changes` are of those `cases` that the verdict rests on."""
@@ -50,7 +52,7 @@ def write_tuning_page(
         remarks=remarks,
         tables=[candidates_table(summary)],
         pairs=[_paired(changes, goal, summary["held_out"])],
-        cases=(_view(caption(rank, name), by_name[name], settings, goal) for rank, name in ranks.items()),
+        cases=(_view(caption(rank, name), by_name[name], settings, goal, label_names) for rank, name in ranks.items()),
         pictures={} if summary["unexplained"] else {"Which settings mattered": [Picture(shap_picture.read_bytes())]},
         details=[TextTable("The chosen settings", ("", ""), [("settings.toml", describe(settings))])],
     )
@@ -71,14 +73,16 @@ def _paired(changes: CaseChanges, goal: Goal, held_out: Mapping[str, Any] | None
     )
 
 
-def _view(caption: str, case: LabelledCase, settings: RefineSettings, goal: Goal) -> CaseView:
+def _view(
+    caption: str, case: LabelledCase, settings: RefineSettings, goal: Goal, label_names: Mapping[int, str]
+) -> CaseView:
     refiner = case.refiner
     view = CaseView(
         caption=caption,
         image=refiner.image,
         truth=case.truth,
         predictions={"No CRF": case.labels(refiner.unary.logits), "Best CRF": case.labels(refiner.logits(settings))},
-        label_names={},
+        label_names=label_names,
         ignore_label=goal.ignore_label,
         spacing=refiner.spacing.tolist(),
         is_placed=case.is_placed,
