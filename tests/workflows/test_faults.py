@@ -58,7 +58,8 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_model(trained_run, phantom, t
         densefield.train(phantom, run, resume=True, steps=161, progress=False)
     assert read_checkpoint(run)[0].progress.step >= 160
     densefield.load(run)
-    assert sorted(path.name for path in run.iterdir()) == sorted(path.name for path in trained_run.iterdir())
+    # The page of the finished run goes as soon as its model may change.
+    assert {path.name for path in run.iterdir()} | {"report.html"} == {path.name for path in trained_run.iterdir()}
 
 
 def test_a_full_disk_leaves_only_whole_predictions(trained_run, phantom, tmp_path, monkeypatch):

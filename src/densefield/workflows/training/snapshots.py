@@ -45,11 +45,14 @@ def as_evolution(tensors: Mapping[str, Tensor], run: Run) -> Evolution | None:
     description, steps = run.description, tensors["step"].tolist()
     with_crf = {row["step"] for row in run.progress.history if row["crf_attached"]}
     *_, down, across = description.preprocessing.spacing or (1.0, 1.0)
+    # As in the overlays, anterior or superior goes to the top of a volume's slice.
+    rows = slice(None, None, -1 if description.network.axes == 3 or description.preprocessing.slices else 1)
+    truth, cnn, crf = (tensors[name].numpy()[..., rows, :] for name in ("truth", "cnn", "crf"))
     return Evolution(
-        truth=tensors["truth"].numpy(),
+        truth=truth,
         steps=steps,
-        cnn=tensors["cnn"].numpy(),
-        crf=tensors["crf"].numpy(),
+        cnn=cnn,
+        crf=crf,
         crf_attached=[step in with_crf for step in steps],
         label_values=description.label_values,
         label_names=description.label_names,
