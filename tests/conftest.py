@@ -1,4 +1,5 @@
 import os
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 from speckle import speckled
 
 import densefield
+from densefield import cli
 from densefield.datasets import write_phantom_dataset
 from densefield.images import read_labels, write_image
 
@@ -29,6 +31,14 @@ def thread_count():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs the command in this process, without its changes to the process."""
+    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    return lambda *arguments: cli.main([str(argument) for argument in arguments])
 
 
 @pytest.fixture(scope="session")

@@ -2,23 +2,15 @@ import json
 import subprocess
 import sys
 import tomllib
-import warnings
 
 import pytest
 
 import densefield
-from densefield import cli
 
 
-@pytest.fixture
-def command(monkeypatch):
-    """Runs the command in this process, without its changes to the process."""
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
-    return lambda *arguments: cli.main([str(argument) for argument in arguments])
-
-
-@pytest.mark.parametrize("name", ["demo", "check", "train", "predict", "evaluate", "refine", "tune", "simulate"])
+@pytest.mark.parametrize(
+    "name", ["demo", "check", "train", "predict", "evaluate", "refine", "tune", "compare", "simulate"]
+)
 def test_help_has_an_example_and_loads_no_torch(name):
     code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

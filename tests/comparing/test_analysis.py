@@ -10,7 +10,10 @@ from densefield.workflows.comparing.verdict import judge
 def analysis_of(arms, metric="dice", subjects=None):
     """Each arm is {(split, case): value}."""
     scores = {
-        arm: {key: CaseScores({1: Scores(**{"dice": 0.5, metric: value})}, {1: Overlap(1, 1, 1)}) for key, value in own.items()}
+        arm: {
+            key: CaseScores({1: Scores(**{"dice": 0.5, metric: value})}, {1: Overlap(1, 1, 1)})
+            for key, value in own.items()
+        }
         for arm, own in arms.items()
     }
     return Analysis(scores, (1,), subjects or {case: case for own in arms.values() for _, case in own})
@@ -29,17 +32,26 @@ def test_a_case_that_recurs_counts_once():
 
 
 def test_a_subjects_cases_are_one_observation():
-    arms = {arm: {(1, case): value * index for index, case in enumerate("abcd")} for arm, value in (("cnn", 0), ("crf", 0.1))}
+    arms = {
+        arm: {(1, case): value * index for index, case in enumerate("abcd")}
+        for arm, value in (("cnn", 0), ("crf", 0.1))
+    }
     contrast = analysis_of(arms, subjects={"a": 1, "b": 1, "c": 1, "d": 2}).contrasts({"crf": "cnn"}, "dice", 1)["crf"]
     assert contrast.after == pytest.approx([0.1, 0.3])
 
 
 def test_a_false_structure_counts_against_an_arm_that_rightly_found_none():
     empty, dot = np.zeros((3, 4), int), np.eye(3, 4, dtype=int)
-    right = {(1, "empty"): score_case(empty, empty), (1, "full"): score_case(dot, dot), (1, "bare"): score_case(empty, empty)}
+    right = {
+        (1, "empty"): score_case(empty, empty),
+        (1, "full"): score_case(dot, dot),
+        (1, "bare"): score_case(empty, empty),
+    }
     wrong = right | {(1, "empty"): score_case(dot, empty), (1, "full"): score_case(empty, dot)}
     analysis = Analysis({"cnn": right, "crf": wrong}, (1,), {name: name for _, name in right})
-    dice, h95, recall = (analysis.contrasts({"crf": "cnn"}, metric, None)["crf"] for metric in ("dice", "h95", "recall"))
+    dice, h95, recall = (
+        analysis.contrasts({"crf": "cnn"}, metric, None)["crf"] for metric in ("dice", "h95", "recall")
+    )
     assert (dice.before.tolist(), dice.after.tolist()) == ([1, 1], [0, 0])
     assert (h95.before.tolist(), h95.after.tolist()) == ([0, 0], [5, 5])
     assert recall.test.count == 1
@@ -90,5 +102,6 @@ def test_a_cheap_rival_that_does_as_well_is_named():
 
 
 def test_the_luck_of_training_is_seldom_taken_for_a_gain():
-    answers = [verdict({"A": 0.0}, seed=seed, cases=15, training_noise=0.01).answer for seed in range(200)]
-    assert answers.count("helps") <= 16
+    """The t-test alone would call about a third of these a gain."""
+    answers = [verdict({"A": 0.0}, seed=seed, cases=15, training_noise=0.01).answer for seed in range(100)]
+    assert answers.count("helps") <= 5

@@ -1,12 +1,10 @@
 import csv
-import io
 
 import numpy as np
 import pytest
-from rich.console import Console
 
 from densefield.metrics import score_case, summarize
-from densefield.reports.tables import means_table, summary_table, write_csv, write_json
+from densefield.reports.tables import means_table, print_table, write_csv, write_json
 
 
 def read_csv(path):
@@ -34,18 +32,18 @@ def test_json_refuses_nan_and_keeps_the_earlier_file(tmp_path):
     assert "null" in path.read_text()
 
 
-def test_terminal_table_fits_80_columns_and_shows_text_literally():
+def test_terminal_table_fits_80_columns_and_shows_text_literally(capsys):
     case = score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]]))
     summary = {**summarize([case], [1, 2]), "distance_unit": "[/bold]"}
-    screen = io.StringIO()
-    Console(file=screen, width=80, force_terminal=False).print(summary_table(summary))
-    rows = [line.split() for line in screen.getvalue().splitlines()]
+    print_table(means_table(summary))
+    screen = capsys.readouterr().out
+    rows = [line.split() for line in screen.splitlines()]
     assert ["1", "0.500", "0.333", "1.90", "200.0", "1.000", "1.000", "0", "0"] in rows
     assert ["2", "-", "-", "-", "-", "-", "1.000", "0", "1"] in rows
-    assert "[/bold]" in screen.getvalue()
+    assert "[/bold]" in screen
 
 
-def test_a_distance_of_micrometres_keeps_two_digits():
+def test_a_distance_of_micrometres_keeps_two_digits(capsys):
     case = score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]]), spacing=(0.002, 0.002))
     (row,) = means_table({**summarize([case], [1]), "distance_unit": "mm"}).rows
     assert row[3] == "0.0038"

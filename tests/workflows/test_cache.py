@@ -91,7 +91,7 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("meanwhile", ["summarize_plan", "prepare_volumes"])
+@pytest.mark.parametrize("meanwhile", ["plan_lines", "prepare_volumes"])
 def test_a_run_that_began_in_the_folder_meanwhile_is_kept_with_its_cache(data, tmp_path, meanwhile):
     rival, run = tmp_path / "rival", tmp_path / "run"
     prepared_by(data, rival)

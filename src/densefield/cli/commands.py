@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
-from rich.console import Console
 
 from densefield.cli.app import Axes, Channels, Device, Format, LabelFile, Overwrite, Scheduler, Split, Tile, app
 
@@ -23,14 +22,14 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
         How long to train.
     """
     from densefield.reports.pages import PAGE_FILE
-    from densefield.reports.tables import summary_table
+    from densefield.reports.tables import means_table, print_table
     from densefield.workflows import demo as workflow
     from densefield.workflows.outputs import unused_folder
 
     folder = out or unused_folder("densefield-demo")
     for title, scores in workflow.demo(folder, minutes=minutes, device=device, overwrite=overwrite).items():
         print(f"\n{title}")
-        Console().print(summary_table(scores.summary))
+        print_table(means_table(scores.summary))
     print("'CNN' is the same model stopped before its CRF, not a network trained without one.")
     print(f"The picture is {folder / workflow.PICTURE_FILE}")
     print(f"The report is {folder / PAGE_FILE}")
@@ -129,7 +128,7 @@ def evaluate(
     split
         Which cases of a data set. By default each split that has a prediction.
     """
-    from densefield.reports.tables import summary_table
+    from densefield.reports.tables import means_table, print_table
     from densefield.workflows.evaluate import evaluate
 
     scores = evaluate(
@@ -145,7 +144,7 @@ def evaluate(
         tile=tile,
         overwrite=overwrite,
     )
-    Console().print(summary_table(scores.summary))
+    print_table(means_table(scores.summary))
     if chunked := scores.summary["scored_in_chunks"]:
         print(f"{len(chunked)} case(s) were scored in chunks, which gives no H95 and no lesion metrics.")
     print(f"Wrote metrics.csv, summary.json and report.html to {out}")

@@ -1,14 +1,41 @@
 """The `compare` command, which takes the options of `train` too."""
 
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from cyclopts import Parameter
+
 from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
 from densefield.workflows.comparing.options import ComparisonOptions
-from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
+from densefield.workflows.training.options import CRFKind, CRFOptions, DataOptions, NetworkOptions, RunOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RunOptions(RunOptions):
+    """Those that mean more in a comparison than in one run.
+
+    Parameters
+    ----------
+    minutes
+        The time for training all the arms in all the splits. It is 120 if there is no limit on steps either.
+    steps
+        The most steps that an arm takes.
+    seed
+        Decides the splits, the starting weights and the patches.
+    patience
+        End the shared warm-up after this many epochs in a row without improvement, and every arm in proportion.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CRFOptions(CRFOptions):
+    crf: Annotated[CRFKind, Parameter(show=False)] = CRFOptions.crf  # --methods chooses it
+
 
 _COMPARISON = ComparisonOptions()
-_RUN, _NETWORK, _CRF, _DATA = RunOptions(), NetworkOptions(), CRFOptions(), DataOptions()
+_RUN, _NETWORK, _CRF, _DATA = _RunOptions(), NetworkOptions(), _CRFOptions(), DataOptions()
 
 
 @app.command(sort_key=5.5)
@@ -20,9 +47,9 @@ def compare(
     methods: list[str] | None = None,
     predictions: list[str] | None = None,
     comparison: Annotated[ComparisonOptions, heading("Comparison")] = _COMPARISON,
-    run: Annotated[RunOptions, heading("Training, for every arm")] = _RUN,
+    run: Annotated[_RunOptions, heading("Training, for every arm")] = _RUN,
     network: Annotated[NetworkOptions, heading("Network, for every arm")] = _NETWORK,
-    crf: Annotated[CRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
+    crf: Annotated[_CRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
     data: Annotated[DataOptions, heading("Data, for every arm")] = _DATA,
     config: Path | None = None,
     resume: bool = False,
@@ -34,9 +61,6 @@ def compare(
     """Find out whether a CRF helps on your data: train and score it fairly beside a plain CNN.
 
     Example: `densefield compare hippocampus --out comparison --splits 3 --minutes 60`
-
-    Here --minutes is for the training of all arms and splits together, and is 120 unless you give --steps, which is
-    for each arm.
 
     Parameters
     ----------
@@ -62,7 +86,18 @@ def compare(
         from densefield.reports.tables import print_table
         from densefield.workflows.compare import compare
 
-        result = compare(dataset, out, methods=methods, predictions=predictions, config=config, resume=resume, overwrite=overwrite, device=device, jobs=jobs, **given)
+        result = compare(
+            dataset,
+            out,
+            methods=methods,
+            predictions=predictions,
+            config=config,
+            resume=resume,
+            overwrite=overwrite,
+            device=device,
+            jobs=jobs,
+            **given,
+        )
     except KeyboardInterrupt:
         print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
         raise

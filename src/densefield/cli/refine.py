@@ -139,7 +139,7 @@ def tune(
         Go on with the search in --out.
     """
     from densefield.reports.pages import PAGE_FILE
-    from densefield.reports.tables import print_tuning
+    from densefield.reports.tables import candidates_table, print_table
     from densefield.workflows.refining.settings import describe
     from densefield.workflows.tune import SETTINGS_FILE, SHAP_PICTURE, tune
 
@@ -163,7 +163,8 @@ def tune(
     except KeyboardInterrupt:
         print("Interrupted. Add --resume to go on from the last trials.", file=sys.stderr)
         raise
-    print_tuning(tuning.summary)
+    print_table(candidates_table(tuning.summary))
+    print()
     print(f"{tuning.verdict}\n\n{describe(tuning.settings)}\nThe settings are in {out / SETTINGS_FILE}.")
     if reason := tuning.summary["unexplained"]:
         print(f"There is no SHAP plot: {reason}.")

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from densefield.images import atomic_write
-from densefield.reports.text_tables import TextTable
+from densefield.reports.text_tables import TextTable, as_cell
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -69,19 +69,6 @@ def means_table(summary: Mapping[str, Any]) -> TextTable:
     )
 
 
-def summary_table(summary: Mapping[str, Any]) -> Table:
-    """`means_table`, for the terminal."""
-    means = means_table(summary)
-    table = Table(
-        title=Text(means.title), caption=Text(means.note), box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True
-    )
-    for heading in means.columns:
-        table.add_column(heading, justify="right", overflow="fold")
-    for number, row in enumerate(means.rows):
-        table.add_row(*map(Text, row), style="bold" if number == len(summary["labels"]) else None)
-    return table
-
-
 def candidates_table(summary: Mapping[str, Any]) -> TextTable:
     """Of a search's summary: the goal for each candidate and, on the held-out cases, the other metrics beside it."""
     sets = {name.replace("_", "-"): summary[name] for name in ("searched", "held_out") if summary[name]}
@@ -96,14 +83,19 @@ def candidates_table(summary: Mapping[str, Any]) -> TextTable:
     return TextTable("Scores", columns, rows, f"Scored labels: {', '.join(map(str, summary['labels']))}")
 
 
-def print_tuning(summary: Mapping[str, Any]) -> None:
-    candidates = candidates_table(summary)
-    table = Table(caption=Text(candidates.note), box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in candidates.columns:
-        table.add_column(Text(heading), justify="right" if heading else "left")
-    for row in candidates.rows:
-        table.add_row(*row)
-    Console().print(table, "")
+def print_table(content: TextTable) -> None:
+    table = Table(
+        title=Text(content.title),
+        caption=Text(content.note),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        collapse_padding=True,
+    )
+    for index, heading in enumerate(content.columns):
+        table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+    for row in content.rows:
+        table.add_row(*map(Text, row))
+    Console().print(table)
 
 
 def _cell(value: object) -> object:
@@ -120,7 +112,5 @@ def _row(name: str, statistics: Mapping[str, Any]) -> list[str]:
 
 
 def _number(value: float | None, form: str) -> str:
-    if value is None:
-        return "-"
     # Micro-CT has distances of a few thousandths of a millimetre.
-    return format(value, "#.2g" if form == _DISTANCE and 0 < value < 0.1 else form)
+    return as_cell(value, "#.2g" if form == _DISTANCE and 0 < (value or 0) < 0.1 else form)

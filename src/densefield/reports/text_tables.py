@@ -27,6 +27,10 @@ class TextTable:
     note: str = ""
 
 
+def as_cell(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
 def as_markdown(paragraphs: Iterable[str], tables: Iterable[TextTable]) -> str:
     """Whatever is filled in is escaped, so that a name stays text."""
     blocks = list(map(_escaped, paragraphs))

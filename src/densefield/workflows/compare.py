@@ -15,14 +15,14 @@ from densefield.workflows.comparing.budget import affordable_steps, with_network
 from densefield.workflows.comparing.folder import check_folder, clear, taken
 from densefield.workflows.comparing.methods import Method
 from densefield.workflows.comparing.outcomes import gather
-from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.outside import score_outside
 from densefield.workflows.comparing.plan import Plan
 from densefield.workflows.comparing.record import RECORD_FILE, read_record, write_record
 from densefield.workflows.comparing.request import Predictions, Request, read_request
+from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.splits import draw_splits
 from densefield.workflows.comparing.tasks import run_tasks
-from densefield.workflows.training.planning import summarize_plan
+from densefield.workflows.training.planning import aligned
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.stages import checked_cases
 
@@ -119,10 +119,10 @@ def _plan(data: Dataset, request: Request, folder: Path, device: str | None, dis
 
 def _announcement(plan: Plan) -> str:
     split = plan.splits[0]
-    return "\n".join([
-        *summarize_plan(plan.networks[plan.network_key(split, plan.arms[0])]).splitlines()[:-1],
-        f"  arms      {'; '.join(arm.title for arm in plan.arms)}",
-        f"  splits    {len(plan.splits)}, the first with {len(split.training)} cases to train, {len(split.validation)} "
-        f"to validate and {len(split.test)} to test on",
-        f"  steps     up to {plan.steps:,} for each arm",
-    ])  # fmt: skip
+    lines = plan.network_lines | {
+        "arms": "; ".join(arm.title for arm in plan.arms),
+        "splits": f"{len(plan.splits)}, the first with {len(split.training)} cases to train, "
+        f"{len(split.validation)} to validate and {len(split.test)} to test on",
+        "steps": f"up to {plan.steps:,} for each arm",
+    }
+    return aligned(lines)

@@ -31,8 +31,8 @@ from densefield.workflows.tuning.cases import (
 )
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.options import Metric, SearchOptions
-from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record, write_trials
 from densefield.workflows.tuning.page import write_tuning_page
+from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record, write_trials
 from densefield.workflows.tuning.samplers import Trial
 from densefield.workflows.tuning.search import CaseChanges, Search
 from densefield.workflows.tuning.space import plan_space, rounded

@@ -27,7 +27,7 @@ def sign_of(metric: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Contrast:
-    """An arm against another. `before` and `after` have a value for each subject, and `by_split` each split's change."""
+    """An arm against another. `before` and `after` have a value for each subject. `by_split` has changes."""
 
     arm: str
     against: str
@@ -87,7 +87,9 @@ class Analysis:
         rows = [_row_means(values) for values in both]
         before, after = (self._by_subject(values) for values in rows)
         by_split = _means(rows[1] - rows[0], [split for split, _ in self._tested])
-        return Contrast(arm, against, metric, before, after, np.array([*by_split.values()]), paired_test(after - before))
+        return Contrast(
+            arm, against, metric, before, after, np.array([*by_split.values()]), paired_test(after - before)
+        )
 
     def _by_subject(self, values: np.ndarray) -> np.ndarray:
         cases = _means(values, [case for _, case in self._tested])
@@ -102,7 +104,9 @@ class Analysis:
     def _tables(self) -> dict[str, np.ndarray]:
         """For each arm, (tested, labels, metrics), with NaN where undefined."""
         return {
-            arm: np.array([[list(vars(own[key].of(label)).values()) for label in self.labels] for key in self._tested], float)
+            arm: np.array(
+                [[list(vars(own[key].of(label)).values()) for label in self.labels] for key in self._tested], float
+            )
             for arm, own in self.scores.items()
         }
 
@@ -112,7 +116,6 @@ class Analysis:
     def _values(self, arm: str, metric: str, label: int | None) -> np.ndarray:
         values = self._tables[arm][..., METRICS.index(metric)]
         return values if label is None else values[:, [self.labels.index(label)]]
-
 
 
 def mean_and_sd(values: Sequence[float | None]) -> tuple[float | None, float | None]:

@@ -69,7 +69,9 @@ class Outcomes:
     @property
     def posterior(self) -> Arm | None:
         """The first Posterior-CRF that is listed."""
-        return next((arm for arm in self.plan.arms if arm.settings.crf == "posterior" and not arm.settings.kernels), None)
+        return next(
+            (arm for arm in self.plan.arms if arm.settings.crf == "posterior" and not arm.settings.kernels), None
+        )
 
     @property
     def label_choices(self) -> list[int | None]:

@@ -19,6 +19,7 @@ from densefield.workflows.comparing.timetable import Timetable
 from densefield.workflows.results import ResultFiles
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.planning import plan as plan_model
+from densefield.workflows.training.planning import plan_lines
 from densefield.workflows.training.records import RECORD_FILE
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
@@ -57,6 +58,12 @@ class Plan:
     def scored_labels(self) -> tuple[int, ...]:
         unscored = WMH_OTHER_PATHOLOGY if self.options.protocol == "wmh" else None
         return tuple(value for value in self.label_values[1:] if value != unscored)
+
+    @property
+    def network_lines(self) -> dict[str, str]:
+        """The first CNN of the first split, in words."""
+        lines = plan_lines(self.networks[self.network_key(self.splits[0], self.arms[0])])
+        return {heading: line for heading, line in lines.items() if heading != "CRF"} | {"loss": self.settings.loss}
 
     def baseline_of(self, arm: Arm) -> Arm | None:
         return next((other for other in self.arms if other.title == arm.baseline), None)

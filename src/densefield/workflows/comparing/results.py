@@ -13,7 +13,6 @@ from densefield.workflows.comparing.page import write_page
 from densefield.workflows.comparing.rows import Row, case_rows, contrast_rows, pooled_rows, result_rows
 from densefield.workflows.comparing.tables import changes_table, costs_table, pooled_table, scores_table, splits_table
 from densefield.workflows.comparing.verdict import Verdict, chance_of, judge
-from densefield.workflows.training.planning import plan_lines
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,8 @@ def write_results(outcomes: Outcomes) -> Comparison:
     metrics = list(dict.fromkeys((plan.options.metric, "dice", "h95")))
     tables = [scores_table(outcomes, None), *(changes_table(outcomes, metric) for metric in metrics)]
     details = [scores_table(outcomes, label) for label in outcomes.label_choices[1:]]
-    details += [pooled_table(outcomes), costs_table(outcomes), splits_table(outcomes), _network_table(outcomes)]
+    details += [pooled_table(outcomes), costs_table(outcomes), splits_table(outcomes)]
+    details.append(TextTable(f"{plan.arms[0].title} in the first split", ("", ""), list(plan.network_lines.items())))
     summary = {
         "verdict": verdict.text,
         "answer": verdict.answer,
@@ -46,7 +46,9 @@ def write_results(outcomes: Outcomes) -> Comparison:
         "distance_unit": outcomes.distance_unit,
         "splits": [asdict(split) for split in plan.splits],
     }
-    comparison = Comparison(verdict.text, list(result_rows(outcomes)), list(contrast_rows(outcomes)), summary, tables + details)
+    comparison = Comparison(
+        verdict.text, list(result_rows(outcomes)), list(contrast_rows(outcomes)), summary, tables + details
+    )
     results, tests, pooled, cases, markdown, summary_file, page = (plan.folder / name for name in RESULT_FILES)
     write_csv(results, comparison.results)
     write_csv(tests, comparison.tests)
@@ -79,18 +81,11 @@ def _caveats(outcomes: Outcomes) -> Iterator[str]:
     plan, count = outcomes.plan, len(outcomes.plan.splits)
     if cut_short := sum(not plan.timetable(split).has_stalled for split in plan.splits):
         yield (
-            f"In {cut_short} of {count} splits, the budget and not a lack of progress ended the training. A CRF can help "
-            "an undertrained CNN and not a trained one, so look at the curves."
+            f"In {cut_short} of {count} splits, the budget and not a lack of progress ended the training. A CRF can "
+            "help an undertrained CNN and not a trained one, so look at the curves."
         )
     for arm in plan.arms:
         if off := sum(one.scores.is_switched_off for one in outcomes.of[arm.title]):
             yield f"In {off} of {count} splits, {arm.title} was left off, as no setting helped on the validation cases."
         if arm.predictions:
             yield f"{arm.title} was made elsewhere. If it has trained on any of these test cases, its scores flatter."
-
-
-def _network_table(outcomes: Outcomes) -> TextTable:
-    plan = outcomes.plan
-    lines = plan_lines(plan.networks[plan.network_key(plan.splits[0], plan.arms[0])])
-    rows = [row for row in lines.items() if row[0] != "CRF"] + [("loss", plan.settings.loss)]
-    return TextTable(f"{plan.arms[0].title} in the first split", ("", ""), rows)

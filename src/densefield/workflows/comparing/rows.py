@@ -20,7 +20,11 @@ def result_rows(outcomes: Outcomes) -> Iterator[Row]:
         splits = outcomes.pooled(arm)
         whole = {name: mean_and_sd([split[name] for split in splits])[0] for name in ("accuracy", "miou")}
         for label in outcomes.label_choices:
-            row: Row = {"method": arm.title, "label": _named(label), "cases": len(analysis.by_case(arm.title, "dice", label))}
+            row: Row = {
+                "method": arm.title,
+                "label": _named(label),
+                "cases": len(analysis.by_case(arm.title, "dice", label)),
+            }
             for metric in METRICS:
                 row[metric], row[f"{metric}_sd"] = analysis.mean_and_sd(arm.title, metric, label)
             row["missed"] = analysis.missed(arm.title, label)
@@ -31,7 +35,13 @@ def pooled_rows(outcomes: Outcomes) -> Iterator[Row]:
     for arm in outcomes.plan.arms:
         for split, pooled in zip(outcomes.plan.splits, outcomes.pooled(arm), strict=True):
             ious = {f"iou_{as_label(int(code))}": iou for code, iou in pooled["pooled_iou"].items()}
-            yield {"method": arm.title, "split": split.number, "accuracy": pooled["accuracy"], "miou": pooled["miou"], **ious}
+            yield {
+                "method": arm.title,
+                "split": split.number,
+                "accuracy": pooled["accuracy"],
+                "miou": pooled["miou"],
+                **ious,
+            }
 
 
 def contrast_rows(outcomes: Outcomes) -> Iterator[Row]:
@@ -58,7 +68,13 @@ def case_rows(outcomes: Outcomes) -> Iterator[Row]:
     for title, scores in outcomes.analysis.scores.items():
         for (split, name), case in scores.items():
             for label in outcomes.plan.scored_labels:
-                yield {"method": title, "split": split, "case": name, "label": as_label(label), **asdict(case.of(label))}
+                yield {
+                    "method": title,
+                    "split": split,
+                    "case": name,
+                    "label": as_label(label),
+                    **asdict(case.of(label)),
+                }
 
 
 def _named(label: int | None) -> Any:

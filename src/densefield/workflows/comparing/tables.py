@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from densefield.reports.text_tables import METRIC_NAMES, TextTable
+from densefield.reports.text_tables import METRIC_NAMES, TextTable, as_cell
 from densefield.workflows.comparing.analysis import Contrast, mean_and_sd
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.outcomes import CONVERGED_WITHIN, Outcomes
@@ -26,8 +26,12 @@ def scores_table(outcomes: Outcomes, label: int | None) -> TextTable:
         digits = _digits(metric, [mean for mean, _ in values])
         tests = ((outcomes.against_cnn[metric, label], "*†"), (outcomes.against_posterior[metric, label], "◆◇"))
         marks = ["".join(_mark(contrasts.get(arm.title), signs) for contrasts, signs in tests) for arm in arms]
-        columns.append([f"{_with_sd(*value, digits)} {mark}".strip() for value, mark in zip(values, marks, strict=True)])
-    rows = [[arm.title, *cells, str(analysis.missed(arm.title, label))] for arm, *cells in zip(arms, *columns, strict=True)]
+        columns.append(
+            [f"{_with_sd(*value, digits)} {mark}".strip() for value, mark in zip(values, marks, strict=True)]
+        )
+    rows = [
+        [arm.title, *cells, str(analysis.missed(arm.title, label))] for arm, *cells in zip(arms, *columns, strict=True)
+    ]
     cases = len({name for split in outcomes.plan.splits for name in split.test})
     note = (
         f"Mean (SD) over {cases} test cases, each counted once. * better and † worse than the arm's CNN"
@@ -52,10 +56,10 @@ def changes_table(outcomes: Outcomes, metric: str) -> TextTable:
         [
             one.arm,
             one.against,
-            _number(one.test.change, f"+.{digits}f"),
+            as_cell(one.test.change, f"+.{digits}f"),
             " to ".join(f"{end:+.{digits}f}" for end in one.test.interval or ()) or "-",
-            _number(one.test.p, ".2g"),
-            _number(one.corrected_p, ".2g"),
+            as_cell(one.test.p, ".2g"),
+            as_cell(one.corrected_p, ".2g"),
             f"{one.splits_ahead} of {len(one.by_split)}",
         ]
         for one in contrasts
@@ -84,7 +88,7 @@ def costs_table(outcomes: Outcomes) -> TextTable:
     def row(arm: Arm) -> list[str]:
         steps, to_converge, seconds, a_case = outcomes.costs(arm).values()
         minutes = None if seconds is None else seconds / 60
-        return [arm.title, *map(_number, (steps, to_converge, minutes, a_case), (",.0f", ",.0f", ",.1f", ",.2f"))]
+        return [arm.title, *map(as_cell, (steps, to_converge, minutes, a_case), (",.0f", ",.0f", ",.1f", ",.2f"))]
 
     note = (
         "Means over the splits. An arm has converged once its validation Dice is within "
@@ -120,8 +124,4 @@ def _digits(metric: str, means: Sequence[float | None]) -> int:
 
 
 def _with_sd(mean: float | None, sd: float | None, digits: int) -> str:
-    return _number(mean, f".{digits}f") + ("" if sd is None else f" ({sd:.{digits}f})")
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    return as_cell(mean, f".{digits}f") + ("" if sd is None else f" ({sd:.{digits}f})")

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from densefield.metrics.paired import t_interval
 from densefield.reports.text_tables import METRIC_NAMES
 from densefield.workflows.comparing.analysis import Contrast
 
@@ -27,8 +28,10 @@ class Verdict:
 
 
 def chance_of(reseeded: Contrast) -> float:
-    """How far another seed moves a split's score: the root mean square."""
-    return math.sqrt(float(np.mean(reseeded.by_split**2))) if len(reseeded.by_split) else 0.0
+    """How far another seed could move the mean score, at 95%. Its true effect is zero, so each split is a freedom."""
+    if not (splits := len(reseeded.by_split)):
+        return 0.0
+    return t_interval(0.0, math.sqrt(float(np.mean(reseeded.by_split**2)) / splits), splits)[1]
 
 
 def judge(
@@ -62,11 +65,11 @@ def judge(
 
     remarks = [f"{one.arm} also helps: it {_effect(one)}." for one in better if one is not best]
     remarks += [f"{one.arm} does harm: it {_effect(one)}." for one in worse if one is not best]
-    remarks.append(f"Another seed alone moves a split's {metric} by {_figure(chance)}, so no smaller change counts.")
+    remarks.append(f"Another seed alone could move {metric} by {_figure(chance)}, so no smaller change counts.")
     if slight := [one.arm for one in candidates if one.is_significant and one not in counted]:
         remarks[-1] += f" The t-test does find one for {'; '.join(slight)}."
     if len(reseeded.by_split) < _ENOUGH_SPLITS:
-        remarks[-1] += f" With fewer than {_ENOUGH_SPLITS} splits, that figure is itself mostly luck."
+        remarks[-1] += f" With fewer than {_ENOUGH_SPLITS} splits, that bound is wide: add splits to narrow it."
     if largest.gain > 0 and largest.gain >= best.gain:
         remarks.append(f"Keeping each label's largest component gains as much, for nothing: it {_effect(largest)}.")
     return Verdict(answer, f"{text}.", tuple(remarks), best.arm if better else None)
@@ -78,7 +81,9 @@ def _effect(contrast: Contrast) -> str:
         return f"has no {metric}"
     if not (contrast.after - contrast.before).any():
         return f"leaves {metric} at {_figure(contrast.before.mean())}"
-    interval = f", 95% interval {_figure(test.interval[0], '+')} to {_figure(test.interval[1], '+')}" if test.interval else ""
+    interval = (
+        f", 95% interval {_figure(test.interval[0], '+')} to {_figure(test.interval[1], '+')}" if test.interval else ""
+    )
     before, after = (_figure(values.mean()) for values in (contrast.before, contrast.after))
     return f"takes {metric} from {before} to {after} ({_figure(test.change or 0.0, '+')}{interval})"
 

@@ -1,6 +1,6 @@
 """From the cases' fingerprints to a description of the model to train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -165,8 +165,8 @@ def _plan_crf(
     )
 
 
-def summarize_plan(description: Description) -> str:
-    return "\n".join(f"  {heading:<10}{line}" for heading, line in plan_lines(description).items())
+def aligned(lines: Mapping[str, str]) -> str:
+    return "\n".join(f"  {heading:<10}{line}" for heading, line in lines.items())
 
 
 def plan_lines(description: Description) -> dict[str, str]:

@@ -17,7 +17,7 @@ from densefield.workflows.training.cache import Cache
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
-from densefield.workflows.training.planning import plan, summarize_plan
+from densefield.workflows.training.planning import aligned, plan, plan_lines
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
@@ -39,7 +39,7 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         # The plan depends on the device, so only one rank may make it.
         run = job.resumed or ranks.from_first(lambda: _new_run(findings, job.data, job.settings, device))
         run = replace(run, precision=job.precision)
-        display.note(summarize_plan(run.description))
+        display.note(aligned(plan_lines(run.description)))
         trainer = Trainer(run, job.folder, ranks, device, display, started)
         ranks.from_first(lambda: _check_not_forestalled(job))
         volumes = prepare_volumes(job.data.cases, findings.cases, run, cache, job.cache, ranks, display)
