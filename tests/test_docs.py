@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from densefield.workflows.comparing.request import read_request
 from densefield.workflows.training.settings import parse_settings, read_config
 
 ROOT = Path(__file__).parent.parent
@@ -34,3 +35,10 @@ def test_the_settings_file_is_valid(tmp_path):
     (tmp_path / "settings.toml").write_text(text)
     kernels = parse_settings(read_config(tmp_path / "settings.toml")).kernels
     assert [kernel.reference for kernel in kernels] == ["posterior", "image", None]
+
+
+def test_the_comparisons_file_is_valid(tmp_path):
+    (text,) = examples("docs/compare.md", "toml")
+    (tmp_path / "compare.toml").write_text(text)
+    arms = read_request(None, None, {}, tmp_path / "compare.toml", None).arms
+    assert [arm.title for arm in arms[3:]] == ["Posterior-CRF", "Two kernels", "nnU-Net"]
