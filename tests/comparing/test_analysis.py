@@ -74,7 +74,12 @@ def verdict(effects, *, metric="dice", seed=0, cases=30, training_noise=0.0, res
 @pytest.mark.parametrize(
     ("effects", "options", "answer", "opening"),
     [
-        ({"A": 0.0, "B": 0.02}, {}, "helps", "The CRF helps: on 90 test subjects, the best CRF, B, takes Dice"),
+        (
+            {"A": 0.0, "B": 0.02},
+            {},
+            "helps",
+            "The CRF helps: on 90 test subjects, the CRF that fares best against its CNN, B, takes",
+        ),
         ({"A": 0.0, "B": 0.0}, {}, "no detectable difference", "No detectable difference"),
         ({"A": -0.02, "B": 0.0}, {}, "no detectable difference", "No detectable gain"),
         ({"A": -0.02}, {}, "harms", "The CRF does harm: on 90 test subjects, A takes Dice"),
@@ -93,7 +98,25 @@ def test_the_verdict_follows_the_evidence(effects, options, answer, opening):
 def test_a_significant_gain_that_another_seed_matches_does_not_count():
     found = verdict({"A": 0.01}, reseeded=-0.02)
     assert found.answer == "no detectable difference"
+    assert "but another seed alone could move it by 0.03" in found.text
     assert any("The t-test does find one for A" in remark for remark in found.remarks)
+
+
+def test_arms_that_learned_nothing_give_no_verdict():
+    nothing = dict.fromkeys([(1, "a"), (1, "b")], 0.0)
+    own = analysis_of(dict.fromkeys("cras", nothing)).contrasts(dict.fromkeys("ras", "c"), "dice", None)
+    assert "no arm has learned" in judge([own["a"]], own["r"], own["s"], own, are_crfs=True).text
+
+
+def test_a_winner_on_a_weaker_network_is_said_to_trail():
+    levels = {"cnn": 0.8, "reseeded": 0.8, "largest": 0.8, "resnet": 0.6, "crf": 0.65}
+    arms = {
+        arm: {(1, name): level + 0.01 * level * index for index, name in enumerate("abc")}
+        for arm, level in levels.items()
+    }
+    own = analysis_of(arms).contrasts({"reseeded": "cnn", "largest": "cnn", "crf": "resnet"}, "dice", None)
+    found = judge([own["crf"]], own["reseeded"], own["largest"], own, are_crfs=True)
+    assert (found.answer, found.remarks[0]) == ("helps", "Even so, crf trails cnn, which has 0.8080.")
 
 
 def test_a_cheap_rival_that_does_as_well_is_named():

@@ -18,7 +18,7 @@ from densefield.datasets.patches import PatchSampler
 from densefield.images import read_labels
 from densefield.workflows.comparing import budget, postprocessing
 from densefield.workflows.comparing.training import ArmTrainer
-from densefield.workflows.training import loop
+from densefield.workflows.training import loop, sizing
 from densefield.workflows.training.checkpoint import read_checkpoint
 
 SMALL = {"filters": 4, "levels": 2, "batch_size": 2, "device": "cpu", "progress": False}
@@ -115,10 +115,9 @@ def test_an_arm_is_the_model_that_train_gives_on_its_split(compared, data, tmp_p
     assert are_same(weights(tmp_path / "run"), weights(compared["out"] / "split-1" / arm))
 
 
-def test_every_arm_chooses_its_model_from_the_same_steps(compared):
+def test_every_arm_is_validated_at_the_same_steps(compared):
     for history in (compared["out"] / "split-1").glob("*/history.csv"):
         assert [row["step"] for row in rows(history)] == ["20", "21", "30"]
-        assert json.loads((history.parent / "training.json").read_text())["best_step"] == 30
 
 
 def test_post_processing_is_tuned_on_the_validation_cases_alone(compared):
@@ -190,7 +189,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_models(data, tmp_path):
             with pytest.raises(KeyboardInterrupt):
                 densefield.compare(data, tmp_path / "broken", resume=True, **options)
         densefield.compare(data, tmp_path / "broken", resume=True, progress=False)
-    assert len(steps) < 2 * 23
+    assert len(steps) == 23 + 3 + 4  # each interruption loses the steps since a checkpoint, at step 1
     densefield.compare(data, tmp_path / "whole", jobs=2, **options)
     for arm in ("cnn", "reseeded-cnn", "posterior-crf"):
         assert are_same(*(weights(tmp_path / name / "split-1" / arm) for name in ("broken", "whole")))
@@ -213,6 +212,7 @@ def test_methods_and_predictions_can_join_later(data, copy):
     truth = next(row for row in result.results if row["method"] == "Truth")
     assert (truth["dice"], truth["h95"], truth["miou"], truth["steps"]) == (1, 0, 1, None)
     assert result.summary["winner"] != "Truth"
+    assert any("that this folder holds: Postproc-CRF; " in remark for remark in result.summary["remarks"])
     assert any("Truth was made elsewhere" in remark for remark in result.summary["remarks"])
 
 
@@ -284,7 +284,29 @@ def test_all_arms_stop_together_when_validation_stops_improving(data, tmp_path, 
     histories = [rows(path) for path in tmp_path.glob("split-1/*/history.csv")]
     assert len({tuple((row["step"], row["learning_rate"]) for row in history) for history in histories}) == 1
     assert read_checkpoint(tmp_path / "split-1/posterior-crf")[0].progress.crf_steps == round(steps * (1 - warm_up))
+    # Every score is the same, so each arm keeps the first model that it may choose.
+    kept = {json.loads(path.read_text())["best_step"] for path in tmp_path.glob("split-1/*/training.json")}
+    assert kept == {steps if warm_up else 20}
     assert not any("budget" in remark for remark in result.summary["remarks"])
+
+
+def test_arms_and_splits_that_join_later_get_the_network_that_the_first_began_with(data, tmp_path, monkeypatch):
+    options = {"resume": True, "steps": 2, "batch_size": 1, "device": "cpu", "progress": False}
+    monkeypatch.setattr(sizing, "_affords", lambda *_: False)
+    densefield.compare(data, tmp_path, methods=[{"name": "U-Net"}, "e5"], splits=1, **options)
+    monkeypatch.setattr(sizing, "_affords", lambda *_: True)
+    result = densefield.compare(data, tmp_path, methods=["posterior", "cnn+loss=ce"], splits=2, **options)
+    assert result.results[0]["method"] == "U-Net"
+    described = [json.loads(path.read_text()) for path in tmp_path.glob("split-*/*/model.json")]
+    assert len(described) == 9
+    assert len({(*one["patch_size"], *one["network"]["filters"]) for one in described}) == 1
+    assert described[0]["network"]["filters"] == [8, 16, 32, 64, 128]
+
+
+def test_a_protocol_that_scores_no_label_is_refused(tmp_path):
+    data = pictures(tmp_path / "data", lambda classes: classes & 2)
+    with pytest.raises(ValueError, match="scores no label"):
+        densefield.compare(data, tmp_path / "out", protocol="wmh", **QUICK)
 
 
 def test_minutes_are_shared_out_as_equal_steps(data, tmp_path):
@@ -304,7 +326,7 @@ def test_the_test_set_is_read_only_when_asked_for(command, phantom, tmp_path, ca
     for path in (broken / "imagesTs").iterdir():
         path.write_bytes(b"unreadable")
     options = ["--out", str(tmp_path / "out"), "--resume", "--methods", "e3", "--train-cases", "2", "--splits", "1"]
-    command("compare", broken, *options, "--steps", 2, "--filters", 2, "--patch-size", 8, 8, 8)
+    command("compare", broken, *options, "--test-cases", 1, "--steps", 2, "--filters", 2, "--patch-size", 8, 8, 8)
     assert "report.html" in capsys.readouterr().out
     assert (
         len({densefield.load(tmp_path / "out/split-1" / arm).network.settings.levels for arm in ("cnn", "fl-crf-e3")})

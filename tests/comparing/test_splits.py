@@ -39,6 +39,19 @@ def test_a_subjects_cases_and_copies_of_an_image_stay_on_one_side():
         assert max(Counter(subject for side in sides for subject in side).values()) == 1
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_empty_cases_and_uneven_subjects_get_their_turn_too(seed):
+    with_empty = [case(number, (0, 1)[: 1 + number % 2]) for number in range(20)]
+    uneven = [case(number, subject=str(int((3 * number) ** 0.5))) for number in range(30)]
+    for cases in (with_empty, uneven):
+        assert len({name for split in draw(cases, seed=seed) for name in split.test}) == len(cases)
+
+
+def test_a_count_of_training_cases_is_met_with_whole_subjects():
+    cases = [case(number, subject=str(number // 10)) for number in range(60)]
+    assert {(len(one.training), len(one.test)) for one in draw(cases, train_cases=10)} == {(10, 40)}
+
+
 def test_a_labels_only_case_always_trains():
     cases = [case(0, (0, 1, 2)), *map(case, range(1, 10))]
     assert all("000" in split.training for split in draw(cases, splits=10, train_cases=2))
@@ -68,7 +81,7 @@ def test_a_subject_of_the_test_set_is_not_learned():
         ([case(0), case(1)], {}, "there are 2 to split"),
         ([case(number, subject="one") for number in range(9)], {}, "there are 1 to split"),
         ([case(number) for number in range(9)], {"train_cases": 8}, "too few for 8 to train on"),
-        ([case(0), case(1, (0,)), case(2, (0,)), case(3, (0,))], {}, "no subject with foreground"),
+        ([case(0), case(1, (0,)), case(2, (0,)), case(3, (0,))], {}, "validation needs foreground"),
     ],
 )
 def test_too_few_cases_are_refused(cases, options, message):

@@ -77,7 +77,7 @@ def compare(
     config
         A TOML file of these options, whose methods may also be tables.
     resume
-        Go on with the comparison in --out. You may add methods, predictions and splits.
+        Go on with the comparison in --out. You may add predictions and splits, or list the methods anew.
     jobs
         How many arms run side by side, sharing the cores.
     """

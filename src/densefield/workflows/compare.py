@@ -1,14 +1,12 @@
 """Train and score a CNN with and without CRFs, fairly and over several splits, and say whether any CRF helped."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import Dataset, open_dataset
+from densefield.datasets import Dataset
 from densefield.datasets.checks.labels import label_order
-from densefield.images.label_codes import as_label
-from densefield.networks.timm_encoder import published_config
 from densefield.reports.progress import TrainingDisplay
 from densefield.saved.devices import choose_device
 from densefield.workflows.comparing.budget import affordable_steps, with_networks
@@ -22,6 +20,7 @@ from densefield.workflows.comparing.request import Predictions, Request, read_re
 from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.splits import draw_splits
 from densefield.workflows.comparing.tasks import run_tasks
+from densefield.workflows.training.job import open_for, with_ignore_label
 from densefield.workflows.training.planning import aligned
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.stages import checked_cases
@@ -66,8 +65,7 @@ def compare(
             raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
         plan = _plan(data, request, folder, device, display)
         if resumed:
-            resumed.check_plan(plan)
-            plan = replace(plan, steps=resumed.steps, networks=resumed.networks)
+            plan = resumed.continued(plan)
         plan = with_networks(plan)
         outside = {arm.title: score_outside(plan, arm) for arm in plan.arms if arm.predictions}
         if not resumed:
@@ -81,18 +79,11 @@ def compare(
 
 def _open(source: Path, request: Request) -> tuple[Dataset, Request]:
     """The request takes on the data set's ignore label."""
-    for name in {arm.settings.timm_name for arm in request.arms} - {None}:
-        published_config(str(name))  # a wrong name is reported before the data are read
-    shared = request.arms[0].settings
-    data = open_dataset(source, label_file=shared.label_file, channels=shared.channels, axes=shared.axes)
+    data = open_for(source, [arm.settings for arm in request.arms])
     if request.options.use_test_set and not any(case.label and case.images for case in data.test_cases):
         raise ValueError(f"{source} has no test cases with label maps. Leave use_test_set out.")
-    if shared.ignore_label is None and data.ignore_label is not None:
-        ignored: Mapping[str, Any] = {"ignore_label": as_label(data.ignore_label)}
-        request = replace(
-            request, arms=tuple(replace(arm, settings=replace(arm.settings, **ignored)) for arm in request.arms)
-        )
-    return data.with_each(lambda case: replace(case, is_validation=False)), request
+    arms = tuple(replace(arm, settings=with_ignore_label(arm.settings, data)) for arm in request.arms)
+    return data.with_each(lambda case: replace(case, is_validation=False)), replace(request, arms=arms)
 
 
 def _plan(data: Dataset, request: Request, folder: Path, device: str | None, display: TrainingDisplay) -> Plan:
@@ -103,7 +94,7 @@ def _plan(data: Dataset, request: Request, folder: Path, device: str | None, dis
     test_set = [case for case in data.test_cases if case.label and case.images and request.options.use_test_set]
     findings = checked_cases(data, [*data.cases, *test_set], shared, Ranks(), display.show)
     tested = {case.name for case in test_set}
-    return Plan(
+    plan = Plan(
         folder=folder,
         data=replace(data, label_names=findings.label_names),
         fingerprints={case.name: case for case in findings.cases},
@@ -115,6 +106,11 @@ def _plan(data: Dataset, request: Request, folder: Path, device: str | None, dis
         steps=0,
         networks={},
     )
+    if not plan.scored_labels:
+        raise ValueError(
+            "The wmh protocol scores no label of this data set, as it counts 2 as background. Leave it out."
+        )
+    return plan
 
 
 def _announcement(plan: Plan) -> str:

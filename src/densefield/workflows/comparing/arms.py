@@ -66,6 +66,11 @@ def build_arms(methods: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) 
     """The CNN and its two cheap rivals, then the listed methods, each after its own CNN."""
     for name in sorted({"crf", "kernels", "tuned"} & shared.keys()):
         raise ValueError(f"{name} would give every arm the same CRF. Set it for one arm, in methods.")
+    if (shared.get("pretrained") or shared.get("encoder_weights")) and "encoder" not in shared:
+        raise ValueError(
+            "Pretrained weights would hold for every arm, and the CNN's U-Net has none. Give all a timm --encoder, or "
+            "list a method such as timm:resnet18+pretrained."
+        )
     base = parse_settings(shared)
     listed = [_arm(dict(method), shared, base) for method in methods]
     named = {arm.identity: arm.title for arm, _ in reversed(listed)}
@@ -110,7 +115,7 @@ def _arm(options: dict[str, Any], shared: Mapping[str, Any], base: TrainingSetti
     plain = replace(replace(settings, **_NO_CRF), warm_up=base.warm_up)
     cnn = Arm(title=_title("none", of_network), kind="trained", settings=plain)
     if predictions is not None:
-        folder = Path(predictions).resolve()
+        folder = Path(predictions).expanduser().resolve()
         return Arm(
             title=str(name or Path(predictions).absolute().name), kind="outside", settings=plain, predictions=folder
         ), cnn

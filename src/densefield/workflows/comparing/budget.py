@@ -1,6 +1,7 @@
 """From the minutes for a whole comparison to one network size and one number of steps for its arms."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,6 +16,7 @@ from densefield.workflows.comparing.plan import WORK_FOLDER, Plan
 from densefield.workflows.comparing.splits import Split
 from densefield.workflows.comparing.training import ArmTrainer
 from densefield.workflows.training.schedule import STEPS_BETWEEN_VALIDATIONS, VALIDATIONS, Schedule
+from densefield.workflows.training.settings import TrainingSettings
 
 _TIMED_STEPS = 5
 _FEWEST_STEPS = 2
@@ -26,13 +28,12 @@ def minutes_of(plan: Plan) -> float | None:
 
 def with_networks(plan: Plan) -> Plan:
     """Describe each CNN that has no description yet, and make sure that every arm can be built on its own."""
-    networks = {
-        key: plan.networks.get(key) or _describe(plan, split, arm)
-        for split in plan.splits
-        for arm in plan.arms
-        if arm.is_cnn and (key := plan.network_key(split, arm))
-    }
-    plan = replace(plan, networks={**plan.networks, **networks})
+    networks = dict(plan.networks)
+    for split in plan.splits:
+        for arm in plan.arms:
+            if arm.is_cnn and (key := plan.network_key(split, arm)) not in networks:
+                networks[key] = _describe(plan, split, arm, networks)
+    plan = replace(plan, networks=networks)
     for arm in filter(lambda arm: arm.is_trained, plan.arms):
         try:
             build_model(plan.new_run(plan.splits[0], arm, _FEWEST_STEPS).description, seed=0)
@@ -47,7 +48,8 @@ def affordable_steps(plan: Plan, *, progress: bool) -> int:
     if asked and asked < _FEWEST_STEPS:
         raise ValueError(f"steps is {asked}; a comparison needs {_FEWEST_STEPS} or more, for a warm-up and a CRF.")
     if minutes is None:
-        return asked or _FEWEST_STEPS
+        assert asked is not None
+        return asked
     work, trained = plan.folder / WORK_FOLDER / "timing", [arm for arm in plan.arms if arm.is_trained]
     with ArmTrainer(plan, work) as trainer:
         costs = {arm.title: _time(plan, arm, trainer, work) for arm in counted(trained, "Timing arms", show=progress)}
@@ -63,17 +65,38 @@ def affordable_steps(plan: Plan, *, progress: bool) -> int:
     return min(steps, asked or steps)
 
 
-def _describe(plan: Plan, split: Split, cnn: Arm) -> Description:
-    """As `train` would for its share of the time, and deep enough for any FL-CRF among its arms."""
-    levels = [level for arm in plan.arms if plan.cnn_of(arm) == cnn and (level := arm.settings.feature_level)]
+def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, Description]) -> Description:
+    """The first is as `train` would make it for its share of the time, and deep enough for any FL-CRF.
+
+    The others take its patch and size, so that they differ from it only as the user said.
+    """
+    settings = cnn.settings
+    keys = (plan.network_key(plan.splits[0], arm) for arm in (cnn, plan.arms[0]))
+    if like := next((described[key] for key in keys if key in described), None):
+        settings = _sized_like(settings, like, has_its_spacing=settings.spacing == plan.settings.spacing)
+    levels = [
+        level for arm in plan.arms if arm.settings.encoder == settings.encoder and (level := arm.settings.feature_level)
+    ]
     deepest: Any = max(levels, key=lambda level: int(level[1]) + level.startswith("d"), default="none")
     shares = (
         1 - arm.settings.warm_up * (arm.has_crf and plan.shares_warm_up(arm)) for arm in plan.arms if arm.is_trained
     )
     minutes = minutes_of(plan)
     own = minutes and minutes / (sum(shares) * len(plan.splits))
-    described = plan.describe(split, replace(cnn.settings, crf=deepest, minutes=own))
-    return replace(described, network=replace(described.network, feature_level=None), crf=None)
+    planned = plan.describe(split, replace(settings, crf=deepest, minutes=own))
+    return replace(planned, network=replace(planned.network, feature_level=None), crf=None)
+
+
+def _sized_like(settings: TrainingSettings, like: Description, *, has_its_spacing: bool) -> TrainingSettings:
+    network = like.network
+    if has_its_spacing:
+        settings = replace(settings, patch_size=settings.patch_size or like.patch_size)
+    if not settings.encoder == network.encoder == "unet" or not network.filters:
+        return settings
+    has_own_depth = settings.levels or settings.decoder != network.decoder or settings.patch_size != like.patch_size
+    levels = settings.levels if has_own_depth else network.levels
+    filters = network.filters if levels == network.levels else network.filters[:1]
+    return replace(settings, levels=levels, filters=settings.filters or filters)
 
 
 def _time(plan: Plan, arm: Arm, trainer: ArmTrainer, folder: Path) -> tuple[float, float]:

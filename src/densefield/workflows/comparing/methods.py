@@ -34,7 +34,8 @@ def read_methods(methods: Method | Iterable[Method]) -> list[dict[str, Any]]:
         elif isinstance(method, str):
             # A comma before a digit goes on with a list of numbers.
             for text in filter(None, re.split(f"[,;]{_BEFORE_A_WORD}", method.strip())):
-                words = [text] if _plain(text) in _WORDS or {"+", "="} & set(text) else text.split()
+                is_one = _plain(text) in _WORDS or re.search("(name|weights) *=", text, re.IGNORECASE)
+                words = [text] if is_one else re.sub(r"\s*([+=,])\s*", r"\1", text).split()
                 tables += map(_from_text, words)
         else:
             raise ValueError(f"methods holds {method!r}; expected names such as 'posterior', or tables of options.")
@@ -51,6 +52,8 @@ def _from_text(text: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for part in re.split(rf"\+(?:--)?{_BEFORE_A_WORD}", text):
         for name, value in _from_part(part.strip(), text).items():
+            if options.get(name) == "none" and name == "crf":  # as in cnn+posterior
+                options[name] = value
             if options.setdefault(name, value) != value:
                 raise ValueError(f"The method {text!r} sets {name} twice. For two arms, part them with a space.")
     return _from_table(options)

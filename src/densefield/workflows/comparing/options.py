@@ -52,6 +52,8 @@ class ComparisonOptions(Options):
         super().__post_init__()
         if self.splits > _MOST_SPLITS:
             raise ValueError(f"splits is {self.splits:,}; the limit is {_MOST_SPLITS}.")
+        if self.use_test_set and self.test_cases:
+            raise ValueError("use_test_set scores all the data set's test cases. Leave test_cases out.")
         self.search_options(seed=0)
 
     def search_options(self, seed: int) -> SearchOptions:

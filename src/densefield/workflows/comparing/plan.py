@@ -32,7 +32,10 @@ _RESEEDING = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`steps` is each arm's budget. `networks` has each CNN's description in each split, by `network_key`."""
+    """`steps` is each arm's budget. `networks` has each CNN's description in each split, by `network_key`.
+
+    `unlisted` has the titles of arms that earlier calls began in the folder, and that this one leaves out.
+    """
 
     folder: Path
     data: Dataset
@@ -44,6 +47,7 @@ class Plan:
     device: torch.device
     steps: int
     networks: Mapping[str, Description]
+    unlisted: Sequence[str] = ()
 
     @cached_property
     def cases(self) -> dict[str, Case]:

@@ -1,7 +1,7 @@
 """The file that a comparison resumes from, and what may change when it does."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,21 @@ class Record:
                     "would no longer be alike. Leave the option out, or start a new comparison."
                 )
 
-    def check_plan(self, plan: Plan) -> None:
+    def _as_begun(self, arms: Sequence[Arm]) -> tuple[Arm, ...]:
+        """An arm keeps its first title. Under another it would train again, and no longer match its partners."""
+        known = {arm.identity: arm.title for arm in self.begun.values()}
+        titles: dict[str | None, str] = {arm.title: known.get(arm.identity, arm.title) for arm in arms}
+        return tuple(replace(arm, title=titles[arm.title], baseline=titles.get(arm.baseline)) for arm in arms)
+
+    def continued(self, plan: Plan) -> Plan:
+        """The plan with the titles, steps and networks that the comparison began with."""
+        plan = replace(plan, arms=self._as_begun(plan.arms))
+        self._check_plan(plan)
+        listed = {arm.folder_name for arm in plan.arms}
+        unlisted = [arm.title for name, arm in self.begun.items() if name not in listed]
+        return replace(plan, steps=self.steps, networks=self.networks, unlisted=unlisted)
+
+    def _check_plan(self, plan: Plan) -> None:
         pool = {case.name for case in plan.data.cases}
         check_same_cases(self.checksums, [plan.fingerprints[name] for name in pool], "comparison")
         again = plan.fingerprints.keys() & self.test_set_checksums.keys()

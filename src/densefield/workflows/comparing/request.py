@@ -44,7 +44,8 @@ def read_request(
     given = (_read_config(config) if config else {}) | plain_numbers(keywords)
     in_file = given.pop("methods", None)
     own = {field.name: given.pop(field.name) for field in fields(ComparisonOptions) if field.name in given}
-    options = validated(_OPTIONS, (vars(resumed.options) if resumed else {}) | own)
+    earlier = vars(resumed.options) | ({"test_cases": None} if own.get("use_test_set") else {}) if resumed else {}
+    options = validated(_OPTIONS, earlier | own)
     if given.get("encoder_weights"):
         given["encoder_weights"] = str(Path(given["encoder_weights"]).resolve())
     shared = (resumed.shared if resumed else {}) | given
@@ -90,5 +91,5 @@ def _read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     for table in (content, *content.get("methods", ())):
-        table |= {name: path.parent / str(table[name]) for name in _PATHS if name in table}
+        table |= {name: path.parent / Path(str(table[name])).expanduser() for name in _PATHS if name in table}
     return content

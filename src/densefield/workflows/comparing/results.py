@@ -84,6 +84,13 @@ def _caveats(outcomes: Outcomes) -> Iterator[str]:
             f"In {cut_short} of {count} splits, the budget and not a lack of progress ended the training. A CRF can "
             "help an undertrained CNN and not a trained one, so look at the curves."
         )
+    if sum(arm.is_cnn for arm in plan.arms) > 1:
+        yield (
+            f"{plan.arms[0].title} alone decided the steps and was reseeded. Another network may need more steps, and "
+            "may vary more from seed to seed."
+        )
+    if plan.unlisted:
+        yield f"Holm's correction does not allow for the other arms that this folder holds: {'; '.join(plan.unlisted)}."
     for arm in plan.arms:
         if off := sum(one.scores.is_switched_off for one in outcomes.of[arm.title]):
             yield f"In {off} of {count} splits, {arm.title} was left off, as no setting helped on the validation cases."

@@ -1,8 +1,9 @@
 """Repeated random splits into training, validation and test cases. A subject's cases stay together."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 
 import numpy as np
 
@@ -43,25 +44,35 @@ def draw_splits(
             "Add cases or, if a volume is large and uniform, cut it into parts and give each as a case."
         )
     validating, left_out = _counts(pool, bool(test_set), options, settings)
+    most = left_out if options.train_cases else len(pool) - 2
     splits = []
-    for index in range(options.splits):
-        round_, turn = divmod(index, math.ceil(len(pool) / left_out) if left_out else 1)
-        order = np.random.default_rng([settings.seed, 4, round_]).permutation(len(groups))
-        order = np.roll(order, -math.ceil(turn * left_out * len(groups) / len(pool)))
-        unseen = hold_out(pool, [groups[number] for number in order], left_out, len(pool) - 2)
+    for index, unseen in enumerate(islice(_turns(pool, groups, left_out, most, settings.seed), options.splits)):
         seen = free.difference(unseen)
         shuffled = np.random.default_rng([settings.seed, 5, index]).permutation(len(groups))
         others = [groups[number] for number in shuffled if groups[number][0] in seen]
         rest = [case for case in pool if case.name in seen]
         validation = hold_out(rest, others, validating, max(validating, len(rest) // 2))
-        test = (sorted(test_set) if test_set else unseen)[: options.test_cases]
+        test = list(test_set) or unseen[: options.test_cases]
         if not (validation and test):
             raise ValueError(
-                f"In split {index + 1}, no subject with foreground is left to {'validate' if test else 'test'} on "
-                "once training has a case of every label. Add cases, or hold out fewer."
+                f"Split {index + 1} has no subject to {'validate' if test else 'test'} on. Subjects stay whole, "
+                "training keeps a case of every label, and validation needs foreground. Add cases, or change the counts."
             )
         splits.append(Split(index + 1, *(tuple(sorted(part)) for part in (seen - set(validation), validation, test))))
     return splits
+
+
+def _turns(
+    pool: Sequence[Fingerprint], groups: Sequence[list[str]], wanted: int, most: int, seed: int
+) -> Iterator[list[str]]:
+    """The cases that each split leaves out. It starts where the last one stopped, and each round is shuffled anew."""
+    for round_ in count():
+        order = [groups[index] for index in np.random.default_rng([seed, 4, round_]).permutation(len(groups))]
+        start = 0
+        while start < len(order):
+            queue = order[start:] + order[:start]
+            yield (taken := hold_out(pool, queue, wanted, most, to_validate=False))
+            start += next((place for place, group in enumerate(queue, 1) if group[-1:] == taken[-1:]), len(order))
 
 
 def _counts(

@@ -9,11 +9,12 @@ import numpy as np
 
 from densefield.metrics.paired import t_interval
 from densefield.reports.text_tables import METRIC_NAMES
-from densefield.workflows.comparing.analysis import Contrast
+from densefield.workflows.comparing.analysis import Contrast, sign_of
 
 Answer = Literal["helps", "harms", "no detectable difference", "unknown"]
 
 _NOTABLE_LOSS = 0.01  # of Dice
+_NOTHING_LEARNED = 0.05  # the Dice of the best case
 _ENOUGH_SPLITS = 3
 
 
@@ -49,6 +50,8 @@ def judge(
     if subjects < 2:
         text = f"Whether anything helps is unknown: {subjects} test subject(s) have a {metric}, and a test needs more."
         return Verdict("unknown", text)
+    if max(one.after.max(initial=0) for one in dice.values()) < _NOTHING_LEARNED:
+        return Verdict("unknown", "Whether anything helps is unknown: no arm has learned the task. Train for longer.")
     counted = [one for one in candidates if one.is_significant and abs(one.gain) > chance]
     better, worse = ([one for one in counted if sign * one.gain > 0] for sign in (1, -1))
     best = max(better or [one for one in candidates if one not in worse] or worse, key=lambda one: one.gain)
@@ -58,13 +61,21 @@ def judge(
         "harms": "The CRF does harm" if are_crfs else "No arm matches the CNN",
         "no detectable difference": "No detectable " + ("gain" if worse else "difference"),
     }[answer]
-    which = f"the best {'CRF' if are_crfs else 'arm'}, {best.arm}," if len(candidates) > 1 else best.arm
+    which = (
+        f"the {'CRF' if are_crfs else 'arm'} that fares best against its CNN, {best.arm},"
+        if len(candidates) > 1
+        else best.arm
+    )
     text = f"{opening}: on {best.test.count} test subjects, {which} {_effect(best)}"
     if better and best.metric != "dice" and dice[best.arm].gain < -_NOTABLE_LOSS:
         text += f", but it {_effect(dice[best.arm])}"
+    if best.is_significant and best not in counted:
+        text += f", but another seed alone could move it by {_figure(chance)}"
 
     remarks = [f"{one.arm} also helps: it {_effect(one)}." for one in better if one is not best]
     remarks += [f"{one.arm} does harm: it {_effect(one)}." for one in worse if one is not best]
+    if better and sign_of(best.metric) * (best.after.mean() - reseeded.before.mean()) < 0:
+        remarks.append(f"Even so, {best.arm} trails {reseeded.against}, which has {_figure(reseeded.before.mean())}.")
     remarks.append(f"Another seed alone could move {metric} by {_figure(chance)}, so no smaller change counts.")
     if slight := [one.arm for one in candidates if one.is_significant and one not in counted]:
         remarks[-1] += f" The t-test does find one for {'; '.join(slight)}."

@@ -1,6 +1,6 @@
 """What to train, settled once and before any scan is read. Every rank then works from the same job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -58,11 +58,8 @@ def open_job(
         resumed = _with_budget(read_checkpoint(folder)[0], given)
         precision = precision or resumed.precision
     chosen = resumed.settings if resumed else parse_settings(given)
-    if chosen.timm_name:
-        published_config(chosen.timm_name)  # a wrong name is reported before the data are read
-    data = open_dataset(dataset, label_file=chosen.label_file, channels=chosen.channels, axes=chosen.axes)
-    if chosen.ignore_label is None and data.ignore_label is not None:
-        chosen = replace(chosen, ignore_label=as_label(data.ignore_label))
+    data = open_for(dataset, [chosen])
+    chosen = with_ignore_label(chosen, data)
     inputs, outputs = [dataset, *data.files], (folder / name for name in _FILES)
     check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
     return Job(
@@ -74,6 +71,20 @@ def open_job(
         cache=cache,
         precision=precision,
     )
+
+
+def open_for(dataset: Path, runs: Sequence[TrainingSettings]) -> Dataset:
+    """The runs agree on how to read it. A wrong name for an encoder is reported first."""
+    for name in dict.fromkeys(filter(None, (settings.timm_name for settings in runs))):
+        published_config(name)
+    return open_dataset(dataset, label_file=runs[0].label_file, channels=runs[0].channels, axes=runs[0].axes)
+
+
+def with_ignore_label(settings: TrainingSettings, data: Dataset) -> TrainingSettings:
+    """The data set's own, unless the user has given one."""
+    if settings.ignore_label is None and data.ignore_label is not None:
+        return replace(settings, ignore_label=as_label(data.ignore_label))
+    return settings
 
 
 def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:

@@ -29,7 +29,9 @@ def subjects_of(cases: Sequence[Fingerprint]) -> list[list[str]]:
     return kept_together({case.name: (case.subject, case.digest) for case in cases})
 
 
-def hold_out(cases: Sequence[Fingerprint], groups: Iterable[Sequence[str]], wanted: int, most: int) -> list[str]:
+def hold_out(
+    cases: Sequence[Fingerprint], groups: Iterable[Sequence[str]], wanted: int, most: int, *, to_validate: bool = True
+) -> list[str]:
     """Take whole groups, in their order, but never a label's last case."""
     labels = {case.name: case.structures.keys() for case in cases}
     cases_left = Counter(value for values in labels.values() for value in values)
@@ -37,7 +39,7 @@ def hold_out(cases: Sequence[Fingerprint], groups: Iterable[Sequence[str]], want
     for group in groups:
         held = Counter(value for name in group for value in labels[name])
         # The first must hold foreground, since Dice on empty cases alone cannot rank models.
-        informative = bool(chosen) or len(held) > 1
+        informative = bool(chosen) or len(held) > 1 or not to_validate
         fits = len(chosen) < wanted and len(chosen) + len(group) <= most
         if fits and informative and all(cases_left[value] > count for value, count in held.items()):
             chosen += group
