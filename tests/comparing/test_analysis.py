@@ -99,7 +99,7 @@ def test_a_significant_gain_that_another_seed_matches_does_not_count():
     found = verdict({"A": 0.01}, reseeded=-0.02)
     assert found.answer == "no detectable difference"
     assert "but another seed alone could move it by 0.03" in found.text
-    assert any("The t-test does find one for A" in remark for remark in found.remarks)
+    assert any("The t-test does find a smaller one for A" in remark for remark in found.remarks)
 
 
 def test_arms_that_learned_nothing_give_no_verdict():

@@ -1,7 +1,7 @@
 """The `compare` command, which takes the options of `train` too."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +34,7 @@ class _CRFOptions(CRFOptions):
     crf: Annotated[CRFKind, Parameter(show=False)] = CRFOptions.crf  # --methods chooses it
 
 
+_IN_A_TERMINAL = (0, 2, 3, 5)  # of the table of changes: the arm, the change, its interval and the corrected p
 _COMPARISON = ComparisonOptions()
 _RUN, _NETWORK, _CRF, _DATA = _RunOptions(), NetworkOptions(), _CRFOptions(), DataOptions()
 
@@ -101,5 +102,7 @@ def compare(
     except KeyboardInterrupt:
         print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
         raise
-    print_table(result.tables[1])
+    changes = result.tables[1]
+    columns, *rows = ([row[index] for index in _IN_A_TERMINAL] for row in (changes.columns, *changes.rows))
+    print_table(replace(changes, columns=columns, rows=rows))
     print("", result.verdict, *result.summary["remarks"], f"The report is {out / 'report.html'}", sep="\n")

@@ -1,5 +1,6 @@
 """What an arm changes in each case, against its baseline."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,10 +48,13 @@ def _panel(pair: Paired, scores: Scale, changes: Scale) -> Scatter:
     gains, mean = pair.changes * (-1 if pair.lower_is_better else 1), float(pair.changes.mean())
     points = np.column_stack([pair.before, pair.changes])
     same, worse, better = (points[chosen].tolist() for chosen in (gains == 0, gains < 0, gains > 0))
-    interval = " (95%: {:+.3g} to {:+.3g})".format(*pair.interval) if pair.interval else ""
+    # One number of decimals for all three, and no exponent on an end that is nearly zero.
+    largest = max(map(abs, (mean, *(pair.interval or ())))) or 1.0
+    form = f"+.{max(1 - math.floor(math.log10(largest)), 0)}f"
+    interval = f" (95%: {pair.interval[0]:{form}} to {pair.interval[1]:{form}})" if pair.interval else ""
     return Scatter(
         title=f"{pair.arm} against {pair.baseline}",
-        caption=f"Mean {mean:+.3g}{interval}. {len(better):,} better, {len(worse):,} worse, {len(same):,} the same.",
+        caption=f"Mean {mean:{form}}{interval}. {len(better):,} better, {len(worse):,} worse, {len(same):,} the same.",
         x_title=f"{pair.metric} of {pair.baseline}",
         y_title=f"change ({'down' if pair.lower_is_better else 'up'} is better)",
         x_scale=scores,

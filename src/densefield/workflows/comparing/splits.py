@@ -56,7 +56,7 @@ def draw_splits(
         if not (validation and test):
             raise ValueError(
                 f"Split {index + 1} has no subject to {'validate' if test else 'test'} on. Subjects stay whole, "
-                "training keeps a case of every label, and validation needs foreground. Add cases, or change the counts."
+                "training keeps a case of every label, and validation needs foreground. Add cases, or change a count."
             )
         splits.append(Split(index + 1, *(tuple(sorted(part)) for part in (seen - set(validation), validation, test))))
     return splits

@@ -76,9 +76,9 @@ def judge(
     remarks += [f"{one.arm} does harm: it {_effect(one)}." for one in worse if one is not best]
     if better and sign_of(best.metric) * (best.after.mean() - reseeded.before.mean()) < 0:
         remarks.append(f"Even so, {best.arm} trails {reseeded.against}, which has {_figure(reseeded.before.mean())}.")
-    remarks.append(f"Another seed alone could move {metric} by {_figure(chance)}, so no smaller change counts.")
+    remarks.append(f"A change in {metric} counts only beyond {_figure(chance)}, which another seed alone could bring.")
     if slight := [one.arm for one in candidates if one.is_significant and one not in counted]:
-        remarks[-1] += f" The t-test does find one for {'; '.join(slight)}."
+        remarks[-1] += f" The t-test does find a smaller one for {'; '.join(slight)}."
     if len(reseeded.by_split) < _ENOUGH_SPLITS:
         remarks[-1] += f" With fewer than {_ENOUGH_SPLITS} splits, that bound is wide: add splits to narrow it."
     if largest.gain > 0 and largest.gain >= best.gain:
