@@ -82,7 +82,8 @@ def _views(outcomes: Outcomes) -> Iterator[CaseView]:
             for arm in plan.arms
         }
         predictions = {title: align(read_labels(file, axes=case.axes), like=truth) for title, file in files.items()}
-        caption = f"{rank} for {plan.arms[0].title}: {name}, {METRIC_NAMES[metric]} {scores[name]:.3g}, as in split {split.number}"
+        score = f"{METRIC_NAMES[metric]} {scores[name]:.3g}"
+        caption = f"{rank} for {plan.arms[0].title}: {name}, {score}, as in split {split.number}"
         view = view_of_images(caption, scan_if_readable(case, truth), truth, predictions, names)
         view = replace(view, background=plan.label_values[0], ignore_label=plan.settings.ignored_code)
         yield with_only_scored(view, plan.scored_labels, plan.options.protocol)
