@@ -68,7 +68,7 @@ def verdict(effects, *, metric="dice", seed=0, cases=30, training_noise=0.0, res
         arms[arm] = dict(zip(keys, base + effect + shifts + generator.normal(0, 0.003, len(keys)), strict=True))
     analysis, pairs = analysis_of(arms, metric), dict.fromkeys(list(arms)[1:], "cnn")
     own, dice = (analysis.contrasts(pairs, name, None) for name in (metric, "dice"))
-    return judge([own[arm] for arm in effects], own["reseeded"], own["largest"], dice, are_crfs=True)
+    return judge([own[arm] for arm in effects], own["reseeded"], own["largest"], dice, are_crfs=True, postprocessed=["P"])
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,11 @@ def test_a_significant_gain_that_another_seed_matches_does_not_count():
     assert found.answer == "no detectable difference"
     assert "but another seed alone could move it by 0.03" in found.text
     assert any("The t-test does find a smaller one for A" in remark for remark in found.remarks)
+
+
+def test_only_post_processing_is_cleared_of_a_seeds_luck():
+    remarks = verdict({"A": 0.01, "P": 0.01}, reseeded=-0.02).remarks
+    assert [remark[0] for remark in remarks if "not a seed's luck" in remark] == ["P"]
 
 
 def test_arms_that_learned_nothing_give_no_verdict():

@@ -73,6 +73,7 @@ def _verdict(outcomes: Outcomes) -> Verdict:
         contrasts[largest.title],
         outcomes.against_cnn["dice", None],
         are_crfs=bool(crfs),
+        postprocessed=[arm.title for arm in crfs if arm.kind == "postproc"],
     )
     return replace(verdict, remarks=(*verdict.remarks, *_caveats(outcomes)))
 

@@ -1,7 +1,7 @@
 """Whether a CRF helped. A change counts only if it stands out from the cases' scatter and from what a seed does."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -42,6 +42,7 @@ def judge(
     dice: Mapping[str, Contrast],
     *,
     are_crfs: bool,
+    postprocessed: Collection[str] = (),
 ) -> Verdict:
     """Each contrast is against the arm's own CNN. `dice` has them for Dice, since a flooded mask can win recall."""
     subjects, metric, chance = reseeded.test.count, METRIC_NAMES[reseeded.metric], chance_of(reseeded)
@@ -81,6 +82,11 @@ def judge(
         remarks[-1] += f" The t-test does find a smaller one for {'; '.join(slight)}."
     if len(reseeded.by_split) < _ENOUGH_SPLITS:
         remarks[-1] += f" With fewer than {_ENOUGH_SPLITS} splits, that bound is wide: add splits to narrow it."
+    remarks += [
+        f"{one.arm} works on the CNN's own outputs, so its gain is not a seed's luck, only smaller than that."
+        for one in candidates
+        if one.arm in postprocessed and one.is_significant and 0 < one.gain <= chance
+    ]
     if largest.gain > 0 and largest.gain >= best.gain:
         remarks.append(f"Keeping each label's largest component gains as much, for nothing: it {_effect(largest)}.")
     return Verdict(answer, f"{text}.", tuple(remarks), best.arm if better else None)
