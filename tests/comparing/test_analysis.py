@@ -68,7 +68,9 @@ def verdict(effects, *, metric="dice", seed=0, cases=30, training_noise=0.0, res
         arms[arm] = dict(zip(keys, base + effect + shifts + generator.normal(0, 0.003, len(keys)), strict=True))
     analysis, pairs = analysis_of(arms, metric), dict.fromkeys(list(arms)[1:], "cnn")
     own, dice = (analysis.contrasts(pairs, name, None) for name in (metric, "dice"))
-    return judge([own[arm] for arm in effects], own["reseeded"], own["largest"], dice, are_crfs=True, postprocessed=["P"])
+    return judge(
+        [own[arm] for arm in effects], own["reseeded"], own["largest"], dice, are_crfs=True, postprocessed=["P"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,7 @@ def verdict(effects, *, metric="dice", seed=0, cases=30, training_noise=0.0, res
             "helps",
             "The CRF helps: on 90 test subjects, the CRF that fares best against its CNN, B, takes",
         ),
+        ({"A": -0.02, "B": 0.02}, {}, "helps", "One CRF helps and another does harm"),
         ({"A": 0.0, "B": 0.0}, {}, "no detectable difference", "No detectable difference"),
         ({"A": -0.02, "B": 0.0}, {}, "no detectable difference", "No detectable gain"),
         ({"A": -0.02}, {}, "harms", "The CRF does harm: on 90 test subjects, A takes Dice"),
@@ -113,7 +116,7 @@ def test_arms_that_learned_nothing_give_no_verdict():
     assert "no arm has learned" in judge([own["a"]], own["r"], own["s"], own, are_crfs=True).text
 
 
-def test_a_winner_on_a_weaker_network_is_said_to_trail():
+def test_a_crf_that_helps_a_weaker_network_does_not_win():
     levels = {"cnn": 0.8, "reseeded": 0.8, "largest": 0.8, "resnet": 0.6, "crf": 0.65}
     arms = {
         arm: {(1, name): level + 0.01 * level * index for index, name in enumerate("abc")}
@@ -121,7 +124,8 @@ def test_a_winner_on_a_weaker_network_is_said_to_trail():
     }
     own = analysis_of(arms).contrasts({"reseeded": "cnn", "largest": "cnn", "crf": "resnet"}, "dice", None)
     found = judge([own["crf"]], own["reseeded"], own["largest"], own, are_crfs=True)
-    assert (found.answer, found.remarks[0]) == ("helps", "Even so, crf trails cnn, which has 0.8080.")
+    assert (found.answer, found.winner) == ("mixed", None)
+    assert "still trails cnn, which has 0.8080" in found.text
 
 
 def test_a_cheap_rival_that_does_as_well_is_named():

@@ -11,7 +11,7 @@ from densefield.metrics.paired import t_interval
 from densefield.reports.text_tables import METRIC_NAMES
 from densefield.workflows.comparing.analysis import Contrast, sign_of
 
-Answer = Literal["helps", "harms", "no detectable difference", "unknown"]
+Answer = Literal["helps", "mixed", "harms", "no detectable difference", "unknown"]
 
 _NOTABLE_LOSS = 0.01  # of Dice
 _NOTHING_LEARNED = 0.05  # the Dice of the best case
@@ -55,10 +55,17 @@ def judge(
         return Verdict("unknown", "Whether anything helps is unknown: no arm has learned the task. Train for longer.")
     counted = [one for one in candidates if one.is_significant and abs(one.gain) > chance]
     better, worse = ([one for one in counted if sign * one.gain > 0] for sign in (1, -1))
-    best = max(better or [one for one in candidates if one not in worse] or worse, key=lambda one: one.gain)
-    answer: Answer = "helps" if better else "harms" if best in worse else "no detectable difference"
+    # A CRF that only lifts a weaker network part of the way is no reason to use one.
+    plain = reseeded.before.mean()
+    winners = [one for one in better if sign_of(one.metric) * (one.after.mean() - plain) >= 0]
+    best = max(winners or better or [one for one in candidates if one not in worse] or worse, key=lambda one: one.gain)
+    answer: Answer = (
+        "helps" if winners else "mixed" if better else "harms" if best in worse else "no detectable difference"
+    )
+    helps = "One CRF helps and another does harm" if worse else "The CRF helps"
     opening = {
-        "helps": "The CRF helps" if are_crfs else "There is a better arm than the CNN",
+        "helps": helps if are_crfs else "There is a better arm than the CNN",
+        "mixed": f"A CRF helps only a network that still trails {reseeded.against}, which has {_figure(plain)}",
         "harms": "The CRF does harm" if are_crfs else "No arm matches the CNN",
         "no detectable difference": "No detectable " + ("gain" if worse else "difference"),
     }[answer]
@@ -75,8 +82,6 @@ def judge(
 
     remarks = [f"{one.arm} also helps: it {_effect(one)}." for one in better if one is not best]
     remarks += [f"{one.arm} does harm: it {_effect(one)}." for one in worse if one is not best]
-    if better and sign_of(best.metric) * (best.after.mean() - reseeded.before.mean()) < 0:
-        remarks.append(f"Even so, {best.arm} trails {reseeded.against}, which has {_figure(reseeded.before.mean())}.")
     remarks.append(f"A change in {metric} counts only beyond {_figure(chance)}, which another seed alone could bring.")
     if slight := [one.arm for one in candidates if one.is_significant and one not in counted]:
         remarks[-1] += f" The t-test does find a smaller one for {'; '.join(slight)}."
@@ -89,7 +94,7 @@ def judge(
     ]
     if largest.gain > 0 and largest.gain >= best.gain:
         remarks.append(f"Keeping each label's largest component gains as much, for nothing: it {_effect(largest)}.")
-    return Verdict(answer, f"{text}.", tuple(remarks), best.arm if better else None)
+    return Verdict(answer, f"{text}.", tuple(remarks), best.arm if winners else None)
 
 
 def _effect(contrast: Contrast) -> str:
