@@ -117,7 +117,7 @@ class CRFOptions(Options):
     compatibility: Literal["learned", "potts"] = "learned"
     kernel_weights: Literal["diagonal", "full"] = "diagonal"
     reference_gradient: bool = False
-    crf_learning_rate: float = 1e-2
+    crf_learning_rate: float = 0.1
 
     _RANGES: ClassVar = {"warm_up": "share", "appearance_weight": "not negative", "smoothness_weight": "not negative"}
 
