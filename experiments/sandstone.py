@@ -6,7 +6,7 @@ It draws sandstone.png, and predictions.png, which leaves the scans out. The sli
 grain is white, as it is in the simulation.
 
 Paper scale: 812 slices of 512×512 from two rocks, and a U-Net of 64 to 1,024 filters on patches of 256×256, for 156
-minutes on eight GPUs. For that, replace SMALL_SCALE with {"steps": 20000}.
+minutes on eight GPUs. For about that, replace SMALL_SCALE with {"steps": 20000}.
 """
 
 import argparse

@@ -10,6 +10,7 @@ import shutil
 import sys
 import time
 import zlib
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -51,12 +52,12 @@ def main(data, folder, rank):
         if run.progress.step == 20:
             shutil.copytree(run_folder, folder / "stopped")
 
-    def on_validation(scores, model, batches, loss, ranks):
+    def on_validation(scores, model, batches, loss, ranks, _):
         seen["scores"].append([scores, alone(model, batches, loss, Ranks())])
         seen["scores"].append([alone(model, [batches[0]], loss, group) for group in (ranks, Ranks())])
         seen["validation batches"] = len(batches)
 
-    alone = loop.validate
+    alone = partial(loop.validate, on_first=lambda *_: None)
     with (
         patch.object(records, "plot_curves"),
         patch.object(crf_history, "plot_crf_curves"),

@@ -136,6 +136,7 @@ def test_a_searchs_page_opens_with_its_verdict_and_plots_the_held_out_cases(phan
     tuning = densefield.tune(speckled_phantom, labels, images, out=tmp_path, trials=3, progress=False)
     page, held_out = page_of(tmp_path), tuning.summary["held_out"]
     assert tuning.verdict.startswith(f"{verdict(page)} On ")
-    assert f"Mean {held_out['change']:+.3g} (95%: {held_out['interval'][0]:+.3g} to" in page
+    shown = re.search(r"Mean (\S+) \(95%: (\S+) to (\S+)\)", page).groups()
+    assert list(map(float, shown)) == pytest.approx([held_out["change"], *held_out["interval"]], abs=0.005)
     assert set(re.findall(r"change: (\w+), dice", page)) == set(held_out["cases"])
     assert "There is no SHAP plot" in page

@@ -58,6 +58,7 @@ def read_checkpoint(folder: Path) -> tuple[Run, Tensors]:
 def _migrate_version_1(content: dict[str, Any]) -> None:
     content["format_version"] = FORMAT_VERSION
     content["description"] = current_description(content["description"])
+    content["settings"]["crf_learning_rate"] = 0.01  # which was no option then
     content["settings"] = TrainingSettings.with_tuples(content["settings"])
     history = content["progress"]["history"]
     history[:] = [{"epoch": epoch, **row} for epoch, row in enumerate(history, start=1)]
