@@ -87,10 +87,14 @@ class Outcomes:
     def label_name(self, label: int) -> str:
         return self.plan.data.label_names.get(label, str(as_label(label)))
 
-    def pooled(self, arm: Arm) -> list[dict[str, Any]]:
-        """For each split, the "accuracy", "miou" and "pooled_iou" of its test cases together."""
+    @cached_property
+    def pooled(self) -> dict[str, list[dict[str, Any]]]:
+        """By the arm's title, for each split: the "accuracy", "miou" and "pooled_iou" of its test cases together."""
         classes = (self.plan.label_values[0], *self.plan.scored_labels)
-        return [summarize(list(one.scores.cases.values()), (), classes=classes) for one in self.of[arm.title]]
+        return {
+            title: [summarize(list(one.scores.cases.values()), (), classes=classes) for one in outcomes]
+            for title, outcomes in self.of.items()
+        }
 
     def costs(self, arm: Arm) -> dict[str, float | None]:
         """Means over the splits. A shared warm-up is charged to every arm that needs it."""

@@ -17,7 +17,7 @@ def result_rows(outcomes: Outcomes) -> Iterator[Row]:
     """For each arm, a row for the mean over the labels and, if there are several, one for each."""
     analysis = outcomes.analysis
     for arm in outcomes.plan.arms:
-        splits = outcomes.pooled(arm)
+        splits = outcomes.pooled[arm.title]
         whole = {name: mean_and_sd([split[name] for split in splits])[0] for name in ("accuracy", "miou")}
         for label in outcomes.label_choices:
             row: Row = {
@@ -33,7 +33,7 @@ def result_rows(outcomes: Outcomes) -> Iterator[Row]:
 
 def pooled_rows(outcomes: Outcomes) -> Iterator[Row]:
     for arm in outcomes.plan.arms:
-        for split, pooled in zip(outcomes.plan.splits, outcomes.pooled(arm), strict=True):
+        for split, pooled in zip(outcomes.plan.splits, outcomes.pooled[arm.title], strict=True):
             ious = {f"iou_{as_label(int(code))}": iou for code, iou in pooled["pooled_iou"].items()}
             yield {
                 "method": arm.title,

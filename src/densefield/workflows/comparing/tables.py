@@ -72,7 +72,7 @@ def pooled_table(outcomes: Outcomes) -> TextTable:
     plan, rows = outcomes.plan, []
     classes = (plan.label_values[0], *plan.scored_labels)
     for arm in plan.arms:
-        splits = outcomes.pooled(arm)
+        splits = outcomes.pooled[arm.title]
         values = [[split[name] for split in splits] for name in ("accuracy", "miou")]
         values += [[split["pooled_iou"].get(str(label)) for split in splits] for label in classes]
         rows.append([arm.title, *(_with_sd(*mean_and_sd(each), 4) for each in values)])
