@@ -14,8 +14,10 @@ from pathlib import Path
 
 import densefield
 from densefield.cli.allocator import keep_freed_memory
-from densefield.datasets import Case, load_case, open_dataset
-from densefield.images import write_image
+from densefield.datasets.cases import Case
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
+from densefield.images.files import write_image
 
 # A short run is less sure of itself, and so gives a CRF more to change.
 STEPS = {"long": 1500, "short": 150}

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from densefield import DenseCRF
 from densefield.crf.problem import scale_posterior
-from densefield.filtering import Backend
-from densefield.filtering.backends import feature_operator, grid_operator
+from densefield.filtering.backends import Backend, feature_operator, grid_operator
 from densefield.filtering.keys import plan_keys
 from densefield.filtering.points import Points
 

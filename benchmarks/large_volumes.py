@@ -21,7 +21,7 @@ import tifffile
 import densefield
 from densefield.cli.allocator import keep_freed_memory
 from densefield.datasets.corruption import Corruption, corrupt
-from densefield.images import write_image
+from densefield.images.files import write_image
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.piecewise import write_lazy
 from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_image

@@ -21,7 +21,8 @@ from scipy.ndimage import binary_erosion, gaussian_filter
 from torch.nn.functional import cross_entropy
 
 from densefield import DenseCRF
-from densefield.datasets import Case, load_case
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
 
 SYMBOLS = {"position_sigma": "θα", "feature_sigma": "θβ", "smoothness_sigma": "θγ"}
 REFERENCES = ("image", "posterior")

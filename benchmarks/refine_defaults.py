@@ -11,7 +11,7 @@ import numpy as np
 from timing import print_header, print_row
 
 import densefield
-from densefield.images import read_labels
+from densefield.images.labels import read_labels
 
 FIXED = {"appearance_weight": 1, "smoothness_weight": 1, "position_sigma": 3, "smoothness_sigma": 1}
 WRONG, CONFIDENCE = 0.1, 0.6

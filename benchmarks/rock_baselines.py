@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import median_filter
 
-from densefield.datasets import Case, load_case, open_dataset
+from densefield.datasets.cases import Case
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
 
 LEVELS = 256
 

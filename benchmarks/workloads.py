@@ -9,7 +9,8 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.special import softmax
 
-from densefield.datasets import Case, load_case
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
 
 APPEARANCE_WEIGHT = 3.0
 SMOOTHNESS_WEIGHT = 1.0

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 import densefield
-from densefield.images import Image
+from densefield.images.image import Image
 
 SMALL_SCALE = {"filters": 8, "patch_size": (64, 64), "batch_size": 8, "steps": 600}
 ARMS = {"U-Net": "none", "U-Net + CRF": "intensity"}

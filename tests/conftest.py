@@ -11,7 +11,8 @@ from speckle import speckled
 import densefield
 from densefield import cli
 from densefield.datasets import write_phantom_dataset
-from densefield.images import read_labels, write_image
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,6 @@
 """Layouts are recognised by file names alone, so their tests need only empty files."""
 
-from densefield.datasets import find_cases
+from densefield.datasets.inputs import find_cases
 
 
 def cases_to_predict(*arguments, **options):

@@ -7,9 +7,9 @@ from scipy import ndimage
 from densefield import Kernel
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import Preprocessing
-from densefield.images import write_image
+from densefield.images.files import write_image
 from densefield.images.unplaced import Unplaced, unplaced_image
-from densefield.networks import NetworkSettings
+from densefield.networks.settings import NetworkSettings
 from densefield.saved.description import CRFSettings, Description
 from densefield.saved.folder import build_model, save_model
 

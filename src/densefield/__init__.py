@@ -4,10 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from densefield.crf import DenseCRF, Kernel
-    from densefield.filtering import gaussian_filter
-    from densefield.images import read_image
-    from densefield.networks import Network, WithCRF, segmentation_loss
+    from densefield.crf.kernel import Kernel
+    from densefield.crf.layer import DenseCRF
+    from densefield.filtering.function import gaussian_filter
+    from densefield.images.files import read_image
+    from densefield.networks.loss import segmentation_loss
+    from densefield.networks.network import Network
+    from densefield.networks.with_crf import WithCRF
     from densefield.saved.folder import load
     from densefield.workflows.check import check
     from densefield.workflows.compare import compare
@@ -21,20 +24,20 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _HOMES = {
-    "DenseCRF": "crf",
-    "Kernel": "crf",
-    "Network": "networks",
-    "WithCRF": "networks",
+    "DenseCRF": "crf.layer",
+    "Kernel": "crf.kernel",
+    "Network": "networks.network",
+    "WithCRF": "networks.with_crf",
     "check": "workflows.check",
     "compare": "workflows.compare",
     "evaluate": "workflows.evaluate",
-    "gaussian_filter": "filtering",
+    "gaussian_filter": "filtering.function",
     "load": "saved.folder",
     "predict": "workflows.predict",
-    "read_image": "images",
+    "read_image": "images.files",
     "refine": "workflows.refine",
     "refine_files": "workflows.refine_files",
-    "segmentation_loss": "networks",
+    "segmentation_loss": "networks.loss",
     "simulate": "workflows.simulate",
     "train": "workflows.train",
     "tune": "workflows.tune",

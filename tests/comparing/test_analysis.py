@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from densefield.metrics import CaseScores, Overlap, Scores, score_case
+from densefield.metrics import score_case
+from densefield.metrics.case import CaseScores, Scores
+from densefield.metrics.overlap import Overlap
 from densefield.workflows.comparing.analysis import Analysis
 from densefield.workflows.comparing.verdict import judge
 

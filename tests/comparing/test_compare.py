@@ -15,7 +15,7 @@ from spies import spying
 
 import densefield
 from densefield.datasets.patches import PatchSampler
-from densefield.images import read_labels
+from densefield.images.labels import read_labels
 from densefield.workflows.comparing import budget, postprocessing
 from densefield.workflows.comparing.training import ArmTrainer
 from densefield.workflows.training import loop, sizing

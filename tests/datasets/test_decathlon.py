@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from densefield.datasets import Case, Dataset, open_dataset
+from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.layouts import open_dataset
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 import pytest
 from empty_files import cases_to_predict, touch
 
-from densefield.datasets import Case, Needs, pair_files
+from densefield.datasets.cases import Case
+from densefield.datasets.inputs import Needs
+from densefield.datasets.references import pair_files
 
 
 def test_folders_give_their_visible_images_and_files_give_themselves(tmp_path):

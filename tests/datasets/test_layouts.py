@@ -3,7 +3,10 @@ from pathlib import Path
 import pytest
 from empty_files import cases_to_predict, touch
 
-from densefield.datasets import Case, Dataset, Needs, open_dataset, pair_files
+from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.inputs import Needs
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.references import pair_files
 
 
 def names(cases):

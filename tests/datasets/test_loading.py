@@ -4,7 +4,9 @@ import PIL.Image
 import pytest
 import tifffile
 
-from densefield.datasets import Case, load_case, open_dataset
+from densefield.datasets.cases import Case
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(5, 4, 3)
 LEFTWARDS = np.array([[-1, 0, 0, 4], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1.0]])

@@ -3,7 +3,8 @@ import json
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Needs, open_dataset
+from densefield.datasets.inputs import Needs
+from densefield.datasets.layouts import open_dataset
 
 DESCRIPTION = {
     "channel_names": {"0": "FLAIR", "1": "T1"},

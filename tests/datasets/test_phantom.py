@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from densefield.datasets import load_case, open_dataset, write_phantom_dataset
+from densefield.datasets import write_phantom_dataset
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
 
 
 def phantoms(folder, **options):

@@ -1,7 +1,9 @@
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Needs, open_dataset, pair_files
+from densefield.datasets.inputs import Needs
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.references import pair_files
 
 NEEDS = Needs(channel_names=("T1", "FLAIR"), channel_files="named")
 

@@ -1,7 +1,11 @@
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets import Case, Needs, load_case, open_dataset, pair_files
+from densefield.datasets.cases import Case
+from densefield.datasets.inputs import Needs
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
+from densefield.datasets.references import pair_files
 
 CLEAN = """case,flair,t1,label,brain_mask,split,subject,age
 a,a/f.nii,a/t.nii,a/l.nii,a/m.nii,train,p1,45

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from densefield.filtering import backends, choose_backend
+from densefield.filtering import backends
+from densefield.filtering.backends import choose_backend
 
 CUDA = torch.device("cuda", 0)
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from densefield.filtering import GaussianFilter
 from densefield.filtering.exact import ExactGaussian
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.points import Points
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 

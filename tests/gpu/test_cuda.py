@@ -5,8 +5,7 @@ import torch
 from twins import DEVICE, assert_equal_to_rounding, assert_twins_agree, random
 
 from densefield import DenseCRF, gaussian_filter
-from densefield.filtering import choose_backend
-from densefield.filtering.backends import feature_operator, grid_operator
+from densefield.filtering.backends import choose_backend, feature_operator, grid_operator
 from densefield.filtering.points import Points
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from densefield.images import align, canonical, for_model, read_image, write_image
-from densefield.images.files import written_files
+from densefield.images.files import read_image, write_image, written_files
+from densefield.images.orientation import align, canonical, for_model
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(5, 4, 3)
 OBLIQUE = np.array([[0.72, -1.2, 0, 10], [0.54, 1.6, 0, 20], [0, 0, 3, 30], [0, 0, 0, 1]])

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from densefield.images import atomic_write
-from densefield.images.atomic import write_together
+from densefield.images.atomic import atomic_write, write_together
 
 
 def test_file_appears_only_when_the_block_ends(tmp_path):

@@ -18,7 +18,8 @@ from dicom_files import (
 )
 from pydicom import uid
 
-from densefield.images import guards, read_image
+from densefield.images import guards
+from densefield.images.files import read_image
 
 
 @pytest.mark.parametrize("names", [None, ["IM1", "IM2", "IM3"]])

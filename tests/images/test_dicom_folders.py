@@ -6,8 +6,9 @@ import pytest
 from dicom_files import PATIENT, SPACING, VOLUME, compressed, new_dataset, picture, save, write_series
 from pydicom import uid
 
-from densefield.images import read_image, read_labels
+from densefield.images.files import read_image
 from densefield.images.formats.dicom import holds_dicom, holds_series, is_dicom
+from densefield.images.labels import read_labels
 
 
 @pytest.mark.parametrize(

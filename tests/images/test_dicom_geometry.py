@@ -19,7 +19,8 @@ from dicom_files import (
 from pydicom import uid
 from scipy.spatial.transform import Rotation
 
-from densefield.images import align, canonical, output_suffix, read_image, write_image
+from densefield.images.files import output_suffix, read_image, write_image
+from densefield.images.orientation import align, canonical
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 OBLIQUE = tuple(Rotation.from_euler("xyz", (20, -35, 50), degrees=True).as_matrix()[:2].ravel().round(6))

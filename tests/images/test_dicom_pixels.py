@@ -17,7 +17,9 @@ from dicom_files import (
 )
 from pydicom import uid
 
-from densefield.images import RGB, read_image, read_labels
+from densefield.images.files import read_image
+from densefield.images.image import RGB
+from densefield.images.labels import read_labels
 
 
 def test_each_slice_has_its_own_rescale(tmp_path):

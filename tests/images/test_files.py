@@ -3,7 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from densefield.images import Image, is_image, output_suffix, read_image, split_name, write_image
+from densefield.images.files import output_suffix, read_image, write_image
+from densefield.images.image import Image
+from densefield.images.names import is_image, split_name
 
 
 @pytest.mark.parametrize(

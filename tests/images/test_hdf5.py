@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from densefield.images import read_image, read_labels, write_image
+from densefield.images.files import read_image, write_image
+from densefield.images.labels import read_labels
 
 VOLUME = np.arange(210, dtype=np.uint16).reshape(5, 6, 7)
 

@@ -3,8 +3,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from densefield.images import read_labels, write_image
+from densefield.images.files import write_image
 from densefield.images.label_codes import as_code, as_drawn, as_label
+from densefield.images.labels import read_labels
 
 
 def saved(tmp_path, values, dtype, shape=(-1, 1, 1)):

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from densefield.images import RGB, Image, align, canonical, guards, read_image, write_image
-from densefield.images.files import read_file, source_files, written_files
+from densefield.images import guards
+from densefield.images.files import read_file, read_image, source_files, write_image, written_files
+from densefield.images.image import RGB, Image
+from densefield.images.orientation import align, canonical
 
 TEXT_HEADED = [".nrrd", ".nhdr", ".mha", ".mhd"]
 SUFFIXES = [".nii", ".hdr", *TEXT_HEADED]
@@ -250,7 +252,8 @@ def test_compressed_voxels_need_no_more_memory_than_is_checked(tmp_path, suffix,
 WRITE_TO_A_FULL_DISK = """
 import pathlib, resource, sys
 import numpy as np
-from densefield.images import Image, write_image
+from densefield.images.files import write_image
+from densefield.images.image import Image
 image = Image(np.random.default_rng(0).random((1, 20, 20, 20)), None, None, np.eye(4))
 resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 for path in sys.argv[1:]:

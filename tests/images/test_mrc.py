@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from densefield.images import Image, read_image, write_image
+from densefield.images.files import read_image, write_image
+from densefield.images.image import Image
 
 VOLUME = np.arange(210, dtype=np.int16).reshape(5, 6, 7)
 BYTES = VOLUME.astype(np.uint8).view(np.int8)

@@ -6,7 +6,9 @@ import nibabel
 import numpy as np
 import pytest
 
-from densefield.images import RGB, Image, align, canonical, read_image, write_image
+from densefield.images.files import read_image, write_image
+from densefield.images.image import RGB, Image
+from densefield.images.orientation import align, canonical
 
 AFFINE = np.array([[-0.9, 0, 0, 10], [0, 2, 0, 20], [0, 0, 3, 30], [0, 0, 0, 1]])
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from densefield.images import RGB, Image, read_image, write_image
-from densefield.images.files import read_file
+from densefield.images.files import read_file, read_image, write_image
+from densefield.images.image import RGB, Image
 
 VOLUME = np.arange(210).reshape(5, 6, 7)
 

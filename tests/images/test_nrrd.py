@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 import SimpleITK
 
-from densefield.images import RGB, for_model, read_image, read_labels, write_image
+from densefield.images.files import read_image, write_image
+from densefield.images.image import RGB
+from densefield.images.labels import read_labels
+from densefield.images.orientation import for_model
 from densefield.images.unplaced import Unplaced
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)

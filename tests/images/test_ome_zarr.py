@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import zarr
 
-from densefield.images import Image, read_image, read_labels, write_image
-from densefield.images.files import remove_image
+from densefield.images.files import read_image, remove_image, write_image
+from densefield.images.image import Image
+from densefield.images.labels import read_labels
 
 VOLUME = np.arange(210, dtype=np.uint16).reshape(5, 6, 7)
 
@@ -128,7 +129,7 @@ def test_an_interrupted_replacement_puts_the_old_store_back(tmp_path, monkeypatc
 def test_a_missing_package_is_named_with_its_install_command(tmp_path, monkeypatch):
     path = add_image(tmp_path / "a.zarr")
     monkeypatch.setitem(sys.modules, "zarr", None)
-    with pytest.raises(ValueError, match=r"pip install 'densefield\[zarr\]'"):
+    with pytest.raises(ValueError, match=r'pip install "densefield\[zarr\]"'):
         read_image(path)
 
 

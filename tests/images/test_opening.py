@@ -20,10 +20,10 @@ import tifffile
 import zarr
 from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
-from densefield.images import guards, read_image, read_labels
-from densefield.images.files import open_image, read_file
+from densefield.images import guards
+from densefield.images.files import open_image, read_file, read_image
 from densefield.images.formats import flat
-from densefield.images.labels import open_labels
+from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import whole
 from densefield.images.windows import split
 

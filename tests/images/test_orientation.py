@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from densefield.images import Image, align, canonical
+from densefield.images.image import Image
+from densefield.images.orientation import align, canonical
 from densefield.images.stated_grid import DicomSlice, StatedGrid
 from densefield.images.unplaced import Unplaced, unplaced_image
 

@@ -7,7 +7,10 @@ import PIL.Image
 import PIL.ImageOps
 import pytest
 
-from densefield.images import GREY, RGB, Image, canonical, read_image, read_labels, write_image
+from densefield.images.files import read_image, write_image
+from densefield.images.image import GREY, RGB, Image
+from densefield.images.labels import read_labels
+from densefield.images.orientation import canonical
 
 
 def noise(*shape, dtype="uint8"):

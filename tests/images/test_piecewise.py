@@ -13,11 +13,11 @@ import SimpleITK
 import tifffile
 import zarr
 
-from densefield.images import RGB, read_image, write_image
-from densefield.images.files import open_image, read_file
+from densefield.images.files import open_image, read_file, read_image, write_image
 from densefield.images.formats import pieces
 from densefield.images.formats.hdf5 import shield
 from densefield.images.formats.tiff import encoding, writing
+from densefield.images.image import RGB
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.piecewise import check_lazy_output, write_lazy
 from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_image
@@ -176,7 +176,7 @@ FILL_THE_DISK = """
 import resource, sys
 from pathlib import Path
 import numpy as np
-from densefield.images import Image
+from densefield.images.image import Image
 from densefield.images.formats import pieces
 from densefield.images.lazy import lazy_of
 from densefield.images.piecewise import write_lazy
@@ -224,7 +224,7 @@ def test_other_formats_are_written_whole(tmp_path, scratch):
         ("a.jpg", (1, 6, 7), "uint8", "JPEG changes"),
         ("a.mrc", (2, 5, 6, 7), "float32", "MRC holds one"),
         ("a.npy", (3, 6, 7), "uint8", "in colour"),
-        ("a.zarr", (1, 6, 7), "uint8", "needs the zarr package"),
+        ("a.zarr", (1, 6, 7), "uint8", "needs zarr"),
         ("a.xyz", (1, 6, 7), "uint8", "not in a supported format"),
         ("absent/a.h5", (1, 6, 7), "uint8", "there is no folder"),
         ("folder.tif", (1, 6, 7), "uint8", "it is a folder"),

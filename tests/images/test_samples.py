@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from densefield.images import RGB, align, output_suffix, read_image, read_labels, write_image
-from densefield.images.files import read_file
+from densefield.images.files import output_suffix, read_file, read_image, write_image
+from densefield.images.image import RGB
+from densefield.images.labels import read_labels
+from densefield.images.orientation import align
 
 TABLE = Path(os.environ.get("DENSEFIELD_DATA", ""), "formats/EXPECTED.tsv")
 LINES = TABLE.read_text(encoding="utf-8").splitlines() if TABLE.exists() else []

@@ -4,8 +4,9 @@ import nrrd
 import numpy as np
 import pytest
 
-from densefield.images import align, canonical, read_image, read_labels, write_image
-from densefield.images.orientation import align_both
+from densefield.images.files import read_image, write_image
+from densefield.images.labels import read_labels
+from densefield.images.orientation import align, align_both, canonical
 
 STEPS = np.array([[0.8, 0.6, 0], [-1.2, 1.6, 0], [0, 0, 3]])
 LABELS = np.zeros((9, 8, 7), np.uint8)  # x first, as pynrrd has it

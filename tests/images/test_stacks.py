@@ -5,8 +5,11 @@ import PIL.Image
 import pytest
 import tifffile
 
-from densefield.images import GREY, RGB, guards, read_image, read_labels, write_image
+from densefield.images import guards
+from densefield.images.files import read_image, write_image
 from densefield.images.formats.stacks import holds_slices, read_stack
+from densefield.images.image import GREY, RGB
+from densefield.images.labels import read_labels
 from densefield.images.unplaced import Unplaced
 
 RED, GREEN, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 0)

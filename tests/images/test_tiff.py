@@ -8,8 +8,11 @@ import pytest
 import SimpleITK
 import tifffile
 
-from densefield.images import RGB, Image, canonical, guards, read_image, read_labels, write_image
-from densefield.images.files import read_file
+from densefield.images import guards
+from densefield.images.files import read_file, read_image, write_image
+from densefield.images.image import RGB, Image
+from densefield.images.labels import read_labels
+from densefield.images.orientation import canonical
 
 
 def noise(*shape, dtype="uint8"):

@@ -5,8 +5,10 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from densefield.images import RGB, Image, align, guards, read_image, write_image
-from densefield.images.files import read_file
+from densefield.images import guards
+from densefield.images.files import read_file, read_image, write_image
+from densefield.images.image import RGB, Image
+from densefield.images.orientation import align
 
 PIXELS = np.arange(42, dtype=np.uint8).reshape(1, 6, 7)
 
@@ -104,7 +106,8 @@ FILL_THE_DISK = """
 import resource, sys
 from pathlib import Path
 import numpy as np
-from densefield.images import Image, write_image
+from densefield.images.files import write_image
+from densefield.images.image import Image
 
 resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
 for path in Path(sys.argv[1]).iterdir():

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from densefield.metrics import Scores, score_case
+from densefield.metrics import score_case
+from densefield.metrics.case import Scores
 
 
 def line(text):

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from densefield.metrics import METRICS, score_case, summarize
+from densefield.metrics import score_case
+from densefield.metrics.case import METRICS
 from densefield.metrics.goal import Goal, gain_interval, pooled
+from densefield.metrics.summary import summarize
 
 
 @pytest.mark.parametrize("metric", [*METRICS, "accuracy", "miou"])

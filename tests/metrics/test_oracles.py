@@ -7,8 +7,9 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from densefield.metrics import count_overlap, runs, score_case
+from densefield.metrics import runs, score_case
 from densefield.metrics.cropping import crop_label, find_boxes
+from densefield.metrics.overlap import count_overlap
 
 GRIDS = [((37, 45), (0.7, 1.3)), ((11, 24, 29), (3.0, 0.9, 0.6))]
 

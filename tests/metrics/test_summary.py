@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from densefield.metrics import score_case, summarize
+from densefield.metrics import score_case
+from densefield.metrics.summary import summarize
 
 
 def summary_of(*pairs, labels):

@@ -10,7 +10,7 @@ from densefield import Kernel
 from densefield.architecture import ENCODERS
 from densefield.datasets.intensities import Raw
 from densefield.datasets.preprocessing import Preprocessing
-from densefield.networks import NetworkSettings
+from densefield.networks.settings import NetworkSettings
 from densefield.saved.description import CRFSettings, Description
 from densefield.saved.folder import build_model, save_model
 

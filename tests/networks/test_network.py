@@ -92,7 +92,7 @@ def test_weights_of_another_model_or_of_none_are_refused(tmp_path):
 
 def test_a_missing_timm_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(ValueError, match=r"pip install"):
+    with pytest.raises(ValueError, match=r'pip install "densefield\[timm\]"'):
         Network(3, 2, axes=2, encoder="timm:resnet18")
 
 

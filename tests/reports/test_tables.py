@@ -3,7 +3,8 @@ import csv
 import numpy as np
 import pytest
 
-from densefield.metrics import score_case, summarize
+from densefield.metrics import score_case
+from densefield.metrics.summary import summarize
 from densefield.reports.tables import means_table, print_table, write_csv, write_json
 
 

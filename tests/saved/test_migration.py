@@ -10,7 +10,7 @@ import pytest
 
 import densefield
 from densefield.datasets import write_phantom_dataset
-from densefield.networks import NetworkSettings
+from densefield.networks.settings import NetworkSettings
 from densefield.saved.migration import current_description
 
 STORED = Path(__file__).parent / "version1"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import densefield
-from densefield.images import Image
+from densefield.images.image import Image
 
 
 def image_of(data):

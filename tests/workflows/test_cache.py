@@ -10,8 +10,9 @@ from small_scans import BRIEFLY, pictures, save, scan
 from spies import spying
 
 import densefield
-from densefield.datasets import fingerprint, open_dataset
+from densefield.datasets import fingerprint
 from densefield.datasets.checks import examine
+from densefield.datasets.layouts import open_dataset
 from densefield.datasets.patches import IGNORED, PatchSampler, Volume
 from densefield.datasets.volume_files import StoredVolumes, read_volume, write_volume
 from densefield.workflows.training import loop, objective, preparation, records, stages, volumes

@@ -13,7 +13,8 @@ from scipy.ndimage import gaussian_filter
 from small_scans import BRIEFLY, pictures, save, scan, with_palette
 
 import densefield
-from densefield.images import read_labels, write_image
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
 
 
 def check(source, **options):

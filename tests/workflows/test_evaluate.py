@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from densefield.images import read_labels
+from densefield.images.labels import read_labels
 from densefield.workflows.evaluate import evaluate
 
 AFFINE = np.diag([0.5, 1.0, 3.0, 1.0])

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from small_scans import BRIEFLY, pictures
 
 import densefield
-from densefield.images import memory, read_labels
+from densefield.images import memory
+from densefield.images.labels import read_labels
 from densefield.workflows.training.checkpoint import read_checkpoint
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from densefield.datasets import Dataset
+from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.labels import label_order
 from densefield.datasets.fingerprint import Fingerprint, Structure
 from densefield.workflows.training.planning import plan

@@ -10,7 +10,7 @@ from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
 from densefield import read_image, refine, refine_files
-from densefield.images import align
+from densefield.images.orientation import align
 
 TRUTH = ball((16, 20, 16))  # as long in x as in z
 PROBABILITIES, IMAGE = speckled(TRUTH), noisy_image(TRUTH, 2)

@@ -8,7 +8,8 @@ import torch
 from pages import decoded, texts
 
 import densefield
-from densefield.images import read_labels, write_image
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
 from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.training.checkpoint import read_checkpoint
 from densefield.workflows.training.loop import Trainer

@@ -5,7 +5,7 @@ import PIL.Image
 import pytest
 import tifffile
 
-from densefield.datasets import load_case
+from densefield.datasets.loading import load_case
 from densefield.workflows import simulate as workflow
 
 

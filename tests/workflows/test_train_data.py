@@ -13,7 +13,7 @@ import densefield
 from densefield.datasets.intensities import NonZero, Raw
 from densefield.datasets.patches import IGNORED, PatchSampler, Volume
 from densefield.datasets.preprocessing import Preprocessing, resample_sparse_classes
-from densefield.images import read_labels
+from densefield.images.labels import read_labels
 
 QUICK = {"filters": 4, "levels": 2, "batch_size": 4, "learning_rate": 3e-2, "device": "cpu", "progress": False}
 

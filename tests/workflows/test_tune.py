@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,8 @@ from speckle import ball, noisy_image, speckled
 
 import densefield
 from densefield.crf.postprocessing import FixedUnary
-from densefield.images import read_labels, write_image
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
 from densefield.metrics.goal import Goal
 from densefield.workflows import tune as workflow
 from densefield.workflows.refining.settings import read_settings
@@ -143,7 +145,7 @@ def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkey
 
 @pytest.mark.parametrize("search", ["optuna", "paper"])
 def test_a_killed_search_resumes_to_the_same_trials_on_any_number_of_workers(cases, monkeypatch, search):
-    monkeypatch.setattr(explanation, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "xgboost", None)
     options = {"search": search, "trials": 44, "held_out": 0.8}
     whole = tune(cases, "whole", jobs=1, **options)
     assert "densefield[explain]" in whole.summary["unexplained"]

@@ -15,8 +15,10 @@ from dicom_files import PATIENT, write_series
 from small_scans import BRIEFLY, pictures, save, scan, with_palette
 
 import densefield
-from densefield.datasets import open_dataset
-from densefield.images import canonical, read_image, read_labels, write_image
+from densefield.datasets.layouts import open_dataset
+from densefield.images.files import read_image, write_image
+from densefield.images.labels import read_labels
+from densefield.images.orientation import canonical
 
 COLOURS = np.uint8([[0, 0, 255], [255, 255, 255], [255, 128, 0]])
 SHAPE = (4, 24, 32)

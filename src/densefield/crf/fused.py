@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from densefield.crf.fused_kernels import Link, Messages, backward_step, forward_step, split_gradient
-from densefield.filtering import GaussianFilter
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
 from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes, divided_alike
 from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale

@@ -12,10 +12,9 @@ from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_ea
 from densefield.crf.operation import solve
 from densefield.crf.problem import Problem
 from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
-from densefield.filtering import Backend, Normalization
-from densefield.filtering.backends import check_backend
+from densefield.filtering.backends import Backend, check_backend
 from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
-from densefield.filtering.gaussian import check_normalization
+from densefield.filtering.gaussian import Normalization, check_normalization
 
 Compatibility = Literal["learned", "potts"]
 Weights = Literal["diagonal", "full"]

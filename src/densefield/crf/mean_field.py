@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from densefield.filtering import GaussianFilter
+from densefield.filtering.gaussian import GaussianFilter
 
 
 def first_posterior(unary: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from densefield.crf import mean_field
 from densefield.crf.problem import SCHEMA, Problem
 from densefield.crf.second_derivative import Link, tracked_pull_back
 from densefield.crf.sources import source_gradients
-from densefield.filtering import Backend
+from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
     kept_for_backward,

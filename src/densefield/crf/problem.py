@@ -10,10 +10,15 @@ from torch import Tensor
 
 from densefield.crf.kernel import as_numbers
 from densefield.crf.sigmas import current_sigmas
-from densefield.filtering import Backend, GaussianFilter, Normalization
-from densefield.filtering.backends import choose_backend, feature_operator, grid_operator, restore_feature_operator
+from densefield.filtering.backends import (
+    Backend,
+    choose_backend,
+    feature_operator,
+    grid_operator,
+    restore_feature_operator,
+)
 from densefield.filtering.checks import check_finite
-from densefield.filtering.gaussian import SAVED_COUNT
+from densefield.filtering.gaussian import SAVED_COUNT, GaussianFilter, Normalization
 from densefield.filtering.operator import Operator, Tables
 from densefield.filtering.points import Points
 

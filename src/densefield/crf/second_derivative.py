@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from densefield.crf.mean_field import mix, pull_back
-from densefield.filtering import GaussianFilter
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.registration import stand_in
 
 

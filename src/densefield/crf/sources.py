@@ -7,7 +7,7 @@ from torch import Tensor
 
 from densefield.crf.mean_field import mix
 from densefield.crf.problem import Problem, Term, scale_reference
-from densefield.filtering import GaussianFilter
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 

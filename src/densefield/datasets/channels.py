@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.images import split_name
 from densefield.images.guards import first_few
+from densefield.images.names import split_name
 
 _NO_NAME = re.compile(r"channel \d+|images?|red|green|blue")
 

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from densefield.images import is_image, split_name
 from densefield.images.formats.dicom import holds_dicom, is_dicom
 from densefield.images.formats.stacks import holds_slices
 from densefield.images.guards import MOST_NAMED
-from densefield.images.names import FORMATS, ZARR, is_hidden, suffix_of, without_extras
+from densefield.images.names import FORMATS, ZARR, is_hidden, is_image, split_name, suffix_of, without_extras
 
 _OTHER_FORMATS = (
     ".bmp",

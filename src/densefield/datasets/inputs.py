@@ -25,9 +25,9 @@ from densefield.datasets.layouts.subject_files import images_under, roles_of
 from densefield.datasets.pairing import as_channels, channel_numbers
 from densefield.datasets.roles import is_brain_mask, is_label_like
 from densefield.datasets.splits import Part, cases_of
-from densefield.images import is_image, split_name
 from densefield.images.formats.dicom import holds_series
 from densefield.images.guards import first_few
+from densefield.images.names import is_image, split_name
 
 
 @dataclass(frozen=True, kw_only=True)

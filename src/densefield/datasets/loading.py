@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from densefield.datasets.cases import Case
-from densefield.images import Image, align, for_model, read_image, read_labels
+from densefield.images.files import read_image
+from densefield.images.image import Image
+from densefield.images.labels import read_labels
+from densefield.images.orientation import align, for_model
 
 
 class CaseError(ValueError):

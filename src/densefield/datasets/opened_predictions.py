@@ -8,9 +8,9 @@ import numpy as np
 from densefield.datasets.loading import on_grid
 from densefield.datasets.opening import Part
 from densefield.datasets.predictions import MOST_CLASSES, PredictedCase, are_classes, with_spacing_of
-from densefield.images import RGB, read_image
-from densefield.images.files import open_image
+from densefield.images.files import open_image, read_image
 from densefield.images.formats.tiff.reading import unnamed_shape
+from densefield.images.image import RGB
 from densefield.images.labels import open_labels
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.unplaced import Unplaced

@@ -7,10 +7,11 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import Loaded, on_grid
-from densefield.images import Image, align, for_model, read_image, read_labels
-from densefield.images.files import open_image
-from densefield.images.labels import open_labels
+from densefield.images.files import open_image, read_image
+from densefield.images.image import Image
+from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import LazyImage, lazy_of, placeholder
+from densefield.images.orientation import align, for_model
 
 Part = tuple[Path, LazyImage]
 

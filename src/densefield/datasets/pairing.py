@@ -8,7 +8,7 @@ from typing import get_args
 
 from densefield.datasets.cases import Split
 from densefield.datasets.roles import without_role
-from densefield.images import split_name
+from densefield.images.names import split_name
 
 ADVICE = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
 

@@ -7,7 +7,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from densefield.images import Image, atomic_write, write_image
+from densefield.images.atomic import atomic_write
+from densefield.images.files import write_image
+from densefield.images.image import Image
 
 _ARTERY, _VEIN, _LESION = 1, 2, 3
 _LABEL_NAMES = ("background", "artery", "vein", "lesion")

@@ -13,8 +13,8 @@ from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.references import is_one_image, open_references, without_partner
-from densefield.images import split_name
 from densefield.images.formats.arrays import is_array
+from densefield.images.names import split_name
 
 _Partner = TypeVar("_Partner")
 

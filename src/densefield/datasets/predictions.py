@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from densefield.datasets.loading import on_grid
-from densefield.images import RGB, Image, align, read_image, read_labels
 from densefield.images.extents import may_be_cropped
+from densefield.images.files import read_image
 from densefield.images.formats.arrays import is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
-from densefield.images.labels import as_labels
-from densefield.images.orientation import align_both
+from densefield.images.image import RGB, Image
+from densefield.images.labels import as_labels, read_labels
+from densefield.images.orientation import align, align_both
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 # What interpolation, half precision or rounding to 8 bits does to a probability or a sum.

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import interpolate
 
 from densefield.datasets.intensities import Normalization, is_eight_bit
-from densefield.images import GREY, RGB, Image
 from densefield.images.guards import TooLarge
+from densefield.images.image import GREY, RGB, Image
 from densefield.images.memory import memory_limit
 from densefield.images.unplaced import Unplaced
 

@@ -8,8 +8,8 @@ from densefield.datasets.folders import by_case_name, checked_image, images_in, 
 from densefield.datasets.layouts import check_label_file, pets, sound_dataset
 from densefield.datasets.pairing import ADVICE, match
 from densefield.datasets.splits import Part, cases_of
-from densefield.images import is_image, split_name
 from densefield.images.guards import first_few
+from densefield.images.names import is_image, split_name
 
 
 def is_one_image(path: Path) -> bool:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from densefield.images import split_name
 from densefield.images.guards import first_few
+from densefield.images.names import split_name
 
 # The long ones count anywhere in a name, and the short ones only as words, or "thyroid" would hold a ROI.
 _LABEL = re.compile(

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from densefield.datasets.patches import Volume
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 
 _CHECKSUM_BYTES = 4
 _READ_AT_ONCE = 2**20

@@ -6,7 +6,6 @@ from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
 from densefield.networks.initialization import he_initialize
 from densefield.networks.loss import segmentation_loss
 from densefield.networks.network import Network
-from densefield.networks.settings import NetworkSettings
 from densefield.networks.timm_encoder import TimmEncoder
 from densefield.networks.with_crf import WithCRF
 
@@ -15,7 +14,6 @@ __all__ = [
     "Encoder",
     "FCN8Decoder",
     "Network",
-    "NetworkSettings",
     "PlainEncoder",
     "Pointwise",
     "Pool",

@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from densefield.extras import import_extra
 from densefield.networks.blocks import crop, pad
 from densefield.networks.encoders import Encoder
 
@@ -115,11 +116,7 @@ def _keeps_two_voxels(model: nn.Module, in_channels: int, side: int) -> bool:
 
 
 def _import_timm() -> ModuleType:
-    try:
-        import timm
-    except ImportError as error:
-        raise ValueError("A timm encoder needs the package timm: pip install timm") from error
-    return timm
+    return import_extra("timm", "A timm encoder")
 
 
 def _resized(features: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from densefield.crf import DenseCRF
+from densefield.crf.layer import DenseCRF
 from densefield.networks.network import Network
 
 

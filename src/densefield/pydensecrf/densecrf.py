@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from densefield.crf import fused
-from densefield.filtering import GaussianFilter
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.lattice import senders_in_reach
 from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.pydensecrf import eigen

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 from matplotlib.figure import Figure
 
-from densefield.images import RGB, Image
+from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced
 from densefield.reports.figures import add_legend, evenly, grey_window, label_colours, printable, save_figure
 from densefield.reports.slices import best_cuts

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import to_hex
 
-from densefield.datasets import Dataset
+from densefield.datasets.cases import Dataset
 from densefield.datasets.checks import Findings
 from densefield.datasets.checks.images import is_colour, usual_cases
 from densefield.datasets.checks.labels import voxels_by_label
-from densefield.images import RGB
+from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
 from densefield.reports.contact_sheet import Thumbnail
 from densefield.reports.figures import label_colours

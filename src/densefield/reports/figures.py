@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.images.label_codes import COLOURS, as_label, colour_of
 
 _Item = TypeVar("_Item")

@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 
 PAGE_FILE = "report.html"
 

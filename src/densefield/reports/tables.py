@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.reports.text_tables import TextTable, as_cell
 
 # A spreadsheet runs a cell that starts with one of these as a formula.

@@ -5,14 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, PlainSerializer
 
-from densefield.crf import Compatibility, Kernel, Weights
-from densefield.datasets import Needs
+from densefield.crf.kernel import Kernel
+from densefield.crf.layer import Compatibility, Weights
 from densefield.datasets.cases import ChannelFiles
+from densefield.datasets.inputs import Needs
 from densefield.datasets.preprocessing import Preprocessing
-from densefield.filtering import Normalization
+from densefield.filtering.gaussian import Normalization
 from densefield.images.image import Colour, Image
 from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
-from densefield.networks import NetworkSettings
+from densefield.networks.settings import NetworkSettings
 
 FORMAT_VERSION = 2
 

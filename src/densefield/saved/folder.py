@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.saved.description import Description
 from densefield.saved.devices import choose_device
 from densefield.saved.migration import current_description, current_names, stored_version

@@ -8,12 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf import DenseCRF
-from densefield.datasets import Case, load_case
+from densefield.crf.layer import DenseCRF
+from densefield.datasets.cases import Case
 from densefield.datasets.intensities import EightBit
+from densefield.datasets.loading import load_case
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
-from densefield.images import Image, align, for_model, read_labels, split_name
-from densefield.networks import Network, WithCRF
+from densefield.images.image import Image
+from densefield.images.labels import read_labels
+from densefield.images.names import split_name
+from densefield.images.orientation import align, for_model
+from densefield.networks.network import Network
+from densefield.networks.with_crf import WithCRF
 from densefield.saved.description import Description
 
 WINDOW_OVERLAP = 0.5

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from densefield.datasets import Case, load_case
-from densefield.images import RGB, Image, align, canonical
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
+from densefield.images.image import RGB, Image
+from densefield.images.orientation import align, canonical
 from densefield.images.unplaced import Unplaced
-from densefield.metrics import Protocol
-from densefield.metrics.case import as_scored
+from densefield.metrics.case import Protocol, as_scored
 from densefield.reports.overlays import CaseView
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import Case, open_dataset
+from densefield.datasets.cases import Case
 from densefield.datasets.checks import examine
 from densefield.datasets.checks.problem import Problem
+from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import Loaded
 from densefield.images.label_codes import Label
 from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import Dataset
+from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.labels import label_order
 from densefield.reports.progress import TrainingDisplay
 from densefield.saved.devices import choose_device

@@ -6,8 +6,11 @@ from pathlib import Path
 from shutil import copytree
 from tempfile import TemporaryDirectory
 
-from densefield.datasets import Dataset, load_case, open_dataset, write_phantom_dataset
-from densefield.images import read_labels
+from densefield.datasets.cases import Dataset
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
+from densefield.datasets.phantom import write_phantom_dataset
+from densefield.images.labels import read_labels
 from densefield.reports.overlays import CaseView
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.paired import Paired

@@ -6,19 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import pair_files
 from densefield.datasets.cases import background_of
+from densefield.datasets.references import pair_files
 from densefield.datasets.splits import Part
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
 from densefield.images.labels import fractions_error
-from densefield.metrics import (
-    BACKGROUND,
-    CaseScores,
-    Protocol,
-    check_ignore_label,
-    check_protocol,
-    summarize,
-)
+from densefield.metrics.case import BACKGROUND, CaseScores, Protocol, check_ignore_label, check_protocol
+from densefield.metrics.summary import summarize
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.evaluation_page import read_views, telling_cases, write_evaluation_page

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from densefield.datasets import Dataset
+from densefield.datasets.cases import Dataset
 from densefield.images.label_codes import as_label
 from densefield.reports.overlays import CaseView, best_median_worst
 from densefield.reports.ranked import draw_ranked

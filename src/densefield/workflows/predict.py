@@ -5,12 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from densefield.datasets import Case, find_cases, load_case
+from densefield.datasets.cases import Case
+from densefield.datasets.inputs import find_cases
+from densefield.datasets.loading import load_case
 from densefield.datasets.opening import as_opened, open_case
 from densefield.datasets.splits import Part
-from densefield.images import Image
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
+from densefield.images.image import Image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from densefield.images import Image, names, output_suffix, split_name, write_image
-from densefield.images.files import WRITABLE, remove_image, written_files
+from densefield.images import names
+from densefield.images.files import WRITABLE, output_suffix, remove_image, write_image, written_files
+from densefield.images.image import Image
 from densefield.images.label_codes import COLOURS
+from densefield.images.names import split_name
 
 Paths = str | Path | Sequence[str | Path] | None
 

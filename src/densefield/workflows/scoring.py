@@ -9,16 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images import Image, align, read_labels
+from densefield.images.image import Image
 from densefield.images.label_codes import FRACTIONS
-from densefield.images.labels import MOST_LABELS, open_labels, renumbered_colour, solid_values, too_many_values
+from densefield.images.labels import (
+    MOST_LABELS,
+    open_labels,
+    read_labels,
+    renumbered_colour,
+    solid_values,
+    too_many_values,
+)
 from densefield.images.lazy import LazyImage, lazy_of, whole
 from densefield.images.memory import memory_limit
-from densefield.images.orientation import align_both
+from densefield.images.orientation import align, align_both
 from densefield.images.windows import batch_of_blocks, split
-from densefield.metrics import CaseScores, Protocol, count_overlap, holds_more_values_than, score_case
-from densefield.metrics.case import as_scored, score_overlaps
-from densefield.metrics.overlap import Overlap
+from densefield.metrics.case import CaseScores, Protocol, as_scored, score_case, score_overlaps
+from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.metrics.runs import holds_more_values_than
 from densefield.reports.progress import CountDisplay
 from densefield.workflows.tiling.limits import check_tile_count
 

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from densefield.datasets import Dataset, open_dataset
+from densefield.datasets.cases import Dataset
 from densefield.datasets.corruption import RING_PERIODS, WHITE, Corruption, corrupt
 from densefield.datasets.folders import list_images, subfolder
+from densefield.datasets.layouts import open_dataset
 from densefield.datasets.layouts.decathlon import IMAGES, LABELS
 from densefield.datasets.layouts.description import DESCRIPTION_FILE, read_description
 from densefield.datasets.slabs import equal_slabs
-from densefield.images import read_labels, split_name, write_image
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
+from densefield.images.names import split_name
 from densefield.images.unplaced import Unplaced, unplaced_image
 from densefield.reports.progress import counted
 from densefield.reports.tables import write_json

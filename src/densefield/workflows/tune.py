@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets import Case, Dataset
-from densefield.datasets.cases import background_of
+from densefield.datasets.cases import Case, Dataset, background_of
 from densefield.datasets.predicted_cases import find_predictions, find_references
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label

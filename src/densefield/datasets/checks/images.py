@@ -8,8 +8,8 @@ import numpy as np
 from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.fingerprint import Fingerprint
-from densefield.images import GREY, RGB
 from densefield.images.guards import first_few
+from densefield.images.image import GREY, RGB
 
 # Scanners differ by less than this along every axis at once. Units differ by more.
 _ODD_SPACING = 8.0

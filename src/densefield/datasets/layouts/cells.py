@@ -6,8 +6,8 @@ import unicodedata
 from pathlib import Path, PureWindowsPath
 
 from densefield.datasets.folders import is_other_format, is_volume
-from densefield.images import is_image
 from densefield.images.formats.dicom import is_dicom
+from densefield.images.names import is_image
 
 
 def file_in(cell: str, folder: Path) -> Path:

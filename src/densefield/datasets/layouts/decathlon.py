@@ -8,8 +8,8 @@ from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import name_clashes, subfolder
 from densefield.datasets.layouts.description import DESCRIPTION_FILE, Description, excerpt, read_description
 from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
-from densefield.images import split_name
 from densefield.images.guards import first_few
+from densefield.images.names import split_name
 
 IMAGES, LABELS = "imagesTr", "labelsTr"
 _ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}

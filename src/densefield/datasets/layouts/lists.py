@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PureWindowsPath
 
-from densefield.images import split_name
+from densefield.images.names import split_name
 
 # A quoted first column, or one that ends at a space, tab, comma or semicolon.
 _FIRST_COLUMN = re.compile(r'"([^"]+)"|([^\s,;"]+)')

@@ -6,8 +6,8 @@ from pathlib import Path
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, image_files
 from densefield.datasets.layouts.lists import read_names
-from densefield.images import split_name
 from densefield.images.guards import first_few
+from densefield.images.names import split_name
 
 IMAGES, TRIMAPS = Path("images"), Path("annotations/trimaps")
 TRAINING_LIST, TEST_LIST = Path("annotations/trainval.txt"), Path("annotations/test.txt")

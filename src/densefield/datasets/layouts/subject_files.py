@@ -6,9 +6,8 @@ from pathlib import Path
 
 from densefield.datasets.folders import image_files, is_results, is_volume, subfolders
 from densefield.datasets.roles import is_label_like
-from densefield.images import split_name
 from densefield.images.formats.dicom import holds_dicom
-from densefield.images.names import DICOM, suffix_of, without_extras
+from densefield.images.names import DICOM, split_name, suffix_of, without_extras
 
 UNNAMED = "image"
 _DEEPEST = 3

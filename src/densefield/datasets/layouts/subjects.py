@@ -19,9 +19,8 @@ from densefield.datasets.layouts.description import Description
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
 from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
 from densefield.datasets.splits import split_named
-from densefield.images import split_name
 from densefield.images.guards import first_few
-from densefield.images.names import PHOTOS, suffix_of
+from densefield.images.names import PHOTOS, split_name, suffix_of
 
 # Above the structures of whole-body CT, which come as a file each. Rarer names are left as unused files.
 _MOST_ROLES = 256

@@ -13,9 +13,8 @@ from densefield.datasets.layouts.description import read_description
 from densefield.datasets.layouts.sheets import Row, read_sheet
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import split_named
-from densefield.images import split_name
 from densefield.images.guards import first_few
-from densefield.images.names import is_hidden
+from densefield.images.names import is_hidden, split_name
 
 _EMPTY = ("", "na", "n/a", "nan", "none", "-")
 

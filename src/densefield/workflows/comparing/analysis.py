@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from densefield.metrics import METRICS, CaseScores
+from densefield.metrics.case import METRICS, CaseScores
 from densefield.metrics.goal import LOWER_IS_BETTER
 from densefield.metrics.paired import CONFIDENCE, PairedTest, holm, paired_test
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from densefield.images.label_codes import as_label
-from densefield.metrics import METRICS, summarize
+from densefield.metrics.case import METRICS
+from densefield.metrics.summary import summarize
 from densefield.workflows.comparing.analysis import Analysis, Contrast, mean_and_sd
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.plan import Plan

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from densefield.images import align, read_labels
+from densefield.images.labels import read_labels
+from densefield.images.orientation import align
 from densefield.metrics.goal import LOWER_IS_BETTER
 from densefield.reports.comparison import ComparisonPage, write_comparison_page
 from densefield.reports.overlays import CaseView, best_median_worst

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from densefield.datasets import Case, Dataset
+from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.saved.description import Description

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from densefield.datasets import Case, load_case
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import require_memory
-from densefield.images import Image
+from densefield.images.image import Image
 from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal
 from densefield.saved.model import Model

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.saved.description import Description
 from densefield.saved.folder import reading
 from densefield.workflows.comparing.arms import Arm

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.reports.tables import write_csv, write_json
 from densefield.reports.text_tables import TextTable, as_markdown
 from densefield.workflows.comparing.folder import RESULT_FILES

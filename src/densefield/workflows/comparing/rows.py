@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from densefield.images.label_codes import as_label
-from densefield.metrics import METRICS
+from densefield.metrics.case import METRICS
 from densefield.workflows.comparing.analysis import mean_and_sd
 from densefield.workflows.comparing.outcomes import Outcomes
 

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from densefield.datasets import Case
-from densefield.images import Image, atomic_write, write_image
+from densefield.datasets.cases import Case
+from densefield.images.atomic import atomic_write
 from densefield.images.atomic_folder import remove_folder
-from densefield.metrics import CaseScores
+from densefield.images.files import write_image
+from densefield.images.image import Image
+from densefield.metrics.case import CaseScores
 from densefield.saved.folder import reading
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.plan import PREDICTED_FOLDER, Plan

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 
-from densefield.datasets import Case, load_case
-from densefield.images import Image, read_labels
-from densefield.metrics import summarize
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
+from densefield.images.image import Image
+from densefield.images.labels import read_labels
 from densefield.metrics.components import keep_largest_components
+from densefield.metrics.summary import summarize
 from densefield.reports.progress import ArmDisplay
 from densefield.saved.folder import load
 from densefield.workflows.comparing.arms import Arm

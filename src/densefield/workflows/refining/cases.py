@@ -10,9 +10,11 @@ from densefield.crf.kernel import one_each
 from densefield.datasets.opened_predictions import IsLarge, open_prediction
 from densefield.datasets.opening import Part
 from densefield.datasets.predictions import PredictedCase, load_prediction
-from densefield.images import Image, align, canonical, output_suffix
+from densefield.images.files import output_suffix
 from densefield.images.formats.arrays import is_array
+from densefield.images.image import Image
 from densefield.images.lazy import InMemory, LazyImage, lazy_of
+from densefield.images.orientation import align, canonical
 from densefield.images.unplaced import Unplaced, unplaced_grid
 from densefield.workflows.refining.layout import check_logits_layout
 from densefield.workflows.refining.options import Kind, UnaryOptions

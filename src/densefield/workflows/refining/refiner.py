@@ -10,14 +10,14 @@ from typing import Literal
 import numpy as np
 import torch
 
-from densefield.crf import Kernel
-from densefield.crf.kernel import one_each
+from densefield.crf.kernel import Kernel, one_each
 from densefield.crf.postprocessing import FixedUnary
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import most_likely, require_memory
-from densefield.filtering import Backend, GaussianFilter
+from densefield.filtering.backends import Backend
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.threads import avoid_lost_threads
-from densefield.images import RGB
+from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
 from densefield.workflows.refining.defaults import Defaults, WholeImage, choose_defaults, typical_voxel

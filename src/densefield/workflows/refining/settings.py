@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.settings_files import check_names, read_toml, validated
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
+from densefield.extras import import_extra
 from densefield.images.lazy import Window
 
 Result = TypeVar("Result")
@@ -41,19 +42,14 @@ class Cluster:
         from dask import config
         from dask.utils import parse_timedelta
 
-        try:
-            from distributed import Client
-        except ImportError as error:
-            raise ValueError(
-                "--scheduler needs the distributed package. Install it with: pip install 'densefield[cluster]'"
-            ) from error
+        distributed = import_extra("distributed", "--scheduler")
         self._address = address
         # With a deadline of our own, as Dask waits for ever on a port that is open but no scheduler's.
-        connecting: Future[Client] = Future()
+        connecting: Future[Any] = Future()
 
         def connect() -> None:
             try:
-                connecting.set_result(Client(address, set_as_default=False))
+                connecting.set_result(distributed.Client(address, set_as_default=False))
                 return
             except Exception as error:
                 reason = str(error)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images import Image, align
 from densefield.images.files import remove_image
 from densefield.images.guards import check_size
+from densefield.images.image import Image
 from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
+from densefield.images.orientation import align
 from densefield.images.piecewise import check_lazy_output, write_lazy
 from densefield.images.unplaced import Unplaced
 from densefield.images.windows import batch_of_blocks, split

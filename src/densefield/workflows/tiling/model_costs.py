@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from densefield.images import Image, for_model
+from densefield.images.image import Image
 from densefield.images.lazy import Window
+from densefield.images.orientation import for_model
 from densefield.images.windows import sizes_of
 from densefield.saved.description import Description
 from densefield.workflows.tiling.network import logit_channels

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from densefield.datasets.intensities import NonZero, Normalization, PerImage
-from densefield.images import Image
+from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window
 from densefield.images.windows import within
 from densefield.saved.description import Description

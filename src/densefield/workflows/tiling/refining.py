@@ -9,7 +9,7 @@ import numpy as np
 from densefield.crf.reach import reach
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import as_label_values
-from densefield.images import Image
+from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn
 from densefield.images.lazy import Window, placeholder, whole
 from densefield.images.windows import grown, within

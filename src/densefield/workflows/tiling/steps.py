@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images import atomic_write
+from densefield.images.atomic import atomic_write
 from densefield.images.lazy import Voxels, Window
 from densefield.workflows.tiling.pieces import Pieces, tile_name
 

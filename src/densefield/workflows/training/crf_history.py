@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf import DenseCRF
+from densefield.crf.layer import DenseCRF
 from densefield.reports.crf_curves import plot_crf_curves
 from densefield.reports.tables import write_csv
 from densefield.saved.description import Description

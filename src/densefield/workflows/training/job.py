@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from densefield.datasets import Dataset, open_dataset
+from densefield.datasets.cases import Dataset
+from densefield.datasets.layouts import open_dataset
 from densefield.filtering.checks import check_choice
 from densefield.images.label_codes import as_label
 from densefield.networks.timm_encoder import published_config

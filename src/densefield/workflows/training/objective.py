@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from densefield.datasets.patches import IGNORED
-from densefield.networks import segmentation_loss
+from densefield.networks.loss import segmentation_loss
 from densefield.options import Loss
 from densefield.saved.model import Model
 from densefield.workflows.training.options import Precision

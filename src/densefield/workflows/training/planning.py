@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from densefield.crf import Kernel
-from densefield.crf.kernel import Reference, one_each
-from densefield.datasets import Dataset
+from densefield.crf.kernel import Kernel, Reference, one_each
+from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.images import is_colour
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.preprocessing import Preprocessing
-from densefield.images import RGB
 from densefield.images.axes import checked_axes
+from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
 from densefield.saved.description import CRFSettings, Description, ImageUnit
 from densefield.workflows.training.normalization import plan_normalization

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densefield.datasets import Case, load_case
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
 from densefield.datasets.patches import IGNORED, Volume
 from densefield.datasets.preprocessing import resample_classes, resample_sparse_classes
 from densefield.datasets.volume_files import read_volume, write_volume

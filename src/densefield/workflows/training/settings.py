@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from densefield.architecture import FeatureLevel
-from densefield.crf import Kernel
+from densefield.crf.kernel import Kernel
 from densefield.images.label_codes import as_code
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.settings_files import check_names, read_toml, validated

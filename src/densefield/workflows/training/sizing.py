@@ -8,7 +8,7 @@ import torch
 
 from densefield.architecture import PUBLISHED_LEVELS, Architecture
 from densefield.images.orientation import THICK_SLICE_RATIO
-from densefield.networks import NetworkSettings
+from densefield.networks.settings import NetworkSettings
 from densefield.workflows.training.settings import DEFAULT_MINUTES, TrainingSettings
 
 # (filters, voxels in a 3D patch, of which a 2D one has half), from the cheapest up.

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from densefield.datasets import Case, Dataset
+from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.checks import Findings, examine
 from densefield.datasets.checks.problem import abridged
 from densefield.datasets.fingerprint import Fingerprint

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from densefield.datasets.patches import IGNORED, Batch
-from densefield.metrics import Overlap, count_overlap
-from densefield.networks import segmentation_loss
+from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.networks.loss import segmentation_loss
 from densefield.options import Loss
 from densefield.saved.model import Model
 from densefield.workflows.training.ranks.group import Ranks

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from densefield.datasets import Case
+from densefield.datasets.cases import Case
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.patches import Volume
 from densefield.datasets.preprocessing import require_memory

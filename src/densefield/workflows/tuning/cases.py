@@ -10,12 +10,12 @@ import torch
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
 from densefield.datasets.splits import kept_together
-from densefield.images import RGB
 from densefield.images.guards import first_few
+from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
 from densefield.images.unplaced import Unplaced
-from densefield.metrics import BACKGROUND, holds_more_values_than
-from densefield.metrics.case import WMH_OTHER_PATHOLOGY
+from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
+from densefield.metrics.runs import holds_more_values_than
 from densefield.workflows.refining.cases import load_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner

@@ -1,10 +1,10 @@
 """Which settings mattered, as Posterior-CRF's appendix asks: SHAP values of an XGBoost model of the trials."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 
 import numpy as np
 
+from densefield.extras import MissingExtraError, import_extra
 from densefield.reports.shap import Explanation
 from densefield.workflows.tuning.samplers import Trial
 
@@ -27,8 +27,10 @@ def why_unexplained(trials: Sequence[Trial]) -> str | None:
         return f"it takes at least {_FEWEST_TRIALS} trials"
     if len({trial.score for trial in trials}) == 1:
         return "every trial scored the same"
-    if find_spec("xgboost") is None:
-        return "it needs XGBoost. Run pip install 'densefield[explain]', then repeat the command with --resume"
+    try:
+        import_extra("xgboost", "it")
+    except MissingExtraError as error:
+        return f"{error}, then repeat the command with --resume"
     return None
 
 

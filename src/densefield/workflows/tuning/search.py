@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from densefield.metrics import score_case, summarize
+from densefield.metrics.case import score_case
 from densefield.metrics.goal import Goal, gain_interval, pooled
+from densefield.metrics.summary import summarize
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.tuning.cases import LabelledCase
 from densefield.workflows.tuning.options import SearchOptions

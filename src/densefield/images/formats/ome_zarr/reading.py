@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from densefield.extras import import_extra
 from densefield.images.axes import find_layout, spatial_axes
 from densefield.images.formats.stored import (
     StoredArray,
@@ -44,7 +45,7 @@ class PlainZarrHeader(Unplaced):
 
 def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     """Find the image and its geometry, but read no voxels."""
-    zarr = import_zarr(path)
+    zarr = import_extra("zarr", str(path))
     if not is_store(path):
         raise ValueError(
             f"{path} is not a Zarr store: a folder with one of {', '.join(_MARKERS)} was expected. "
@@ -65,14 +66,6 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
         return _ome_image(next(iter(images.values())), path, as_labels=as_labels, axes=axes)
     name = choose_array({name: name for name in found}, path, as_labels=as_labels)
     return _plain_array(found[name], path, as_labels=as_labels, axes=axes)
-
-
-def import_zarr(path: Path) -> Any:
-    try:
-        import zarr
-    except ImportError as error:
-        raise ValueError(f"{path} needs the zarr package. Install it with: pip install 'densefield[zarr]'") from error
-    return zarr
 
 
 def _guarded(array: Any, path: Path) -> StoredArray:

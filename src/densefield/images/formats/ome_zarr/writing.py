@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from densefield.extras import import_extra
 from densefield.images.atomic_folder import remove_folder, write_folder
 from densefield.images.axes import result_layout, spatial_axes
-from densefield.images.formats.ome_zarr.reading import AXIS_TYPES, OmeZarrHeader, PlainZarrHeader, import_zarr, is_store
+from densefield.images.formats.ome_zarr.reading import AXIS_TYPES, OmeZarrHeader, PlainZarrHeader, is_store
 from densefield.images.formats.pieces import Job, cubic_chunks, stored_pieces, stored_shape
 from densefield.images.formats.stored import output_layout
 from densefield.images.formats.voxel_types import is_colour, portable, portable_type
@@ -19,7 +20,7 @@ _CHUNK_SIDES = {2: 1024, 3: 128}
 
 
 def check_zarr(path: Path) -> None:
-    import_zarr(path)
+    import_extra("zarr", str(path))
     _check_replaceable(path)
 
 
@@ -51,7 +52,7 @@ def _files(path: Path, image: LazyImage, job: Job) -> Iterator[tuple[str, bytes]
 
 
 def _create_array(store: dict[str, Any], path: Path, image: Image) -> tuple[Any, str]:
-    zarr, header = import_zarr(path), image.header
+    zarr, header = import_extra("zarr", str(path)), image.header
     zarr_format = header.zarr_format if isinstance(header, OmeZarrHeader | PlainZarrHeader) else 2
     if isinstance(header, PlainZarrHeader) and not (path.name.lower().endswith(".ome.zarr") or image.spacing):
         name, layout = header.array, output_layout(image)
