@@ -33,8 +33,8 @@ class Architecture(Options):
     decoder_filters
         Filters at the U-Net decoder's finest level. Each coarser level has twice as many.
     norm
-        Normalisation after each convolution. 'group' is one group of all the filters. By default batch, but
-        instance for small structures in 3D.
+        Normalisation after each convolution. 'group' is one group of all the filters.
+        By default batch, but instance for small structures in 3D.
     norm_after_activation
         Normalise after each activation, and not before it.
     activation

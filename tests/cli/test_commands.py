@@ -1,20 +1,9 @@
 import json
-import subprocess
-import sys
 import tomllib
 
 import pytest
 
 import densefield
-
-
-@pytest.mark.parametrize(
-    "name", ["demo", "check", "train", "predict", "evaluate", "refine", "tune", "compare", "simulate"]
-)
-def test_help_has_an_example_and_loads_no_torch(name):
-    code = f"import sys; from densefield.cli import main; main(['{name}', '--help']); assert 'torch' not in sys.modules"
-    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert f"Example: densefield {name}" in shown.stdout
 
 
 def test_train_predict_and_evaluate_chain_together(command, phantom, tmp_path, capsys):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -17,12 +16,10 @@ BRIEFLY = ("--steps", 1, "--filters", 4, "--crf", "none")
 
 
 @pytest.fixture
-def command(monkeypatch, tmp_path):
-    """Runs the command in this process and in an empty folder."""
-    monkeypatch.setattr(cli, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+def command(command, monkeypatch, tmp_path):
+    """Runs in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: cli.main([str(argument) for argument in arguments])
+    return command
 
 
 def photo(seed):

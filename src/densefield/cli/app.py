@@ -1,36 +1,62 @@
 """The command itself, and the options that its subcommands share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Group, Parameter
 
+_COMMON = Group.create_ordered("Common options", sort_key=1)
+_HEADINGS = 2  # the place of a command's own groups
+_FILES = Group.create_ordered("Reading the files", sort_key=3)
+_LARGE = Group.create_ordered("Large images", sort_key=3)
+HARDWARE = Parameter(group=Group.create_ordered("Hardware", sort_key=3))
+COMMON = Parameter(group=_COMMON)
+"""Lifts one field of a dataclass out of its heading."""
+
 app = App(
     name="densefield",
-    help="Segment 2D and 3D images with a CNN and a fully connected CRF, trained together.",
+    help="""Segment 2D and 3D images with a CNN and a fully connected CRF, trained together.
+
+    Example: densefield demo
+
+    Each command has its own --help.
+    """,
+    help_format="plaintext",  # Markdown's parser is slow to import
     default_parameter=Parameter(negative=(), consume_multiple=True),
+    group_arguments=Group.create_ordered("Arguments", sort_key=0),
+    group_parameters=_COMMON,
 )
 
 Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
-Overwrite = Annotated[bool, Parameter(help="Replace earlier results in --out.")]
+Switch = Annotated[bool, Parameter(show_default=False)]
+Overwrite = Annotated[Switch, Parameter(help="Replace earlier results in --out.")]
 LabelFile = Annotated[
-    str | None, Parameter(help="The name of the label map in each subject's folder, or its column in a CSV.")
+    str | None,
+    Parameter(group=_FILES, help="The name of the label map in each subject's folder, or its column in a CSV."),
 ]
 Channels = Annotated[
-    list[str] | None, Parameter(help="The names of the files or columns to use as channels, in order.")
+    list[str] | None, Parameter(group=_FILES, help="The names of the files or columns to use as channels, in order.")
 ]
 Axes = Annotated[
-    str | None, Parameter(help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC.")
+    str | None,
+    Parameter(group=_FILES, help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC."),
+]
+Spacing = Annotated[
+    list[float] | None,
+    Parameter(group=_FILES, help="The voxel size in millimetres, slowest axis first, for files that state none."),
 ]
 Format = Annotated[
-    str | None, Parameter(help="Write zarr (OME-Zarr), hdf5, tiff, ome-tiff or nifti, and not the input's format.")
+    str | None,
+    Parameter(group=_LARGE, help="Write zarr (OME-Zarr), hdf5, tiff, ome-tiff or nifti, and not the input's format."),
 ]
 Tile = Annotated[
     int | None,
-    Parameter(help="Work in tiles of this many voxels a side. By default only if memory is short."),
+    Parameter(group=_LARGE, help="Work in tiles of this many voxels a side. By default only if memory is short."),
 ]
 Scheduler = Annotated[
-    str | None, Parameter(help="Run the tiles on the Dask cluster at this address, such as tcp://node:8786.")
+    str | None,
+    Parameter(group=_LARGE, help="Run the tiles on the Dask cluster at this address, such as tcp://node:8786."),
 ]
 Split = Literal["train", "validation", "test", "all"] | None
 Typed = Annotated[Collection[str], Parameter(parse=False)]
@@ -39,10 +65,22 @@ Typed = Annotated[Collection[str], Parameter(parse=False)]
 
 def heading(title: str) -> Parameter:
     """Spreads a dataclass's fields as options. A file or preset may switch one on, so each switch has a --no- form."""
-    return Parameter(name="*", group=Group.create_ordered(title), negative=None, negative_iterable=())
+    group = Group.create_ordered(title, sort_key=_HEADINGS)
+    return Parameter(name="*", group=group, negative=None, negative_iterable=())
 
 
 def only_typed(typed: Collection[str], *groups: object) -> dict[str, Any]:
     """What was typed, and not what differs from its default, since a file or a resumed run has defaults of its own."""
     options = {name: value for group in groups for name, value in vars(group).items()}
     return {name: value for name, value in options.items() if name in typed or f"no_{name}" in typed}
+
+
+@contextmanager
+def resumable(*, tell: bool = True) -> Iterator[None]:
+    """Adds to Ctrl-C the way to go on, which `main` prints."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        if tell:
+            stop.add_note("Add --resume to go on from what was last saved.")
+        raise

@@ -20,13 +20,13 @@ def check(
 ) -> None:
     """List every problem in a data set, summarise it, and draw its cases.
 
-    Example: `densefield check lesions`
+    Example: densefield check lesions
 
     Parameters
     ----------
     dataset
-        A folder with imagesTr and labelsTr, with images and labels or masks, with a folder for each subject, or in
-        the Oxford Pet layout; or a CSV of cases.
+        A folder with imagesTr and labelsTr, with images and labels or masks, or with a folder for each subject.
+        It may also be the Oxford Pet's folder, or a CSV of cases.
     out
         The folder for the report and the contact sheet. By default a new one, named densefield-check.
     ignore_label

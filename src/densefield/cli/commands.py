@@ -5,14 +5,26 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from densefield.cli.app import Axes, Channels, Device, Format, LabelFile, Overwrite, Scheduler, Split, Tile, app
+from densefield.cli.app import (
+    Axes,
+    Channels,
+    Device,
+    Format,
+    LabelFile,
+    Overwrite,
+    Scheduler,
+    Split,
+    Switch,
+    Tile,
+    app,
+)
 
 
 @app.command(sort_key=0)
 def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None, overwrite: Overwrite = False) -> None:
     """Train, predict and score on a generated phantom, and draw the result.
 
-    Example: `densefield demo --out demo`
+    Example: densefield demo --out demo
 
     Parameters
     ----------
@@ -41,8 +53,8 @@ def predict(
     /,
     *inputs: Annotated[Path, Parameter(required=True)],
     out: Path,
-    probabilities: bool = False,
-    no_crf: bool = False,
+    probabilities: Switch = False,
+    no_crf: Switch = False,
     split: Split = None,
     channels: Channels = None,
     axes: Axes = None,
@@ -54,7 +66,7 @@ def predict(
 ) -> None:
     """Segment scans with a trained model.
 
-    Example: `densefield predict run hippocampus/imagesTs --out predicted`
+    Example: densefield predict run hippocampus/imagesTs --out predicted
 
     Parameters
     ----------
@@ -109,7 +121,7 @@ def evaluate(
 ) -> None:
     """Score label maps against their references.
 
-    Example: `densefield evaluate predicted hippocampus/labelsTs --out scores`
+    Example: densefield evaluate predicted hippocampus/labelsTs --out scores
 
     Parameters
     ----------
@@ -162,7 +174,7 @@ def simulate(
 ) -> None:
     """Make a training set by corrupting binary volumes.
 
-    Example: `densefield simulate berea.tif ketton.tif --out rocks`
+    Example: densefield simulate berea.tif ketton.tif --out rocks
 
     Parameters
     ----------

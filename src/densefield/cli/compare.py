@@ -1,19 +1,29 @@
 """The `compare` command, which takes the options of `train` too."""
 
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
+from densefield.cli.app import (
+    COMMON,
+    Device,
+    Overwrite,
+    Switch,
+    Typed,
+    app,
+    heading,
+    only_typed,
+    resumable,
+)
+from densefield.cli.train import BudgetFirst
 from densefield.workflows.comparing.options import ComparisonOptions
-from densefield.workflows.training.options import CRFKind, CRFOptions, DataOptions, NetworkOptions, RunOptions
+from densefield.workflows.training.options import CRFKind, CRFOptions, DataOptions, NetworkOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RunOptions(RunOptions):
+class _RunOptions(BudgetFirst):
     """Those that mean more in a comparison than in one run.
 
     Parameters
@@ -34,8 +44,13 @@ class _CRFOptions(CRFOptions):
     crf: Annotated[CRFKind, Parameter(show=False)] = CRFOptions.crf  # --methods chooses it
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ComparisonOptions(ComparisonOptions):
+    splits: Annotated[int, COMMON] = ComparisonOptions.splits
+
+
 _IN_A_TERMINAL = (0, 2, 3, 5)  # of the table of changes: the arm, the change, its interval and the corrected p
-_COMPARISON = ComparisonOptions()
+_COMPARISON = _ComparisonOptions()
 _RUN, _NETWORK, _CRF, _DATA = _RunOptions(), NetworkOptions(), _CRFOptions(), DataOptions()
 
 
@@ -46,14 +61,14 @@ def compare(
     *,
     out: Path,
     methods: list[str] | None = None,
-    predictions: list[str] | None = None,
-    comparison: Annotated[ComparisonOptions, heading("Comparison")] = _COMPARISON,
+    comparison: Annotated[_ComparisonOptions, heading("Comparison")] = _COMPARISON,
     run: Annotated[_RunOptions, heading("Training, for every arm")] = _RUN,
     network: Annotated[NetworkOptions, heading("Network, for every arm")] = _NETWORK,
     crf: Annotated[_CRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
     data: Annotated[DataOptions, heading("Data, for every arm")] = _DATA,
+    predictions: list[str] | None = None,
     config: Path | None = None,
-    resume: bool = False,
+    resume: Switch = False,
     jobs: int = 1,
     device: Device = None,
     overwrite: Overwrite = False,
@@ -61,18 +76,18 @@ def compare(
 ) -> None:
     """Find out whether a CRF helps on your data: train and score it fairly beside a plain CNN.
 
-    Example: `densefield compare hippocampus --out comparison --splits 3 --minutes 60`
+    Example: densefield compare hippocampus --out comparison --minutes 60
 
     Parameters
     ----------
     dataset
-        A folder in a layout that check accepts, or a CSV of cases.
+        A folder of scans and label maps, laid out as `densefield check --help` lists, or a CSV of cases.
     out
         The folder for the report, the tables and each arm's model.
     methods
         Any of postproc, spatial, intensity, posterior, e1 to e5, d1 to d4 and the encoders; by default the first four.
-        Join options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10. The CNN, a
-        reseeded CNN and its largest components are always there.
+        Join options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10.
+        The CNN, a reseeded CNN and its largest components are always there.
     predictions
         Folders of label maps that were made elsewhere, each as FOLDER or NAME=FOLDER.
     config
@@ -83,7 +98,8 @@ def compare(
         How many arms run side by side, sharing the cores.
     """
     given = only_typed(typed, comparison, run, network, crf, data)
-    try:
+    with resumable():
+        from densefield.reports.pages import PAGE_FILE
         from densefield.reports.tables import print_table
         from densefield.workflows.compare import compare
 
@@ -99,10 +115,7 @@ def compare(
             jobs=jobs,
             **given,
         )
-    except KeyboardInterrupt:
-        print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
-        raise
     changes = result.tables[1]
     columns, *rows = ([row[index] for index in _IN_A_TERMINAL] for row in (changes.columns, *changes.rows))
     print_table(replace(changes, columns=columns, rows=rows))
-    print("", result.verdict, *result.summary["remarks"], f"The report is {out / 'report.html'}", sep="\n")
+    print("", result.verdict, *result.summary["remarks"], f"The report is {out / PAGE_FILE}", sep="\n")

@@ -1,12 +1,13 @@
 """The `refine` and `tune` commands, whose options are the fields of their settings."""
 
-import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from densefield.cli.app import (
+    COMMON,
     Axes,
     Channels,
     Device,
@@ -14,21 +15,28 @@ from densefield.cli.app import (
     LabelFile,
     Overwrite,
     Scheduler,
+    Spacing,
+    Switch,
     Tile,
     Typed,
     app,
     heading,
     only_typed,
+    resumable,
 )
 from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
-from densefield.workflows.tuning.options import SearchOptions
+from densefield.workflows.tuning.options import Metric, SearchOptions
 
-_UNARY, _KERNELS, _SEARCH = UnaryOptions(), KernelOptions(), SearchOptions()
+
+@dataclass(frozen=True, kw_only=True)
+class _SearchOptions(SearchOptions):
+    trials: Annotated[int | None, COMMON] = None
+    metric: Annotated[Metric, COMMON] = SearchOptions.metric
+
+
+_UNARY, _KERNELS, _SEARCH = UnaryOptions(), KernelOptions(), _SearchOptions()
 _FAIR_FIT = 0.5
 _KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
-_Spacing = Annotated[
-    list[float] | None, Parameter(help="The voxel size in millimetres, slowest axis first, for files that state none.")
-]
 # One value each time, so that it cannot swallow a PREDICTION that follows it.
 _Images = Annotated[list[Path] | None, Parameter(name=("--image", "--images"), consume_multiple=False)]
 
@@ -42,8 +50,8 @@ def refine(
     image: _Images = None,
     kind: _KindOption = "probabilities",
     settings: Path | None = None,
-    probabilities: bool = False,
-    spacing: _Spacing = None,
+    probabilities: Switch = False,
+    spacing: Spacing = None,
     channels: Channels = None,
     axes: Axes = None,
     format: Format = None,
@@ -57,7 +65,7 @@ def refine(
 ) -> None:
     """Refine any model's output with a CRF. Whatever you do not set is chosen from the data.
 
-    Example: `densefield refine case.npz --image case_0000.nii.gz --out refined.nii.gz`
+    Example: densefield refine nnunet_output --image imagesTs --out refined
 
     Parameters
     ----------
@@ -109,21 +117,21 @@ def tune(
     out: Path,
     images: _Images = None,
     kind: _KindOption = "probabilities",
-    spacing: _Spacing = None,
+    spacing: Spacing = None,
     label_file: LabelFile = None,
     channels: Channels = None,
     axes: Axes = None,
-    search: Annotated[SearchOptions, heading("Search")] = _SEARCH,
+    search: Annotated[_SearchOptions, heading("Search")] = _SEARCH,
     unary: Annotated[UnaryOptions, heading("Predictions")] = _UNARY,
     kernels: Annotated[KernelOptions, heading("CRF: what you set is not searched")] = _KERNELS,
-    resume: bool = False,
+    resume: Switch = False,
     device: Device = None,
     overwrite: Overwrite = False,
     typed: Typed = (),
 ) -> None:
     """Search for the best CRF for a model's outputs, and tell whether it helps.
 
-    Example: `densefield tune predicted/probabilities --labels labels --images scans --out tuned`
+    Example: densefield tune outputs --labels labels --images scans --out tuned
 
     Parameters
     ----------
@@ -144,7 +152,7 @@ def tune(
     from densefield.workflows.tune import SETTINGS_FILE, SHAP_PICTURE, tune
 
     options = only_typed(typed, search, unary, kernels)
-    try:
+    with resumable():
         tuning = tune(
             predictions,
             labels,
@@ -160,9 +168,6 @@ def tune(
             device=device,
             **options,
         )
-    except KeyboardInterrupt:
-        print("Interrupted. Add --resume to go on from the last trials.", file=sys.stderr)
-        raise
     print_table(candidates_table(tuning.summary))
     print()
     print(f"{tuning.verdict}\n\n{describe(tuning.settings)}\nThe settings are in {out / SETTINGS_FILE}.")

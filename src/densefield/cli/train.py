@@ -1,12 +1,25 @@
 """The `train` command, whose options are the fields of the settings."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from densefield.cli.app import Device, Overwrite, Typed, app, heading, only_typed
+from densefield.cli.app import (
+    COMMON,
+    HARDWARE,
+    Device,
+    Overwrite,
+    Switch,
+    Typed,
+    app,
+    heading,
+    only_typed,
+    resumable,
+)
 from densefield.workflows.training.options import (
     CacheMode,
+    CRFKind,
     CRFOptions,
     DataOptions,
     NetworkOptions,
@@ -16,7 +29,24 @@ from densefield.workflows.training.options import (
 from densefield.workflows.training.ranks.errors import ReportedElsewhereError
 from densefield.workflows.training.ranks.placement import outside_placement
 
-_RUN, _NETWORK, _CRF, _DATA = RunOptions(), NetworkOptions(), CRFOptions(), DataOptions()
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetFirst(RunOptions):
+    minutes: Annotated[float | None, COMMON] = None
+    steps: Annotated[int | None, COMMON] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NetworkOptions(NetworkOptions):
+    encoder: Annotated[str, COMMON] = NetworkOptions.encoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CRFOptions(CRFOptions):
+    crf: Annotated[CRFKind, COMMON] = CRFOptions.crf
+
+
+_RUN, _NETWORK, _CRF, _DATA = BudgetFirst(), _NetworkOptions(), _CRFOptions(), DataOptions()
 
 
 @app.command(sort_key=1)
@@ -25,27 +55,27 @@ def train(
     /,
     *,
     out: Path,
-    run: Annotated[RunOptions, heading("Training")] = _RUN,
-    network: Annotated[NetworkOptions, heading("Network")] = _NETWORK,
-    crf: Annotated[CRFOptions, heading("CRF")] = _CRF,
+    run: Annotated[BudgetFirst, heading("Training")] = _RUN,
+    network: Annotated[_NetworkOptions, heading("Network")] = _NETWORK,
+    crf: Annotated[_CRFOptions, heading("CRF")] = _CRF,
     data: Annotated[DataOptions, heading("Data")] = _DATA,
     config: Path | None = None,
-    resume: bool = False,
+    resume: Switch = False,
     device: Device = None,
-    devices: int | None = None,
-    precision: Precision | None = None,
-    cache: CacheMode = "auto",
+    devices: Annotated[int | None, HARDWARE] = None,
+    precision: Annotated[Precision | None, HARDWARE] = None,
+    cache: Annotated[CacheMode, HARDWARE] = "auto",
     overwrite: Overwrite = False,
     typed: Typed = (),
 ) -> None:
     """Train a network and its CRF. Whatever you do not set is chosen from the data.
 
-    Example: `densefield train hippocampus --out run --minutes 20`
+    Example: densefield train hippocampus --out run --minutes 20
 
     Parameters
     ----------
     dataset
-        A folder in a layout that check accepts, or a CSV of cases.
+        A folder of scans and label maps, laid out as `densefield check --help` lists, or a CSV of cases.
     out
         The folder for the model, its curves and its checkpoint.
     config
@@ -57,28 +87,26 @@ def train(
     precision
         Of the network. By default bf16 on a GPU that has it, fp16 on another, and float32 on a CPU.
     cache
-        Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes. 'keep' leaves
-        them there. 'auto' takes the disk for a large data set or several devices.
+        Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes.
+        'keep' leaves them there. 'auto' takes the disk for a large data set or several devices.
     """
     given = only_typed(typed, run, network, crf, data)
+    placement = outside_placement()
     try:
-        from densefield.workflows.train import train
+        with resumable(tell=placement is None or placement.rank == 0):
+            from densefield.workflows.train import train
 
-        train(
-            dataset,
-            out,
-            config=config,
-            resume=resume,
-            overwrite=overwrite,
-            device=device,
-            devices=devices,
-            precision=precision,
-            cache=cache,
-            **given,
-        )
+            train(
+                dataset,
+                out,
+                config=config,
+                resume=resume,
+                overwrite=overwrite,
+                device=device,
+                devices=devices,
+                precision=precision,
+                cache=cache,
+                **given,
+            )
     except ReportedElsewhereError:
         sys.exit(1)
-    except KeyboardInterrupt:
-        if (placement := outside_placement()) is None or placement.rank == 0:
-            print("Interrupted. Add --resume to go on from the last checkpoint.", file=sys.stderr)
-        raise

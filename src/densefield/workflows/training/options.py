@@ -77,8 +77,7 @@ class CRFOptions(Options):
     Parameters
     ----------
     crf
-        What the CRF compares between voxels: the network's own probabilities, the image, position alone, or the
-        features of an encoder or decoder level (FL-CRF).
+        What the CRF compares: the network's probabilities, the image, position alone, or a level's features (FL-CRF).
     learn_sigmas
         Train the sigmas too.
     warm_up
