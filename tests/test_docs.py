@@ -1,44 +1,118 @@
+"""The manual's examples run, its commands parse, its links lead somewhere, and it shows all that is exported."""
+
 import re
+import shlex
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
+import densefield
+from densefield.cli import app
 from densefield.workflows.comparing.request import read_request
+from densefield.workflows.refining.settings import read_settings
 from densefield.workflows.training.settings import parse_settings, read_config
 
 ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 
 
 def examples(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(f"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def run_examples(page):
+    names = {}
+    for example in examples(page, "python"):
+        exec(compile(example, page, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def has_gradients(module):
+    return all(parameter.grad.abs().sum() > 0 for parameter in module.parameters())
+
+
+CLAIMS = {
+    "README.md": lambda logits, model, **_: logits.shape == (2, 3, 16, 64, 64) and has_gradients(model.crf),
+    "docs/crf.md": lambda logits, refined, model, **_: refined.shape == logits.shape and has_gradients(model.crf),
+    "docs/metrics.md": lambda scores, **_: (scores.scores[1].dice, scores.scores[1].h95) == (0.9, 1),
+    "docs/pydensecrf.md": lambda refined, probabilities, **_: refined.shape == probabilities.shape,
+    "docs/refine.md": lambda labels, image, **_: labels.shape == image.shape,
+    "docs/training.md": lambda prediction, **_: prediction.probabilities.data.shape == (4, 32, 48, 48),
+    "docs/tune.md": lambda refined, logits, truth, **_: (
+        ((refined > 0.5) == truth).mean() > ((logits > 0) == truth).mean()
+    ),
+    "docs/reference/layer.md": lambda filtered, values, crf, **_: filtered.shape == values.shape and has_gradients(crf),
+    "docs/reference/networks.md": lambda logits, **_: logits.shape == (2, 3, 45, 70),
+}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")])
+def test_the_python_examples_run(page):
+    assert CLAIMS[page](**run_examples(page))
 
 
 @pytest.mark.parametrize(
-    ("page", "given", "result"),
-    [
-        ("README.md", "images", "logits"),
-        ("docs/networks.md", "images", "logits"),
-        ("docs/crf.md", "logits", "refined"),
-        ("docs/refine.md", "probabilities", "refined"),
-        ("docs/pydensecrf.md", "probabilities", "refined"),
-    ],
+    "line",
+    sorted(
+        {
+            line
+            for text in PAGES.values()
+            for line in re.findall(r"(?:^|`)densefield +(\w+ .*--out [^`#\n]*)", text, re.M)
+        }
+    ),
 )
-def test_the_layers_examples_run(page, given, result):
-    names = {}
-    for example in examples(page, "python"):
-        exec(example, names)
-    assert names[result].shape[2:] == names[given].shape[2:]
+def test_a_command_has_only_options_that_exist(line):
+    words = shlex.split(line.replace("SEED", "0"))
+    assert app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
 
 
-def test_the_settings_file_is_valid(tmp_path):
-    (text,) = examples("docs/training.md", "toml")
-    (tmp_path / "settings.toml").write_text(text)
-    kernels = parse_settings(read_config(tmp_path / "settings.toml")).kernels
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = []
+    for file, anchor in re.findall(r'(?:\]\(|src=")(?!https:)([^)#"]*)#?([^)"]*)', PAGES[page]):
+        target = ROOT / page if not file else (ROOT / page).parent / file
+        headings = (
+            re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor and target.exists() else []
+        )
+        anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+        if not target.exists() or anchor not in {"", *anchors}:
+            broken.append(f"{file}#{anchor}")
+    assert not broken
+
+
+def test_whatever_is_exported_is_shown():
+    packages = [import_module(f"densefield.{found.name}") for found in iter_modules(densefield.__path__) if found.ispkg]
+    exported = {name for package in (densefield, *packages) for name in getattr(package, "__all__", ())}
+    code = " ".join(re.findall("```.*?```|`.*?`", "\n".join(PAGES.values()), re.DOTALL))
+    assert exported <= set(re.findall(r"\w+", code))
+    assert all(callable(getattr(densefield, name)) for name in densefield.__all__)
+
+
+def saved_example(page):
+    (text,) = examples(page, "toml")
+    Path("example.toml").write_text(text)
+    return Path("example.toml")
+
+
+def test_trains_settings_file_is_valid():
+    kernels = parse_settings(read_config(saved_example("docs/training.md"))).kernels
     assert [kernel.reference for kernel in kernels] == ["posterior", "image", None]
 
 
-def test_the_comparisons_file_is_valid(tmp_path):
-    (text,) = examples("docs/compare.md", "toml")
-    (tmp_path / "compare.toml").write_text(text)
-    arms = read_request(None, None, {}, tmp_path / "compare.toml", None).arms
+def test_refines_settings_file_is_valid():
+    assert read_settings(saved_example("docs/saved.md")).feature_sigma == (0.7, 0.6)
+
+
+def test_the_comparisons_file_is_valid():
+    arms = read_request(None, None, {}, saved_example("docs/compare.md"), None).arms
     assert [arm.title for arm in arms[3:]] == ["Posterior-CRF", "Two kernels", "nnU-Net"]
