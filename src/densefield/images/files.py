@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densefield.images import names
-from densefield.images.atomic import atomic_write
 from densefield.images.axes import USUAL_CHANNELS, checked_axes
 from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
 from densefield.images.formats.arrays import open_npy, read_npy, write_npy
@@ -18,7 +17,7 @@ from densefield.images.formats.mrc import read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
 from densefield.images.formats.ome_zarr import open_zarr, remove_zarr, write_ome_zarr
-from densefield.images.formats.photo import check_png, read_photo, write_png
+from densefield.images.formats.photo import read_photo, write_png
 from densefield.images.formats.pieces import Job
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
@@ -27,28 +26,18 @@ from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
 from densefield.images.unplaced import Unplaced
 
-_PICTURES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)  # each is often named as another
-_Writer = Callable[[Path, Image], None]
-
-
-def _in_one_step(write: _Writer, check: _Writer | None = None) -> _Writer:
-    """`check` runs apart from writing, so that a refusal names the real path and not the temporary one."""
-
-    def write_atomically(path: Path, image: Image) -> None:
-        if check:
-            check(path, image)
-        with atomic_write(path) as temporary:
-            write(temporary, image)
-
-    return write_atomically
-
-
-_WHOLE_WRITERS: dict[str, _Writer] = {
-    **dict.fromkeys(names.NIFTI, _in_one_step(write_nifti)),
+_READERS_WITHOUT_OPTIONS = {
+    **dict.fromkeys(names.NIFTI, read_nifti),
+    **dict.fromkeys(names.ANALYZE, read_analyze),
+    **dict.fromkeys(names.METAIMAGE, read_metaimage),
+    **dict.fromkeys(names.MRC, read_mrc),
+}
+_WHOLE_WRITERS: dict[str, Callable[[Path, Image], None]] = {
+    **dict.fromkeys(names.NIFTI, write_nifti),
     **dict.fromkeys(names.ANALYZE, write_analyze),
     **dict.fromkeys(names.NRRD, write_nrrd),
     **dict.fromkeys(names.METAIMAGE, write_metaimage),
-    ".png": _in_one_step(write_png, check_png),
+    ".png": write_png,
     **dict.fromkeys(names.MRC, write_mrc),
 }
 PIECEWISE_WRITERS: dict[str, Callable[[Path, LazyImage, Job], None]] = {
@@ -80,24 +69,18 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
         if holds_dicom(path):
             return read_dicom(path, as_labels=as_labels)
         return read_stack(path, _SliceReader(as_labels, axes or "YX").read)
-    if suffix in names.NIFTI:
-        return read_nifti(path, as_labels=as_labels)
-    if suffix in names.ANALYZE:
-        return read_analyze(path, as_labels=as_labels)
+    if suffix in _READERS_WITHOUT_OPTIONS:
+        return _READERS_WITHOUT_OPTIONS[suffix](path)
     if suffix in names.NRRD:
         return read_nrrd(path, as_labels=as_labels, axes=axes)
-    if suffix in names.METAIMAGE:
-        return read_metaimage(path, as_labels=as_labels)
     if suffix in names.HDF5:
         return open_hdf5(path, as_labels=as_labels, axes=axes).read()
-    if suffix in names.MRC:
-        return read_mrc(path, as_labels=as_labels)
     if suffix in names.NUMPY:
         return read_npy(path, as_labels=as_labels, axes=axes)
-    if suffix in _PICTURES:
-        return (
-            read_tiff(path, as_labels=as_labels, axes=axes) if is_tiff(path) else read_photo(path, as_labels=as_labels)
-        )
+    if suffix in names.PICTURES and is_tiff(path):
+        return read_tiff(path, as_labels=as_labels, axes=axes)
+    if suffix in names.PICTURES:
+        return read_photo(path, as_labels=as_labels)
     if suffix in names.DICOM or is_dicom(path):
         return read_dicom(path, as_labels=as_labels)
     raise ValueError(f"{path} is not in a supported format. Use {names.FORMATS}.")
@@ -119,7 +102,7 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
         return image if isinstance(image.grid.header, Unplaced) else None
     if suffix in names.NUMPY:
         return open_npy(path, as_labels=as_labels, axes=axes)
-    if suffix in _PICTURES and is_tiff(path):
+    if suffix in names.PICTURES and is_tiff(path):
         return open_tiff(path, as_labels=as_labels, axes=axes)
     return None
 

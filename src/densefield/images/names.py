@@ -1,4 +1,4 @@
-"""What a file's name says: its case, its format, and the suffix of a result made from it."""
+"""What a file's name says: its case and its format."""
 
 import re
 import unicodedata
@@ -13,6 +13,7 @@ DICOM = (".dcm", ".dicom", ".ima")
 OME_TIFF = (".ome.tif", ".ome.tiff", ".ome.btf")
 TIFF = (".tif", ".tiff", ".btf")
 PHOTOS = (".png", ".jpg", ".jpeg")
+PICTURES = (*OME_TIFF, *TIFF, *PHOTOS)  # each is often named as another
 HDF5 = (".h5", ".hdf5")
 MRC = (".mrc", ".map", ".rec", ".mrc.gz", ".map.gz")
 NUMPY = (".npy",)

@@ -47,7 +47,7 @@ class _Source:
         return affine
 
 
-def read_analyze(path: Path, *, as_labels: bool) -> Image:
+def read_analyze(path: Path) -> Image:
     header_path = _partner(path, ".hdr")
     with nifti.opened(header_path) as stream:
         block = stream.read(nifti.HEADER_BYTES)

@@ -39,7 +39,7 @@ _IS_BIG_ENDIAN = ("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
 _Fields = dict[str, str]
 
 
-def read_metaimage(path: Path, *, as_labels: bool) -> Image:
+def read_metaimage(path: Path) -> Image:
     with path.open("rb") as stream:
         fields = _read_header(stream, path)
         header_end = stream.tell()

@@ -45,7 +45,7 @@ class MrcHeader(Unplaced):
     imod_flags: int | None = None
 
 
-def read_mrc(path: Path, *, as_labels: bool) -> Image:
+def read_mrc(path: Path) -> Image:
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(3).startswith(b"\x1f\x8b\x08") else file
         with decoding(path):
@@ -68,7 +68,7 @@ def read_mrc(path: Path, *, as_labels: bool) -> Image:
     if header["mode"] == 0 and _is_unsigned(voxels, header, flags, path):
         voxels = voxels.view(np.uint8)
 
-    layout = find_layout(shape, path, as_labels=as_labels, axes=None, names=names)
+    layout = find_layout(shape, path, as_labels=False, axes=None, names=names)
     spacing, unit = _spacing(header, dict(zip(names, shape, strict=True)), spatial_axes(layout), path)
     # Before the word MAP was added, the origin was elsewhere.
     kept = (*_PLACEMENT, "origin") if header["map"].startswith(b"MAP") else _PLACEMENT

@@ -23,6 +23,7 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling
 from numpy.lib.recfunctions import structured_to_unstructured
 
+from densefield.images.atomic import atomic_write
 from densefield.images.formats import raw
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged
@@ -46,7 +47,7 @@ _GRID_FIELDS = (
 )
 
 
-def read_nifti(path: Path, *, as_labels: bool = False) -> Image:
+def read_nifti(path: Path) -> Image:
     with opened(path) as stream:
         header = nifti_header(stream.read(HEADER_BYTES))
     if header is None:
@@ -61,7 +62,8 @@ def read_nifti(path: Path, *, as_labels: bool = False) -> Image:
 
 def write_nifti(path: Path, image: Image) -> None:
     header, voxels = nifti_parts(image, is_pair=False)
-    write_parts(path, header, voxels)
+    with atomic_write(path) as temporary:
+        write_parts(temporary, header, voxels)
 
 
 @contextmanager

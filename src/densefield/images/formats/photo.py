@@ -12,6 +12,7 @@ import PIL.Image
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
+from densefield.images.atomic import atomic_write
 from densefield.images.guards import check_size, decoding, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
@@ -38,7 +39,7 @@ _TURNS = {
 }
 
 
-def read_photo(path: Path, *, as_labels: bool = False) -> Image:
+def read_photo(path: Path, *, as_labels: bool) -> Image:
     """Read a photo upright and without alpha. With `as_labels`, a palette's indices are not looked up."""
     with path.open("rb") as stream:
         start = stream.read(32)
@@ -96,7 +97,7 @@ def check_png_grid(path: Path, image: Image) -> None:
         )
 
 
-def check_png(path: Path, image: Image) -> None:
+def write_png(path: Path, image: Image) -> None:
     check_png_grid(path, image)
     data = image.data
     if data.min() < 0 or data.max() > np.iinfo(np.uint16).max:
@@ -104,17 +105,15 @@ def check_png(path: Path, image: Image) -> None:
             f"cannot write {path}: the pixels are {data.dtype} from {data.min():g} to {data.max():g}, "
             "but PNG holds integers from 0 to 65535. Write a .tif file instead."
         )
-
-
-def write_png(path: Path, image: Image) -> None:
-    is_deep = image.data.dtype.name == "uint16" or image.data.max() > np.iinfo(np.uint8).max
-    pixels = image.data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
-    if image.palette and len(image.data) == 1 and not is_deep:
-        indexed = PIL.Image.fromarray(pixels[..., 0])
-        indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
-        indexed.save(path, "PNG")
-    else:
-        path.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+    is_deep = data.dtype.name == "uint16" or data.max() > np.iinfo(np.uint8).max
+    pixels = data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
+    with atomic_write(path) as temporary:
+        if image.palette and len(data) == 1 and not is_deep:
+            indexed = PIL.Image.fromarray(pixels[..., 0])
+            indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
+            indexed.save(temporary, "PNG")
+        else:
+            temporary.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
 
 
 def _hides_a_class(data: np.ndarray, alpha: np.ndarray) -> bool:

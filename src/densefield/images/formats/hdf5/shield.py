@@ -25,7 +25,7 @@ def shielded_file(path: Path) -> Iterator[Run]:
         stream.raise_failure()
 
     file = None
-    with _UnfailingFile(path, "w+") as stream:
+    with _UnfailingFile(path) as stream:
         try:
             with signals_deferred():
                 file = h5py.File(stream, "w")
@@ -40,8 +40,8 @@ def shielded_file(path: Path) -> Iterator[Run]:
 class _UnfailingFile(io.FileIO):
     """After a failure, writes go to memory, where HDF5 can read them back until it has closed the file."""
 
-    def __init__(self, path: Path, mode: str) -> None:
-        super().__init__(path, mode)
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
         self._failure: OSError | None = None
         self._unwritten: list[tuple[int, bytes]] = []
 

@@ -10,7 +10,6 @@ from densefield.images.formats.tiff import is_tiff
 from densefield.images.formats.tiff.axes import states_no_axes
 from densefield.images.guards import decoding, first_few
 
-_SLICES = (*names.OME_TIFF, *names.TIFF, *names.PHOTOS)
 # Bruker's micro-CT software saves this side view among the slices, often in their format.
 _PREVIEW = "_spr"
 
@@ -20,7 +19,7 @@ def holds_slices(folder: Path) -> bool:
     images = _images(folder) if folder.is_dir() else []
     return (
         len(images) > 1
-        and all(names.suffix_of(path) in _SLICES for path in images)
+        and all(names.suffix_of(path) in names.PICTURES for path in images)
         and are_alike(images)
         and not any(map(_is_volume, images))
     )
@@ -35,7 +34,7 @@ def slice_files(folder: Path) -> list[Path]:
             f"{folder} is a folder with no image directly in it ({f'it holds {found}' if found else 'it is empty'}). "
             "Give an image file, or the folder that holds one DICOM series or one volume's TIFF, PNG or JPEG slices."
         )
-    if others := [path.name for path in images if names.suffix_of(path) not in _SLICES]:
+    if others := [path.name for path in images if names.suffix_of(path) not in names.PICTURES]:
         raise ValueError(
             f"{folder} is a folder that holds {first_few(others)}, but only the 2D TIFF, PNG or JPEG slices of one "
             "volume were expected. Give one of those files instead, or move them out of the folder."

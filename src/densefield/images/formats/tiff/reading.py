@@ -44,7 +44,7 @@ def read_unnamed(path: Path) -> np.ndarray:
         return imread(path)
 
 
-def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> Image:
+def read_tiff(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     """Read the one image in a TIFF. With `as_labels`, a palette's indices are not looked up."""
     with _open(path) as tiff:
         found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=True)
@@ -52,7 +52,7 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
         return _image(tiff, found[0].keyframe, array, sizes, path, as_labels=as_labels).read()
 
 
-def open_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
+def open_tiff(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage | None:
     """None for a variant that can only be read whole."""
     with _open(path) as tiff:
         found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=False)
