@@ -1,10 +1,10 @@
 """Slicer crops a segmentation to its segments. These functions give it back the empty voxels around them."""
 
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 
+from densefield.images.grids import corners
 from densefield.images.image import Image
 from densefield.images.stated_grid import StatedGrid
 
@@ -33,8 +33,7 @@ def as_volume(segmentation: Image) -> Image:
 
 def box_of(image: Image, within: Image) -> tuple[np.ndarray, np.ndarray]:
     """Where `image` starts and stops, in indices of `within`."""
-    corners = np.array(list(product(*[(0, size - 1) for size in image.data.shape[1:]], [1]))).T
-    indices = np.linalg.pinv(within.affine[:3, :-1]) @ (image.affine @ corners - within.affine[:, -1:])[:3]
+    indices = np.linalg.pinv(within.affine[:3, :-1]) @ (image.affine @ corners(image) - within.affine[:, -1:])[:3]
     return np.rint(indices.min(axis=1)).astype(int), np.rint(indices.max(axis=1)).astype(int) + 1
 
 

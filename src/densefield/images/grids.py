@@ -7,18 +7,21 @@ from nibabel.orientations import aff2axcodes
 
 from densefield.images.image import Image
 from densefield.images.stated_grid import DicomSlice
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import Unplaced, unplaced_header
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
 _TOLERANCE_IN_VOXELS = 0.1
 
 
+def corners(image: Image) -> np.ndarray:
+    """A column for each corner voxel, with its homogeneous index."""
+    return np.array(list(product(*[(0, size - 1) for size in image.data.shape[1:]], [1]))).T
+
+
 def same_grid(image: Image, like: Image) -> bool:
-    shape = like.data.shape[1:]
-    if image.data.shape[1:] != shape:
+    if image.data.shape[1:] != like.data.shape[1:]:
         return False
-    corners = np.array(list(product(*[(0, size - 1) for size in shape], [1]))).T
-    shift = ((image.affine - like.affine) @ corners)[:3]
+    shift = ((image.affine - like.affine) @ corners(like))[:3]
     steps = like.affine[:3, :-1]
     along_axes = np.linalg.pinv(steps) @ shift
     out_of_plane = (shift - steps @ along_axes) / np.linalg.norm(steps, axis=0).max()
@@ -29,7 +32,7 @@ def check_same_indices(image: Image, like: Image) -> None:
     grids = both_grids(image, like)
     shape = like.data.shape[1:]
     if image.data.shape[1:] != shape:
-        was_turned = any(isinstance(one.header, Unplaced) and one.header.turned for one in (image, like))
+        was_turned = any(unplaced_header(one).turned for one in (image, like))
         if was_turned and image.data.shape[1:] == shape[::-1]:
             grids += " A photo is turned upright by its EXIF orientation, and its mask must be upright too."
         raise ValueError(grids)

@@ -64,6 +64,13 @@ def damaged(path: Path, reason: str) -> ValueError:
     return ValueError(f"{path} is truncated or damaged ({reason}). Copy or export it again.")
 
 
+def lacks_header(path: Path, header: str, *, export_as: str) -> ValueError:
+    return ValueError(
+        f"{path} does not start with {header}: it is empty, truncated or in another format. "
+        f"Export it again as {export_as}."
+    )
+
+
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
     """Blame the file for a decoder's failure: on bad bytes, they raise almost any type of exception."""

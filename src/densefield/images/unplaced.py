@@ -73,3 +73,8 @@ def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
     is_scan = image.header is not None and not isinstance(image.header, Unplaced)
     scale = millimetres(image.unit or ("mm" if is_scan else ""))
     return tuple(step * scale for step in image.spacing) if image.spacing and scale else None
+
+
+def unplaced_header(image: Image) -> Unplaced:
+    """The image's own or, if it is placed in the world, one that states nothing."""
+    return image.header if isinstance(image.header, Unplaced) else Unplaced()

@@ -21,6 +21,11 @@ def split(window: Window, tile: Sequence[int]) -> list[Window]:
     return list(product(*cuts))
 
 
+def tile_counts(shape: Sequence[int], tile: Sequence[int]) -> list[int]:
+    """Along each axis, how many tiles cover `shape`."""
+    return [-(-size // side) for size, side in zip(shape, tile, strict=True)]
+
+
 def grown(window: Window, halo: Sequence[int], shape: Sequence[int]) -> Window:
     """As far as the image's `shape` allows."""
     sides = zip(window, halo, shape, strict=True)

@@ -18,7 +18,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import Unplaced, unplaced_header
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
@@ -64,7 +64,7 @@ def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
 
 
 def check_npy(path: Path, image: Image) -> None:
-    if is_colour(image) and not (isinstance(image.header, Unplaced) and image.header.layout.endswith("C")):
+    if is_colour(image) and not unplaced_header(image).layout.endswith("C"):
         raise ValueError(
             f"cannot write {path}: the image is in colour, but a .npy file cannot say so and would be read back as "
             "slices. Write a .png, .tif or .h5 file instead."

@@ -10,7 +10,7 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write, write_together
 from densefield.images.formats import raw
-from densefield.images.guards import damaged
+from densefield.images.guards import damaged, lacks_header
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import (
     StatedGrid,
@@ -98,10 +98,7 @@ def _read_header(stream: IO[bytes], path: Path) -> _Fields:
     while "ElementDataFile" not in fields:
         line = raw.header_line(stream)
         if line is None or "\0" in line:
-            raise ValueError(
-                f"{path} does not start with a MetaImage header that ends in ElementDataFile: it is empty, "
-                "truncated or in another format. Export it again as MetaImage."
-            )
+            raise lacks_header(path, "a MetaImage header that ends in ElementDataFile", export_as="MetaImage")
         if match := re.match(r"\s*(\w+)\s*[=:](.*)", line):
             fields[match[1]] = match[2].strip()
     return fields

@@ -26,7 +26,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from densefield.images.atomic import atomic_write
 from densefield.images.formats import raw
 from densefield.images.formats.voxel_types import is_colour, portable_type
-from densefield.images.guards import check_size, damaged
+from densefield.images.guards import check_size, damaged, lacks_header
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal, placement, stated_grid
 from densefield.images.units import shortest_decimal
@@ -51,10 +51,7 @@ def read_nifti(path: Path) -> Image:
     with opened(path) as stream:
         header = nifti_header(stream.read(HEADER_BYTES))
     if header is None:
-        raise ValueError(
-            f"{path} does not start with a NIfTI header: it is empty, truncated or in another format. "
-            "Export it again as NIfTI."
-        )
+        raise lacks_header(path, "a NIfTI header", export_as="NIfTI")
     # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
     header["vox_offset"] = np.fmax(header["vox_offset"], header.single_vox_offset)
     return nifti_image(header, path, path)

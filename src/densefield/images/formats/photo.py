@@ -13,7 +13,7 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngIm
 from PIL.ImageFile import ImageFile
 
 from densefield.images.atomic import atomic_write
-from densefield.images.guards import check_size, decoding, lossy_labels, without_warnings
+from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -79,8 +79,7 @@ def photo_header(path: Path) -> object:
     with path.open("rb") as stream:
         start = stream.read(32)
         photo = _open(stream, start, path)
-    bits = start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
-    return photo.format, photo.size, photo.mode, bits, photo.palette and photo.palette.getdata()
+    return photo.format, photo.size, photo.mode, _bit_depth(photo, start), photo.palette and photo.palette.getdata()
 
 
 def check_png_grid(path: Path, image: Image) -> None:
@@ -132,10 +131,11 @@ def _open(stream: BinaryIO, start: bytes, path: Path) -> ImageFile:
             stream.seek(0)
             with decoding(path), without_warnings():  # of bad EXIF
                 return decoder(stream)
-    raise ValueError(
-        f"{path} does not start with a TIFF, PNG or JPEG header: it is empty, truncated or in another format. "
-        "Export it again as one of those."
-    )
+    raise lacks_header(path, "a TIFF, PNG or JPEG header", export_as="one of those")
+
+
+def _bit_depth(photo: ImageFile, start: bytes) -> int:
+    return start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
 
 
 def _is_grey(photo: ImageFile, start: bytes) -> bool:
@@ -146,7 +146,7 @@ def _is_grey(photo: ImageFile, start: bytes) -> bool:
 
 def _decode(photo: ImageFile, start: bytes, path: Path, *, as_labels: bool) -> np.ndarray:
     """Return (y, x) or (y, x, samples), with alpha last if there is any."""
-    bits = start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
+    bits = _bit_depth(photo, start)
     if bits == 16 and photo.mode in ("RGB", "RGBA"):  # Pillow would cut these to 8 bits
         return imagecodecs.png_decode(path.read_bytes())
     if photo.mode == "CMYK" or (photo.mode == "P" and not as_labels):

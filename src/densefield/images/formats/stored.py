@@ -13,7 +13,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_block, check_extent, check_size, decoding, first_few
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unplaced import Unplaced, unplaced_grid
+from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_header
 from densefield.images.windows import sizes_of
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "exported_data", "stack", "main")
@@ -127,5 +127,5 @@ def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: s
 
 def output_layout(image: Image) -> str:
     """The layout of the image's source, but with colours last, which is what marks them as colours."""
-    layout = result_layout(image.header.layout if isinstance(image.header, Unplaced) else "", image.data.shape)
+    layout = result_layout(unplaced_header(image).layout, image.data.shape)
     return layout.replace("C", "") + "C" if is_colour(image) else layout

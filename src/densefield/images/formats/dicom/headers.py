@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 from pydicom.multival import MultiValue
-from pydicom.uid import (
-    UID,
-    MediaStorageDirectoryStorage,
-)
+from pydicom.uid import UID, MediaStorageDirectoryStorage
 
 from densefield.images.formats.dicom.parsing import opened
 

@@ -10,6 +10,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_sp
 from densefield.images.formats.dicom import codestreams
 from densefield.images.formats.dicom.headers import Frame, Header
 from densefield.images.formats.dicom.parsing import opened
+from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import lossy_labels
 
 _GREY = ("MONOCHROME1", "MONOCHROME2")
@@ -103,7 +104,6 @@ def _inverted(values: np.ndarray, dataset: Dataset) -> np.ndarray:
 
 
 def _palette(dataset: Dataset) -> np.ndarray:
-    """(entries, 3) of uint8. Entries of 16 bits hold the colour in their high byte or, from some programs, the low."""
+    """(entries, 3) of uint8."""
     indices = np.arange(2**dataset.BitsAllocated if dataset.BitsAllocated <= 16 else 0, dtype=np.uint16)
-    colours = apply_color_lut(indices, dataset)[:, :3]
-    return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    return palette_bytes(apply_color_lut(indices, dataset)[:, :3])

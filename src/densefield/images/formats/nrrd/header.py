@@ -9,7 +9,7 @@ from typing import IO, TypeVar
 import numpy as np
 
 from densefield.images.formats import raw
-from densefield.images.guards import damaged, decoding
+from densefield.images.guards import damaged, decoding, lacks_header
 
 SPELLINGS = {
     "i1": "int8, int8_t, signed char",
@@ -78,10 +78,7 @@ class Header:
 
 def read_header(stream: IO[bytes], path: Path) -> Header:
     if not stream.readline(16).startswith(b"NRRD"):
-        raise ValueError(
-            f"{path} does not start with a NRRD header: it is empty, truncated or in another format. "
-            "Export it again as NRRD."
-        )
+        raise lacks_header(path, "a NRRD header", export_as="NRRD")
     fields, keys = {}, {}
     while line := raw.header_line(stream):
         if line.startswith("#"):

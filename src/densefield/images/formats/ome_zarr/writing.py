@@ -10,7 +10,7 @@ from densefield.images.axes import result_layout, spatial_axes
 from densefield.images.formats.ome_zarr.reading import AXIS_TYPES, OmeZarrHeader, PlainZarrHeader, is_store
 from densefield.images.formats.pieces import Job, cubic_chunks, stored_pieces, stored_shape
 from densefield.images.formats.stored import output_layout
-from densefield.images.formats.voxel_types import is_colour, portable, portable_type
+from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage
 from densefield.images.unplaced import spacing_in_millimetres
@@ -45,7 +45,7 @@ def _files(path: Path, image: LazyImage, job: Job) -> Iterator[tuple[str, bytes]
     store: dict[str, Any] = {}
     array, layout = _create_array(store, path, image.grid)
     for box, values in stored_pieces(image, layout, array.chunks, job):
-        array[box] = portable(values)
+        array[box] = values.astype(portable_type(values.dtype), copy=False)
         while store:
             name, buffer = store.popitem()
             yield name, buffer.to_bytes()

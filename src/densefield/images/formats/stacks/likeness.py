@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from densefield.images.image import Image
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import unplaced_header
 
 
 def flat(image: Image, path: Path) -> Image:
@@ -23,15 +23,11 @@ def check_alike(image: Image, path: Path, first: Image, first_name: str) -> None
         )
 
 
-def header_of(image: Image) -> Unplaced:
-    return image.header if isinstance(image.header, Unplaced) else Unplaced()
-
-
 def _describe(image: Image) -> str:
     """All that the slices of a stack must share."""
     channels, rows, columns = image.data.shape
     size = "×".join(f"{step:.5g}" for step in image.spacing[::-1]) if image.spacing else "no stated size"
-    orientation = header_of(image).tiff_orientation
+    orientation = unplaced_header(image).tiff_orientation
     return (
         f"{columns}×{rows} pixels of {size}{f' {image.unit}' if image.unit else ''} "
         f"in {channels} channel(s) of {image.data.dtype}"

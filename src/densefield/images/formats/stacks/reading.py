@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from densefield.images.formats.stacks.finding import slice_files
-from densefield.images.formats.stacks.likeness import check_alike, flat, header_of
+from densefield.images.formats.stacks.likeness import check_alike, flat
 from densefield.images.formats.stacks.numbering import Numbering, number_slices
 from densefield.images.formats.stacks.palettes import SharedPalette
 from densefield.images.formats.stacks.spacing import stack_spacing
 from densefield.images.guards import check_size
 from densefield.images.image import Image
-from densefield.images.unplaced import unplaced_grid
+from densefield.images.unplaced import unplaced_grid, unplaced_header
 
 
 def read_stack(folder: Path, read_slice: Callable[[Path], Image]) -> Image:
@@ -42,7 +42,7 @@ def stack_grid(first: Image, numbering: Numbering, folder: Path) -> Image:
     grid = unplaced_grid(
         (len(first.data), len(numbering.paths), *first.data.shape[1:]),
         first.data.dtype,
-        header_of(first),
+        unplaced_header(first),
         spacing=spacing,
         unit=first.unit if spacing else None,
         channel_names=first.channel_names,

@@ -11,7 +11,7 @@ from tifffile import RESUNIT
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres
-from densefield.images.unplaced import Resolution, Unplaced
+from densefield.images.unplaced import Resolution, unplaced_header
 
 _DESCRIBED_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
 _MICROSCOPIC_MILLIMETRES = 0.1
@@ -22,7 +22,7 @@ Fields = dict[str, Any]
 
 def imagej_calibration(image: Image) -> tuple[Fields, Fields]:
     """The fields of the description, and tifffile's options for the tags."""
-    source = _source_tags(image)
+    source = unplaced_header(image).tiff_resolution
     if image.spacing is None:
         return {}, _as_options(source)
     if source and (unit := _unit_of(source, image)):
@@ -37,15 +37,11 @@ def imagej_calibration(image: Image) -> tuple[Fields, Fields]:
 
 def ome_calibration(image: Image) -> tuple[Fields, Fields]:
     """The attributes of the pixels, and tifffile's options for the tags."""
-    source, unit = _source_tags(image), _handy_unit(image)
+    source, unit = unplaced_header(image).tiff_resolution, _handy_unit(image)
     fields: Fields = {}
     for axis, step in _steps(image, unit).items():
         fields |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit.replace("micron", "µm")}
     return fields, _options_in("cm", image) if not source and _fits_centimetres(image) else _as_options(source)
-
-
-def _source_tags(image: Image) -> Resolution | None:
-    return image.header.tiff_resolution if isinstance(image.header, Unplaced) else None
 
 
 def _unit_of(tags: Resolution, image: Image) -> str | None:

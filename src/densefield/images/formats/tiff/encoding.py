@@ -12,6 +12,7 @@ import numpy as np
 from densefield.images.formats.pieces import Job, deflated_chunks, stored_pieces, stored_shape, voxels_in_a_piece
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
+from densefield.images.windows import tile_counts
 
 _STRIP_BYTES = 2**18
 _TILE_SIDE = 512
@@ -41,7 +42,7 @@ def encoded_segments(
     shape, page = stored_shape(image.grid, layout), _page_axes(axes)
     sides = options.get("tile") or (options["rowsperstrip"], shape[page][1])
     segment = (*(1,) * page.start, *sides, *shape[page.stop :])
-    counts = [-(-size // side) for size, side in zip(shape, segment, strict=True)]
+    counts = tile_counts(shape, segment)
     is_volume = image.grid.data.ndim == 4
     pieces = stored_pieces(image, layout, segment, job)
     for slab, own in groupby(pieces, lambda piece: piece[0][0] if is_volume else slice(0, counts[0])):

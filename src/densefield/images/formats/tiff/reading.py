@@ -12,6 +12,7 @@ from densefield.images.formats.tiff.pages import find_series
 from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
 from densefield.images.formats.tiff.voxels import TiffVoxels
+from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, Window
@@ -157,11 +158,11 @@ def _check_encoding(page: TiffPage, path: Path, *, as_labels: bool) -> None:
 
 
 def _palette(page: TiffPage) -> np.ndarray:
-    """(3, entries) of uint8. The standard asks for 16-bit entries, but some programs write 8."""
+    """(3, entries) of uint8."""
     colours = page.colormap
     if colours is None:
         raise ValueError("its palette is missing")
-    return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    return palette_bytes(colours)
 
 
 def _marks_alpha(page: TiffPage, sizes: dict[str, int]) -> bool:

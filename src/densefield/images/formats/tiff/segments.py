@@ -19,7 +19,7 @@ from densefield.images.formats.flat import FlatArray, read_box, read_into
 from densefield.images.formats.stamp import Stamp, stamp_of
 from densefield.images.formats.stored import StoredArray
 from densefield.images.lazy import Window
-from densefield.images.windows import sizes_of, split, within
+from densefield.images.windows import sizes_of, split, tile_counts, within
 
 _STRIP_TABLES, _TILE_TABLES, _JPEG_TABLES = (273, 279), (324, 325), 347
 _TAG_TYPES = {1: "u1", 3: "u2", 4: "u4", 7: "u1", 16: "u8"}
@@ -35,7 +35,7 @@ def stored_array(tiff: TiffFile, found: list[TiffPageSeries], shape: tuple[int, 
     pages: list[Any] = [page for one in found for page in one]
     sizes, in_page = ([size for size in one if size > 1] for one in (shape, key.shaped))
     over_pages, segment = sizes[: len(sizes) - len(in_page)], _segment_shape(key)
-    count = math.prod(-(-size // side) for size, side in zip(key.shaped, segment, strict=True))
+    count = math.prod(tile_counts(key.shaped, segment))
     if (
         sizes != over_pages + in_page
         or math.prod(over_pages) != len(pages)
@@ -117,9 +117,8 @@ class SegmentedArray:
         directories = np.ravel(self.directories[over_pages]).tolist()
         pages = np.empty((len(directories), *sizes_of(in_page)), self.dtype)
         parts = split(in_page, self.segment)
-        counts = [-(-size // side) for size, side in zip(self.page_shape, self.segment, strict=True)]
         cells = np.array([[side.start for side in part] for part in parts]) // self.segment
-        numbers = np.ravel_multi_index(tuple(cells.T), counts)
+        numbers = np.ravel_multi_index(tuple(cells.T), tile_counts(self.page_shape, self.segment))
         with self.file.path.open("rb", buffering=0) as stream:
             for page, directory in zip(pages, directories, strict=True):
                 self._read_page(stream, directory, in_page, parts, numbers, page)
