@@ -2,13 +2,10 @@
 
 from pathlib import Path
 
-from tifffile import TiffFile
-
 from densefield.images import names
 from densefield.images.formats.stacks.numbering import are_alike
-from densefield.images.formats.tiff import is_tiff
-from densefield.images.formats.tiff.axes import states_no_axes
-from densefield.images.guards import decoding, first_few
+from densefield.images.formats.tiff.reading import is_tiff_volume
+from densefield.images.guards import first_few
 
 # Bruker's micro-CT software saves this side view among the slices, often in their format.
 _PREVIEW = "_spr"
@@ -21,7 +18,7 @@ def holds_slices(folder: Path) -> bool:
         len(images) > 1
         and all(names.suffix_of(path) in names.PICTURES for path in images)
         and are_alike(images)
-        and not any(map(_is_volume, images))
+        and not any(is_tiff_volume(path) for path in images if names.suffix_of(path) not in names.PHOTOS)
     )
 
 
@@ -46,17 +43,3 @@ def _images(folder: Path) -> list[Path]:
     images = [path for path in folder.iterdir() if names.is_image(path) and not path.is_dir()]
     slices = [path for path in images if not names.split_name(path)[0].lower().endswith(_PREVIEW)]
     return sorted(slices or images, key=names.natural_order)
-
-
-def _is_volume(path: Path) -> bool:
-    if names.suffix_of(path) in names.PHOTOS or not (path.is_file() and is_tiff(path)):
-        return False
-    try:
-        with decoding(path), TiffFile(path) as tiff:
-            found = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
-            sizes = dict(zip(found[0].axes, found[0].shape, strict=True))
-            # tifffile stores three or four slices as the planes of a colour image.
-            are_planes_slices = found[0].axes == "SYX" and states_no_axes(tiff)
-    except ValueError:  # reading the stack will name the damaged file
-        return False
-    return len(found) > 1 or are_planes_slices or any(size > 1 for axis, size in sizes.items() if axis not in "CSYX")

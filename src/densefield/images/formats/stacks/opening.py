@@ -12,10 +12,9 @@ import numpy as np
 
 from densefield.images.formats.photo import photo_header
 from densefield.images.formats.stacks.finding import slice_files
-from densefield.images.formats.stacks.likeness import check_alike, flat
+from densefield.images.formats.stacks.grid import check_alike, checked_slice, stack_grid
 from densefield.images.formats.stacks.numbering import number_slices
 from densefield.images.formats.stacks.palettes import SharedPalette
-from densefield.images.formats.stacks.reading import stack_grid
 from densefield.images.formats.stamp import Stamp, stamp_of
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.guards import check_extent, check_size, decoding
@@ -38,7 +37,7 @@ def open_stack(folder: Path, reader: SliceReader) -> LazyImage | None:
     paths = slice_files(folder)
     if len(paths) == 1:
         if only := reader.open(paths[0]):
-            flat(only.grid, paths[0])
+            checked_slice(only.grid, paths[0])
         return only
     first, block = _survey(paths[0], reader)
     numbering = number_slices(paths, folder)
@@ -97,8 +96,8 @@ def _opened(reader: SliceReader, file: Stamp) -> LazyImage | None:
 def _survey(path: Path, reader: SliceReader) -> tuple[Image, tuple[int, ...]]:
     """A slice's grid and block."""
     if image := reader.open(path):
-        return flat(image.grid, path), image.voxels.block
-    grid = lazy_of(flat(reader.read(path), path)).grid
+        return checked_slice(image.grid, path), image.voxels.block
+    grid = lazy_of(checked_slice(reader.read(path), path)).grid
     return grid, grid.data.shape[1:]
 
 

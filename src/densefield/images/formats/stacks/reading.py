@@ -7,20 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from densefield.images.formats.stacks.finding import slice_files
-from densefield.images.formats.stacks.likeness import check_alike, flat
-from densefield.images.formats.stacks.numbering import Numbering, number_slices
+from densefield.images.formats.stacks.grid import check_alike, checked_slice, stack_grid
+from densefield.images.formats.stacks.numbering import number_slices
 from densefield.images.formats.stacks.palettes import SharedPalette
-from densefield.images.formats.stacks.spacing import stack_spacing
 from densefield.images.guards import check_size
 from densefield.images.image import Image
-from densefield.images.unplaced import unplaced_grid, unplaced_header
 
 
 def read_stack(folder: Path, read_slice: Callable[[Path], Image]) -> Image:
     """Read the slices in the order of their numbers. A folder of one slice gives a 2D image."""
     paths = slice_files(folder)
     # Before the names are judged: a folder of volumes is better told that it holds volumes.
-    first = flat(read_slice(paths[0]), paths[0])
+    first = checked_slice(read_slice(paths[0]), paths[0])
     if len(paths) == 1:
         return first
     numbering = number_slices(paths, folder)
@@ -35,16 +33,3 @@ def read_stack(folder: Path, read_slice: Callable[[Path], Image]) -> Image:
         palette.add(image, path)
         data[:, depth] = image.data
     return replace(stack_grid(first, numbering, folder), data=data, palette=palette.colours)
-
-
-def stack_grid(first: Image, numbering: Numbering, folder: Path) -> Image:
-    spacing = stack_spacing(first, numbering, folder)
-    grid = unplaced_grid(
-        (len(first.data), len(numbering.paths), *first.data.shape[1:]),
-        first.data.dtype,
-        unplaced_header(first),
-        spacing=spacing,
-        unit=first.unit if spacing else None,
-        channel_names=first.channel_names,
-    )
-    return replace(grid, label_names=first.label_names)

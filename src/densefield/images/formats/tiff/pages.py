@@ -23,7 +23,7 @@ def find_series(tiff: TiffFile, path: Path, *, whole: bool) -> list[TiffPageSeri
         pages = (page.aspage() for page in (tiff.pages if is_plain else ()))
         kinds = [f"{'×'.join(map(str, page.shape))} {page.dtype}" for page in pages if not page.is_reduced]
         is_mixed = len(set(kinds)) > 1
-        found = [] if is_mixed else [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+        found = [] if is_mixed else full_size_series(tiff)
     if is_mixed:
         other = next(kind for kind in kinds if kind != kinds[0])
         raise ValueError(
@@ -48,6 +48,11 @@ def find_series(tiff: TiffFile, path: Path, *, whole: bool) -> list[TiffPageSeri
     if not is_whole:
         raise damaged(path, "some of its pixels are missing")
     return found
+
+
+def full_size_series(tiff: TiffFile) -> list[TiffPageSeries]:
+    """Without thumbnails, unless there is nothing else."""
+    return [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
 
 
 def _is_cut_short(tiff: TiffFile) -> bool:

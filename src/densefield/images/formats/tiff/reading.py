@@ -8,7 +8,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, Tiff
 
 from densefield.images.formats.stored import StoredArray, check_stored
 from densefield.images.formats.tiff.axes import name_axes, states_no_axes
-from densefield.images.formats.tiff.pages import find_series
+from densefield.images.formats.tiff.pages import find_series, full_size_series
 from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
 from densefield.images.formats.tiff.voxels import TiffVoxels
@@ -26,6 +26,21 @@ _PICTURE_TYPES = ("uint8", "uint16")
 def is_tiff(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def is_tiff_volume(path: Path) -> bool:
+    """Tell from the tags whether this is a TIFF of several slices."""
+    if not (path.is_file() and is_tiff(path)):
+        return False
+    try:
+        with decoding(path), TiffFile(path) as tiff:
+            found = full_size_series(tiff)
+            sizes = dict(zip(found[0].axes, found[0].shape, strict=True))
+            # tifffile stores three or four slices as the planes of a colour image.
+            are_planes_slices = found[0].axes == "SYX" and states_no_axes(tiff)
+    except ValueError:  # reading it will name the damage
+        return False
+    return len(found) > 1 or are_planes_slices or any(size > 1 for axis, size in sizes.items() if axis not in "CSYX")
 
 
 def unnamed_shape(path: Path) -> tuple[int, ...]:
@@ -101,7 +116,7 @@ def _image(
     has_palette = page.photometric == PHOTOMETRIC.PALETTE
     # In microscopy a palette is a look-up table for display, over measured intensities.
     is_indexed = has_palette and not (as_labels or tiff.is_imagej or tiff.is_ome)
-    spacing, unit = read_spacing(tiff, page, sizes, path)
+    spacing, unit = read_spacing(tiff, page, "".join(sizes), path)
     with decoding(path):
         colours = _palette(page) if is_indexed else None
         palette = _palette(page).T.tolist() if as_labels and has_palette else []

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from tifffile import RESUNIT, TiffFile, TiffPage
 
 from densefield.images.formats.tiff.axes import SOFTWARE
-from densefield.images.guards import decoding
+from densefield.images.guards import decoding, without_warnings
 from densefield.images.units import INCH, Steps, millimetres, spacing_from
 from densefield.images.unplaced import Resolution
 
@@ -20,9 +20,7 @@ _COARSEST_PRINT = 60  # dpi
 _ITK = "InsightToolkit"
 
 
-def read_spacing(
-    tiff: TiffFile, page: TiffPage, axes: dict[str, int], path: Path
-) -> tuple[tuple[float, ...] | None, str | None]:
+def read_spacing(tiff: TiffFile, page: TiffPage, axes: str, path: Path) -> tuple[tuple[float, ...] | None, str | None]:
     """Return the spacing, slowest axis first, and its unit."""
     with decoding(path):
         steps = _ome_steps(tiff.ome_metadata) if tiff.ome_metadata else _tag_steps(tiff, page)
@@ -32,6 +30,16 @@ def read_spacing(
     return spacing_from(steps, "ZYX" if set(axes) & set("ZTIQ") else "YX", path, advice=advice)
 
 
+def read_stack_spacing(path: Path) -> tuple[float, ...] | None:
+    """The spacing of the volume that this file is one slice of, if it states the distance between slices."""
+    with decoding(path), TiffFile(path) as tiff:
+        # ImageJ writes `spacing` only for stacks, so in a single slice its absence does not mean 1.
+        if "spacing" not in _description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
+            return None
+        with without_warnings():  # the caller warns once for all slices
+            return read_spacing(tiff, tiff.pages.first, "ZYX", path)[0]
+
+
 def read_resolution(page: TiffPage) -> Resolution | None:
     """None if the tags are unusable. Where they are missing, they are those that ITK assumes."""
     x, y = (tuple(page.tags.valueof(f"{axis}Resolution", (1, 1))[:2]) for axis in "XY")
@@ -39,7 +47,7 @@ def read_resolution(page: TiffPage) -> Resolution | None:
     return Resolution(x, y, int(unit) if unit in _TAG_UNITS else RESUNIT.NONE) if min(*x, *y) > 0 else None
 
 
-def description(tiff: TiffFile) -> dict[str, Any]:
+def _description(tiff: TiffFile) -> dict[str, Any]:
     """The fields of ImageJ's description, or of tifffile's."""
     return tiff.imagej_metadata or next(iter(tiff.shaped_metadata or ()), {})
 
@@ -56,7 +64,7 @@ def _ome_steps(xml: str) -> Steps:
 
 def _tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
     """ImageJ keeps x and y in the resolution tags, and z and the unit in its description. Others copy it."""
-    described = description(tiff)
+    described = _description(tiff)
     tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
     unit = str(described.get("unit", tag_unit))
     if not (tags := read_resolution(page)):
