@@ -1,23 +1,20 @@
-"""The geometry of NRRD and MetaImage files: a step for each axis, x first, and an origin, in a named space."""
+"""Geometry as NRRD, MetaImage and ITK state it: a step for each axis, x first, and an origin, in a named space."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from densefield.images import units
 from densefield.images.image import Image
+from densefield.images.units import millimetres_or_one
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 LPS = "left-posterior-superior"
 # The signs that turn each space into RAS. ITK takes every other space for LPS, so viewers do.
 TO_RAS = {LPS: (-1, -1, 1), "right-anterior-superior": (1, 1, 1), "left-anterior-superior": (-1, 1, 1)}
 
-PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
-
 # Far beyond any instrument: the shorter step is zero but for rounding, or the longer one is garbage.
 _MAX_ANISOTROPY = 1e9
-_WRITTEN_UNITS = {units.millimetres(unit): unit for unit in ("m", "cm", "mm", "um", "nm", "angstrom")}
 
 
 @dataclass(frozen=True)
@@ -42,33 +39,6 @@ class DicomSlice(StatedGrid):
     """The grid of a single DICOM slice, whose masks are drawn on its stored rows and columns."""
 
 
-def length_unit(name: str, path: Path) -> str | None:
-    """One spelling for each unit, or None for none."""
-    word = name.strip(" .").lower().removesuffix("s")
-    if not name.strip(" ?") or word in ("unknown", "none", *PIXELS):
-        return None
-    if not (unit := _WRITTEN_UNITS.get(units.millimetres(word))) or name == "ms":
-        raise ValueError(
-            f"{path} measures its voxels in {name!r}, but one of {', '.join(_WRITTEN_UNITS.values())} was expected. "
-            "Correct the unit in the header."
-        )
-    return unit
-
-
-def millimetres(unit: str | None) -> float:
-    return units.millimetres(unit or "") or 1.0
-
-
-def check_shape(sizes: list[int], spatial: list[int], path: Path) -> None:
-    """`spatial` lists the axes of `sizes` that lie in space."""
-    others = [size for axis, size in enumerate(sizes) if axis not in spatial]
-    if len(spatial) < 2 or min(sizes) < 1 or sum(size > 1 for size in others) > 1:
-        raise ValueError(
-            f"{path} has shape {tuple(sizes)}, but a 2D or 3D image with at most one axis of channels was expected. "
-            "Save the part to segment as a file of its own."
-        )
-
-
 def check_affine(affine: np.ndarray, path: Path, advice: str) -> None:
     steps = affine[:3, :-1]
     with np.errstate(over="ignore"):
@@ -80,14 +50,6 @@ def check_affine(affine: np.ndarray, path: Path, advice: str) -> None:
             f"{path} has a singular or non-finite affine, {[[float(f'{v:.6g}') for v in row] for row in x_first]}, "
             f"so its voxels have no place in the world. {advice}"
         )
-
-
-def channels_first(stored: np.ndarray, spatial: list[int]) -> np.ndarray:
-    """`(C, *S)` from voxels as stored, whose axes `spatial`, counted from the fastest, lie in space."""
-    axes = [stored.ndim - 1 - axis for axis in reversed(spatial)]
-    shape = [stored.shape[axis] for axis in axes]
-    data = np.moveaxis(stored, axes, range(-len(axes), 0)).reshape(-1, *(shape[-2:] if shape[0] == 1 else shape))
-    return np.require(data, data.dtype.newbyteorder("="), ["C", "W", "A"])
 
 
 def placed_image(data: np.ndarray, steps: np.ndarray, origin: np.ndarray, grid: StatedGrid, path: Path) -> Image:
@@ -148,9 +110,5 @@ def normal(affine: np.ndarray) -> np.ndarray:
     return across / np.linalg.norm(across)
 
 
-def as_text(numbers: np.ndarray, separator: str = " ") -> str:
-    return separator.join(repr(float(number)).removesuffix(".0") for number in numbers.flat)
-
-
 def _to_ras(grid: StatedGrid) -> np.ndarray:
-    return np.array(TO_RAS[grid.space or LPS]) * millimetres(grid.unit)
+    return np.array(TO_RAS[grid.space or LPS]) * millimetres_or_one(grid.unit)

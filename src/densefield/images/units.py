@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 INCH = 25.4
+PIXELS = ("pixel", "pixels", "px", "voxel", "voxels")
 _MILLIMETRES = {
     spelling: millimetres
     for millimetres, spellings in {
@@ -24,6 +25,7 @@ _MILLIMETRES = {
     }.items()
     for spelling in spellings.split()
 }
+_WRITTEN_UNITS = {_MILLIMETRES[unit]: unit for unit in ("m", "cm", "mm", "um", "nm", "angstrom")}
 
 # Along each axis that states one: the step, and the name of its unit.
 Steps = Mapping[str, tuple[float, str]]
@@ -32,6 +34,24 @@ Steps = Mapping[str, tuple[float, str]]
 def millimetres(unit: str) -> float | None:
     unit = unit.strip().lower()
     return _MILLIMETRES.get(unit) or _MILLIMETRES.get(unit.removesuffix("s"))
+
+
+def millimetres_or_one(unit: str | None) -> float:
+    """Lengths with no unit are left as they are."""
+    return millimetres(unit or "") or 1.0
+
+
+def length_unit(name: str, path: Path) -> str | None:
+    """One spelling for each unit, or None for none."""
+    word = name.strip(" .").lower().removesuffix("s")
+    if not name.strip(" ?") or word in ("unknown", "none", *PIXELS):
+        return None
+    if not (unit := _WRITTEN_UNITS.get(millimetres(word) or 0)) or name == "ms":
+        raise ValueError(
+            f"{path} measures its voxels in {name!r}, but one of {', '.join(_WRITTEN_UNITS.values())} was expected. "
+            "Correct the unit in the header."
+        )
+    return unit
 
 
 def shortest_decimal(step: float) -> float:

@@ -14,11 +14,13 @@ from nibabel.openers import Opener
 from nibabel.spm2analyze import Spm2AnalyzeHeader
 
 from densefield.images.atomic import write_together
-from densefield.images.formats import nifti, raw
+from densefield.images.formats import nifti
+from densefield.images.formats.text_headers import find_file
 from densefield.images.formats.voxel_types import portable_type
 from densefield.images.image import Image
 from densefield.images.names import suffix_of
-from densefield.images.stated_grid import check_affine, millimetres
+from densefield.images.stated_grid import check_affine
+from densefield.images.units import millimetres_or_one
 
 _UNITS = ("mm", "um", "cm", "m")
 _OTHER_FORMATS = {b"ENVI": "an ENVI header", b"#?": "a Radiance picture", b"!INTERFILE": "an Interfile header"}
@@ -43,7 +45,7 @@ class _Source:
     @property
     def affine(self) -> np.ndarray:
         affine = self.placement[:, [*reversed(range(len(nifti.spatial_shape(self.header)))), 3]]
-        affine[:3] *= millimetres(self.unit)
+        affine[:3] *= millimetres_or_one(self.unit)
         return affine
 
 
@@ -109,7 +111,7 @@ def _named(path: Path, suffix: str) -> Path:
 def _find(path: Path, suffix: str) -> Path | None:
     twin = _named(path, suffix)
     other = twin.stem if twin.suffix.lower() == ".gz" else f"{twin.name}.gz"
-    return raw.find_file(path.parent, twin.name, other) if path.parent.is_dir() else None
+    return find_file(path.parent, twin.name, other) if path.parent.is_dir() else None
 
 
 def _partner(path: Path, suffix: str) -> Path:

@@ -8,21 +8,19 @@ from typing import IO
 
 import numpy as np
 
-from densefield.images.atomic import atomic_write, write_together
 from densefield.images.formats import raw
+from densefield.images.formats.text_headers import (
+    as_text,
+    data_file,
+    data_path,
+    data_reference,
+    header_line,
+    write_with_header,
+)
 from densefield.images.guards import damaged, lacks_header
 from densefield.images.image import RGB, Image
-from densefield.images.stated_grid import (
-    StatedGrid,
-    as_text,
-    channels_first,
-    check_shape,
-    length_unit,
-    placed_image,
-    stated_grid,
-    states_nothing,
-    steps_and_origin,
-)
+from densefield.images.stated_grid import StatedGrid, placed_image, stated_grid, states_nothing, steps_and_origin
+from densefield.images.units import length_unit
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 _NAMES = {
@@ -47,8 +45,8 @@ def read_metaimage(path: Path) -> Image:
     (components,) = _numbers(fields, ("ElementNumberOfChannels",), 1, int, path, default=[1])
     sizes = [components, *_numbers(fields, ("DimSize",), axes, int, path)]
     spatial = list(range(1, min(axes, 3) + 1))
-    check_shape(sizes, spatial, path)
-    data = channels_first(_read_voxels(fields, tuple(sizes[::-1]), header_end, path), spatial)
+    raw.check_shape(sizes, spatial, path)
+    data = raw.channels_first(_read_voxels(fields, tuple(sizes[::-1]), header_end, path), spatial)
     image = _with_geometry(data, fields, axes, path)
     # The format cannot mark colour, but three bytes a voxel are seldom anything else.
     return replace(image, channel_names=RGB) if components == 3 and data.dtype == np.uint8 else image
@@ -70,17 +68,16 @@ def write_metaimage(path: Path, image: Image) -> None:
     ]
     _, *beside = metaimage_files(path)
     if beside:
-        header = raw.header_bytes([*lines, f"ElementDataFile = {raw.data_reference(beside[0])}"])
-        write_together({path: lambda to: to.write_bytes(header), beside[0]: lambda to: to.write_bytes(voxels.data)})
-        return
-    content = zlib.compress(voxels.data, 1)
-    lines += ["CompressedData = True", f"CompressedDataSize = {len(content)}", "ElementDataFile = LOCAL"]
-    with atomic_write(path) as temporary, temporary.open("wb") as stream:
-        stream.writelines([raw.header_bytes(lines), content])
+        lines.append(f"ElementDataFile = {data_reference(beside[0])}")
+        write_with_header(path, lines, voxels.data, beside=beside[0])
+    else:
+        content = zlib.compress(voxels.data, 1)
+        lines += ["CompressedData = True", f"CompressedDataSize = {len(content)}", "ElementDataFile = LOCAL"]
+        write_with_header(path, lines, content)
 
 
 def metaimage_files(path: Path) -> list[Path]:
-    return [path, raw.data_path(path, ".raw")] if path.suffix.lower() == ".mhd" else [path]
+    return [path, data_path(path, ".raw")] if path.suffix.lower() == ".mhd" else [path]
 
 
 def metaimage_sources(path: Path) -> list[Path]:
@@ -90,13 +87,13 @@ def metaimage_sources(path: Path) -> list[Path]:
 
 def _detached(fields: _Fields, path: Path) -> Path | None:
     name = fields["ElementDataFile"]
-    return None if name.upper() == "LOCAL" else raw.data_file(path, name)
+    return None if name.upper() == "LOCAL" else data_file(path, name)
 
 
 def _read_header(stream: IO[bytes], path: Path) -> _Fields:
     fields: _Fields = {}
     while "ElementDataFile" not in fields:
-        line = raw.header_line(stream)
+        line = header_line(stream)
         if line is None or "\0" in line:
             raise lacks_header(path, "a MetaImage header that ends in ElementDataFile", export_as="MetaImage")
         if match := re.match(r"\s*(\w+)\s*[=:](.*)", line):

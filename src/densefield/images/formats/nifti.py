@@ -28,7 +28,7 @@ from densefield.images.formats import raw
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged, lacks_header
 from densefield.images.image import RGB, Image
-from densefield.images.stated_grid import channels_first, check_affine, check_shape, normal, placement, stated_grid
+from densefield.images.stated_grid import check_affine, normal, placement, stated_grid
 from densefield.images.units import shortest_decimal
 
 HEADER_BYTES = Nifti2Header.sizeof_hdr
@@ -117,7 +117,7 @@ def checked(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
             raise HeaderDataError("its voxels start before the file does")
     except (HeaderDataError, ValueError, OverflowError) as error:
         raise damaged(path, str(error)) from error
-    check_shape(list(shape), list(range(len(shape)))[:3], path)
+    raw.check_shape(list(shape), list(range(len(shape)))[:3], path)
     if dtype.kind not in "iuf" and not dtype.names:
         raise ValueError(
             f"{path} holds {dtype.name} voxels, but real numbers were expected. Save its magnitude instead."
@@ -138,8 +138,8 @@ def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[st
         raise damaged(path, f"the header describes {size:,} bytes of voxels, but there are {len(content):,}")
     voxels, spatial = np.frombuffer(content, dtype).reshape(shape[::-1]), list(range(len(shape)))[:3]
     if not dtype.names:
-        return channels_first(apply_read_scaling(voxels, *_scaling(header)), spatial), ()
-    colours = channels_first(np.moveaxis(structured_to_unstructured(voxels)[..., :3], -1, 0), spatial)
+        return raw.channels_first(apply_read_scaling(voxels, *_scaling(header)), spatial), ()
+    colours = raw.channels_first(np.moveaxis(structured_to_unstructured(voxels)[..., :3], -1, 0), spatial)
     return colours, RGB if len(colours) == 3 else ()
 
 

@@ -7,9 +7,7 @@ voxels of a damaged file without a word.
 import bz2
 import math
 import os
-import unicodedata
 import zlib
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Literal
 
@@ -81,60 +79,22 @@ def _decompressed(stream: IO[bytes], encoding: Encoding, limit: int) -> tuple[by
     return content, decoder.eof
 
 
-def header_line(stream: IO[bytes]) -> str | None:
-    """The next line without its ending, or None at the end of the file."""
-    if not (line := stream.readline()):
-        return None
-    try:
-        return line.rstrip(b"\r\n").decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return line.rstrip(b"\r\n").decode("latin-1")
-
-
-def header_bytes(lines: list[str]) -> bytes:
-    return "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
-
-
-def find_file(folder: Path, *names: str) -> Path | None:
-    """The first of `names` in `folder`, in any letter case: other systems ignore it, and store accents otherwise."""
-
-    def folded(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold()
-
-    for name in names:
-        with suppress(OSError):  # a damaged header can name what no file system allows
-            if (folder / name).is_file():
-                return folder / name
-        matches = [path for path in folder.iterdir() if folded(path.name) == folded(name) and path.is_file()]
-        if len(matches) == 1:
-            return matches[0]
-    return None
-
-
-def data_file(header: Path, name: str) -> Path:
-    """The file that a detached header names."""
-    if found := find_file(header.parent, name, name.replace("\\", "/")):
-        return found
-    if name.split()[:1] == ["LIST"] or ("%" in name and name.split()[-1].lstrip("-").isdigit()):
+def check_shape(sizes: list[int], spatial: list[int], path: Path) -> None:
+    """`spatial` lists the axes of `sizes` that lie in space."""
+    others = [size for axis, size in enumerate(sizes) if axis not in spatial]
+    if len(spatial) < 2 or min(sizes) < 1 or sum(size > 1 for size in others) > 1:
         raise ValueError(
-            f"{header} keeps its voxels in several files ({name}), but one was expected. "
-            "Open it in 3D Slicer or ITK-SNAP and save it as one file."
+            f"{path} has shape {tuple(sizes)}, but a 2D or 3D image with at most one axis of channels was expected. "
+            "Save the part to segment as a file of its own."
         )
-    raise ValueError(
-        f"{header} keeps its voxels in {name!r}, which is missing from {header.parent}. "
-        "Copy that file there or, if it was renamed, correct the name in the header."
-    )
 
 
-def data_path(header: Path, suffix: str) -> Path:
-    """Where to write the voxels of a detached header. ITK would take a % for a pattern of numbered slices."""
-    return header.with_name(header.stem.replace("%", "percent") + suffix)
-
-
-def data_reference(path: Path) -> str:
-    """How a header names `path`. ITK takes a leading LIST or LOCAL for a keyword, and drops a leading space."""
-    is_plain = path.name[0].isalnum() and not path.name.upper().startswith(("LIST", "LOCAL"))
-    return path.name if is_plain else f"./{path.name}"
+def channels_first(stored: np.ndarray, spatial: list[int]) -> np.ndarray:
+    """`(C, *S)` from voxels as stored, whose axes `spatial`, counted from the fastest, lie in space."""
+    axes = [stored.ndim - 1 - axis for axis in reversed(spatial)]
+    shape = [stored.shape[axis] for axis in axes]
+    data = np.moveaxis(stored, axes, range(-len(axes), 0)).reshape(-1, *(shape[-2:] if shape[0] == 1 else shape))
+    return np.require(data, data.dtype.newbyteorder("="), ["C", "W", "A"])
 
 
 def interleaved(image: Image) -> np.ndarray:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from densefield.images.formats.raw import check_shape
 from densefield.images.formats.stored import StoredArray, StoredVoxels
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, placeholder
-from densefield.images.stated_grid import StatedGrid, check_shape, placed_image, steps_and_origin
+from densefield.images.stated_grid import StatedGrid, placed_image, steps_and_origin
 
 VOXELS = "ITKImage/0/VoxelData"
 _TYPE_NAMES = {

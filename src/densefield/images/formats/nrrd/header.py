@@ -8,7 +8,7 @@ from typing import IO, TypeVar
 
 import numpy as np
 
-from densefield.images.formats import raw
+from densefield.images.formats.text_headers import data_file, header_line
 from densefield.images.guards import damaged, decoding, lacks_header
 
 SPELLINGS = {
@@ -73,14 +73,14 @@ class Header:
         return choices[found]
 
     def voxels_path(self) -> Path:
-        return raw.data_file(self.path, self.fields["datafile"]) if "datafile" in self.fields else self.path
+        return data_file(self.path, self.fields["datafile"]) if "datafile" in self.fields else self.path
 
 
 def read_header(stream: IO[bytes], path: Path) -> Header:
     if not stream.readline(16).startswith(b"NRRD"):
         raise lacks_header(path, "a NRRD header", export_as="NRRD")
     fields, keys = {}, {}
-    while line := raw.header_line(stream):
+    while line := header_line(stream):
         if line.startswith("#"):
             continue
         if match := re.fullmatch(r"([A-Za-z ]+):(?!=)(?: |(?!.*:=))(.*)", line):

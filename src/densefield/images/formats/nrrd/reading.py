@@ -12,16 +12,8 @@ from densefield.images.formats import raw, slicer
 from densefield.images.formats.nrrd.header import TYPES, Header, read_header
 from densefield.images.image import RGB, Image
 from densefield.images.names import suffix_of
-from densefield.images.stated_grid import (
-    PIXELS,
-    TO_RAS,
-    StatedGrid,
-    channels_first,
-    check_shape,
-    length_unit,
-    millimetres,
-    placed_image,
-)
+from densefield.images.stated_grid import TO_RAS, StatedGrid, placed_image
+from densefield.images.units import PIXELS, length_unit, millimetres_or_one
 from densefield.images.unplaced import Unplaced, unplaced_image
 
 _ENCODINGS: dict[str, raw.Encoding] = {
@@ -53,8 +45,8 @@ def read_nrrd(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     if (spatial := _spatial_axes(header, sizes, kinds)) is None:
         layout = _layout(sizes, path, as_labels=as_labels, axes=axes)
         spatial = [axis for axis, letter in enumerate(layout) if letter in "ZYX"]
-    check_shape(sizes, spatial, path)
-    data = channels_first(_read_voxels(header, tuple(sizes[::-1]), header_end), spatial)
+    raw.check_shape(sizes, spatial, path)
+    data = raw.channels_first(_read_voxels(header, tuple(sizes[::-1]), header_end), spatial)
     is_segmentation = suffix_of(path) == ".seg.nrrd" or any(key.startswith("Segment0_") for key in header.keys)
     image = _with_geometry(data, header, sizes, spatial, is_segmentation)
     # SimpleITK calls every voxel of several values a vector.
@@ -126,7 +118,7 @@ def _with_geometry(
         names = [header.items("units", len(sizes), "")[axis] for axis in spatial]
     units = [length_unit(name, header.path) for name in (names + (names[-1:] or [""]) * 3)[:3]]
     unit = next(filter(None, units), None)
-    scales = np.array([millimetres(own or unit) for own in units]) / millimetres(unit)
+    scales = np.array([millimetres_or_one(own or unit) for own in units]) / millimetres_or_one(unit)
     grid = StatedGrid(unit, _space(header), is_segmentation=is_segmentation)
     image = placed_image(data, steps * scales, origin * scales, grid, header.path)
     return replace(image, spacing=None, unit=None) if any(name.lower() in PIXELS for name in names) else image

@@ -6,20 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.atomic import atomic_write, write_together
 from densefield.images.formats import raw, slicer
 from densefield.images.formats.nrrd.header import SPELLINGS
+from densefield.images.formats.text_headers import as_text, data_path, data_reference, write_with_header
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.image import Image
 from densefield.images.names import suffix_of
-from densefield.images.stated_grid import (
-    LPS,
-    StatedGrid,
-    as_text,
-    stated_grid,
-    states_nothing,
-    steps_and_origin,
-)
+from densefield.images.stated_grid import LPS, StatedGrid, stated_grid, states_nothing, steps_and_origin
 
 
 def write_nrrd(path: Path, image: Image) -> None:
@@ -38,16 +31,14 @@ def write_nrrd(path: Path, image: Image) -> None:
     content = zlib.compress(voxels.data, 1, wbits=zlib.MAX_WBITS | 16)
     _, *beside = nrrd_files(path)
     if beside:
-        header = raw.header_bytes([*lines, f"data file: {raw.data_reference(beside[0])}"])
-        write_together({path: lambda to: to.write_bytes(header), beside[0]: lambda to: to.write_bytes(content)})
-        return
-    with atomic_write(path) as temporary, temporary.open("wb") as stream:
-        stream.writelines([raw.header_bytes([*lines, ""]), content])
+        write_with_header(path, [*lines, f"data file: {data_reference(beside[0])}"], content, beside=beside[0])
+    else:
+        write_with_header(path, [*lines, ""], content)
 
 
 def nrrd_files(path: Path) -> list[Path]:
     # Not .raw, which may belong to a .mhd of the same name.
-    return [path, raw.data_path(path, ".raw.gz")] if path.suffix.lower() == ".nhdr" else [path]
+    return [path, data_path(path, ".raw.gz")] if path.suffix.lower() == ".nhdr" else [path]
 
 
 def _grid_lines(image: Image, grid: StatedGrid) -> list[str]:
