@@ -73,6 +73,17 @@ def test_units_are_millimetres_in_memory_and_the_sources_on_disk(tmp_path, unit,
         np.testing.assert_allclose(read_image(tmp_path / "out.nrrd").affine, image.affine)
 
 
+def test_text_that_is_not_utf8_stops_a_file_only_where_it_matters(tmp_path):
+    path = save(tmp_path / "a.nrrd", content=b"", data_file="a.raw", spacings="1 2 3", units='"um" "um" "um"')
+    (tmp_path / "a.raw").write_bytes(VOXELS.tobytes())
+    header = path.read_text()
+    path.write_text(header.replace("type:", "# Müller\ntype:"), encoding="latin-1")
+    np.testing.assert_array_equal(read_image(path).data[0], VOXELS)
+    path.write_text(header.replace('"um"', '"µm"'), encoding="latin-1")
+    with pytest.raises(ValueError, match=r"a\.nrrd measures its voxels in .*Correct the unit"):
+        read_image(path)
+
+
 def test_each_axis_may_have_its_own_unit(tmp_path):
     image = read_image(save(tmp_path / "a.nrrd", spacings="500 500 2", units='"nm" "nm" "um"'))
     assert image.spacing == pytest.approx((2e-3, 5e-4, 5e-4))

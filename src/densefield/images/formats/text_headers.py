@@ -12,12 +12,8 @@ from densefield.images.atomic import atomic_write, write_together
 
 def header_line(stream: IO[bytes]) -> str | None:
     """The next line without its ending, or None at the end of the file."""
-    if not (line := stream.readline()):
-        return None
-    try:
-        return line.rstrip(b"\r\n").decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return line.rstrip(b"\r\n").decode("latin-1")
+    line = stream.readline()
+    return line.rstrip(b"\r\n").decode("utf-8-sig", errors="replace") if line else None
 
 
 def as_text(numbers: np.ndarray, separator: str = " ") -> str:
