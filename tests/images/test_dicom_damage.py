@@ -1,5 +1,4 @@
 import re
-import tracemalloc
 
 import imagecodecs
 import numpy as np
@@ -69,17 +68,12 @@ def test_more_pixels_than_stated_are_refused(tmp_path):
         read_image(save(dataset, tmp_path / "a.dcm"))
 
 
-def test_length_beyond_the_end_of_the_file_is_not_allocated(tmp_path):
+def test_length_beyond_the_end_of_the_file_is_not_allocated(allocating_under, tmp_path):
     path = save(picture(VOLUME[0]), tmp_path / "a.dcm")
     whole, pixels = path.read_bytes(), VOLUME[0].tobytes()
     path.write_bytes(whole[: -len(pixels) - 4] + (2**30).to_bytes(4, "little") + pixels[:-2])
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match="truncated or damaged"):
-            read_image(path)
-        assert tracemalloc.get_traced_memory()[1] < 2**24
-    finally:
-        tracemalloc.stop()
+    with allocating_under(2**24), pytest.raises(ValueError, match="truncated or damaged"):
+        read_image(path)
 
 
 def test_size_is_checked_before_decoding(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import errno
 import subprocess
 import sys
-import tracemalloc
 from dataclasses import replace
 from itertools import permutations, product
 
@@ -217,7 +216,7 @@ def test_another_kind_of_file_is_named(tmp_path, suffix, content):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_a_claim_of_many_voxels_allocates_nothing(tmp_path, monkeypatch, suffix):
+def test_a_claim_of_many_voxels_allocates_nothing(allocating_under, tmp_path, monkeypatch, suffix):
     path = tmp_path / f"a{suffix}"
     write_image(path, noise())
     content = path.read_bytes().replace(b"5 4 3", b"1000 1000 1000")
@@ -226,26 +225,20 @@ def test_a_claim_of_many_voxels_allocates_nothing(tmp_path, monkeypatch, suffix)
     with pytest.raises(ValueError, match=r"needs 4\.0 GB"):
         read_image(path)
     monkeypatch.setattr(guards, "memory_limit", lambda: 1e12)
-    tracemalloc.start()
-    try:
-        with pytest.raises(ValueError, match="describes 2,000,000,000 bytes of voxels, but there are 120"):
-            read_image(path)
-        assert tracemalloc.get_traced_memory()[1] < 1e8
-    finally:
-        tracemalloc.stop()
+    with (
+        allocating_under(1e8),
+        pytest.raises(ValueError, match="describes 2,000,000,000 bytes of voxels, but there are 120"),
+    ):
+        read_image(path)
 
 
 @pytest.mark.parametrize("suffix", [".nrrd", ".mha"])
 @pytest.mark.parametrize("values", [1, 2**16], ids=["blank", "incompressible"])
-def test_compressed_voxels_need_no_more_memory_than_is_checked(tmp_path, suffix, values):
+def test_compressed_voxels_need_no_more_memory_than_is_checked(allocating_under, tmp_path, suffix, values):
     voxels = np.random.default_rng(0).integers(0, values, (1, 20, 400, 400), np.uint16)
     write_image(tmp_path / f"a{suffix}", replace(noise(), data=voxels))
-    tracemalloc.start()
-    try:
+    with allocating_under(1.5 * voxels.nbytes):
         data = read_image(tmp_path / f"a{suffix}").data
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * voxels.nbytes
-    finally:
-        tracemalloc.stop()
     np.testing.assert_array_equal(data, voxels)
 
 

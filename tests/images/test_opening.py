@@ -5,7 +5,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -253,17 +252,14 @@ def bytes_read():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files, and a count of the bytes read")
 @pytest.mark.parametrize("name", HUGE_FILES)
-def test_a_window_of_a_huge_file_costs_almost_nothing_and_the_whole_is_refused(tmp_path, name):
+def test_a_window_of_a_huge_file_costs_almost_nothing_and_the_whole_is_refused(allocating_under, tmp_path, name):
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         HUGE_FILES[name](tmp_path / name)
     before = bytes_read()
-    tracemalloc.start()
-    try:
+    with allocating_under(2**22):
         image = open_image(tmp_path / name)
         part = image.voxels.read(tuple(slice(size - 10, size) for size in image.voxels.shape[1:]))
-        assert max(tracemalloc.get_traced_memory()[1], bytes_read() - before) < 2**22
-    finally:
-        tracemalloc.stop()
+    assert bytes_read() - before < 2**22
     assert (part.shape[-2:], part.any()) == ((10, 10), False)
     assert math.prod(image.grid.data.shape) >= 10**10
     with pytest.raises(ValueError, match="over the limit of 2,147,483,648"):

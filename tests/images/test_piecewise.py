@@ -2,7 +2,6 @@ import math
 import signal
 import subprocess
 import sys
-import tracemalloc
 from dataclasses import dataclass, field, replace
 
 import h5py
@@ -125,15 +124,11 @@ def test_libtiff_reads_strips_tiles_and_bigtiff(tmp_path, scratch, monkeypatch, 
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_memory_does_not_grow_with_the_image(tmp_path, scratch, monkeypatch, name):
+def test_memory_does_not_grow_with_the_image(allocating_under, tmp_path, scratch, monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 2**21)
     grid = unplaced_grid((1, 128, 512, 512), np.dtype("uint8"), Unplaced())
-    tracemalloc.start()
-    try:
+    with allocating_under(grid.data.nbytes / 2):
         write_lazy(tmp_path / name, LazyImage(grid, Watched(grid.data)), scratch=scratch)
-        assert tracemalloc.get_traced_memory()[1] < grid.data.nbytes / 2
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,4 +1,3 @@
-import tracemalloc
 import warnings
 from dataclasses import replace
 
@@ -244,15 +243,11 @@ def test_cmyk_becomes_rgb(tmp_path):
     np.testing.assert_allclose(read_image(tmp_path / "a.tif").data.transpose(1, 2, 0), inks.convert("RGB"), atol=1)
 
 
-def test_cmyk_needs_no_more_memory_than_is_checked(save):
+def test_cmyk_needs_no_more_memory_than_is_checked(allocating_under, save):
     inks = noise(2000, 500, 4)
     path = save(inks, photometric="separated")
-    tracemalloc.start()
-    try:
+    with allocating_under(2 * inks.nbytes):
         assert read_image(path).data.shape == (3, 2000, 500)
-        assert tracemalloc.get_traced_memory()[1] < 2 * inks.nbytes
-    finally:
-        tracemalloc.stop()
 
 
 def test_jpeg_compression_is_read_as_an_image_but_not_as_labels(save):
