@@ -236,6 +236,12 @@ def test_a_label_map_is_not_used_as_a_channel_unless_it_is_named_as_one(tmp_path
     assert not check(tmp_path, channels=["T1", "liver"]).problems
 
 
+def test_a_table_of_colour_photos_may_start_with_a_grey_one(tmp_path):
+    save(pictures(tmp_path, count=2) / "images/1.png", np.dstack([scan(seed)[0] for seed in (1, 2, 3)]))
+    (tmp_path / "cases.csv").write_text("image,label\nimages/0.png,masks/0.png\nimages/1.png,masks/1.png")
+    assert not check(tmp_path / "cases.csv").problems
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
 def test_a_name_that_is_not_utf8_is_drawn(tmp_path):
     for kind in ("images", "masks"):

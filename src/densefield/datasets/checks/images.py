@@ -92,7 +92,8 @@ def _odd_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Pr
         yield Problem("blank image", text, tuple(blank), is_error=False)
     samples = [structure.intensities for case in cases for structure in case.structures.values()]
     is_guessed = dataset.channel_files == "named" and dataset.left_out is not None
-    if is_guessed and samples and len(samples[0]) == len(dataset.channel_names):
+    # A column of photos is one name for one channel in a grey case, and for three in the others.
+    if is_guessed and {len(sample) for sample in samples} == {len(dataset.channel_names)}:
         levels = [np.unique(channel) for channel in np.concatenate(samples, axis=1)]
         for name, own in zip(dataset.channel_names, levels, strict=True):
             if 1 < len(own) <= _MOST_MASK_LEVELS < max(map(len, levels)):
