@@ -111,9 +111,10 @@ def test_scans_named_after_the_one_channel_are_not_one_subject(tmp_path):
     assert len(cases_to_predict([tmp_path], Needs(channel_names=("ct",), channel_files="named"))) == 2
 
 
-def test_a_subject_behind_a_broken_link_is_a_case_that_will_fail(tmp_path):
-    subjects(tmp_path, "FLAIR.nii", "T1.nii")
-    (tmp_path / "s4").symlink_to(tmp_path / "unmounted")
+@pytest.mark.parametrize("split", [".", "test"])
+def test_a_subject_behind_a_broken_link_is_a_case_that_will_fail(tmp_path, split):
+    subjects(tmp_path / split, "FLAIR.nii", "T1.nii")
+    (tmp_path / split / "s4").symlink_to(tmp_path / "unmounted")
     assert files_of(cases_to_predict([tmp_path], NEEDS))["s4"] == ["T1", "FLAIR"]
 
 

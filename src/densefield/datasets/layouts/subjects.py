@@ -45,8 +45,8 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
     usual = _usual_channels(spellings, label, files, folder)
     subjects = {subject: roles for subject, roles in files.items() if not roles.keys().isdisjoint([label, *usual])}
     strangers = [path for path in splits if path not in subjects and (path in files or _lacks_its_scans(path))]
-    for closed in closed_folders(folder):
-        subjects[closed], splits[closed] = {}, "train"
+    for closed, split in _closed_subjects(folder).items():
+        subjects[closed], splits[closed] = {}, split
     channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
 
     def case(subject: Path) -> Case:
@@ -75,12 +75,25 @@ def _lacks_its_scans(folder: Path) -> bool:
     return not entries(folder) or any(map(is_other_format, entries(folder)))
 
 
+def _split_of(folder: Path) -> Split | None:
+    """With images of its own, a folder named test is a subject."""
+    split = split_named(folder.name)
+    return split if split and not image_files(folder) else None
+
+
 def _subject_folders(folder: Path) -> dict[Path, Split]:
     subjects: dict[Path, Split] = {}
     for path in subfolders(folder):
-        split = split_named(path.name)
-        subjects |= dict.fromkeys(subfolders(path), split) if split and not image_files(path) else {path: "train"}
+        subjects |= dict.fromkeys(subfolders(path), split) if (split := _split_of(path)) else {path: "train"}
     return subjects
+
+
+def _closed_subjects(folder: Path) -> dict[Path, Split]:
+    closed: dict[Path, Split] = dict.fromkeys(closed_folders(folder), "train")
+    for path in subfolders(folder):
+        if split := _split_of(path):
+            closed |= dict.fromkeys(closed_folders(path), split)
+    return closed
 
 
 def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Path, dict[str, Path]], dict[str, str]]:
