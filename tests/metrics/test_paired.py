@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from densefield.metrics.components import keep_largest_components
 from densefield.metrics.paired import PairedTest, holm, paired_test
 
 
@@ -33,10 +32,3 @@ def test_holms_correction_steps_down_and_keeps_the_order():
     # 4 × 0.005, 3 × 0.01, 2 × 0.03, and 1 × 0.04 raised to the one before it.
     assert holm([0.01, 0.04, None, 0.03, 0.005]) == pytest.approx([0.03, 0.06, None, 0.06, 0.02])
     assert holm([0.7, 0.9]) == [1.0, 1.0]
-
-
-def test_each_label_keeps_its_own_largest_component():
-    labels = np.array([[1, 5, 5, 1, 5, 2], [5, 1, 5, 5, 5, 5], [5, 5, 5, 2, 2, 5]])
-    kept = keep_largest_components(labels, [1, 2, 3], background=5)
-    assert kept.tolist() == [[1, 5, 5, 5, 5, 5], [5, 1, 5, 5, 5, 5], [5, 5, 5, 2, 2, 5]]
-    assert labels[0, 3] == 1

@@ -7,14 +7,12 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from densefield.metrics.boundaries import face_boundary, in_plane_boundary
-from densefield.metrics.cropping import Crop, crop_label, find_boxes
+from densefield.metrics.components import lesion_scores
+from densefield.metrics.cropping import crop_label, find_boxes
 from densefield.metrics.hausdorff import hausdorff95
-from densefield.metrics.lesions import lesion_scores
 from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
 
 Protocol = Literal["standard", "wmh"]
-PROTOCOLS: tuple[str, ...] = get_args(Protocol)
 
 BACKGROUND = 0
 WMH_OTHER_PATHOLOGY = 2
@@ -90,7 +88,7 @@ def score_case(
         lesion_recall, lesion_precision, lesion_f1 = lesion_scores(crop.predicted, crop.reference)
         scores[label] = replace(
             _from_counts(overlap),
-            h95=_h95(crop, steps, protocol, worst=diagonal),
+            h95=hausdorff95(crop, steps, in_plane=protocol == "wmh", worst=diagonal),
             lesion_recall=lesion_recall,
             lesion_precision=lesion_precision,
             lesion_f1=lesion_f1,
@@ -110,8 +108,8 @@ def _from_counts(overlap: Overlap) -> Scores:
 
 def check_protocol(protocol: str, labels: Collection[int] | None) -> None:
     """Refuse an unknown protocol, or labels that it cannot score."""
-    if protocol not in PROTOCOLS:
-        raise ValueError(f"There is no protocol {protocol!r}. Choose {' or '.join(map(repr, PROTOCOLS))}.")
+    if protocol not in (known := get_args(Protocol)):
+        raise ValueError(f"There is no protocol {protocol!r}. Choose {' or '.join(map(repr, known))}.")
     if protocol == "wmh" and labels is not None and WMH_OTHER_PATHOLOGY in labels:
         raise ValueError(
             f"The wmh protocol counts label {WMH_OTHER_PATHOLOGY} as background, so it cannot score it. "
@@ -153,12 +151,3 @@ def as_scored(
 def _without_other_pathology(predicted: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scored = reference != WMH_OTHER_PATHOLOGY
     return predicted * (scored & (predicted != WMH_OTHER_PATHOLOGY)), reference * scored
-
-
-def _h95(crop: Crop, steps: np.ndarray, protocol: Protocol, *, worst: float) -> float:
-    boundary = in_plane_boundary if protocol == "wmh" else face_boundary
-    guess, truth = boundary(crop.predicted), boundary(crop.reference)
-    if not (guess.any() and truth.any()):
-        # Besides an empty mask, one that fills its slices has no in-plane boundary, and may yet be right.
-        return 0.0 if np.array_equal(crop.predicted, crop.reference) else worst
-    return hausdorff95(guess, truth, [planes * step for planes, step in zip(crop.planes, steps, strict=True)])

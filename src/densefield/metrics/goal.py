@@ -57,7 +57,7 @@ class Goal:
             total = sum(counts, Overlap())
             return np.array([[total.shared], [total.reference]], float)
         if self.metric == "miou":
-            return np.array([(one.shared, one.predicted + one.reference - one.shared) for one in counts], float).T
+            return np.array([(one.shared, one.union) for one in counts], float).T
         return _tally_of_mean([getattr(found.get(label, Overlap()), self.metric) for label in self.labels])
 
 

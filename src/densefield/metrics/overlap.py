@@ -23,12 +23,16 @@ class Overlap:
         return Overlap(self.predicted + other.predicted, self.reference + other.reference, self.shared + other.shared)
 
     @property
+    def union(self) -> int:
+        return self.predicted + self.reference - self.shared
+
+    @property
     def dice(self) -> float | None:
         return _ratio(2 * self.shared, self.predicted + self.reference)
 
     @property
     def iou(self) -> float | None:
-        return _ratio(self.shared, self.predicted + self.reference - self.shared)
+        return _ratio(self.shared, self.union)
 
     @property
     def recall(self) -> float | None:
