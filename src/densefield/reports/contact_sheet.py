@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from densefield.images.image import RGB, Image
 from densefield.images.unplaced import Unplaced
+from densefield.reports.cuts import best_cuts
 from densefield.reports.figures import add_legend, evenly, grey_window, label_colours, printable, save_figure
-from densefield.reports.slices import best_cuts
 
 _SIDE, _GAP = 160, 2  # pixels
 _MOST_CHANNELS = 4

@@ -9,6 +9,7 @@ import PIL.Image
 from matplotlib.colors import to_hex, to_rgba_array
 
 from densefield.images.label_codes import as_label
+from densefield.reports.cuts import coarsest_axis
 from densefield.reports.figures import (
     GREY,
     LONGEST_LEGEND,
@@ -20,7 +21,6 @@ from densefield.reports.figures import (
     label_colours,
 )
 from densefield.reports.pages import as_data_url, as_png_url
-from densefield.reports.slices import coarsest_axis
 
 # Each has a colour and an opacity. Where voxels are merged, the later mark wins.
 _MARKS = {

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from densefield.reports.cuts import best_cuts
 from densefield.reports.figures import LEGEND_COLUMNS, add_legend, grey_window, label_colours, save_figure
 
-PANEL_INCHES = 3.0
-OPACITY = 0.6
+_PANEL_INCHES = 3.0
+_OPACITY = 0.6
 
 
 def plot_comparison(
@@ -36,16 +37,16 @@ def draw_comparison(
 ) -> Figure:
     """The figure that `plot_comparison` saves."""
     steps = np.ones(image.ndim) if spacing is None else np.asarray(spacing, float)
-    _check_shapes(image, masks, steps)
+    _check_grids(image, masks)
     cuts: Sequence[tuple[int, int] | None] = [None] if image.ndim == 2 else best_cuts(next(iter(masks.values())), steps)
     shown = {int(label) for mask in masks.values() for cut in cuts for label in np.unique(_take(mask, cut))}
     colours = label_colours(sorted((shown | set(label_names)) - {0}))
 
     sizes = [_in_plane(steps * image.shape, cut) for cut in cuts]
-    heights = [PANEL_INCHES * float(np.clip(height / width, 0.35, 1.6)) for height, width in sizes]
+    heights = [_PANEL_INCHES * float(np.clip(height / width, 0.35, 1.6)) for height, width in sizes]
     legend_inches = 0.25 * math.ceil(len(colours) / LEGEND_COLUMNS)
     figure = Figure(
-        figsize=(PANEL_INCHES * (len(masks) + 1) + 0.3, sum(heights) + legend_inches + 0.5),
+        figsize=(_PANEL_INCHES * (len(masks) + 1) + 0.3, sum(heights) + legend_inches + 0.5),
         layout="constrained",
     )
     grid = figure.subplots(len(cuts), len(masks) + 1, squeeze=False, height_ratios=heights)
@@ -66,43 +67,7 @@ def draw_comparison(
     return figure
 
 
-def best_cuts(truth: np.ndarray, spacing: np.ndarray) -> list[tuple[int, int]]:
-    """Two (axis, index) cuts: across the most coarsely sampled axis, then across the better of the others."""
-    merits = _slice_merits(truth)
-    first = coarsest_axis(spacing)
-    second = max((axis for axis in range(3) if axis != first), key=lambda axis: merits[axis].max())
-    cuts = []
-    for axis in (first, second):
-        tied = np.flatnonzero(merits[axis] == merits[axis].max())
-        cuts.append((axis, int(tied[len(tied) // 2])))
-    return cuts
-
-
-def coarsest_axis(spacing: np.ndarray) -> int:
-    # Rounding keeps nearly isotropic volumes on their stored slices.
-    return int(np.argmax(np.round(spacing / spacing.min())))
-
-
-def _slice_merits(truth: np.ndarray) -> list[np.ndarray]:
-    """For each axis, a score for every slice: most labels first, then the fairest share of each."""
-    merits = [np.zeros(size) for size in truth.shape]
-    labels = np.unique(truth[truth != 0])
-    for label in labels:
-        mask = truth == label
-        by_row = mask.sum(2)
-        for merit, areas in zip(merits, (by_row.sum(1), by_row.sum(0), mask.sum((0, 1))), strict=True):
-            # Each area counts against that label's largest, so a big organ cannot outvote a small lesion.
-            merit += (areas > 0) + np.sqrt(areas / areas.max()) / len(labels)
-    return merits
-
-
-def _check_shapes(image: np.ndarray, masks: Mapping[str, np.ndarray], steps: np.ndarray) -> None:
-    if image.ndim not in (2, 3):
-        raise ValueError(f"The image has shape {image.shape}; expected (y, x) or (z, y, x). Pass one channel.")
-    if steps.shape != (image.ndim,) or not (steps > 0).all():
-        raise ValueError(f"The spacing is {steps.tolist()}; expected {image.ndim} positive numbers, or None.")
-    if not masks:
-        raise ValueError("There are no masks to draw. Pass at least the truth.")
+def _check_grids(image: np.ndarray, masks: Mapping[str, np.ndarray]) -> None:
     for title, mask in masks.items():
         if mask.shape != image.shape:
             raise ValueError(
@@ -127,5 +92,5 @@ def _in_plane(per_axis: np.ndarray, cut: tuple[int, int] | None) -> np.ndarray:
 def _overlay(plane: np.ndarray, colours: Mapping[int, np.ndarray]) -> np.ndarray:
     overlay = np.zeros((*plane.shape, 4), np.float32)
     for label, colour in colours.items():
-        overlay[plane == label] = (*colour[:3], OPACITY)
+        overlay[plane == label] = (*colour[:3], _OPACITY)
     return overlay
