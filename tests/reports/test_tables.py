@@ -44,7 +44,7 @@ def test_terminal_table_fits_80_columns_and_shows_text_literally(capsys):
     assert "[/bold]" in screen
 
 
-def test_a_distance_of_micrometres_keeps_two_digits(capsys):
+def test_a_distance_of_micrometres_keeps_two_digits():
     case = score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]]), spacing=(0.002, 0.002))
     (row,) = means_table({**summarize([case], [1]), "distance_unit": "mm"}).rows
     assert row[3] == "0.0038"

@@ -43,11 +43,11 @@ def draw_curves(history: History) -> Figure:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     loss, dice = figure.subplots(1, 2, sharex=True)
     loss.set_title("Loss")
-    _draw_series(loss, history, "training_loss", "training", BLUE)
-    _draw_series(loss, history, "validation_loss", "validation", ORANGE)
+    _draw_series(loss, history, "training_loss", BLUE, name="training")
+    _draw_series(loss, history, "validation_loss", ORANGE, name="validation")
     dice.set_title("Validation Dice")
-    _draw_series(dice, history, "validation_dice", "whole model", ORANGE)
-    _draw_series(dice, history, "validation_dice_cnn", "CNN, before the CRF", GREEN, style="--")
+    _draw_series(dice, history, "validation_dice", ORANGE, name="whole model")
+    _draw_series(dice, history, "validation_dice_cnn", GREEN, name="CNN, before the CRF", style="--")
 
     attached = _attachment_step(history)
     for panel in (loss, dice):
@@ -82,10 +82,10 @@ def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
             if shared and history[:shared] not in warm_ups:
                 warm_ups.append(history[:shared])
             for key, panel in panels.items():
-                _draw_series(panel, history[max(shared - 1, 0) :], key, "", colour, width=1)
+                _draw_series(panel, history[max(shared - 1, 0) :], key, colour, width=1)
     for key, panel in panels.items():
         for warm_up in warm_ups:
-            _draw_series(panel, warm_up, key, "", GREY, width=1)
+            _draw_series(panel, warm_up, key, GREY, width=1)
         panel.set_title(_ARM_PANELS[key])
         mark_steps(panel, 4)
     legend += [("shared warm-up", GREY)] * bool(warm_ups)
@@ -100,7 +100,7 @@ def _rows_in_common(one: History, other: History) -> int:
 
 
 def _draw_series(
-    panel: Axes, history: History, key: str, name: str, colour: str, style: str = "-", width: float = 1.5
+    panel: Axes, history: History, key: str, colour: str, *, name: str = "", style: str = "-", width: float = 1.5
 ) -> None:
     points = [(row["step"], value) for row in history if (value := row.get(key)) is not None and math.isfinite(value)]
     if points:

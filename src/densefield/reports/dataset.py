@@ -16,7 +16,7 @@ from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
 from densefield.reports.contact_sheet import Thumbnail
 from densefield.reports.figures import label_colours
-from densefield.reports.pages import as_data_url, write_page
+from densefield.reports.pages import as_jpeg_url, write_page
 
 _MOST_LABELS_LISTED = 40
 
@@ -86,7 +86,7 @@ def write_dataset_page(
         warnings=[problem for problem in findings.problems if not problem.is_error],
         summary=summary,
         swatches={f"label {as_label(value)}": to_hex(tuple(colour)) for value, colour in colours.items()},
-        pictures=[(case, as_data_url(small.drawn(colours)), kinds[case]) for case, small in thumbnails.items()],
+        pictures=[(case, as_jpeg_url(small.drawn(colours)), kinds[case]) for case, small in thumbnails.items()],
         case_count=len(rows),
     )
 

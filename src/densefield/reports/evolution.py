@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from matplotlib.colors import to_hex, to_rgb
+from matplotlib.colors import to_rgb
 
-from densefield.reports.figures import GREY, LONGEST_LEGEND, PAGE_PALETTE, evenly, label_colours
+from densefield.reports.figures import GREY, PAGE_PALETTE, evenly, label_colours, page_legend
 from densefield.reports.pages import as_png_url
 
 _MOST_EPOCHS = 6
@@ -42,9 +42,9 @@ class Frames:
 
 
 def draw_evolution(evolution: Evolution) -> Frames:
-    colours = list(label_colours(evolution.label_values[1:], PAGE_PALETTE).values())
+    colours = label_colours(evolution.label_values[1:], PAGE_PALETTE)
     # Ignored voxels have an index beyond the classes', which is clipped to the grey.
-    palette = np.array([(0, 0, 0), *(colour[:3] for colour in colours), to_rgb(GREY)])
+    palette = np.array([(0, 0, 0), *(colour[:3] for colour in colours.values()), to_rgb(GREY)])
 
     def frame(classes: np.ndarray, certainty: np.ndarray) -> str:
         return as_png_url(np.rint(palette.take(classes, axis=0, mode="clip") * certainty[..., None]).astype(np.uint8))
@@ -53,14 +53,13 @@ def draw_evolution(evolution: Evolution) -> Frames:
     rows: dict[str, list[str | None]] = {"CNN": [frame(*evolution.cnn[epoch]) for epoch in epochs]}
     if any(evolution.crf_attached):
         rows["CRF"] = [frame(*evolution.crf[epoch]) if evolution.crf_attached[epoch] else None for epoch in epochs]
-    labels = [(name, to_hex(tuple(colour))) for name, colour in zip(evolution.label_names[1:], colours, strict=True)]
     height, width = evolution.truth.shape
     return Frames(
         truth=frame(evolution.truth, np.array(255)),
         steps=[evolution.steps[epoch] for epoch in epochs],
         rows=rows,
         shape=width / (height * evolution.aspect),
-        labels=labels if len(labels) <= LONGEST_LEGEND else [],
+        labels=page_legend(colours, dict(zip(evolution.label_values, evolution.label_names, strict=True))),
     )
 
 

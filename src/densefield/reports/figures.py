@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
+from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -20,8 +20,8 @@ from densefield.images.label_codes import COLOURS, as_label, colour_of
 
 _Item = TypeVar("_Item")
 
-LEGEND_COLUMNS, LONGEST_LEGEND = 4, 24
-_LONGEST_NAME = 48
+LEGEND_COLUMNS = 4
+_LONGEST_LEGEND, _LONGEST_NAME = 24, 48
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 ORANGE, SKY, GREEN, YELLOW, BLUE, VERMILION, PURPLE = PALETTE = (
@@ -72,8 +72,18 @@ def printable(name: str, longest: int) -> str:
 def add_legend(figure: Figure, colours: Mapping[int, np.ndarray], label_names: Mapping[int, str]) -> None:
     if colours:
         patches = [Patch(color=tuple(colour)) for colour in colours.values()]
-        names = [label_names.get(label, f"label {as_label(label)}") for label in colours]
-        add_names(figure, patches, names, loc="outside lower center", ncols=LEGEND_COLUMNS)
+        add_names(figure, patches, _named(colours, label_names), loc="outside lower center", ncols=LEGEND_COLUMNS)
+
+
+def page_legend(colours: Mapping[int, np.ndarray], label_names: Mapping[int, str]) -> list[tuple[str, str]]:
+    """Each label's name and its colour for CSS, unless there are too many to tell apart."""
+    if len(colours) > _LONGEST_LEGEND:
+        return []
+    return list(zip(_named(colours, label_names), (to_hex(tuple(own)) for own in colours.values()), strict=True))
+
+
+def _named(labels: Iterable[int], label_names: Mapping[int, str]) -> list[str]:
+    return [label_names.get(label, f"label {as_label(label)}") for label in labels]
 
 
 def add_names(owner: Figure | Axes, artists: Sequence[Artist], names: Sequence[str], **layout: Any) -> None:
@@ -93,17 +103,12 @@ def mark_steps(panel: Axes, ticks: int) -> None:
 
 def as_png(figure: Figure) -> bytes:
     stream = io.BytesIO()
-    _render(figure, stream, "png")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a name in another script, shown as boxes
+        figure.savefig(stream, format="png", dpi=130)
     return stream.getvalue()
 
 
 def save_figure(path: Path, figure: Figure) -> None:
-    """Write a figure whole or not at all, in the format that the suffix of `path` names."""
     with atomic_write(path) as temporary:
-        _render(figure, temporary, path.suffix.removeprefix(".") or "png")
-
-
-def _render(figure: Figure, target: Path | io.BytesIO, kind: str) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # a name in another script, shown as boxes
-        figure.savefig(target, format=kind, dpi=130)
+        temporary.write_bytes(as_png(figure))

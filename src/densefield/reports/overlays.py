@@ -6,21 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import PIL.Image
-from matplotlib.colors import to_hex, to_rgba_array
+from matplotlib.colors import to_rgba_array
 
-from densefield.images.label_codes import as_label
 from densefield.reports.cuts import coarsest_axis
 from densefield.reports.figures import (
     GREY,
-    LONGEST_LEGEND,
     PAGE_PALETTE,
     SKY,
     VERMILION,
     YELLOW,
     grey_window,
     label_colours,
+    page_legend,
 )
-from densefield.reports.pages import as_data_url, as_png_url
+from densefield.reports.pages import as_jpeg_url, as_png_url
 
 # Each has a colour and an opacity. Where voxels are merged, the later mark wins.
 _MARKS = {
@@ -102,9 +101,6 @@ def draw_overlays(view: CaseView) -> Overlays:
         strip = stack.mark_strip(predicted)
         used |= {mark for mark in (_IGNORED, _SKIPPED, _WRONG) if (strip == mark).any()}
         panels.append((title, as_png_url(strip, _MARK_COLOURS)))
-    names = [
-        (view.label_names.get(label, f"label {as_label(label)}"), to_hex(tuple(own))) for label, own in colours.items()
-    ]
     return Overlays(
         caption=view.caption,
         scan=None if view.image is None else _scan_url(stack.scan_strip(view.image)),
@@ -115,7 +111,7 @@ def draw_overlays(view: CaseView) -> Overlays:
         slices=[f"{'zyx'[stack.axis]} = {index}" for index in stack.shown],
         start=stack.start,
         marks=[(name, colour) for mark, (name, (colour, _)) in enumerate(_MARKS.items()) if mark in used][::-1],
-        labels=names if len(names) <= LONGEST_LEGEND else [],
+        labels=page_legend(colours, view.label_names),
         note=stack.note,
     )
 
@@ -220,4 +216,4 @@ def _slabs(content: np.ndarray, most: int) -> list[slice]:
 
 def _scan_url(strip: np.ndarray) -> str:
     """JPEG's blocks would show in a small scan, which is enlarged."""
-    return as_png_url(strip) if strip.size <= _MOST_LOSSLESS_PIXELS else as_data_url(strip)
+    return as_png_url(strip) if strip.size <= _MOST_LOSSLESS_PIXELS else as_jpeg_url(strip)

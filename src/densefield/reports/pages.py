@@ -46,7 +46,7 @@ def write_page(path: Path, template: str, **content: Any) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def as_data_url(picture: np.ndarray) -> str:
+def as_jpeg_url(picture: np.ndarray) -> str:
     """Of uint8 (y, x[, 3]). JPEG, since a page may hold thousands; with full colour, for labels of a few pixels."""
     stream = io.BytesIO()
     PIL.Image.fromarray(picture).save(stream, "JPEG", quality=80, subsampling=0)

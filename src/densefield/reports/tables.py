@@ -17,11 +17,11 @@ from densefield.images.atomic import atomic_write
 from densefield.reports.text_tables import TextTable, as_cell
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 _DISTANCE = ".2f"
 # For each metric that a table shows, its heading and its format.
-SHOWN = {
+_SHOWN = {
     "dice": ("Dice", ".3f"),
     "iou": ("IoU", ".3f"),
     "h95": ("H95", _DISTANCE),
@@ -62,7 +62,7 @@ def means_table(summary: Mapping[str, Any]) -> TextTable:
     cases, ignored, labels = summary["cases"], summary.get("ignore_label"), summary["labels"]
     return TextTable(
         f"Means over {cases} case{'s' * (cases != 1)}",
-        ("label", *(heading for heading, _ in SHOWN.values()), "missed", "undefined"),
+        ("label", *(heading for heading, _ in _SHOWN.values()), "missed", "undefined"),
         [_row(*label) for label in labels.items()] + [_row("all", summary)] * (len(labels) != 1),
         f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
         f"H95 unit: {summary['distance_unit']}." + ("" if ignored is None else f" Label {ignored} is ignored."),
@@ -99,7 +99,7 @@ def print_table(content: TextTable) -> None:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and (value.startswith(FORMULA_STARTS) or value.lstrip().startswith("=")):
+    if isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("=")):
         return f"'{value}"
     if isinstance(value, float | np.floating) and math.isnan(value):
         return None
@@ -107,7 +107,7 @@ def _cell(value: object) -> object:
 
 
 def _row(name: str, statistics: Mapping[str, Any]) -> list[str]:
-    means = [_number(statistics["mean"][metric], form) for metric, (_, form) in SHOWN.items()]
+    means = [_number(statistics["mean"][metric], form) for metric, (_, form) in _SHOWN.items()]
     return [str(cell) for cell in (name, *means, statistics["missed"], statistics["undefined"]["dice"])]
 
 
