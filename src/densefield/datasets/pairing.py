@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from statistics import mode
 from typing import get_args
 
 from densefield.datasets.cases import Split
@@ -46,7 +47,7 @@ def as_channels(files: Mapping[str, Path], *, numbered: bool) -> dict[str, tuple
     numbers = channel_numbers(files) if numbered else {}
     # Such numbers count something else, and must not call for thousands of files.
     numbers = {name: found for name, found in numbers.items() if max(found) < _MOST_CHANNELS}
-    usual = next(iter(Counter(max(found) + 1 for found in numbers.values()).most_common(1)), (0,))[0]
+    usual = mode(max(found) + 1 for found in numbers.values()) if numbers else 0
     cases, grouped = {}, set()
     for name, found in numbers.items():
         present = files[f"{name}_{min(found):04}"]

@@ -1,12 +1,11 @@
 """Which cases train, validate and test. The cases of one subject always stay together."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.cluster.hierarchy import DisjointSet
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.pairing import match
@@ -43,12 +42,12 @@ def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Co
 
 def kept_together(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Group the cases that share a tie, such as a subject or an image, in their order. None is no tie."""
-    firsts: dict[Hashable, int] = {}
-    links = [(index, index) for index in range(len(ties))]
-    for index, own in enumerate(ties.values()):
-        links += [(index, firsts.setdefault(tie, index)) for tie in own if tie is not None]
-    _, numbers = connected_components(coo_array((np.ones(len(links)), np.transpose(links))), directed=False)
-    groups: dict[int, list[str]] = {}
-    for name, number in zip(ties, numbers.tolist(), strict=True):
-        groups.setdefault(number, []).append(name)
+    linked = DisjointSet(ties)
+    firsts: dict[Hashable, str] = {}
+    for name, own in ties.items():
+        for tie in set(own) - {None}:
+            linked.merge(name, firsts.setdefault(tie, name))
+    groups = defaultdict(list)
+    for name in ties:
+        groups[linked[name]].append(name)
     return list(groups.values())

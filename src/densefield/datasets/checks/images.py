@@ -1,7 +1,8 @@
 """Whether the images of a data set can train one model, and give honest scores."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import mode
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def usual_cases(cases: Sequence[Fingerprint]) -> tuple[list[Fingerprint], int]:
     """Those with the commonest numbers of axes and channels, and that number of channels."""
     colour = is_colour(cases)
     forms = [(len(case.shape), len(RGB) if colour else len(case.minima)) for case in cases]
-    usual = Counter(forms).most_common(1)[0][0]
+    usual = mode(forms)
     return [case for case, form in zip(cases, forms, strict=True) if form == usual], usual[1]
 
 

@@ -43,7 +43,8 @@ def label_problems(
 ) -> Iterator[Problem]:
     """Unless `is_whole`, some label maps could not be read, and nothing follows from a value's absence."""
     labelled = [case for case in cases if case.structures]
-    unnamed = [value for value in values if value not in named_labels(cases, dataset)]
+    names = named_labels(cases, dataset)
+    unnamed = [value for value in values if value not in names]
     if not_classes := _blends(labelled, unnamed) or _instances(labelled, unnamed):
         yield not_classes
     else:
@@ -140,7 +141,7 @@ def _two_numberings(cases: Sequence[Fingerprint], foreground: Sequence[int]) -> 
     """Masks from two programs would otherwise train one structure as two. They share no value, and differ in kind."""
     values = {case.name: own for case in cases if (own := case.structures.keys() & foreground)}
     by_kind: dict[str, list[str]] = defaultdict(list)
-    for names in kept_together(values) if values else ():
+    for names in kept_together(values):
         by_kind[_kind_of(set().union(*(values[name] for name in names)))] += names
     if len(by_kind) > 1:
         groups = sorted(by_kind.values(), key=len)
