@@ -90,21 +90,21 @@ def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, 
         checksum = checksum if part is None else zlib.crc32(part.data, checksum)
     minima = intensities.min(1)
     return Fingerprint(
-        case.name,
-        image.data.shape[1:],
-        stated,
-        unit,
-        minima,
-        _structures(values, labels.data[0], intensities, spacing, loaded.mask) if labels else {},
-        checksum,
-        GREY if is_grey_picture(image) else image.channel_names,
-        is_eight_bit(intensities),
-        tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
-        hashlib.sha256(image.data.data).digest(),
-        case.subject,
-        case.mask is not None,
-        {value: labels.label_names[value] for value in values if labels and value in labels.label_names},
-        {value: labels.palette[value] for value in values if labels and value in labels.palette},
+        name=case.name,
+        shape=image.data.shape[1:],
+        spacing=stated,
+        unit=unit,
+        minima=minima,
+        structures=_structures(values, labels.data[0], intensities, spacing, loaded.mask) if labels else {},
+        checksum=checksum,
+        channel_names=GREY if is_grey_picture(image) else image.channel_names,
+        is_eight_bit=is_eight_bit(intensities),
+        blank_channels=tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
+        digest=hashlib.sha256(image.data.data).digest(),
+        subject=case.subject,
+        has_mask=case.mask is not None,
+        label_names={value: labels.label_names[value] for value in values if labels and value in labels.label_names},
+        palette={value: labels.palette[value] for value in values if labels and value in labels.palette},
     )
 
 
@@ -119,10 +119,10 @@ def _structures(
         # Surface over volume, from the faces across each axis.
         faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
         structures[value] = Structure(
-            intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)],
-            labels.ndim * len(voxels) / faces if faces else np.inf,
-            len(voxels),
-            value in solid,
-            0 if mask is None else int(np.count_nonzero(inside & ~mask)),
+            intensities=intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)],
+            radius=labels.ndim * len(voxels) / faces if faces else np.inf,
+            voxels=len(voxels),
+            is_solid=value in solid,
+            beyond_mask=0 if mask is None else int(np.count_nonzero(inside & ~mask)),
         )
     return structures

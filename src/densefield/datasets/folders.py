@@ -127,10 +127,14 @@ def raise_faults(faults: Sequence[str]) -> None:
         raise ValueError("\n".join([*faults[:MOST_NAMED], *[f"There are {rest:,} more faults."] * (rest > 0)]))
 
 
-def checked_image(path: Path) -> Path:
-    """Refuse a path that is missing, or is neither named like an image nor DICOM."""
+def check_exists(path: Path) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Check the path.")
+
+
+def checked_image(path: Path) -> Path:
+    """Refuse a path that is missing, or is neither named like an image nor DICOM."""
+    check_exists(path)
     if not (is_image(path) or is_dicom(path)):
         raise ValueError(f"{path} is not an image file. Give one in {FORMATS} whose name does not start with a dot.")
     return path

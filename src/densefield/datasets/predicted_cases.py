@@ -7,7 +7,16 @@ from typing import TypeVar
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.channels import choose_channels, places_of
-from densefield.datasets.folders import by_case_name, checked_image, entries, image_files, images_in, is_volume
+from densefield.datasets.folders import (
+    by_case_name,
+    checked_image,
+    entries,
+    image_files,
+    images_in,
+    is_volume,
+    name_clashes,
+    raise_faults,
+)
 from densefield.datasets.layouts import sound_dataset
 from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
@@ -42,33 +51,23 @@ def find_predictions(
 
     Without `channels`, a data set that has the `tuned_channels` gives those.
     """
-    if is_one_image(predictions):
-        name = split_name(_checked(predictions))[0]
-        beside = image_files(predictions.parent) if _is_archive(predictions) else []
-        sibling = next((path for path in beside if split_name(path)[0] == name and not is_array(path)), None)
-        chosen = {name: (predictions, sibling)}
-    else:
-        chosen = _in_folder(predictions, is_labels)
-    found = []
+    chosen = _in_file(predictions) if is_one_image(predictions) else _in_folder(predictions, is_labels)
+    files: dict[str, tuple[Path, ...]] = dict.fromkeys(chosen, ())
     names: list[str] = []
     protected: list[Path] = []
     for source in images:
         dataset = sound_dataset(source, label_file=label_file) or _of_files(chosen, source, predictions)
         has_tuned = dataset.channel_files != "one" and places_of(tuned_channels or (), dataset.channel_names)
         dataset = choose_channels(dataset, channels or (tuned_channels if has_tuned else None), source)
-        found.append(
-            _partners(
-                chosen, {case.name: case.images for case in dataset.every_case if case.images}, source, predictions
-            )
-        )
+        scans = {case.name: case.images for case in dataset.every_case if case.images}
+        for name, paths in _partners(chosen, scans, source, predictions).items():
+            files[name] += paths
         # One channel needs its name only where it was picked by it.
         if len(images) > 1 or len(dataset.channel_names) > 1 or dataset.channel_files != "one":
             names += dataset.channel_names or [split_name(source)[0]] * (len(images) > 1)
         protected += dataset.set_aside
     cases = [
-        PredictedCase(
-            name, prediction, tuple(path for paths in found for path in paths[name]), sibling=sibling, axes=axes
-        )
+        PredictedCase(name, prediction, files[name], sibling=sibling, axes=axes)
         for name, (prediction, sibling) in sorted(chosen.items())
     ]
     protected += [path for case in cases for path in case.files]
@@ -82,9 +81,16 @@ def find_references(
     dataset = None if _is_archive(source) else open_references(source, label_file=label_file)
     if dataset is None or _is_one_volume(source, names, predictions):
         dataset = Dataset(tuple(Case(name, (), _only_file(source, predictions)) for name in names))
-    return _partners(
-        names, {case.name: case for case in dataset.every_case if case.label}, source, predictions
-    ), dataset
+    labelled = {case.name: case for case in dataset.every_case if case.label}
+    return _partners(names, labelled, source, predictions), dataset
+
+
+def _in_file(prediction: Path) -> dict[str, tuple[Path, Path | None]]:
+    """As `_in_folder`, for one case."""
+    name = split_name(_checked(prediction))[0]
+    beside = image_files(prediction.parent) if _is_archive(prediction) else []
+    sibling = next((path for path in beside if split_name(path)[0] == name and not is_array(path)), None)
+    return {name: (prediction, sibling)}
 
 
 def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | None]]:
@@ -94,10 +100,10 @@ def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | No
     others = by_case_name(path for path in files if not _is_archive(path))
     if is_labels or not archives:
         return {name: (path, None) for name, path in (archives | others).items()}
-    if clashes := [name for name in archives if name in others and is_array(others[name])]:
-        by_case_name([archives[clashes[0]], others[clashes[0]]])
-    return {name: (archives[name], others.get(name)) if name in archives else (path, None)
-            for name, path in (others | archives).items()}  # fmt: skip
+    arrays = [(name, path) for name, path in others.items() if is_array(path)]  # which are rivals, and no siblings
+    raise_faults(name_clashes([*archives.items(), *arrays]))
+    alone: dict[str, tuple[Path, Path | None]] = {name: (path, None) for name, path in others.items()}
+    return alone | {name: (path, others.get(name)) for name, path in archives.items()}
 
 
 def _of_files(names: Collection[str], source: Path, predictions: Path) -> Dataset:

@@ -1,6 +1,6 @@
 """Pair predictions with the true label maps, which may lie in a file, a folder or any data set."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
@@ -37,9 +37,8 @@ def pair_files(
     if is_one_image(predicted):
         checked_image(predicted)
         if dataset is None or (not any(case.images for case in dataset.cases) and is_volume(reference)):
-            return [(split_name(reference)[0], predicted, reference if dataset else checked_image(reference))], Dataset(
-                ()
-            )
+            truth = reference if dataset else checked_image(reference)
+            return [(split_name(reference)[0], predicted, truth)], Dataset(())
     if dataset is None or is_one_image(predicted):
         many, one = (predicted, checked_image(reference)) if dataset is None else (reference, predicted)
         raise ValueError(f"{many} holds cases but {one} is a file. Give two folders or two files.")
@@ -58,15 +57,10 @@ def pair_files(
         top = reference.name == pets.TRIMAPS.name and pets.enclosing_pets(reference.parent)
         some = [f"To score only some cases, give a list, such as {top / pets.TEST_LIST}."] if top else []
         raise ValueError("\n".join([*faults, ADVICE, *some]))
-    check_present({name: [path] for name, path in truths.items()})
+    missing = {name: path for name, path in truths.items() if not path.exists()}
+    raise_faults([f"case {name}: {path} does not exist. Check the path." for name, path in missing.items()])
     return [(name, guesses[partners[name]], truths[name]) for name in sorted(truths)], dataset
 
 
 def without_partner(names: Collection[str], source: Path, other: Path) -> list[str]:
     return [f"these cases of {source} have no partner in {other}: {first_few(sorted(names))}"] if names else []
-
-
-def check_present(files: Mapping[str, Collection[Path]]) -> None:
-    """Name every missing file at once, before any is read."""
-    missing = [(name, path) for name, paths in files.items() for path in paths if not path.exists()]
-    raise_faults([f"case {name}: {path} does not exist. Check the path." for name, path in missing])

@@ -25,6 +25,11 @@ def is_brain_mask(name: str) -> bool:
     return "brain" in name.casefold() and bool(re.search("mask(?!ed)", name.casefold()))
 
 
+def is_label_map(name: str) -> bool:
+    """A brain mask is named like one too."""
+    return is_label_like(name) and not is_brain_mask(name)
+
+
 def without_role(name: str) -> tuple[str, ...]:
     """The runs of letters and of digits that say which case a file is, and not whether it is its image or its mask."""
     return tuple(word for word in re.findall(r"\d+|[^\d\s_./-]+", name.casefold()) if not _ONLY_A_ROLE.fullmatch(word))
@@ -33,7 +38,7 @@ def without_role(name: str) -> tuple[str, ...]:
 def label_among(names: Collection[str], label_file: str | None, source: Path) -> str | None:
     """The one that `label_file` names, or else the only one that looks like a label map. `names` are in lower case."""
     if not label_file:
-        likely = [name for name in names if is_label_like(name) and not is_brain_mask(name)]
+        likely = list(filter(is_label_map, names))
         return likely[0] if len(likely) == 1 else None
     named = "/".join(split_name(part)[0] for part in re.split(r"[/\\]", label_file)).strip(" *_-.").casefold()
     found = [name for name in names if name in (named, f"{named}.seg")]

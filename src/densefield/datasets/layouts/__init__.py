@@ -8,7 +8,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Dataset
 from densefield.datasets.channels import choose_channels
-from densefield.datasets.folders import entries, image_files, raise_faults
+from densefield.datasets.folders import check_exists, entries, image_files, raise_faults
 from densefield.datasets.layouts.decathlon import is_decathlon, open_decathlon
 from densefield.datasets.layouts.description import read_description
 from densefield.datasets.layouts.lists import is_list
@@ -35,8 +35,7 @@ def open_dataset(
         axes: For arrays that do not name theirs.
     """
     source, axes = Path(source), checked_axes(axes)
-    if not source.exists():
-        raise FileNotFoundError(f"{source} does not exist. Check the path.")
+    check_exists(source)
     if (dataset := _find(source, label_file, must_be_one=True)) is None:
         tables = [f" Is it {path}?" for path in entries(source) if is_table(path)]
         raise FileNotFoundError(f"{source} is not laid out as a data set. {_LAYOUTS}{''.join(tables[:1])}")
@@ -46,10 +45,10 @@ def open_dataset(
 
 def sound_dataset(source: Path, *, label_file: str | None = None) -> Dataset | None:
     """With every channel that it has, and its faults raised. None for an image, or a plain folder of them."""
-    dataset = _find(source, label_file, must_be_one=False)
-    raise_faults(dataset.faults if dataset else ())
-    for doubt in dataset.doubts if dataset else ():
-        warnings.warn(doubt, stacklevel=2)
+    if dataset := _find(source, label_file, must_be_one=False):
+        raise_faults(dataset.faults)
+        for doubt in dataset.doubts:
+            warnings.warn(doubt, stacklevel=2)
     return dataset
 
 

@@ -1,12 +1,12 @@
 """What each column of a table of cases means."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from densefield.datasets.layouts.cells import file_in, is_scan, names_image
-from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
+from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
 from densefield.datasets.splits import split_named
 
 _NUMBER = "((anon|anonymous|pseudo)?(u?id|name|no|nr|num|number|code|key)|anon|hash|pseudonym)"
@@ -57,13 +57,17 @@ def find_columns(cells: Mapping[str, Sequence[str]], label_file: str | None, tab
     label, mask = _label_and_mask(files, label_file, table)
     roles = (_first(others, _CASE), _first(others, _SUBJECT), _split(others, cells, table))
     ignored = tuple(heading for heading in others if heading not in roles)
-    doubtful = tuple(name for name in ignored if 2 * sum(map(bool, map(_PATH.search, cells[name]))) > len(cells[name]))
+    doubtful = tuple(name for name in ignored if _most_are(_PATH.search, cells[name]))
     return Columns(tuple(name for name in files if name not in (label, mask)), label, mask, *roles, ignored, doubtful)
 
 
 def _first(headings: Sequence[str], patterns: Sequence[str]) -> str | None:
     matches = (name for pattern in patterns for name in headings if re.fullmatch(pattern, re.sub(r"[\W_]", "", name)))
     return next(matches, None)
+
+
+def _most_are(test: Callable[[str], object], column: Sequence[str]) -> bool:
+    return 2 * sum(bool(test(cell)) for cell in column) > len(column)
 
 
 def _holds_files(heading: str, column: Sequence[str], folder: Path) -> bool:
@@ -78,7 +82,7 @@ def _label_and_mask(files: Sequence[str], label_file: str | None, table: Path) -
     """A column headed mask is the brain mask beside another label map, and otherwise the label map."""
     plain = _first(files, [_MASK])
     label = label_among(files if label_file else [name for name in files if name != plain], label_file, table)
-    rivals = [name for name in files if is_label_like(name) and not is_brain_mask(name) and name != plain]
+    rivals = [name for name in files if is_label_map(name) and name != plain]
     label = label or _first(rivals, [_LABEL]) or (None if rivals else plain)
     masks = [name for name in (*filter(is_brain_mask, files), plain) if name != label]
     return label, masks[0] if masks else None
@@ -86,7 +90,7 @@ def _label_and_mask(files: Sequence[str], label_file: str | None, table: Path) -
 
 def _split(headings: Sequence[str], cells: Mapping[str, Sequence[str]], table: Path) -> str | None:
     """Whatever its heading, a column that says train and test must not be passed over."""
-    found = [name for name in headings if 2 * sum(map(bool, map(split_named, cells[name]))) > len(cells[name])]
+    found = [name for name in headings if _most_are(split_named, cells[name])]
     if len(found) > 1 and not _first(found, ["split"]):
         raise ValueError(f"{table} has splits in the columns {' and '.join(found)}. Head the one to use with split.")
     return _first(found, ["split"]) or next(iter(found), None) or _first(headings, _SPLIT)

@@ -18,11 +18,9 @@ _ENTRY_EXAMPLE = '{"image": "./imagesTr/a.nii.gz", "label": "./labelsTr/a.nii.gz
 
 
 def is_decathlon(folder: Path) -> bool:
-    if (
-        subfolder(folder, IMAGES)
-        or subfolder(folder, LABELS)
-        or (subfolder(folder, "imagesTs") and not is_side_by_side(folder))
-    ):
+    if subfolder(folder, IMAGES) or subfolder(folder, LABELS):
+        return True
+    if subfolder(folder, "imagesTs") and not is_side_by_side(folder):
         return True
     return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
 
@@ -76,9 +74,8 @@ def _listed(key: str, description: Description, paired: Dataset) -> list[Case]:
             raise ValueError(f'{path}: entry {number} of "{key}" is {excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.')
         # Lists made on Windows have backslashes.
         image, label = (path.parent / entry[part].strip().replace("\\", "/") for part in ("image", "label"))
-        cases.append(
-            Case(split_name(label if numbered.get(label) else image)[0], numbered.get(label) or (image,), label)
-        )
+        channels = numbered.get(label)
+        cases.append(Case(split_name(label if channels else image)[0], channels or (image,), label))
     return cases
 
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path, PureWindowsPath
 
+from densefield.datasets.folders import check_exists
 from densefield.images.names import split_name
 
 # A quoted first column, or one that ends at a space, tab, comma or semicolon.
@@ -14,8 +15,7 @@ def is_list(path: Path) -> bool:
 
 
 def read_text(path: Path) -> str:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Check the path.")
+    check_exists(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

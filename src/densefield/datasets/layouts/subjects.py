@@ -17,7 +17,7 @@ from densefield.datasets.folders import (
 )
 from densefield.datasets.layouts.description import Description
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
-from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
+from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
 from densefield.datasets.splits import split_named
 from densefield.images.guards import first_few
 from densefield.images.names import PHOTOS, split_name, suffix_of
@@ -50,9 +50,10 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
     channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
 
     def case(subject: Path) -> Case:
-        roles, is_validation = subjects[subject], splits[subject] == "validation"
+        roles = subjects[subject]
         images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
-        return Case(split_name(subject)[0], images, roles.get(label or ""), roles.get(mask or ""), None, is_validation)
+        labels, brain = roles.get(label or ""), roles.get(mask or "")
+        return Case(split_name(subject)[0], images, labels, brain, is_validation=splits[subject] == "validation")
 
     training = [case(subject) for subject in subjects if splits[subject] != "test"]
     tests = [case(subject) for subject in subjects if splits[subject] == "test"]
@@ -113,9 +114,7 @@ def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Pa
 
 def _usual_labels(files: Mapping[Path, Mapping[str, Path]]) -> list[str]:
     """One subject's draft of a label map does not make it unclear which is meant."""
-    counts = Counter(
-        role for roles in files.values() for role in roles if is_label_like(role) and not is_brain_mask(role)
-    )
+    counts = Counter(role for roles in files.values() for role in roles if is_label_map(role))
     return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
 
 

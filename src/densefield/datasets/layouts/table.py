@@ -25,19 +25,15 @@ def is_table(path: Path) -> bool:
 
 def open_table(path: Path, label_file: str | None) -> Dataset:
     rows = read_sheet(path, names_file=lambda cell: names_image(cell, path.parent), is_heading=is_known_heading)
-    cells = {
-        name: [row[name] for row in rows.values() if row[name].lower() not in _EMPTY]
-        for name in next(iter(rows.values()))
-    }
+    headings = next(iter(rows.values()))
+    cells = {name: [cell for row in rows.values() if (cell := _filled(row, name))] for name in headings}
     columns = find_columns(cells, label_file, path)
     names = _case_names(rows, columns)
     splits = {number: split_named(row.get(columns.split or "", "")) or "train" for number, row in rows.items()}
     cases = {number: _case(names[number], row, splits[number], columns, path, number) for number, row in rows.items()}
+    clashes = name_clashes((name, f"row {number}") for number, name in names.items() if name)
     faults = [
-        *(
-            f"{path}: {clash}"
-            for clash in name_clashes((name, f"row {number}") for number, name in names.items() if name)
-        ),
+        *(f"{path}: {clash}" for clash in clashes),
         *(f"{path}, row {n}: {fault}" for n, row in rows.items() for fault in _row_faults(row, names[n], columns)),
         *(f"{path}: {fault}" for fault in _parted_subjects(cases, splits)),
     ]
@@ -46,11 +42,11 @@ def open_table(path: Path, label_file: str | None) -> Dataset:
     described = read_description(path.parent)
     others = f" ({first_few(spare)})" * bool(spare)
     return Dataset(
-        tuple(case for number, case in cases.items() if splits[number] != "test"),
-        channels,
-        described.label_names,
-        tuple(case for number, case in cases.items() if splits[number] == "test"),
-        "named",
+        cases=tuple(case for number, case in cases.items() if splits[number] != "test"),
+        test_cases=tuple(case for number, case in cases.items() if splits[number] == "test"),
+        channel_names=channels,
+        channel_files="named",
+        label_names=described.label_names,
         spare_channels=spare,
         ignore_label=described.ignore_label,
         faults=tuple(faults),
@@ -119,7 +115,6 @@ def _doubts(rows: Mapping[int, Row], columns: Columns) -> Iterator[str]:
         yield f"the column {heading} seems to hold paths, but none leads to an image, so it is not used."
     splits = {str(number): row[columns.split] for number, row in rows.items()} if columns.split else {}
     # Merged cells are saved so: only the first of them keeps its text.
-    if (blank := [number for number, split in splits.items() if not split]) and "train" in map(
-        split_named, splits.values()
-    ):
+    blank = [number for number, split in splits.items() if not split]
+    if blank and "train" in map(split_named, splits.values()):
         yield f"these rows have no split, and so are trained on: {first_few(blank)}."
