@@ -1,17 +1,14 @@
-"""Write a result for each case without destroying anything, and find out before any work whether that can be done."""
+"""Find out before any work whether the results can be written without destroying anything."""
 
 import os
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
 
 from densefield.datasets.loading import CaseError
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
-
-_Result = TypeVar("_Result")
 
 
 def unused_folder(name: str) -> Path:
@@ -81,24 +78,6 @@ def naming_case(name: str) -> Iterator[None]:
 
 def with_notes(error: BaseException) -> str:
     return " ".join([str(error), *getattr(error, "__notes__", ())]).strip()
-
-
-def for_each_case(work: Callable[..., _Result], jobs: Iterable[tuple[Any, ...]], out: Path) -> list[_Result]:
-    """Call `work(*job)` for each. One that fails does not stop the others: all failures are raised together."""
-    results, failures, stopped = [], [], ""
-    for job in jobs:
-        try:
-            results.append(work(*job))
-        except (ValueError, OSError) as error:
-            failures.append(with_notes(error))
-            if isinstance(error, ConnectionError):  # a lost cluster would fail every other case too
-                stopped = " Any others were not tried."
-                break
-    if failures:
-        done = f" The other results are in {out}." if results else ""
-        count = f"{len(failures)} of {len(failures) + len(results)} scans failed.{done}{stopped}"
-        raise ValueError("\n".join([count] * (len(failures) + len(results) > 1) + failures))
-    return results
 
 
 def _check_folder(folder: Path) -> None:

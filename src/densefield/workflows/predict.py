@@ -15,12 +15,13 @@ from densefield.images.files import open_image
 from densefield.images.image import Image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
-from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
+from densefield.workflows.outputs import check_not_among_inputs
 from densefield.workflows.results import ResultFiles, as_paths
+from densefield.workflows.tiling.batch import check_records, run_batch
 from densefield.workflows.tiling.job import Job
 from densefield.workflows.tiling.model_costs import whole_bytes
 from densefield.workflows.tiling.predicting import predict_tiles
-from densefield.workflows.tiling.record import Record, check_records
+from densefield.workflows.tiling.record import Record
 from densefield.workflows.tiling.runner import Runner
 from densefield.workflows.tiling.shared_model import SharedModel
 
@@ -79,9 +80,7 @@ def predict(
     check_not_among_inputs(folder, protected)
     with runner:
         jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=progress)
-        for_each_case(_Predictor(model, runner, probabilities, crf), jobs, folder)
-    for record in records:
-        record.tidy()
+        run_batch(_Predictor(model, runner, probabilities, crf), jobs, folder)
     return [record.files.labels for record in records]
 
 
@@ -93,11 +92,8 @@ class _Predictor:
     crf: bool
 
     def __call__(self, case: Case, record: Record) -> None:
-        if not record.is_finished:
-            with naming_case(case.name):
-                self._predict(case, record)
-
-    def _predict(self, case: Case, record: Record) -> None:
+        if record.is_finished:
+            return
         first = None
         with suppress(ValueError, OSError):  # loading reports it, with the faults of the case's other files
             first = open_image(case.images[0], axes=case.axes)

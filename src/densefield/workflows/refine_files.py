@@ -18,14 +18,15 @@ from densefield.images.guards import TooLarge
 from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
-from densefield.workflows.outputs import check_not_among_inputs, for_each_case, naming_case
+from densefield.workflows.outputs import check_not_among_inputs
 from densefield.workflows.refining.cases import Upright, load_upright, open_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import usual_bytes
 from densefield.workflows.refining.settings import SettingsSource, choose_settings, plain_numbers
 from densefield.workflows.results import Paths, ResultFiles, as_paths, format_suffixes
+from densefield.workflows.tiling.batch import check_records, run_batch
 from densefield.workflows.tiling.job import Job
-from densefield.workflows.tiling.record import Record, check_records
+from densefield.workflows.tiling.record import Record
 from densefield.workflows.tiling.refining import outcome, refine_tiles
 from densefield.workflows.tiling.runner import Runner
 
@@ -85,9 +86,10 @@ def refine_files(
     chosen.check_channel_order(found.channel_names)
     cases, inputs = found.cases, found.protected
     recipe = {"settings": [vars(chosen), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
-    outputs = (_result_files(case, out, not is_one_image(source), probabilities, format) for case in cases)
+    in_folder = not is_one_image(source)
     records = [
-        Record(files, case.files, recipe, runner.tile, overwrite) for case, files in zip(cases, outputs, strict=True)
+        Record(_result_files(case, out, in_folder, probabilities, format), case.files, recipe, runner.tile, overwrite)
+        for case in cases
     ]
     check_records(records, inputs=inputs, overwrite=overwrite)
     if not is_one_image(out):
@@ -95,10 +97,7 @@ def refine_files(
     task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
     with runner:
         jobs = counted(list(zip(cases, records, strict=True)), task, show=progress and len(cases) > 1)
-        results = for_each_case(_Refining(runner, kind, chosen, spacing, probabilities), jobs, out)
-    for record in records:
-        record.tidy()
-    return results
+        return run_batch(_Refining(runner, kind, chosen, spacing, probabilities), jobs, out)
 
 
 def _result_files(
@@ -128,19 +127,18 @@ class _Refining:
     probabilities: bool
 
     def __call__(self, case: PredictedCase, record: Record) -> Refined:
-        with naming_case(case.name):
-            needs_tiles = partial(self._needs_tiles, record)
-            if (upright := open_upright(case, self.kind, self.spacing, needs_tiles)) is None:
-                upright = self._load(case)
-                if not needs_tiles(upright.prediction.voxels.shape, upright.channels):
-                    # Only the voxels show how many labels there are, and how large the lattice is.
-                    with suppress(TooLarge):
-                        return self._refine_whole(upright, record)
-            if not record.is_finished:
-                with record.begun():
-                    job = Job(record, self.runner, upright.stored)
-                    refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
-            return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
+        needs_tiles = partial(self._needs_tiles, record)
+        if (upright := open_upright(case, self.kind, self.spacing, needs_tiles)) is None:
+            upright = self._load(case)
+            if not needs_tiles(upright.prediction.voxels.shape, upright.channels):
+                # Only the voxels show how many labels there are, and how large the lattice is.
+                with suppress(TooLarge):
+                    return self._refine_whole(upright, record)
+        if not record.is_finished:
+            with record.begun():
+                job = Job(record, self.runner, upright.stored)
+                refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
+        return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
 
     def _load(self, case: PredictedCase) -> Upright:
         try:

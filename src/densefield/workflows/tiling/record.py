@@ -11,7 +11,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib.metadata import version
@@ -177,19 +177,6 @@ class Record:
     def _store(self, **entries: Any) -> None:
         self._stored |= entries
         write_json(self._file, self._stored)
-
-
-def check_records(records: Sequence[Record], *, inputs: Iterable[Path], overwrite: bool) -> None:
-    """As `check_outputs`, for jobs that may have been begun."""
-    for record in records:
-        record.read()
-    outputs, own = (path for one in records for path in one.files.paths), [one.written for one in records]
-    try:
-        check_outputs(outputs, inputs=inputs, overwrite=overwrite, own=set().union(*own))
-    except FileExistsError as error:
-        if any(record.is_begun for record in records):
-            raise FileExistsError(f"{error} With --overwrite, this job's finished tiles are still used.") from error
-        raise
 
 
 def _digest(value: Any) -> str:
