@@ -36,6 +36,7 @@ class Refiner:
     deviation.
 
     Attributes:
+        image: With each channel standardised.
         scales: The standard deviation of each channel, in the image's own values.
     """
 
@@ -55,17 +56,12 @@ class Refiner:
         self.unary, self.shape = unary, unary.logits.shape[1:]
         self.spacing = np.array(one_each("spacing", 1.0 if spacing is None else spacing, len(self.shape), "axis"))
         self.in_millimetres = in_millimetres and spacing is not None
-        self._image: np.ndarray | None = None
+        self.image: np.ndarray | None = None
         self.scales: np.ndarray = np.empty(0)
         if image is not None:
-            self._image, self.scales = _standardised(image, statistics)
+            self.image, self.scales = _standardised(image, statistics)
         self._device, self._backend, self._origin = device, backend, origin
         self._tried: dict[RefineSettings, np.ndarray] = {}
-
-    @property
-    def image(self) -> np.ndarray | None:
-        """With each channel standardised."""
-        return self._image
 
     @property
     def bytes_a_voxel(self) -> int:
@@ -76,13 +72,13 @@ class Refiner:
         """A part of the case, which keeps the whole one's intensity scale."""
         unary = replace(self.unary, logits=self.unary.logits[:, *window].copy())
         part = Refiner(unary, None, self.spacing.tolist(), in_millimetres=self.in_millimetres, device=self._device)
-        part._image, part.scales = None if self._image is None else self._image[:, *window].copy(), self.scales
+        part.image, part.scales = None if self.image is None else self.image[:, *window].copy(), self.scales
         return part
 
     def turn_to_colour(self) -> None:
         """Among colour photos, a grey one is a colour photo too. Call it before any refinement."""
-        assert self._image is not None
-        self._image, self.scales = self._image.repeat(len(RGB), axis=0), self.scales.repeat(len(RGB))
+        assert self.image is not None
+        self.image, self.scales = self.image.repeat(len(RGB), axis=0), self.scales.repeat(len(RGB))
 
     def suit_colour_settings(self, settings: RefineSettings) -> None:
         """For a grey photo, under settings that may have been tuned on colour ones."""
@@ -90,14 +86,14 @@ class Refiner:
             self.turn_to_colour()
 
     def checksum(self) -> int:
-        arrays = (self.unary.logits, self.spacing, np.empty(0) if self._image is None else self._image)
+        arrays = (self.unary.logits, self.spacing, np.empty(0) if self.image is None else self.image)
         return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
 
     def reference(self, settings: RefineSettings) -> Literal["image", "posterior", "none"]:
         reference = settings.reference
         if reference == "auto":
-            reference = "posterior" if self._image is None and not settings.feature_unit else "image"
-        if reference == "image" and self._image is None:
+            reference = "posterior" if self.image is None and not settings.feature_unit else "image"
+        if reference == "image" and self.image is None:
             raise ValueError(
                 "These settings compare the image's intensities, but there is no image. Give it, or set reference to "
                 "posterior, to compare the probabilities with a width of their own."
@@ -126,7 +122,10 @@ class Refiner:
         return replace(settings, reference=reference)
 
     def kernels(self, settings: RefineSettings) -> list[Kernel]:
-        """From complete settings, those that have any weight. Sigmas are in voxels and standard deviations."""
+        """From complete settings, those that have any weight, or none if the CRF is off or has nothing to decide.
+
+        Sigmas are in voxels and standard deviations.
+        """
         voxel = np.ones(len(self.shape)) if settings.position_unit == "voxels" else self.spacing
         kernels = []
         if settings.appearance_weight and settings.reference != "none":
@@ -146,18 +145,13 @@ class Refiner:
         if settings.smoothness_weight:
             reach = _in_voxels("smoothness_sigma", settings.smoothness_sigma, voxel)
             kernels.append(Kernel(weight=settings.smoothness_weight, position_sigma=reach))
-        return kernels
-
-    def acting(self, settings: RefineSettings) -> list[Kernel]:
-        """`kernels`, or none if the CRF is off or has nothing to decide."""
-        kernels = self.kernels(settings)
         return kernels if settings.use_crf and settings.iterations and len(self.unary.logits) > 1 else []
 
     def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
         """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""
         if settings in self._tried:
             return self._tried.pop(settings)
-        kernels, filters = self.acting(settings), {} if filters is None else filters
+        kernels, filters = self.kernels(settings), {} if filters is None else filters
         if not kernels:
             return self.unary.logits
         used = []
@@ -192,7 +186,7 @@ class Refiner:
 
     @cached_property
     def _crf(self) -> FixedUnary:
-        image = None if self._image is None else torch.from_numpy(self._image).to(self._device)
+        image = None if self.image is None else torch.from_numpy(self.image).to(self._device)
         return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend, self._origin)
 
     def _with_defaults(self, settings: RefineSettings, defaults: Defaults) -> RefineSettings:

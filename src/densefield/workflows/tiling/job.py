@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from densefield.images.files import remove_image
 from densefield.images.guards import check_size
 from densefield.images.image import Image
-from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
+from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, placeholder, whole
 from densefield.images.orientation import align
 from densefield.images.piecewise import check_lazy_output, write_lazy
 from densefield.images.unplaced import Unplaced
@@ -40,12 +41,14 @@ class Job:
         self._outputs: list[tuple[Path, Image, Pieces]] = []
 
     def outputs(
-        self, tile: tuple[int, ...], labels: Image, probabilities: Image | None
+        self, shape: tuple[int, ...], tile: tuple[int, ...], labels: Image, probabilities: Image | None
     ) -> tuple[Pieces, Pieces | None]:
-        """Where the tiles write results like these. What could not be written in the end is refused now."""
+        """Where the tiles write results of `shape`, given one voxel of each. What could not be written is refused."""
         files = self.record.files
-        scores = files.probabilities and probabilities and ("probabilities", files.probabilities, probabilities)
-        return self._output("labels", files.labels, labels, tile), self._output(*scores, tile) if scores else None
+        pieces = self._output("labels", files.labels, labels, shape, tile)
+        if files.probabilities and probabilities:
+            return pieces, self._output("probabilities", files.probabilities, probabilities, shape, tile)
+        return pieces, None
 
     def tile(self, name: str, sides: Sides, footprint: Footprint) -> tuple[int, ...]:
         """A resumed job keeps its tiles' shape, whatever the memory is now."""
@@ -101,7 +104,8 @@ class Job:
     def _must_turn(self) -> bool:
         return not isinstance(self._stored.header, Unplaced)
 
-    def _output(self, name: str, path: Path, grid: Image, tile: tuple[int, ...]) -> Pieces:
+    def _output(self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]) -> Pieces:
+        grid = replace(voxel, data=placeholder((len(voxel.data), *shape), voxel.data.dtype))
         if self._must_turn:
             check_size(grid.data.shape, path, itemsize=grid.data.itemsize)
         else:

@@ -29,10 +29,13 @@ def intensity_scales(
     sample = joined(scan(partial(_read_sample, image, window, sample_step(size)), image, window))
     moments = cache(lambda: np.array(scan(partial(_moments, image), image, window)))
 
+    def deviation_with_zeros(channel: int) -> float:
+        parts = moments()[:, channel]
+        return _pooled([*parts, [size - parts[:, 0].sum(), 0, 0]])[1]
+
     def scale(kind: Normalization, channel: int) -> tuple[float, float] | None:
         if isinstance(kind, PerImage):
-            zeros = lambda: [size - moments()[:, channel, 0].sum(), 0, 0]  # noqa: E731
-            return kind.from_sample(sample[channel], lambda: _pooled([*moments()[:, channel], zeros()])[1])
+            return kind.from_sample(sample[channel], partial(deviation_with_zeros, channel))
         if isinstance(kind, NonZero):
             mean, deviation = _pooled(moments()[:, channel])
             return mean, deviation or 1.0

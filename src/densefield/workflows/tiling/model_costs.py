@@ -12,6 +12,8 @@ from densefield.workflows.tiling.network import logit_channels
 from densefield.workflows.tiling.regions import Geometry
 from densefield.workflows.tiling.sizing import Cost, Sides
 
+_Shape = tuple[int, ...]
+
 # The network takes many times longer than the CRF, and little memory for each voxel.
 _MOST_NETWORK_OVERHEAD = 1.25
 _NETWORK_ADVICE = (
@@ -26,7 +28,7 @@ class ModelCosts:
     geometry: Geometry
     probabilities: bool
 
-    def network(self, tile: tuple[int, ...]) -> Cost:
+    def network(self, tile: _Shape) -> Cost:
         """Of a tile of logits, on the model's grid."""
         geometry, middle = self.geometry, []
         for side, stride, size in zip(tile, geometry.strides, geometry.forth.target, strict=True):
@@ -40,7 +42,7 @@ class ModelCosts:
         )
         return Cost(overhead, self._bytes(covered, (), ()))
 
-    def result(self, tile: tuple[int, ...]) -> Cost:
+    def result(self, tile: _Shape) -> Cost:
         """Of a tile of the result, whose logits are ready."""
         result, scores, refined = self.geometry.typical(tile)
         memory = self._bytes(refined, sizes_of(refined), sizes_of(result))
@@ -52,13 +54,13 @@ class ModelCosts:
             sides, multiples=self.geometry.strides, most_overhead=_MOST_NETWORK_OVERHEAD, advice=_NETWORK_ADVICE
         )
 
-    def result_sides(self, shape: tuple[int, ...], *, is_given: bool) -> Sides:
+    def result_sides(self, shape: _Shape, *, is_given: bool) -> Sides:
         """A model that resizes sees each picture whole. One of 2D patches gains nothing from several slices."""
         fixed = {0: 1} if len(shape) > self.description.network.axes and not is_given else {}
         resized = range(len(shape) - len(self.description.preprocessing.resize or ()), len(shape))
         return Sides(shape, fixed | {axis: shape[axis] for axis in resized})
 
-    def _bytes(self, covered: Window, refined: tuple[int, ...], result: tuple[int, ...]) -> int:
+    def _bytes(self, covered: Window, refined: _Shape, result: _Shape) -> int:
         read = sizes_of(self.geometry.forth.needed_for(covered))
         return _bytes(self.description, self.probabilities, read, sizes_of(covered), refined, result)
 
@@ -73,9 +75,10 @@ def whole_bytes(description: Description, image: Image, probabilities: bool) -> 
     return _bytes(description, probabilities, shape, own, own, shape)
 
 
-def _bytes(description: Description, probabilities: bool, *shapes: tuple[int, ...]) -> int:
+def _bytes(
+    description: Description, probabilities: bool, read: _Shape, covered: _Shape, refined: _Shape, result: _Shape
+) -> int:
     """For the shapes that are read, covered by windows, refined and given back."""
-    read, covered, refined, result = shapes
     channels, classes = len(description.channel_names), len(description.label_values)
     return (
         12 * channels * math.prod(read)

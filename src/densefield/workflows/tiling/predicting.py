@@ -12,7 +12,7 @@ from densefield.datasets.loading import empty_mask
 from densefield.datasets.opening import Opened
 from densefield.datasets.preprocessing import as_label_values, most_likely
 from densefield.images.image import Image
-from densefield.images.lazy import Voxels, Window, placeholder, whole
+from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import sizes_of, split, within
 from densefield.saved.description import Description
 from densefield.workflows.tiling.channels import Channels
@@ -35,7 +35,8 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
     description, grid = model.get().description, case.grid
     shape, classes = grid.data.shape[1:], len(description.label_values)
     description.check_mask(is_given=case.mask is not None)
-    corner = np.concatenate([image.voxels.read((slice(0, 1),) * len(shape)) for _, image in case.images])
+    voxel = (1,) * len(shape)
+    corner = np.concatenate([image.voxels.read(whole(voxel)) for _, image in case.images])
     header = replace(grid, data=corner)
     as_model_takes(description, header, corner)
     geometry = Geometry.of(model.get(), shape, grid.spacing, crf)
@@ -48,12 +49,9 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
     costs, is_given = ModelCosts(description, geometry, probabilities), job.runner.tile is not None
     own = job.tile("network", costs.network_sides(is_given=is_given), costs.network)
     tile = job.tile("result", costs.result_sides(shape, is_given=is_given), costs.result)
-    drawn = _drawn(description, header, np.zeros(corner.shape[1:], np.uint8))
-    outputs = job.outputs(
-        tile,
-        replace(drawn, data=placeholder((len(drawn.data), *shape), drawn.data.dtype)),
-        replace(grid, data=placeholder((classes, *shape), np.float32), channel_names=()) if probabilities else None,
-    )
+    labels = _drawn(description, header, np.zeros(voxel, np.uint8))
+    scores = replace(grid, data=np.zeros((classes, *voxel), np.float32), channel_names=())
+    outputs = job.outputs(shape, tile, labels, scores if probabilities else None)
     prepared, mask = _prepared(job, case, description, geometry, header, tile)
     logits = Logits(model, prepared)
     stored = Pieces(job.record.scratch, f"{TILES}-network", logits.shape, own)

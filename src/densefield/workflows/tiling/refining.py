@@ -11,7 +11,7 @@ from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import as_label_values
 from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn
-from densefield.images.lazy import Window, placeholder, whole
+from densefield.images.lazy import Window, whole
 from densefield.images.windows import grown, within
 from densefield.saved.devices import choose_device
 from densefield.workflows.refining.cases import Upright
@@ -48,9 +48,12 @@ def refine_tiles(job: Job, case: Upright, kind: Kind, given: RefineSettings, *, 
         return Cost(voxels / math.prod(tile), voxels * plan["bytes_a_voxel"])
 
     tile = job.tile("result", Sides(shape), footprint)
-    labels, scores = _outputs(job, case, kind, source.label_values, tile, probabilities)
-    one_voxel = replace(grid, data=placeholder((1,) * grid.data.ndim, np.uint8))
-    work = _Tile(source, parse_settings(plan["settings"]), halo, job.runner.worker_device, one_voxel, labels, scores)
+    voxel, channels = (1,) * len(shape), len(source.label_values) - case.is_foreground(kind)
+    header = replace(grid, data=np.zeros((1, *voxel), np.uint8))
+    labels = _drawn(header, header.data[0], source.label_values)
+    scores = replace(grid, data=np.zeros((channels, *voxel), np.float32), palette={}, label_names={})
+    outputs = job.outputs(shape, tile, labels, scores if probabilities else None)
+    work = _Tile(source, parse_settings(plan["settings"]), halo, job.runner.worker_device, header, *outputs)
     job.fill(work, footprint(tile).memory)
 
 
@@ -69,7 +72,7 @@ def _plan(job: Job, source: Source) -> dict[str, Any]:
     source = replace(source, label_values=values, statistics=statistics)
     refiner, beyond = typical_part(job, source, sample)
     settings = refiner.complete(source.options, beyond)
-    kernels = refiner.acting(settings)
+    kernels = refiner.kernels(settings)
     return {
         "label_values": values,
         "statistics": statistics,
@@ -77,20 +80,6 @@ def _plan(job: Job, source: Source) -> dict[str, Any]:
         "halo": reach([kernel.position_sigma for kernel in kernels], settings.iterations, (1,) * len(source.shape)),
         "bytes_a_voxel": refiner.measured_bytes(kernels),
     }
-
-
-def _outputs(
-    job: Job, case: Upright, kind: Kind, values: tuple[int, ...], tile: tuple[int, ...], probabilities: bool
-) -> tuple[Pieces, Pieces | None]:
-    grid = case.prediction.grid
-    shape = grid.data.shape[1:]
-    drawn = _drawn(grid, np.zeros((1,) * len(shape), np.uint8), values)
-    scores = placeholder((len(values) - case.is_foreground(kind), *shape), np.float32)
-    return job.outputs(
-        tile,
-        replace(drawn, data=placeholder((len(drawn.data), *shape), drawn.data.dtype)),
-        replace(grid, data=scores, palette={}, label_names={}) if probabilities else None,
-    )
 
 
 def _drawn(grid: Image, classes: np.ndarray, values: tuple[int, ...]) -> Image:
@@ -103,7 +92,7 @@ class _Tile:
     settings: RefineSettings
     halo: tuple[int, ...]
     device: str | None
-    grid: Image
+    header: Image
     labels: Pieces
     probabilities: Pieces | None
 
@@ -113,7 +102,7 @@ class _Tile:
         classes, scores, changed = refiner.outcome(
             self.settings, within(tile, window), probabilities=self.probabilities is not None
         )
-        self.labels.write(tile, _drawn(self.grid, classes, self.source.label_values).data)
+        self.labels.write(tile, _drawn(self.header, classes, self.source.label_values).data)
         if self.probabilities and scores is not None:
             self.probabilities.write(tile, scores[-self.probabilities.shape[0] :])
         return changed
