@@ -87,20 +87,8 @@ def evaluate(
         tile=checked_tile(tile),
         progress=progress,
     )
-    cases = []
-    units: dict[str, Path] = {}
-    solid: set[int] = set()
-    for name, predicted_path, reference_path in pairs:
-        case = score(name, predicted_path, reference_path)
-        cases.append(case.scores)
-        solid |= case.solid
-        unit = "voxel" if case.grid.spacing is None else case.grid.unit
-        # Many headers give a spacing but no unit, also in data sets whose other files state one.
-        if unit is not None:
-            units.setdefault(unit, reference_path)
-            _check_one_unit(units)
-
-    found = {label for case in cases for label in case.overlaps}
+    cases, unit, solid = _score_all(score, pairs)
+    found = {label for case in cases.values() for label in case.overlaps}
     if blends := [label for label in found - solid if label in FRACTIONS]:
         raise fractions_error(f"{predicted} or {reference}", as_label(min(blends)))
     if classes is not None:
@@ -109,19 +97,19 @@ def evaluate(
     elif chosen is None and background not in {*found, ignored}:
         _warn_of_no_background()
     else:
-        _warn_of_other_numbering(cases, predicted, reference)
+        _warn_of_other_numbering(cases.values(), predicted, reference)
     scored = _labels_to_report(found, background, chosen, reference)
     rows = [
         {"case": name, "label": as_label(label), **asdict(case.of(label))}
-        for (name, _, _), case in zip(pairs, cases, strict=True)
+        for name, case in cases.items()
         for label in scored
     ]
     summary = {
         "protocol": protocol,
         "ignore_label": None if ignored is None else as_label(ignored),
-        "distance_unit": next(iter(units), "unknown"),
-        "scored_in_chunks": [name for (name, _, _), case in zip(pairs, cases, strict=True) if case.has_only_counts],
-        **summarize(cases, scored, classes=found),
+        "distance_unit": unit,
+        "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
+        **summarize(list(cases.values()), scored, classes=found),
     }
     for key in ("labels", "pooled_iou"):
         summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
@@ -147,13 +135,24 @@ def _checked_labels(labels: Iterable[Label]) -> list[int]:
     return values
 
 
-def _check_one_unit(units: dict[str, Path]) -> None:
-    if len(units) > 1:
-        (unit, path), (other_unit, other_path) = units.items()
-        raise ValueError(
-            f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
-            "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
-        )
+def _score_all(score: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> tuple[dict[str, CaseScores], str, set[int]]:
+    """Each case's scores, the unit of their distances, and the references' values that fill a region."""
+    cases = {}
+    units: dict[str, Path] = {}
+    solid: set[int] = set()
+    for name, predicted, reference in pairs:
+        case = score(name, predicted, reference)
+        cases[name] = case.scores
+        solid |= case.solid
+        if case.distance_unit is not None:
+            units.setdefault(case.distance_unit, reference)
+        if len(units) > 1:
+            (unit, path), (other_unit, other_path) = units.items()
+            raise ValueError(
+                f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
+                "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
+            )
+    return cases, next(iter(units), "unknown"), solid
 
 
 def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Path) -> None:
@@ -173,7 +172,7 @@ def _warn_of_no_background() -> None:
     )
 
 
-def _warn_of_other_numbering(cases: Sequence[CaseScores], predicted: str | Path, reference: str | Path) -> None:
+def _warn_of_other_numbering(cases: Iterable[CaseScores], predicted: str | Path, reference: str | Path) -> None:
     """Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing."""
     overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items()]
     if any(label == BACKGROUND and counts.reference for label, counts in overlaps):

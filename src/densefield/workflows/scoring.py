@@ -42,6 +42,11 @@ class Scored:
     grid: Image
     solid: set[int]
 
+    @property
+    def distance_unit(self) -> str | None:
+        """Many headers give a spacing but no unit, also in data sets whose other files state one."""
+        return "voxel" if self.grid.spacing is None else self.grid.unit
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
