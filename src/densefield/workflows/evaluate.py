@@ -95,9 +95,9 @@ def evaluate(
         _warn_of_strays(found, classes, reference)
         found &= set(classes)
     elif chosen is None and background not in {*found, ignored}:
-        _warn_of_no_background()
+        _warn_of_no_background(background)
     else:
-        _warn_of_other_numbering(cases.values(), predicted, reference)
+        _warn_of_other_numbering(cases.values(), background, predicted, reference)
     scored = _labels_to_report(found, background, chosen, reference)
     rows = [
         {"case": name, "label": as_label(label), **asdict(case.of(label))}
@@ -164,27 +164,31 @@ def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Pa
         )
 
 
-def _warn_of_no_background() -> None:
+def _warn_of_no_background(background: int) -> None:
     warnings.warn(
-        f"No mask holds {BACKGROUND}, so every value is scored. If one is the background, it inflates the "
+        f"No mask holds {as_label(background)}, so every value is scored. If one is the background, it inflates the "
         "means: name the others with --labels.",
         stacklevel=3,
     )
 
 
-def _warn_of_other_numbering(cases: Iterable[CaseScores], predicted: str | Path, reference: str | Path) -> None:
+def _warn_of_other_numbering(
+    cases: Iterable[CaseScores], background: int, predicted: str | Path, reference: str | Path
+) -> None:
     """Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing."""
     overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items()]
-    if any(label == BACKGROUND and counts.reference for label, counts in overlaps):
-        overlaps = [(label, counts) for label, counts in overlaps if label != BACKGROUND]
-    guessed = {label for label, counts in overlaps if counts.predicted}
-    true = {label for label, counts in overlaps if counts.reference}
-    if guessed and true and guessed.isdisjoint(true):
-        warnings.warn(
-            f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
-            "so none can match. If they mean the same structures, give them the same values.",
-            stacklevel=3,
-        )
+    in_predictions = {label for label, counts in overlaps if counts.predicted}
+    in_references = {label for label, counts in overlaps if counts.reference}
+    # Whatever the data set calls its background, a model's own may be 0.
+    for assumed in (background, BACKGROUND):
+        guessed, true = in_predictions - (in_references & {assumed}), in_references - {assumed}
+        if guessed and true and guessed.isdisjoint(true):
+            warnings.warn(
+                f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
+                "so none can match. If they mean the same structures, give them the same values.",
+                stacklevel=3,
+            )
+            return
 
 
 def _labels_to_report(found: set[int], background: int, chosen: list[int] | None, reference: str | Path) -> list[int]:
