@@ -20,15 +20,9 @@ from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
 from densefield.workflows.results import Paths, as_paths
 from densefield.workflows.settings_files import check_names
-from densefield.workflows.tuning.cases import (
-    LabelledCase,
-    ignored_code,
-    load_cases,
-    numbered_alike,
-    scored_labels,
-    split_cases,
-)
+from densefield.workflows.tuning.cases import LabelledCase, ignored_code, load_cases, numbered_alike, scored_labels
 from densefield.workflows.tuning.explanation import explain, why_unexplained
+from densefield.workflows.tuning.held_out import split_cases
 from densefield.workflows.tuning.options import Metric, SearchOptions
 from densefield.workflows.tuning.page import write_tuning_page
 from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record, write_trials
@@ -105,7 +99,6 @@ def tune(
     how = _as_the_data_set_says(how, references, dataset)
     outputs, inputs = (folder / name for name in (RECORD_FILE, *_RESULTS)), [*found.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
-    resuming = resume and (folder / RECORD_FILE).exists()
 
     cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
     cases, classes = numbered_alike(cases, kind, given, how)
@@ -122,23 +115,10 @@ def tune(
     identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
     with Workers(goal, how.jobs or usual_jobs(searched, space.base, target), in_millimetres=in_millimetres) as workers:
         search = Search(goal, space, searched, workers)
-        no_crf = search.without_crf()
-        # It tells apart two of the caller's own metrics that have one name.
-        identity["the score with no CRF"] = rounded(no_crf)
-        done = read_record(folder, identity) if resuming else []
-        with SearchDisplay(goal.name, how.trial_count, no_crf, show=progress) as display:
-            display.note(f"Searching on {len(searched)} case(s), with {len(unseen)} held out.")
-            if unused:
-                display.note(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
-
-            def after_batch(trials: list[Trial]) -> None:
-                folder.mkdir(parents=True, exist_ok=True)
-                for name in () if resuming else _RESULTS:
-                    (folder / name).unlink(missing_ok=True)  # another search's would pass for this one's
-                write_record(folder, identity, trials)
-                display.advance(len(trials), search.best(trials).score)
-
-            trials = search.run(how, done, after_batch)
+        notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
+        if unused:
+            notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
+        trials = _run_recorded(search, how, folder, identity, notes, resume=resume, progress=progress)
         tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
     tuning = _write_results(folder, tuning, trials, goal)
     write_tuning_page(
@@ -174,6 +154,35 @@ def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Seq
         given = replace(given, label_values=tuple(map(as_label, case.label_values)))
     is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 0
     return replace(given, channel_names=tuple(sources)) if is_named else given
+
+
+def _run_recorded(
+    search: Search,
+    how: SearchOptions,
+    folder: Path,
+    identity: Mapping[str, Any],
+    notes: Sequence[str],
+    *,
+    resume: bool,
+    progress: bool,
+) -> list[Trial]:
+    """With a record in `folder` after each batch. `identity` is all that the scores depend on."""
+    no_crf, resuming = search.without_crf(), resume and (folder / RECORD_FILE).exists()
+    # It tells apart two of the caller's own metrics that have one name.
+    identity = {**identity, "the score with no CRF": rounded(no_crf)}
+    done = read_record(folder, identity) if resuming else []
+    with SearchDisplay(search.goal.name, how.trial_count, no_crf, show=progress) as display:
+        for note in notes:
+            display.note(note)
+
+        def after_batch(trials: list[Trial]) -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in () if resuming else _RESULTS:
+                (folder / name).unlink(missing_ok=True)  # another search's would pass for this one's
+            write_record(folder, identity, trials)
+            display.advance(len(trials), search.best(trials).score)
+
+        return search.run(how, done, after_batch)
 
 
 def _conclude(

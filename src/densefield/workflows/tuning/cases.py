@@ -1,4 +1,4 @@
-"""The labelled cases of a search: in memory, numbered alike, and split into those it sees and those it does not."""
+"""The labelled cases of a search: in memory, and numbered alike."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -7,19 +7,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from densefield.datasets.predictions import PredictedCase
+from densefield.datasets.predictions import MOST_CLASSES, PredictedCase
 from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
-from densefield.datasets.splits import kept_together
-from densefield.images.guards import first_few
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
 from densefield.images.unplaced import Unplaced
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
+from densefield.workflows.outputs import naming_case
 from densefield.workflows.refining.cases import load_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner
-from densefield.workflows.refining.unary import MOST_CLASSES, logit
+from densefield.workflows.refining.unary import logit
 from densefield.workflows.tuning.options import SearchOptions
 
 
@@ -55,11 +54,9 @@ def load_cases(
     cases: list[LabelledCase] = []
     grey = []
     for file in files:
-        try:
+        with naming_case(file.name):
             opened = load_upright(file, kind, spacing)
             refiner, truth = opened.refiner(kind, settings, device), opened.labels
-        except ValueError as error:
-            raise ValueError(f"case {file.name}: {error}") from error
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
@@ -120,50 +117,3 @@ def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, 
             f"score_labels names {listed(strays)}, but the labels that can be scored are {listed(classes)}."
         )
     return tuple(sorted(chosen or set(classes) - {BACKGROUND}))
-
-
-def split_cases(
-    cases: Sequence[LabelledCase], foreground: Sequence[int], options: SearchOptions
-) -> tuple[list[LabelledCase], list[LabelledCase]]:
-    """The cases to search on, and those held out."""
-    filled = [case.name for case in cases if np.isin(case.truth, foreground).any()]
-    groups = kept_together({case.name: [case.subject] for case in cases})
-    if options.test_cases:
-        held_out, names = set(options.test_cases), [case.name for case in cases]
-        if unknown := sorted(held_out - set(names)):
-            raise ValueError(f"test_cases names {first_few(unknown)}, but the cases are {first_few(names)}.")
-        if parted := [group for group in groups if 0 < len(held_out.intersection(group)) < len(group)]:
-            raise ValueError(f"test_cases parts the cases of one subject: {first_few(parted[0])}. Name all or none.")
-    elif not options.held_out:
-        return list(cases), []
-    elif len(cases) == 1:
-        return _halves(cases[0], foreground)
-    else:
-        # Apart, so that each side gets its share of the cases that have anything to find.
-        generator, held_out = np.random.default_rng(options.seed), set()
-        with_foreground = [group for group in groups if not set(group).isdisjoint(filled)]
-        empty = [group for group in groups if set(group).isdisjoint(filled)]
-        count = max(1, min(round(options.held_out * len(with_foreground)), len(with_foreground) - 1))
-        for side, drawn in ((with_foreground, count), (empty, round(options.held_out * len(empty)))):
-            held_out |= {name for index in generator.permutation(len(side))[:drawn] for name in side[index]}
-    if not (set(filled) & held_out and set(filled) - held_out):
-        raise ValueError(
-            f"The searched and the held-out cases each need a subject with foreground, and only these have any: "
-            f"{first_few(filled)}. Add cases, choose other test_cases, or set held_out to 0."
-        )
-    return [case for case in cases if case.name not in held_out], [case for case in cases if case.name in held_out]
-
-
-def _halves(case: LabelledCase, foreground: Sequence[int]) -> tuple[list[LabelledCase], list[LabelledCase]]:
-    """Cut across the foreground's longest side, where the halves have least in common."""
-    inside, axes = np.isin(case.truth, foreground), range(case.truth.ndim)
-    ends = [np.flatnonzero(inside.any(tuple(set(axes) - {axis})))[[0, -1]].tolist() for axis in axes]
-    axis = int(np.argmax(np.ptp(ends, axis=1) * case.refiner.spacing))
-    if ends[axis][0] == ends[axis][1]:
-        raise ValueError(f"{case.name} has one voxel of foreground, so it cannot be cut in two. Set held_out to 0.")
-    middle, halves = (sum(ends[axis]) + 1) // 2, []
-    for name, part in (("first", slice(middle)), ("second", slice(middle, None))):
-        window = (*[slice(None)] * axis, part)
-        name = f"{case.name}, {name} half along {'zyx'[axis - case.truth.ndim]}"
-        halves.append(replace(case, name=name, refiner=case.refiner.part(window), truth=case.truth[window].copy()))
-    return halves[:1], halves[1:]
