@@ -1,4 +1,4 @@
-"""Ways to watch training without changing it."""
+"""Ways to watch a function or a process without changing it."""
 
 from unittest.mock import patch
 

@@ -10,6 +10,7 @@ from speckle import ball, noisy_image, speckled
 import densefield
 from densefield import refine
 from densefield.datasets import preprocessing
+from densefield.datasets.intensities import PerImage
 from densefield.workflows.refining import refiner
 
 TRUTH = ball((40, 48))
@@ -35,7 +36,7 @@ def test_it_is_the_layer_with_potts_compatibility(reference, normalize):
     with torch.no_grad():
         logits = torch.from_numpy(PROBABILITIES).log()[None]
         # The lattice moves with the origin of its features.
-        centred = np.stack([channel - refiner.PerImage.statistics(channel)[0] for channel in image.astype(np.float32)])
+        centred = np.stack([channel - PerImage.statistics(channel)[0] for channel in image.astype(np.float32)])
         layer = densefield.DenseCRF(2, **options)(logits, torch.from_numpy(centred)[None], spacing=(2, 1))
     close(refine(PROBABILITIES, image, spacing=(2, 1), **options), layer.softmax(1)[0])
 

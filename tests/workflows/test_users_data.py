@@ -92,6 +92,13 @@ def study(tmp_path):
     return tmp_path / "cases.csv"
 
 
+def shifted_labels(folder, seeds):
+    """Predictions for these of the study's cases, each one voxel off."""
+    for seed in seeds:
+        save(folder / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
+    return folder / "predicted"
+
+
 def test_a_table_trains_by_subject_inside_its_brain_masks(study, tmp_path):
     model = densefield.train(study, tmp_path / "run", steps=2, **BRIEFLY)
     first, second = json.loads((tmp_path / "run/training.json").read_text())["validation_cases"]
@@ -121,9 +128,8 @@ def test_a_tables_own_validation_cases_are_used(study, tmp_path):
 
 @pytest.mark.parametrize(("seeds", "held_out"), [(range(6), None), (range(4, 10), ["v8", "v9"])])
 def test_tune_holds_out_whole_subjects_or_the_test_cases_and_names_the_rest(study, tmp_path, capsys, seeds, held_out):
-    for seed in seeds:
-        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
-    tuning = densefield.tune(tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2)
+    predicted = shifted_labels(tmp_path, seeds)
+    tuning = densefield.tune(predicted, study, study, out=tmp_path / "tuned", kind="labels", trials=2)
     first, second = found = list(tuning.summary["held_out"]["cases"])
     assert int(first[1]) // 2 == int(second[1]) // 2
     assert found == (held_out or found)
@@ -242,17 +248,14 @@ def test_results_never_replace_a_data_sets_label_maps_or_an_inputs_voxels(traine
 
 
 def test_refining_takes_the_tuned_channels_by_name(study, tmp_path):
-    for seed in range(3):
-        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
-    tuning = densefield.tune(
-        tmp_path / "predicted", study, study, out=tmp_path / "tuned", kind="labels", trials=2, progress=False
-    )
+    predicted = shifted_labels(tmp_path, range(3))
+    tuning = densefield.tune(predicted, study, study, out=tmp_path / "tuned", kind="labels", trials=2, progress=False)
     assert tuning.settings.channel_names == ("t1", "flair")
     options = {"kind": "labels", "settings": tuning.settings, "out": tmp_path / "out"}
     with pytest.raises(ValueError, match="tuned on the channels t1, flair"):
-        densefield.refine_files(tmp_path / "predicted", study, channels=["flair", "t1"], **options)
+        densefield.refine_files(predicted, study, channels=["flair", "t1"], **options)
     study.write_text(study.read_text().replace("case,t1,flair", "case,flair,t1"))
-    assert len(densefield.refine_files(tmp_path / "predicted", study, progress=False, **options)) == 3
+    assert len(densefield.refine_files(predicted, study, progress=False, **options)) == 3
 
 
 def test_an_uncalibrated_prediction_is_refined_on_its_scans_grid(tmp_path):
@@ -284,13 +287,8 @@ def test_tune_does_not_guess_the_channels_where_the_background_is_not_zero(tmp_p
 
 
 def test_a_single_tuned_channel_is_found_again_by_name(study, tmp_path):
-    for seed in range(3):
-        save(tmp_path / f"predicted/v{seed}.nii", np.roll(scan(seed, SHAPE)[1], 1, -1))
+    predicted = shifted_labels(tmp_path, range(3))
     options = {"kind": "labels", "progress": False}
-    tuning = densefield.tune(
-        tmp_path / "predicted", study, study, out=tmp_path / "t", channels=["flair"], trials=2, **options
-    )
+    tuning = densefield.tune(predicted, study, study, out=tmp_path / "t", channels=["flair"], trials=2, **options)
     (tmp_path / "0/t1.nii").unlink()
-    assert densefield.refine_files(
-        tmp_path / "predicted", study, out=tmp_path / "out", settings=tuning.settings, **options
-    )
+    assert densefield.refine_files(predicted, study, out=tmp_path / "out", settings=tuning.settings, **options)
