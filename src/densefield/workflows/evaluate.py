@@ -87,41 +87,29 @@ def evaluate(
         tile=checked_tile(tile),
         progress=progress,
     )
-    cases = []
-    units: dict[str, Path] = {}
-    solid: set[int] = set()
-    for name, predicted_path, reference_path in pairs:
-        case = score(name, predicted_path, reference_path)
-        cases.append(case.scores)
-        solid |= case.solid
-        unit = "voxel" if case.grid.spacing is None else case.grid.unit
-        # Many headers give a spacing but no unit, also in data sets whose other files state one.
-        if unit is not None:
-            units.setdefault(unit, reference_path)
-            _check_one_unit(units)
-
-    found = {label for case in cases for label in case.overlaps}
+    cases, unit, solid = _score_all(score, pairs)
+    found = {label for case in cases.values() for label in case.overlaps}
     if blends := [label for label in found - solid if label in FRACTIONS]:
         raise fractions_error(f"{predicted} or {reference}", as_label(min(blends)))
     if classes is not None:
         _warn_of_strays(found, classes, reference)
         found &= set(classes)
     elif chosen is None and background not in {*found, ignored}:
-        _warn_of_no_background()
+        _warn_of_no_background(background)
     else:
-        _warn_of_other_numbering(cases, predicted, reference)
+        _warn_of_other_numbering(cases.values(), background, predicted, reference)
     scored = _labels_to_report(found, background, chosen, reference)
     rows = [
         {"case": name, "label": as_label(label), **asdict(case.of(label))}
-        for (name, _, _), case in zip(pairs, cases, strict=True)
+        for name, case in cases.items()
         for label in scored
     ]
     summary = {
         "protocol": protocol,
         "ignore_label": None if ignored is None else as_label(ignored),
-        "distance_unit": next(iter(units), "unknown"),
-        "scored_in_chunks": [name for (name, _, _), case in zip(pairs, cases, strict=True) if case.has_only_counts],
-        **summarize(cases, scored, classes=found),
+        "distance_unit": unit,
+        "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
+        **summarize(list(cases.values()), scored, classes=found),
     }
     for key in ("labels", "pooled_iou"):
         summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
@@ -147,13 +135,24 @@ def _checked_labels(labels: Iterable[Label]) -> list[int]:
     return values
 
 
-def _check_one_unit(units: dict[str, Path]) -> None:
-    if len(units) > 1:
-        (unit, path), (other_unit, other_path) = units.items()
-        raise ValueError(
-            f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
-            "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
-        )
+def _score_all(score: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> tuple[dict[str, CaseScores], str, set[int]]:
+    """Each case's scores, the unit of their distances, and the references' values that fill a region."""
+    cases = {}
+    units: dict[str, Path] = {}
+    solid: set[int] = set()
+    for name, predicted, reference in pairs:
+        case = score(name, predicted, reference)
+        cases[name] = case.scores
+        solid |= case.solid
+        if case.distance_unit is not None:
+            units.setdefault(case.distance_unit, reference)
+        if len(units) > 1:
+            (unit, path), (other_unit, other_path) = units.items()
+            raise ValueError(
+                f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
+                "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
+            )
+    return cases, next(iter(units), "unknown"), solid
 
 
 def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Path) -> None:
@@ -165,27 +164,31 @@ def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Pa
         )
 
 
-def _warn_of_no_background() -> None:
+def _warn_of_no_background(background: int) -> None:
     warnings.warn(
-        f"No mask holds {BACKGROUND}, so every value is scored. If one is the background, it inflates the "
+        f"No mask holds {as_label(background)}, so every value is scored. If one is the background, it inflates the "
         "means: name the others with --labels.",
         stacklevel=3,
     )
 
 
-def _warn_of_other_numbering(cases: Sequence[CaseScores], predicted: str | Path, reference: str | Path) -> None:
+def _warn_of_other_numbering(
+    cases: Iterable[CaseScores], background: int, predicted: str | Path, reference: str | Path
+) -> None:
     """Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing."""
     overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items()]
-    if any(label == BACKGROUND and counts.reference for label, counts in overlaps):
-        overlaps = [(label, counts) for label, counts in overlaps if label != BACKGROUND]
-    guessed = {label for label, counts in overlaps if counts.predicted}
-    true = {label for label, counts in overlaps if counts.reference}
-    if guessed and true and guessed.isdisjoint(true):
-        warnings.warn(
-            f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
-            "so none can match. If they mean the same structures, give them the same values.",
-            stacklevel=3,
-        )
+    in_predictions = {label for label, counts in overlaps if counts.predicted}
+    in_references = {label for label, counts in overlaps if counts.reference}
+    # Whatever the data set calls its background, a model's own may be 0.
+    for assumed in (background, BACKGROUND):
+        guessed, true = in_predictions - (in_references & {assumed}), in_references - {assumed}
+        if guessed and true and guessed.isdisjoint(true):
+            warnings.warn(
+                f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
+                "so none can match. If they mean the same structures, give them the same values.",
+                stacklevel=3,
+            )
+            return
 
 
 def _labels_to_report(found: set[int], background: int, chosen: list[int] | None, reference: str | Path) -> list[int]:

@@ -1,7 +1,8 @@
 """Whether the images of a data set can train one model, and give honest scores."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import mode
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def usual_cases(cases: Sequence[Fingerprint]) -> tuple[list[Fingerprint], int]:
     """Those with the commonest numbers of axes and channels, and that number of channels."""
     colour = is_colour(cases)
     forms = [(len(case.shape), len(RGB) if colour else len(case.minima)) for case in cases]
-    usual = Counter(forms).most_common(1)[0][0]
+    usual = mode(forms)
     return [case for case, form in zip(cases, forms, strict=True) if form == usual], usual[1]
 
 
@@ -92,7 +93,8 @@ def _odd_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Pr
         yield Problem("blank image", text, tuple(blank), is_error=False)
     samples = [structure.intensities for case in cases for structure in case.structures.values()]
     is_guessed = dataset.channel_files == "named" and dataset.left_out is not None
-    if is_guessed and samples and len(samples[0]) == len(dataset.channel_names):
+    # A column of photos is one name for one channel in a grey case, and for three in the others.
+    if is_guessed and {len(sample) for sample in samples} == {len(dataset.channel_names)}:
         levels = [np.unique(channel) for channel in np.concatenate(samples, axis=1)]
         for name, own in zip(dataset.channel_names, levels, strict=True):
             if 1 < len(own) <= _MOST_MASK_LEVELS < max(map(len, levels)):

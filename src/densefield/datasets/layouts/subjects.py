@@ -17,7 +17,7 @@ from densefield.datasets.folders import (
 )
 from densefield.datasets.layouts.description import Description
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
-from densefield.datasets.roles import is_brain_mask, is_label_like, label_among
+from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
 from densefield.datasets.splits import split_named
 from densefield.images.guards import first_few
 from densefield.images.names import PHOTOS, split_name, suffix_of
@@ -45,14 +45,15 @@ def open_subjects(folder: Path, description: Description, label_file: str | None
     usual = _usual_channels(spellings, label, files, folder)
     subjects = {subject: roles for subject, roles in files.items() if not roles.keys().isdisjoint([label, *usual])}
     strangers = [path for path in splits if path not in subjects and (path in files or _lacks_its_scans(path))]
-    for closed in closed_folders(folder):
-        subjects[closed], splits[closed] = {}, "train"
+    for closed, split in _closed_subjects(folder).items():
+        subjects[closed], splits[closed] = {}, split
     channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
 
     def case(subject: Path) -> Case:
-        roles, is_validation = subjects[subject], splits[subject] == "validation"
+        roles = subjects[subject]
         images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
-        return Case(split_name(subject)[0], images, roles.get(label or ""), roles.get(mask or ""), None, is_validation)
+        labels, brain = roles.get(label or ""), roles.get(mask or "")
+        return Case(split_name(subject)[0], images, labels, brain, is_validation=splits[subject] == "validation")
 
     training = [case(subject) for subject in subjects if splits[subject] != "test"]
     tests = [case(subject) for subject in subjects if splits[subject] == "test"]
@@ -75,12 +76,25 @@ def _lacks_its_scans(folder: Path) -> bool:
     return not entries(folder) or any(map(is_other_format, entries(folder)))
 
 
+def _split_of(folder: Path) -> Split | None:
+    """With images of its own, a folder named test is a subject."""
+    split = split_named(folder.name)
+    return split if split and not image_files(folder) else None
+
+
 def _subject_folders(folder: Path) -> dict[Path, Split]:
     subjects: dict[Path, Split] = {}
     for path in subfolders(folder):
-        split = split_named(path.name)
-        subjects |= dict.fromkeys(subfolders(path), split) if split and not image_files(path) else {path: "train"}
+        subjects |= dict.fromkeys(subfolders(path), split) if (split := _split_of(path)) else {path: "train"}
     return subjects
+
+
+def _closed_subjects(folder: Path) -> dict[Path, Split]:
+    closed: dict[Path, Split] = dict.fromkeys(closed_folders(folder), "train")
+    for path in subfolders(folder):
+        if split := _split_of(path):
+            closed |= dict.fromkeys(closed_folders(path), split)
+    return closed
 
 
 def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Path, dict[str, Path]], dict[str, str]]:
@@ -100,9 +114,7 @@ def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Pa
 
 def _usual_labels(files: Mapping[Path, Mapping[str, Path]]) -> list[str]:
     """One subject's draft of a label map does not make it unclear which is meant."""
-    counts = Counter(
-        role for roles in files.values() for role in roles if is_label_like(role) and not is_brain_mask(role)
-    )
+    counts = Counter(role for roles in files.values() for role in roles if is_label_map(role))
     return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
 
 

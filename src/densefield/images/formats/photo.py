@@ -12,7 +12,8 @@ import PIL.Image
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
-from densefield.images.guards import check_size, decoding, lossy_labels, without_warnings
+from densefield.images.atomic import atomic_write
+from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image
 from densefield.images.unplaced import Unplaced, unplaced_image
 
@@ -38,7 +39,7 @@ _TURNS = {
 }
 
 
-def read_photo(path: Path, *, as_labels: bool = False) -> Image:
+def read_photo(path: Path, *, as_labels: bool) -> Image:
     """Read a photo upright and without alpha. With `as_labels`, a palette's indices are not looked up."""
     with path.open("rb") as stream:
         start = stream.read(32)
@@ -78,8 +79,7 @@ def photo_header(path: Path) -> object:
     with path.open("rb") as stream:
         start = stream.read(32)
         photo = _open(stream, start, path)
-    bits = start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
-    return photo.format, photo.size, photo.mode, bits, photo.palette and photo.palette.getdata()
+    return photo.format, photo.size, photo.mode, _bit_depth(photo, start), photo.palette and photo.palette.getdata()
 
 
 def check_png_grid(path: Path, image: Image) -> None:
@@ -96,7 +96,7 @@ def check_png_grid(path: Path, image: Image) -> None:
         )
 
 
-def check_png(path: Path, image: Image) -> None:
+def write_png(path: Path, image: Image) -> None:
     check_png_grid(path, image)
     data = image.data
     if data.min() < 0 or data.max() > np.iinfo(np.uint16).max:
@@ -104,17 +104,15 @@ def check_png(path: Path, image: Image) -> None:
             f"cannot write {path}: the pixels are {data.dtype} from {data.min():g} to {data.max():g}, "
             "but PNG holds integers from 0 to 65535. Write a .tif file instead."
         )
-
-
-def write_png(path: Path, image: Image) -> None:
-    is_deep = image.data.dtype.name == "uint16" or image.data.max() > np.iinfo(np.uint8).max
-    pixels = image.data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
-    if image.palette and len(image.data) == 1 and not is_deep:
-        indexed = PIL.Image.fromarray(pixels[..., 0])
-        indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
-        indexed.save(path, "PNG")
-    else:
-        path.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+    is_deep = data.dtype.name == "uint16" or data.max() > np.iinfo(np.uint8).max
+    pixels = data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
+    with atomic_write(path) as temporary:
+        if image.palette and len(data) == 1 and not is_deep:
+            indexed = PIL.Image.fromarray(pixels[..., 0])
+            indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
+            indexed.save(temporary, "PNG")
+        else:
+            temporary.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
 
 
 def _hides_a_class(data: np.ndarray, alpha: np.ndarray) -> bool:
@@ -133,10 +131,11 @@ def _open(stream: BinaryIO, start: bytes, path: Path) -> ImageFile:
             stream.seek(0)
             with decoding(path), without_warnings():  # of bad EXIF
                 return decoder(stream)
-    raise ValueError(
-        f"{path} does not start with a TIFF, PNG or JPEG header: it is empty, truncated or in another format. "
-        "Export it again as one of those."
-    )
+    raise lacks_header(path, "a TIFF, PNG or JPEG header", export_as="one of those")
+
+
+def _bit_depth(photo: ImageFile, start: bytes) -> int:
+    return start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
 
 
 def _is_grey(photo: ImageFile, start: bytes) -> bool:
@@ -147,7 +146,7 @@ def _is_grey(photo: ImageFile, start: bytes) -> bool:
 
 def _decode(photo: ImageFile, start: bytes, path: Path, *, as_labels: bool) -> np.ndarray:
     """Return (y, x) or (y, x, samples), with alpha last if there is any."""
-    bits = start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
+    bits = _bit_depth(photo, start)
     if bits == 16 and photo.mode in ("RGB", "RGBA"):  # Pillow would cut these to 8 bits
         return imagecodecs.png_decode(path.read_bytes())
     if photo.mode == "CMYK" or (photo.mode == "P" and not as_labels):

@@ -8,10 +8,11 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, Tiff
 
 from densefield.images.formats.stored import StoredArray, check_stored
 from densefield.images.formats.tiff.axes import name_axes, states_no_axes
-from densefield.images.formats.tiff.pages import find_series
+from densefield.images.formats.tiff.pages import find_series, full_size_series
 from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
 from densefield.images.formats.tiff.voxels import TiffVoxels
+from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, Window
@@ -25,6 +26,21 @@ _PICTURE_TYPES = ("uint8", "uint16")
 def is_tiff(path: Path) -> bool:
     with path.open("rb") as stream:
         return stream.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def is_tiff_volume(path: Path) -> bool:
+    """Tell from the tags whether this is a TIFF of several slices."""
+    if not (path.is_file() and is_tiff(path)):
+        return False
+    try:
+        with decoding(path), TiffFile(path) as tiff:
+            found = full_size_series(tiff)
+            sizes = dict(zip(found[0].axes, found[0].shape, strict=True))
+            # tifffile stores three or four slices as the planes of a colour image.
+            are_planes_slices = found[0].axes == "SYX" and states_no_axes(tiff)
+    except ValueError:  # reading it will name the damage
+        return False
+    return len(found) > 1 or are_planes_slices or any(size > 1 for axis, size in sizes.items() if axis not in "CSYX")
 
 
 def unnamed_shape(path: Path) -> tuple[int, ...]:
@@ -44,7 +60,7 @@ def read_unnamed(path: Path) -> np.ndarray:
         return imread(path)
 
 
-def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> Image:
+def read_tiff(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     """Read the one image in a TIFF. With `as_labels`, a palette's indices are not looked up."""
     with _open(path) as tiff:
         found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=True)
@@ -52,7 +68,7 @@ def read_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -
         return _image(tiff, found[0].keyframe, array, sizes, path, as_labels=as_labels).read()
 
 
-def open_tiff(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
+def open_tiff(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage | None:
     """None for a variant that can only be read whole."""
     with _open(path) as tiff:
         found, sizes = _find_image(tiff, path, as_labels=as_labels, axes=axes, whole=False)
@@ -100,7 +116,7 @@ def _image(
     has_palette = page.photometric == PHOTOMETRIC.PALETTE
     # In microscopy a palette is a look-up table for display, over measured intensities.
     is_indexed = has_palette and not (as_labels or tiff.is_imagej or tiff.is_ome)
-    spacing, unit = read_spacing(tiff, page, sizes, path)
+    spacing, unit = read_spacing(tiff, page, "".join(sizes), path)
     with decoding(path):
         colours = _palette(page) if is_indexed else None
         palette = _palette(page).T.tolist() if as_labels and has_palette else []
@@ -157,11 +173,11 @@ def _check_encoding(page: TiffPage, path: Path, *, as_labels: bool) -> None:
 
 
 def _palette(page: TiffPage) -> np.ndarray:
-    """(3, entries) of uint8. The standard asks for 16-bit entries, but some programs write 8."""
+    """(3, entries) of uint8."""
     colours = page.colormap
     if colours is None:
         raise ValueError("its palette is missing")
-    return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+    return palette_bytes(colours)
 
 
 def _marks_alpha(page: TiffPage, sizes: dict[str, int]) -> bool:
