@@ -116,8 +116,11 @@ def test_bad_input_is_named(change, message):
         DenseCRF(3, reference="image")(**{"logits": LOGITS, "image": IMAGE} | change)
 
 
-def test_the_layer_imports_nothing_of_the_training_stack():
-    code = "import sys, torch, densefield; densefield.DenseCRF(2)(torch.zeros(1, 2, 4, 4)); print(*sys.modules)"
+@pytest.mark.parametrize(
+    "model", ["densefield.DenseCRF(2)", "densefield.WithCRF(torch.nn.Identity(), densefield.DenseCRF(2))"]
+)
+def test_the_layer_imports_nothing_of_the_training_stack(model):
+    code = f"import sys, torch, densefield; {model}(torch.zeros(1, 2, 4, 4)); print(*sys.modules)"
     loaded = set(
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     )

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from densefield.extras import import_extra
@@ -81,6 +80,8 @@ def _create(name: str, in_channels: int, levels: int | None, pretrained: bool | 
 
 
 def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Path) -> Any:
+    from safetensors import SafetensorError  # here, as `WithCRF` loads this module and must run without it
+
     overlay = None
     if isinstance(source, str | Path):
         if not Path(source).is_file():
