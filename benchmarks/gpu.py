@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from densefield import DenseCRF
-from densefield.crf.problem import scale_posterior
+from densefield.crf.scaling import scale_posterior
 from densefield.filtering.backends import Backend, feature_operator, grid_operator
 from densefield.filtering.keys import plan_keys
 from densefield.filtering.points import Points

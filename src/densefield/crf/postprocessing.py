@@ -9,7 +9,7 @@ from torch import Tensor
 
 from densefield.crf.kernel import Kernel, one_each
 from densefield.crf.operation import fastest_solver
-from densefield.crf.problem import scale_posterior, scale_reference
+from densefield.crf.scaling import scale_posterior, scale_reference
 from densefield.crf.sigmas import current_sigmas
 from densefield.filtering.backends import Backend, choose_backend, feature_operator, grid_operator
 from densefield.filtering.gaussian import GaussianFilter, Normalization

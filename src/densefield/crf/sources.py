@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from densefield.crf.mean_field import mix
-from densefield.crf.problem import Problem, Term, scale_reference
+from densefield.crf.problem import Problem, Term
+from densefield.crf.scaling import scale_reference
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
