@@ -89,12 +89,14 @@ class DenseCRF(nn.Module):
             kernels = [smoothness] if reference is None else [appearance, smoothness]
         else:
             kernels = list(kernels)
-            six = (reference, appearance_weight, position_sigma, feature_sigma, smoothness_weight, smoothness_sigma)
-            defaults = DenseCRF.__init__.__kwdefaults__ or {}
-            if not all(
-                np.asarray(given).tolist() == usual for given, usual in zip(six, defaults.values(), strict=False)
-            ):
-                raise ValueError("kernels replaces reference, the weights and the sigmas: set those in each Kernel.")
+            _refuse_beside_kernels(
+                reference=reference,
+                appearance_weight=appearance_weight,
+                position_sigma=position_sigma,
+                feature_sigma=feature_sigma,
+                smoothness_weight=smoothness_weight,
+                smoothness_sigma=smoothness_sigma,
+            )
         if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise ValueError(f"kernels is {kernels!r}; expected a list of at least one densefield.Kernel.")
 
@@ -244,6 +246,12 @@ class DenseCRF(nn.Module):
                 if (log_factor := self._log_factor(index, name)) is not None:
                     log_factors.append(log_factor.expand(count))
         return sigmas, torch.cat(log_factors) if log_factors else None
+
+
+def _refuse_beside_kernels(**options: Any) -> None:
+    defaults = DenseCRF.__init__.__kwdefaults__ or {}
+    if any(np.asarray(given).tolist() != defaults[name] for name, given in options.items()):
+        raise ValueError("kernels replaces reference, the weights and the sigmas: set those in each Kernel.")
 
 
 def _is_tracked(tensor: Tensor | None) -> bool:
