@@ -35,7 +35,7 @@ def compiled(request, monkeypatch):
 
     monkeypatch.setattr(triton.runtime.jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
-    monkeypatch.setattr("densefield.filtering.triton.check_device", lambda device: None)
+    monkeypatch.setattr("densefield.filtering.triton.runtime.check_device", lambda device: None)
     return binaries
 
 

@@ -68,7 +68,8 @@ def grid_operator(shape: tuple[int, ...], steps: tuple[float, ...], backend: Bac
 
         return NumbaGrid(shape, taps)
     if backend == "triton":
-        from densefield.filtering.triton import TritonGrid, check_device
+        from densefield.filtering.triton.grid import TritonGrid
+        from densefield.filtering.triton.runtime import check_device
 
         check_device(device)
         return TritonGrid(shape, taps)
@@ -81,7 +82,8 @@ def _feature_class(backend: Backend, device: torch.device) -> type[FeatureOperat
 
         return NumbaLattice
     if backend == "triton":
-        from densefield.filtering.triton import TritonLattice, check_device
+        from densefield.filtering.triton.lattice import TritonLattice
+        from densefield.filtering.triton.runtime import check_device
 
         check_device(device)
         return TritonLattice

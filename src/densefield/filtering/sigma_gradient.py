@@ -34,22 +34,20 @@ def sampled_sigma_gradient(blur: GaussianFilter, points: Points, calls: Sequence
     `calls` holds (values, cotangent) pairs, which all share one sample and its weights.
     """
     values, cotangents = (_rows(*fields) for fields in zip(*calls, strict=True))
-    return _Pairs(points.shape, points.steps, points.channels, blur).gradient(values, cotangents)
+    return _Pairs(points, blur).gradient(values, cotangents)
 
 
 @dataclass(frozen=True)
 class _Pairs:
-    shape: tuple[int, ...]
-    steps: tuple[float, ...]
-    reference: Tensor
+    points: Points
     blur: GaussianFilter
 
     def gradient(self, values: Tensor, cotangents: Tensor) -> Tensor:
         """The gradient of ⟨cotangents, blur(values)⟩ in the log sigmas. Both are (B·N, channels)."""
         # A fixed seed keeps runs repeatable, and leaves the caller's random numbers alone.
         generator = np.random.default_rng(0)
-        reference = _rows(self.reference)
-        gradient = values.new_zeros(len(self.shape) + reference.shape[1])
+        reference, shape, steps = _rows(self.points.channels), self.points.shape, self.points.steps
+        gradient = values.new_zeros(len(shape) + reference.shape[1])
         importance = self._importance(cotangents)
         if not importance.isfinite().all():
             return gradient + torch.nan  # which is how a gradient scaler learns of an overflow
@@ -59,7 +57,7 @@ class _Pairs:
         receivers, shares = _Lottery(importance, count).draw(generator)
         receivers, shares = receivers.to(values.device), shares.to(values)
 
-        taps = gaussian_taps(self.shape, self.steps, truncate=True)
+        taps = gaussian_taps(shape, steps, truncate=True)
         window = reduce(np.multiply.outer, taps)
         # The tails count for more in a second moment than in the Gaussian itself.
         appeal = (window * (1 - np.log(window))).ravel()
@@ -74,7 +72,7 @@ class _Pairs:
             drawn, stands_for = (part.numpy() for part in offsets.draw(generator))
             shifts = np.stack(np.unravel_index(drawn, window.shape), 1) - np.array(window.shape) // 2
             there, valid = self._senders(here, shifts)
-            in_position = values.new_tensor((shifts * self.steps) ** 2)  # (senders, axes)
+            in_position = values.new_tensor((shifts * steps) ** 2)  # (senders, axes)
             in_reference = (_take(reference, there) - reference[here].unsqueeze(1)).square_().to(values.dtype)
             in_reference.clamp_(max=_LARGEST_SQUARE)  # (receivers, senders, R)
             distance = in_reference @ in_reference.new_ones(reference.shape[1])  # faster than so short a sum
@@ -98,14 +96,15 @@ class _Pairs:
         """The row at each shift from each receiver, and whether it is in the image and the mask."""
         valid = receivers.new_ones(len(receivers), len(shifts), dtype=torch.bool)
         stride, jumps = 1, np.zeros(len(shifts), np.int64)
-        for length, shift in zip(self.shape[::-1], shifts.T[::-1], strict=True):
+        for length, shift in zip(self.points.shape[::-1], shifts.T[::-1], strict=True):
             # Most receivers share a coordinate with another, and comparing every pair is slow.
             coordinates, row = (receivers // stride % length).unique(return_inverse=True)
             moved = coordinates.unsqueeze(1) + receivers.new_tensor(shift)
             valid &= ((moved >= 0) & (moved < length)).index_select(0, row)
             jumps += stride * shift
             stride *= length
-        senders = (receivers.unsqueeze(1) + receivers.new_tensor(jumps)).clamp_(0, len(self.reference) * stride - 1)
+        last = len(self.points.channels) * stride - 1
+        senders = (receivers.unsqueeze(1) + receivers.new_tensor(jumps)).clamp_(0, last)
         return senders, valid if self.blur.valid is None else valid & self.blur.valid.flatten()[senders].bool()
 
     def _pull(self, weights: Tensor, here: Tensor, there: Tensor, values: Tensor, cotangents: Tensor) -> Tensor:
