@@ -104,8 +104,8 @@ class FCN8Decoder(nn.Module):
             raise ValueError(f"FCN-8 fuses {_FUSED_LEVELS} levels, but the encoder has {len(encoder.channels)}.")
         channels, reductions = encoder.channels[-_FUSED_LEVELS:], encoder.reductions[-_FUSED_LEVELS:]
         one = (1,) * len(reductions[0])
-        self.scorers = nn.ModuleList(nn.Sequential() for _ in channels)
-        scorers: list[nn.Sequential] = list(self.scorers)  # type: ignore[arg-type]
+        scorers = [nn.Sequential() for _ in channels]
+        self.scorers = nn.ModuleList(scorers)
         if pooled:
             strides = [_ratio(coarse, fine) for fine, coarse in pairwise(reductions)]
             for scorer, stride in zip(scorers, (*strides, strides[-1]), strict=True):

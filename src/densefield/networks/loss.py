@@ -21,8 +21,9 @@ def segmentation_loss(
 
     - "ce" is the mean cross-entropy.
     - "dice" is Posterior-CRF's, plus one: 1 − mean over all classes of 2·Σuv / (Σu + Σv).
-    - "foreground-dice" leaves out class 0, and adds one voxel to both sides of the fraction, so that a class
-      that is correctly absent scores perfectly.
+    - "dice+ce" is their sum.
+    - "foreground-dice+ce" is that sum with a Dice that leaves out class 0, and adds one voxel to both sides of
+      the fraction, so that a class that is correctly absent scores perfectly.
 
     >>> segmentation_loss(torch.zeros(1, 2, 3), torch.tensor([[0, 1, 9]]), "dice", ignore_label=9)
     tensor(0.5000)

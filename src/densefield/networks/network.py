@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from densefield.architecture import FeatureLevel
 from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, channels_last, crop, pad
 from densefield.networks.decoders import FCN8Decoder, UNetDecoder
 from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
@@ -43,35 +44,30 @@ class Network(nn.Module):
         style = Style(**{field.name: getattr(settings, field.name) for field in fields(Style)})
         self.encoder = _encoder(settings, style, pretrained)
         self.decoder = _decoder(settings, style, self.encoder)
-
-        self.head = nn.Sequential()
-        if isinstance(self.decoder, UNetDecoder):
-            self.head.append(Pointwise(self.decoder.channels[0], num_classes, bias=not settings.normalize_logits))
-        elif not settings.normalize_logits:
-            self.head.append(_Bias(num_classes))
-        if settings.normalize_logits:
-            self.head.append(BATCH_NORMS[axes](num_classes))
-
+        self.head = _head(settings, self.decoder)
         if settings.initialization == "he":
             he_initialize(self)
 
         # Last, so that a seed gives the rest the same weights with it as without.
         self.feature_head: Pointwise | None = None
-        if level := settings.feature_level:
-            part = self.encoder if level.startswith("e") else self.decoder
-            self._feature_index = index = int(level[1]) - 1
-            if isinstance(part, FCN8Decoder):
-                raise ValueError(f"FCN-8 has no level {level} for an FL-CRF. Choose an encoder level, e1 to e5.")
-            count = len(part.blocks if isinstance(part, UNetDecoder) else part.channels)
-            if index >= count:
-                raise ValueError(
-                    f"An FL-CRF at {level} needs a deeper network: this one ends at {level[0]}{count}. "
-                    "Raise levels, or choose another FL-CRF level."
-                )
-            self.feature_head = Pointwise(part.channels[index], num_classes)
-            self._feature_reduction = part.reductions[index]
-            if settings.initialization == "he":
-                he_initialize(self.feature_head)
+        if settings.feature_level:
+            self._add_feature_head(settings.feature_level)
+
+    def _add_feature_head(self, level: FeatureLevel) -> None:
+        part = self.encoder if level.startswith("e") else self.decoder
+        self._feature_index = index = int(level[1]) - 1
+        if isinstance(part, FCN8Decoder):
+            raise ValueError(f"FCN-8 has no level {level} for an FL-CRF. Choose an encoder level, e1 to e5.")
+        count = len(part.blocks if isinstance(part, UNetDecoder) else part.channels)
+        if index >= count:
+            raise ValueError(
+                f"An FL-CRF at {level} needs a deeper network: this one ends at {level[0]}{count}. "
+                "Raise levels, or choose another FL-CRF level."
+            )
+        self.feature_head = Pointwise(part.channels[index], self.settings.num_classes)
+        self._feature_reduction = part.reductions[index]
+        if self.settings.initialization == "he":
+            he_initialize(self.feature_head)
 
     def forward(self, image: Tensor) -> Tensor:
         return self.with_auxiliary(image)[0]
@@ -147,3 +143,15 @@ def _decoder(settings: NetworkSettings, style: Style, encoder: Encoder) -> UNetD
         upsampling=settings.upsampling,
         wide=settings.wide_upsampling,
     )
+
+
+def _head(settings: NetworkSettings, decoder: UNetDecoder | FCN8Decoder) -> nn.Sequential:
+    """From the decoder's finest map to logits. The last layer holds their bias."""
+    head = nn.Sequential()
+    if isinstance(decoder, UNetDecoder):
+        head.append(Pointwise(decoder.channels[0], settings.num_classes, bias=not settings.normalize_logits))
+    elif not settings.normalize_logits:
+        head.append(_Bias(settings.num_classes))
+    if settings.normalize_logits:
+        head.append(BATCH_NORMS[settings.axes](settings.num_classes))
+    return head

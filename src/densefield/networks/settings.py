@@ -6,7 +6,7 @@ from typing import Any, Literal
 from densefield.architecture import PUBLISHED_LEVELS, Architecture, FeatureLevel
 from densefield.networks.blocks import Sizes
 
-_FIRST_FILTERS = {"unet": 32}
+_UNET_FILTERS = 32
 _PUBLISHED_FILTERS = 64
 _VGG_WIDENING = (1, 2, 4, 8, 8)
 _RESNET_WIDENING = (1, 1, 2, 4, 8)
@@ -45,7 +45,7 @@ class NetworkSettings(Architecture):
     def _lay_out(self) -> None:
         levels = self.levels or PUBLISHED_LEVELS
         self._default("levels", levels)
-        filters = self.filters or (_FIRST_FILTERS.get(self.encoder, _PUBLISHED_FILTERS),)
+        filters = self.filters or (_UNET_FILTERS if self.encoder == "unet" else _PUBLISHED_FILTERS,)
         if len(filters) == 1:
             doubling = tuple(2**level for level in range(levels))
             widening = {"unet": doubling, "vgg16": _VGG_WIDENING}.get(self.encoder, _RESNET_WIDENING)
