@@ -7,10 +7,11 @@ patients take turns: a network trained on the first predicts the validation case
 """
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from real_data import data_folder
 
 import densefield
 from densefield.cli.allocator import keep_freed_memory
@@ -43,7 +44,7 @@ def predict(run: Path, cases: Sequence[Case], folder: Path) -> None:
 
 def main() -> None:
     keep_freed_memory()
-    data, work = Path(os.environ["DENSEFIELD_DATA"]), Path(sys.argv[1])
+    data, work = data_folder("lesions/ and hippocampus/"), Path(sys.argv[1])
     patients = open_dataset(data / "lesions").cases
     first, second = patients[:7], patients[7:]
     hippocampus = data / "hippocampus"

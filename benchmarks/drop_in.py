@@ -7,9 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
+from printing import print_header, print_row
 from pydensecrf import densecrf as original
 from solvers import through_interface
-from timing import median_seconds, ms, parse_options, print_header, print_row
+from timing import median_seconds, ms, parse_options
 from workloads import ITERATIONS, Workload, load_workloads
 
 from densefield.pydensecrf import densecrf as drop_in

@@ -4,17 +4,16 @@ DENSEFIELD_DATA=FOLDER python benchmarks/drop_in_agreement.py
 """
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from printing import print_header, print_row
 from pydensecrf import densecrf as original
-from timing import print_header, print_row
+from real_data import data_folder
 
 from densefield.pydensecrf import densecrf as drop_in
 from densefield.pydensecrf import utils
@@ -37,7 +36,7 @@ def usual_script(photo: np.ndarray, trimap: np.ndarray, labels: int) -> Model:
 
 
 def photo_models() -> Iterator[tuple[str, Model, int]]:
-    for path in sorted((Path(os.environ["DENSEFIELD_DATA"]) / "photos").glob("*.jpg")):
+    for path in sorted((data_folder("photos/") / "photos").glob("*.jpg")):
         photo = np.array(Image.open(path).convert("RGB"))
         trimap = np.array(Image.open(path.with_name(f"{path.stem}_trimap.png")))
         height, width = (size // 4 * 4 for size in trimap.shape)

@@ -7,6 +7,7 @@ The exact sum runs over every voxel, but is taken at a random sample of them, si
 
 import numpy as np
 import torch
+from printing import print_header, print_row
 from scipy.ndimage import gaussian_filter
 from workloads import load_workloads, with_posterior_reference
 
@@ -25,8 +26,8 @@ def exact_mean(values: torch.Tensor, features: torch.Tensor, receivers: torch.Te
 
 
 def main() -> None:
-    print("Relative L2 error when filtering:\n")
-    print("| workload | its probabilities | its reference map | random blobs |\n|---|---|---|---|")
+    print("Relative L2 error when filtering:")
+    print_header("workload", "its probabilities", "its reference map", "random blobs")
     workloads = load_workloads()
     for workload in workloads + with_posterior_reference(workloads[-1]):
         generator, shape = np.random.default_rng(0), workload.logits.shape[1:]
@@ -42,7 +43,7 @@ def main() -> None:
         error = densefield.gaussian_filter(values[None], features[None])[0][:, receivers] - exact
         sizes = [len(field) for field in fields]
         cells = [f"{e.norm() / x.norm():.1%}" for e, x in zip(error.split(sizes), exact.split(sizes), strict=True)]
-        print(f"| {workload.name} | {' | '.join(cells)} |", flush=True)
+        print_row(workload.name, *cells)
 
 
 if __name__ == "__main__":

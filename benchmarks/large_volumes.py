@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
+from printing import print_header, print_row
 
 import densefield
 from densefield.cli.allocator import keep_freed_memory
@@ -64,7 +65,7 @@ def report(name: str, whole: Path, tiled: Path) -> None:
         for cut in range(TILE, size, TILE):
             seam.swapaxes(0, axis)[cut - SEAM_WIDTH : cut + SEAM_WIDTH] = True
     rates = (f"{differs[where].sum():,} ({1e6 * differs[where].mean():.1f} per million)" for where in (seam, ~seam))
-    print(f"| {name} | {1 - differs.mean():.6%} | {' | '.join(rates)} |", flush=True)
+    print_row(name, f"{1 - differs.mean():.6%}", *rates)
 
 
 def seams(rocks: Path, folder: Path) -> None:
@@ -77,7 +78,7 @@ def seams(rocks: Path, folder: Path) -> None:
             saved(folder / "data" / part / path.name, voxels)
     densefield.train(folder / "data", folder / "run", steps=TRAINING_STEPS, filters=8, patch_size=(32, 32, 32), **quiet)
 
-    print("| | labels that agree | differ at the seams | differ elsewhere |\n|---|---|---|---|")
+    print_header("", "labels that agree", "differ at the seams", "differ elsewhere")
     for path in volumes:
         _, scan, probability = corrupted(path)
         image, prediction = saved(folder / "scan.ome.zarr", scan), saved(folder / "p.ome.zarr", probability)
@@ -94,8 +95,8 @@ def seams(rocks: Path, folder: Path) -> None:
         report(f"{path.stem}, `predict` ({times})", whole.path, labels)
 
 
-def measured(*arguments: object) -> tuple[float, float]:
-    """The command's seconds, and its peak resident memory in GB, as Linux reports it."""
+def measured(*arguments: object) -> tuple[str, str]:
+    """The command's time, and its peak resident memory as Linux reports it."""
     # Through a fresh interpreter, since a child's peak starts from its parent's.
     timed = (
         "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.executable, sys.argv[1:]); _, code, use = os.wait4(pid, 0)"
@@ -104,12 +105,12 @@ def measured(*arguments: object) -> tuple[float, float]:
     started = time.perf_counter()
     script = f"{timed}; print(use.ru_maxrss); sys.exit(bool(code))"
     output = subprocess.run([sys.executable, "-c", script, *command], check=True, stdout=subprocess.PIPE, text=True)
-    return time.perf_counter() - started, int(output.stdout.split()[-1]) * 1024 / 1e9
+    return f"{time.perf_counter() - started:.0f} s", f"{int(output.stdout.split()[-1]) * 1024 / 1e9:.2f} GB"
 
 
 def scale(rocks: Path, folder: Path, formats: list[str], sides: list[int]) -> None:
     arrays = dict(zip(("rock", "scan", "probability"), corrupted(rocks / "berea_400.tif"), strict=True))
-    print("| format | volume | refine | peak | evaluate | peak |\n|---|---|---|---|---|---|")
+    print_header("format", "volume", "refine", "peak", "evaluate", "peak")
     for suffix in formats:
         for side in sides:
             with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -123,8 +124,7 @@ def scale(rocks: Path, folder: Path, formats: list[str], sides: list[int]) -> No
                 evaluate = measured(
                     "evaluate", files["refined"], files["rock"], "--out", Path(name, "s"), "--tile", 256
                 )
-                cells = (f"{seconds:.0f} s | {peak:.2f} GB" for seconds, peak in (refine, evaluate))
-                print(f"| {suffix} | {side}³ | {' | '.join(cells)} |", flush=True)
+                print_row(suffix, f"{side}³", *refine, *evaluate)
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ Each crop is from the first case of its data set, around the label boundary near
 """
 
 import argparse
-import os
 import statistics
 import time
 from dataclasses import dataclass
@@ -17,12 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from printing import print_header, print_row
+from real_data import data_folder, read_scan, z_scores
 from scipy.ndimage import binary_erosion, gaussian_filter
 from torch.nn.functional import cross_entropy
 
 from densefield import DenseCRF
-from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case
 
 SYMBOLS = {"position_sigma": "θα", "feature_sigma": "θβ", "smoothness_sigma": "θγ"}
 REFERENCES = ("image", "posterior")
@@ -44,16 +43,11 @@ class Crop:
 
 
 def load_crops(data: Path) -> list[Crop]:
-    def scan(folder: str, label: str, *channels: str) -> tuple[np.ndarray, np.ndarray]:
-        case = load_case(Case(folder, tuple(data / folder / name for name in channels), data / folder / label))
-        return case.image.data, case.labels.data[0]
-
-    def z_scores(image: np.ndarray) -> np.ndarray:
-        return (image - image.mean((1, 2, 3), keepdims=True)) / image.std((1, 2, 3), keepdims=True)
-
-    t1, hippocampus = scan("hippocampus", "labelsTr/hippocampus_001.nii.gz", "imagesTr/hippocampus_001.nii.gz")
-    mri, lesions = scan("lesions/101228", "lesion.nii.gz", "FLAIR.nii.gz", "T1.nii.gz")
-    ct, arteries = scan("arteries", "labels.nii.gz", "ct.nii.gz")
+    t1, hippocampus = read_scan(
+        data / "hippocampus", "labelsTr/hippocampus_001.nii.gz", "imagesTr/hippocampus_001.nii.gz"
+    )
+    mri, lesions = read_scan(data / "lesions/101228", "lesion.nii.gz", "FLAIR.nii.gz", "T1.nii.gz")
+    ct, arteries = read_scan(data / "arteries", "labels.nii.gz", "ct.nii.gz")
     photo = np.asarray(Image.open(data / "pets/images/Abyssinian_1.jpg").convert("RGB")).transpose(2, 0, 1)
     trimap = np.asarray(Image.open(data / "pets/annotations/trimaps/Abyssinian_1.png"))
     return [
@@ -115,8 +109,8 @@ def _log_factors(crf: DenseCRF) -> dict[str, torch.Tensor]:
 
 
 def print_gradients(crops: list[Crop]) -> None:
-    print("The lattice's gradient over the exact one: shared (each axis or channel). A miss shows the exact one.\n")
-    print("| crop | reference | θα | θβ | θγ |\n|---|---|---|---|---|")
+    print("The lattice's gradient over the exact one: shared (each axis or channel). A miss shows the exact one.")
+    print_header("crop", "reference", *SYMBOLS.values())
     for crop in crops:
         for reference in REFERENCES:
             found, exact = (sigma_gradients(crop, reference, backend) for backend in (None, "exact"))
@@ -125,7 +119,7 @@ def print_gradients(crops: list[Crop]) -> None:
                 each = ", ".join(map(_ratio, found[name], exact[name]))
                 shared = _ratio(found[name].sum(), exact[name].sum())
                 cells.append(f"{shared} ({each})" if len(exact[name]) > 1 else shared)
-            print(f"| {crop.name} | {reference} | {' | '.join(cells)} |", flush=True)
+            print_row(crop.name, reference, *cells)
 
 
 def _ratio(found: torch.Tensor, exact: torch.Tensor) -> str:
@@ -133,21 +127,21 @@ def _ratio(found: torch.Tensor, exact: torch.Tensor) -> str:
 
 
 def print_recovery(crops: list[Crop]) -> None:
-    print("The learned sigma over the planted one, from 3 times too large / too small.\n")
-    print("| crop | reference | θα alone | θβ alone | θγ alone | θα together | θβ together | θγ together |")
-    print("|---" * 8 + "|")
+    print("The learned sigma over the planted one, from 3 times too large / too small.")
+    learned = (f"{symbol} {how}" for how in ("alone", "together") for symbol in SYMBOLS.values())
+    print_header("crop", "reference", *learned)
     for crop in crops:
         for reference in REFERENCES:
             target, cells = teach(crop, reference), []
             for names in (*zip(SYMBOLS), tuple(SYMBOLS)):
                 for ends in zip(*(recover(crop, reference, target, names, start) for start in (3, 1 / 3)), strict=True):
                     cells.append(" / ".join(f"{end:.2f}" if abs(end - 1) <= 0.2 else f"**{end:.2f}**" for end in ends))
-            print(f"| {crop.name} | {reference} | {' | '.join(cells)} |", flush=True)
+            print_row(crop.name, reference, *cells)
 
 
 def print_cost(crops: list[Crop]) -> None:
-    print("A forward and backward pass over a crop tiled to a larger size, the median of three.\n")
-    print("| crop | voxels | reference | fixed sigmas | learned sigmas | ratio |\n|---|---|---|---|---|---|")
+    print("A forward and backward pass over a crop tiled to a larger size, the median of three.")
+    print_header("crop", "voxels", "reference", "fixed sigmas", "learned sigmas", "ratio")
     for crop, repeats in product((crops[0], crops[-1]), (1, 3, 6)):
         tiles = [repeats] * (crop.logits.ndim - 2)
         logits, image, labels = (field.tile(tiles) for field in (crop.logits, crop.image, crop.labels))
@@ -159,8 +153,8 @@ def print_cost(crops: list[Crop]) -> None:
                 cross_entropy(crf(logits.detach().requires_grad_(), image), labels).backward()
                 seconds[learn].append(time.perf_counter() - start)
             fixed, learned = (1000 * statistics.median(times[1:]) for times in seconds.values())
-            cells = f"{fixed:.0f} ms | {learned:.0f} ms | {learned / fixed:.1f}×"
-            print(f"| {crop.name} | {labels.numel():,} | {reference} | {cells} |", flush=True)
+            cells = f"{fixed:.0f} ms", f"{learned:.0f} ms", f"{learned / fixed:.1f}×"
+            print_row(crop.name, f"{labels.numel():,}", reference, *cells)
 
 
 def main() -> None:
@@ -170,9 +164,7 @@ def main() -> None:
     names = parser.parse_args().tables or list(tables)
     if not set(names) <= set(tables):
         parser.error(f"choose from {', '.join(tables)}")
-    if "DENSEFIELD_DATA" not in os.environ:
-        raise SystemExit("Set DENSEFIELD_DATA to the folder that holds hippocampus/, lesions/, arteries/ and pets/.")
-    crops = load_crops(Path(os.environ["DENSEFIELD_DATA"]))
+    crops = load_crops(data_folder("hippocampus/, lesions/, arteries/ and pets/"))
     for name in names:
         tables[name](crops)
         print()

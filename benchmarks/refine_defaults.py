@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from timing import print_header, print_row
+from printing import print_header, print_row
 
 import densefield
 from densefield.images.labels import read_labels

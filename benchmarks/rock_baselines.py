@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from printing import print_header, print_row
 from scipy.ndimage import median_filter
 
 from densefield.datasets.cases import Case
@@ -50,8 +51,9 @@ def main() -> None:
         parser.error(str(error))
 
     phases = histograms(cases, size=1, axes=2).sum(axis=1)
-    print(f"{len(cases)} cases, {phases.sum():,} voxels\n\n| method | threshold | accuracy |\n|---|---|---|")
-    print(f"| majority class | | {phases.max() / phases.sum():.4f} |")
+    print(f"{len(cases)} cases, {phases.sum():,} voxels")
+    print_header("method", "threshold", "accuracy")
+    print_row("majority class", "", f"{phases.max() / phases.sum():.4f}")
     medians = [(size, 2) for size in options.sizes_2d]
     if load_case(cases[0]).image.data[0].ndim == 3:
         medians += [(size, 3) for size in options.sizes_3d]
@@ -59,7 +61,7 @@ def main() -> None:
         dark, bright = histograms(cases, size, axes)
         threshold = otsu(dark + bright)
         accuracy = (dark[: threshold + 1].sum() + bright[threshold + 1 :].sum()) / phases.sum()
-        print(f"| median {'×'.join([str(size)] * axes)}, then Otsu | {threshold} | {accuracy:.4f} |", flush=True)
+        print_row(f"median {'×'.join([str(size)] * axes)}, then Otsu", threshold, f"{accuracy:.4f}")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from printing import print_header, print_row
 from solvers import with_densefield, with_pydensecrf
-from timing import median_seconds, ms, parse_options, print_header, print_row, seconds
+from timing import median_seconds, ms, parse_options, seconds
 from workloads import Workload, load_workloads
 
 SMALL, LARGE = (29, 200, 176), (72, 400, 352)

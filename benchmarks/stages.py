@@ -14,8 +14,9 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from printing import print_header, print_row
 from solvers import with_densefield
-from timing import median_seconds, ms, parse_options, print_header, print_row, seconds
+from timing import median_seconds, ms, parse_options, seconds
 from workloads import Workload, load_workloads
 
 from densefield.filtering.numba import runtime

@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 
-from timing import parse_options, print_header, print_row
+from printing import print_header, print_row
+from timing import parse_options
 
 PROGRAM = """
 import time, torch

@@ -1,4 +1,4 @@
-"""What the CPU benchmarks share."""
+"""The flags and the clock of the CPU benchmarks."""
 
 import argparse
 import statistics
@@ -30,16 +30,6 @@ def median_seconds(*runs: Callable[[], object], repeats: int) -> list[float]:
     """The runs take turns, so that a machine whose speed drifts treats them alike. None is timed the first time."""
     rounds = [[seconds(run) for run in runs] for _ in range(repeats + 1)]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*names: str) -> None:
-    print()
-    print_row(*names)
-    print("|---" * len(names) + "|")
 
 
 def ms(duration: float) -> str:

@@ -7,8 +7,9 @@ import copy
 from collections.abc import Callable
 
 import torch
+from printing import print_header, print_row
 from solvers import as_layer
-from timing import median_seconds, ms, parse_options, print_header, print_row
+from timing import median_seconds, ms, parse_options
 from workloads import Workload, load_workloads
 
 import densefield

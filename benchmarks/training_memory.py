@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from printing import print_header, print_row
 
 CHANNELS = 4
 # The shape of a case, and each run's number of cases and --cache.
@@ -51,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("series", nargs="?", choices=SERIES, default="large")
     shape, runs = SERIES[parser.parse_args().series]
-    print("| cases | preprocessed voxels | --cache | peak memory |\n|---|---|---|---|")
+    print_header("cases", "preprocessed voxels", "--cache", "peak memory")
     with tempfile.TemporaryDirectory() as temporary:
         data = Path(temporary) / "data"
         write_cases(data, shape, 2)
@@ -60,7 +61,7 @@ def main() -> None:
             write_cases(data, shape, count)
             peak = peak_bytes(data, Path(temporary) / f"{count} {cache}", cache)
             size = count * math.prod(shape) * (4 * CHANNELS + 1)
-            print(f"| {count:,} | {size / 1e6:,.0f} MB | {cache} | {peak / 1e6:,.0f} MB |", flush=True)
+            print_row(f"{count:,}", f"{size / 1e6:,.0f} MB", cache, f"{peak / 1e6:,.0f} MB")
 
 
 if __name__ == "__main__":

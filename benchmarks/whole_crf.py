@@ -6,8 +6,9 @@ DENSEFIELD_DATA=FOLDER python benchmarks/whole_crf.py [workloads | many-classes]
 import statistics
 
 import numpy as np
+from printing import print_header, print_row
 from solvers import with_densefield, with_pydensecrf
-from timing import median_seconds, ms, parse_options, print_header, print_row
+from timing import median_seconds, ms, parse_options
 from workloads import Workload, load_workloads, with_posterior_reference
 
 

@@ -1,16 +1,12 @@
 """The four benchmark workloads, made from real images. Positions are in voxels."""
 
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from real_data import data_folder, read_scan, z_scores
 from scipy.ndimage import gaussian_filter
 from scipy.special import softmax
-
-from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case
 
 APPEARANCE_WEIGHT = 3.0
 SMOOTHNESS_WEIGHT = 1.0
@@ -40,19 +36,15 @@ class Workload:
 
 
 def load_workloads() -> list[Workload]:
-    if "DENSEFIELD_DATA" not in os.environ:
-        raise SystemExit("Set DENSEFIELD_DATA to the folder that holds lesions/, arteries/ and photos/.")
-    data = Path(os.environ["DENSEFIELD_DATA"])
-    patient, chest = data / "lesions" / "101228", data / "arteries"
-    mri, lesions = _scan((patient / "FLAIR.nii.gz", patient / "T1.nii.gz"), patient / "lesion.nii.gz")
-    mri = (mri - mri.mean((1, 2, 3), keepdims=True)) / mri.std((1, 2, 3), keepdims=True)
-    ct, arteries = _scan((chest / "ct.nii.gz",), chest / "labels.nii.gz")
+    data = data_folder("lesions/, arteries/ and photos/")
+    mri, lesions = read_scan(data / "lesions" / "101228", "lesion.nii.gz", "FLAIR.nii.gz", "T1.nii.gz")
+    ct, arteries = read_scan(data / "arteries", "labels.nii.gz", "ct.nii.gz")
     photo = Image.open(data / "photos" / "Abyssinian_106.jpg").resize((500, 375))
     trimap = Image.open(data / "photos" / "Abyssinian_106_trimap.png").resize((500, 375), Image.NEAREST)
     colours = np.ascontiguousarray(np.asarray(photo, np.float32).transpose(2, 0, 1))
     return [
         Workload("lesions, posterior", _logits(lesions, 2), None, 4.46, 0.3, 1.0),
-        Workload("lesions, FLAIR and T1", _logits(lesions, 2), mri, 4.46, 0.5, 1.0),
+        Workload("lesions, FLAIR and T1", _logits(lesions, 2), z_scores(mri), 4.46, 0.5, 1.0),
         Workload("arteries CT", _logits(arteries, 3), ct, 4.09, 30.0, 1.0),
         Workload("photo", _logits(np.asarray(trimap), 21), colours, 80.0, 13.0, 3.0),
     ]
@@ -62,11 +54,6 @@ def with_posterior_reference(photo: Workload) -> list[Workload]:
     """The photo's 21 classes as their own reference: with its sigmas in position, and with the layer's defaults."""
     wide = replace(photo, name="photo, posterior", image=None, feature_sigma=0.3)
     return [wide, replace(wide, name="photo, posterior, default sigmas", position_sigma=3.0, smoothness_sigma=1.0)]
-
-
-def _scan(channels: tuple[Path, ...], label: Path) -> tuple[np.ndarray, np.ndarray]:
-    case = load_case(Case(label.parent.name, channels, label))
-    return np.ascontiguousarray(case.image.data), case.labels.data[0]
 
 
 def _logits(labels: np.ndarray, classes: int) -> np.ndarray:

@@ -58,8 +58,9 @@ def test_each_sigmas_gradient_is_within_a_quarter_of_the_exact_one(
     assert_near(found, exact, floor=2e-4)
 
 
-def test_gradients_on_real_crops_are_near_the_exact_ones(real_data):
-    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "learned_sigmas.py"))
+def test_gradients_on_real_crops_are_near_the_exact_ones(real_data, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = runpy.run_module("learned_sigmas")
     for crop in benchmark["load_crops"](real_data):
         for reference in ("image", "posterior"):
             found, exact = (benchmark["sigma_gradients"](crop, reference, backend) for backend in (None, "exact"))
