@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from filtering.inputs import BACKENDS, random
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -24,10 +25,6 @@ OPTIONS = {
     "exact": {"backend": "exact", "learn_sigmas": True},
     "everything": {"kernels": EVERY_KIND, "weights": "full", "learn_sigmas": True, "reference_gradient": True},
 }
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def inputs(*shape):
@@ -86,7 +83,7 @@ def test_the_layers_operations_pass_opcheck(name):
     )
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch", "exact"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_filters_operations_pass_opcheck(backend):
     values, features = random(2, 2, 30).requires_grad_(), random(2, 3, 30, seed=1).requires_grad_()
     check_both_operations(lambda: gaussian_filter(values, features, backend=backend), differentiable=range(2))
@@ -189,7 +186,7 @@ def test_inputs_and_the_output_may_be_changed_in_place(name):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch", "exact"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_filters_inputs_and_output_may_be_changed_in_place(backend):
     values, features = random(1, 1, 30).requires_grad_(), random(1, 3, 30, seed=1)
     expected = gaussian_filter(torch.ones(1, 1, 30), features, backend=backend, normalize="none")

@@ -2,15 +2,12 @@
 
 import pytest
 import torch
+from filtering.inputs import NORMALIZATIONS, random
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from densefield import DenseCRF, Kernel
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def compare(classes, shape, references, *, masked=False, learned=False, loss=None, **options):
@@ -41,7 +38,7 @@ def compare(classes, shape, references, *, masked=False, learned=False, loss=Non
     classes=st.integers(1, 3),
     shape=st.lists(st.integers(2, 13), min_size=1, max_size=3),
     references=st.lists(st.sampled_from([None, "image"]), min_size=1, max_size=3),
-    normalize=st.sampled_from(["mean", "symmetric", "none"]),
+    normalize=st.sampled_from(NORMALIZATIONS),
     iterations=st.integers(1, 3),
     masked=st.booleans(),
     learned=st.booleans(),

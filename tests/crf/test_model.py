@@ -3,17 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from filtering.inputs import BACKENDS, NORMALIZATIONS, random
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
 from densefield import DenseCRF, Kernel
-
-BACKENDS = ["exact", "torch", "numba"]
-NORMALIZATIONS = ["mean", "symmetric", "none"]
-
-
-def random(*shape, seed=0, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 def with_learned_values(crf):

@@ -1,13 +1,16 @@
 """Potts, full weights, several kernels, and gradients into the reference."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from filtering.inputs import NORMALIZATIONS
+from filtering.inputs import random as seeded_random
 from torch.nn.functional import cosine_similarity, cross_entropy, interpolate
 
 from densefield import DenseCRF, Kernel
 
-NORMALIZATIONS = ["mean", "symmetric", "none"]
 KERNELS = [
     Kernel(reference="posterior", position_sigma=(2, 3), feature_sigma=(0.3, 0.5, 0.4), weight=0.3),
     Kernel(reference="image", position_sigma=2.5, feature_sigma=(0.8, 1.5), weight=(0.1, 0.2, 0.3)),
@@ -15,9 +18,7 @@ KERNELS = [
     Kernel(position_sigma=(0.8, 1.4), weight=0.4),
 ]
 
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+random = partial(seeded_random, dtype=torch.float64)
 
 
 def smooth(channels, seed):

@@ -5,19 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
+from filtering.inputs import BACKENDS, NORMALIZATIONS, random
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter as blur
 
 from densefield import gaussian_filter, read_image
 
-BACKENDS = ["exact", "torch", "numba"]
 LATTICES = ["torch", "numba"]
-NORMALIZATIONS = ["mean", "symmetric", "none"]
-
-
-def random(*shape, seed=0, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
 
 
 def relative_error(found, expected):
@@ -65,7 +60,6 @@ def test_the_lattice_is_within_three_percent_on_real_images(real_data, file, cro
     features = bilateral_features(whole[crop], position_sigma, feature_sigma or 0.5 * whole.std())
     values = smooth_probabilities(features.shape[2:])
     error = relative_error(gaussian_filter(values, features), gaussian_filter(values, features, backend="exact"))
-    print(f"{file}: {error:.2%}")
     assert error < 0.03
 
 
