@@ -10,6 +10,7 @@ import shutil
 import sys
 import time
 import zlib
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from spies import listening, spying
 
 import densefield
 from densefield.workflows.training import crf_history, loop, preparation, records
+from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.objective import Objective
 from densefield.workflows.training.ranks.group import Ranks
 
@@ -71,6 +73,8 @@ def main(data, folder, rank):
     seen["listening"] = listening(psutil.Process())
 
     seen["existing"] = failure("whole", steps=1)
+    with locked(folder / "busy") if rank == 0 else nullcontext():
+        seen["in use"] = failure("busy", steps=1)
     seen["other count"] = failure("other", steps=1, devices=3)
     seen["other folders"] = failure(f"own{rank}", steps=1)
     fault = OSError(errno.ENOSPC, "No space left") if rank == 1 else None

@@ -9,7 +9,6 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from filelock import FileLock
 from small_scans import pictures, save, scan
 from spies import spying
 
@@ -20,6 +19,7 @@ from densefield.workflows.comparing import budget, postprocessing
 from densefield.workflows.comparing.training import ArmTrainer
 from densefield.workflows.training import loop, sizing
 from densefield.workflows.training.checkpoint import read_checkpoint
+from densefield.workflows.training.folder_lock import locked
 
 SMALL = {"filters": 4, "levels": 2, "batch_size": 2, "device": "cpu", "progress": False}
 QUICK = SMALL | {"steps": 4, "splits": 1, "methods": ["posterior"]}
@@ -254,10 +254,11 @@ def test_overwriting_removes_the_earlier_arms_and_nothing_else(data, copy):
     assert [path.name for path in copy.glob("split-*")] == ["split-1"]
     assert not (copy / "split-1/spatial-crf").exists()
     assert (copy / "notes.txt").read_text() == "mine"
+    assert not list(copy.glob(".*"))
 
 
 def test_a_folder_that_is_in_use_or_is_not_a_comparisons_is_refused(data, copy, tmp_path):
-    with FileLock(copy / ".lock"), pytest.raises(FileExistsError, match="Another command"):
+    with locked(copy), pytest.raises(FileExistsError, match="Another command"):
         densefield.compare(data, copy, resume=True, progress=False)
     (tmp_path / "mine/split-1").mkdir(parents=True)
     with pytest.raises(FileExistsError, match="is no comparison's"):

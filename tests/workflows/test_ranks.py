@@ -89,6 +89,7 @@ def test_the_first_ranks_clock_decides_for_all(pair):
     ("fault", "kind", "message"),
     [
         ("existing", "FileExistsError", "already holds a run"),
+        ("in use", "FileExistsError", "Another command is writing"),
         ("other count", "ValueError", "--devices is 3, but srun started 2"),
         ("other folders", "ValueError", "own1"),
         ("full disk", "OSError", "No space left"),

@@ -8,10 +8,11 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
+from spies import spying
 
 import densefield
 from densefield.datasets import write_phantom_dataset
-from densefield.workflows.training import loop, objective
+from densefield.workflows.training import loop, objective, stages
 from densefield.workflows.training.checkpoint import read_checkpoint
 
 TINY = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
@@ -77,6 +78,7 @@ def test_a_killed_run_resumes_to_the_model_of_an_unbroken_one(phantom, tmp_path)
 
     densefield.train(phantom, killed, resume=True, device="cpu", progress=False)
     assert weights(killed) == weights(tmp_path / "whole")
+    assert not list(killed.glob(".*lock"))
     assert [row["training_loss"] for row in history(killed)] == [
         row["training_loss"] for row in history(tmp_path / "whole")
     ]
@@ -126,6 +128,19 @@ def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_usable_data(phan
     assert weights(tmp_path) == before
     densefield.train(phantom, tmp_path, steps=1, crf="none", overwrite=True, **TINY)
     assert "crf.weights" not in load_file(tmp_path / "weights.safetensors")
+
+
+@pytest.mark.parametrize("second", [{}, {"resume": True}, {"overwrite": True}])
+def test_a_folder_takes_one_command_at_a_time_and_keeps_no_lock(phantom, tmp_path, second):
+    def intrude(*_, **__):
+        with pytest.raises(FileExistsError, match="Another command is writing"):
+            densefield.train(phantom, tmp_path, steps=1, seed=1, **second, **TINY)
+
+    # No checkpoint shows yet that the folder is in use.
+    with spying(stages, "prepare_volumes", intrude):
+        densefield.train(phantom, tmp_path, steps=1, **TINY)
+    assert read_checkpoint(tmp_path)[0].settings.seed == 0
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom, trained_run, tmp_path, monkeypatch):

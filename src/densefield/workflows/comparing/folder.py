@@ -4,18 +4,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from densefield.images.atomic_folder import remove_folder
 from densefield.workflows.comparing.plan import WORK_FOLDER
 from densefield.workflows.comparing.record import RECORD_FILE
 from densefield.workflows.outputs import check_not_among_inputs, check_resumable
+from densefield.workflows.training.folder_lock import locked
 
 RESULT_FILES = ("results.csv", "tests.csv", "pooled.csv", "cases.csv", "results.md", "summary.json", "report.html")
-_LOCK_FILE = ".lock"
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
@@ -33,28 +31,14 @@ def check_folder(folder: Path, inputs: Iterable[Path], *, resume: bool, overwrit
 
 @contextmanager
 def taken(folder: Path) -> Iterator[None]:
-    """With an empty work folder. A folder that is left empty, as the comparison could not start, goes again."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(folder / _LOCK_FILE, blocking=False).acquire()
-    except Timeout as error:
-        raise FileExistsError(f"Another command is comparing in {folder}. Wait for it, or stop it.") from error
-    work = folder / WORK_FOLDER
-    try:
-        with held:
-            shutil.rmtree(work, ignore_errors=True)
-            work.mkdir()
-            try:
-                yield
-            finally:
-                shutil.rmtree(work, ignore_errors=True)
-    finally:
-        if not (folder / RECORD_FILE).exists():
-            with suppress(OSError):
-                (folder / _LOCK_FILE).unlink(missing_ok=True)
-                for path in created:
-                    path.rmdir()
+    """Locked, and with an empty work folder."""
+    with locked(folder):
+        shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
+        (folder / WORK_FOLDER).mkdir()
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
 
 
 def clear(folder: Path, *, splits_too: bool) -> None:

@@ -41,7 +41,6 @@ class Cache:
         self.folder = run_folder / CACHE_FOLDER
         self._wanted: Collection[str] = ()
         self._found: Collection[str] | None = None
-        self._new_folders: list[Path] = []
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
         """Make the folder, if the disk has room for files of these names and sizes."""
@@ -64,7 +63,6 @@ class Cache:
             raise error
         self._wanted, self._found = set(sizes), found
         if not self._is_ours:
-            self._new_folders = [path for path in self.folder.parents if not path.exists()]
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             write_folder(self.folder, [(_TAG_FILE, _TAG)])
 
@@ -79,8 +77,6 @@ class Cache:
         if self._found is not None:
             with suppress(OSError):  # which would hide why it could not
                 self._keep_only(self._found)
-                for folder in self._new_folders:
-                    folder.rmdir()
 
     def remove(self) -> None:
         self._keep_only(())

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -15,6 +15,7 @@ from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.cache import Cache
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
+from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
 from densefield.workflows.training.planning import aligned, plan, plan_lines
@@ -28,9 +29,15 @@ from densefield.workflows.training.volumes import prepare_volumes
 
 def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
     """`started` is on the monotonic clock."""
-    display, cache = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder)
-    # A run that came first may be reading the same files of the cache.
-    with ranks.failing_together(undo=lambda: None if job.is_forestalled else cache.withdraw()):
+    display, cache, lock = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder), ExitStack()
+
+    def undo() -> None:
+        if not job.is_forestalled:  # a run that came first may be reading the same files of the cache
+            cache.withdraw()
+        lock.close()  # now, as a launcher may kill this rank once another has ended
+
+    with lock, ranks.failing_together(undo):
+        ranks.from_first(lambda: lock.enter_context(locked(job.folder)))
         if job.data.reading:
             display.note(f"Taking {job.data.reading}.")
         findings = checked_cases(job.data, job.data.cases, job.settings, ranks, display.show)
@@ -46,7 +53,6 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         if job.resumed:
             trainer.restore(_tensors_of(run, job))
             display.note(f"Resuming at step {run.progress.step}.")
-        ranks.from_first(lambda: job.folder.mkdir(parents=True, exist_ok=True))
         trainer.fit(volumes, around_first_checkpoint=_taking_folder(job, cache))
         display.note(f"The report is {job.folder / PAGE_FILE}")
         if job.cache == "keep":
@@ -63,7 +69,7 @@ def _taking_folder(job: Job, cache: Cache) -> Iterator[None]:
 
 
 def _check_not_forestalled(job: Job) -> None:
-    """Hours may pass between opening a job and its first checkpoint."""
+    """The job was opened before the lock was taken, and on some shared disks a lock holds within one machine."""
     if job.is_forestalled:
         raise FileExistsError(f"Another run has begun in {job.folder} since this one started. Choose another --out.")
 
