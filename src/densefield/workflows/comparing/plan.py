@@ -18,8 +18,8 @@ from densefield.workflows.comparing.splits import Split
 from densefield.workflows.comparing.timetable import Timetable
 from densefield.workflows.results import ResultFiles
 from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.plan_text import plan_lines
 from densefield.workflows.training.planning import plan as plan_model
-from densefield.workflows.training.planning import plan_lines
 from densefield.workflows.training.records import RECORD_FILE
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings

@@ -13,7 +13,7 @@ from densefield.reports.report import write_report
 from densefield.reports.text_tables import TextTable
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE
-from densefield.workflows.training.planning import plan_lines
+from densefield.workflows.training.plan_text import plan_lines
 from densefield.workflows.training.snapshots import as_evolution
 
 CURVES_FILE = "curves.png"

@@ -1,12 +1,11 @@
 """From the cases' fingerprints to a description of the model to train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from densefield.crf.kernel import Kernel, Reference, one_each
 from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.images import is_colour
 from densefield.datasets.fingerprint import Fingerprint
@@ -14,7 +13,9 @@ from densefield.datasets.preprocessing import Preprocessing
 from densefield.images.axes import checked_axes
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
-from densefield.saved.description import CRFSettings, Description, ImageUnit
+from densefield.saved.description import Description
+from densefield.workflows.outputs import naming_case
+from densefield.workflows.training.crf_planning import plan_crf
 from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.presets import is_chens
 from densefield.workflows.training.settings import TrainingSettings
@@ -22,9 +23,6 @@ from densefield.workflows.training.sizing import size_network
 from densefield.workflows.training.tuned import carries_feature_sigma, feature_sigmas, position_sigmas
 
 _RARE_FOREGROUND = 0.1
-_REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
-_FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0, "raw intensity": 30.0}
-_IMAGE_UNITS: dict[str, ImageUnit] = {"8-bit": "grey levels", "raw": "raw intensity"}
 
 
 def plan(
@@ -36,12 +34,7 @@ def plan(
 ) -> Description:
     """`cases` are the training cases alone, so that validation says something about unseen scans."""
     axes = 2 if settings.slices else len(cases[0].shape)
-    for name in ("patch_size", "spacing", "resize"):
-        if (given := getattr(settings, name)) is not None and len(given) != axes:
-            what = "the slices" if settings.slices else "the images"
-            advice = f"give {axes} numbers" + ", or work slice by slice (--slices)" * (len(given) == 2)
-            preset = f" The preset {settings.preset} may not suit these data." if settings.preset else ""
-            raise ValueError(f"{name} is {given}, but {what} are {axes}D: {advice}.{preset}")
+    _check_sizes(settings, axes)
     colour = is_colour(cases)
     unnamed = RGB if colour else tuple(f"channel {index}" for index in range(len(cases[0].minima)))
     # A file that is named for one channel may hold several, as a photo does.
@@ -75,8 +68,10 @@ def plan(
         thinnest *= float(np.median([np.min(shape / case.shape[-axes:]) for case in cases]))
     if settings.tuned and settings.crf == "intensity":
         settings.tuned.check_channel_order(channel_names)
+    crf = None
     if settings.crf != "none":
         settings = _with_tuned_sigmas(settings, cases, preprocessing, axes)
+        crf = plan_crf(thinnest, len(label_values), preprocessing, spacing, settings)
     return Description(
         channel_names=channel_names,
         label_values=label_values,
@@ -84,14 +79,21 @@ def plan(
         preprocessing=preprocessing,
         patch_size=patch_size,
         network=network,
-        crf=None
-        if settings.crf == "none"
-        else _plan_crf(thinnest, len(label_values), preprocessing, spacing, settings),
+        crf=crf,
         palette=tuple(palette.get(value, (0, 0, 0)) for value in label_values) if palette else None,
         channel_files=dataset.channel_files,
         file_names=dataset.channel_names if dataset.channel_files == "named" else (),
         axes=checked_axes(settings.axes),
     )
+
+
+def _check_sizes(settings: TrainingSettings, axes: int) -> None:
+    for name in ("patch_size", "spacing", "resize"):
+        if (given := getattr(settings, name)) is not None and len(given) != axes:
+            what = "the slices" if settings.slices else "the images"
+            advice = f"give {axes} numbers" + ", or work slice by slice (--slices)" * (len(given) == 2)
+            preset = f" The preset {settings.preset} may not suit these data." if settings.preset else ""
+            raise ValueError(f"{name} is {given}, but {what} are {axes}D: {advice}.{preset}")
 
 
 def _foreground_share(cases: Sequence[Fingerprint], background: int) -> float:
@@ -102,10 +104,8 @@ def _foreground_share(cases: Sequence[Fingerprint], background: int) -> float:
 def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing) -> list[tuple[int, ...]]:
     shapes = []
     for case in cases:
-        try:
+        with naming_case(case.name):
             shapes.append(preprocessing.shape_for(case.shape, case.spacing))
-        except ValueError as error:
-            raise ValueError(f"case {case.name}: {error}") from error
     return shapes
 
 
@@ -125,67 +125,3 @@ def _with_tuned_sigmas(
     ):
         sigmas["feature_sigma"] = feature_sigmas(settings.tuned, preprocessing, to_image=to_image)
     return replace(settings, **{name: value for name, value in sigmas.items() if getattr(settings, name) is None})
-
-
-def _plan_crf(
-    thinnest: float, labels: int, preprocessing: Preprocessing, spacing: np.ndarray, settings: TrainingSettings
-) -> CRFSettings:
-    image_unit = _IMAGE_UNITS.get(preprocessing.normalization[0].kind, "normalised intensity")
-    finest = float(spacing.min())
-    reach = min(max(thinnest, 2 * finest), 8 * finest)
-    kernels = [Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)]
-    if settings.crf != "spatial":
-        reference = _REFERENCES.get(settings.crf, "features")
-        unit = image_unit if reference == "image" else "probability"
-        appearance = Kernel(
-            reference=reference,
-            weight=settings.appearance_weight,
-            position_sigma=settings.position_sigma or reach,
-            feature_sigma=settings.feature_sigma or _FEATURE_SIGMAS[unit],
-        )
-        kernels.insert(0, appearance)
-    # The layer would only say so when the warm-up is over.
-    for kernel in settings.kernels or kernels:
-        name = "position_sigma" if kernel.reference or settings.kernels else "smoothness_sigma"
-        one_each(name, kernel.position_sigma, len(spacing), "axis")
-        if kernel.reference == "image":
-            one_each("feature_sigma", kernel.feature_sigma, len(preprocessing.normalization), "channel")
-        elif kernel.reference:
-            one_each("feature_sigma", kernel.feature_sigma, labels, "label")
-    return CRFSettings(
-        kernels=settings.kernels or tuple(kernels),
-        iterations=settings.iterations,
-        compatibility=settings.compatibility,
-        weights=settings.kernel_weights,
-        learn_sigmas=settings.learn_sigmas,
-        reference_gradient=settings.reference_gradient,
-        position_unit="voxels" if preprocessing.spacing is None else preprocessing.unit or "header units",
-        image_unit=image_unit,
-    )
-
-
-def aligned(lines: Mapping[str, str]) -> str:
-    return "\n".join(f"  {heading:<10}{line}" for heading, line in lines.items())
-
-
-def plan_lines(description: Description) -> dict[str, str]:
-    def by(sizes: Sequence[float] | float) -> str:
-        return "×".join(f"{size:.3g}" if isinstance(size, float) else str(size) for size in np.ravel(sizes).tolist())
-
-    preprocessing, network, crf = description.preprocessing, description.network, description.crf
-    channels = zip(description.channel_names, preprocessing.normalization, strict=True)
-    labels = zip(map(as_label, description.label_values), description.label_names, strict=True)
-    names = {None: "smoothness", "features": f"level {network.feature_level}"}
-    kernels = [
-        f"{names.get(kernel.reference, kernel.reference)} over {by(kernel.position_sigma)}"
-        for kernel in (crf.kernels if crf else ())
-    ]
-    voxel = f" of {by(preprocessing.spacing)} {preprocessing.unit or ''}" if preprocessing.spacing else ""
-    filters = f" of {', '.join(map(str, network.filters))} filters" if network.filters else ""
-    return {
-        "channels": ", ".join(f"{name} ({normalization.kind})" for name, normalization in channels),
-        "labels": ", ".join(name if name == str(value) else f"{value} {name}" for value, name in labels),
-        "patch": f"{by(description.patch_size)} voxels{voxel.rstrip()}{', slice by slice' * preprocessing.slices}",
-        "network": f"{network.encoder} encoder{filters}, {network.decoder} decoder",
-        "CRF": f"{', '.join(kernels)} {crf.position_unit}" if crf else "none",
-    }

@@ -12,6 +12,7 @@ from densefield.datasets.loading import load_case
 from densefield.datasets.patches import IGNORED, Volume
 from densefield.datasets.preprocessing import resample_classes, resample_sparse_classes
 from densefield.datasets.volume_files import read_volume, write_volume
+from densefield.workflows.outputs import naming_case
 from densefield.workflows.training.checkpoint import Run
 
 _COUNTED_AT_ONCE = 2**20  # bincount widens what it counts to eight bytes
@@ -38,14 +39,10 @@ def prepare(case: Case, run: Run) -> tuple[Volume, Tally]:
     assert loaded.labels is not None
     image, labels = loaded.image, loaded.labels.data[0]
     if loaded.mask is not None:
-        image, labels = (
-            replace(image, data=image.data * loaded.mask),
-            np.where(loaded.mask, labels, np.int64(values[0])),
-        )
-    try:
+        image = replace(image, data=image.data * loaded.mask)
+        labels = np.where(loaded.mask, labels, np.int64(values[0]))
+    with naming_case(case.name):
         prepared = preprocessing(preprocessing.channels_of(image), image.spacing)
-    except ValueError as error:
-        raise ValueError(f"case {case.name}: {error}") from error
     known, indices = list(values), list(range(len(values)))
     if run.settings.ignored_code is not None:
         known, indices = [*known, run.settings.ignored_code], [*indices, IGNORED]

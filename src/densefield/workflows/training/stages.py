@@ -18,7 +18,8 @@ from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoi
 from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
-from densefield.workflows.training.planning import aligned, plan, plan_lines
+from densefield.workflows.training.plan_text import aligned, plan_lines
+from densefield.workflows.training.planning import plan
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
