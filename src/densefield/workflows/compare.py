@@ -20,10 +20,9 @@ from densefield.workflows.comparing.request import Predictions, Request, read_re
 from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.splits import draw_splits
 from densefield.workflows.comparing.tasks import run_tasks
-from densefield.workflows.training.job import open_for, with_ignore_label
+from densefield.workflows.training.cases import checked_cases, open_for, with_ignore_label
 from densefield.workflows.training.plan_text import aligned
 from densefield.workflows.training.ranks.group import Ranks
-from densefield.workflows.training.stages import checked_cases
 
 
 def compare(

@@ -15,8 +15,8 @@ from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.options import ComparisonOptions
 from densefield.workflows.comparing.plan import Plan
 from densefield.workflows.comparing.splits import Split
+from densefield.workflows.training.cases import check_same_cases
 from densefield.workflows.training.settings import parse_settings
-from densefield.workflows.training.stages import check_same_cases
 
 RECORD_FILE = "comparison.json"
 _FORMAT_VERSION = 1

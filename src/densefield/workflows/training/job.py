@@ -1,17 +1,15 @@
 """What to train, settled once and before any scan is read. Every rank then works from the same job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from densefield.datasets.cases import Dataset
-from densefield.datasets.layouts import open_dataset
 from densefield.filtering.checks import check_choice
-from densefield.images.label_codes import as_label
-from densefield.networks.timm_encoder import published_config
 from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from densefield.workflows.outputs import check_resumable
+from densefield.workflows.training.cases import open_for, with_ignore_label
 from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
 from densefield.workflows.training.options import CacheMode, Precision
 from densefield.workflows.training.records import RECORD_FILES
@@ -72,20 +70,6 @@ def open_job(
         cache=cache,
         precision=precision,
     )
-
-
-def open_for(dataset: Path, runs: Sequence[TrainingSettings]) -> Dataset:
-    """The runs agree on how to read it. A wrong name for an encoder is reported first."""
-    for name in dict.fromkeys(filter(None, (settings.timm_name for settings in runs))):
-        published_config(name)
-    return open_dataset(dataset, label_file=runs[0].label_file, channels=runs[0].channels, axes=runs[0].axes)
-
-
-def with_ignore_label(settings: TrainingSettings, data: Dataset) -> TrainingSettings:
-    """The data set's own, unless the user has given one."""
-    if settings.ignore_label is None and data.ignore_label is not None:
-        return replace(settings, ignore_label=as_label(data.ignore_label))
-    return settings
 
 
 def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:

@@ -1,19 +1,17 @@
 """What each rank does with a job: check the cases, plan, prepare them and fit."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
 
-from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.checks import Findings, examine
-from densefield.datasets.checks.problem import abridged
-from densefield.datasets.fingerprint import Fingerprint
+from densefield.datasets.cases import Dataset
+from densefield.datasets.checks import Findings
 from densefield.reports.pages import PAGE_FILE
-from densefield.reports.progress import TrainingDisplay, counted
+from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.training.cache import Cache
+from densefield.workflows.training.cases import check_same_cases, checked_cases
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
 from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.job import Job
@@ -83,26 +81,6 @@ def _tensors_of(run: Run, job: Job) -> Tensors:
     return tensors
 
 
-def checked_cases(
-    data: Dataset, cases: Sequence[Case], settings: TrainingSettings, ranks: Ranks, progress: bool
-) -> Findings:
-    """As `check` does, but the data set's other cases stay unread."""
-    findings = examine(
-        data,
-        counted(cases, "Checking cases", show=progress),
-        ignore_label=settings.ignored_code,
-        in_voxels=settings.in_voxels or bool(settings.resize),
-        slices=settings.slices,
-        map_cases=ranks.map,
-    )
-    if errors := [problem for problem in findings.problems if problem.is_error]:
-        heading = [f"the data set has {len(errors):,} errors. `densefield check` lists them with pictures."]
-        raise ValueError("\n".join(heading * (len(errors) > 1) + abridged(errors)))
-    for line in abridged(findings.problems):
-        warnings.warn(line, stacklevel=4)
-    return findings
-
-
 def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
     cases = findings.cases
     validation = tuple(case.name for case in data.cases if case.is_validation) or choose_validation(cases, settings)
@@ -117,12 +95,3 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
         validation_cases=validation,
         progress=Progress(),
     )
-
-
-def check_same_cases(checksums: Mapping[str, int], cases: Sequence[Fingerprint], what: str) -> None:
-    differences = checksums.items() ^ {(case.name, case.checksum) for case in cases}
-    if changed := sorted({name for name, _ in differences}):
-        raise ValueError(
-            f"{len(changed)} case(s) were added, removed or changed since this {what} began, among them "
-            f"{', '.join(changed[:5])}. Resume with the same data set, or start a new {what}."
-        )
