@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets.cases import Dataset
+from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.checks.labels import label_order
 from densefield.reports.progress import TrainingDisplay
 from densefield.saved.devices import choose_device
@@ -15,7 +15,7 @@ from densefield.workflows.comparing.methods import Method
 from densefield.workflows.comparing.outcomes import gather
 from densefield.workflows.comparing.outside import score_outside
 from densefield.workflows.comparing.plan import Plan
-from densefield.workflows.comparing.record import RECORD_FILE, read_record, write_record
+from densefield.workflows.comparing.record import read_record, write_record
 from densefield.workflows.comparing.request import Predictions, Request, read_request
 from densefield.workflows.comparing.results import Comparison, write_results
 from densefield.workflows.comparing.splits import draw_splits
@@ -53,14 +53,14 @@ def compare(
     source, folder, display = Path(dataset), Path(out), TrainingDisplay(show=progress)
     if not isinstance(jobs, int) or jobs < 1:
         raise ValueError(f"jobs is {jobs!r}; expected a whole number above zero.")
-    resumed = read_record(folder) if resume and (folder / RECORD_FILE).exists() else None
+    resumed = read_record(folder) if resume else None
     request = read_request(methods, predictions, settings, Path(config) if config else None, resumed)
     data, request = _open(source, request)
     inputs = [source, *data.files, *(arm.predictions for arm in request.arms if arm.predictions)]
     check_folder(folder, inputs, resume=resume, overwrite=overwrite)
     with taken(folder):
         # Another command may have begun or finished here in the meantime.
-        if (read_record(folder) if not overwrite and (folder / RECORD_FILE).exists() else None) != resumed:
+        if not overwrite and read_record(folder) != resumed:
             raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
         plan = _plan(data, request, folder, device, display)
         if resumed:
@@ -79,7 +79,7 @@ def compare(
 def _open(source: Path, request: Request) -> tuple[Dataset, Request]:
     """The request takes on the data set's ignore label."""
     data = open_for(source, [arm.settings for arm in request.arms])
-    if request.options.use_test_set and not any(case.label and case.images for case in data.test_cases):
+    if request.options.use_test_set and not _labelled_test_cases(data):
         raise ValueError(f"{source} has no test cases with label maps. Leave use_test_set out.")
     arms = tuple(replace(arm, settings=with_ignore_label(arm.settings, data)) for arm in request.arms)
     return data.with_each(lambda case: replace(case, is_validation=False)), replace(request, arms=arms)
@@ -90,7 +90,7 @@ def _plan(data: Dataset, request: Request, folder: Path, device: str | None, dis
     shared, target = request.arms[0].settings, choose_device(device)
     if data.reading:
         display.note(f"Taking {data.reading}.")
-    test_set = [case for case in data.test_cases if case.label and case.images and request.options.use_test_set]
+    test_set = _labelled_test_cases(data) if request.options.use_test_set else []
     findings = checked_cases(data, [*data.cases, *test_set], shared, Ranks(), display.show)
     tested = {case.name for case in test_set}
     plan = Plan(
@@ -110,6 +110,10 @@ def _plan(data: Dataset, request: Request, folder: Path, device: str | None, dis
             "The wmh protocol scores no label of this data set, as it counts 2 as background. Leave it out."
         )
     return plan
+
+
+def _labelled_test_cases(data: Dataset) -> list[Case]:
+    return [case for case in data.test_cases if case.label and case.images]
 
 
 def _announcement(plan: Plan) -> str:

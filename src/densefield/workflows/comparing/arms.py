@@ -64,8 +64,8 @@ class Arm:
 
 def build_arms(methods: Sequence[Mapping[str, Any]], shared: Mapping[str, Any]) -> tuple[Arm, ...]:
     """The CNN and its two cheap rivals, then the listed methods, each after its own CNN."""
-    for name in sorted({"crf", "kernels", "tuned"} & shared.keys()):
-        raise ValueError(f"{name} would give every arm the same CRF. Set it for one arm, in methods.")
+    if of_one_arm := sorted({"crf", "kernels", "tuned"} & shared.keys()):
+        raise ValueError(f"{of_one_arm[0]} would give every arm the same CRF. Set it for one arm, in methods.")
     if (shared.get("pretrained") or shared.get("encoder_weights")) and "encoder" not in shared:
         raise ValueError(
             "Pretrained weights would hold for every arm, and the CNN's U-Net has none. Give all a timm --encoder, or "
@@ -115,10 +115,8 @@ def _arm(options: dict[str, Any], shared: Mapping[str, Any], base: TrainingSetti
     plain = replace(replace(settings, **_NO_CRF), warm_up=base.warm_up)
     cnn = Arm(title=_title("none", of_network), kind="trained", settings=plain)
     if predictions is not None:
-        folder = Path(predictions).expanduser().resolve()
-        return Arm(
-            title=str(name or Path(predictions).absolute().name), kind="outside", settings=plain, predictions=folder
-        ), cnn
+        title, folder = str(name or Path(predictions).absolute().name), Path(predictions).expanduser().resolve()
+        return Arm(title=title, kind="outside", settings=plain, predictions=folder), cnn
     return Arm(title=str(name or _title(crf, changed)), kind=kind, settings=settings if trains_crf else plain), cnn
 
 

@@ -17,13 +17,10 @@ from densefield.workflows.comparing.splits import Split
 from densefield.workflows.comparing.training import ArmTrainer
 from densefield.workflows.training.schedule import STEPS_BETWEEN_VALIDATIONS, VALIDATIONS, Schedule
 from densefield.workflows.training.settings import TrainingSettings
+from densefield.workflows.training.sizing import scales_for
 
 _TIMED_STEPS = 5
 _FEWEST_STEPS = 2
-
-
-def minutes_of(plan: Plan) -> float | None:
-    return plan.settings.minutes or (None if plan.settings.steps else DEFAULT_MINUTES)
 
 
 def with_networks(plan: Plan) -> Plan:
@@ -34,7 +31,7 @@ def with_networks(plan: Plan) -> Plan:
             if arm.is_cnn and (key := plan.network_key(split, arm)) not in networks:
                 networks[key] = _describe(plan, split, arm, networks)
     plan = replace(plan, networks=networks)
-    for arm in filter(lambda arm: arm.is_trained, plan.arms):
+    for arm in plan.trained_arms:
         try:
             build_model(plan.new_run(plan.splits[0], arm, _FEWEST_STEPS).description, seed=0)
         except ValueError as error:
@@ -44,13 +41,13 @@ def with_networks(plan: Plan) -> Plan:
 
 def affordable_steps(plan: Plan, *, progress: bool) -> int:
     """The steps that were asked for or, if fewer, those that fit the time, by timing a few of each arm."""
-    asked, minutes = plan.settings.steps, minutes_of(plan)
+    asked, minutes = plan.settings.steps, _minutes(plan)
     if asked and asked < _FEWEST_STEPS:
         raise ValueError(f"steps is {asked}; a comparison needs {_FEWEST_STEPS} or more, for a warm-up and a CRF.")
     if minutes is None:
         assert asked is not None
         return asked
-    work, trained = plan.folder / WORK_FOLDER / "timing", [arm for arm in plan.arms if arm.is_trained]
+    work, trained = plan.folder / WORK_FOLDER / "timing", plan.trained_arms
     with ArmTrainer(plan, work) as trainer:
         costs = {arm.title: _time(plan, arm, trainer, work) for arm in counted(trained, "Timing arms", show=progress)}
     a_step = a_validation = 0.0
@@ -65,6 +62,10 @@ def affordable_steps(plan: Plan, *, progress: bool) -> int:
     return min(steps, asked or steps)
 
 
+def _minutes(plan: Plan) -> float | None:
+    return plan.settings.minutes or (None if plan.settings.steps else DEFAULT_MINUTES)
+
+
 def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, Description]) -> Description:
     """The first is as `train` would make it for its share of the time, and deep enough for any FL-CRF.
 
@@ -77,11 +78,9 @@ def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, Descri
     levels = [
         level for arm in plan.arms if arm.settings.encoder == settings.encoder and (level := arm.settings.feature_level)
     ]
-    deepest: Any = max(levels, key=lambda level: int(level[1]) + level.startswith("d"), default="none")
-    shares = (
-        1 - arm.settings.warm_up * (arm.has_crf and plan.shares_warm_up(arm)) for arm in plan.arms if arm.is_trained
-    )
-    minutes = minutes_of(plan)
+    deepest: Any = max(levels, key=scales_for, default="none")
+    shares = (1 - arm.settings.warm_up * (arm.has_crf and plan.shares_warm_up(arm)) for arm in plan.trained_arms)
+    minutes = _minutes(plan)
     own = minutes and minutes / (sum(shares) * len(plan.splits))
     planned = plan.describe(split, replace(settings, crf=deepest, minutes=own))
     return replace(planned, network=replace(planned.network, feature_level=None), crf=None)

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from densefield.images.atomic_folder import remove_folder
+from densefield.reports.pages import PAGE_FILE
 from densefield.workflows.comparing.plan import WORK_FOLDER
 from densefield.workflows.comparing.record import RECORD_FILE
 from densefield.workflows.outputs import check_not_among_inputs, check_resumable
 from densefield.workflows.training.folder_lock import locked
 
-RESULT_FILES = ("results.csv", "tests.csv", "pooled.csv", "cases.csv", "results.md", "summary.json", "report.html")
+RESULT_FILES = ("results.csv", "tests.csv", "pooled.csv", "cases.csv", "results.md", "summary.json", PAGE_FILE)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:

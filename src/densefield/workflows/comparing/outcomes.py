@@ -44,8 +44,7 @@ class Outcomes:
 
     @cached_property
     def analysis(self) -> Analysis:
-        tested = {name for split in self.plan.splits for name in split.test}
-        groups = subjects_of([self.plan.fingerprints[name] for name in sorted(tested)])
+        groups = subjects_of([self.plan.fingerprints[name] for name in self.plan.tested])
         scores = {
             title: {
                 (split.number, name): outcome.scores.cases[name]
@@ -91,7 +90,7 @@ class Outcomes:
     @cached_property
     def pooled(self) -> dict[str, list[dict[str, Any]]]:
         """By the arm's title, for each split: the "accuracy", "miou" and "pooled_iou" of its test cases together."""
-        classes = (self.plan.label_values[0], *self.plan.scored_labels)
+        classes = self.plan.pooled_labels
         return {
             title: [summarize(list(one.scores.cases.values()), (), classes=classes) for one in outcomes]
             for title, outcomes in self.of.items()
@@ -119,7 +118,7 @@ class Outcomes:
 
 def gather(plan: Plan, outside: Mapping[str, ArmScores]) -> Outcomes:
     """`outside` has the scores of predictions made elsewhere, on every tested case."""
-    trained = [(split, arm) for split in plan.splits for arm in plan.arms if arm.is_trained]
+    trained = [(split, arm) for split in plan.splits for arm in plan.trained_arms]
     progress = {(split, arm): read_checkpoint(plan.folder_of(split, arm))[0].progress for split, arm in trained}
 
     def outcome(split: Split, arm: Arm) -> Outcome:
@@ -128,6 +127,6 @@ def gather(plan: Plan, outside: Mapping[str, ArmScores]) -> Outcomes:
             return Outcome(ArmScores(cases, made_elsewhere.distance_units), None)
         scores = read_scores(plan, split, arm)
         assert scores is not None
-        return Outcome(scores, progress[split, arm if arm.is_trained else plan.cnn_of(arm)])
+        return Outcome(scores, progress[split, plan.source_of(arm)])
 
     return Outcomes(plan, {arm.title: [outcome(split, arm) for split in plan.splits] for arm in plan.arms})

@@ -17,8 +17,7 @@ def outside_files(plan: Plan, arm: Arm) -> dict[str, Path]:
     if folder is None or not folder.is_dir():
         raise FileNotFoundError(f"{folder}, given for {arm.title!r}, is not a folder. Check the path.")
     files = by_case_name(images_in(folder))
-    partners = match(plan.cases, files)
-    tested = sorted({name for split in plan.splits for name in split.test})
+    partners, tested = match(plan.cases, files), plan.tested
     if missing := [name for name in tested if name not in partners]:
         is_of_test_set = any(case.name in partners for case in plan.data.test_cases) and not plan.options.use_test_set
         raise ValueError(

@@ -29,16 +29,13 @@ def write_page(
     tables: Sequence[TextTable],
     details: Sequence[TextTable],
 ) -> None:
-    plan, crf_rows, evolutions = outcomes.plan, {}, {}
-    trained = [arm for arm in plan.arms if arm.is_trained]
+    plan, trained, crf_rows, evolutions = outcomes.plan, outcomes.plan.trained_arms, {}, {}
     for arm in filter(lambda arm: arm.kind == "trained", trained):
         run, tensors = read_checkpoint(plan.folder_of(plan.splits[0], arm))
         if evolution := as_evolution(tensors.get("snapshots", {}), run):
             evolutions[arm.title] = evolution
         if arm.has_crf:
-            history = CRFHistory()
-            history.tensors = tensors["crf history"]
-            crf_rows[arm.title] = history.rows(run.description)
+            crf_rows[arm.title] = CRFHistory(tensors["crf history"]).rows(run.description)
     page = ComparisonPage(
         title="Does the CRF help?",
         verdict=verdict.text,

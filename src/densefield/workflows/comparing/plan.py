@@ -64,17 +64,35 @@ class Plan:
         return tuple(value for value in self.label_values[1:] if value != unscored)
 
     @property
+    def pooled_labels(self) -> tuple[int, ...]:
+        """Those that accuracy and mIoU count."""
+        return self.label_values[0], *self.scored_labels
+
+    @property
+    def tested(self) -> list[str]:
+        """The cases that any split tests on."""
+        return sorted({name for split in self.splits for name in split.test})
+
+    @property
+    def trained_arms(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.is_trained]
+
+    @property
     def network_lines(self) -> dict[str, str]:
         """The first CNN of the first split, in words."""
         lines = plan_lines(self.networks[self.network_key(self.splits[0], self.arms[0])])
         return {heading: line for heading, line in lines.items() if heading != "CRF"} | {"loss": self.settings.loss}
 
-    def baseline_of(self, arm: Arm) -> Arm | None:
-        return next((other for other in self.arms if other.title == arm.baseline), None)
-
     def cnn_of(self, arm: Arm) -> Arm:
         """The arm with the same network and no CRF."""
-        return arm if arm.is_cnn else self.baseline_of(arm) or arm
+        return arm if arm.is_cnn else next(other for other in self.arms if other.title == arm.baseline)
+
+    def source_of(self, arm: Arm) -> Arm:
+        """The arm whose model it runs."""
+        return arm if arm.is_trained else self.cnn_of(arm)
+
+    def seed_of(self, split: Split) -> int:
+        return self.settings.seed + split.number - 1
 
     def shares_warm_up(self, arm: Arm) -> bool:
         """An FL-CRF's head must learn from the first step, and changes the network as it does."""
@@ -108,7 +126,7 @@ class Plan:
         cnn = self.networks[self.network_key(split, arm)]
         network = replace(cnn.network, feature_level=arm.settings.feature_level)
         crf = self.describe(split, arm.settings).crf if arm.has_crf else None
-        seed = arm.settings.seed + split.number - 1 + _RESEEDING * (arm.kind == "reseeded")
+        seed = self.seed_of(split) + _RESEEDING * (arm.kind == "reseeded")
         batch = batch_size(arm.settings, network.axes)
         return Run(
             settings=replace(arm.settings, seed=seed, steps=steps, minutes=None, batch_size=batch),

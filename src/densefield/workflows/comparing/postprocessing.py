@@ -54,7 +54,7 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, given: RefineSettings)
     space = plan_space([case.refiner for case in cases], given, (), in_millimetres, paper=options.search == "paper")
     with Workers(goal, usual_jobs(cases, space.base, plan.device), in_millimetres=in_millimetres) as workers:
         search = Search(goal, space, cases, workers)
-        trials = search.run(options.search_options(plan.settings.seed + split.number - 1), (), lambda _: None)
+        trials = search.run(options.search_options(plan.seed_of(split)), (), lambda _: None)
         no_crf, winner = search.without_crf(), search.best(trials)
     best = replace(space.settings(winner.parameters), use_crf=goal.sign * (winner.score - no_crf) > 0)
     folder.mkdir(parents=True, exist_ok=True)

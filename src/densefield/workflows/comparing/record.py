@@ -103,7 +103,9 @@ def write_record(plan: Plan, shared: Mapping[str, Any], earlier: Record | None) 
         temporary.write_bytes(_RECORD.dump_json(record, indent=1) + b"\n")
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path) -> Record | None:
+    if not (folder / RECORD_FILE).exists():
+        return None
     with reading(folder / RECORD_FILE):
         content = json.loads((folder / RECORD_FILE).read_bytes())
         if (version := content["format_version"]) != _FORMAT_VERSION:

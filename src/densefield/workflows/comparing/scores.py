@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -69,8 +69,7 @@ def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Cas
             labels = predict(case)
         seconds.append(time.monotonic() - started)
         write_image(files[case.name], labels)
-    scores = score_files(plan, files)
-    return ArmScores(scores.cases, scores.distance_units, statistics.median(seconds))
+    return replace(score_files(plan, files), seconds_a_case=statistics.median(seconds))
 
 
 def write_scores(folder: Path, scores: ArmScores) -> None:

@@ -32,7 +32,7 @@ def scores_table(outcomes: Outcomes, label: int | None) -> TextTable:
     rows = [
         [arm.title, *cells, str(analysis.missed(arm.title, label))] for arm, *cells in zip(arms, *columns, strict=True)
     ]
-    cases = len({name for split in outcomes.plan.splits for name in split.test})
+    cases = len(outcomes.plan.tested)
     note = (
         f"Mean (SD) over {cases} test cases, each counted once. * better and † worse than the arm's CNN"
         + (f"; ◆ better and ◇ worse than {posterior.title}" if posterior else "")
@@ -69,9 +69,8 @@ def changes_table(outcomes: Outcomes, metric: str) -> TextTable:
 
 
 def pooled_table(outcomes: Outcomes) -> TextTable:
-    plan, rows = outcomes.plan, []
-    classes = (plan.label_values[0], *plan.scored_labels)
-    for arm in plan.arms:
+    classes, rows = outcomes.plan.pooled_labels, []
+    for arm in outcomes.plan.arms:
         splits = outcomes.pooled[arm.title]
         values = [[split[name] for split in splits] for name in ("accuracy", "miou")]
         values += [[split["pooled_iou"].get(str(label)) for split in splits] for label in classes]

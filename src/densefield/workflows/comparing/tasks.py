@@ -103,7 +103,7 @@ def _do(plan: Plan, task: _Task, trainer: ArmTrainer, display: ArmDisplay) -> st
 
 
 def _test(plan: Plan, split: Split, arm: Arm) -> ArmScores:
-    source = arm if arm.is_trained else plan.cnn_of(arm)
+    source = plan.source_of(arm)
     model = load(plan.folder_of(split, source), device=plan.device)
 
     def predicted(case: Case) -> Image:

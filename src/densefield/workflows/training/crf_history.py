@@ -1,6 +1,7 @@
 """The CRF's parameters at every epoch."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ _ROWS_WRITTEN_IN_A_MOMENT = 50_000
 _COLUMNS = ("epoch", "step", "parameter", "kernel", "of", "from", "value")
 
 
+@dataclass
 class CRFHistory:
     """Kept as tensors whose first axis is the epoch, since a compatibility can have 40,000 entries."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def record(self, crf: DenseCRF, epoch: int, step: int) -> None:
         now = {"epoch": torch.tensor(epoch), "step": torch.tensor(step), "compatibility": crf.compatibility}

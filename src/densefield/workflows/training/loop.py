@@ -68,8 +68,8 @@ class Trainer:
     def restore(self, tensors: Tensors) -> None:
         self._model.load_state_dict(tensors["model"])
         self._best_weights = tensors.get("best", {})
-        self._crf_history.tensors = tensors.get("crf history", {})
-        self._snapshots.tensors = tensors.get("snapshots", {})
+        self._crf_history = CRFHistory(tensors.get("crf history", {}))
+        self._snapshots = Snapshots(tensors.get("snapshots", {}))
         self._optimizer.restore(tensors)
 
     def branch_from(self, tensors: Tensors) -> None:

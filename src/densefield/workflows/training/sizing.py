@@ -89,6 +89,11 @@ def batch_size(settings: TrainingSettings, axes: int) -> int:
     return settings.batch_size or _BATCH_SIZES[axes]
 
 
+def scales_for(level: str) -> int:
+    """The fewest that a U-Net with this feature level has. A decoder's level needs another below it."""
+    return int(level[1]) + level.startswith("d")
+
+
 def _affords(device: torch.device, seconds: float, filters: int, voxels: int, axes: int) -> bool:
     # A formula, fitted to one core of a 2.6 GHz Xeon, and not a trial run: timings vary, and the same
     # seed must give the same model.
@@ -115,8 +120,7 @@ def _scale_range(settings: TrainingSettings) -> tuple[int, int]:
     if settings.levels or settings.encoder != "unet" or settings.decoder == "fcn8":
         scales = (settings.levels or PUBLISHED_LEVELS) + (not settings.is_plain)
         return scales, scales
-    level = settings.feature_level
-    return (int(level[1]) + level.startswith("d") if level else 1), _MOST_LEVELS
+    return (scales_for(settings.feature_level) if settings.feature_level else 1), _MOST_LEVELS
 
 
 def _lay_out(patch: np.ndarray, spacing: np.ndarray, settings: TrainingSettings) -> _Shape:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from densefield.workflows.training.checkpoint import Run
 _LONGEST_SIDE = 128
 
 
+@dataclass
 class Snapshots:
     """They hold no intensities, so that a run's folder can be shared without a part of a scan in it.
 
@@ -20,8 +22,7 @@ class Snapshots:
     (2, y, x): the likeliest foreground class, and the probability of any foreground, from 0 to 255.
     """
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def record(self, step: int, classes: Tensor, logits: Tensor, refined: Tensor) -> None:
         """From a batch that is the same each time. Its slice with the most foreground is kept."""
