@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 from collections import defaultdict
@@ -9,6 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from run_folders import contents, csv_rows
 from small_scans import pictures, save, scan
 from spies import spying
 
@@ -34,21 +34,12 @@ METHODS = [
 MAIN = SMALL | {"steps": 30, "splits": 2, "test_cases": 3, "trials": 4, "methods": METHODS, "learning_rate": 0.02}
 
 
-def rows(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
 def weights(folder):
     return read_checkpoint(folder)[1]["model"]
 
 
 def are_same(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +108,7 @@ def test_an_arm_is_the_model_that_train_gives_on_its_split(compared, data, tmp_p
 
 def test_every_arm_is_validated_at_the_same_steps(compared):
     for history in (compared["out"] / "split-1").glob("*/history.csv"):
-        assert [row["step"] for row in rows(history)] == ["20", "21", "30"]
+        assert [row["step"] for row in csv_rows(history)] == ["20", "21", "30"]
 
 
 def test_post_processing_is_tuned_on_the_validation_cases_alone(compared):
@@ -138,27 +129,27 @@ def test_the_stored_models_and_settings_give_the_scored_predictions(compared, da
 
 def test_the_tables_agree_with_evaluate_and_with_each_other(compared, data, tmp_path):
     out, by_case = compared["out"], defaultdict(list)
-    cases = [row for row in rows(out / "cases.csv") if row["method"] == "Posterior-CRF"]
+    cases = [row for row in csv_rows(out / "cases.csv") if row["method"] == "Posterior-CRF"]
     for row in cases:
         by_case[row["case"]].append(float(row["dice"]))
     name = cases[0]["case"]
     own = densefield.evaluate(out / f"split-1/posterior-crf/predicted/{name}.png", data / f"masks/{name}.png").rows
     assert [(row["dice"], row["h95"]) for row in own] == [(float(row["dice"]), float(row["h95"])) for row in cases[:2]]
-    results = {(row["method"], row["label"]): row for row in rows(out / "results.csv")}
+    results = {(row["method"], row["label"]): row for row in csv_rows(out / "results.csv")}
     means = [np.mean(values) for values in by_case.values()]
     whole = results["Posterior-CRF", "all"]
     assert (float(whole["dice"]), float(whole["dice_sd"])) == pytest.approx((np.mean(means), np.std(means, ddof=1)))
     assert float(whole["steps"]) == 30
     tests = {
         (row["method"], row["against"]): row
-        for row in rows(out / "tests.csv")
+        for row in csv_rows(out / "tests.csv")
         if (row["label"], row["metric"]) == ("all", "dice")
     }
     assert float(tests["Posterior-CRF", "CNN"]["change"]) == pytest.approx(
         float(whole["dice"]) - float(results["CNN", "all"]["dice"])
     )
     assert {("Spatial-CRF", "Posterior-CRF"), ("<b>=Wide|", "CNN, filters 6")} <= tests.keys()
-    assert list(rows(out / "pooled.csv")[0]) == ["method", "split", "accuracy", "miou", "iou_0", "iou_1", "iou_2"]
+    assert list(csv_rows(out / "pooled.csv")[0]) == ["method", "split", "accuracy", "miou", "iou_0", "iou_1", "iou_2"]
 
 
 def test_the_page_and_the_markdown_open_with_the_verdict_and_keep_names_as_text(compared):
@@ -282,7 +273,7 @@ def test_all_arms_stop_together_when_validation_stops_improving(data, tmp_path, 
     with patch.object(loop, "validate", return_value=flat):
         result = densefield.compare(data, tmp_path, **QUICK | {"steps": 300, "patience": 1, "warm_up": warm_up})
     assert {row["steps"] for row in result.results if row["label"] == "all"} == {steps}
-    histories = [rows(path) for path in tmp_path.glob("split-1/*/history.csv")]
+    histories = [csv_rows(path) for path in tmp_path.glob("split-1/*/history.csv")]
     assert len({tuple((row["step"], row["learning_rate"]) for row in history) for history in histories}) == 1
     assert read_checkpoint(tmp_path / "split-1/posterior-crf")[0].progress.crf_steps == round(steps * (1 - warm_up))
     # Every score is the same, so each arm keeps the first model that it may choose.
@@ -335,7 +326,7 @@ def test_the_test_set_is_read_only_when_asked_for(command, phantom, tmp_path, ca
     )
     with patch.object(ArmTrainer, "fit", side_effect=AssertionError):
         command("compare", phantom, *options, "--use-test-set")
-    assert {row["case"] for row in rows(tmp_path / "out/cases.csv")} == {"phantom_006", "phantom_007"}
+    assert {row["case"] for row in csv_rows(tmp_path / "out/cases.csv")} == {"phantom_006", "phantom_007"}
 
 
 def test_colour_masks_with_an_ignored_colour_are_compared_as_they_are_drawn(tmp_path):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from run_folders import contents
 from small_scans import BRIEFLY, pictures, save, scan
 from spies import spying
 
@@ -34,10 +35,6 @@ def prepared_by(data, run, **options):
     with spying(preparation, "prepare", lambda _, case, __: names.append(case.name)):
         densefield.train(data, run, **{"steps": 1, "cache": "keep"} | BRIEFLY | options)
     return names
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def test_the_cache_gives_the_same_model_and_goes_when_the_run_ends(phantom, tmp_path):

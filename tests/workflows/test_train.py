@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import subprocess
@@ -7,6 +6,7 @@ import time
 
 import pytest
 import torch
+from run_folders import csv_rows
 from safetensors.torch import load_file
 from spies import spying
 
@@ -23,8 +23,7 @@ def weights(run):
 
 
 def history(run):
-    with (run / "history.csv").open() as file:
-        return list(csv.DictReader(file))
+    return csv_rows(run / "history.csv")
 
 
 def test_a_trained_model_segments_unseen_cases(trained_run, phantom, tmp_path):
@@ -34,10 +33,8 @@ def test_a_trained_model_segments_unseen_cases(trained_run, phantom, tmp_path):
 
 def test_a_run_records_its_curves_and_its_split(trained_run):
     assert (trained_run / "curves.png").read_bytes().startswith(b"\x89PNG")
-    assert [row["crf_attached"] for row in history(trained_run)[:: len(history(trained_run)) - 1]] == [
-        "0",
-        "1",
-    ]
+    first, *_, last = history(trained_run)
+    assert (first["crf_attached"], last["crf_attached"]) == ("0", "1")
     record = json.loads((trained_run / "training.json").read_text())
     assert (record["step"], len(record["validation_cases"])) == (160, 1)
 

@@ -1,6 +1,5 @@
 """Networks, CRFs, presets and settings files, through `train`."""
 
-import csv
 import json
 
 import numpy as np
@@ -9,6 +8,7 @@ import tifffile
 import timm
 import torch
 from PIL import Image as Picture
+from run_folders import csv_rows
 from safetensors.torch import load_file, save_file
 
 import densefield
@@ -18,11 +18,6 @@ from densefield.datasets import write_phantom_dataset
 from densefield.workflows.training.settings import parse_settings, read_config
 
 TINY = {"filters": 4, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
-
-
-def table(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +66,9 @@ def test_each_preset_has_its_papers_values_and_takes_a_step(
         assert (network.filters, network.pooling, first.reference) == ((32, 64, 128, 256, 512), "average", "posterior")
     else:
         assert (settings.filters, first.reference, model.crf.weights.ndim) == ((64,), "image", 3)
-    (row,) = table(tmp_path / "run" / "history.csv")
+    (row,) = csv_rows(tmp_path / "run" / "history.csv")
     assert float(row["learning_rate"]) == (2e-4 if len(patch) == 3 else 1e-3)
-    values = [[row["value"] for row in table(tmp_path / "run" / "crf.csv") if row["step"] == step] for step in "01"]
+    values = [[row["value"] for row in csv_rows(tmp_path / "run" / "crf.csv") if row["step"] == step] for step in "01"]
     assert values[0] != values[1]
 
 
@@ -135,8 +130,8 @@ def test_the_run_records_every_parameter_of_every_kernel_at_every_epoch(phantom,
     kernels = [Kernel(reference="image", position_sigma=(2, 3, 4)), Kernel(reference="posterior"), Kernel()]
     options = {"kernels": kernels, "learn_sigmas": True, "warm_up": 0, "steps": 41, **TINY}
     model = densefield.train(phantom, tmp_path, **options)
-    rows = table(tmp_path / "crf.csv")
-    epochs = [(row["epoch"], row["step"]) for row in table(tmp_path / "history.csv")]
+    rows = csv_rows(tmp_path / "crf.csv")
+    epochs = [(row["epoch"], row["step"]) for row in csv_rows(tmp_path / "history.csv")]
     assert sorted({(row["epoch"], row["step"]) for row in rows}) == [("0", "0"), *epochs]
 
     def at(step, parameter):
@@ -153,7 +148,7 @@ def test_the_run_records_every_parameter_of_every_kernel_at_every_epoch(phantom,
     assert (tmp_path / "crf.png").read_bytes().startswith(b"\x89PNG")
 
     densefield.train(phantom, tmp_path, resume=True, **options | {"steps": 42})
-    assert [row for row in table(tmp_path / "crf.csv") if row["step"] != "42"] == rows
+    assert [row for row in csv_rows(tmp_path / "crf.csv") if row["step"] != "42"] == rows
     densefield.train(phantom, tmp_path, overwrite=True, crf="none", steps=1, **TINY)
     assert not list(tmp_path.glob("crf.*"))
 
