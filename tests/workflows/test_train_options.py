@@ -105,6 +105,15 @@ def test_a_settings_file_is_read_however_it_was_typed(tmp_path):
     assert parse_settings(read_config(typed)) == parse_settings(read_config(clean))
 
 
+@pytest.mark.parametrize(("typed", "folder"), [("Net.pt", "settings"), ("~/Net.pt", "home")])
+def test_weights_in_a_settings_file_start_from_its_folder_or_from_home(tmp_path, monkeypatch, typed, folder):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    (config := tmp_path / "settings/a.toml").parent.mkdir()
+    config.write_text(f'encoder_weights = "{typed}"')
+    assert read_config(config)["encoder_weights"] == tmp_path / folder / "Net.pt"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -88,7 +88,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     if isinstance(options.get("encoder_weights"), str):
-        options["encoder_weights"] = path.parent / options["encoder_weights"]
+        options["encoder_weights"] = path.parent / Path(options["encoder_weights"]).expanduser()
     return options
 
 
