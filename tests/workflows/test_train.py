@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import subprocess
@@ -7,11 +6,13 @@ import time
 
 import pytest
 import torch
+from run_folders import csv_rows
 from safetensors.torch import load_file
+from spies import spying
 
 import densefield
 from densefield.datasets import write_phantom_dataset
-from densefield.workflows.training import loop, objective
+from densefield.workflows.training import loop, objective, stages
 from densefield.workflows.training.checkpoint import read_checkpoint
 
 TINY = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
@@ -22,8 +23,7 @@ def weights(run):
 
 
 def history(run):
-    with (run / "history.csv").open() as file:
-        return list(csv.DictReader(file))
+    return csv_rows(run / "history.csv")
 
 
 def test_a_trained_model_segments_unseen_cases(trained_run, phantom, tmp_path):
@@ -33,10 +33,8 @@ def test_a_trained_model_segments_unseen_cases(trained_run, phantom, tmp_path):
 
 def test_a_run_records_its_curves_and_its_split(trained_run):
     assert (trained_run / "curves.png").read_bytes().startswith(b"\x89PNG")
-    assert [row["crf_attached"] for row in history(trained_run)[:: len(history(trained_run)) - 1]] == [
-        "0",
-        "1",
-    ]
+    first, *_, last = history(trained_run)
+    assert (first["crf_attached"], last["crf_attached"]) == ("0", "1")
     record = json.loads((trained_run / "training.json").read_text())
     assert (record["step"], len(record["validation_cases"])) == (160, 1)
 
@@ -77,6 +75,7 @@ def test_a_killed_run_resumes_to_the_model_of_an_unbroken_one(phantom, tmp_path)
 
     densefield.train(phantom, killed, resume=True, device="cpu", progress=False)
     assert weights(killed) == weights(tmp_path / "whole")
+    assert not list(killed.glob(".*lock"))
     assert [row["training_loss"] for row in history(killed)] == [
         row["training_loss"] for row in history(tmp_path / "whole")
     ]
@@ -126,6 +125,19 @@ def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_usable_data(phan
     assert weights(tmp_path) == before
     densefield.train(phantom, tmp_path, steps=1, crf="none", overwrite=True, **TINY)
     assert "crf.weights" not in load_file(tmp_path / "weights.safetensors")
+
+
+@pytest.mark.parametrize("second", [{}, {"resume": True}, {"overwrite": True}])
+def test_a_folder_takes_one_command_at_a_time_and_keeps_no_lock(phantom, tmp_path, second):
+    def intrude(*_, **__):
+        with pytest.raises(FileExistsError, match="Another command is writing"):
+            densefield.train(phantom, tmp_path, steps=1, seed=1, **second, **TINY)
+
+    # No checkpoint shows yet that the folder is in use.
+    with spying(stages, "prepare_volumes", intrude):
+        densefield.train(phantom, tmp_path, steps=1, **TINY)
+    assert read_checkpoint(tmp_path)[0].settings.seed == 0
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom, trained_run, tmp_path, monkeypatch):

@@ -1,23 +1,23 @@
 """What each rank does with a job: check the cases, plan, prepare them and fit."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
 
-from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.checks import Findings, examine
-from densefield.datasets.checks.problem import abridged
-from densefield.datasets.fingerprint import Fingerprint
+from densefield.datasets.cases import Dataset
+from densefield.datasets.checks import Findings
 from densefield.reports.pages import PAGE_FILE
-from densefield.reports.progress import TrainingDisplay, counted
+from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.training.cache import Cache
+from densefield.workflows.training.cases import check_same_cases, checked_cases
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
+from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
-from densefield.workflows.training.planning import aligned, plan, plan_lines
+from densefield.workflows.training.plan_text import aligned, plan_lines
+from densefield.workflows.training.planning import plan
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
@@ -28,9 +28,15 @@ from densefield.workflows.training.volumes import prepare_volumes
 
 def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
     """`started` is on the monotonic clock."""
-    display, cache = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder)
-    # A run that came first may be reading the same files of the cache.
-    with ranks.failing_together(undo=lambda: None if job.is_forestalled else cache.withdraw()):
+    display, cache, lock = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder), ExitStack()
+
+    def undo() -> None:
+        if not job.is_forestalled:  # a run that came first may be reading the same files of the cache
+            cache.withdraw()
+        lock.close()  # now, as a launcher may kill this rank once another has ended
+
+    with lock, ranks.failing_together(undo):
+        ranks.from_first(lambda: lock.enter_context(locked(job.folder)))
         if job.data.reading:
             display.note(f"Taking {job.data.reading}.")
         findings = checked_cases(job.data, job.data.cases, job.settings, ranks, display.show)
@@ -46,7 +52,6 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         if job.resumed:
             trainer.restore(_tensors_of(run, job))
             display.note(f"Resuming at step {run.progress.step}.")
-        ranks.from_first(lambda: job.folder.mkdir(parents=True, exist_ok=True))
         trainer.fit(volumes, around_first_checkpoint=_taking_folder(job, cache))
         display.note(f"The report is {job.folder / PAGE_FILE}")
         if job.cache == "keep":
@@ -63,7 +68,7 @@ def _taking_folder(job: Job, cache: Cache) -> Iterator[None]:
 
 
 def _check_not_forestalled(job: Job) -> None:
-    """Hours may pass between opening a job and its first checkpoint."""
+    """The job was opened before the lock was taken, and on some shared disks a lock holds within one machine."""
     if job.is_forestalled:
         raise FileExistsError(f"Another run has begun in {job.folder} since this one started. Choose another --out.")
 
@@ -74,26 +79,6 @@ def _tensors_of(run: Run, job: Job) -> Tensors:
     if (stored.progress.step, stored.progress.seconds) != (run.progress.step, run.progress.seconds):
         raise FileExistsError(f"Another process is training in {job.folder}. Resume when it has ended.")
     return tensors
-
-
-def checked_cases(
-    data: Dataset, cases: Sequence[Case], settings: TrainingSettings, ranks: Ranks, progress: bool
-) -> Findings:
-    """As `check` does, but the data set's other cases stay unread."""
-    findings = examine(
-        data,
-        counted(cases, "Checking cases", show=progress),
-        ignore_label=settings.ignored_code,
-        in_voxels=settings.in_voxels or bool(settings.resize),
-        slices=settings.slices,
-        map_cases=ranks.map,
-    )
-    if errors := [problem for problem in findings.problems if problem.is_error]:
-        heading = [f"the data set has {len(errors):,} errors. `densefield check` lists them with pictures."]
-        raise ValueError("\n".join(heading * (len(errors) > 1) + abridged(errors)))
-    for line in abridged(findings.problems):
-        warnings.warn(line, stacklevel=4)
-    return findings
 
 
 def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
@@ -110,12 +95,3 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
         validation_cases=validation,
         progress=Progress(),
     )
-
-
-def check_same_cases(checksums: Mapping[str, int], cases: Sequence[Fingerprint], what: str) -> None:
-    differences = checksums.items() ^ {(case.name, case.checksum) for case in cases}
-    if changed := sorted({name for name, _ in differences}):
-        raise ValueError(
-            f"{len(changed)} case(s) were added, removed or changed since this {what} began, among them "
-            f"{', '.join(changed[:5])}. Resume with the same data set, or start a new {what}."
-        )
