@@ -8,7 +8,7 @@ import re
 import numpy as np
 import PIL.Image
 
-from densefield.reports.comparison import ComparisonPage
+from densefield.reports.comparison import arm_pictures
 from densefield.reports.evolution import Evolution
 from densefield.reports.overlays import CaseView
 from densefield.reports.paired import Paired
@@ -52,16 +52,16 @@ def comparison(name):
     guess[3] = 0
     image = np.random.default_rng(0).random((1, *truth.shape))
     case = CaseView(caption=name, image=image, truth=truth, predictions={name: guess}, label_names={1: name})
+    weight = {"step": 0, "parameter": "weight", "kernel": "1", "of": name, "from": None, "value": 1}
     table = TextTable(name, [name, name], [[name, name]], name)
-    return ComparisonPage(
-        title=name,
-        verdict="There is no detectable difference.",
-        remarks=[name],
-        tables=[table],
-        pairs=[Paired(arm=name, baseline=name, metric=name, before=[0.8, 0.9], after=[0.81, 0.89])],
-        cases=iter([case, case]),
-        histories={name: [history(0.5, 0.6)]},
-        crf_rows={name: [{"step": 0, "parameter": "weight", "kernel": "1", "of": name, "from": None, "value": 1}]},
-        evolutions={name: evolution([False, True], name)},
-        details=[table],
-    )
+    return {
+        "title": name,
+        "verdict": "There is no detectable difference.",
+        "remarks": [name],
+        "tables": [table],
+        "pairs": [Paired(arm=name, baseline=name, metric=name, before=[0.8, 0.9], after=[0.81, 0.89])],
+        "cases": iter([case, case]),
+        "pictures": arm_pictures({name: [history(0.5, 0.6)]}, {name: [weight]}),
+        "evolutions": {name: evolution([False, True], name)},
+        "details": [table],
+    }

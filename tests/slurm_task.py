@@ -22,8 +22,8 @@ from safetensors.torch import save_file
 from spies import listening, spying
 
 import densefield
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.training import crf_history, loop, preparation, records
-from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.objective import Objective
 from densefield.workflows.training.ranks.group import Ranks
 

@@ -17,9 +17,9 @@ from densefield.datasets.patches import PatchSampler
 from densefield.images.labels import read_labels
 from densefield.workflows.comparing import budget, postprocessing
 from densefield.workflows.comparing.training import ArmTrainer
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.training import loop, sizing
 from densefield.workflows.training.checkpoint import read_checkpoint
-from densefield.workflows.training.folder_lock import locked
 
 SMALL = {"filters": 4, "levels": 2, "batch_size": 2, "device": "cpu", "progress": False}
 QUICK = SMALL | {"steps": 4, "splits": 1, "methods": ["posterior"]}

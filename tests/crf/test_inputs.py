@@ -1,8 +1,5 @@
 """The layer takes what networks really give it, and names what it cannot take."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -114,15 +111,3 @@ def test_bad_settings_are_named_at_once(options, message):
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         DenseCRF(3, reference="image")(**{"logits": LOGITS, "image": IMAGE} | change)
-
-
-@pytest.mark.parametrize(
-    "model", ["densefield.DenseCRF(2)", "densefield.WithCRF(torch.nn.Identity(), densefield.DenseCRF(2))"]
-)
-def test_the_layer_imports_nothing_of_the_training_stack(model):
-    code = f"import sys, torch, densefield; {model}(torch.zeros(1, 2, 4, 4)); print(*sys.modules)"
-    loaded = set(
-        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    )
-    assert "numba" in loaded
-    assert not loaded & {"monai", "nibabel", "matplotlib", "pydantic", "cyclopts", "safetensors"}

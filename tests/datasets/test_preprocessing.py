@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from densefield.datasets.intensities import Clipped, PerImage
-from densefield.datasets.preprocessing import Preprocessing, resample_classes
+from densefield.datasets.preprocessing import Preprocessing
+from densefield.datasets.resampling import resample_classes
 
 SCAN = np.random.default_rng(0).uniform(20, 100, (6, 7, 8)).astype(np.float32)
 

@@ -11,8 +11,8 @@ import pytest
 from matplotlib.colors import to_rgb
 from pages import ODD_NAME, comparison, texts
 
-from densefield.reports.comparison import write_comparison_page
 from densefield.reports.figures import SKY
+from densefield.reports.report import write_report
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = (
@@ -63,7 +63,7 @@ def opened(page, folder):
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     path = tmp_path_factory.mktemp("page") / "report.html"
-    write_comparison_page(path, comparison(ODD_NAME))
+    write_report(path, **comparison(ODD_NAME))
     return path.read_text(encoding="utf-8")
 
 

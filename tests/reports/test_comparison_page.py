@@ -1,20 +1,20 @@
 import re
-from dataclasses import replace
 
 import numpy as np
 from pages import ODD_NAME, comparison, decoded, evolution, history, texts
 
-from densefield.reports.comparison import write_comparison_page
+from densefield.reports.comparison import arm_pictures
 from densefield.reports.curves import draw_arm_curves
 from densefield.reports.evolution import draw_evolution
 from densefield.reports.figures import BLUE, GREY, ORANGE, VERMILION
 from densefield.reports.paired import Paired, draw_pairs
+from densefield.reports.report import write_report
 
-NOTHING = {"tables": [], "cases": [], "histories": {}, "crf_rows": {}, "evolutions": {}, "details": []}
+NOTHING = {"tables": [], "cases": [], "pictures": arm_pictures({}, {}), "evolutions": {}, "details": []}
 
 
 def written(folder, page):
-    write_comparison_page(folder / "report.html", page)
+    write_report(folder / "report.html", **page)
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -38,8 +38,8 @@ def test_the_page_opens_with_its_verdict_holds_all_it_needs_and_keeps_names_as_t
 
 
 def test_sections_with_nothing_to_show_are_left_out(tmp_path):
-    empty = NOTHING | {"pairs": [paired([], [])], "histories": {"CNN": [[]]}, "crf_rows": {"CNN": iter([])}}
-    assert "<h2" not in written(tmp_path, replace(comparison("a"), **empty))
+    empty = NOTHING | {"pairs": [paired([], [])], "pictures": arm_pictures({"CNN": [[]]}, {"CNN": iter([])})}
+    assert "<h2" not in written(tmp_path, comparison("a") | empty)
 
 
 def test_panels_of_a_metric_share_a_scale_that_shows_small_changes():
@@ -59,7 +59,7 @@ def test_a_lone_case_that_does_not_change_lies_within_its_panel():
 
 def test_many_arms_and_cases_make_a_small_page(tmp_path):
     before, changes = np.random.default_rng(0).normal(size=(2, 3000))
-    page = written(tmp_path, replace(comparison("a"), **NOTHING, pairs=[paired(before, before + changes)] * 25))
+    page = written(tmp_path, comparison("a") | NOTHING | {"pairs": [paired(before, before + changes)] * 25})
     assert page.count("<svg") == 25
     assert len(page) < 1_000_000
 

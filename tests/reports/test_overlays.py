@@ -3,7 +3,8 @@ import pytest
 from matplotlib.colors import to_hex
 from pages import decoded
 
-from densefield.reports.overlays import CaseView, best_median_worst, draw_overlays
+from densefield.reports.overlays import CaseView, draw_overlays
+from densefield.reports.ranked import best_median_worst
 
 
 def drawn(truth, *guesses, **changes):

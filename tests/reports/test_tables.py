@@ -5,7 +5,8 @@ import pytest
 
 from densefield.metrics import score_case
 from densefield.metrics.summary import summarize
-from densefield.reports.tables import means_table, print_table, write_csv, write_json
+from densefield.reports.data_files import write_csv, write_json
+from densefield.reports.tables import means_table, print_table
 
 
 def read_csv(path):

@@ -12,7 +12,8 @@ from scipy.ndimage import gaussian_filter
 import densefield
 from densefield.datasets.intensities import NonZero, Raw
 from densefield.datasets.patches import IGNORED, PatchSampler, Volume
-from densefield.datasets.preprocessing import Preprocessing, resample_sparse_classes
+from densefield.datasets.preprocessing import Preprocessing
+from densefield.datasets.resampling import resample_sparse_classes
 from densefield.images.labels import read_labels
 
 QUICK = {"filters": 4, "levels": 2, "batch_size": 4, "learning_rate": 3e-2, "device": "cpu", "progress": False}

@@ -15,6 +15,7 @@ from densefield.images.files import write_image
 from densefield.images.labels import read_labels
 from densefield.metrics.goal import Goal
 from densefield.workflows import tune as workflow
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.refining.settings import read_settings
 from densefield.workflows.tuning import explanation
 from densefield.workflows.tuning.samplers import Trial
@@ -304,3 +305,9 @@ def test_tuning_on_half_of_the_membranes_improves_the_other_half(real_data, tmp_
     files = [real_data / "membranes" / f"{name}.tif" for name in ("probability", "labels", "image")]
     held_out = densefield.tune(*files, out=tmp_path, trials=40, progress=False).summary["held_out"]
     assert held_out["crf"] > held_out["no_crf"] + 0.05
+
+
+def test_a_second_search_in_the_folder_is_refused(cases):
+    with locked(cases / "out"), pytest.raises(FileExistsError, match="Another command"):
+        tune(cases, "out", trials=2)
+    assert not (cases / "out").exists()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from densefield.images.formats.dicom import holds_dicom, is_dicom
 from densefield.images.formats.stacks import holds_slices
-from densefield.images.guards import MOST_NAMED
+from densefield.images.guards import MOST_NAMED, check_exists
 from densefield.images.names import FORMATS, ZARR, is_hidden, is_image, split_name, suffix_of, without_extras
 
 _OTHER_FORMATS = (
@@ -125,11 +125,6 @@ def raise_faults(faults: Sequence[str]) -> None:
     if faults:
         rest = len(faults) - MOST_NAMED
         raise ValueError("\n".join([*faults[:MOST_NAMED], *[f"There are {rest:,} more faults."] * (rest > 0)]))
-
-
-def check_exists(path: Path) -> None:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Check the path.")
 
 
 def checked_image(path: Path) -> Path:

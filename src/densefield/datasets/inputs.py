@@ -63,7 +63,7 @@ def find_cases(
         else:
             loose[path.parent].append(checked_image(path))
     for folder, files in loose.items():
-        subject = _as_subject(folder, files, needs, channels)
+        subject = _as_subject(folder, files, needs, channels) if _finds_by_name(needs, channels) else None
         found.append(
             (folder, subject if subject and len(subject.files) == len(files) else _of_files(folder, files, needs))
         )
@@ -85,8 +85,8 @@ def find_cases(
 
 
 def _of_folder(folder: Path, needs: Needs, channels: Sequence[str] | None) -> Dataset:
-    subject = None if has_fixed_layout(folder) else _as_subject(folder, images_under(folder), needs, channels)
-    if subject:
+    may_be_subject = _finds_by_name(needs, channels) and not has_fixed_layout(folder)
+    if may_be_subject and (subject := _as_subject(folder, images_under(folder), needs, channels)):
         for doubt in subject.doubts:
             warnings.warn(doubt, stacklevel=4)
         return subject
@@ -117,11 +117,13 @@ def _of_files(folder: Path, files: Sequence[Path], needs: Needs) -> Dataset:
     return Dataset(cases, names, channel_files="numbered" if numbered and numbers else "one")
 
 
+def _finds_by_name(needs: Needs, channels: Sequence[str] | None) -> bool:
+    return bool(channels) or needs.channel_files == "named" or len(needs.channel_names) > 1
+
+
 def _as_subject(folder: Path, files: Sequence[Path], needs: Needs, channels: Sequence[str] | None) -> Dataset | None:
     """One case, if the files bear the names of the channels."""
     wanted = tuple(channels or needs.channel_names)
-    if not (channels or needs.channel_files == "named" or len(wanted) > 1):
-        return None
     faults: list[str] = []
     roles = roles_of(folder, files, [name.casefold() for name in wanted], faults)
     places = places_of(wanted, list(roles))

@@ -1,6 +1,7 @@
 """From the files of a case to arrays on one grid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -99,3 +100,17 @@ def _read_mask(path: Path, *, axes: str | None) -> Image:
     if not mask.data.any():
         raise empty_mask(path)
     return mask
+
+
+@contextmanager
+def naming_case(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CaseError:
+        raise
+    except ValueError as error:
+        raise CaseError(name, with_notes(error)) from error
+
+
+def with_notes(error: BaseException) -> str:
+    return " ".join([str(error), *getattr(error, "__notes__", ())]).strip()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from densefield.datasets.loading import on_grid
-from densefield.datasets.opening import Part
+from densefield.datasets.opening import OpenFile
 from densefield.datasets.predictions import MOST_CLASSES, PredictedCase, are_classes, with_spacing_of
 from densefield.images.files import open_image, read_image
 from densefield.images.formats.tiff.reading import unnamed_shape
@@ -19,7 +19,7 @@ IsLarge = Callable[[tuple[int, ...], int], bool]
 """Judges by a prediction's shape, (C, *S), and its image's channels."""
 
 
-def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[LazyImage, list[Part]] | None:
+def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[LazyImage, list[OpenFile]] | None:
     """As `load_prediction`, with the voxels left on disk.
 
     None for a case that is not large, or if its format or a doubt about its axes forbids that.
@@ -48,7 +48,7 @@ def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[
     return replace(prediction, grid=grid), images
 
 
-def _has_clear_axes(prediction: LazyImage, images: Sequence[Part], kind: str, unnamed: tuple[int, ...]) -> bool:
+def _has_clear_axes(prediction: LazyImage, images: Sequence[OpenFile], kind: str, unnamed: tuple[int, ...]) -> bool:
     """Whether `load_prediction` would take the axes as they were opened, by the headers and a few voxels."""
     channels, *shape = prediction.voxels.shape
     expected = list(images[0][1].voxels.shape[1:]) if images else None

@@ -13,7 +13,7 @@ from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import LazyImage, lazy_of, placeholder
 from densefield.images.orientation import align, for_model
 
-Part = tuple[Path, LazyImage]
+OpenFile = tuple[Path, LazyImage]
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Opened:
 
     stored: Image
     grid: Image
-    images: list[Part]
-    mask: Part | None = None
+    images: list[OpenFile]
+    mask: OpenFile | None = None
 
 
 def open_case(case: Case, first: LazyImage) -> Opened:

@@ -1,17 +1,15 @@
 """Brings a scan to the intensity scale and the voxel size that a network works at, and back."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch.nn.functional import interpolate
 
 from densefield.datasets.intensities import Normalization, is_eight_bit
-from densefield.images.guards import TooLarge
+from densefield.datasets.resampling import (
+    resample,
+)
 from densefield.images.image import GREY, RGB, Image
-from densefield.images.memory import memory_limit
 from densefield.images.unplaced import Unplaced
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
@@ -91,62 +89,3 @@ def is_grey_picture(image: Image) -> bool:
 
 def _at_the_end(sizes: Sequence[int], last: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[: len(sizes) - len(last)], *last)
-
-
-def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = False) -> np.ndarray:
-    """Interpolate (*S) linearly onto another number of voxels that cover the same space."""
-    if field.shape == shape:
-        return field
-    if field.shape[:-2] != shape[:-2]:
-        return interpolate(torch.from_numpy(field)[None, None], shape, mode="trilinear")[0, 0].numpy()
-    planes = torch.from_numpy(field).reshape(-1, 1, *field.shape[-2:])
-    return interpolate(planes, shape[-2:], mode="bilinear", antialias=antialias).reshape(shape).numpy()
-
-
-def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Resample a map of class numbers with smooth boundaries, which nearest neighbours would not give."""
-    if classes.shape == shape:
-        return classes
-    return most_likely(((classes == index).astype(np.float32) for index in range(count)), shape)
-
-
-def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, ...], unlabelled: int) -> np.ndarray:
-    """A new voxel takes the commonest class that it covers, so that shrinking cannot erase a thin scribble."""
-    if classes.shape == shape:
-        return classes
-    winner, best = np.full(shape, unlabelled, np.uint8), np.zeros(shape, np.float32)
-    for index in range(count):
-        share = interpolate(torch.from_numpy(classes == index).float()[None, None], shape, mode="area")[0, 0].numpy()
-        winner[share > best] = index
-        np.maximum(best, share, out=best)
-    return winner
-
-
-def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """The class with the highest score, perhaps resampled to `shape`, with one class in memory at a time.
-
-    It is several times faster than `argmax(0)`, since it reads the memory in order.
-    """
-    fields = (resample(score, shape or score.shape) for score in scores)
-    best = next(fields).copy()
-    winner = np.zeros(best.shape, np.uint8)
-    for index, score in enumerate(fields, start=1):
-        np.maximum(winner, (score > best) * np.uint8(index), out=winner)
-        np.maximum(best, score, out=best)
-    return winner
-
-
-def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
-    """Class numbers as the user's own labels, in the smallest type that holds them."""
-    if tuple(values) == tuple(range(len(values))):
-        return classes
-    return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
-
-
-def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:
-    """Refuse at once what would otherwise swap for hours or be killed."""
-    needed, total = bytes_per_voxel * sum(map(math.prod, shapes)), memory_limit()
-    if needed > total:
-        raise TooLarge(
-            f"{what} needs about {needed / 1e9:,.0f} GB of memory, but there is only {total / 1e9:,.0f} GB. {way_out}"
-        )

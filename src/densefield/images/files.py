@@ -21,6 +21,7 @@ from densefield.images.formats.photo import read_photo, write_png
 from densefield.images.formats.pieces import Job
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
+from densefield.images.guards import check_exists
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
@@ -62,7 +63,7 @@ def read_image(path: str | Path, *, axes: str | None = None) -> Image:
 def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
     """With `as_labels`, palettes give their indices and lossy files are refused."""
     axes, suffix = checked_axes(axes), suffix_of(path)
-    _check_exists(path)
+    check_exists(path)
     if suffix in names.ZARR:
         return open_zarr(path, as_labels=as_labels, axes=axes).read()
     if path.is_dir():
@@ -92,7 +93,7 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
     The image is always `Unplaced`. One that states directions may have to be turned, which windows are not.
     """
     axes, suffix = checked_axes(axes), suffix_of(path)
-    _check_exists(path)
+    check_exists(path)
     if suffix in names.ZARR:
         return open_zarr(path, as_labels=as_labels, axes=axes)
     if path.is_dir():
@@ -105,11 +106,6 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
     if suffix in names.PICTURES and is_tiff(path):
         return open_tiff(path, as_labels=as_labels, axes=axes)
     return None
-
-
-def _check_exists(path: Path) -> None:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Check the path.")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -94,3 +94,17 @@ def first_few(items: Sequence[str], total: int | None = None) -> str:
     named = items[:MOST_NAMED]
     more = (total or len(items)) - len(named)
     return ", ".join(named) + (f" and {more:,} more" if more else "")
+
+
+def require_memory(shapes: Iterable[Sequence[int]], bytes_per_voxel: int, what: str, way_out: str) -> None:
+    """Refuse at once what would otherwise swap for hours or be killed."""
+    needed, total = bytes_per_voxel * sum(map(math.prod, shapes)), memory_limit()
+    if needed > total:
+        raise TooLarge(
+            f"{what} needs about {needed / 1e9:,.0f} GB of memory, but there is only {total / 1e9:,.0f} GB. {way_out}"
+        )
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Check the path.")

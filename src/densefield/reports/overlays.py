@@ -82,14 +82,6 @@ class Overlays:
     note: str
 
 
-def best_median_worst(scores: Mapping[str, float | None], *, lower_is_better: bool = False) -> dict[str, str]:
-    """The cases' names under "Best", "Median" and "Worst". None is named twice, nor one whose score is undefined."""
-    defined = {name: score for name, score in scores.items() if score is not None and not math.isnan(score)}
-    ranked = sorted(defined, key=defined.__getitem__, reverse=not lower_is_better)
-    places = {"Best": (0, 1), "Median": (len(ranked) // 2, 3), "Worst": (-1, 2)}
-    return {title: ranked[place] for title, (place, needed) in places.items() if len(ranked) >= needed}
-
-
 def draw_overlays(view: CaseView) -> Overlays:
     stack = _Stack(view)
     labels = sorted({*view.label_names, *np.unique(stack.shown_truth).tolist()} - {view.background, view.ignore_label})

@@ -1,5 +1,6 @@
 """The scores of one set of predictions, case by case."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
@@ -32,3 +33,11 @@ def draw_ranked(
         )
         for title, values in ranked.items()
     ]
+
+
+def best_median_worst(scores: Mapping[str, float | None], *, lower_is_better: bool = False) -> dict[str, str]:
+    """The cases' names under "Best", "Median" and "Worst". None is named twice, nor one whose score is undefined."""
+    defined = {name: score for name, score in scores.items() if score is not None and not math.isnan(score)}
+    ranked = sorted(defined, key=defined.__getitem__, reverse=not lower_is_better)
+    places = {"Best": (0, 1), "Median": (len(ranked) // 2, 3), "Worst": (-1, 2)}
+    return {title: ranked[place] for title, (place, needed) in places.items() if len(ranked) >= needed}

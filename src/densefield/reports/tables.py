@@ -1,23 +1,14 @@
-"""Results as CSV, as JSON and as a table for the terminal."""
+"""The tables of an evaluation and of a search, and how the terminal shows one."""
 
-import csv
-import json
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from densefield.images.atomic import atomic_write
 from densefield.reports.text_tables import TextTable, as_cell
-
-# A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 _DISTANCE = ".2f"
 # For each metric that a table shows, its heading and its format.
@@ -29,32 +20,6 @@ _SHOWN = {
     "recall": ("recall", ".3f"),
     "lesion_f1": ("lesion\nF1", ".3f"),
 }
-
-
-def write_csv(path: Path, rows: Iterable[Mapping[str, object]], *, columns: Sequence[str] | None = None) -> None:
-    """Write rows under `columns`, which default to every key in order of appearance.
-
-    None, NaN and absent keys become empty cells. Text that looks like a formula gets a leading apostrophe.
-    """
-    if columns is None:
-        rows = list(rows)
-        columns = list(dict.fromkeys(key for row in rows for key in row))
-    with (
-        atomic_write(path) as temporary,
-        # File names, and so case names, need not be valid UTF-8.
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        if columns:
-            writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
-
-
-def write_json(path: Path, content: Mapping[str, object]) -> None:
-    """Write JSON that any parser accepts: NaN and infinity are errors."""
-    text = json.dumps(content, indent=2, allow_nan=False)
-    with atomic_write(path) as temporary:
-        temporary.write_text(text + "\n", encoding="utf-8")
 
 
 def means_table(summary: Mapping[str, Any]) -> TextTable:
@@ -96,14 +61,6 @@ def print_table(content: TextTable) -> None:
     for row in content.rows:
         table.add_row(*map(Text, row))
     Console().print(table)
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str) and (value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("=")):
-        return f"'{value}"
-    if isinstance(value, float | np.floating) and math.isnan(value):
-        return None
-    return value
 
 
 def _row(name: str, statistics: Mapping[str, Any]) -> list[str]:

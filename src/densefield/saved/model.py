@@ -12,7 +12,8 @@ from densefield.crf.layer import DenseCRF
 from densefield.datasets.cases import Case
 from densefield.datasets.intensities import EightBit
 from densefield.datasets.loading import load_case
-from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory, resample
+from densefield.datasets.resampling import as_label_values, most_likely, resample
+from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name

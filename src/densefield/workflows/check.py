@@ -12,11 +12,11 @@ from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import Loaded
 from densefield.images.label_codes import Label
 from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet
+from densefield.reports.data_files import write_csv
 from densefield.reports.dataset import case_rows, summarize_dataset, write_dataset_page
 from densefield.reports.figures import evenly
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import counted
-from densefield.reports.tables import write_csv
 from densefield.workflows.outputs import check_outputs
 
 SHEET, TABLE = "contact-sheet.png", "cases.csv"

@@ -13,8 +13,8 @@ from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, l
 from densefield.images.labels import fractions_error
 from densefield.metrics.case import BACKGROUND, CaseScores, Protocol, check_ignore_label, check_protocol
 from densefield.metrics.summary import summarize
+from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
-from densefield.reports.tables import write_csv, write_json
 from densefield.workflows.evaluation_page import read_views, telling_cases, write_evaluation_page
 from densefield.workflows.outputs import check_outputs
 from densefield.workflows.scoring import Scorer

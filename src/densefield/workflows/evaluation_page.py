@@ -10,8 +10,8 @@ from typing import Any
 
 from densefield.datasets.cases import Dataset
 from densefield.images.label_codes import as_label
-from densefield.reports.overlays import CaseView, best_median_worst
-from densefield.reports.ranked import draw_ranked
+from densefield.reports.overlays import CaseView
+from densefield.reports.ranked import best_median_worst, draw_ranked
 from densefield.reports.report import write_report
 from densefield.reports.tables import means_table
 from densefield.workflows.case_views import scan_if_readable, view_of_images, with_only_scored

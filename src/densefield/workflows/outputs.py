@@ -1,12 +1,10 @@
 """Find out before any work whether the results can be written without destroying anything."""
 
 import os
-from collections.abc import Collection, Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Container, Iterable
 from itertools import count
 from pathlib import Path
 
-from densefield.datasets.loading import CaseError
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
 
@@ -64,20 +62,6 @@ def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
     folders = {folder for path in inputs for folder in (path, path.parent) if os.path.isdir(folder)}  # noqa: PTH112 (Path's raises in a closed folder)
     if out.exists() and any(map(out.samefile, folders)):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
-
-
-@contextmanager
-def naming_case(name: str) -> Iterator[None]:
-    try:
-        yield
-    except CaseError:
-        raise
-    except ValueError as error:
-        raise CaseError(name, with_notes(error)) from error
-
-
-def with_notes(error: BaseException) -> str:
-    return " ".join([str(error), *getattr(error, "__notes__", ())]).strip()
 
 
 def _check_folder(folder: Path) -> None:

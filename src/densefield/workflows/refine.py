@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from densefield.datasets.predictions import MOST_CLASSES, are_classes, channels_first
-from densefield.datasets.preprocessing import require_memory
 from densefield.filtering.backends import Backend, check_backend
+from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.saved.devices import choose_device
 from densefield.workflows.refining.layout import check_logits_layout, check_not_two_volumes

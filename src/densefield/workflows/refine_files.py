@@ -10,8 +10,8 @@ from typing import Any
 
 from densefield.datasets.predicted_cases import find_predictions
 from densefield.datasets.predictions import PredictedCase
-from densefield.datasets.preprocessing import as_label_values
 from densefield.datasets.references import is_one_image
+from densefield.datasets.resampling import as_label_values
 from densefield.images.files import WRITABLE
 from densefield.images.formats.arrays import is_array
 from densefield.images.guards import TooLarge

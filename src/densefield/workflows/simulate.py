@@ -22,8 +22,8 @@ from densefield.images.files import write_image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
 from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.reports.data_files import write_json
 from densefield.reports.progress import counted
-from densefield.reports.tables import write_json
 from densefield.workflows.outputs import check_outputs
 
 _RECORD = "simulation"

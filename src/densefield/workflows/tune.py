@@ -10,11 +10,12 @@ from densefield.datasets.predicted_cases import find_predictions, find_reference
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal, OwnMetric
+from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import SearchDisplay, counted
 from densefield.reports.shap import draw_explanation
-from densefield.reports.tables import write_csv, write_json
 from densefield.saved.devices import choose_device
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.outputs import check_resumable
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
@@ -100,37 +101,42 @@ def tune(
     outputs, inputs = (folder / name for name in (RECORD_FILE, *_RESULTS)), [*found.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
 
-    cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
-    cases, classes = numbered_alike(cases, kind, given, how)
-    given = _with_what_was_found(given, cases[0], found.channel_names)
-    goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
-    searched, unseen = split_cases(cases, goal.labels, how)
-    cases = [*searched, *unseen]
-    in_millimetres = all(case.refiner.in_millimetres for case in cases)
-    fixed = [name for name, value in options.items() if value is not None]
-    space = plan_space([case.refiner for case in searched], given, fixed, in_millimetres, paper=how.search == "paper")
+    with locked(folder):
+        cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
+        cases, classes = numbered_alike(cases, kind, given, how)
+        given = _with_what_was_found(given, cases[0], found.channel_names)
+        goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
+        searched, unseen = split_cases(cases, goal.labels, how)
+        cases = [*searched, *unseen]
+        in_millimetres = all(case.refiner.in_millimetres for case in cases)
+        fixed = [name for name, value in options.items() if value is not None]
+        space = plan_space(
+            [case.refiner for case in searched], given, fixed, in_millimetres, paper=how.search == "paper"
+        )
 
-    identity = {name: value for name, value in vars(how).items() if name not in ("trials", "jobs")}
-    identity |= {"metric": goal.name, "kind": kind, **vars(given)}
-    identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
-    with Workers(goal, how.jobs or usual_jobs(searched, space.base, target), in_millimetres=in_millimetres) as workers:
-        search = Search(goal, space, searched, workers)
-        notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
-        if unused:
-            notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
-        trials = _run_recorded(search, how, folder, identity, notes, resume=resume, progress=progress)
-        tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
-    tuning = _write_results(folder, tuning, trials, goal)
-    write_tuning_page(
-        folder / PAGE_FILE,
-        tuning.summary,
-        tuning.settings,
-        goal,
-        cases,
-        changes,
-        label_names=dataset.label_names,
-        shap_picture=folder / SHAP_PICTURE,
-    )
+        identity = {name: value for name, value in vars(how).items() if name not in ("trials", "jobs")}
+        identity |= {"metric": goal.name, "kind": kind, **vars(given)}
+        identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
+        with Workers(
+            goal, how.jobs or usual_jobs(searched, space.base, target), in_millimetres=in_millimetres
+        ) as workers:
+            search = Search(goal, space, searched, workers)
+            notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
+            if unused:
+                notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
+            trials = _run_recorded(search, how, folder, identity, notes, resume=resume, progress=progress)
+            tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
+        tuning = _write_results(folder, tuning, trials, goal)
+        write_tuning_page(
+            folder / PAGE_FILE,
+            tuning.summary,
+            tuning.settings,
+            goal,
+            cases,
+            changes,
+            label_names=dataset.label_names,
+            shap_picture=folder / SHAP_PICTURE,
+        )
     return tuning
 
 
@@ -176,7 +182,6 @@ def _run_recorded(
             display.note(note)
 
         def after_batch(trials: list[Trial]) -> None:
-            folder.mkdir(parents=True, exist_ok=True)
             for name in () if resuming else _RESULTS:
                 (folder / name).unlink(missing_ok=True)  # another search's would pass for this one's
             write_record(folder, identity, trials)

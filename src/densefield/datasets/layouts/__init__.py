@@ -8,7 +8,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Dataset
 from densefield.datasets.channels import choose_channels
-from densefield.datasets.folders import check_exists, entries, image_files, raise_faults
+from densefield.datasets.folders import entries, image_files, raise_faults
 from densefield.datasets.layouts.decathlon import is_decathlon, open_decathlon
 from densefield.datasets.layouts.description import read_description
 from densefield.datasets.layouts.lists import is_list
@@ -17,6 +17,7 @@ from densefield.datasets.layouts.side_by_side import is_side_by_side, open_side_
 from densefield.datasets.layouts.subjects import holds_subjects, open_subjects
 from densefield.datasets.layouts.table import is_table, open_table
 from densefield.images.axes import checked_axes
+from densefield.images.guards import check_exists
 
 _LAYOUTS = (
     "A data set is a folder with imagesTr/ and labelsTr/; or with images/ and labels/ or masks/; or with a folder "

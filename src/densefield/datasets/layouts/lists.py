@@ -3,7 +3,7 @@
 import re
 from pathlib import Path, PureWindowsPath
 
-from densefield.datasets.folders import check_exists
+from densefield.images.guards import check_exists
 from densefield.images.names import split_name
 
 # A quoted first column, or one that ends at a space, tab, comma or semicolon.

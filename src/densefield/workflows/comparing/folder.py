@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from densefield.images.atomic_folder import remove_folder
+from densefield.images.atomic import remove_folder
 from densefield.reports.pages import PAGE_FILE
 from densefield.workflows.comparing.plan import WORK_FOLDER
 from densefield.workflows.comparing.record import RECORD_FILE
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.outputs import check_not_among_inputs, check_resumable
-from densefield.workflows.training.folder_lock import locked
 
 RESULT_FILES = ("results.csv", "tests.csv", "pooled.csv", "cases.csv", "results.md", "summary.json", PAGE_FILE)
 

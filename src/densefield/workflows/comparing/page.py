@@ -7,9 +7,11 @@ from pathlib import Path
 from densefield.images.labels import read_labels
 from densefield.images.orientation import align
 from densefield.metrics.goal import LOWER_IS_BETTER
-from densefield.reports.comparison import ComparisonPage, write_comparison_page
-from densefield.reports.overlays import CaseView, best_median_worst
+from densefield.reports.comparison import arm_pictures
+from densefield.reports.overlays import CaseView
 from densefield.reports.paired import Paired
+from densefield.reports.ranked import best_median_worst
+from densefield.reports.report import write_report
 from densefield.reports.text_tables import METRIC_NAMES, TextTable
 from densefield.workflows.case_views import scan_if_readable, view_of_images, with_only_scored
 from densefield.workflows.comparing.outcomes import Outcomes
@@ -36,21 +38,19 @@ def write_page(
             evolutions[arm.title] = evolution
         if arm.has_crf:
             crf_rows[arm.title] = CRFHistory(tensors["crf history"]).rows(run.description)
-    page = ComparisonPage(
+    histories = {arm.title: [one.training.history for one in outcomes.of[arm.title] if one.training] for arm in trained}
+    write_report(
+        path,
         title="Does the CRF help?",
         verdict=verdict.text,
         remarks=verdict.remarks,
         tables=tables,
         pairs=[pair for metric in metrics for pair in _pairs(outcomes, metric)],
         cases=_views(outcomes),
-        histories={
-            arm.title: [one.training.history for one in outcomes.of[arm.title] if one.training] for arm in trained
-        },
-        crf_rows=crf_rows,
+        pictures=arm_pictures(histories, crf_rows),
         evolutions=evolutions,
         details=details,
     )
-    write_comparison_page(path, page)
 
 
 def _pairs(outcomes: Outcomes, metric: str) -> Iterator[Paired]:

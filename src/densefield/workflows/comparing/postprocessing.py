@@ -8,7 +8,7 @@ import numpy as np
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
 from densefield.datasets.predictions import PredictedCase
-from densefield.datasets.preprocessing import require_memory
+from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.label_codes import as_label
 from densefield.metrics.goal import Goal
@@ -21,7 +21,7 @@ from densefield.workflows.refining.cases import Upright, as_upright
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.settings import write_settings
 from densefield.workflows.tune import SETTINGS_FILE, TRIALS_FILE
-from densefield.workflows.tuning.cases import LabelledCase
+from densefield.workflows.tuning.cases import LabelledCase, bytes_held
 from densefield.workflows.tuning.record import write_trials
 from densefield.workflows.tuning.search import Search
 from densefield.workflows.tuning.space import plan_space
@@ -45,7 +45,7 @@ def postprocess(plan: Plan, split: Split, arm: Arm, cnn: Model) -> ArmScores:
 
 def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, given: RefineSettings) -> RefineSettings:
     options, folder = plan.options, plan.folder_of(split, arm)
-    held = 8 * len(plan.label_values) + 4 * len(cnn.description.channel_names) + 1
+    held = bytes_held(len(plan.label_values), len(cnn.description.channel_names))
     shapes = [plan.fingerprints[name].shape for name in split.validation]
     require_memory(shapes, held, "Tuning Postproc-CRF", "Lower --validation-cases, or leave postproc out.")
     cases = [_output(plan, cnn, plan.cases[name], given)[1] for name in split.validation]

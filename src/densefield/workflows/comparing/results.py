@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from densefield.images.atomic import atomic_write
-from densefield.reports.tables import write_csv, write_json
+from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.text_tables import TextTable, as_markdown
 from densefield.workflows.comparing.folder import RESULT_FILES
 from densefield.workflows.comparing.outcomes import Outcomes

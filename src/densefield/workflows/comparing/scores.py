@@ -9,8 +9,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from densefield.datasets.cases import Case
-from densefield.images.atomic import atomic_write
-from densefield.images.atomic_folder import remove_folder
+from densefield.datasets.loading import naming_case
+from densefield.images.atomic import atomic_write, remove_folder
 from densefield.images.files import write_image
 from densefield.images.image import Image
 from densefield.metrics.case import CaseScores
@@ -18,7 +18,6 @@ from densefield.saved.folder import reading
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.plan import PREDICTED_FOLDER, Plan
 from densefield.workflows.comparing.splits import Split
-from densefield.workflows.outputs import naming_case
 from densefield.workflows.scoring import Scorer
 
 SCORES_FILE = "scores.json"
@@ -52,7 +51,7 @@ def score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
     for name, path in files.items():
         scored = score(name, path, plan.cases[name].label or Path())
         cases[name] = scored.scores
-        units.add("voxel" if scored.grid.spacing is None else scored.grid.unit)
+        units.add(scored.distance_unit)
     return ArmScores(cases, sorted(filter(None, units)))
 
 

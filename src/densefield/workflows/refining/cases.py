@@ -8,7 +8,7 @@ import torch
 
 from densefield.crf.kernel import one_each
 from densefield.datasets.opened_predictions import IsLarge, open_prediction
-from densefield.datasets.opening import Part
+from densefield.datasets.opening import OpenFile
 from densefield.datasets.predictions import PredictedCase, load_prediction
 from densefield.images.files import output_suffix
 from densefield.images.formats.arrays import is_array
@@ -32,7 +32,7 @@ class Upright:
     case: PredictedCase
     stored: Image
     prediction: LazyImage
-    images: list[Part]
+    images: list[OpenFile]
     labels: np.ndarray | None = None
 
     @property

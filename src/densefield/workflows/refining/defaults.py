@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from densefield.datasets.preprocessing import most_likely
+from densefield.datasets.resampling import most_likely
 from densefield.workflows.refining.survey import THICK_RADIUS, in_specks, survey
 
 # Specks for each voxel: from where they begin to count as noise, to where they surely are.

@@ -13,10 +13,11 @@ import torch
 from densefield.crf.kernel import Kernel, one_each
 from densefield.crf.postprocessing import FixedUnary
 from densefield.datasets.intensities import PerImage
-from densefield.datasets.preprocessing import most_likely, require_memory
+from densefield.datasets.resampling import most_likely
 from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.threads import avoid_lost_threads
+from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit

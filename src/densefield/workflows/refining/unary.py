@@ -10,8 +10,8 @@ from scipy.ndimage import distance_transform_edt
 
 from densefield.crf.kernel import Numbers, one_each
 from densefield.datasets.predictions import MOST_CLASSES, ROUNDING, sums_to_one
-from densefield.datasets.preprocessing import require_memory
 from densefield.filtering.checks import check_choice
+from densefield.images.guards import require_memory
 from densefield.images.label_codes import as_code, listed
 from densefield.workflows.refining.options import Kind, UnaryOptions
 

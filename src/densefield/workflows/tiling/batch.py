@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from densefield.datasets.cases import Case
+from densefield.datasets.loading import naming_case, with_notes
 from densefield.datasets.predictions import PredictedCase
-from densefield.workflows.outputs import check_outputs, naming_case, with_notes
+from densefield.workflows.outputs import check_outputs
 from densefield.workflows.tiling.record import Record
 
 _Case = TypeVar("_Case", Case, PredictedCase)

@@ -10,7 +10,7 @@ import torch
 from densefield.datasets.intensities import Normalization
 from densefield.datasets.loading import empty_mask
 from densefield.datasets.opening import Opened
-from densefield.datasets.preprocessing import as_label_values, most_likely
+from densefield.datasets.resampling import as_label_values, most_likely
 from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import sizes_of, split, within

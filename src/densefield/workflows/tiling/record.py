@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from densefield.images.files import source_files, written_files
-from densefield.reports.tables import write_json
+from densefield.reports.data_files import write_json
 from densefield.workflows.outputs import check_outputs
 from densefield.workflows.results import ResultFiles
 

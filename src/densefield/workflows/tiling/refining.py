@@ -8,7 +8,7 @@ import numpy as np
 
 from densefield.crf.reach import reach
 from densefield.datasets.intensities import PerImage
-from densefield.datasets.preprocessing import as_label_values
+from densefield.datasets.resampling import as_label_values
 from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn
 from densefield.images.lazy import Window, whole

@@ -11,7 +11,7 @@ import torch
 
 from densefield.datasets.intensities import sample_step
 from densefield.datasets.predictions import MOST_CLASSES
-from densefield.datasets.preprocessing import most_likely
+from densefield.datasets.resampling import most_likely
 from densefield.images.label_codes import as_code
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import grown, split, within

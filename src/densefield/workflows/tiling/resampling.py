@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from densefield.datasets.preprocessing import resample
+from densefield.datasets.resampling import resample
 from densefield.images.lazy import Window
 from densefield.images.windows import sizes_of
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from densefield.datasets.fingerprint import Fingerprint
-from densefield.images.atomic_folder import remove_folder, write_folder
+from densefield.images.atomic import remove_folder, write_folder
 from densefield.workflows.training.checkpoint import Run
 
 CACHE_FOLDER = "cache"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from densefield.crf.layer import DenseCRF
 from densefield.reports.crf_curves import plot_crf_curves
-from densefield.reports.tables import write_csv
+from densefield.reports.data_files import write_csv
 from densefield.saved.description import Description
 
 CRF_HISTORY_FILE = "crf.csv"

@@ -9,12 +9,12 @@ import torch
 from densefield.datasets.cases import Dataset
 from densefield.datasets.checks.images import is_colour
 from densefield.datasets.fingerprint import Fingerprint
+from densefield.datasets.loading import naming_case
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.images.axes import checked_axes
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
 from densefield.saved.description import Description
-from densefield.workflows.outputs import naming_case
 from densefield.workflows.training.crf_planning import plan_crf
 from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.presets import is_chens

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case
+from densefield.datasets.loading import load_case, naming_case
 from densefield.datasets.patches import IGNORED, Volume
-from densefield.datasets.preprocessing import resample_classes, resample_sparse_classes
+from densefield.datasets.resampling import resample_classes, resample_sparse_classes
 from densefield.datasets.volume_files import read_volume, write_volume
-from densefield.workflows.outputs import naming_case
 from densefield.workflows.training.checkpoint import Run
 
 _COUNTED_AT_ONCE = 2**20  # bincount widens what it counts to eight bytes

@@ -1,4 +1,4 @@
-"""The papers' experiments, as options of `train`. docs/papers.md says where each value comes from."""
+"""The papers' experiments, as options of `train`. docs/reference/papers.md says where each value comes from."""
 
 from typing import Any
 

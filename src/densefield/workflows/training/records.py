@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from densefield.reports.curves import plot_curves
+from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
-from densefield.reports.tables import write_csv, write_json
 from densefield.saved.folder import save_model
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory

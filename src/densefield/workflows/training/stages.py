@@ -10,10 +10,10 @@ from densefield.datasets.cases import Dataset
 from densefield.datasets.checks import Findings
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import TrainingDisplay
+from densefield.workflows.folder_lock import locked
 from densefield.workflows.training.cache import Cache
 from densefield.workflows.training.cases import check_same_cases, checked_cases
 from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
-from densefield.workflows.training.folder_lock import locked
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.loop import Trainer
 from densefield.workflows.training.plan_text import aligned, plan_lines

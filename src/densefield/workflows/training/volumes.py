@@ -10,8 +10,8 @@ import numpy as np
 from densefield.datasets.cases import Case
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.datasets.patches import Volume
-from densefield.datasets.preprocessing import require_memory
 from densefield.datasets.volume_files import StoredVolumes
+from densefield.images.guards import require_memory
 from densefield.images.label_codes import as_label
 from densefield.images.memory import memory_limit
 from densefield.reports.progress import TrainingDisplay, counted

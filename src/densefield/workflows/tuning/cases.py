@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from densefield.datasets.loading import naming_case
 from densefield.datasets.predictions import MOST_CLASSES, PredictedCase
-from densefield.datasets.preprocessing import as_label_values, most_likely, require_memory
+from densefield.datasets.resampling import as_label_values, most_likely
+from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
 from densefield.images.unplaced import Unplaced
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
-from densefield.workflows.outputs import naming_case
 from densefield.workflows.refining.cases import load_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner
@@ -44,6 +45,11 @@ class LabelledCase:
         return zlib.crc32(self.truth.data, self.refiner.checksum())
 
 
+def bytes_held(classes: int, channels: int) -> int:
+    """For each voxel of a case, throughout a search."""
+    return 8 * classes + 4 * channels + 1
+
+
 def load_cases(
     files: Iterable[PredictedCase],
     kind: Kind,
@@ -63,7 +69,7 @@ def load_cases(
         is_placed = not isinstance(opened.stored.header, Unplaced)
         cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject, is_placed))
         grey += [refiner] * opened.is_grey_photo
-        held = 8 * len(refiner.unary.logits) + 4 * len(refiner.scales) + 1
+        held = bytes_held(len(refiner.unary.logits), len(refiner.scales))
         require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")
     if any(len(case.refiner.scales) == len(RGB) for case in cases):
         for refiner in grey:

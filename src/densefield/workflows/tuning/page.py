@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from densefield.metrics.goal import Goal
-from densefield.reports.overlays import CaseView, best_median_worst
+from densefield.reports.overlays import CaseView
 from densefield.reports.pages import Picture
 from densefield.reports.paired import Paired
+from densefield.reports.ranked import best_median_worst
 from densefield.reports.report import write_report
 from densefield.reports.tables import candidates_table
 from densefield.reports.text_tables import TextTable

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from densefield.reports.tables import write_csv, write_json
+from densefield.reports.data_files import write_csv, write_json
 from densefield.workflows.tuning.samplers import Trial
 
 RECORD_FILE = "search.json"

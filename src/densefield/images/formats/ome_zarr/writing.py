@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from densefield.extras import import_extra
-from densefield.images.atomic_folder import remove_folder, write_folder
+from densefield.images.atomic import remove_folder, write_folder
 from densefield.images.axes import result_layout, spatial_axes
 from densefield.images.formats.ome_zarr.reading import AXIS_TYPES, OmeZarrHeader, PlainZarrHeader, is_store
 from densefield.images.formats.pieces import Job, cubic_chunks, stored_pieces, stored_shape
