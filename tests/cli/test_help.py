@@ -10,7 +10,7 @@ from densefield.cli import app
 COMMON = {
     "demo": {"--out", "--minutes"},
     "check": {"--out"},
-    "train": {"--out", "--minutes", "--steps", "--crf", "--encoder", "--resume"},
+    "train": {"--out", "--minutes", "--steps", "--test-share", "--crf", "--encoder", "--resume"},
     "predict": {"--out", "--probabilities"},
     "evaluate": {"--out", "--labels"},
     "refine": {"--out", "--image", "--kind", "--settings"},

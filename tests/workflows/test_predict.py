@@ -81,3 +81,15 @@ def test_neither_inputs_nor_earlier_results_are_overwritten(trained_run, scan, t
     with pytest.raises(FileExistsError, match="--overwrite"):
         densefield.predict(trained_run, scan, out=tmp_path)
     assert (tmp_path / scan.name).read_bytes() == scan.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["one.nrrd", "one.ome.zarr"])
+def test_one_scan_can_go_to_a_file_but_several_cannot(trained_run, phantom, tmp_path, name):
+    scans, out = sorted((phantom / "imagesTs").iterdir()), tmp_path / name
+    with pytest.raises(ValueError, match="named like a file"):
+        densefield.predict(trained_run, scans, out=out)
+    for scan in scans:
+        assert densefield.predict(trained_run, scan, out=out, overwrite=True, progress=False) == [out]
+    np.testing.assert_array_equal(
+        densefield.read_image(out).data, densefield.load(trained_run).predict(scan).labels.data
+    )

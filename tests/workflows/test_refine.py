@@ -9,8 +9,8 @@ from speckle import ball, noisy_image, speckled
 
 import densefield
 from densefield import refine
-from densefield.datasets import preprocessing
 from densefield.datasets.intensities import PerImage
+from densefield.images import guards
 from densefield.workflows.refining import refiner
 
 TRUTH = ball((40, 48))
@@ -266,7 +266,7 @@ def test_a_mistake_is_named(prediction, options, message):
 
 
 def test_a_lattice_too_large_for_the_machine_is_refused(monkeypatch):
-    for module in (refiner, preprocessing):
+    for module in (refiner, guards):
         monkeypatch.setattr(module, "memory_limit", lambda: 500_000)
     assert errors(refine(PROBABILITIES, IMAGE)) < 40
     with pytest.raises(ValueError, match=r"30 channel.* of memory"):

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
-from densefield import read_image, refine, refine_files
+from densefield import evaluate, read_image, refine, refine_files
 from densefield.images.orientation import align
 
 TRUTH = ball((16, 20, 16))  # as long in x as in z
@@ -204,3 +204,31 @@ def test_an_array_that_claims_too_many_voxels_is_refused_unread(tmp_path):
         )
     with pytest.raises(ValueError, match="over the limit"):
         refine_files(tmp_path / "p.npy", out=tmp_path / "r.npy")
+
+
+@pytest.mark.parametrize("tile", [None, 64])
+def test_naming_an_arrays_axes_is_as_good_as_transposing_it(tmp_path, tile):
+    scan = nifti(tmp_path / "scan.nii", IMAGE, turn=[[0, -1], [1, 1], [2, 1]])
+    np.save(tmp_path / "zyx.npy", PROBABILITIES[..., ::-1])
+    np.save(tmp_path / "xyz.npy", PROBABILITIES[..., ::-1].transpose(0, 3, 2, 1))
+    plain = labels_of(tmp_path / "zyx.npy", scan, out=tmp_path / "a.nii", tile=tile)
+    named = labels_of(tmp_path / "xyz.npy", scan, out=tmp_path / "b.nii", axes="CXYZ", tile=tile)
+    np.testing.assert_array_equal(named.data, plain.data)
+    np.testing.assert_array_equal(named.affine, read_image(scan).affine)
+
+
+@pytest.mark.parametrize("layout", ["{0}/{0}_trans.nii", "{0}_prob.nii", "pred_{0}.nii"])
+def test_predictions_are_found_as_other_tools_name_them(tmp_path, layout, expected):
+    (tmp_path / "outputs").mkdir()
+    for name in "ab":
+        nifti(tmp_path / "outputs" / layout.format(name), PROBABILITIES)
+        nifti(tmp_path / "scans" / f"{name}.nii", IMAGE)
+        nifti(tmp_path / "labels" / f"{name}.nii", expected.argmax(0).astype(np.uint8))
+    refine_files(tmp_path / "outputs", tmp_path / "scans", out=tmp_path / "out", progress=False)
+    assert [row["dice"] for row in evaluate(tmp_path / "out", tmp_path / "labels").rows] == [1, 1]
+
+
+def test_a_folder_of_pickles_is_told_how_to_save_them(tmp_path):
+    (tmp_path / "a.pt").touch()
+    with pytest.raises(FileNotFoundError, match=r"numpy\.save"):
+        refine_files(tmp_path, out=tmp_path / "out")

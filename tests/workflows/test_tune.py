@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import sys
 from dataclasses import replace
 
@@ -311,3 +312,14 @@ def test_a_second_search_in_the_folder_is_refused(cases):
     with locked(cases / "out"), pytest.raises(FileExistsError, match="Another command"):
         tune(cases, "out", trials=2)
     assert not (cases / "out").exists()
+
+
+def test_where_a_threshold_wins_the_verdict_leads_with_it_and_its_advice_works(tmp_path, command, capsys):
+    write_cases(tmp_path, [(0.6 + 0.35 * TRUTH[None]).astype(np.float32)] * 3, [TRUTH] * 3)
+    verdict = tune(tmp_path, trials=2, appearance_weight=0.1, smoothness_weight=0.1).verdict
+    assert verdict.partition(". ")[0].endswith("a plain threshold does better")
+    advice = re.search("--threshold .* --no-use-crf", verdict)[0].split()
+    sources = (tmp_path / "predictions", "--image", tmp_path / "images", "--settings", tmp_path / "out")
+    command("refine", *sources, *advice, "--out", tmp_path / "refined")
+    assert f"Threshold {advice[1]}." in capsys.readouterr().out
+    assert densefield.evaluate(tmp_path / "refined", tmp_path / "labels").summary["mean"]["dice"] == 1

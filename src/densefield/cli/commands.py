@@ -75,7 +75,7 @@ def predict(
     inputs
         Images, folders of them, or data sets.
     out
-        The folder for the label maps.
+        The folder for the label maps or, for one scan, a file.
     probabilities
         Also write each label's probability, to a subfolder.
     no_crf

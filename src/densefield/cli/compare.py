@@ -38,6 +38,8 @@ class _RunOptions(BudgetFirst):
         End the shared warm-up after this many epochs in a row without improvement, and every arm in proportion.
     """
 
+    test_share: Annotated[float, Parameter(show=False)] = BudgetFirst.test_share  # --test-cases stands for it
+
 
 @dataclass(frozen=True, kw_only=True)
 class _CRFOptions(CRFOptions):

@@ -149,7 +149,8 @@ def tune(
     from densefield.reports.pages import PAGE_FILE
     from densefield.reports.tables import candidates_table, print_table
     from densefield.workflows.refining.settings import describe
-    from densefield.workflows.tune import SETTINGS_FILE, SHAP_PICTURE, tune
+    from densefield.workflows.settings_files import SETTINGS_FILE
+    from densefield.workflows.tune import SHAP_PICTURE, tune
 
     options = only_typed(typed, search, unary, kernels)
     with resumable():

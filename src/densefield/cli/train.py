@@ -34,6 +34,7 @@ from densefield.workflows.training.ranks.placement import outside_placement
 class BudgetFirst(RunOptions):
     minutes: Annotated[float | None, COMMON] = None
     steps: Annotated[int | None, COMMON] = None
+    test_share: Annotated[float, COMMON] = RunOptions.test_share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ _OTHER_FORMATS = (
     ".svs",
     ".vtk",
 )
+_PICKLES = (".pt", ".pth", ".pkl")
 _RESULT_FILES = ("checkpoint.safetensors", "weights.safetensors", "contact-sheet.png", "search.json")
 
 
@@ -95,7 +96,19 @@ def images_in(folder: Path) -> list[Path]:
         return files
     inner = [path.name for path in subfolders(folder) if image_files(path)]
     advice = f"Name one of its subfolders, such as {', '.join(inner[:4])}." if inner else "Check the path."
+    if any(path.suffix.lower() in _PICKLES for path in entries(folder)):
+        advice = "Pickled tensors are never opened: save each with numpy.save."
     raise FileNotFoundError(f"{folder} holds no image files ({FORMATS}). {advice}")
+
+
+def predictions_in(folder: Path) -> dict[str, Path]:
+    """By case name. Each may lie alone in a folder that is named after its case, as MONAI saves them."""
+    if files := list_images(folder):
+        return by_case_name(files)
+    inner = {path.name: files for path in subfolders(folder) if (files := image_files(path))}
+    if inner and all(len(files) == 1 and files[0].name.startswith(name) for name, files in inner.items()):
+        return {name: file for name, (file,) in inner.items()}
+    return by_case_name(images_in(folder))
 
 
 def name_clashes(named: Iterable[tuple[str, object]]) -> list[str]:

@@ -9,6 +9,7 @@ from densefield.datasets.loading import on_grid
 from densefield.datasets.opening import OpenFile
 from densefield.datasets.predictions import MOST_CLASSES, PredictedCase, are_classes, with_spacing_of
 from densefield.images.files import open_image, read_image
+from densefield.images.formats.arrays import is_array
 from densefield.images.formats.tiff.reading import unnamed_shape
 from densefield.images.image import RGB
 from densefield.images.labels import open_labels
@@ -37,6 +38,8 @@ def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[
         return None
     images = [(file, image or lazy_of(read_image(file, axes=case.axes))) for file, image in opened]
     if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
+        return None
+    if is_array(path) and images and not isinstance(images[0][1].grid.header, Unplaced):
         return None
     grid = replace(prediction.grid, channel_names=())
     if grid.spacing is None:

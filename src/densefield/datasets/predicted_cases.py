@@ -15,6 +15,7 @@ from densefield.datasets.folders import (
     images_in,
     is_volume,
     name_clashes,
+    predictions_in,
     raise_faults,
 )
 from densefield.datasets.layouts import sound_dataset
@@ -95,9 +96,8 @@ def _in_file(prediction: Path) -> dict[str, tuple[Path, Path | None]]:
 
 def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | None]]:
     """Each case's prediction and its sibling. nnU-Net writes a label map and a .npz for each, and `kind` picks one."""
-    files = _files_in(folder)
-    archives = by_case_name(path for path in files if _is_archive(path))
-    others = by_case_name(path for path in files if not _is_archive(path))
+    archives = by_case_name(filter(_is_archive, entries(folder)))
+    others = by_case_name(image_files(folder)) if archives else predictions_in(folder)
     if is_labels or not archives:
         return {name: (path, None) for name, path in (archives | others).items()}
     arrays = [(name, path) for name, path in others.items() if is_array(path)]  # which are rivals, and no siblings
@@ -120,7 +120,10 @@ def _partners(
 ) -> dict[str, _Partner]:
     partners = match(names, found)
     if faults := without_partner(set(names) - partners.keys(), predictions, source):
-        raise ValueError("\n".join([*faults, ADVICE]))
+        one_case = ["For the files of one scan, repeat --image, or give the data set that holds it."] * (
+            len(names) == 1
+        )
+        raise ValueError("\n".join([*faults, ADVICE, *one_case]))
     return {name: found[partner] for name, partner in partners.items()}
 
 

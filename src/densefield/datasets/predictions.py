@@ -73,6 +73,8 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
         prediction = _from_file(case.prediction, grid, kind)
+    if is_array(case.prediction) and case.axes and grid and not isinstance(grid.header, Unplaced):
+        prediction = _from_array(prediction.data, grid, kind, case)  # naming its axes does not place it
     if case.sibling and grid and kind == "probabilities":
         _check_order(prediction.data, grid.data, case)
     if isinstance(prediction.header, Unplaced) and prediction.spacing is None:
@@ -96,7 +98,7 @@ def channels_first(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.n
     raise ValueError(
         f"{name} has shape {array.shape}, but the grid is {shape}. "
         + (
-            "Its axes seem reversed: they run (z, y, x), slowest first."
+            "Its axes seem reversed: they run (z, y, x), slowest first. Transpose it, or give --axes XYZ for a .npy."
             if is_reversed
             else "Resample it onto that grid."
         )

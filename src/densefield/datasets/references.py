@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, raise_faults
+from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
 from densefield.datasets.layouts import check_label_file, pets, sound_dataset
 from densefield.datasets.pairing import ADVICE, match
 from densefield.datasets.splits import Part, cases_of
@@ -43,7 +43,7 @@ def pair_files(
         many, one = (predicted, checked_image(reference)) if dataset is None else (reference, predicted)
         raise ValueError(f"{many} holds cases but {one} is a file. Give two folders or two files.")
 
-    guesses = by_case_name(images_in(predicted))
+    guesses = predictions_in(predicted)
     truths = {case.name: case.label for case in cases_of(dataset, split, reference, predicted=guesses) if case.label}
     partners = match(truths, guesses)
     # Predictions for the data set's other cases have a partner, and are just not asked for.

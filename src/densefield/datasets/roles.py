@@ -13,7 +13,8 @@ _LABEL = re.compile(
     r"|(?<![a-z])(d?segs?|gt|rois?|msk|wmh|ot)(path|file|name)*(?![a-z])"
 )
 _ONLY_A_ROLE = re.compile(
-    r"(label|mask|seg|segmentation|gt|ground|truth|groundtruth|annotation|trimap|image|img|volume|raw|scan)s?"
+    r"(label|mask|seg|segmentation|gt|ground|truth|groundtruth|annotation|trimap|image|img|volume|raw|scan"
+    r"|pred|predicted|prediction|prob|probability|probabilitie|softmax|logit)s?"
 )
 
 

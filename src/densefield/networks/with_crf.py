@@ -50,6 +50,11 @@ class WithCRF(nn.Module):
                 f"The network returned a {type(logits).__name__}, but WithCRF needs one tensor of logits. "
                 "Pick them out in your own forward, and call crf(logits, image) there."
             )
+        if self.crf is not None and logits.ndim > image.ndim and logits.shape[3:] == image.shape[2:]:
+            raise ValueError(
+                f"The network returned {tuple(logits.shape)} for images of {tuple(image.shape)}. If that is a stack "
+                "of heads, as with deep supervision, pick the first in your own forward, and call crf(logits) there."
+            )
         return logits, None
 
     def refine(

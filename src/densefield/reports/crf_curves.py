@@ -10,6 +10,10 @@ from matplotlib.figure import Figure
 from densefield.reports.figures import add_names, mark_steps, save_figure
 
 CRF_HEADING = "The CRF's parameters over training"
+CRF_NOTE = (
+    "A weight is how hard one of the numbered kernels pulls towards the label after the colon. In the compatibility, "
+    '"1 from 0" is the pull on label 1 from neighbours of label 0. Sigmas change only if they are learned.'
+)
 
 _TITLES = {
     "weight": "Kernel weights",

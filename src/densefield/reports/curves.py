@@ -24,6 +24,12 @@ from densefield.reports.figures import (
 History = Sequence[Mapping[str, float | None]]
 
 CURVES_HEADING = "Training curves"
+WARM_UP_NOTE = (
+    "Until the CRF is attached, the network trains alone, and the whole model is validated with an untrained CRF. "
+    "The model that is kept is the best from then on."
+)
+# The mean loss of fewer steps than this is mostly that of which patches were drawn.
+_FEWEST_STEPS = 10
 
 _ARM_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION)
 _ARM_PANELS = {
@@ -33,12 +39,12 @@ _ARM_PANELS = {
 }
 
 
-def plot_curves(path: Path, history: History) -> None:
-    """Draw the losses and the validation Dice against the step. Values that are None are left out."""
-    save_figure(path, draw_curves(history))
+def plot_curves(path: Path, history: History, attached: int | None) -> None:
+    """Draw the losses and the validation Dice against the step. The CRF was `attached` after that step, if at all."""
+    save_figure(path, draw_curves(history, attached))
 
 
-def draw_curves(history: History) -> Figure:
+def draw_curves(history: History, attached: int | None) -> Figure:
     """The figure that `plot_curves` saves."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     loss, dice = figure.subplots(1, 2, sharex=True)
@@ -49,7 +55,6 @@ def draw_curves(history: History) -> Figure:
     _draw_series(dice, history, "validation_dice", ORANGE, name="whole model")
     _draw_series(dice, history, "validation_dice_cnn", GREEN, name="CNN, before the CRF", style="--")
 
-    attached = _attachment_step(history)
     for panel in (loss, dice):
         mark_steps(panel, 6)
         if not panel.lines:
@@ -102,12 +107,13 @@ def _rows_in_common(one: History, other: History) -> int:
 def _draw_series(
     panel: Axes, history: History, key: str, colour: str, *, name: str = "", style: str = "-", width: float = 1.5
 ) -> None:
+    if key == "training_loss" and len(history) > 1 and _steps_in_last_epoch(history) < _FEWEST_STEPS:
+        history = history[:-1]
     points = [(row["step"], value) for row in history if (value := row.get(key)) is not None and math.isfinite(value)]
     if points:
         # Without markers a single row would draw nothing.
         panel.plot(*zip(*points, strict=True), ls=style, lw=width, marker=".", ms=4 * width, color=colour, label=name)
 
 
-def _attachment_step(history: History) -> float | None:
-    """The step of the first row that was recorded with the CRF in place."""
-    return next((row["step"] for row in history if row.get("crf_attached")), None)
+def _steps_in_last_epoch(history: History) -> float:
+    return (history[-1]["step"] or 0) - (history[-2]["step"] or 0)

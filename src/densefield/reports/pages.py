@@ -29,6 +29,7 @@ class Picture:
 
     png: bytes
     title: str = ""
+    note: str = ""
 
     @property
     def url(self) -> str:

@@ -22,11 +22,11 @@ _SHOWN = {
 }
 
 
-def means_table(summary: Mapping[str, Any]) -> TextTable:
+def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     """The means of an evaluation's summary, a row for each label and one for all of them."""
     cases, ignored, labels = summary["cases"], summary.get("ignore_label"), summary["labels"]
     return TextTable(
-        f"Means over {cases} case{'s' * (cases != 1)}",
+        f"Means over {cases} {case}{'s' * (cases != 1)}",
         ("label", *(heading for heading, _ in _SHOWN.values()), "missed", "undefined"),
         [_row(*label) for label in labels.items()] + [_row("all", summary)] * (len(labels) != 1),
         f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "

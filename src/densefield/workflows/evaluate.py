@@ -1,12 +1,12 @@
 """Score predicted label maps against their references."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.datasets.cases import background_of
+from densefield.datasets.cases import Dataset, background_of
 from densefield.datasets.references import pair_files
 from densefield.datasets.splits import Part
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
@@ -67,7 +67,7 @@ def evaluate(
     pairs, dataset = pair_files(Path(predicted), Path(reference), label_file=label_file, split=split)
     ignored = dataset.ignored(ignore_label)
     check_ignore_label(ignored, chosen)
-    classes, background = dataset.classes, background_of(dataset.label_names) or BACKGROUND
+    background = background_of(dataset.label_names) or BACKGROUND
     if protocol == "wmh" and background != BACKGROUND:
         raise ValueError(
             f"The background of {reference} is {as_label(background)}, but the wmh protocol needs it to be "
@@ -87,6 +87,31 @@ def evaluate(
         tile=checked_tile(tile),
         progress=progress,
     )
+    evaluation = score_pairs(score, pairs, dataset.classes, predicted, reference)
+    rows, summary = evaluation.rows, evaluation.summary
+    if split is None:
+        _warn_of_mixed_splits({name for name, *_ in pairs}, dataset, reference)
+    if outputs:
+        table_path, summary_path, page_path = outputs
+        table_path.parent.mkdir(parents=True, exist_ok=True)
+        page_path.unlink(missing_ok=True)  # an earlier one would pass for that of the new tables
+        write_csv(table_path, rows, columns=COLUMNS)
+        write_json(summary_path, summary)
+        captions = telling_cases([row for row in rows if row["case"] not in summary["scored_in_chunks"]])
+        views = read_views(captions, pairs, dataset, score, list(dict.fromkeys(as_code(row["label"]) for row in rows)))
+        write_evaluation_page(page_path, rows, summary, dataset.label_names, views)
+    return evaluation
+
+
+def score_pairs(
+    score: Scorer,
+    pairs: Iterable[tuple[str, Path, Path]],
+    classes: Sequence[int] | None,
+    predicted: str | Path,
+    reference: str | Path,
+) -> Evaluation:
+    """Each pair is a name, a prediction and its reference. The last two arguments name those sides in messages."""
+    chosen, background, ignored = score.labels, score.background, score.ignore_label
     cases, unit, solid = _score_all(score, pairs)
     found = {label for case in cases.values() for label in case.overlaps}
     if blends := [label for label in found - solid if label in FRACTIONS]:
@@ -105,7 +130,7 @@ def evaluate(
         for label in scored
     ]
     summary = {
-        "protocol": protocol,
+        "protocol": score.protocol,
         "ignore_label": None if ignored is None else as_label(ignored),
         "distance_unit": unit,
         "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
@@ -113,15 +138,6 @@ def evaluate(
     }
     for key in ("labels", "pooled_iou"):
         summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
-    if outputs:
-        table_path, summary_path, page_path = outputs
-        table_path.parent.mkdir(parents=True, exist_ok=True)
-        page_path.unlink(missing_ok=True)  # an earlier one would pass for that of the new tables
-        write_csv(table_path, rows, columns=COLUMNS)
-        write_json(summary_path, summary)
-        captions = telling_cases([row for row in rows if row["case"] not in summary["scored_in_chunks"]])
-        views = read_views(captions, pairs, dataset, score, scored)
-        write_evaluation_page(page_path, rows, summary, dataset.label_names, views)
     return Evaluation(rows, summary)
 
 
@@ -153,6 +169,16 @@ def _score_all(score: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> tuple[
                 "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
             )
     return cases, next(iter(units), "unknown"), solid
+
+
+def _warn_of_mixed_splits(scored: Collection[str], dataset: Dataset, reference: str | Path) -> None:
+    tests = sum(case.name in scored for case in dataset.test_cases)
+    if 0 < tests < len(scored):
+        warnings.warn(
+            f"Only {tests} of these {len(scored)} cases are test cases of {reference}. If the model trained on the "
+            "others, the means flatter it: add --split test.",
+            stacklevel=3,
+        )
 
 
 def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Path) -> None:
@@ -191,14 +217,16 @@ def _warn_of_other_numbering(
             return
 
 
-def _labels_to_report(found: set[int], background: int, chosen: list[int] | None, reference: str | Path) -> list[int]:
+def _labels_to_report(
+    found: set[int], background: int, chosen: Collection[int] | None, reference: str | Path
+) -> list[int]:
     foreground = sorted(found - {background})
     if chosen is None:
         return foreground
     # Masks that are all background are a fair result; masks with only other labels suggest a slip.
     if foreground and found.isdisjoint(chosen):
         raise ValueError(
-            f"Neither {reference} nor its predictions hold any of the labels {listed(chosen)}; "
+            f"Neither {reference} nor its predictions hold any of the labels {listed(sorted(chosen))}; "
             f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
         )
-    return chosen
+    return sorted(chosen)

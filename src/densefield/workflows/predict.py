@@ -11,8 +11,10 @@ from densefield.datasets.loading import load_case
 from densefield.datasets.opening import as_opened, open_case
 from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
-from densefield.images.files import open_image
+from densefield.images.files import WRITABLE, open_image
+from densefield.images.formats.ome_zarr.reading import is_store
 from densefield.images.image import Image
+from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.workflows.outputs import check_not_among_inputs
@@ -43,13 +45,14 @@ def predict(
     overwrite: bool = False,
     progress: bool = True,
 ) -> list[Path]:
-    """Write a label map for each scan in `inputs` to the folder `out`, and return their paths.
+    """Write a label map for each scan in `inputs` to `out`, and return their paths.
 
     A scan that fails does not stop the others: all failures are raised together at the end.
 
     Args:
         run: The folder that `train` wrote.
         inputs: Images, folders of them, or data sets.
+        out: A folder or, for one scan, a file.
         probabilities: Also write each label's probability, to the subfolder `probabilities`.
         crf: False stops after the network.
         split: Which cases of a data set. By default its test cases, or all if it has none.
@@ -66,9 +69,17 @@ def predict(
     found, protected = find_cases(sources, description.needs, channels=channels, split=split)
     cases = [replace(case, axes=axes) for case in found]
     recipe = {"model": model.identity, "settings": {"crf": crf, "probabilities": probabilities, "axes": axes}}
+    # An earlier result in Zarr is a folder too, but so may be one that is merely named like a file.
+    is_file = suffix_of(folder) in WRITABLE and (not folder.is_dir() or is_store(folder))
+    if is_file and len(cases) > 1:
+        raise ValueError(f"There are {len(cases)} scans, but {folder} is named like a file. Give a folder for --out.")
     records = [
         Record(
-            ResultFiles.in_folder(folder, case.name, case.images[0], probabilities, description.label_values, format),
+            ResultFiles.at(folder, probabilities, format)
+            if is_file
+            else ResultFiles.in_folder(
+                folder, case.name, case.images[0], probabilities, description.label_values, format
+            ),
             [*case.images, *filter(None, [case.mask])],
             recipe,
             runner.tile,
@@ -77,7 +88,8 @@ def predict(
         for case in cases
     ]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
-    check_not_among_inputs(folder, protected)
+    if not is_file:
+        check_not_among_inputs(folder, protected)
     with runner:
         jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=progress)
         run_batch(_Predictor(model, runner, probabilities, crf), jobs, folder)

@@ -23,7 +23,7 @@ from densefield.workflows.refining.cases import Upright, load_upright, open_upri
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import usual_bytes
 from densefield.workflows.refining.settings import SettingsSource, choose_settings, plain_numbers
-from densefield.workflows.results import Paths, ResultFiles, as_paths, format_suffixes
+from densefield.workflows.results import Paths, ResultFiles, as_paths
 from densefield.workflows.tiling.batch import check_records, run_batch
 from densefield.workflows.tiling.job import Job
 from densefield.workflows.tiling.record import Record
@@ -113,9 +113,7 @@ def _result_files(
         )
     if not is_file:
         raise ValueError(f"{out} is not a file that can hold a label map. End it in one of: {', '.join(WRITABLE)}.")
-    if format is not None and suffix_of(out) not in (suffixes := format_suffixes(format)):
-        raise ValueError(f"{out} is not named as the format {format} is. End it in {suffixes[0]}, or drop --format.")
-    return ResultFiles.at(out, probabilities)
+    return ResultFiles.at(out, probabilities, format)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from densefield.images import names
 from densefield.images.files import WRITABLE, output_suffix, remove_image, write_image, written_files
 from densefield.images.image import Image
 from densefield.images.label_codes import COLOURS
-from densefield.images.names import split_name
+from densefield.images.names import split_name, suffix_of
 
 Paths = str | Path | Sequence[str | Path] | None
 
@@ -34,7 +34,11 @@ class ResultFiles:
     probabilities: Path | None
 
     @classmethod
-    def at(cls, labels: Path, probabilities: bool) -> Self:
+    def at(cls, labels: Path, probabilities: bool, format: str | None = None) -> Self:
+        if format is not None and suffix_of(labels) not in (suffixes := format_suffixes(format)):
+            raise ValueError(
+                f"{labels} is not named as the format {format} is. End it in {suffixes[0]}, or drop --format."
+            )
         name = split_name(labels)[0] + output_suffix(labels, probabilities=True)
         beside = labels.parent / PROBABILITIES_FOLDER / name
         return cls(labels, beside if probabilities or beside.exists() else None)

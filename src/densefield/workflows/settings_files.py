@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+SETTINGS_FILE = "settings.toml"
+
 _Settings = TypeVar("_Settings")
 _CASE_SENSITIVE = ("encoder_weights", "name", "predictions", "methods")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Options named as in Python or as on the command line, in any letter case."""
+    """Options named as in Python or as on the command line, in any letter case. A folder is one of `tune`'s."""
+    path = path / SETTINGS_FILE if path.is_dir() else path
     try:
         return _plain(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:

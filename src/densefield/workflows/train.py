@@ -11,6 +11,7 @@ import torch
 from densefield.saved.devices import choose_device
 from densefield.saved.folder import load
 from densefield.saved.model import Model
+from densefield.workflows.training.held_out import score_held_out
 from densefield.workflows.training.job import Job, open_job
 from densefield.workflows.training.options import CacheMode, Precision
 from densefield.workflows.training.ranks.group import Ranks
@@ -69,15 +70,21 @@ def train(
         run(job, ranks, target)
         # The first rank's caller may go on to move the folder.
         with ranks.failing_together():
-            return load(folder, device=target)
+            model = load(folder, device=target)
+        if ranks.is_first:  # alone, as the others would give up waiting for a long test
+            score_held_out(job, model, progress=progress)
+        return model
 
     target, count = choose_device(device), 1 if devices is None else devices
     check_device_count(count, device)
+    job = opened()
     if count == 1:
-        run(opened(), Ranks(), target)
+        run(job, Ranks(), target)
     else:
-        launch(partial(_as_rank, run, opened(), device), count, torch.get_num_threads())
-    return load(folder, device=target)
+        launch(partial(_as_rank, run, job, device), count, torch.get_num_threads())
+    model = load(folder, device=target)
+    score_held_out(job, model, progress=progress)
+    return model
 
 
 def _as_rank(run: Callable[..., None], job: Job, device: str | None, placement: Placement) -> None:

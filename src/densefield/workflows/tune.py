@@ -20,20 +20,20 @@ from densefield.workflows.outputs import check_resumable
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.settings import choose_settings, plain_numbers, write_settings
 from densefield.workflows.results import Paths, as_paths
-from densefield.workflows.settings_files import check_names
+from densefield.workflows.settings_files import SETTINGS_FILE, check_names
 from densefield.workflows.tuning.cases import LabelledCase, ignored_code, load_cases, numbered_alike, scored_labels
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.held_out import split_cases
 from densefield.workflows.tuning.options import Metric, SearchOptions
 from densefield.workflows.tuning.page import write_tuning_page
-from densefield.workflows.tuning.record import RECORD_FILE, read_record, write_record, write_trials
+from densefield.workflows.tuning.record import RECORD_FILE, TRIALS_FILE, read_record, write_record, write_trials
 from densefield.workflows.tuning.samplers import Trial
 from densefield.workflows.tuning.search import CaseChanges, Search
 from densefield.workflows.tuning.space import plan_space, rounded
 from densefield.workflows.tuning.verdict import judge
 from densefield.workflows.tuning.workers import Workers, usual_jobs
 
-SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE = "settings.toml", "summary.json", "trials.csv"
+SUMMARY_FILE = "summary.json"
 SHAP_TABLE, SHAP_PICTURE = "shap.csv", "shap.png"
 _RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE, PAGE_FILE)
 

@@ -15,7 +15,7 @@ Kind = Literal["trained", "reseeded", "largest-component", "postproc", "outside"
 _NO_CRF: dict[str, Any] = {field.name: field.default for field in fields(CRFOptions)} | {"crf": "none", "kernels": None}
 # They decide the budget, the splits, or what a case is.
 _SAME_FOR_ALL = (
-    *("minutes", "steps", "seed", "patience", "validation_share", "preset", "tuned"),
+    *("minutes", "steps", "seed", "patience", "validation_share", "test_share", "preset", "tuned"),
     *("label_file", "channels", "axes", "slices", "ignore_label", "in_voxels", "resize"),
 )
 _TITLES = {

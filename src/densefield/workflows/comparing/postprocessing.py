@@ -20,9 +20,9 @@ from densefield.workflows.comparing.splits import Split
 from densefield.workflows.refining.cases import Upright, as_upright
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.settings import write_settings
-from densefield.workflows.tune import SETTINGS_FILE, TRIALS_FILE
+from densefield.workflows.settings_files import SETTINGS_FILE
 from densefield.workflows.tuning.cases import LabelledCase, bytes_held
-from densefield.workflows.tuning.record import write_trials
+from densefield.workflows.tuning.record import TRIALS_FILE, write_trials
 from densefield.workflows.tuning.search import Search
 from densefield.workflows.tuning.space import plan_space
 from densefield.workflows.tuning.workers import Workers, usual_jobs

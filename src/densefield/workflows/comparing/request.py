@@ -42,6 +42,8 @@ def read_request(
     """Keywords override the file, and both what a resumed comparison began with, where that may change."""
     check_names(keywords, TrainingSettings, ComparisonOptions)
     given = (_read_config(config) if config else {}) | plain_numbers(keywords)
+    if given.get("test_share"):
+        raise ValueError("test_share is for train. A comparison tests in every split: give test_cases, a number.")
     in_file = given.pop("methods", None)
     own = {field.name: given.pop(field.name) for field in fields(ComparisonOptions) if field.name in given}
     earlier = vars(resumed.options) | ({"test_cases": None} if own.get("use_test_set") else {}) if resumed else {}

@@ -98,4 +98,5 @@ def describe(settings: RefineSettings) -> str:
         reach = listed(settings.smoothness_sigma) + unit
         parts.append(f"smoothness kernel of weight {settings.smoothness_weight:.3g} and sigma {reach}")
     start = "CRF" if settings.use_crf else "The CRF is off (use_crf = false). It would be"
+    start = f"Threshold {settings.threshold:.7g}. " * (settings.threshold != RefineSettings.threshold) + start
     return f"{start}: {'; '.join([*parts, f'{settings.iterations} iteration(s)'])}."

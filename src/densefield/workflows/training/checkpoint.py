@@ -28,6 +28,7 @@ class Run:
     description: Description
     checksums: dict[str, int]  # of each case, to notice a data set that has changed
     validation_cases: tuple[str, ...]
+    test_cases: tuple[str, ...] = ()
     progress: Progress
     precision: Precision | None = None  # if the user chose one
 

@@ -139,7 +139,7 @@ class Trainer:
         progress, ranks = self._progress, self._ranks
         with_crf = self._schedule.wants_crf
         if with_crf and progress.crf_steps == 0:
-            self._display.note(f"The CRF is attached at step {progress.step}.")
+            self._display.note(f"The CRF is attached at step {progress.step}. The best model is chosen from here on.")
         if self._schedule.chooses_anew:
             progress.forget_best()
 

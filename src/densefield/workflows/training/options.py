@@ -36,6 +36,8 @@ class RunOptions(Options):
         'adamw' decays the weights and the rate, and clips gradients. 'adam' is the papers', and does none of that.
     validation_share
         The share of cases kept out of training, to choose the best model.
+    test_share
+        The share of cases kept out of everything, on which the finished model is scored.
     patience
         Stop after this many epochs in a row without improvement.
     """
@@ -49,9 +51,10 @@ class RunOptions(Options):
     learning_rate: float = 3e-3
     optimizer: Literal["adamw", "adam"] = "adamw"
     validation_share: float = 0.15
+    test_share: float = 0.0
     patience: int = 10
 
-    _RANGES: ClassVar = {"seed": "not negative", "validation_share": "share"}
+    _RANGES: ClassVar = {"seed": "not negative", "validation_share": "share", "test_share": "share"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,8 @@ from densefield.workflows.training.schedule import Schedule
 
 HISTORY_FILE = "history.csv"
 RECORD_FILE = "training.json"
-RECORD_FILES = (HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
+TEST_FILE = "test_metrics.csv"
+RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
 
 def write_records(
@@ -33,16 +34,23 @@ def write_records(
 ) -> None:
     """If it `draws`, there are also pictures and, once the run is over, a page."""
     is_over = Schedule(run.settings, run.progress).is_over
-    # It would describe another model: that of a run which this one replaces, or goes on from.
-    (folder / PAGE_FILE).unlink(missing_ok=True)
+    # They would describe another model: that of a run which this one replaces, or goes on from.
+    for stale in (PAGE_FILE, TEST_FILE):
+        (folder / stale).unlink(missing_ok=True)
     save_model(folder, run.description, weights)
     write_csv(folder / HISTORY_FILE, run.progress.history)
     crf_history.write(folder, run.description, is_last=is_over or not draws, draws=draws)
-    record = {"settings": asdict(run.settings), "validation_cases": run.validation_cases, **hardware}
+    record = {
+        "settings": asdict(run.settings),
+        "validation_cases": run.validation_cases,
+        "test_cases": run.test_cases,
+        **hardware,
+    }
     for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
         record[name] = getattr(run.progress, name)
     write_json(folder / RECORD_FILE, record)
     if draws:
-        plot_curves(folder / CURVES_FILE, run.progress.history)
+        attached = run.progress.step - run.progress.crf_steps if run.progress.crf_steps else None
+        plot_curves(folder / CURVES_FILE, run.progress.history, attached)
         if is_over:
             write_run_page(folder, run, snapshots)

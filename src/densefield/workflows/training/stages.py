@@ -22,7 +22,7 @@ from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.schedule import Progress
 from densefield.workflows.training.settings import TrainingSettings
 from densefield.workflows.training.sizing import batch_size
-from densefield.workflows.training.validation_cases import choose_validation
+from densefield.workflows.training.validation_cases import choose_test, choose_validation
 from densefield.workflows.training.volumes import prepare_volumes
 
 
@@ -48,7 +48,10 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         display.note(aligned(plan_lines(run.description)))
         trainer = Trainer(run, job.folder, ranks, device, display, started)
         ranks.from_first(lambda: _check_not_forestalled(job))
-        volumes = prepare_volumes(job.data.cases, findings.cases, run, cache, job.cache, ranks, display)
+        tested = set(run.test_cases)
+        files = [case for case in job.data.cases if case.name not in tested]
+        cases = [case for case in findings.cases if case.name not in tested]
+        volumes = prepare_volumes(files, cases, run, cache, job.cache, ranks, display)
         if job.resumed:
             trainer.restore(_tensors_of(run, job))
             display.note(f"Resuming at step {run.progress.step}.")
@@ -82,8 +85,10 @@ def _tensors_of(run: Run, job: Job) -> Tensors:
 
 
 def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
-    cases = findings.cases
-    validation = tuple(case.name for case in data.cases if case.is_validation) or choose_validation(cases, settings)
+    own = tuple(case.name for case in data.cases if case.is_validation)
+    test = choose_test([case for case in findings.cases if case.name not in own], settings)
+    cases = [case for case in findings.cases if case.name not in test]
+    validation = own or choose_validation(cases, settings)
     training = [case for case in cases if case.name not in validation]
     description = plan(
         training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
@@ -91,7 +96,8 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
     return Run(
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,
-        checksums={case.name: case.checksum for case in cases},
+        checksums={case.name: case.checksum for case in findings.cases},
         validation_cases=validation,
+        test_cases=test,
         progress=Progress(),
     )

@@ -20,6 +20,20 @@ def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) 
     return tuple(sorted(hold_out(cases, [groups[index] for index in order], wanted, max(wanted, len(cases) // 2))))
 
 
+def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
+    if settings.test_share == 0:
+        return ()
+    wanted, groups = max(1, round(settings.test_share * len(cases))), subjects_of(cases)
+    order = np.random.default_rng([settings.seed, 4]).permutation(len(groups))
+    chosen = hold_out(cases, [groups[index] for index in order], wanted, max(wanted, len(cases) // 2))
+    if not chosen:
+        raise ValueError(
+            f"None of the {len(cases)} case(s) can be kept for testing, as subjects stay whole and training needs "
+            "every label. Leave --test-share out, or add cases."
+        )
+    return tuple(sorted(chosen))
+
+
 def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -> int:
     return min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES[len(cases[0].shape)])
 

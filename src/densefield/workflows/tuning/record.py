@@ -9,7 +9,7 @@ from typing import Any
 from densefield.reports.data_files import write_csv, write_json
 from densefield.workflows.tuning.samplers import Trial
 
-RECORD_FILE = "search.json"
+RECORD_FILE, TRIALS_FILE = "search.json", "trials.csv"
 _FORMAT_VERSION = 1
 
 

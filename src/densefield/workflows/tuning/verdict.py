@@ -67,7 +67,11 @@ def judge(
         text = f"The CRF helps. {effect}"
     if arms.threshold is not None:
         best = max(goal.sign * arms.crf, goal.sign * arms.no_crf)
-        rival = "does better, with" if goal.sign * arms.threshold > best else "gives"
+        threshold_wins = goal.sign * arms.threshold > best
+        rival = "does better, with" if threshold_wins else "gives"
         text += f" The best plain threshold, {threshold:.7g}, {rival} {arms.threshold:.4f}{at_a_price('threshold')}."
+        if threshold_wins and not at_a_price("threshold"):
+            text = text.replace(". ", "; a plain threshold does better. ", 1)
+            text += f" To use it, give refine these settings and --threshold {threshold:.7g} --no-use-crf."
     use_crf = won_search and gains
     return Verdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))
