@@ -72,6 +72,7 @@ def main(data, folder, rank):
     save_file(models[-1].state_dict(), folder / f"{rank}.safetensors")
     seen["listening"] = listening(psutil.Process())
 
+    train("tested", steps=1, test_share=0.2)
     seen["existing"] = failure("whole", steps=1)
     with locked(folder / "busy") if rank == 0 else nullcontext():
         seen["in use"] = failure("busy", steps=1)

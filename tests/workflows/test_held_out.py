@@ -6,8 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import torch
-from small_scans import BRIEFLY, pictures
+from small_scans import BRIEFLY, pictures, scan
 
 import densefield
 
@@ -70,3 +71,34 @@ def test_it_is_refused_where_it_cannot_work(tmp_path):
     with pytest.raises(ValueError, match="give test_cases"):
         densefield.compare(data, tmp_path / "run", test_share=0.5)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Foreground outside the brain mask")
+def test_masks_ignored_voxels_and_axes_count_as_in_the_commands(tmp_path):
+    rows = ["case,image,label,brain_mask"]
+    for seed in range(4):
+        image, classes = scan(seed, (6, 24, 32))
+        inside = np.indices(classes.shape)[1] < 18
+        for kind, array in {"image": image, "label": np.where(image % 5, classes, 9), "brain": inside}.items():
+            np.save(tmp_path / f"{kind}{seed}.npy", array.astype(np.uint8).T)
+        rows.append(f"{seed},image{seed}.npy,label{seed}.npy,brain{seed}.npy")
+    (tmp_path / "cases.csv").write_text("\n".join(rows))
+    reading = {"ignore_label": 9, "axes": "XYZ"}
+    (tested,) = trained(tmp_path / "cases.csv", tmp_path / "run", test_share=0.25, **reading)["test_cases"]
+
+    densefield.predict(tmp_path / "run", tmp_path / "cases.csv", out=tmp_path / "predicted", progress=False)
+    densefield.evaluate(tmp_path / "predicted", tmp_path / "cases.csv", out=tmp_path / "scores", **reading)
+    expected = [row for row in table(tmp_path / "scores" / "metrics.csv") if row["case"] == tested]
+    assert table(tmp_path / "run" / "test_metrics.csv") == expected
+
+
+def test_cases_in_different_units_still_get_their_dice(tmp_path):
+    for seed in range(6):
+        calibration = {"resolution": (1, 1), "metadata": {"unit": "mm"}} if seed % 2 else {}
+        for kind, array in zip(("images", "masks"), scan(seed), strict=True):
+            (tmp_path / kind).mkdir(exist_ok=True)
+            tifffile.imwrite(tmp_path / kind / f"{seed}.tif", array, imagej=True, **calibration)
+    with pytest.warns(UserWarning, match="unit of length|spacing") as caught:
+        trained(tmp_path, tmp_path / "run", test_share=0.67, steps=1)
+    assert "unit of length" in str(caught[-1].message)
+    assert all(row["dice"] and not row["h95"] for row in table(tmp_path / "run" / "test_metrics.csv"))

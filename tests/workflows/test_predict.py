@@ -93,3 +93,12 @@ def test_one_scan_can_go_to_a_file_but_several_cannot(trained_run, phantom, tmp_
     np.testing.assert_array_equal(
         densefield.read_image(out).data, densefield.load(trained_run).predict(scan).labels.data
     )
+
+
+def test_a_file_may_not_go_among_a_folder_of_scans_nor_be_a_jpeg(trained_run, phantom, tmp_path):
+    scan = shutil.copy(min((phantom / "imagesTs").iterdir()), tmp_path)
+    with pytest.raises(ValueError, match="holds inputs"):
+        densefield.predict(trained_run, tmp_path, out=tmp_path / "labels.nii")
+    with pytest.raises(ValueError, match="can hold a label map"):
+        densefield.predict(trained_run, scan, out=tmp_path / "labels.jpg")
+    assert densefield.predict(trained_run, scan, out=tmp_path / "labels.nii", progress=False)[0].is_file()

@@ -51,6 +51,10 @@ def pair(phantom, tmp_path_factory):
     return SimpleNamespace(folder=folder, first=first, second=second, printed=printed)
 
 
+def test_the_first_task_scores_the_test_cases(pair):
+    assert "On 1 unseen case(s)" in (pair.folder / "tested" / "report.html").read_text(encoding="utf-8")
+
+
 def test_two_ranks_end_with_identical_weights_and_a_trained_crf(pair):
     first, second = (load_file(pair.folder / f"{rank}.safetensors") for rank in "01")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -99,7 +103,7 @@ def test_the_first_ranks_clock_decides_for_all(pair):
 def test_an_error_on_either_rank_ends_both_and_the_first_tells_it(pair, fault, kind, message):
     assert (pair.first[fault][0], pair.second[fault][0]) == (kind, "ReportedElsewhereError")
     assert message in pair.first[fault][1]
-    assert {path.name for path in pair.folder.iterdir() if path.is_dir()} == {"whole", "stopped", "timed"}
+    assert {path.name for path in pair.folder.iterdir() if path.is_dir()} == {"whole", "stopped", "tested", "timed"}
 
 
 def test_tasks_on_one_node_listen_on_loopback_alone(pair):

@@ -6,10 +6,12 @@ import nibabel
 import numpy as np
 import pytest
 import tifffile
+import zarr
 from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
 from densefield import evaluate, read_image, refine, refine_files
+from densefield.images.files import write_image
 from densefield.images.orientation import align
 
 TRUTH = ball((16, 20, 16))  # as long in x as in z
@@ -212,7 +214,7 @@ def test_naming_an_arrays_axes_is_as_good_as_transposing_it(tmp_path, tile):
     np.save(tmp_path / "zyx.npy", PROBABILITIES[..., ::-1])
     np.save(tmp_path / "xyz.npy", PROBABILITIES[..., ::-1].transpose(0, 3, 2, 1))
     plain = labels_of(tmp_path / "zyx.npy", scan, out=tmp_path / "a.nii", tile=tile)
-    named = labels_of(tmp_path / "xyz.npy", scan, out=tmp_path / "b.nii", axes="CXYZ", tile=tile)
+    named = labels_of(tmp_path / "xyz.npy", scan, out=tmp_path / "folder", axes="CXYZ", tile=tile)
     np.testing.assert_array_equal(named.data, plain.data)
     np.testing.assert_array_equal(named.affine, read_image(scan).affine)
 
@@ -232,3 +234,25 @@ def test_a_folder_of_pickles_is_told_how_to_save_them(tmp_path):
     (tmp_path / "a.pt").touch()
     with pytest.raises(FileNotFoundError, match=r"numpy\.save"):
         refine_files(tmp_path, out=tmp_path / "out")
+
+
+def test_a_store_that_holds_an_input_is_not_replaced(tmp_path):
+    store, mask = tmp_path / "all.zarr", nifti(tmp_path / "mask.nii", TRUTH)
+    zarr.open_group(store, mode="w")
+    write_image(store / "raw.zarr", read_image(nifti(tmp_path / "scan.nii", IMAGE)))
+    with pytest.raises(ValueError, match="would destroy the input"):
+        refine_files(mask, store / "raw.zarr", out=store, kind="labels", overwrite=True)
+    assert read_image(store / "raw.zarr").data.shape == IMAGE.shape
+
+
+def test_results_may_not_hide_a_folder_for_each_case(tmp_path):
+    nifti(tmp_path / "a" / "a_seg.nii", TRUTH)
+    with pytest.raises(ValueError, match="holds inputs"):
+        refine_files(tmp_path, out=tmp_path, kind="labels")
+
+
+def test_a_prediction_never_passes_for_a_label_map(tmp_path):
+    nifti(tmp_path / "outputs" / "a.nii", TRUTH)
+    nifti(tmp_path / "labels" / "a_pred.nii", TRUTH)
+    with pytest.raises(ValueError, match="no partner"):
+        evaluate(tmp_path / "outputs", tmp_path / "labels")

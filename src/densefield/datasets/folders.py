@@ -1,6 +1,7 @@
 """List the images in a folder, each under the name of its case."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -106,7 +107,9 @@ def predictions_in(folder: Path) -> dict[str, Path]:
     if files := list_images(folder):
         return by_case_name(files)
     inner = {path.name: files for path in subfolders(folder) if (files := image_files(path))}
-    if inner and all(len(files) == 1 and files[0].name.startswith(name) for name, files in inner.items()):
+    if inner and all(
+        len(files) == 1 and re.match(rf"{re.escape(name)}[\W_]", files[0].name) for name, files in inner.items()
+    ):
         return {name: file for name, (file,) in inner.items()}
     return by_case_name(images_in(folder))
 

@@ -8,7 +8,7 @@ from statistics import mode
 from typing import get_args
 
 from densefield.datasets.cases import Split
-from densefield.datasets.roles import without_role
+from densefield.datasets.roles import without_prediction_words, without_role
 from densefield.images.names import split_name
 
 ADVICE = "Files are paired by name, less the suffix: add or rename the partners, or move these away."
@@ -28,6 +28,15 @@ def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
     return {left[core]: name for core, name in _less_split(right).items() if core in left} | pairs
 
 
+def match_predictions(names: Collection[str], others: Collection[str]) -> dict[str, str]:
+    """As `match`, and `a_pred` then has `a` too. Elsewhere such words count, or a prediction could pass for a truth."""
+    pairs = match(names, others)
+    plain = {name: without_prediction_words(name) for name in names if name not in pairs}
+    counts = Counter(plain.values())
+    further = match([name for name, count in counts.items() if count == 1], set(others) - set(pairs.values()))
+    return pairs | {name: further[short] for name, short in plain.items() if short in further}
+
+
 def channel_numbers(names: Collection[str]) -> dict[str, set[int]]:
     """For each NAME, the numbers among the names NAME_0000, NAME_0001 and so on."""
     numbers = defaultdict(set)
@@ -39,7 +48,7 @@ def channel_numbers(names: Collection[str]) -> dict[str, set[int]]:
 
 def are_numbered(images: Collection[str], partners: Collection[str]) -> bool:
     """Whether more of the `partners` find images as nnU-Net numbers them than under their own names."""
-    return len(match(partners, channel_numbers(images))) > len(match(partners, images))
+    return len(match_predictions(partners, channel_numbers(images))) > len(match_predictions(partners, images))
 
 
 def as_channels(files: Mapping[str, Path], *, numbered: bool) -> dict[str, tuple[Path, ...]]:

@@ -20,7 +20,7 @@ from densefield.datasets.folders import (
 )
 from densefield.datasets.layouts import sound_dataset
 from densefield.datasets.layouts.decathlon import description_above
-from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
+from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match_predictions
 from densefield.datasets.predictions import PredictedCase
 from densefield.datasets.references import is_one_image, open_references, without_partner
 from densefield.images.formats.arrays import is_array
@@ -118,7 +118,7 @@ def _of_files(names: Collection[str], source: Path, predictions: Path) -> Datase
 def _partners(
     names: Collection[str], found: Mapping[str, _Partner], source: Path, predictions: Path
 ) -> dict[str, _Partner]:
-    partners = match(names, found)
+    partners = match_predictions(names, found)
     if faults := without_partner(set(names) - partners.keys(), predictions, source):
         one_case = ["For the files of one scan, repeat --image, or give the data set that holds it."] * (
             len(names) == 1
@@ -132,7 +132,7 @@ def _is_one_volume(source: Path, names: Collection[str], predictions: Path) -> b
     if not (is_one_image(predictions) and source.is_dir() and is_volume(source)):
         return False
     files = by_case_name(image_files(source))
-    return not (match(names, files) or are_numbered(files, names))
+    return not (match_predictions(names, files) or are_numbered(files, names))
 
 
 def _only_file(source: Path, predictions: Path) -> Path:

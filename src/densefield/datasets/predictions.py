@@ -45,7 +45,7 @@ class PredictedCase:
     @property
     def grid_file(self) -> Path:
         """The first file that has a geometry, or else the prediction."""
-        return next((path for path in self.files if not self.is_bare(path)), self.prediction)
+        return next((path for path in self.files if not is_array(path)), self.prediction)
 
     def is_bare(self, path: Path) -> bool:
         """Whether this is an array whose axes must be told from the other files'."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
 from densefield.datasets.layouts import check_label_file, pets, sound_dataset
-from densefield.datasets.pairing import ADVICE, match
+from densefield.datasets.pairing import ADVICE, match_predictions
 from densefield.datasets.splits import Part, cases_of
 from densefield.images.guards import first_few
 from densefield.images.names import is_image, split_name
@@ -45,9 +45,9 @@ def pair_files(
 
     guesses = predictions_in(predicted)
     truths = {case.name: case.label for case in cases_of(dataset, split, reference, predicted=guesses) if case.label}
-    partners = match(truths, guesses)
+    partners = {truth: guess for guess, truth in match_predictions(guesses, truths).items()}
     # Predictions for the data set's other cases have a partner, and are just not asked for.
-    known = match([case.name for case in dataset.every_case if case.label], guesses).values()
+    known = match_predictions(guesses, [case.name for case in dataset.every_case if case.label])
     strays = () if reference.suffix.lower() == ".txt" else guesses.keys() - {*known, *partners.values()}
     faults = [
         *without_partner(strays, predicted, reference),

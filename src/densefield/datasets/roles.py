@@ -13,8 +13,10 @@ _LABEL = re.compile(
     r"|(?<![a-z])(d?segs?|gt|rois?|msk|wmh|ot)(path|file|name)*(?![a-z])"
 )
 _ONLY_A_ROLE = re.compile(
-    r"(label|mask|seg|segmentation|gt|ground|truth|groundtruth|annotation|trimap|image|img|volume|raw|scan"
-    r"|pred|predicted|prediction|prob|probability|probabilitie|softmax|logit)s?"
+    r"(label|mask|seg|segmentation|gt|ground|truth|groundtruth|annotation|trimap|image|img|volume|raw|scan)s?"
+)
+_A_PREDICTION = re.compile(
+    r"(?<![a-z])(pred|predicted|prediction|prob|probability|probabilities|softmax|logit)s?(?![a-z])", re.IGNORECASE
 )
 
 
@@ -34,6 +36,10 @@ def is_label_map(name: str) -> bool:
 def without_role(name: str) -> tuple[str, ...]:
     """The runs of letters and of digits that say which case a file is, and not whether it is its image or its mask."""
     return tuple(word for word in re.findall(r"\d+|[^\d\s_./-]+", name.casefold()) if not _ONLY_A_ROLE.fullmatch(word))
+
+
+def without_prediction_words(name: str) -> str:
+    return _A_PREDICTION.sub("", name)
 
 
 def label_among(names: Collection[str], label_file: str | None, source: Path) -> str | None:

@@ -8,7 +8,7 @@ from typing import Literal
 from scipy.cluster.hierarchy import DisjointSet
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.pairing import match
+from densefield.datasets.pairing import match_predictions
 
 Part = Literal["train", "validation", "test", "all"]
 
@@ -32,7 +32,7 @@ def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Co
         default = parts["test"] or list(dataset.cases)
         if set(predicted) <= {case.name for case in default}:
             return default
-        touched = [cases for cases in parts.values() if match([case.name for case in cases], predicted)]
+        touched = [cases for cases in parts.values() if match_predictions(predicted, [case.name for case in cases])]
         return [case for cases in touched for case in cases] or default
     if not (cases := list(dataset.every_case) if part == "all" else parts.get(part)):
         found = [name for name, cases in parts.items() if cases]

@@ -23,6 +23,10 @@ from densefield.workflows.tiling.limits import checked_tile
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
 
 
+class MixedUnitsError(ValueError):
+    """The references' distances cannot be averaged."""
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """`rows` are those of metrics.csv, with `lesion_precision` added; `summary` is summary.json."""
@@ -162,13 +166,13 @@ def _score_all(score: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> tuple[
         solid |= case.solid
         if case.distance_unit is not None:
             units.setdefault(case.distance_unit, reference)
-        if len(units) > 1:
+        if len(units) > 1 and not score.tile:  # chunks give no distances
             (unit, path), (other_unit, other_path) = units.items()
-            raise ValueError(
+            raise MixedUnitsError(
                 f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
                 "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
             )
-    return cases, next(iter(units), "unknown"), solid
+    return cases, next(iter(units)) if len(units) == 1 else "unknown", solid
 
 
 def _warn_of_mixed_splits(scored: Collection[str], dataset: Dataset, reference: str | Path) -> None:

@@ -58,8 +58,10 @@ def check_resumable(
     check_outputs(outputs, inputs=inputs, overwrite=overwrite or record.exists())
 
 
-def check_not_among_inputs(out: Path, inputs: Iterable[Path]) -> None:
-    folders = {folder for path in inputs for folder in (path, path.parent) if os.path.isdir(folder)}  # noqa: PTH112 (Path's raises in a closed folder)
+def check_not_among_inputs(out: Path, inputs: Iterable[Path], given: Iterable[Path] = ()) -> None:
+    """`given` are further folders that a later command would read as a whole."""
+    near = [*given, *(folder for path in inputs for folder in (path, path.parent))]
+    folders = set(filter(os.path.isdir, near))  # Path's own test raises in a closed folder
     if out.exists() and any(map(out.samefile, folders)):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 
@@ -89,6 +91,8 @@ def _check_distinct(files: Iterable[Path]) -> None:
 
 def _check_not_inputs(files: Collection[Path], inputs: Iterable[Path]) -> None:
     sources = {_identity(file): file for source in inputs for file in source_files(source)} if files else {}
+    if any(map(Path.is_dir, files)):  # a Zarr store goes with all that it holds
+        sources |= {_identity(folder): file for file in sources.values() for folder in file.resolve().parents}
     for file in files:
         if (source := sources.get(_identity(file))) is not None:
             raise ValueError(

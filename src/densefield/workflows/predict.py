@@ -11,10 +11,10 @@ from densefield.datasets.loading import load_case
 from densefield.datasets.opening import as_opened, open_case
 from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
-from densefield.images.files import WRITABLE, open_image
+from densefield.images.files import open_image
 from densefield.images.formats.ome_zarr.reading import is_store
 from densefield.images.image import Image
-from densefield.images.names import suffix_of
+from densefield.images.names import is_image
 from densefield.reports.progress import counted
 from densefield.saved.folder import load
 from densefield.workflows.outputs import check_not_among_inputs
@@ -68,42 +68,55 @@ def predict(
     axes = checked_axes(axes) or description.axes
     found, protected = find_cases(sources, description.needs, channels=channels, split=split)
     cases = [replace(case, axes=axes) for case in found]
-    recipe = {"model": model.identity, "settings": {"crf": crf, "probabilities": probabilities, "axes": axes}}
-    # An earlier result in Zarr is a folder too, but so may be one that is merely named like a file.
-    is_file = suffix_of(folder) in WRITABLE and (not folder.is_dir() or is_store(folder))
-    if is_file and len(cases) > 1:
-        raise ValueError(f"There are {len(cases)} scans, but {folder} is named like a file. Give a folder for --out.")
-    records = [
-        Record(
-            ResultFiles.at(folder, probabilities, format)
-            if is_file
-            else ResultFiles.in_folder(
-                folder, case.name, case.images[0], probabilities, description.label_values, format
-            ),
-            [*case.images, *filter(None, [case.mask])],
-            recipe,
-            runner.tile,
-            overwrite,
-        )
-        for case in cases
-    ]
+    files = _result_files(cases, folder, description.label_values, probabilities, format)
+    predictor = Predictor(model, runner, probabilities, crf)
+    records = [predictor.record(case, own, overwrite) for case, own in zip(cases, files, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
-    if not is_file:
+    if _is_file(folder):  # beside a scan that was named alone, it passes for nothing
+        check_not_among_inputs(folder.parent, (), sources)
+    else:
         check_not_among_inputs(folder, protected)
-    with runner:
-        jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=progress)
-        run_batch(_Predictor(model, runner, probabilities, crf), jobs, folder)
-    return [record.files.labels for record in records]
+    predictor.run(cases, records, folder)
+    return [one.labels for one in files]
+
+
+def _is_file(out: Path) -> bool:
+    """An earlier result in Zarr is a folder too, but so may be one that is merely named like a file."""
+    return is_image(out) and (not out.is_dir() or is_store(out))
+
+
+def _result_files(
+    cases: Sequence[Case], out: Path, label_values: Sequence[int], probabilities: bool, format: str | None
+) -> list[ResultFiles]:
+    if not _is_file(out):
+        return [
+            ResultFiles.in_folder(out, case.name, case.images[0], probabilities, label_values, format) for case in cases
+        ]
+    if len(cases) > 1:
+        raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
+    return [ResultFiles.at(out, probabilities, format)]
 
 
 @dataclass(frozen=True)
-class _Predictor:
+class Predictor:
+    """Does each case whole or, if it would not fit, in tiles."""
+
     model: SharedModel
     runner: Runner
     probabilities: bool
     crf: bool
 
-    def __call__(self, case: Case, record: Record) -> None:
+    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> Record:
+        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
+        inputs = [*case.images, *filter(None, [case.mask])]
+        return Record(files, inputs, {"model": self.model.identity, "settings": settings}, self.runner.tile, overwrite)
+
+    def run(self, cases: Sequence[Case], records: Sequence[Record], out: Path) -> None:
+        with self.runner:
+            jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
+            run_batch(self._predict, jobs, out)
+
+    def _predict(self, case: Case, record: Record) -> None:
         if record.is_finished:
             return
         first = None

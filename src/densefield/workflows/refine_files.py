@@ -93,7 +93,7 @@ def refine_files(
     ]
     check_records(records, inputs=inputs, overwrite=overwrite)
     if not is_one_image(out):
-        check_not_among_inputs(out, inputs)
+        check_not_among_inputs(out, inputs, [source])
     task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
     with runner:
         jobs = counted(list(zip(cases, records, strict=True)), task, show=progress and len(cases) > 1)
@@ -111,8 +111,6 @@ def _result_files(
         return ResultFiles.in_folder(
             out, case.name, grid.with_suffix(".npy") if is_array(grid) else grid, probabilities, format=format
         )
-    if not is_file:
-        raise ValueError(f"{out} is not a file that can hold a label map. End it in one of: {', '.join(WRITABLE)}.")
     return ResultFiles.at(out, probabilities, format)
 
 

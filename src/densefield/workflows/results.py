@@ -35,6 +35,10 @@ class ResultFiles:
 
     @classmethod
     def at(cls, labels: Path, probabilities: bool, format: str | None = None) -> Self:
+        if suffix_of(labels) not in WRITABLE:
+            raise ValueError(
+                f"{labels} is not a file that can hold a label map. End it in one of: {', '.join(WRITABLE)}."
+            )
         if format is not None and suffix_of(labels) not in (suffixes := format_suffixes(format)):
             raise ValueError(
                 f"{labels} is not named as the format {format} is. End it in {suffixes[0]}, or drop --format."

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from densefield.datasets.folders import by_case_name, images_in
-from densefield.datasets.pairing import match
+from densefield.datasets.folders import predictions_in
+from densefield.datasets.pairing import match_predictions
 from densefield.images.guards import first_few
 from densefield.images.label_codes import listed
 from densefield.workflows.comparing.arms import Arm
@@ -16,8 +16,8 @@ def outside_files(plan: Plan, arm: Arm) -> dict[str, Path]:
     folder = arm.predictions
     if folder is None or not folder.is_dir():
         raise FileNotFoundError(f"{folder}, given for {arm.title!r}, is not a folder. Check the path.")
-    files = by_case_name(images_in(folder))
-    partners, tested = match(plan.cases, files), plan.tested
+    files, tested = predictions_in(folder), plan.tested
+    partners = {case: name for name, case in match_predictions(files, plan.cases).items()}
     if missing := [name for name in tested if name not in partners]:
         is_of_test_set = any(case.name in partners for case in plan.data.test_cases) and not plan.options.use_test_set
         raise ValueError(

@@ -1,49 +1,73 @@
 """Scores the finished model on the cases that `test_share` kept from it."""
 
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from densefield.datasets.loading import load_case, naming_case
+from densefield.datasets.cases import Case
 from densefield.reports.data_files import write_csv
-from densefield.reports.progress import counted
 from densefield.reports.tables import means_table, print_table
 from densefield.saved.model import Model
-from densefield.workflows.evaluate import COLUMNS, score_pairs
+from densefield.workflows.evaluate import COLUMNS, Evaluation, MixedUnitsError, score_pairs
 from densefield.workflows.folder_lock import locked
+from densefield.workflows.predict import Predictor
 from densefield.workflows.results import ResultFiles
 from densefield.workflows.scoring import Scorer
+from densefield.workflows.tiling.runner import Runner
+from densefield.workflows.tiling.shared_model import SharedModel
 from densefield.workflows.training.checkpoint import read_checkpoint
 from densefield.workflows.training.job import Job
 from densefield.workflows.training.page import write_run_page
 from densefield.workflows.training.records import TEST_FILE
 
+_CHUNK = 256
+_SIDES = ("the model's output", "the data set")
+
 
 def score_held_out(job: Job, model: Model, *, progress: bool) -> None:
-    """Through files, as `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
+    """As `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
     if not job.settings.test_share:
         return
-    folder, (run, tensors) = job.folder, read_checkpoint(job.folder)
-    cases = [case for case in job.data.cases if case.name in run.test_cases]
-    background, *foreground = values = run.description.label_values
+    with locked(job.folder), TemporaryDirectory() as scratch:
+        run, tensors = read_checkpoint(job.folder)
+        cases = [case for case in job.data.cases if case.name in run.test_cases]
+        try:
+            tested = _scores(job, model, cases, _predicted(job, model, cases, Path(scratch), progress))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"The model is saved in {job.folder}, but testing it failed: {error}") from error
+        write_csv(job.folder / TEST_FILE, tested.rows, columns=COLUMNS)
+        write_run_page(job.folder, run, tensors["snapshots"], tested.summary)
+    if progress:
+        print_table(means_table(tested.summary, "unseen case"))
+
+
+def _predicted(job: Job, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
+    device, values = str(model.device), model.description.label_values
+    runner = Runner(None, None, device, progress=progress)
+    predictor = Predictor(SharedModel(model, job.folder, device), runner, probabilities=False, crf=True)
+    files = [ResultFiles.in_folder(out, case.name, case.images[0], False, values) for case in cases]
+    predictor.run(cases, [predictor.record(*pair, overwrite=False) for pair in zip(cases, files, strict=True)], out)
+    return [one.labels for one in files]
+
+
+def _scores(job: Job, model: Model, cases: Sequence[Case], predicted: Sequence[Path]) -> Evaluation:
+    background, *foreground = model.description.label_values
     score = Scorer(
         labels=foreground,
         background=background,
-        ignore_label=run.settings.ignored_code,
+        ignore_label=job.settings.ignored_code,
         protocol="standard",
-        axes=run.settings.axes,
+        axes=job.settings.axes,
         tile=None,
-        progress=progress,
+        progress=False,
     )
-    with locked(folder), TemporaryDirectory() as scratch:
-        pairs = []
-        for case in counted(cases, "Predicting the test cases", show=progress):
-            files = ResultFiles.in_folder(Path(scratch), case.name, case.images[0], False, values)
-            with naming_case(case.name):
-                loaded = load_case(case)
-                files.write(model.predict(loaded.image, mask=loaded.mask).labels, None)
-            pairs.append((case.name, files.labels, case.label or Path()))
-        tested = score_pairs(score, pairs, None, "the model's output", "the data set")
-        write_csv(folder / TEST_FILE, tested.rows, columns=COLUMNS)
-        write_run_page(folder, run, tensors["snapshots"], tested.summary)
-    if progress:
-        print_table(means_table(tested.summary, "unseen case"))
+    pairs = [(case.name, path, case.label or Path()) for case, path in zip(cases, predicted, strict=True)]
+    try:
+        return score_pairs(score, pairs, None, *_SIDES)
+    except MixedUnitsError:
+        warnings.warn(
+            "The test cases differ in their unit of length, so they get no H95 or lesion metrics.", stacklevel=4
+        )
+        return score_pairs(replace(score, tile=_CHUNK), pairs, None, *_SIDES)
