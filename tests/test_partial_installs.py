@@ -27,6 +27,13 @@ crf = densecrf.DenseCRF2D(8, 8, 2)
 crf.setUnaryEnergy(utils.unary_from_labels(np.ones((8, 8), int), 2, 0.7, zero_unsure=False))
 crf.addPairwiseGaussian(sxy=1, compat=3)
 assert (crf.inference(2)[1] > 0.7).all()
+
+from densefield.__main__ import main
+for needs_more in (lambda: densefield.train, main):
+    try:
+        needs_more()
+    except (ImportError, SystemExit) as error:
+        print(error)
 """
 
 
@@ -48,7 +55,12 @@ def test_the_layer_and_the_drop_in_need_only_torch_numpy_and_numba():
     ]
     assert {"scipy", "safetensors", "monai"} <= set(absent)
     code = f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n{LAYER_AND_DROP_IN}"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    said = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert said.count("Add them with: pip install densefield") == 2
+
+
+def test_the_version_is_the_projects():
+    assert densefield.__version__ == PROJECT["version"]
 
 
 @pytest.mark.parametrize(("package", "extra"), EXTRAS.items())

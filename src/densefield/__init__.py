@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from densefield.extras import full_install
+
 if TYPE_CHECKING:
     from densefield.crf.kernel import Kernel
     from densefield.crf.layer import DenseCRF
@@ -65,9 +67,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("densefield")
     if name not in _HOMES:
         raise AttributeError(f"module 'densefield' has no attribute {name!r}")
-    return getattr(import_module(f"densefield.{_HOMES[name]}"), name)
+    with full_install(f"densefield.{name}"):
+        return getattr(import_module(f"densefield.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

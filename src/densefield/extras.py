@@ -1,5 +1,7 @@
-"""The one gate for packages that a plain install lacks."""
+"""The one gate for packages that an install may lack."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -8,6 +10,21 @@ EXTRAS = {"distributed": "cluster", "timm": "timm", "xgboost": "explain", "zarr"
 
 class MissingExtraError(ValueError):
     """A ValueError like the user's other mistakes, so that the command prints no traceback."""
+
+
+class PartialInstallError(ModuleNotFoundError):
+    """densefield was installed without its dependencies, for the layer alone."""
+
+
+@contextmanager
+def full_install(needed_by: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise PartialInstallError(
+            f"{needed_by} needs densefield's dependencies ({error}). Add them with: pip install densefield",
+            name=error.name,
+        ) from error
 
 
 def import_extra(package: str, needed_by: str) -> ModuleType:

@@ -24,7 +24,7 @@ FLAT = ball((30, 40))
 def nifti(path, data, turn=None):
     """`data` is (z, y, x) or (C, z, y, x). With `turn`, the file stores the same anatomy along other axes."""
     image = nibabel.Nifti1Image(data.T, AFFINE)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     nibabel.save(image.as_reoriented(np.array(turn)) if turn else image, path)
     return path
 
@@ -219,9 +219,8 @@ def test_naming_an_arrays_axes_is_as_good_as_transposing_it(tmp_path, tile):
     np.testing.assert_array_equal(named.affine, read_image(scan).affine)
 
 
-@pytest.mark.parametrize("layout", ["{0}/{0}_trans.nii", "{0}_prob.nii", "pred_{0}.nii"])
+@pytest.mark.parametrize("layout", ["{0}/{0}_trans.nii", "{0}/FLAIR/FLAIR_prob.nii", "{0}_prob.nii", "pred_{0}.nii"])
 def test_predictions_are_found_as_other_tools_name_them(tmp_path, layout, expected):
-    (tmp_path / "outputs").mkdir()
     for name in "ab":
         nifti(tmp_path / "outputs" / layout.format(name), PROBABILITIES)
         nifti(tmp_path / "scans" / f"{name}.nii", IMAGE)

@@ -114,6 +114,7 @@ def evaluate(
     ignore_label: str | None = None,
     protocol: Literal["standard", "wmh"] = "standard",
     split: Split = None,
+    only_predicted: Switch = False,
     label_file: LabelFile = None,
     axes: Axes = None,
     tile: Tile = None,
@@ -139,6 +140,8 @@ def evaluate(
         'wmh' follows the WMH challenge.
     split
         Which cases of a data set. By default each split that has a prediction.
+    only_predicted
+        Leave out the references that have no prediction, which are otherwise an error.
     """
     from densefield.reports.tables import means_table, print_table
     from densefield.workflows.evaluate import evaluate
@@ -151,6 +154,7 @@ def evaluate(
         ignore_label=ignore_label,
         protocol=protocol,
         split=split,
+        only_predicted=only_predicted,
         label_file=label_file,
         axes=axes,
         tile=tile,

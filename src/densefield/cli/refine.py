@@ -103,7 +103,8 @@ def refine(
     changed, voxels = sum(result.changed for result in results), sum(result.voxels for result in results)
     if len({describe(result.settings) for result in results}) == 1:
         print(describe(results[0].settings))
-    print(f"Wrote {len(results)} label map(s) to {out}. The CRF changed {changed:,} of {voxels:,} voxels.")
+    crf = "The CRF" if results[0].settings.threshold == UnaryOptions.threshold else "After the threshold, the CRF"
+    print(f"Wrote {len(results)} label map(s) to {out}. {crf} changed {changed:,} of {voxels:,} voxels.")
     if not settings:
         print("densefield tune finds better settings from labelled cases, and tells whether the CRF helps.")
 

@@ -106,12 +106,20 @@ def predictions_in(folder: Path) -> dict[str, Path]:
     """By case name. Each may lie alone in a folder that is named after its case, as MONAI saves them."""
     if files := list_images(folder):
         return by_case_name(files)
-    inner = {path.name: files for path in subfolders(folder) if (files := image_files(path))}
-    if inner and all(
-        len(files) == 1 and re.match(rf"{re.escape(name)}[\W_]", files[0].name) for name, files in inner.items()
-    ):
-        return {name: file for name, (file,) in inner.items()}
+    alone = {path.name: _lone_image(path) for path in subfolders(folder)}
+    if alone and all(alone.values()):
+        return {name: file for name, file in alone.items() if file}
     return by_case_name(images_in(folder))
+
+
+def _lone_image(folder: Path, depth: int = 3) -> Path | None:
+    """The only one in it, if it is named after the folder that it lies in."""
+    match image_files(folder), subfolders(folder):
+        case [file], [] if re.match(rf"{re.escape(folder.name)}[\W_]", file.name):
+            return file
+        case [], [inner] if depth > 1:
+            return _lone_image(inner, depth - 1)
+    return None
 
 
 def name_clashes(named: Iterable[tuple[str, object]]) -> list[str]:

@@ -30,7 +30,12 @@ def open_references(source: Path, *, label_file: str | None = None) -> Dataset |
 
 
 def pair_files(
-    predicted: Path, reference: Path, *, label_file: str | None = None, split: Part | None = None
+    predicted: Path,
+    reference: Path,
+    *,
+    label_file: str | None = None,
+    split: Part | None = None,
+    only_predicted: bool = False,
 ) -> tuple[list[tuple[str, Path, Path]], Dataset]:
     """Return `(case name, predicted file, reference file)` for each case, and the data set of the references."""
     dataset = open_references(reference, label_file=label_file)
@@ -46,6 +51,8 @@ def pair_files(
     guesses = predictions_in(predicted)
     truths = {case.name: case.label for case in cases_of(dataset, split, reference, predicted=guesses) if case.label}
     partners = {truth: guess for guess, truth in match_predictions(guesses, truths).items()}
+    if only_predicted:
+        truths = {name: truths[name] for name in partners} or truths
     # Predictions for the data set's other cases have a partner, and are just not asked for.
     known = match_predictions(guesses, [case.name for case in dataset.every_case if case.label])
     strays = () if reference.suffix.lower() == ".txt" else guesses.keys() - {*known, *partners.values()}
@@ -56,6 +63,7 @@ def pair_files(
     if faults:
         top = reference.name == pets.TRIMAPS.name and pets.enclosing_pets(reference.parent)
         some = [f"To score only some cases, give a list, such as {top / pets.TEST_LIST}."] if top else []
+        some += ["To score only the cases that have a prediction, add --only-predicted."] * (not strays)
         raise ValueError("\n".join([*faults, ADVICE, *some]))
     missing = {name: path for name, path in truths.items() if not path.exists()}
     raise_faults([f"case {name}: {path} does not exist. Check the path." for name, path in missing.items()])

@@ -22,6 +22,13 @@ _SHOWN = {
 }
 
 
+MEANS_EXPLAINED = (
+    "Dice and IoU measure overlap, and are 1 at best. H95 is the distance between the boundaries, less the worst 5%, "
+    "and AVD the error in volume. 'missed' counts cases in which none of a label was predicted, and 'undefined' "
+    "those in which it is in neither map."
+)
+
+
 def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     """The means of an evaluation's summary, a row for each label and one for all of them."""
     cases, ignored, labels = summary["cases"], summary.get("ignore_label"), summary["labels"]

@@ -44,6 +44,7 @@ def evaluate(
     ignore_label: Label | None = None,
     protocol: Protocol = "standard",
     split: Part | None = None,
+    only_predicted: bool = False,
     label_file: str | None = None,
     axes: str | None = None,
     tile: int | None = None,
@@ -60,6 +61,7 @@ def evaluate(
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
         split: Which cases of a data set. By default each split that has a prediction.
+        only_predicted: Leave out the references that have no prediction, which are otherwise an error.
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
         axes: For arrays that do not name theirs.
         tile: Score in chunks of this many voxels a side, which gives no H95 and no lesion metrics. By default
@@ -68,7 +70,9 @@ def evaluate(
     """
     chosen = None if labels is None else _checked_labels(labels)
     check_protocol(protocol, chosen)
-    pairs, dataset = pair_files(Path(predicted), Path(reference), label_file=label_file, split=split)
+    pairs, dataset = pair_files(
+        Path(predicted), Path(reference), label_file=label_file, split=split, only_predicted=only_predicted
+    )
     ignored = dataset.ignored(ignore_label)
     check_ignore_label(ignored, chosen)
     background = background_of(dataset.label_names) or BACKGROUND

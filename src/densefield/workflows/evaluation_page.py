@@ -13,7 +13,7 @@ from densefield.images.label_codes import as_label
 from densefield.reports.overlays import CaseView
 from densefield.reports.ranked import best_median_worst, draw_ranked
 from densefield.reports.report import write_report
-from densefield.reports.tables import means_table
+from densefield.reports.tables import MEANS_EXPLAINED, means_table
 from densefield.workflows.case_views import scan_if_readable, view_of_images, with_only_scored
 from densefield.workflows.scoring import Scorer
 
@@ -39,7 +39,7 @@ def write_evaluation_page(
         )
         for metric, title in (("dice", "Dice"), ("h95", f"H95 ({summary['distance_unit']})"))
     }
-    remarks = []
+    remarks = [MEANS_EXPLAINED]
     if chunked := summary["scored_in_chunks"]:
         remarks.append(f"{len(chunked)} case(s) were scored in chunks: they have no H95, lesion metrics or overlays.")
     if len(plotted) < len(by_label):

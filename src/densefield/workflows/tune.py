@@ -24,6 +24,7 @@ from densefield.workflows.settings_files import SETTINGS_FILE, check_names
 from densefield.workflows.tuning.cases import LabelledCase, ignored_code, load_cases, numbered_alike, scored_labels
 from densefield.workflows.tuning.explanation import explain, why_unexplained
 from densefield.workflows.tuning.held_out import split_cases
+from densefield.workflows.tuning.mirrors import warn_if_mirrored
 from densefield.workflows.tuning.options import Metric, SearchOptions
 from densefield.workflows.tuning.page import write_tuning_page
 from densefield.workflows.tuning.record import RECORD_FILE, TRIALS_FILE, read_record, write_record, write_trials
@@ -104,6 +105,7 @@ def tune(
     with locked(folder):
         cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
         cases, classes = numbered_alike(cases, kind, given, how)
+        warn_if_mirrored(cases)
         given = _with_what_was_found(given, cases[0], found.channel_names)
         goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
         searched, unseen = split_cases(cases, goal.labels, how)

@@ -38,7 +38,7 @@ def score_held_out(job: Job, model: Model, *, progress: bool) -> None:
         except (ValueError, OSError) as error:
             raise ValueError(f"The model is saved in {job.folder}, but testing it failed: {error}") from error
         write_csv(job.folder / TEST_FILE, tested.rows, columns=COLUMNS)
-        write_run_page(job.folder, run, tensors["snapshots"], tested.summary)
+        write_run_page(job.folder, run, tensors["snapshots"], tested)
     if progress:
         print_table(means_table(tested.summary, "unseen case"))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -10,9 +9,12 @@ from densefield.reports.crf_curves import CRF_HEADING, CRF_NOTE
 from densefield.reports.curves import CURVES_HEADING, WARM_UP_NOTE
 from densefield.reports.evolution import Evolution
 from densefield.reports.pages import PAGE_FILE, Picture
+from densefield.reports.ranked import draw_ranked
 from densefield.reports.report import write_report
-from densefield.reports.tables import means_table
+from densefield.reports.tables import MEANS_EXPLAINED, means_table
 from densefield.reports.text_tables import TextTable, as_cell
+from densefield.workflows.evaluate import Evaluation
+from densefield.workflows.evaluation_page import dice_by_case
 from densefield.workflows.training.checkpoint import Run
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE
 from densefield.workflows.training.plan_text import plan_lines
@@ -25,10 +27,7 @@ JOINT_TRAINING_CAVEAT = (
 )
 
 
-def write_run_page(
-    folder: Path, run: Run, snapshots: Mapping[str, Tensor], tested: Mapping[str, Any] | None = None
-) -> None:
-    """`tested` is the summary of the test cases' scores."""
+def write_run_page(folder: Path, run: Run, snapshots: Mapping[str, Tensor], tested: Evaluation | None = None) -> None:
     progress = run.progress
     kept = (
         f"The model of step {progress.best_step} of {progress.step} was kept, "
@@ -40,17 +39,23 @@ def write_run_page(
     )
     if tested is None:
         verdict = kept
-        remark = f"{measured} For whole, unseen scans, train with --test-share, or run densefield predict and evaluate."
+        remarks = [f"{measured} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
     else:
-        dice = as_cell(tested["mean"]["dice"], ".3f")
-        verdict = f"On {tested['cases']} unseen case(s), the model has a mean Dice of {dice}."
-        remark = f"{kept} {measured}"
+        dice = as_cell(tested.summary["mean"]["dice"], ".3f")
+        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {dice}."
+        remarks = [f"{kept} {measured}", MEANS_EXPLAINED]
+    if run.description.crf is not None:
+        crf_steps = (progress.best_step or 0) - (progress.step - progress.crf_steps)
+        remarks.append(f"The kept model's CRF had trained for {crf_steps:,} step(s). {JOINT_TRAINING_CAVEAT}")
     write_report(
         folder / PAGE_FILE,
         title="Training",
         verdict=verdict,
-        remarks=[remark] + [JOINT_TRAINING_CAVEAT] * (run.description.crf is not None),
-        tables=[means_table(tested, "unseen case")] if tested else [],
+        remarks=remarks,
+        tables=[means_table(tested.summary, "unseen case")] if tested else [],
+        ranked={"Dice": draw_ranked("Dice", {"unseen cases": list(dice_by_case(tested.rows).values())})}
+        if tested
+        else {},
         pictures=run_pictures(folder),
         evolutions=run_evolutions(snapshots, run),
         details=[TextTable("The plan", ("", ""), list(plan_lines(run.description).items()))],
