@@ -100,3 +100,7 @@ def test_a_run_from_the_file_resumes_with_it(dataset, tmp_path):
     options = {"config": FILE, "filters": 2, "progress": False}
     first = densefield.train(dataset, tmp_path, steps=1, **options)
     assert densefield.train(dataset, tmp_path, steps=2, resume=True, **options).description == first.description
+
+
+def test_a_quoted_version_is_the_same_version(tmp_path):
+    assert read_settings(changed(tmp_path, ("format_version = 1", 'format_version = "1"'))) == read_settings(FILE)

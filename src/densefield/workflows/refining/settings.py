@@ -63,7 +63,7 @@ def read_settings(path: Path) -> RefineSettings:
 
 def stored_settings(content: Mapping[str, Any]) -> RefineSettings:
     options = dict(content)
-    if (version := options.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := options.pop("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"it has format version {version!r}, and this densefield reads {FORMAT_VERSION}. Upgrade it.")
     check_names(options, RefineSettings)
     return parse_settings(options)
