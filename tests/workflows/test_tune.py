@@ -330,3 +330,10 @@ def test_mirrored_predictions_are_pointed_out(tmp_path):
     write_cases(tmp_path, [speckled(truth[:, ::-1])] * 3, [truth] * 3)
     with pytest.warns(UserWarning, match="when mirrored"):
         tune(tmp_path, trials=2)
+
+
+def test_a_thresholds_slight_lead_stays_out_of_the_headline():
+    arms, dice = Arms(("a",), 0.9794, 0.9801, 0.9796), dict.fromkeys(("no_crf", "threshold", "crf"))
+    text = judge(Goal("dice", (0, 1), (1,), None, "standard"), arms, arms, None, dice=dice, threshold=0.44).text
+    assert "threshold" not in text.partition(". ")[0]
+    assert "does better, with 0.9801" in text

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from densefield.metrics.goal import Goal
 
 _NOTABLE_LOSS = 0.01
+# A threshold that leads by less than this share of the score does not belong in the headline.
+_NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def judge(
         rival = "does better, with" if threshold_wins else "gives"
         text += f" The best plain threshold, {threshold:.7g}, {rival} {arms.threshold:.4f}{at_a_price('threshold')}."
         if threshold_wins and not at_a_price("threshold"):
-            text = text.replace(". ", "; a plain threshold does better. ", 1)
+            if goal.sign * arms.threshold - best > _NOTABLE_SHARE * abs(best):
+                text = text.replace(". ", "; a plain threshold does better. ", 1)
             text += f" To use it, give refine these settings and --threshold {threshold:.7g} --no-use-crf."
     use_crf = won_search and gains
     return Verdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))
