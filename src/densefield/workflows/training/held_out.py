@@ -32,7 +32,8 @@ def score_held_out(job: Job, model: Model, *, progress: bool) -> None:
         return
     with locked(job.folder), TemporaryDirectory() as scratch:
         run, tensors = read_checkpoint(job.folder)
-        cases = [case for case in job.data.cases if case.name in run.test_cases]
+        by_name = {case.name: case for case in job.data.cases}
+        cases = [by_name[name] for name in run.test_cases]
         try:
             tested = _scores(job, model, cases, _predicted(job, model, cases, Path(scratch), progress))
         except (ValueError, OSError) as error:

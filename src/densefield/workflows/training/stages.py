@@ -1,13 +1,15 @@
 """What each rank does with a job: check the cases, plan, prepare them and fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
-from densefield.datasets.cases import Dataset
+from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.checks import Findings
+from densefield.datasets.fingerprint import Fingerprint
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.folder_lock import locked
@@ -24,6 +26,8 @@ from densefield.workflows.training.settings import TrainingSettings
 from densefield.workflows.training.sizing import batch_size
 from densefield.workflows.training.validation_cases import choose_test, choose_validation
 from densefield.workflows.training.volumes import prepare_volumes
+
+_Named = TypeVar("_Named", Case, Fingerprint)
 
 
 def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
@@ -48,9 +52,7 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
         display.note(aligned(plan_lines(run.description)))
         trainer = Trainer(run, job.folder, ranks, device, display, started)
         ranks.from_first(lambda: _check_not_forestalled(job))
-        tested = set(run.test_cases)
-        files = [case for case in job.data.cases if case.name not in tested]
-        cases = [case for case in findings.cases if case.name not in tested]
+        files, cases = _without(job.data.cases, run.test_cases), _without(findings.cases, run.test_cases)
         volumes = prepare_volumes(files, cases, run, cache, job.cache, ranks, display)
         if job.resumed:
             trainer.restore(_tensors_of(run, job))
@@ -84,12 +86,17 @@ def _tensors_of(run: Run, job: Job) -> Tensors:
     return tensors
 
 
+def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
+    left_out = set(names)
+    return [case for case in cases if case.name not in left_out]
+
+
 def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
     own = tuple(case.name for case in data.cases if case.is_validation)
-    test = choose_test([case for case in findings.cases if case.name not in own], settings)
-    cases = [case for case in findings.cases if case.name not in test]
+    test = choose_test(_without(findings.cases, own), settings)
+    cases = _without(findings.cases, test)
     validation = own or choose_validation(cases, settings)
-    training = [case for case in cases if case.name not in validation]
+    training = _without(cases, validation)
     description = plan(
         training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
     )
