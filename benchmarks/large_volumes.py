@@ -25,7 +25,7 @@ from densefield.datasets.corruption import Corruption, corrupt
 from densefield.images.files import write_image
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.piecewise import write_lazy
-from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_grid, unoriented_image
 
 TILE, SEAM_WIDTH, TRAINING_STEPS = 128, 2, 300
 
@@ -54,7 +54,7 @@ def corrupted(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def saved(path: Path, voxels: np.ndarray) -> Path:
-    write_image(path, unplaced_image(voxels[None], Unplaced()))
+    write_image(path, unoriented_image(voxels[None], UnorientedHeader()))
     return path
 
 
@@ -116,7 +116,7 @@ def scale(rocks: Path, folder: Path, formats: list[str], sides: list[int]) -> No
             with tempfile.TemporaryDirectory(dir=folder) as name:
                 files = {part: Path(name, part + suffix) for part in (*arrays, "refined")}
                 for part, voxels in arrays.items():
-                    grid = unplaced_grid((1, side, side, side), voxels.dtype, Unplaced())
+                    grid = unoriented_grid((1, side, side, side), voxels.dtype, UnorientedHeader())
                     write_lazy(files[part], LazyImage(grid, Mirrored(voxels, grid.data.shape)), scratch=Path(name))
                 os.sync()
                 given = (files["probability"], "--image", files["scan"], "--label-values", 0, 255)

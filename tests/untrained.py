@@ -8,9 +8,9 @@ from densefield import Kernel
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.images.files import write_image
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 from densefield.networks.settings import NetworkSettings
-from densefield.saved.description import CRFSettings, Description
+from densefield.saved.description import CRFConfig, ModelConfig
 from densefield.saved.folder import build_model, save_model
 
 
@@ -19,7 +19,7 @@ def untrained(folder, patch=(8, 12, 12), *, reference="posterior", labels=(0, 1,
     preprocessing = Preprocessing(**{"spacing": None, "unit": None, "normalization": (PerImage(),)} | steps)
     kernels = (Kernel(reference=reference, weight=2.0, position_sigma=1.2, feature_sigma=0.5), Kernel(position_sigma=1))
     channels = len(preprocessing.normalization)
-    description = Description(
+    description = ModelConfig(
         channel_names=tuple("abc"[:channels]),
         label_values=labels,
         label_names=tuple(map(str, labels)),
@@ -34,7 +34,7 @@ def untrained(folder, patch=(8, 12, 12), *, reference="posterior", labels=(0, 1,
             feature_level=level,
             normalize_logits=True,
         ),
-        crf=CRFSettings(kernels=kernels, iterations=2, position_unit="voxels"),
+        crf=CRFConfig(kernels=kernels, iterations=2, position_unit="voxels"),
     )
     model = build_model(description, seed)
     with torch.no_grad():
@@ -57,5 +57,5 @@ def blobs(shape, seed=0):
 def saved(path, data, spacing=None):
     """`data` is (C, *S), and `spacing` in millimetres."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_image(path, unplaced_image(data, Unplaced(), spacing=spacing, unit=spacing and "mm"))
+    write_image(path, unoriented_image(data, UnorientedHeader(), spacing=spacing, unit=spacing and "mm"))
     return path

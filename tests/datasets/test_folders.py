@@ -2,14 +2,14 @@ import pytest
 from empty_files import cases_to_predict, touch
 
 from densefield.datasets.cases import Case
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.references import pair_files
 
 
 def test_folders_give_their_visible_images_and_files_give_themselves(tmp_path):
     scans = touch(tmp_path / "scans", "b.nii", "a.NII.GZ", "._a.nii.gz", "notes.txt", "a.png", "overview.JPG")
     single = touch(tmp_path, "c.nii") / "c.nii"
-    assert cases_to_predict([single, scans], Needs()) == [
+    assert cases_to_predict([single, scans], InputSpec()) == [
         Case("a", (scans / "a.NII.GZ",)),
         Case("b", (scans / "b.nii",)),
         Case("c", (single,)),
@@ -24,16 +24,16 @@ def test_folder_without_images_points_to_its_subfolders(tmp_path):
 
 def test_inputs_that_are_not_images_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"a\.nii does not exist"):
-        cases_to_predict([tmp_path / "a.nii"], Needs())
+        cases_to_predict([tmp_path / "a.nii"], InputSpec())
     with pytest.raises(ValueError, match=r"a\.doc is not an image"):
-        cases_to_predict([touch(tmp_path, "a.doc") / "a.doc"], Needs())
+        cases_to_predict([touch(tmp_path, "a.doc") / "a.doc"], InputSpec())
     with pytest.raises(ValueError, match="no input"):
-        cases_to_predict([], Needs())
+        cases_to_predict([], InputSpec())
 
 
 def test_two_inputs_cannot_share_a_case_name(tmp_path):
     with pytest.raises(ValueError, match=r"one.a\.nii and .*two.a\.nii\.gz"):
-        cases_to_predict([touch(tmp_path / "one", "a.nii"), touch(tmp_path / "two", "a.nii.gz")], Needs())
+        cases_to_predict([touch(tmp_path / "one", "a.nii"), touch(tmp_path / "two", "a.nii.gz")], InputSpec())
 
 
 def test_folders_pair_by_case_name_whatever_the_suffix(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from empty_files import cases_to_predict, touch
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.references import pair_files
 
@@ -72,13 +72,14 @@ def test_pets_train_on_trainval_alone(pets):
 )
 def test_a_list_is_read_however_it_was_saved(pets, content):
     (pets / "mine.TXT").write_bytes(content)
-    assert names(cases_to_predict([pets / "mine.TXT"], Needs())) == ["Bengal_2", "pug_2"]
+    assert names(cases_to_predict([pets / "mine.TXT"], InputSpec())) == ["Bengal_2", "pug_2"]
 
 
 def test_a_list_in_the_working_folder_finds_its_data_set(pets, monkeypatch):
     monkeypatch.chdir(pets / "annotations")
     assert (
-        cases_to_predict([Path("test.txt")], Needs())[0].images[0].resolve() == (pets / "images/Bengal_2.jpg").resolve()
+        cases_to_predict([Path("test.txt")], InputSpec())[0].images[0].resolve()
+        == (pets / "images/Bengal_2.jpg").resolve()
     )
 
 
@@ -93,7 +94,7 @@ def test_a_list_in_the_working_folder_finds_its_data_set(pets, monkeypatch):
 def test_mistakes_in_a_list_are_pointed_out(pets, name, content, message):
     (pets / name).write_bytes(content)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        cases_to_predict([(pets / name).resolve()], Needs())
+        cases_to_predict([(pets / name).resolve()], InputSpec())
 
 
 def test_a_list_needs_a_prediction_for_each_of_its_cases_and_for_no_other(pets, tmp_path):
@@ -108,11 +109,11 @@ def test_a_list_needs_a_prediction_for_each_of_its_cases_and_for_no_other(pets, 
 
 @pytest.mark.parametrize("part", [".", "annotations"])
 def test_the_data_sets_folder_stands_for_its_test_cases(pets, tmp_path, part):
-    assert names(cases_to_predict([pets / part], Needs())) == ["Bengal_2", "pug_2"]
-    assert names(cases_to_predict([pets / part], Needs(), split="train")) == ["Bengal_1", "pug_1"]
+    assert names(cases_to_predict([pets / part], InputSpec())) == ["Bengal_2", "pug_2"]
+    assert names(cases_to_predict([pets / part], InputSpec(), split="train")) == ["Bengal_1", "pug_1"]
     assert len(pair_files(touch(tmp_path / "predicted", "pug_2.png", "Bengal_2.png"), pets / part)[0]) == 2
     with pytest.raises(ValueError, match="no validation cases"):
-        cases_to_predict([pets / part], Needs(), split="validation")
+        cases_to_predict([pets / part], InputSpec(), split="validation")
 
 
 def test_scoring_some_cases_against_every_trimap_is_answered_with_the_test_list(pets, tmp_path):
@@ -122,7 +123,7 @@ def test_scoring_some_cases_against_every_trimap_is_answered_with_the_test_list(
 
 def test_real_pets_keep_their_test_cases_out_of_training(real_data):
     training = names(open_dataset(real_data / "pets").cases)
-    test = names(cases_to_predict([real_data / "pets/annotations/test.txt"], Needs()))
+    test = names(cases_to_predict([real_data / "pets/annotations/test.txt"], InputSpec()))
     assert (len(training), len(test), len({*training, *test})) == (1184, 444, 1184 + 444)
 
 

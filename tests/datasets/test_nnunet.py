@@ -3,7 +3,7 @@ import json
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.layouts import open_dataset
 
 DESCRIPTION = {
@@ -48,27 +48,29 @@ def test_a_missing_channel_does_not_let_the_next_take_its_place(raw):
 
 @pytest.mark.parametrize("source", [".", "imagesTs"])
 def test_a_model_gets_the_channels_in_its_own_order(raw, source):
-    cases = cases_to_predict([raw / source], Needs(channel_names=("t1", "flair")))
+    cases = cases_to_predict([raw / source], InputSpec(channel_names=("t1", "flair")))
     assert files_of(cases) == {"c": ["c_0001.nii.gz", "c_0000.nii.gz"]}
 
 
 def test_numbers_that_count_cases_are_not_channels(tmp_path):
     touch(tmp_path, *(f"{kind}/scan_000{n}.png" for kind in ("images", "labels") for n in range(3)))
     assert len(open_dataset(tmp_path).cases) == 3
-    for needs in (Needs(channel_names=("CT",)), Needs(channel_names=("red", "green", "blue"), colour=True)):
+    for needs in (InputSpec(channel_names=("CT",)), InputSpec(channel_names=("red", "green", "blue"), colour=True)):
         assert len(cases_to_predict([tmp_path / "images"], needs)) == 3
-    assert cases_to_predict([tmp_path / "images/scan_0000.png"], Needs(channel_names=("CT",)))[0].name == "scan_0000"
+    assert (
+        cases_to_predict([tmp_path / "images/scan_0000.png"], InputSpec(channel_names=("CT",)))[0].name == "scan_0000"
+    )
 
 
 def test_a_model_trained_on_numbered_files_finds_them_anywhere(tmp_path):
     touch(tmp_path, "a_0000.nii", "b_0000.nii")
-    needs = Needs(channel_names=("CT",), channel_files="numbered")
+    needs = InputSpec(channel_names=("CT",), channel_files="numbered")
     assert files_of(cases_to_predict([tmp_path], needs)) == {"a": ["a_0000.nii"], "b": ["b_0000.nii"]}
 
 
 def test_channels_of_other_names_are_not_taken_by_position(raw):
     with pytest.raises(ValueError, match=r"takes the channels T2, ADC, but .* has FLAIR, T1"):
-        cases_to_predict([raw], Needs(channel_names=("T2", "ADC"), channel_files="numbered"))
+        cases_to_predict([raw], InputSpec(channel_names=("T2", "ADC"), channel_files="numbered"))
 
 
 def test_one_colour_file_may_hold_three_named_channels(tmp_path):

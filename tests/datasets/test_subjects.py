@@ -1,11 +1,11 @@
 import pytest
 from empty_files import cases_to_predict, files_of, touch
 
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.references import pair_files
 
-NEEDS = Needs(channel_names=("T1", "FLAIR"), channel_files="named")
+NEEDS = InputSpec(channel_names=("T1", "FLAIR"), channel_files="named")
 
 
 def subjects(folder, *patterns, names=("s1", "s 2", "患者.3")):
@@ -108,7 +108,7 @@ def test_groups_of_subjects_are_not_taken_for_subjects(tmp_path):
 
 def test_scans_named_after_the_one_channel_are_not_one_subject(tmp_path):
     touch(tmp_path, "ct.nii", "ct_2.nii")
-    assert len(cases_to_predict([tmp_path], Needs(channel_names=("ct",), channel_files="named"))) == 2
+    assert len(cases_to_predict([tmp_path], InputSpec(channel_names=("ct",), channel_files="named"))) == 2
 
 
 @pytest.mark.parametrize("split", [".", "test"])

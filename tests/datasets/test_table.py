@@ -2,7 +2,7 @@ import pytest
 from empty_files import cases_to_predict, files_of, touch
 
 from densefield.datasets.cases import Case
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import load_case
 from densefield.datasets.references import pair_files
@@ -84,7 +84,7 @@ def test_few_columns_will_do(table):
 def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new, fault):
     path = table(CLEAN.replace(old, new))
     assert [fault in found for found in open_dataset(path).faults] == [True]
-    for command in (lambda: cases_to_predict([path], Needs()), lambda: pair_files(tmp_path / "a", path)):
+    for command in (lambda: cases_to_predict([path], InputSpec()), lambda: pair_files(tmp_path / "a", path)):
         with pytest.raises(ValueError, match=r"cases\.csv"):
             command()
 
@@ -109,7 +109,7 @@ def test_a_table_that_cannot_be_understood_is_explained(table, text, message):
 
 
 def test_prediction_and_scoring_take_the_test_cases_unless_told_otherwise(table, tmp_path):
-    path, needs = table(CLEAN), Needs(channel_names=("T1", "FLAIR"))
+    path, needs = table(CLEAN), InputSpec(channel_names=("T1", "FLAIR"))
     assert files_of(cases_to_predict([path], needs)) == {"c": ["t.nii", "f.nii", "m.nii"]}
     assert len(cases_to_predict([path], needs, split="all")) == 3
     predicted = touch(tmp_path / "predicted", "c.nii")
@@ -134,7 +134,7 @@ def test_columns_that_are_not_used_are_named(table):
 
 def test_an_empty_cell_keeps_its_place_and_fails_its_own_case(table):
     path = table("case,t2,t1,label,label2,subject\na,a/f.nii,a/t.nii,a/l.nii,,\nb,,b/t.nii,b/l.nii,b/m.nii,")
-    whole, partial = cases_to_predict([path], Needs(channel_names=("t1", "t2")))
+    whole, partial = cases_to_predict([path], InputSpec(channel_names=("t1", "t2")))
     assert [file.name for file in whole.images] == ["t.nii", "f.nii"]
     with pytest.raises(ValueError, match=r"cases\.csv, row 3: the file under t2 does not exist"):
         load_case(partial)

@@ -21,7 +21,7 @@ from scipy.spatial.transform import Rotation
 
 from densefield.images.files import output_suffix, read_image, write_image
 from densefield.images.orientation import align, canonical
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 OBLIQUE = tuple(Rotation.from_euler("xyz", (20, -35, 50), degrees=True).as_matrix()[:2].ravel().round(6))
 
@@ -128,7 +128,7 @@ def test_single_slice_is_2d_and_keeps_its_place(tmp_path):
     for image in (read_image(path), read_image(tmp_path)):
         assert (image.data.shape, image.spacing) == ((1, 6, 8), (0.75, 0.5))
         np.testing.assert_allclose(image.affine @ (4, 2, 1), (-1, -3, 0, 1))
-        np.testing.assert_array_equal(align(unplaced_image(VOLUME[:1], Unplaced()), image).data, VOLUME[:1])
+        np.testing.assert_array_equal(align(unoriented_image(VOLUME[:1], UnorientedHeader()), image).data, VOLUME[:1])
 
 
 @pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd"])
@@ -168,7 +168,7 @@ def test_a_radiographs_output_lies_where_simpleitk_puts_the_radiograph(tmp_path)
 )
 def test_radiograph_is_unplaced_and_has_only_a_stated_spacing(tmp_path, tags, spacing):
     image = read_image(save(picture(VOLUME[0], **tags), tmp_path / "chest.dcm"))
-    assert (image.spacing, image.unit, image.header) == (spacing, spacing and "mm", Unplaced())
+    assert (image.spacing, image.unit, image.header) == (spacing, spacing and "mm", UnorientedHeader())
 
 
 def test_enhanced_file_is_placed_and_scaled_frame_by_frame(tmp_path):

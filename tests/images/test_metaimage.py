@@ -6,7 +6,7 @@ import SimpleITK
 
 from densefield.images.files import read_image, write_image
 from densefield.images.orientation import for_model
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 
@@ -46,7 +46,7 @@ def test_no_spacing_is_invented(tmp_path, fields):
     write_image(tmp_path / "out.mha", image)
     for result in (image, read_image(tmp_path / "out.mha")):
         assert (result.spacing, result.unit) == (None, None)
-        assert isinstance(result.header, Unplaced) == (not fields)
+        assert isinstance(result.header, UnorientedHeader) == (not fields)
 
 
 @pytest.mark.parametrize(("stated", "factor", "unit"), [("um", 0.001, "mm"), ("cm", 10, "mm"), ("?", 1, None)])

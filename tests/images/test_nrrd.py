@@ -11,7 +11,7 @@ from densefield.images.files import read_image, write_image
 from densefield.images.image import RGB
 from densefield.images.labels import read_labels
 from densefield.images.orientation import for_model
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 DIRECTIONS = "(0.9,0,0) (0,2,0) (0,0,3)"
@@ -95,7 +95,7 @@ def test_no_spacing_is_invented(tmp_path, fields):
     write_image(tmp_path / "out.nrrd", image)
     for result in (image, read_image(tmp_path / "out.nrrd")):
         assert (result.spacing, result.unit) == (None, None)
-        assert isinstance(result.header, Unplaced) == ("space" not in fields)
+        assert isinstance(result.header, UnorientedHeader) == ("space" not in fields)
 
 
 def test_a_spacing_for_only_some_axes_is_reported(tmp_path):

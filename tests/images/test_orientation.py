@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from densefield.images.image import Image
 from densefield.images.orientation import align, canonical
 from densefield.images.stated_grid import DicomSlice, StatedGrid
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 UPRIGHT = np.array([[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30], [0, 0, 0, 1.0]])
 
@@ -119,7 +119,7 @@ def test_labels_keep_their_names_and_colours():
     ],
 )
 def test_a_file_without_directions_is_matched_only_where_there_is_no_doubt(image, doubt):
-    bare = unplaced_image(image.data, Unplaced())
+    bare = unoriented_image(image.data, UnorientedHeader())
     for pair in ((bare, image), (image, bare)):
         if doubt:
             with pytest.raises(ValueError, match=doubt):

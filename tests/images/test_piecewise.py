@@ -19,7 +19,7 @@ from densefield.images.formats.tiff import encoding, writing
 from densefield.images.image import RGB
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.piecewise import check_lazy_output, write_lazy
-from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.images.windows import sizes_of
 
 NAMES = ["a.tif", "a.ome.tif", "a.h5", "a.npy", "a.zarr"]
@@ -33,16 +33,16 @@ OTHER_READERS = {
 def image_of(*shape, dtype="uint8", header=None, **options):
     data = np.random.default_rng(0).integers(0, 120, shape).astype(dtype)
     spacing = (0.002, 0.0005, 0.00025)[4 - len(shape) :]
-    return unplaced_image(data, header or Unplaced(), spacing=spacing, unit="mm", **options)
+    return unoriented_image(data, header or UnorientedHeader(), spacing=spacing, unit="mm", **options)
 
 
 IMAGES = {
     "labels": replace(image_of(1, 9, 37, 41), palette={1: (255, 0, 10)}),
     "wide": image_of(1, 35, 300, dtype="int32"),
-    "colour": image_of(3, 5, 37, 41, header=Unplaced(layout="ZYXC"), channel_names=RGB),
+    "colour": image_of(3, 5, 37, 41, header=UnorientedHeader(layout="ZYXC"), channel_names=RGB),
     "probabilities": image_of(3, 5, 20, 41, dtype="float32"),
     "flat probabilities": image_of(4, 37, 41, dtype="float32"),
-    "turned": image_of(2, 17, 20, 9, dtype="int16", header=Unplaced(layout="tXYCZ", tiff_order="XYZ")),
+    "turned": image_of(2, 17, 20, 9, dtype="int16", header=UnorientedHeader(layout="tXYCZ", tiff_order="XYZ")),
 }
 
 
@@ -126,7 +126,7 @@ def test_libtiff_reads_strips_tiles_and_bigtiff(tmp_path, scratch, monkeypatch, 
 @pytest.mark.parametrize("name", NAMES)
 def test_memory_does_not_grow_with_the_image(allocating_under, tmp_path, scratch, monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 2**21)
-    grid = unplaced_grid((1, 128, 512, 512), np.dtype("uint8"), Unplaced())
+    grid = unoriented_grid((1, 128, 512, 512), np.dtype("uint8"), UnorientedHeader())
     with allocating_under(grid.data.nbytes / 2):
         write_lazy(tmp_path / name, LazyImage(grid, Watched(grid.data)), scratch=scratch)
 
@@ -228,7 +228,7 @@ def test_other_formats_are_written_whole(tmp_path, scratch):
 def test_an_output_that_would_fail_is_refused_from_its_grid(tmp_path, monkeypatch, name, shape, dtype, message):
     monkeypatch.setitem(sys.modules, "zarr", None)
     (tmp_path / "folder.tif").mkdir()
-    grid = unplaced_grid(shape, np.dtype(dtype), Unplaced(), channel_names=RGB if shape[0] == 3 else ())
+    grid = unoriented_grid(shape, np.dtype(dtype), UnorientedHeader(), channel_names=RGB if shape[0] == 3 else ())
     check_lazy_output(tmp_path / "fine.h5", grid)
     with pytest.raises((ValueError, OSError), match=message):
         check_lazy_output(tmp_path / name, grid)

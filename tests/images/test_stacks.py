@@ -10,7 +10,7 @@ from densefield.images.files import read_image, write_image
 from densefield.images.formats.stacks import holds_slices, read_stack
 from densefield.images.image import GREY, RGB
 from densefield.images.labels import read_labels
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 RED, GREEN, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 0)
 
@@ -52,7 +52,7 @@ def test_slices_follow_their_numbers(tmp_path, names):
     image = read_image(folder)
     assert image.data.shape == (1, len(names), 6, 8)
     assert image.data[0, :, 0, 0].tolist() == list(range(len(names)))
-    assert (image.spacing, image.unit, type(image.header)) == (None, None, Unplaced)
+    assert (image.spacing, image.unit, type(image.header)) == (None, None, UnorientedHeader)
     assert holds_slices(folder)
 
 

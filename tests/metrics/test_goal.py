@@ -4,7 +4,7 @@ from scipy.stats import ttest_rel
 
 from densefield.metrics import score_case
 from densefield.metrics.case import METRICS
-from densefield.metrics.goal import Goal, gain_interval, pooled
+from densefield.metrics.goal import TargetMetric, gain_interval, pooled
 from densefield.metrics.summary import summarize
 
 
@@ -16,7 +16,7 @@ def test_a_goal_is_the_summarys_value(metric):
         (generator.integers(count, size=(9, 8)), generator.choice([*range(count), 9], (9, 8))) for count in (2, 3, 3)
     ]
     summary = summarize([score_case(*pair, spacing=(2, 1), ignore_label=9) for pair in pairs], [1, 2])
-    goal = Goal(metric, (0, 1, 2), (1, 2), ignore_label=9)
+    goal = TargetMetric(metric, (0, 1, 2), (1, 2), ignore_label=9)
     assert pooled([goal.tally(*pair, (2, 1)) for pair in pairs]) == pytest.approx((summary | summary["mean"])[metric])
 
 

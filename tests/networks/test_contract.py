@@ -11,7 +11,7 @@ from densefield.architecture import ENCODERS
 from densefield.datasets.intensities import Raw
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.networks.settings import NetworkSettings
-from densefield.saved.description import CRFSettings, Description
+from densefield.saved.description import CRFConfig, ModelConfig
 from densefield.saved.folder import build_model, save_model
 
 LEVELS = ("e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4")
@@ -40,14 +40,14 @@ def describe(axes, crf, crf_options, options):
         in_channels=2, num_classes=3, axes=axes, feature_level=crf if crf in LEVELS else None, **narrow | options
     )
     kernels = (Kernel(reference=REFERENCES.get(crf), position_sigma=3.0), Kernel())
-    return Description(
+    return ModelConfig(
         channel_names=("a", "b"),
         label_values=(0, 1, 2),
         label_names=("0", "1", "2"),
         preprocessing=Preprocessing(spacing=None, unit=None, normalization=(Raw(), Raw())),
         patch_size=SHAPES[axes],
         network=network,
-        crf=crf and CRFSettings(**{"kernels": kernels, "iterations": 2, "position_unit": "voxels"} | crf_options),
+        crf=crf and CRFConfig(**{"kernels": kernels, "iterations": 2, "position_unit": "voxels"} | crf_options),
     )
 
 

@@ -9,7 +9,7 @@ import densefield
 from densefield.workflows.tiling import sizing
 from densefield.workflows.tiling.limits import tile_count
 from densefield.workflows.tiling.model_costs import ModelCosts
-from densefield.workflows.tiling.regions import Geometry
+from densefield.workflows.tiling.regions import TilePlan
 
 MODELS = {
     "small patch": ((32, 32, 32), (2000, 2000, 2000), None),
@@ -26,7 +26,7 @@ def test_tiles_fit_the_memory_and_are_mostly_not_halo(tmp_path, monkeypatch, nam
     patch, shape, spacing = MODELS[name]
     model = densefield.load(untrained(tmp_path / "run", patch, spacing=spacing and (1.0,) * 3))
     for crf in (True, False):
-        costs = ModelCosts(model.description, Geometry.of(model, shape, spacing, crf), False)
+        costs = ModelCosts(model.description, TilePlan.of(model, shape, spacing, crf), False)
         for cores, memory in ((2, 8e9), (64, 8e9), (2, 500e9), (64, 500e9)):
             monkeypatch.setattr(sizing, "memory_limit", lambda memory=memory: memory)
             runner = SimpleNamespace(tile=None, tiles_at_once=cores, memory=memory / 2)

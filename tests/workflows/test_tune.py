@@ -11,10 +11,10 @@ from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
 import densefield
-from densefield.crf.postprocessing import FixedUnary
+from densefield.crf.postprocessing import PostprocessingCRF
 from densefield.images.files import write_image
 from densefield.images.labels import read_labels
-from densefield.metrics.goal import Goal
+from densefield.metrics.goal import TargetMetric
 from densefield.workflows import tune as workflow
 from densefield.workflows.folder_lock import locked
 from densefield.workflows.refining.settings import read_settings
@@ -114,8 +114,8 @@ def test_a_goal_won_by_filling_the_image_is_shown_up(cases):
 
 
 def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkeypatch):
-    built, build = [], FixedUnary._lattice
-    monkeypatch.setattr(FixedUnary, "_lattice", lambda *arguments: built.append(1) or build(*arguments))
+    built, build = [], PostprocessingCRF._lattice
+    monkeypatch.setattr(PostprocessingCRF, "_lattice", lambda *arguments: built.append(1) or build(*arguments))
     tuning = densefield.tune(
         *(cases / part / "a.npy" for part in ("predictions", "labels", "images")),
         out=cases / "out",
@@ -291,7 +291,7 @@ def test_shap_finds_the_one_setting_that_matters():
     ],
 )
 def test_the_verdict_follows_the_unseen_cases(metric, after, interval, start, use_crf):
-    goal = Goal(metric, (0, 1), (1,))
+    goal = TargetMetric(metric, (0, 1), (1,))
     verdict = judge(
         goal,
         Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign),
@@ -334,6 +334,6 @@ def test_mirrored_predictions_are_pointed_out(tmp_path):
 
 def test_a_thresholds_slight_lead_stays_out_of_the_headline():
     arms, dice = Arms(("a",), 0.9794, 0.9801, 0.9796), dict.fromkeys(("no_crf", "threshold", "crf"))
-    text = judge(Goal("dice", (0, 1), (1,), None, "standard"), arms, arms, None, dice=dice, threshold=0.44).text
+    text = judge(TargetMetric("dice", (0, 1), (1,), None, "standard"), arms, arms, None, dice=dice, threshold=0.44).text
     assert "threshold" not in text.partition(". ")[0]
     assert "does better, with 0.9801" in text

@@ -19,7 +19,7 @@ from densefield.cli.app import (
 )
 from densefield.cli.train import BudgetFirst
 from densefield.workflows.comparing.options import ComparisonOptions
-from densefield.workflows.training.options import CRFKind, CRFOptions, DataOptions, NetworkOptions
+from densefield.workflows.training.options import CRFKind, DataOptions, NetworkOptions, TrainingCRFOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +42,8 @@ class _RunOptions(BudgetFirst):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CRFOptions(CRFOptions):
-    crf: Annotated[CRFKind, Parameter(show=False)] = CRFOptions.crf  # --methods chooses it
+class _CRFOptions(TrainingCRFOptions):
+    crf: Annotated[CRFKind, Parameter(show=False)] = TrainingCRFOptions.crf  # --methods chooses it
 
 
 @dataclass(frozen=True, kw_only=True)

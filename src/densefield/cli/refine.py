@@ -24,7 +24,7 @@ from densefield.cli.app import (
     only_typed,
     resumable,
 )
-from densefield.workflows.refining.options import KernelOptions, Kind, UnaryOptions
+from densefield.workflows.refining.options import Kind, RefineCRFOptions, UnaryOptions
 from densefield.workflows.tuning.options import Metric, SearchOptions
 
 
@@ -34,7 +34,7 @@ class _SearchOptions(SearchOptions):
     metric: Annotated[Metric, COMMON] = SearchOptions.metric
 
 
-_UNARY, _KERNELS, _SEARCH = UnaryOptions(), KernelOptions(), _SearchOptions()
+_UNARY, _KERNELS, _SEARCH = UnaryOptions(), RefineCRFOptions(), _SearchOptions()
 _FAIR_FIT = 0.5
 _KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
 # One value each time, so that it cannot swallow a PREDICTION that follows it.
@@ -58,7 +58,7 @@ def refine(
     tile: Tile = None,
     scheduler: Scheduler = None,
     unary: Annotated[UnaryOptions, heading("Prediction")] = _UNARY,
-    kernels: Annotated[KernelOptions, heading("CRF")] = _KERNELS,
+    kernels: Annotated[RefineCRFOptions, heading("CRF")] = _KERNELS,
     device: Device = None,
     overwrite: Overwrite = False,
     typed: Typed = (),
@@ -124,7 +124,7 @@ def tune(
     axes: Axes = None,
     search: Annotated[_SearchOptions, heading("Search")] = _SEARCH,
     unary: Annotated[UnaryOptions, heading("Predictions")] = _UNARY,
-    kernels: Annotated[KernelOptions, heading("CRF: what you set is not searched")] = _KERNELS,
+    kernels: Annotated[RefineCRFOptions, heading("CRF: what you set is not searched")] = _KERNELS,
     resume: Switch = False,
     device: Device = None,
     overwrite: Overwrite = False,

@@ -20,11 +20,11 @@ from densefield.cli.app import (
 from densefield.workflows.training.options import (
     CacheMode,
     CRFKind,
-    CRFOptions,
     DataOptions,
     NetworkOptions,
     Precision,
     RunOptions,
+    TrainingCRFOptions,
 )
 from densefield.workflows.training.ranks.errors import ReportedElsewhereError
 from densefield.workflows.training.ranks.placement import outside_placement
@@ -43,8 +43,8 @@ class _NetworkOptions(NetworkOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CRFOptions(CRFOptions):
-    crf: Annotated[CRFKind, COMMON] = CRFOptions.crf
+class _CRFOptions(TrainingCRFOptions):
+    crf: Annotated[CRFKind, COMMON] = TrainingCRFOptions.crf
 
 
 _RUN, _NETWORK, _CRF, _DATA = BudgetFirst(), _NetworkOptions(), _CRFOptions(), DataOptions()

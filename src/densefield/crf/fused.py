@@ -17,14 +17,14 @@ from densefield.filtering.numba.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, 
 from densefield.filtering.numba.lattice import NumbaLattice, Sums, channel_lanes, divided_alike
 from densefield.filtering.numba.memory import aligned_empty, as_array, as_scale
 from densefield.filtering.numba.operator import NumbaOperator
-from densefield.filtering.numba.passes import Wiring
+from densefield.filtering.numba.passes import SplatTables
 from densefield.filtering.numba.threads import scratch_for
 
 _NOTHING = np.empty((0, 0, 0), np.float32)
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
 
 
-class _Exchange:
+class _MessagePassing:
     """Passes messages. The first `fused` lattices are sliced and splatted in the kernels. Other filters run apart."""
 
     def __init__(
@@ -100,11 +100,11 @@ class _Exchange:
         return self.parts, Messages(tuple(links), filtered, totals), links[0].wiring.parts, self._scratch, self._width
 
 
-def _without_lattice(strips: int) -> Wiring:
+def _without_lattice(strips: int) -> SplatTables:
     """Parts alone, to share out the strips."""
     parts = np.zeros((-(-strips * BLOCKS_IN_STRIP // CHUNK) + 1, 3), np.int32)
     parts[:, 0] = np.minimum(np.arange(len(parts)) * (CHUNK // BLOCKS_IN_STRIP), strips)
-    return Wiring(np.empty((0, 0, BLOCK), np.int32), np.empty((0, 0, BLOCK), np.float32), parts)
+    return SplatTables(np.empty((0, 0, BLOCK), np.int32), np.empty((0, 0, BLOCK), np.float32), parts)
 
 
 def _is_diagonal(matrices: np.ndarray) -> bool:
@@ -115,7 +115,7 @@ def first_posterior(unary: Tensor) -> Tensor:
     logits = as_array(unary)
     batch, classes, points = logits.shape
     posterior = aligned_empty((batch, classes - 1, points), np.float32)
-    _Exchange([], logits.shape, adjoint=False).splat_softmax(logits, posterior)
+    _MessagePassing([], logits.shape, adjoint=False).splat_softmax(logits, posterior)
     return torch.from_numpy(posterior)
 
 
@@ -127,7 +127,7 @@ def iterate(
     iterations: int,
     keep: bool,
 ) -> Tensor:
-    exchange = _Exchange(filters, tuple(unary.shape), adjoint=False)
+    exchange = _MessagePassing(filters, tuple(unary.shape), adjoint=False)
     totals = exchange.totals_of_ones(unary)
     exchange.splat(as_array(posteriors[0]))
     return _repeat(exchange, as_array(unary), posteriors, totals, mixing, iterations, keep, softmax=False)
@@ -143,7 +143,7 @@ def infer(
     """
     assert all(isinstance(blur.operator, NumbaLattice) for blur in filters)
     logits = as_array(unary)
-    exchange = _Exchange(filters, logits.shape, adjoint=False, fused=len(filters))
+    exchange = _MessagePassing(filters, logits.shape, adjoint=False, fused=len(filters))
     if start is None:
         totals = exchange.totals_of_ones(unary)
         exchange.splat_softmax(logits, _NOTHING)
@@ -155,7 +155,7 @@ def infer(
 
 
 def _repeat(
-    exchange: _Exchange,
+    exchange: _MessagePassing,
     logits: np.ndarray,
     posteriors: list[Tensor],
     totals: np.ndarray,
@@ -184,7 +184,7 @@ def pull_back(
     cotangent: Tensor, posteriors: Sequence[Tensor], filters: Sequence[GaussianFilter], mixing: Tensor
 ) -> tuple[Tensor, Tensor]:
     so_far = as_array(cotangent)
-    exchange = _Exchange(filters, so_far.shape, adjoint=True)
+    exchange = _MessagePassing(filters, so_far.shape, adjoint=True)
     matrices = as_array(mixing.mT)[exchange.order].copy()
     in_unary = aligned_empty(so_far.shape, np.float32)
     in_matrices = np.zeros((exchange.parts, *matrices.shape), np.float32)

@@ -13,7 +13,7 @@ import numpy as np
 from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
 from densefield.filtering.numba.moves import Pointer, at, load, store
 from densefield.filtering.numba.passes import (
-    Wiring,
+    SplatTables,
     clear_part,
     prefetch_strip,
     read,
@@ -49,7 +49,7 @@ _EXP_LANES = STRIP_LANES if has_wide_registers() else BLOCK_LANES
 class Link(NamedTuple):
     """A lattice that a step slices, and splats its result into. An empty array is a part left out."""
 
-    wiring: Wiring
+    wiring: SplatTables
     blurred: np.ndarray
     received_scale: np.ndarray
     sums: np.ndarray
@@ -181,7 +181,7 @@ def split_gradient(
     thread: int,
     gradient: np.ndarray,
     scale: np.ndarray,
-    wiring: Wiring,
+    wiring: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,

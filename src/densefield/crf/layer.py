@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_each
 from densefield.crf.operation import solve
-from densefield.crf.problem import Problem
+from densefield.crf.problem import MeanFieldInputs
 from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
 from densefield.filtering.backends import Backend, check_backend
 from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
@@ -151,7 +151,7 @@ class DenseCRF(nn.Module):
             tracked += ["posterior"] * (_is_tracked(unary) or (keep and torch.compiler.is_exporting()))
         if tracked:  # the backward pass then reads the maps, which the caller may have changed by then
             image, features = (None if field is None else field.clone() for field in (image, features))
-        problem = Problem(
+        problem = MeanFieldInputs(
             unary,
             None,
             mixing,

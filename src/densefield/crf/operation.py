@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from densefield.crf import mean_field
-from densefield.crf.problem import SCHEMA, Problem
+from densefield.crf.problem import SCHEMA, MeanFieldInputs
 from densefield.crf.second_derivative import Link, tracked_pull_back
 from densefield.crf.sources import source_gradients
 from densefield.filtering.backends import Backend
@@ -22,7 +22,7 @@ from densefield.filtering.registration import (
 )
 
 
-def solve(problem: Problem) -> Tensor:
+def solve(problem: MeanFieldInputs) -> Tensor:
     """The refined logits, differentiable in the unary, the mixing and the problem's sources."""
     refuse_forward_mode(problem.unary, problem.mixing, problem.log_factors, problem.image, problem.features)
     if problem.keep and not torch.compiler.is_compiling():
@@ -39,12 +39,12 @@ def fastest_solver(backend: Backend, dtype: torch.dtype) -> ModuleType:
     return mean_field
 
 
-def _solver(problem: Problem) -> ModuleType:
+def _solver(problem: MeanFieldInputs) -> ModuleType:
     return mean_field if problem.sources else fastest_solver(problem.chosen_backend, problem.unary.dtype)
 
 
 def _forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
-    problem = Problem(*inputs)
+    problem = MeanFieldInputs(*inputs)
     problem.check()
     solver, unary = _solver(problem), problem.unary.contiguous().flatten(2)
     posteriors = [solver.first_posterior(unary)]
@@ -59,19 +59,19 @@ def _forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
 
 
 def _fake_forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
-    problem = Problem(*inputs)
+    problem = MeanFieldInputs(*inputs)
     of_a_filter = saved_dtypes(problem.unary.dtype, problem.backend)
     dtypes = [problem.unary.dtype] * int(problem.iterations) + of_a_filter * len(problem.references.split())
     return problem.unary.new_empty(problem.unary.shape), of_unknown_length(problem.unary, dtypes * problem.keep)
 
 
-def _differentiated(problem: Problem) -> list[str]:
+def _differentiated(problem: MeanFieldInputs) -> list[str]:
     """The inputs that the backward operation gives a gradient for, in order."""
     return ["unary", "mixing", *(name for name in problem.sources.split() if name != "posterior")]
 
 
 def _backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
-    problem, cotangent = Problem(*inputs), cotangent.contiguous().flatten(2)
+    problem, cotangent = MeanFieldInputs(*inputs), cotangent.contiguous().flatten(2)
     batch, _, points = cotangent.shape
     posteriors = [posterior.view(batch, -1, points) for posterior in saved[: problem.iterations]]
     filters = problem.restore_filters(saved[problem.iterations :])
@@ -91,17 +91,19 @@ def _backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tens
 
 
 def _fake_backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
-    problem = Problem(*inputs)
+    problem = MeanFieldInputs(*inputs)
     fields = [getattr(problem, name) for name in _differentiated(problem)]
     return [field.new_empty(field.shape) for field in fields]
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     if cotangent is None:
-        return (None,) * len(Problem._fields)
+        return (None,) * len(MeanFieldInputs._fields)
     saved, inputs = kept_for_backward(ctx)
-    problem = Problem(*inputs)
-    needed = {name for name, wanted in zip(Problem._fields, ctx.needs_input_grad, strict=True) if wanted is True}
+    problem = MeanFieldInputs(*inputs)
+    needed = {
+        name for name, wanted in zip(MeanFieldInputs._fields, ctx.needs_input_grad, strict=True) if wanted is True
+    }
     if not problem.keep or not needed <= {"link", *_differentiated(problem)}:
         raise RuntimeError("The CRF was traced without this gradient: export it with inputs that require one.")
     if not torch.is_grad_enabled():
@@ -112,12 +114,12 @@ def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | Non
         with torch.autocast(cotangent.device.type, enabled=False):
             found = _backward(cotangent, saved, *inputs)
     gradients = dict(zip(_differentiated(problem), found, strict=True))
-    return tuple(gradients.get(name) for name in Problem._fields)
+    return tuple(gradients.get(name) for name in MeanFieldInputs._fields)
 
 
 def _read_by_backward(*inputs: Any) -> list[bool]:
-    unread = {"unary", "mask"} if Problem(*inputs).sources else {"unary", "mask", "image", "features"}
-    return [name not in unread for name in Problem._fields[: SCHEMA.count("Tensor")]]
+    unread = {"unary", "mask"} if MeanFieldInputs(*inputs).sources else {"unary", "mask", "image", "features"}
+    return [name not in unread for name in MeanFieldInputs._fields[: SCHEMA.count("Tensor")]]
 
 
 register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward)

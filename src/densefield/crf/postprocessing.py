@@ -19,7 +19,7 @@ from densefield.filtering.points import Points
 _SAMPLED_VOXELS = 2**15
 
 
-class FixedUnary:
+class PostprocessingCRF:
     """One case's finite float32 logits, (C, *S), and perhaps its image, (channels, *S). Sigmas are in voxels.
 
     `origin` places a tile in its volume. Nothing here changes after construction, so threads can share it.

@@ -39,7 +39,7 @@ class Term:
     feature_sigmas: np.ndarray
 
 
-class Problem(NamedTuple):
+class MeanFieldInputs(NamedTuple):
     """An operation takes only tensors, numbers and strings, so lists of names are joined by spaces."""
 
     unary: Tensor  # (B, C, *S), contiguous

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from densefield.crf.mean_field import mix
-from densefield.crf.problem import Problem, Term
+from densefield.crf.problem import MeanFieldInputs, Term
 from densefield.crf.scaling import scale_reference
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 
 def source_gradients(
-    problem: Problem, filters: Sequence[GaussianFilter], posteriors: Sequence[Tensor], cotangents: Sequence[Tensor]
+    problem: MeanFieldInputs,
+    filters: Sequence[GaussianFilter],
+    posteriors: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
 ) -> dict[str, Tensor]:
     """The gradient in each of `problem.sources`, from every iteration's input and its output's gradient."""
     wanted = problem.sources.split()
@@ -35,7 +38,11 @@ def source_gradients(
 
 
 def _in_log_sigmas(
-    problem: Problem, term: Term, blur: GaussianFilter, scaled: Tensor | None, calls: list[tuple[Tensor, Tensor]]
+    problem: MeanFieldInputs,
+    term: Term,
+    blur: GaussianFilter,
+    scaled: Tensor | None,
+    calls: list[tuple[Tensor, Tensor]],
 ) -> Tensor:
     # A feature is a quantity over its sigma, so its derivative in the log sigma is minus itself.
     if scaled is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.datasets.intensities import is_eight_bit
-from densefield.datasets.loading import CaseError, Loaded
+from densefield.datasets.loading import CaseError, LoadedCase
 from densefield.datasets.preprocessing import is_grey_picture
 from densefield.images.image import GREY, Colour
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
@@ -76,7 +76,9 @@ class Fingerprints:
         return kept.nbytes
 
 
-def fingerprint(case: Case, loaded: Loaded, *, ignore_label: int | None = None, in_voxels: bool = False) -> Fingerprint:
+def fingerprint(
+    case: Case, loaded: LoadedCase, *, ignore_label: int | None = None, in_voxels: bool = False
+) -> Fingerprint:
     """`loaded` is turned for the model. With `in_voxels`, the case is described as if its file gave no spacing."""
     image, labels = loaded.image, loaded.labels
     stated, unit = (None, None) if in_voxels else (image.spacing, image.unit)

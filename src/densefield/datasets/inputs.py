@@ -31,7 +31,7 @@ from densefield.images.names import is_image, split_name
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class InputSpec:
     """What a model was trained on, which settles what a folder's files are to it.
 
     Attributes:
@@ -45,7 +45,7 @@ class Needs:
 
 
 def find_cases(
-    paths: Sequence[Path], needs: Needs, *, channels: Sequence[str] | None = None, split: Part | None = None
+    paths: Sequence[Path], needs: InputSpec, *, channels: Sequence[str] | None = None, split: Part | None = None
 ) -> tuple[list[Case], list[Path]]:
     """An unlabelled case for each scan, and every file that no result may replace, such as a data set's label maps.
 
@@ -84,7 +84,7 @@ def find_cases(
     return cases, [path for _, dataset in found for path in (*dataset.files, *dataset.set_aside)]
 
 
-def _of_folder(folder: Path, needs: Needs, channels: Sequence[str] | None) -> Dataset:
+def _of_folder(folder: Path, needs: InputSpec, channels: Sequence[str] | None) -> Dataset:
     may_be_subject = _finds_by_name(needs, channels) and not has_fixed_layout(folder)
     if may_be_subject and (subject := _as_subject(folder, images_under(folder), needs, channels)):
         for doubt in subject.doubts:
@@ -101,7 +101,7 @@ def _of_folder(folder: Path, needs: Needs, channels: Sequence[str] | None) -> Da
     return _of_files(folder, images_in(folder), needs)
 
 
-def _of_files(folder: Path, files: Sequence[Path], needs: Needs) -> Dataset:
+def _of_files(folder: Path, files: Sequence[Path], needs: InputSpec) -> Dataset:
     named, described = by_case_name(files), description_above(folder)
     numbers, count = channel_numbers(named).values(), len(needs.channel_names)
     if described and described.is_nnunet:
@@ -117,11 +117,13 @@ def _of_files(folder: Path, files: Sequence[Path], needs: Needs) -> Dataset:
     return Dataset(cases, names, channel_files="numbered" if numbered and numbers else "one")
 
 
-def _finds_by_name(needs: Needs, channels: Sequence[str] | None) -> bool:
+def _finds_by_name(needs: InputSpec, channels: Sequence[str] | None) -> bool:
     return bool(channels) or needs.channel_files == "named" or len(needs.channel_names) > 1
 
 
-def _as_subject(folder: Path, files: Sequence[Path], needs: Needs, channels: Sequence[str] | None) -> Dataset | None:
+def _as_subject(
+    folder: Path, files: Sequence[Path], needs: InputSpec, channels: Sequence[str] | None
+) -> Dataset | None:
     """One case, if the files bear the names of the channels."""
     wanted = tuple(channels or needs.channel_names)
     faults: list[str] = []

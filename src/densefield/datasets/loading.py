@@ -23,21 +23,21 @@ class CaseError(ValueError):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedCase:
     """`image` is float32 and holds every channel. `mask` is (*S), and True in the brain."""
 
     image: Image
     labels: Image | None = None
     mask: np.ndarray | None = None
 
-    def for_model(self, *, slices: bool = False) -> "Loaded":
+    def for_model(self, *, slices: bool = False) -> "LoadedCase":
         """Turned so that every case has the same axes, however it was stored."""
         mask = None if self.mask is None else for_model(replace(self.image, data=self.mask[None]), slices=slices)
         labels = self.labels and for_model(self.labels, slices=slices)
-        return Loaded(for_model(self.image, slices=slices), labels, mask.data[0] if mask else None)
+        return LoadedCase(for_model(self.image, slices=slices), labels, mask.data[0] if mask else None)
 
 
-def load_case(case: Case) -> Loaded:
+def load_case(case: Case) -> LoadedCase:
     """Everything is put on the first file's own grid. The error names each file that is at fault.
 
     The spacing is that file's too, even if only the label map states one: prediction will see no label map,
@@ -63,7 +63,7 @@ def load_case(case: Case) -> Loaded:
     if faults or first is None:
         raise CaseError(case.name, *faults)
     image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
-    return Loaded(image, labels, mask.data[0] != 0 if mask else None)
+    return LoadedCase(image, labels, mask.data[0] != 0 if mask else None)
 
 
 def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:

@@ -14,7 +14,7 @@ from densefield.images.formats.tiff.reading import unnamed_shape
 from densefield.images.image import RGB
 from densefield.images.labels import open_labels
 from densefield.images.lazy import LazyImage, lazy_of
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 IsLarge = Callable[[tuple[int, ...], int], bool]
 """Judges by a prediction's shape, (C, *S), and its image's channels."""
@@ -39,12 +39,12 @@ def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[
     images = [(file, image or lazy_of(read_image(file, axes=case.axes))) for file, image in opened]
     if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
         return None
-    if is_array(path) and images and not isinstance(images[0][1].grid.header, Unplaced):
+    if is_array(path) and images and not isinstance(images[0][1].grid.header, UnorientedHeader):
         return None
     grid = replace(prediction.grid, channel_names=())
     if grid.spacing is None:
         grid = with_spacing_of(grid, [image.grid for _, image in images])
-    if not isinstance(grid.header, Unplaced):  # it took the place of an image that must be turned
+    if not isinstance(grid.header, UnorientedHeader):  # it took the place of an image that must be turned
         return None
     for file, image in images:
         on_grid(image.grid, file, grid, path)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from densefield.datasets.cases import Case
-from densefield.datasets.loading import Loaded, on_grid
+from densefield.datasets.loading import LoadedCase, on_grid
 from densefield.images.files import open_image, read_image
 from densefield.images.image import Image
 from densefield.images.labels import open_labels, read_labels
@@ -17,7 +17,7 @@ OpenFile = tuple[Path, LazyImage]
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedCase:
     """`grid` and the voxels are turned as the model or the CRF takes them. `stored` is the first file's own grid."""
 
     stored: Image
@@ -26,7 +26,7 @@ class Opened:
     mask: OpenFile | None = None
 
 
-def open_case(case: Case, first: LazyImage) -> Opened:
+def open_case(case: Case, first: LazyImage) -> OpenedCase:
     """For a case whose `first` file is open. Such a file states no directions, so nothing is turned."""
     others = [
         (path, open_image(path, axes=case.axes) or lazy_of(read_image(path, axes=case.axes)))
@@ -39,10 +39,10 @@ def open_case(case: Case, first: LazyImage) -> Opened:
     for path, image in [*others, *filter(None, [mask])]:
         on_grid(image.grid, path, first.grid, case.images[0])
     grid = for_model(replace(first.grid, channel_names=()) if others else first.grid)
-    return Opened(first.grid, grid, [(case.images[0], first), *others], mask)
+    return OpenedCase(first.grid, grid, [(case.images[0], first), *others], mask)
 
 
-def as_opened(case: Case, loaded: Loaded, *, slices: bool, as_pictures: bool) -> Opened:
+def as_opened(case: Case, loaded: LoadedCase, *, slices: bool, as_pictures: bool) -> OpenedCase:
     """A case that had to be read whole. `as_pictures` turns each slice as a 2D image, and keeps their order."""
     stored = loaded.image
     if as_pictures:
@@ -57,4 +57,4 @@ def as_opened(case: Case, loaded: Loaded, *, slices: bool, as_pictures: bool) ->
     if case.mask and loaded.mask is not None:
         mask = case.mask, lazy_of(align(replace(stored, data=loaded.mask[None]), like=image))
     upright = lazy_of(image)
-    return Opened(lazy_of(stored).grid, upright.grid, [(case.images[0], upright)], mask)
+    return OpenedCase(lazy_of(stored).grid, upright.grid, [(case.images[0], upright)], mask)

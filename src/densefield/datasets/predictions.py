@@ -19,7 +19,7 @@ from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
 from densefield.images.image import RGB, Image
 from densefield.images.labels import as_labels, read_labels
 from densefield.images.orientation import align, align_both
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 # What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
 ROUNDING = 0.05
@@ -73,11 +73,11 @@ def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray |
         prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
     else:
         prediction = _from_file(case.prediction, grid, kind)
-    if is_array(case.prediction) and case.axes and grid and not isinstance(grid.header, Unplaced):
+    if is_array(case.prediction) and case.axes and grid and not isinstance(grid.header, UnorientedHeader):
         prediction = _from_array(prediction.data, grid, kind, case)  # naming its axes does not place it
     if case.sibling and grid and kind == "probabilities":
         _check_order(prediction.data, grid.data, case)
-    if isinstance(prediction.header, Unplaced) and prediction.spacing is None:
+    if isinstance(prediction.header, UnorientedHeader) and prediction.spacing is None:
         prediction = with_spacing_of(prediction, list(images.values()))
 
     channels = [_on_grid(path, images.get(path), prediction, case) for path in case.images]
@@ -135,7 +135,7 @@ def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: Predicte
     if array.ndim not in (3, 4):
         raise ValueError(f"{case.prediction} has shape {array.shape}; expected (classes, y, x) or (classes, z, y, x).")
     # nnU-Net gives a picture a z axis of length 1.
-    return unplaced_image(array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array, Unplaced())
+    return unoriented_image(array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array, UnorientedHeader())
 
 
 def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
@@ -146,9 +146,9 @@ def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
         return image
     # A picture's classes are often saved as the pages of a stack, or as its columns.
     (stack,) = data
-    is_unplaced = isinstance(image.header, Unplaced)
+    is_unplaced = isinstance(image.header, UnorientedHeader)
     if is_unplaced and (stack.shape[:2] == grid.data.shape[1:] if grid else are_classes(stack, -1)):
-        return unplaced_image(np.moveaxis(stack, -1, 0), Unplaced())
+        return unoriented_image(np.moveaxis(stack, -1, 0), UnorientedHeader())
     if grid or are_classes(np.exp(stack) if kind == "logits" and stack.max() <= 0 else stack):
         return replace(image, data=stack, spacing=image.spacing and image.spacing[1:], affine=image.affine[:, 1:])
     if kind == "logits" and unnamed_shape(path):

@@ -10,7 +10,7 @@ from densefield.datasets.resampling import (
     resample,
 )
 from densefield.images.image import GREY, RGB, Image
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
 _SPACING_TOLERANCE = 0.03
@@ -83,7 +83,7 @@ class Preprocessing:
 
 def is_grey_picture(image: Image) -> bool:
     """A TIFF does not say whether it is a photo, but one of 8 bits can stand for one."""
-    is_plain = isinstance(image.header, Unplaced) and image.data.shape[:-2] == (1,)
+    is_plain = isinstance(image.header, UnorientedHeader) and image.data.shape[:-2] == (1,)
     return image.channel_names == GREY or (is_plain and is_eight_bit(image.data))
 
 

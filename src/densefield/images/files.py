@@ -25,7 +25,7 @@ from densefield.images.guards import check_exists
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 _READERS_WITHOUT_OPTIONS = {
     **dict.fromkeys(names.NIFTI, read_nifti),
@@ -90,7 +90,7 @@ def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
 def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
     """What `read_file` gives, but with the voxels left in the file. None if that can only be read whole.
 
-    The image is always `Unplaced`. One that states directions may have to be turned, which windows are not.
+    The image is always `UnorientedHeader`. One that states directions may have to be turned, which windows are not.
     """
     axes, suffix = checked_axes(axes), suffix_of(path)
     check_exists(path)
@@ -100,7 +100,7 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
         return None if holds_dicom(path) else open_stack(path, _SliceReader(as_labels, axes or "YX"))
     if suffix in names.HDF5:
         image = open_hdf5(path, as_labels=as_labels, axes=axes)
-        return image if isinstance(image.grid.header, Unplaced) else None
+        return image if isinstance(image.grid.header, UnorientedHeader) else None
     if suffix in names.NUMPY:
         return open_npy(path, as_labels=as_labels, axes=axes)
     if suffix in names.PICTURES and is_tiff(path):

@@ -7,7 +7,7 @@ from nibabel.orientations import aff2axcodes
 
 from densefield.images.image import Image
 from densefield.images.stated_grid import DicomSlice
-from densefield.images.unplaced import Unplaced, unplaced_header
+from densefield.images.unplaced import UnorientedHeader, unoriented_header
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
 _TOLERANCE_IN_VOXELS = 0.1
@@ -32,7 +32,7 @@ def check_same_indices(image: Image, like: Image) -> None:
     grids = both_grids(image, like)
     shape = like.data.shape[1:]
     if image.data.shape[1:] != shape:
-        was_turned = any(unplaced_header(one).turned for one in (image, like))
+        was_turned = any(unoriented_header(one).turned for one in (image, like))
         if was_turned and image.data.shape[1:] == shape[::-1]:
             grids += " A photo is turned upright by its EXIF orientation, and its mask must be upright too."
         raise ValueError(grids)
@@ -74,7 +74,7 @@ def _describe_grid(image: Image) -> str:
     lengths = np.linalg.norm(steps, axis=0)
     shape = "×".join(str(size) for size in image.data.shape[:0:-1])
     spacing = "×".join(f"{length:.6g}" for length in lengths) + (f" {image.unit}" if image.unit else "")
-    if isinstance(image.header, Unplaced):
+    if isinstance(image.header, UnorientedHeader):
         return f"{shape} voxels of {'no stated size' if image.spacing is None else spacing}"
     directions = "".join(code or "?" for code in reversed(aff2axcodes(image.affine)))
     tilt = np.degrees(np.arccos((np.abs(steps).max(axis=0) / lengths).min().clip(max=1)))

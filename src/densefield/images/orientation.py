@@ -10,7 +10,7 @@ from densefield.images import extents
 from densefield.images.grids import both_grids, check_same_indices, same_grid
 from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0
@@ -32,7 +32,7 @@ def for_model(image: Image, *, slices: bool = False) -> Image:
 
     With `slices`, a scan of thick slices is turned so that they lie along its first axis.
     """
-    if isinstance(image.header, Unplaced):
+    if isinstance(image.header, UnorientedHeader):
         # Scans with no unit are in millimetres in practice. TIFFs with none could be in anything.
         return image if image.unit else replace(image, spacing=None)
     upright = canonical(image)
@@ -55,7 +55,7 @@ def align(image: Image, like: Image) -> Image:
     if extents.is_blank(image):
         blank = np.zeros((len(image.data), *like.data.shape[1:]), image.data.dtype)
         return replace(image, data=blank, spacing=like.spacing, affine=like.affine).on_grid_of(like)
-    if isinstance(image.header, Unplaced) or isinstance(like.header, Unplaced):
+    if isinstance(image.header, UnorientedHeader) or isinstance(like.header, UnorientedHeader):
         check_same_indices(image, like)
         return image.on_grid_of(like)
     turned = _turned_like(image, like)

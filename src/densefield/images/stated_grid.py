@@ -7,7 +7,7 @@ import numpy as np
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres_or_one
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 LPS = "left-posterior-superior"
 # The signs that turn each space into RAS. ITK takes every other space for LPS, so viewers do.
@@ -79,8 +79,8 @@ def states_nothing(image: Image) -> bool:
     """Whether its geometry is only our convention, which a file must not pass off as voxels of 1 mm."""
     if image.spacing is not None:
         return False
-    convention = unplaced_image(np.zeros((1,) * image.data.ndim), Unplaced()).affine
-    return isinstance(image.header, Unplaced) or np.array_equal(image.affine, convention)
+    convention = unoriented_image(np.zeros((1,) * image.data.ndim), UnorientedHeader()).affine
+    return isinstance(image.header, UnorientedHeader) or np.array_equal(image.affine, convention)
 
 
 def placement(image: Image, grid: StatedGrid) -> np.ndarray:
@@ -89,7 +89,7 @@ def placement(image: Image, grid: StatedGrid) -> np.ndarray:
     A 2D image becomes a volume of one slice unless it lies in the plane z = 0.
     """
     affine = image.affine[:3].astype(np.float64)
-    if isinstance(image.header, Unplaced):
+    if isinstance(image.header, UnorientedHeader):
         affine *= np.array(TO_RAS[LPS])[:, None]  # which is where viewers put a TIFF or photo
     steps = list(affine[:, -2::-1].T)
     if len(steps) == 2 and (grid.slice_step or grid.space or affine[2].any()):

@@ -19,7 +19,7 @@ class Resolution(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unplaced:
+class UnorientedHeader:
     """The header of an image whose affine is our convention and not the file's statement.
 
     Attributes:
@@ -37,9 +37,9 @@ class Unplaced:
     layout: str = ""
 
 
-def unplaced_image(
+def unoriented_image(
     data: np.ndarray,
-    header: Unplaced,
+    header: UnorientedHeader,
     *,
     spacing: tuple[float, ...] | None = None,
     unit: str | None = None,
@@ -47,14 +47,14 @@ def unplaced_image(
 ) -> Image:
     # A copy of a read-only or reversed view: torch warns of the one and refuses the other.
     data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
-    grid = unplaced_grid(data.shape, data.dtype, header, spacing=spacing, unit=unit, channel_names=channel_names)
+    grid = unoriented_grid(data.shape, data.dtype, header, spacing=spacing, unit=unit, channel_names=channel_names)
     return replace(grid, data=data.copy() if min(data.strides) < 0 else data)
 
 
-def unplaced_grid(
+def unoriented_grid(
     shape: tuple[int, ...],
     dtype: np.dtype,
-    header: Unplaced,
+    header: UnorientedHeader,
     *,
     spacing: tuple[float, ...] | None = None,
     unit: str | None = None,
@@ -70,11 +70,11 @@ def unplaced_grid(
 
 def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
     """For formats with a fixed unit. Scans that state none are in millimetres in practice; others could be in any."""
-    is_scan = image.header is not None and not isinstance(image.header, Unplaced)
+    is_scan = image.header is not None and not isinstance(image.header, UnorientedHeader)
     scale = millimetres(image.unit or ("mm" if is_scan else ""))
     return tuple(step * scale for step in image.spacing) if image.spacing and scale else None
 
 
-def unplaced_header(image: Image) -> Unplaced:
+def unoriented_header(image: Image) -> UnorientedHeader:
     """The image's own or, if it is placed in the world, one that states nothing."""
-    return image.header if isinstance(image.header, Unplaced) else Unplaced()
+    return image.header if isinstance(image.header, UnorientedHeader) else UnorientedHeader()

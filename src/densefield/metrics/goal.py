@@ -17,7 +17,7 @@ _FROM_COUNTS = ("dice", "iou", "avd", "recall")
 
 
 @dataclass(frozen=True)
-class Goal:
+class TargetMetric:
     """A metric of `evaluate`, averaged or pooled as it is there, or a function of two label maps to maximise.
 
     A case's tally is (2, K): numerators and denominators. A score is the mean of the K ratios of their sums.

@@ -10,7 +10,7 @@ import PIL.Image
 from matplotlib.figure import Figure
 
 from densefield.images.image import RGB, Image
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 from densefield.reports.cuts import best_cuts
 from densefield.reports.figures import add_legend, evenly, grey_window, label_colours, printable, save_figure
 
@@ -46,7 +46,7 @@ def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
         axis, index = best_cuts(np.zeros(data.shape[1:], np.uint8) if marks is None else marks, steps)[0]
         data, steps = data.take(index, axis + 1), np.delete(steps, axis)
         marks = None if marks is None else marks.take(index, axis)
-    if not isinstance(image.header, Unplaced):  # anterior or superior goes to the top
+    if not isinstance(image.header, UnorientedHeader):  # anterior or superior goes to the top
         data, marks = data[:, ::-1], None if marks is None else marks[::-1]
     extent = steps * data.shape[1:]
     height, width = np.maximum(1, np.rint(_SIDE * extent / extent.max())).astype(int).tolist()

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, PlainSerializer
 from densefield.crf.kernel import Kernel
 from densefield.crf.layer import Compatibility, Weights
 from densefield.datasets.cases import ChannelFiles
-from densefield.datasets.inputs import Needs
+from densefield.datasets.inputs import InputSpec
 from densefield.datasets.preprocessing import Preprocessing
 from densefield.filtering.gaussian import Normalization
 from densefield.images.image import Colour, Image
@@ -22,7 +22,7 @@ _StoredLabel = Annotated[int, BeforeValidator(as_code), PlainSerializer(as_label
 
 
 @dataclass(frozen=True, kw_only=True)
-class CRFSettings:
+class CRFConfig:
     """The CRF as training began. What it has learned is stored with the network's weights."""
 
     kernels: tuple[Kernel, ...]
@@ -38,7 +38,7 @@ class CRFSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class ModelConfig:
     """Class i of the network is the label `label_values[i]`. The first is the background.
 
     `palette` has the colour in which the label maps showed each. The last three say how the files held the image.
@@ -51,7 +51,7 @@ class Description:
     preprocessing: Preprocessing
     patch_size: tuple[int, ...]
     network: NetworkSettings
-    crf: CRFSettings | None
+    crf: CRFConfig | None
     palette: tuple[Colour, ...] | None = None
     channel_files: ChannelFiles = "one"
     file_names: tuple[str, ...] = ()
@@ -82,8 +82,8 @@ class Description:
             raise ValueError("its sizes and spacing must be above zero")
 
     @property
-    def needs(self) -> Needs:
-        return Needs(
+    def needs(self) -> InputSpec:
+        return InputSpec(
             channel_names=self.file_names or self.channel_names,
             channel_files=self.channel_files,
             colour=self.preprocessing.colour,

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from densefield.images.atomic import atomic_write
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.saved.devices import choose_device
 from densefield.saved.migration import current_description, current_names, stored_version
 from densefield.saved.model import Model
@@ -22,10 +22,10 @@ DESCRIPTION_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 
 _CHECKSUM = "crc32"
-_DESCRIPTION = TypeAdapter(Description)
+_DESCRIPTION = TypeAdapter(ModelConfig)
 
 
-def save_model(folder: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
+def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Tensor]) -> None:
     path, content = folder / DESCRIPTION_FILE, _DESCRIPTION.dump_json(description, indent=2) + b"\n"
     if not path.exists() or path.read_bytes() != content:
         # A kill between the two writes must not leave another model's weights under this description.
@@ -55,7 +55,7 @@ def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model
     return model.to(target).eval()
 
 
-def build_model(description: Description, seed: int, *, pretrained: bool | str = False) -> Model:
+def build_model(description: ModelConfig, seed: int, *, pretrained: bool | str = False) -> Model:
     """A model with starting weights that depend on the seed alone. The caller's generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

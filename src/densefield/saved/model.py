@@ -20,7 +20,7 @@ from densefield.images.names import split_name
 from densefield.images.orientation import align, for_model
 from densefield.networks.network import Network
 from densefield.networks.with_crf import WithCRF
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 
 WINDOW_OVERLAP = 0.5
 _WINDOWS_AT_ONCE = 2
@@ -39,7 +39,7 @@ class Model(WithCRF):
 
     network: Network
 
-    def __init__(self, description: Description, *, pretrained: bool | str = False) -> None:
+    def __init__(self, description: ModelConfig, *, pretrained: bool | str = False) -> None:
         crf = None
         if description.crf:
             options = {name: value for name, value in vars(description.crf).items() if not name.endswith("_unit")}

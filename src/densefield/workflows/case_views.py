@@ -10,7 +10,7 @@ from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
 from densefield.images.image import RGB, Image
 from densefield.images.orientation import align, canonical
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 from densefield.metrics.case import Protocol, as_scored
 from densefield.reports.overlays import CaseView
 
@@ -19,7 +19,7 @@ def view_of_images(
     caption: str, scan: Image | None, truth: Image, predictions: Mapping[str, Image], label_names: Mapping[int, str]
 ) -> CaseView:
     """All are on one grid."""
-    is_placed = not isinstance(truth.header, Unplaced)
+    is_placed = not isinstance(truth.header, UnorientedHeader)
     turned = canonical if is_placed else lambda image: image
     truth = turned(truth)
     return CaseView(

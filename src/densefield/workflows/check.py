@@ -9,7 +9,7 @@ from densefield.datasets.cases import Case
 from densefield.datasets.checks import examine
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.layouts import open_dataset
-from densefield.datasets.loading import Loaded
+from densefield.datasets.loading import LoadedCase
 from densefield.images.label_codes import Label
 from densefield.reports.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet
 from densefield.reports.data_files import write_csv
@@ -59,7 +59,7 @@ def check(
     shown = set(evenly(data.every_case, _MOST_THUMBNAILS)) if outputs else set()
     thumbnails: dict[str, Thumbnail] = {}
 
-    def keep_thumbnail(case: Case, loaded: Loaded) -> None:
+    def keep_thumbnail(case: Case, loaded: LoadedCase) -> None:
         if case in shown:
             thumbnails[case.name] = cut_thumbnail(loaded.image, loaded.labels)
 

@@ -20,10 +20,10 @@ from densefield.saved.folder import load
 from densefield.workflows.outputs import check_not_among_inputs
 from densefield.workflows.results import ResultFiles, as_paths
 from densefield.workflows.tiling.batch import check_records, run_batch
-from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.job import TiledJob
 from densefield.workflows.tiling.model_costs import whole_bytes
 from densefield.workflows.tiling.predicting import predict_tiles
-from densefield.workflows.tiling.record import Record
+from densefield.workflows.tiling.record import TileManifest
 from densefield.workflows.tiling.runner import Runner
 from densefield.workflows.tiling.shared_model import SharedModel
 
@@ -106,17 +106,19 @@ class Predictor:
     probabilities: bool
     crf: bool
 
-    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> Record:
+    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
         settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
         inputs = [*case.images, *filter(None, [case.mask])]
-        return Record(files, inputs, {"model": self.model.identity, "settings": settings}, self.runner.tile, overwrite)
+        return TileManifest(
+            files, inputs, {"model": self.model.identity, "settings": settings}, self.runner.tile, overwrite
+        )
 
-    def run(self, cases: Sequence[Case], records: Sequence[Record], out: Path) -> None:
+    def run(self, cases: Sequence[Case], records: Sequence[TileManifest], out: Path) -> None:
         with self.runner:
             jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
             run_batch(self._predict, jobs, out)
 
-    def _predict(self, case: Case, record: Record) -> None:
+    def _predict(self, case: Case, record: TileManifest) -> None:
         if record.is_finished:
             return
         first = None
@@ -135,10 +137,10 @@ class Predictor:
             opened = as_opened(case, loaded, slices=model.description.preprocessing.slices, as_pictures=as_pictures)
             del loaded
         with record.begun():
-            job = Job(record, self.runner, opened.stored)
+            job = TiledJob(record, self.runner, opened.stored)
             predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
 
-    def _needs_tiles(self, image: Image, record: Record) -> bool:
+    def _needs_tiles(self, image: Image, record: TileManifest) -> bool:
         if self.runner.is_forced or record.is_begun:
             return True
         return whole_bytes(self.model.get().description, image, self.probabilities) > self.runner.memory

@@ -19,14 +19,14 @@ from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
 from densefield.reports.progress import counted
 from densefield.workflows.outputs import check_not_among_inputs
-from densefield.workflows.refining.cases import Upright, load_upright, open_upright
+from densefield.workflows.refining.cases import ReorientedCase, load_upright, open_upright
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import usual_bytes
 from densefield.workflows.refining.settings import SettingsSource, choose_settings, plain_numbers
 from densefield.workflows.results import Paths, ResultFiles, as_paths
 from densefield.workflows.tiling.batch import check_records, run_batch
-from densefield.workflows.tiling.job import Job
-from densefield.workflows.tiling.record import Record
+from densefield.workflows.tiling.job import TiledJob
+from densefield.workflows.tiling.record import TileManifest
 from densefield.workflows.tiling.refining import outcome, refine_tiles
 from densefield.workflows.tiling.runner import Runner
 
@@ -88,7 +88,9 @@ def refine_files(
     recipe = {"settings": [vars(chosen), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
     in_folder = not is_one_image(source)
     records = [
-        Record(_result_files(case, out, in_folder, probabilities, format), case.files, recipe, runner.tile, overwrite)
+        TileManifest(
+            _result_files(case, out, in_folder, probabilities, format), case.files, recipe, runner.tile, overwrite
+        )
         for case in cases
     ]
     check_records(records, inputs=inputs, overwrite=overwrite)
@@ -122,7 +124,7 @@ class _Refining:
     spacing: Sequence[float] | None
     probabilities: bool
 
-    def __call__(self, case: PredictedCase, record: Record) -> Refined:
+    def __call__(self, case: PredictedCase, record: TileManifest) -> Refined:
         needs_tiles = partial(self._needs_tiles, record)
         if (upright := open_upright(case, self.kind, self.spacing, needs_tiles)) is None:
             upright = self._load(case)
@@ -132,11 +134,11 @@ class _Refining:
                     return self._refine_whole(upright, record)
         if not record.is_finished:
             with record.begun():
-                job = Job(record, self.runner, upright.stored)
+                job = TiledJob(record, self.runner, upright.stored)
                 refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
         return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
 
-    def _load(self, case: PredictedCase) -> Upright:
+    def _load(self, case: PredictedCase) -> ReorientedCase:
         try:
             return load_upright(case, self.kind, self.spacing)
         except TooLarge as error:
@@ -146,11 +148,11 @@ class _Refining:
             )
             raise
 
-    def _needs_tiles(self, record: Record, shape: tuple[int, ...], channels: int) -> bool:
+    def _needs_tiles(self, record: TileManifest, shape: tuple[int, ...], channels: int) -> bool:
         needed = usual_bytes(shape[1:], max(shape[0], 2), channels)
         return self.runner.is_forced or record.is_begun or needed > self.runner.memory
 
-    def _refine_whole(self, case: Upright, record: Record) -> Refined:
+    def _refine_whole(self, case: ReorientedCase, record: TileManifest) -> Refined:
         refiner = case.refiner(self.kind, self.settings, self.runner.device)
         values = refiner.unary.label_values
         if math.prod(refiner.shape) * refiner.bytes_a_voxel > self.runner.memory:

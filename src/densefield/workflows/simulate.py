@@ -21,7 +21,7 @@ from densefield.datasets.slabs import equal_slabs
 from densefield.images.files import write_image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 from densefield.reports.data_files import write_json
 from densefield.reports.progress import counted
 from densefield.workflows.outputs import check_outputs
@@ -164,7 +164,7 @@ def _write_cases(source: _Source, folder: Path, corruption: Corruption, *, seeds
         generator = np.random.default_rng([*seeds, slab.start, zlib.crc32(clean.data)])
         for file, data in zip(_files_of(name), (corrupt(clean, corruption, generator), clean), strict=True):
             (folder / file).parent.mkdir(exist_ok=True)
-            write_image(folder / file, unplaced_image(data[None], Unplaced(), spacing=spacing, unit=unit))
+            write_image(folder / file, unoriented_image(data[None], UnorientedHeader(), spacing=spacing, unit=unit))
 
 
 def _description(sources: Sequence[_Source], corruption: Corruption, seed: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from densefield.saved.devices import choose_device
 from densefield.saved.folder import load
 from densefield.saved.model import Model
 from densefield.workflows.training.held_out import score_held_out
-from densefield.workflows.training.job import Job, open_job
+from densefield.workflows.training.job import RunConfig, open_job
 from densefield.workflows.training.options import CacheMode, Precision
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.ranks.hardware import check_device_count, take_device
@@ -87,7 +87,7 @@ def train(
     return model
 
 
-def _as_rank(run: Callable[..., None], job: Job, device: str | None, placement: Placement) -> None:
+def _as_rank(run: Callable[..., None], job: RunConfig, device: str | None, placement: Placement) -> None:
     ranks = meet(placement)
     with ranks.failing_together():
         target = take_device(device, placement, ranks)

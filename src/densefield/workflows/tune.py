@@ -9,7 +9,7 @@ from densefield.datasets.cases import Case, Dataset, background_of
 from densefield.datasets.predicted_cases import find_predictions, find_references
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
-from densefield.metrics.goal import Goal, OwnMetric
+from densefield.metrics.goal import OwnMetric, TargetMetric
 from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.progress import SearchDisplay, counted
@@ -107,7 +107,7 @@ def tune(
         cases, classes = numbered_alike(cases, kind, given, how)
         warn_if_mirrored(cases)
         given = _with_what_was_found(given, cases[0], found.channel_names)
-        goal = Goal(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
+        goal = TargetMetric(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
         searched, unseen = split_cases(cases, goal.labels, how)
         cases = [*searched, *unseen]
         in_millimetres = all(case.refiner.in_millimetres for case in cases)
@@ -222,7 +222,7 @@ def _conclude(
     return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary), changes
 
 
-def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: Goal) -> Tuning:
+def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: TargetMetric) -> Tuning:
     """Returns the tuning with its explanation."""
     (folder / PAGE_FILE).unlink(missing_ok=True)  # it would pass for that of the new results
     no_crf = tuning.summary["searched"]["no_crf"]

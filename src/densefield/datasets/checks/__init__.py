@@ -10,7 +10,7 @@ from densefield.datasets.checks.labels import label_order, label_problems, named
 from densefield.datasets.checks.listing import listing_problems
 from densefield.datasets.checks.problem import Problem
 from densefield.datasets.fingerprint import Fingerprint, Fingerprints, fingerprint
-from densefield.datasets.loading import CaseError, Loaded, load_case
+from densefield.datasets.loading import CaseError, LoadedCase, load_case
 
 _Reading = tuple[Fingerprint | None, list[Problem]]
 
@@ -32,7 +32,7 @@ def examine(
     ignore_label: int | None = None,
     in_voxels: bool = False,
     slices: bool = False,
-    on_loaded: Callable[[Case, Loaded], None] | None = None,
+    on_loaded: Callable[[Case, LoadedCase], None] | None = None,
     map_cases: Callable[[Callable[[Case], _Reading], Iterable[Case]], Iterable[_Reading]] = map,
 ) -> Findings:
     """`cases` are the ones of `dataset` to read, one in memory at a time. `map_cases` may share out the reading."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import name_clashes, subfolder
-from densefield.datasets.layouts.description import DESCRIPTION_FILE, Description, excerpt, read_description
+from densefield.datasets.layouts.description import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
 from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
@@ -25,13 +25,13 @@ def is_decathlon(folder: Path) -> bool:
     return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
 
 
-def description_above(folder: Path) -> Description | None:
+def description_above(folder: Path) -> DatasetJson | None:
     """That of the data set whose imagesTr/ or imagesTs/ this is."""
     is_part = folder.resolve().name.lower() in [f"images{ending.lower()}" for ending in _ENDINGS.values()]
     return read_description(folder.resolve().parent) if is_part else None
 
 
-def open_decathlon(folder: Path, description: Description) -> Dataset:
+def open_decathlon(folder: Path, description: DatasetJson) -> Dataset:
     """The lists of dataset.json decide; without them, the folders are paired by name."""
     parts = [
         (split, subfolder(folder, f"images{end}"), subfolder(folder, f"labels{end}")) for split, end in _ENDINGS.items()
@@ -60,7 +60,7 @@ def open_decathlon(folder: Path, description: Description) -> Dataset:
     )
 
 
-def _listed(key: str, description: Description, paired: Dataset) -> list[Case]:
+def _listed(key: str, description: DatasetJson, paired: Dataset) -> list[Case]:
     entries, path = description.entries.get(key) or [], description.path
     if key != "training" and not (isinstance(entries, list) and all(map(_is_pair, entries))):
         return []  # the Decathlon's own test list names only images, which imagesTs/ gives as well

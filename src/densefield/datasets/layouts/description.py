@@ -13,7 +13,7 @@ DESCRIPTION_FILE = "dataset.json"
 
 
 @dataclass(frozen=True)
-class Description:
+class DatasetJson:
     """What a dataset.json says. `entries` is all of it, under lower-case keys."""
 
     path: Path
@@ -41,7 +41,7 @@ class Description:
         )
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Path) -> DatasetJson:
     """Read a folder's dataset.json, the Decathlon's or nnU-Net's. Without one, the description is empty."""
     path = folder / DESCRIPTION_FILE
     description = _read_json(path) if path.exists() else {}
@@ -54,7 +54,7 @@ def read_description(folder: Path) -> Description:
     labels = _by_value(description.get("labels"))
     label_names = _numbered_names(labels, "labels", path, example='{"0": "background", "1": "liver"}')
     ignored = next((value for value, name in label_names.items() if name == "ignore" and key == "channel_names"), None)
-    return Description(path, tuple(channel_names.values()), label_names, ignored, description)
+    return DatasetJson(path, tuple(channel_names.values()), label_names, ignored, description)
 
 
 def excerpt(value: Any) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import by_case_name, list_images, name_clashes, subfolder, subfolders
-from densefield.datasets.layouts.description import Description
+from densefield.datasets.layouts.description import DatasetJson
 from densefield.datasets.pairing import are_numbered, as_channels, channel_numbers, match
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import SPELLINGS, split_named
@@ -20,7 +20,7 @@ def is_side_by_side(folder: Path) -> bool:
     return any(path.name.lower() in IMAGE_FOLDERS + _LABEL_FOLDERS for top in tops for path in subfolders(top))
 
 
-def open_side_by_side(folder: Path, description: Description) -> Dataset:
+def open_side_by_side(folder: Path, description: DatasetJson) -> Dataset:
     images, labels = subfolder(folder, *IMAGE_FOLDERS), _label_folder(folder)
     parts: list[Folders] = [("train", images, labels)]
     for split, names in SPELLINGS.items():
@@ -30,7 +30,7 @@ def open_side_by_side(folder: Path, description: Description) -> Dataset:
     return paired_dataset(parts, description, label_home=f"{labels or 'labels/ or masks/'}, under the images' names")
 
 
-def paired_dataset(parts: Sequence[Folders], description: Description, *, label_home: str) -> Dataset:
+def paired_dataset(parts: Sequence[Folders], description: DatasetJson, *, label_home: str) -> Dataset:
     """A file with no partner is a case too, so that whoever needs the partner can name it."""
     faults: list[str] = []
     listed = [[_files(one, faults) for one in folders] for _, *folders in parts]
@@ -47,7 +47,7 @@ def paired_dataset(parts: Sequence[Folders], description: Description, *, label_
     return description.dataset(training, cases["test"], "numbered" if numbered else "one", faults, label_home)
 
 
-def _has_numbered_channels(listed: Sequence[Sequence[Collection[str]]], description: Description) -> bool:
+def _has_numbered_channels(listed: Sequence[Sequence[Collection[str]]], description: DatasetJson) -> bool:
     """The label maps' names tell. Without any, several cases must have the same several numbers."""
     if labelled := [(files, labels) for files, labels in listed if files and labels]:
         return any(are_numbered(files, labels) for files, labels in labelled)

@@ -15,7 +15,7 @@ from densefield.datasets.folders import (
     name_clashes,
     subfolders,
 )
-from densefield.datasets.layouts.description import Description
+from densefield.datasets.layouts.description import DatasetJson
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
 from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
 from densefield.datasets.splits import split_named
@@ -35,7 +35,7 @@ def holds_subjects(folder: Path, *, beside_images: bool) -> bool:
     return any(islice(subjects, max(2, len(own)) if own else 0, None))
 
 
-def open_subjects(folder: Path, description: Description, label_file: str | None) -> Dataset:
+def open_subjects(folder: Path, description: DatasetJson, label_file: str | None) -> Dataset:
     faults: list[str] = []
     splits = _subject_folders(folder)
     files, spellings = _files_by_role(list(splits), faults)

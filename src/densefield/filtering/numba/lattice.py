@@ -48,7 +48,7 @@ class NumbaLattice(NumbaOperator, FeatureOperator):
         super().__init__(tables, dimensions)
         weights, vertices, neighbours, self.islands, parts = map(as_array, tables)
         by_block = (-1, dimensions + 1, BLOCK)
-        self.wiring = passes.Wiring(vertices.reshape(by_block), weights.reshape(by_block), parts.reshape(-1, 3))
+        self.wiring = passes.SplatTables(vertices.reshape(by_block), weights.reshape(by_block), parts.reshape(-1, 3))
         self.part_count = len(self.wiring.parts) - 1
         self.neighbours = neighbours.reshape(dimensions + 1, 2, -1)  # ahead and behind, along each axis
 
@@ -144,7 +144,7 @@ def senders_in_reach(shape: Sequence[int], steps: Sequence[float]) -> float:
 
 
 def _share_out(spreads: Sequence[_Spread], blocks: int) -> np.ndarray:
-    """Join chunks into each lattice's `Wiring.parts`: as many as are cheap, and one for each thread if memory allows.
+    """Join chunks into each lattice's `SplatTables.parts`: as many as are cheap, and one for each thread if memory allows.
 
     More parts even out the threads' work. They also keep sums short: with wide sigmas a vertex gathers millions
     of points, and a float32 sum that long drifts by percents. That is worth a row for every point.

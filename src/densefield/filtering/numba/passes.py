@@ -32,7 +32,7 @@ _STRIPS_AHEAD = 4
 _NARROW = 2
 
 
-class Wiring(NamedTuple):
+class SplatTables(NamedTuple):
     """A lattice's tables as kernels read them."""
 
     vertices: np.ndarray  # (blocks, D+1, BLOCK)
@@ -83,7 +83,7 @@ def read_scale(scale: np.ndarray, item: int, first: int) -> Any:
 
 
 @inlined
-def prefetch_strip(wiring: Wiring, strip: int) -> None:
+def prefetch_strip(wiring: SplatTables, strip: int) -> None:
     size = wiring.vertices.shape[1] * STRIP
     for place in range((strip + 2) * size, (strip + 3) * size, STRIP):
         prefetch(wiring.vertices, place, STRIP_LANES)
@@ -91,7 +91,7 @@ def prefetch_strip(wiring: Wiring, strip: int) -> None:
 
 
 @inlined
-def clear_part(wiring: Wiring, part: int, sums: np.ndarray) -> None:
+def clear_part(wiring: SplatTables, part: int, sums: np.ndarray) -> None:
     groups, rows, width = sums.shape
     for group in range(groups):
         own = at(sums, group * rows * width)
@@ -101,7 +101,7 @@ def clear_part(wiring: Wiring, part: int, sums: np.ndarray) -> None:
 
 @inlined
 def splat_strip(
-    rows: Pointer, wiring: Wiring, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
+    rows: Pointer, wiring: SplatTables, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
 ) -> None:
     """Add the strip in `rows` to the part's sums. `by_point` has room for W strips."""
     size, apart = wiring.vertices.shape[1] * BLOCK, len(width) * BLOCK
@@ -131,7 +131,7 @@ def splat_strip(
 
 @inlined
 def slice_strip(
-    blurred: np.ndarray, wiring: Wiring, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
+    blurred: np.ndarray, wiring: SplatTables, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
 ) -> None:
     """Interpolate the lattice at one strip's points, into `rows`. `by_point` has room for W blocks."""
     size = wiring.vertices.shape[1] * BLOCK
@@ -171,7 +171,7 @@ def splat(
     thread: int,
     values: np.ndarray,
     scale: np.ndarray,
-    wiring: Wiring,
+    wiring: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
@@ -193,7 +193,7 @@ def slice_(
     part: int,
     thread: int,
     blurred: np.ndarray,
-    wiring: Wiring,
+    wiring: SplatTables,
     scale: np.ndarray,
     result: np.ndarray,
     scratch: np.ndarray,

@@ -18,7 +18,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
-from densefield.images.unplaced import Unplaced, unplaced_header
+from densefield.images.unplaced import UnorientedHeader, unoriented_header
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
@@ -64,7 +64,7 @@ def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
 
 
 def check_npy(path: Path, image: Image) -> None:
-    if is_colour(image) and not unplaced_header(image).layout.endswith("C"):
+    if is_colour(image) and not unoriented_header(image).layout.endswith("C"):
         raise ValueError(
             f"cannot write {path}: the image is in colour, but a .npy file cannot say so and would be read back as "
             "slices. Write a .png, .tif or .h5 file instead."
@@ -102,7 +102,9 @@ def _member(names: list[str], path: Path) -> str:
 
 
 def _image(array: FlatArray, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    return stored_image(path, array, Unplaced(layout=find_layout(array.shape, path, as_labels=as_labels, axes=axes)))
+    return stored_image(
+        path, array, UnorientedHeader(layout=find_layout(array.shape, path, as_labels=as_labels, axes=axes))
+    )
 
 
 def _flat_array(path: Path) -> FlatArray:

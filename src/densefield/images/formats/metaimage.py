@@ -21,7 +21,7 @@ from densefield.images.guards import damaged, lacks_header
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import StatedGrid, placed_image, stated_grid, states_nothing, steps_and_origin
 from densefield.images.units import length_unit
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 _NAMES = {
     **{"i1": "MET_CHAR", "i2": "MET_SHORT", "i4": "MET_INT", "i8": "MET_LONG_LONG", "f4": "MET_FLOAT"},
@@ -142,7 +142,7 @@ def _with_geometry(data: np.ndarray, fields: _Fields, axes: int, path: Path) -> 
     origin = _numbers(fields, _ORIGIN, axes, float, path, default=[0.0] * axes)
     spacing = _numbers(fields, _SPACING, axes, float, path, default=[])
     if not spacing and directions == identity and not any(origin):
-        return unplaced_image(data, Unplaced())
+        return unoriented_image(data, UnorientedHeader())
     with np.errstate(invalid="ignore", over="ignore"):  # reported with the affine
         steps = np.reshape(directions, (axes, axes)) * np.reshape(spacing or 1.0, (-1, 1))
     grid = StatedGrid(length_unit(fields.get("DistanceUnits", ""), path) if spacing else None)

@@ -20,7 +20,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import RGB, Image
 from densefield.images.units import spacing_from
-from densefield.images.unplaced import Unplaced, spacing_in_millimetres, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, spacing_in_millimetres, unoriented_image
 
 _HEADER_BYTES = 1024
 _RGB_MODE = 16
@@ -37,7 +37,7 @@ _MAPPING = ("maps", "mapr", "mapc")
 
 
 @dataclass(frozen=True)
-class MrcHeader(Unplaced):
+class MrcHeader(UnorientedHeader):
     """`fields` are the header's own that place the grid, and `spacing` is what was made of them."""
 
     fields: Mapping[str, Any] = field(default_factory=dict)
@@ -73,7 +73,7 @@ def read_mrc(path: Path) -> Image:
     # Before the word MAP was added, the origin was elsewhere.
     kept = (*_PLACEMENT, "origin") if header["map"].startswith(b"MAP") else _PLACEMENT
     fields = {name: header[name].item() for name in kept} | dict(zip(_MAPPING, mapping, strict=True))
-    return unplaced_image(
+    return unoriented_image(
         to_image_order(voxels, layout),
         MrcHeader(fields=fields, spacing=spacing, imod_flags=flags),
         spacing=spacing,

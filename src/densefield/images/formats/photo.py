@@ -15,7 +15,7 @@ from PIL.ImageFile import ImageFile
 from densefield.images.atomic import atomic_write
 from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 # Not PIL.Image.open: its limit on pixels is far below ours, and can be lifted only for the whole process.
 _DECODERS: dict[bytes, Callable[[BinaryIO], ImageFile]] = {
@@ -70,7 +70,7 @@ def read_photo(path: Path, *, as_labels: bool) -> Image:
     if turn:
         swap, down, across = turn
         data = (data.swapaxes(1, 2) if swap else data)[:, ::down, ::across]
-    image = unplaced_image(data, Unplaced(turned=turn is not None), channel_names=GREY if is_grey else RGB)
+    image = unoriented_image(data, UnorientedHeader(turned=turn is not None), channel_names=GREY if is_grey else RGB)
     return replace(image, palette=palette)
 
 

@@ -13,7 +13,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_block, check_extent, check_size, decoding, first_few
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unplaced import Unplaced, unplaced_grid, unplaced_header
+from densefield.images.unplaced import UnorientedHeader, unoriented_grid, unoriented_header
 from densefield.images.windows import sizes_of
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "exported_data", "stack", "main")
@@ -71,7 +71,7 @@ class StoredVoxels:
 def stored_image(
     path: Path,
     array: StoredArray,
-    header: Unplaced,
+    header: UnorientedHeader,
     spacing: tuple[float, ...] | None = None,
     unit: str | None = None,
     *,
@@ -80,7 +80,7 @@ def stored_image(
     voxels = StoredVoxels(path, array, header.layout)
     has_three_bytes = voxels.shape[0] == 3 and array.dtype == np.uint8
     names = RGB if has_three_bytes and (is_named_rgb or header.layout.rstrip("qzt").endswith("C")) else ()
-    grid = unplaced_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=names)
+    grid = unoriented_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=names)
     return LazyImage(grid, voxels)
 
 
@@ -127,5 +127,5 @@ def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: s
 
 def output_layout(image: Image) -> str:
     """The layout of the image's source, but with colours last, which is what marks them as colours."""
-    layout = result_layout(unplaced_header(image).layout, image.data.shape)
+    layout = result_layout(unoriented_header(image).layout, image.data.shape)
     return layout.replace("C", "") + "C" if is_colour(image) else layout

@@ -6,13 +6,16 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from densefield.workflows.training.options import CRFOptions
+from densefield.workflows.training.options import TrainingCRFOptions
 from densefield.workflows.training.presets import KERNEL_OPTIONS
 from densefield.workflows.training.settings import IDLE_WITH, TrainingSettings, parse_settings
 
 Kind = Literal["trained", "reseeded", "largest-component", "postproc", "outside"]
 
-_NO_CRF: dict[str, Any] = {field.name: field.default for field in fields(CRFOptions)} | {"crf": "none", "kernels": None}
+_NO_CRF: dict[str, Any] = {field.name: field.default for field in fields(TrainingCRFOptions)} | {
+    "crf": "none",
+    "kernels": None,
+}
 # They decide the budget, the splits, or what a case is.
 _SAME_FOR_ALL = (
     *("minutes", "steps", "seed", "patience", "validation_share", "test_share", "preset", "tuned"),

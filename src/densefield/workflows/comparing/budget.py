@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from densefield.reports.progress import TrainingDisplay, counted
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.saved.folder import build_model
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.options import DEFAULT_MINUTES
@@ -66,7 +66,7 @@ def _minutes(plan: Plan) -> float | None:
     return plan.settings.minutes or (None if plan.settings.steps else DEFAULT_MINUTES)
 
 
-def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, Description]) -> Description:
+def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, ModelConfig]) -> ModelConfig:
     """The first is as `train` would make it for its share of the time, and deep enough for any FL-CRF.
 
     The others take its patch and size, so that they differ from it only as the user said.
@@ -86,7 +86,7 @@ def _describe(plan: Plan, split: Split, cnn: Arm, described: Mapping[str, Descri
     return replace(planned, network=replace(planned.network, feature_level=None), crf=None)
 
 
-def _sized_like(settings: TrainingSettings, like: Description, *, has_its_spacing: bool) -> TrainingSettings:
+def _sized_like(settings: TrainingSettings, like: ModelConfig, *, has_its_spacing: bool) -> TrainingSettings:
     network = like.network
     if has_its_spacing:
         settings = replace(settings, patch_size=settings.patch_size or like.patch_size)

@@ -17,7 +17,7 @@ from densefield.workflows.case_views import scan_if_readable, view_of_images, wi
 from densefield.workflows.comparing.outcomes import Outcomes
 from densefield.workflows.comparing.outside import outside_files
 from densefield.workflows.comparing.tables import metric_title
-from densefield.workflows.comparing.verdict import Verdict
+from densefield.workflows.comparing.verdict import ComparisonVerdict
 from densefield.workflows.training.checkpoint import read_checkpoint
 from densefield.workflows.training.crf_history import CRFHistory
 from densefield.workflows.training.snapshots import as_evolution
@@ -26,7 +26,7 @@ from densefield.workflows.training.snapshots import as_evolution
 def write_page(
     path: Path,
     outcomes: Outcomes,
-    verdict: Verdict,
+    verdict: ComparisonVerdict,
     metrics: Sequence[str],
     tables: Sequence[TextTable],
     details: Sequence[TextTable],

@@ -11,13 +11,13 @@ import torch
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.options import ComparisonOptions
 from densefield.workflows.comparing.splits import Split
 from densefield.workflows.comparing.timetable import Timetable
 from densefield.workflows.results import ResultFiles
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 from densefield.workflows.training.plan_text import plan_lines
 from densefield.workflows.training.planning import plan as plan_model
 from densefield.workflows.training.records import RECORD_FILE
@@ -46,7 +46,7 @@ class Plan:
     splits: Sequence[Split]
     device: torch.device
     steps: int
-    networks: Mapping[str, Description]
+    networks: Mapping[str, ModelConfig]
     unlisted: Sequence[str] = ()
 
     @cached_property
@@ -118,17 +118,17 @@ class Plan:
         record = json.loads((self.warm_up_folder(split, self.arms[0]) / RECORD_FILE).read_bytes())
         return Timetable.after(record["step"], self.steps, self.settings.warm_up)
 
-    def describe(self, split: Split, settings: TrainingSettings) -> Description:
+    def describe(self, split: Split, settings: TrainingSettings) -> ModelConfig:
         training = [self.fingerprints[name] for name in split.training]
         return plan_model(training, self.label_values, self.data, settings, self.device)
 
-    def new_run(self, split: Split, arm: Arm, steps: int) -> Run:
+    def new_run(self, split: Split, arm: Arm, steps: int) -> TrainingState:
         cnn = self.networks[self.network_key(split, arm)]
         network = replace(cnn.network, feature_level=arm.settings.feature_level)
         crf = self.describe(split, arm.settings).crf if arm.has_crf else None
         seed = self.seed_of(split) + _RESEEDING * (arm.kind == "reseeded")
         batch = batch_size(arm.settings, network.axes)
-        return Run(
+        return TrainingState(
             settings=replace(arm.settings, seed=seed, steps=steps, minutes=None, batch_size=batch),
             description=replace(cnn, network=network, crf=crf),
             checksums={name: self.fingerprints[name].checksum for name in (*split.training, *split.validation)},

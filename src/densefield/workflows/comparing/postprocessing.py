@@ -11,13 +11,13 @@ from densefield.datasets.predictions import PredictedCase
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.label_codes import as_label
-from densefield.metrics.goal import Goal
+from densefield.metrics.goal import TargetMetric
 from densefield.saved.model import Model
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.plan import Plan
 from densefield.workflows.comparing.scores import ArmScores, predict_and_score
 from densefield.workflows.comparing.splits import Split
-from densefield.workflows.refining.cases import Upright, as_upright
+from densefield.workflows.refining.cases import ReorientedCase, as_upright
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.refining.settings import write_settings
 from densefield.workflows.settings_files import SETTINGS_FILE
@@ -49,7 +49,9 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, given: RefineSettings)
     shapes = [plan.fingerprints[name].shape for name in split.validation]
     require_memory(shapes, held, "Tuning Postproc-CRF", "Lower --validation-cases, or leave postproc out.")
     cases = [_output(plan, cnn, plan.cases[name], given)[1] for name in split.validation]
-    goal = Goal(options.metric, plan.label_values, plan.scored_labels, plan.settings.ignored_code, options.protocol)
+    goal = TargetMetric(
+        options.metric, plan.label_values, plan.scored_labels, plan.settings.ignored_code, options.protocol
+    )
     in_millimetres = all(case.refiner.in_millimetres for case in cases)
     space = plan_space([case.refiner for case in cases], given, (), in_millimetres, paper=options.search == "paper")
     with Workers(goal, usual_jobs(cases, space.base, plan.device), in_millimetres=in_millimetres) as workers:
@@ -63,7 +65,7 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, given: RefineSettings)
     return best
 
 
-def _output(plan: Plan, cnn: Model, case: Case, given: RefineSettings) -> tuple[Upright, LabelledCase]:
+def _output(plan: Plan, cnn: Model, case: Case, given: RefineSettings) -> tuple[ReorientedCase, LabelledCase]:
     """The CNN's probabilities beside the scan. Without a label map, the truth is empty."""
     loaded = load_case(case)
     probabilities = cnn.predict(loaded.image, mask=loaded.mask, probabilities=True).probabilities

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from densefield.images.atomic import atomic_write
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.saved.folder import reading
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.options import ComparisonOptions
@@ -24,7 +24,7 @@ _MAY_CHANGE = ("splits", "test_cases", "use_test_set")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class ComparisonState:
     """`shared` has the options of training that the user gave, and `arms` are those of the latest call.
 
     The other fields also cover the arms, splits and cases of earlier calls, whose folders are still there.
@@ -37,7 +37,7 @@ class Record:
     steps: int
     begun: dict[str, Arm]  # by folder
     splits: tuple[Split, ...]
-    networks: dict[str, Description]
+    networks: dict[str, ModelConfig]
     checksums: dict[str, int]
     test_set_checksums: dict[str, int]
 
@@ -81,13 +81,13 @@ class Record:
                 )
 
 
-_RECORD = TypeAdapter(Record)
+_RECORD = TypeAdapter(ComparisonState)
 
 
-def write_record(plan: Plan, shared: Mapping[str, Any], earlier: Record | None) -> None:
+def write_record(plan: Plan, shared: Mapping[str, Any], earlier: ComparisonState | None) -> None:
     pool = {case.name for case in plan.data.cases}
     checksums = {name: case.checksum for name, case in plan.fingerprints.items()}
-    record = Record(
+    record = ComparisonState(
         shared=dict(shared),
         options=plan.options,
         arms=tuple(plan.arms),
@@ -103,7 +103,7 @@ def write_record(plan: Plan, shared: Mapping[str, Any], earlier: Record | None) 
         temporary.write_bytes(_RECORD.dump_json(record, indent=1) + b"\n")
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Path) -> ComparisonState | None:
     if not (folder / RECORD_FILE).exists():
         return None
     with reading(folder / RECORD_FILE):

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from densefield.workflows.comparing.arms import Arm, build_arms
 from densefield.workflows.comparing.methods import PAPER_METHODS, Method, read_methods
 from densefield.workflows.comparing.options import ComparisonOptions
-from densefield.workflows.comparing.record import Record
+from densefield.workflows.comparing.record import ComparisonState
 from densefield.workflows.refining.settings import plain_numbers
 from densefield.workflows.results import as_paths
 from densefield.workflows.settings_files import check_names, read_toml, validated
@@ -37,7 +37,7 @@ def read_request(
     predictions: Predictions | None,
     keywords: Mapping[str, Any],
     config: Path | None,
-    resumed: Record | None,
+    resumed: ComparisonState | None,
 ) -> Request:
     """Keywords override the file, and both what a resumed comparison began with, where that may change."""
     check_names(keywords, TrainingSettings, ComparisonOptions)

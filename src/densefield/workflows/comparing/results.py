@@ -12,7 +12,7 @@ from densefield.workflows.comparing.outcomes import Outcomes
 from densefield.workflows.comparing.page import write_page
 from densefield.workflows.comparing.rows import Row, case_rows, contrast_rows, pooled_rows, result_rows
 from densefield.workflows.comparing.tables import changes_table, costs_table, pooled_table, scores_table, splits_table
-from densefield.workflows.comparing.verdict import Verdict, chance_of, judge
+from densefield.workflows.comparing.verdict import ComparisonVerdict, chance_of, judge
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def write_results(outcomes: Outcomes) -> Comparison:
     return comparison
 
 
-def _verdict(outcomes: Outcomes) -> Verdict:
+def _verdict(outcomes: Outcomes) -> ComparisonVerdict:
     """On the CRFs or, with none among the arms, on whatever else was listed."""
     plan = outcomes.plan
     _, reseeded, largest, *listed = plan.arms

@@ -13,7 +13,7 @@ def end_of_warm_up(share: float, steps: int) -> int:
 
 
 @dataclass(frozen=True)
-class Lead(Schedule):
+class WarmUpSchedule(Schedule):
     """The first CNN's warm-up, which ends early if validation stops improving. With no warm-up, all its training."""
 
     @property
@@ -48,7 +48,7 @@ class Timetable:
 
 
 @dataclass(frozen=True)
-class Follower(Schedule):
+class ArmSchedule(Schedule):
     """Runs to the step `until`. From `attach` on it trains any CRF, and only from there can a model be chosen."""
 
     timetable: Timetable

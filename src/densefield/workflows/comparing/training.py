@@ -12,9 +12,9 @@ from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.comparing.arms import Arm
 from densefield.workflows.comparing.plan import Plan
 from densefield.workflows.comparing.splits import Split
-from densefield.workflows.comparing.timetable import Follower, Lead, end_of_warm_up
+from densefield.workflows.comparing.timetable import ArmSchedule, WarmUpSchedule, end_of_warm_up
 from densefield.workflows.training.cache import Cache
-from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, Tensors, read_checkpoint
+from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Tensors, TrainingState, read_checkpoint
 from densefield.workflows.training.loop import Trainer
 from densefield.workflows.training.ranks.group import Ranks
 from densefield.workflows.training.records import RECORD_FILE
@@ -44,7 +44,7 @@ class ArmTrainer:
     def warm_up(self, split: Split, cnn: Arm, display: TrainingDisplay) -> None:
         plan, folder = self._plan, self._plan.warm_up_folder(split, cnn)
         if cnn == plan.arms[0]:
-            self._train(plan.new_run(split, cnn, plan.steps), Lead, folder, None, display)
+            self._train(plan.new_run(split, cnn, plan.steps), WarmUpSchedule, folder, None, display)
         else:
             self._follow(split, cnn, plan.timetable(split).turn, folder, None, display)
 
@@ -54,7 +54,12 @@ class ArmTrainer:
         self._follow(split, arm, plan.timetable(split).steps, plan.folder_of(split, arm), warm_up, display)
 
     def fit(
-        self, run: Run, schedule: Schedule, folder: Path, display: TrainingDisplay, tensors: Tensors | None = None
+        self,
+        run: TrainingState,
+        schedule: Schedule,
+        folder: Path,
+        display: TrainingDisplay,
+        tensors: Tensors | None = None,
     ) -> Trainer:
         volumes = self._volumes(run)
         trainer = Trainer(
@@ -73,11 +78,13 @@ class ArmTrainer:
         is_usual = 0 < share == self._plan.settings.warm_up
         attach = timetable.turn if is_usual else end_of_warm_up(share, timetable.steps)
         run = self._plan.new_run(split, arm, timetable.steps)
-        self._train(run, partial(Follower, timetable=timetable, attach=attach, until=until), folder, warm_up, display)
+        self._train(
+            run, partial(ArmSchedule, timetable=timetable, attach=attach, until=until), folder, warm_up, display
+        )
 
     def _train(
         self,
-        run: Run,
+        run: TrainingState,
         schedule: Callable[[TrainingSettings, Progress], Schedule],
         folder: Path,
         warm_up: Path | None,
@@ -91,7 +98,7 @@ class ArmTrainer:
             run = replace(run, progress=stored.progress)
         self.fit(run, schedule(run.settings, run.progress), folder, display, tensors).write_records()
 
-    def _volumes(self, run: Run) -> Volumes:
+    def _volumes(self, run: TrainingState) -> Volumes:
         key = (tuple(run.checksums), run.validation_cases, run.description.preprocessing)
         if self._held is None or self._held[0] != key:
             self._held, plan = None, self._plan

@@ -19,7 +19,7 @@ _ENOUGH_SPLITS = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ComparisonVerdict:
     """`winner` is the arm with the largest gain that counts."""
 
     answer: Answer
@@ -43,16 +43,18 @@ def judge(
     *,
     are_crfs: bool,
     postprocessed: Collection[str] = (),
-) -> Verdict:
+) -> ComparisonVerdict:
     """Each contrast is against the arm's own CNN. `dice` has them for Dice, since a flooded mask can win recall."""
     subjects, metric, chance = reseeded.test.count, METRIC_NAMES[reseeded.metric], chance_of(reseeded)
     if not candidates:
-        return Verdict("unknown", "No CRF was compared: list one among the methods.")
+        return ComparisonVerdict("unknown", "No CRF was compared: list one among the methods.")
     if subjects < 2:
         text = f"Whether anything helps is unknown: {subjects} test subject(s) have a {metric}, and a test needs more."
-        return Verdict("unknown", text)
+        return ComparisonVerdict("unknown", text)
     if max(one.after.max(initial=0) for one in dice.values()) < _NOTHING_LEARNED:
-        return Verdict("unknown", "Whether anything helps is unknown: no arm has learned the task. Train for longer.")
+        return ComparisonVerdict(
+            "unknown", "Whether anything helps is unknown: no arm has learned the task. Train for longer."
+        )
     counted = [one for one in candidates if one.is_significant and abs(one.gain) > chance]
     better, worse = ([one for one in counted if sign * one.gain > 0] for sign in (1, -1))
     # A CRF that only lifts a weaker network part of the way is no reason to use one.
@@ -94,7 +96,7 @@ def judge(
     ]
     if largest.gain > 0 and largest.gain >= best.gain:
         remarks.append(f"Keeping each label's largest component gains as much, for nothing: it {_effect(largest)}.")
-    return Verdict(answer, f"{text}.", tuple(remarks), best.arm if winners else None)
+    return ComparisonVerdict(answer, f"{text}.", tuple(remarks), best.arm if winners else None)
 
 
 def _effect(contrast: Contrast) -> str:

@@ -15,7 +15,7 @@ from densefield.images.formats.arrays import is_array
 from densefield.images.image import Image
 from densefield.images.lazy import InMemory, LazyImage, lazy_of
 from densefield.images.orientation import align, canonical
-from densefield.images.unplaced import Unplaced, unplaced_grid
+from densefield.images.unplaced import UnorientedHeader, unoriented_grid
 from densefield.workflows.refining.layout import check_logits_layout
 from densefield.workflows.refining.options import Kind, UnaryOptions
 from densefield.workflows.refining.refiner import Refiner
@@ -23,7 +23,7 @@ from densefield.workflows.refining.unary import as_unary
 
 
 @dataclass(frozen=True)
-class Upright:
+class ReorientedCase:
     """A case that is turned as `train` turns a scan, so that the stored order of axes changes nothing.
 
     `stored` is the prediction's own grid.
@@ -42,7 +42,7 @@ class Upright:
     @property
     def in_millimetres(self) -> bool:
         # NIfTI files with no unit are in millimetres in practice.
-        return self.stored.unit == "mm" or not isinstance(self.stored.header, Unplaced)
+        return self.stored.unit == "mm" or not isinstance(self.stored.header, UnorientedHeader)
 
     @property
     def is_grey_photo(self) -> bool:
@@ -63,23 +63,27 @@ class Upright:
         return align(replace(self.prediction.grid, data=data), like=self.stored)
 
 
-def open_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, is_large: IsLarge) -> Upright | None:
+def open_upright(
+    case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, is_large: IsLarge
+) -> ReorientedCase | None:
     """With the voxels left on disk, or None. Such files state no directions, so nothing is turned."""
     if (opened := open_prediction(case, kind, is_large)) is None:
         return None
     prediction, images = opened
     stored = _checked(prediction.grid, case, kind, spacing, axes_are_named=True)
-    return Upright(case, stored, replace(prediction, grid=stored), images)
+    return ReorientedCase(case, stored, replace(prediction, grid=stored), images)
 
 
-def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> Upright:
+def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> ReorientedCase:
     """`spacing`, in millimetres, is for files that state none."""
     stored, image, labels = load_prediction(case, kind)
     stored = _checked(stored, case, kind, spacing, axes_are_named=not is_array(case.prediction))
     return as_upright(case, stored, image, labels)
 
 
-def as_upright(case: PredictedCase, stored: Image, image: np.ndarray | None, labels: np.ndarray | None) -> Upright:
+def as_upright(
+    case: PredictedCase, stored: Image, image: np.ndarray | None, labels: np.ndarray | None
+) -> ReorientedCase:
     """`image` and `labels` are on the grid of the prediction, `stored`."""
 
     def turned(data: np.ndarray) -> Image:
@@ -87,7 +91,7 @@ def as_upright(case: PredictedCase, stored: Image, image: np.ndarray | None, lab
 
     images = [] if image is None else [(case.images[0], lazy_of(turned(image)))]
     labels = None if labels is None else turned(labels[None]).data[0]
-    return Upright(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
+    return ReorientedCase(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
 
 
 def _array(image: LazyImage) -> np.ndarray:
@@ -105,9 +109,9 @@ def _checked(
 
 def _with_spacing(image: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
     sizes = one_each("spacing", spacing, image.data.ndim - 1, "axis")
-    if isinstance(image.header, Unplaced) and image.unit is None:
+    if isinstance(image.header, UnorientedHeader) and image.unit is None:
         return replace(
-            unplaced_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data
+            unoriented_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data
         )
     if not np.allclose(image.spacing or 0, sizes, rtol=0.01):
         raise ValueError(

@@ -51,7 +51,7 @@ class UnaryOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelOptions(Options):
+class RefineCRFOptions(Options):
     """The CRF.
 
     Parameters
@@ -103,7 +103,7 @@ class KernelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RefineSettings(KernelOptions, UnaryOptions):
+class RefineSettings(RefineCRFOptions, UnaryOptions):
     """All that a settings file can hold. The last three describe the cases that `tune` saw.
 
     Attributes:

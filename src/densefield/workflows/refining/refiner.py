@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from densefield.crf.kernel import Kernel, one_each
-from densefield.crf.postprocessing import FixedUnary
+from densefield.crf.postprocessing import PostprocessingCRF
 from densefield.datasets.intensities import PerImage
 from densefield.datasets.resampling import most_likely
 from densefield.filtering.backends import Backend
@@ -186,9 +186,11 @@ class Refiner:
         return math.prod(self.shape) * (self.bytes_a_voxel + _LATTICE_COPIES * 8 * corners * (corners + 1))
 
     @cached_property
-    def _crf(self) -> FixedUnary:
+    def _crf(self) -> PostprocessingCRF:
         image = None if self.image is None else torch.from_numpy(self.image).to(self._device)
-        return FixedUnary(torch.from_numpy(self.unary.logits).to(self._device), image, self._backend, self._origin)
+        return PostprocessingCRF(
+            torch.from_numpy(self.unary.logits).to(self._device), image, self._backend, self._origin
+        )
 
     def _with_defaults(self, settings: RefineSettings, defaults: Defaults) -> RefineSettings:
         voxel = np.array([typical_voxel(self.shape, self.spacing)])

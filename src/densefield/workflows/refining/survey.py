@@ -18,7 +18,7 @@ THICK_RADIUS = 8.0
 
 
 @dataclass(frozen=True)
-class Survey:
+class ComponentStatistics:
     """What decides the defaults.
 
     Attributes:
@@ -48,7 +48,7 @@ class Extent:
         return min(axes * self.voxels / max(self.faces, 1), self.smallest ** (1 / axes) / 2)
 
 
-def survey(labels: np.ndarray, share: float = 1.0) -> Survey:
+def survey(labels: np.ndarray, share: float = 1.0) -> ComponentStatistics:
     """`labels` are class numbers, of which 0 is the background. Beyond this `share`, their image is empty."""
     axes = _long_axes(labels)
     differing = [share * np.count_nonzero(np.diff(labels, axis=axis)) / labels.size for axis in range(labels.ndim)]
@@ -63,7 +63,9 @@ def survey(labels: np.ndarray, share: float = 1.0) -> Survey:
         if index:
             faces = _exposed_faces(inside, inside, labels.shape)
             radii.append(Extent(len(pieces), faces, float(sizes.min())).radius(axes))
-    return Survey(_density(np.concatenate(corners), labels.shape, axes), min(radii, default=0.0), is_crowded)
+    return ComponentStatistics(
+        _density(np.concatenate(corners), labels.shape, axes), min(radii, default=0.0), is_crowded
+    )
 
 
 def extents(labels: np.ndarray, core: Window) -> dict[int, Extent]:

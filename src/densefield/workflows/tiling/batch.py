@@ -8,13 +8,13 @@ from densefield.datasets.cases import Case
 from densefield.datasets.loading import naming_case, with_notes
 from densefield.datasets.predictions import PredictedCase
 from densefield.workflows.outputs import check_outputs
-from densefield.workflows.tiling.record import Record
+from densefield.workflows.tiling.record import TileManifest
 
 _Case = TypeVar("_Case", Case, PredictedCase)
 _Result = TypeVar("_Result")
 
 
-def check_records(records: Sequence[Record], *, inputs: Iterable[Path], overwrite: bool) -> None:
+def check_records(records: Sequence[TileManifest], *, inputs: Iterable[Path], overwrite: bool) -> None:
     """As `check_outputs`, for jobs that may have been begun."""
     for record in records:
         record.read()
@@ -28,7 +28,7 @@ def check_records(records: Sequence[Record], *, inputs: Iterable[Path], overwrit
 
 
 def run_batch(
-    work: Callable[[_Case, Record], _Result], jobs: Iterable[tuple[_Case, Record]], out: Path
+    work: Callable[[_Case, TileManifest], _Result], jobs: Iterable[tuple[_Case, TileManifest]], out: Path
 ) -> list[_Result]:
     """A case that fails does not stop the others: all failures are raised together, and the records then stay."""
     results, records, failures, stopped = [], [], [], ""

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from densefield.images.lazy import LazyImage, Voxels, Window
-from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.job import TiledJob
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Channels:
     mask: Voxels | None = None
 
     @classmethod
-    def of(cls, job: Job, name: str, files: Sequence[tuple[Path, LazyImage]], reads: Sequence[int]) -> Self:
+    def of(cls, job: TiledJob, name: str, files: Sequence[tuple[Path, LazyImage]], reads: Sequence[int]) -> Self:
         """Ready for workers that read windows of the shape `reads`."""
         parts = (
             job.readable(f"{name}{index}", image.voxels, image.grid.data.dtype, reads)

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from densefield.images.lazy import Window
 from densefield.images.windows import split
-from densefield.workflows.tiling.pieces import Pieces
+from densefield.workflows.tiling.pieces import TileStore
 from densefield.workflows.tiling.steps import Step
 
 # Every worker waits at the end of a round, so they should be few.
@@ -19,11 +19,11 @@ _BYTES_IN_ROUND = 16e9
 
 
 @dataclass(frozen=True)
-class Feed:
+class LogitCache:
     """`step` writes the `pieces`, of float32. `needs` gives the window of them that a tile of the result reads."""
 
     step: Step
-    pieces: Pieces
+    pieces: TileStore
     needs: Callable[[Window], Window | None]
 
     def tiles_for(self, tiles: Iterable[Window]) -> list[Window]:

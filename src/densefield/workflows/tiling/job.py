@@ -15,13 +15,13 @@ from densefield.images.image import Image
 from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, placeholder, whole
 from densefield.images.orientation import align
 from densefield.images.piecewise import check_lazy_output, write_lazy
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 from densefield.images.windows import batch_of_blocks, split
 from densefield.reports.progress import CountDisplay
 from densefield.workflows.tiling.engines import Result, Work
-from densefield.workflows.tiling.feed import Feed
-from densefield.workflows.tiling.pieces import Pieces
-from densefield.workflows.tiling.record import TILES, Record
+from densefield.workflows.tiling.feed import LogitCache
+from densefield.workflows.tiling.pieces import TileStore
+from densefield.workflows.tiling.record import TILES, TileManifest
 from densefield.workflows.tiling.runner import Runner
 from densefield.workflows.tiling.sizing import Footprint, Sides, choose_tile
 from densefield.workflows.tiling.steps import Step, copying
@@ -32,17 +32,17 @@ _BATCH_BYTES = 24 * _VALUES_IN_BATCH
 _WORST_READING = 6
 
 
-class Job:
+class TiledJob:
     """One case, for use inside `record.begun()`."""
 
-    def __init__(self, record: Record, runner: Runner, stored: Image) -> None:
+    def __init__(self, record: TileManifest, runner: Runner, stored: Image) -> None:
         """`stored` is the grid that the results must have."""
         self.record, self.runner, self._stored = record, runner, stored
-        self._outputs: list[tuple[Path, Image, Pieces]] = []
+        self._outputs: list[tuple[Path, Image, TileStore]] = []
 
     def outputs(
         self, shape: tuple[int, ...], tile: tuple[int, ...], labels: Image, probabilities: Image | None
-    ) -> tuple[Pieces, Pieces | None]:
+    ) -> tuple[TileStore, TileStore | None]:
         """Where the tiles write results of `shape`, given one voxel of each. What could not be written is refused."""
         files = self.record.files
         pieces = self._output("labels", files.labels, labels, shape, tile)
@@ -62,7 +62,7 @@ class Job:
         in_memory = isinstance(voxels, InMemory)
         if reading <= _WORST_READING and not in_memory:
             return voxels
-        copy = Pieces(self.record.scratch, name, voxels.shape, _batch(voxels))
+        copy = TileStore(self.record.scratch, name, voxels.shape, _batch(voxels))
         step, blocks = copying(voxels, dtype, copy, _BATCH_BYTES), split(whole(shape), copy.tile)
         left = step.left(blocks)
         self._require_disk(math.prod(voxels.shape) * dtype.itemsize * len(left) // len(blocks))
@@ -82,7 +82,7 @@ class Job:
         with self._display(task, len(windows), len(windows)) as display:
             return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=_BATCH_BYTES)
 
-    def fill(self, work: Work[int], bytes_each: int, feed: Feed | None = None) -> None:
+    def fill(self, work: Work[int], bytes_each: int, feed: LogitCache | None = None) -> None:
         """Run the tiles, join their pieces into the outputs, and record the sum of their counts as "finished"."""
         (_, _, first), *_ = self._outputs
         step, tiles = Step(self.record.scratch, TILES, work, bytes_each), split(whole(first.shape[1:]), first.tile)
@@ -102,9 +102,9 @@ class Job:
 
     @property
     def _must_turn(self) -> bool:
-        return not isinstance(self._stored.header, Unplaced)
+        return not isinstance(self._stored.header, UnorientedHeader)
 
-    def _output(self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]) -> Pieces:
+    def _output(self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]) -> TileStore:
         grid = replace(voxel, data=placeholder((len(voxel.data), *shape), voxel.data.dtype))
         if self._must_turn:
             check_size(grid.data.shape, path, itemsize=grid.data.itemsize)
@@ -112,7 +112,7 @@ class Job:
             grid = grid.on_grid_of(self._stored)
         path.parent.mkdir(exist_ok=True)
         check_lazy_output(path, grid)
-        pieces = Pieces(self.record.scratch, name, grid.data.shape, tile)
+        pieces = TileStore(self.record.scratch, name, grid.data.shape, tile)
         self._outputs.append((path, grid, pieces))
         return pieces
 
@@ -129,7 +129,7 @@ class Job:
             write_lazy(path, image, scratch=scratch, advance=display.advance)
 
     def _take_fed(
-        self, step: Step, feed: Feed, tiles: list[Window], left: list[Window], size: int, display: CountDisplay
+        self, step: Step, feed: LogitCache, tiles: list[Window], left: list[Window], size: int, display: CountDisplay
     ) -> None:
         """The results of the tiles that are `left` will take `size` bytes."""
         rounds, held = list(feed.rounds(left)), feed.tiles_for(tiles)

@@ -7,9 +7,9 @@ from densefield.images.image import Image
 from densefield.images.lazy import Window
 from densefield.images.orientation import for_model
 from densefield.images.windows import sizes_of
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.workflows.tiling.network import logit_channels
-from densefield.workflows.tiling.regions import Geometry
+from densefield.workflows.tiling.regions import TilePlan
 from densefield.workflows.tiling.sizing import Cost, Sides
 
 _Shape = tuple[int, ...]
@@ -24,8 +24,8 @@ _NETWORK_ADVICE = (
 
 @dataclass(frozen=True)
 class ModelCosts:
-    description: Description
-    geometry: Geometry
+    description: ModelConfig
+    geometry: TilePlan
     probabilities: bool
 
     def network(self, tile: _Shape) -> Cost:
@@ -65,7 +65,7 @@ class ModelCosts:
         return _bytes(self.description, self.probabilities, read, sizes_of(covered), refined, result)
 
 
-def whole_bytes(description: Description, image: Image, probabilities: bool) -> int:
+def whole_bytes(description: ModelConfig, image: Image, probabilities: bool) -> int:
     """What predicting without tiles takes."""
     without_channels = replace(image, data=image.data[:0])  # which costs nothing to turn
     grid = for_model(without_channels, slices=description.preprocessing.slices)
@@ -76,7 +76,7 @@ def whole_bytes(description: Description, image: Image, probabilities: bool) -> 
 
 
 def _bytes(
-    description: Description, probabilities: bool, read: _Shape, covered: _Shape, refined: _Shape, result: _Shape
+    description: ModelConfig, probabilities: bool, read: _Shape, covered: _Shape, refined: _Shape, result: _Shape
 ) -> int:
     """For the shapes that are read, covered by windows, refined and given back."""
     channels, classes = len(description.channel_names), len(description.label_values)

@@ -10,8 +10,8 @@ from densefield.datasets.intensities import NonZero, Normalization, PerImage
 from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window
 from densefield.images.windows import within
-from densefield.saved.description import Description
-from densefield.workflows.tiling.regions import Geometry
+from densefield.saved.description import ModelConfig
+from densefield.workflows.tiling.regions import TilePlan
 from densefield.workflows.tiling.shared_model import SharedModel
 
 Scales = Sequence[Sequence[float] | None]
@@ -27,8 +27,8 @@ class Prepared:
         scales: Those of each slice of the crop, if each is a picture, and otherwise of the whole.
     """
 
-    description: Description
-    geometry: Geometry
+    description: ModelConfig
+    geometry: TilePlan
     header: Image
     image: Voxels
     scales: Sequence[Scales]
@@ -69,11 +69,11 @@ class Logits:
         return logits[:, *within(window, covered)].contiguous().cpu().numpy()
 
 
-def logit_channels(description: Description) -> int:
+def logit_channels(description: ModelConfig) -> int:
     return description.network.num_classes * (2 if description.network.feature_level else 1)
 
 
-def as_model_takes(description: Description, header: Image, data: np.ndarray) -> np.ndarray:
+def as_model_takes(description: ModelConfig, header: Image, data: np.ndarray) -> np.ndarray:
     data = description.preprocessing.channels_of(replace(header, data=data))
     description.check_channels(data.shape)
     return data

@@ -15,7 +15,7 @@ from densefield.images.windows import sizes_of, split, within
 
 
 @dataclass(frozen=True)
-class Pieces:
+class TileStore:
     folder: Path
     name: str
     shape: tuple[int, ...]

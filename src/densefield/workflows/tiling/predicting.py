@@ -9,21 +9,21 @@ import torch
 
 from densefield.datasets.intensities import Normalization
 from densefield.datasets.loading import empty_mask
-from densefield.datasets.opening import Opened
+from densefield.datasets.opening import OpenedCase
 from densefield.datasets.resampling import as_label_values, most_likely
 from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import sizes_of, split, within
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.workflows.tiling.channels import Channels
-from densefield.workflows.tiling.feed import Feed
-from densefield.workflows.tiling.job import Job, batches
+from densefield.workflows.tiling.feed import LogitCache
+from densefield.workflows.tiling.job import TiledJob, batches
 from densefield.workflows.tiling.measuring import intensity_scales
 from densefield.workflows.tiling.model_costs import ModelCosts
 from densefield.workflows.tiling.network import Logits, Prepared, Scales, as_model_takes
-from densefield.workflows.tiling.pieces import Pieces
+from densefield.workflows.tiling.pieces import TileStore
 from densefield.workflows.tiling.record import TILES
-from densefield.workflows.tiling.regions import Geometry, Regions
+from densefield.workflows.tiling.regions import Regions, TilePlan
 from densefield.workflows.tiling.shared_model import SharedModel
 from densefield.workflows.tiling.steps import copying
 
@@ -31,7 +31,7 @@ from densefield.workflows.tiling.steps import copying
 _MOST_ENLARGEMENT = 512
 
 
-def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: bool, crf: bool) -> None:
+def predict_tiles(job: TiledJob, model: SharedModel, case: OpenedCase, *, probabilities: bool, crf: bool) -> None:
     description, grid = model.get().description, case.grid
     shape, classes = grid.data.shape[1:], len(description.label_values)
     description.check_mask(is_given=case.mask is not None)
@@ -39,7 +39,7 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
     corner = np.concatenate([image.voxels.read(whole(voxel)) for _, image in case.images])
     header = replace(grid, data=corner)
     as_model_takes(description, header, corner)
-    geometry = Geometry.of(model.get(), shape, grid.spacing, crf)
+    geometry = TilePlan.of(model.get(), shape, grid.spacing, crf)
     if geometry.enlargement > _MOST_ENLARGEMENT and not description.preprocessing.resize:
         raise ValueError(
             f"Resampled from a spacing of {grid.spacing} to the model's {description.preprocessing.spacing}, the image "
@@ -54,14 +54,14 @@ def predict_tiles(job: Job, model: SharedModel, case: Opened, *, probabilities: 
     outputs = job.outputs(shape, tile, labels, scores if probabilities else None)
     prepared, mask = _prepared(job, case, description, geometry, header, tile)
     logits = Logits(model, prepared)
-    stored = Pieces(job.record.scratch, f"{TILES}-network", logits.shape, own)
+    stored = TileStore(job.record.scratch, f"{TILES}-network", logits.shape, own)
     step = copying(logits, np.dtype(np.float32), stored, costs.network(own).memory)
-    feed = Feed(step, stored, lambda window: (regions := geometry.regions(window)) and regions.refined)
+    feed = LogitCache(step, stored, lambda window: (regions := geometry.regions(window)) and regions.refined)
     job.fill(_Tile(model, prepared, stored, mask, crf, *outputs), costs.result(tile).memory, feed)
 
 
 def _prepared(
-    job: Job, case: Opened, description: Description, geometry: Geometry, header: Image, tile: tuple[int, ...]
+    job: TiledJob, case: OpenedCase, description: ModelConfig, geometry: TilePlan, header: Image, tile: tuple[int, ...]
 ) -> tuple[Prepared, Voxels | None]:
     """The image and its mask, checked and measured from end to end."""
     shape, preprocessing = case.grid.data.shape[1:], description.preprocessing
@@ -86,11 +86,11 @@ def _prepared(
 class _Tile:
     model: SharedModel
     prepared: Prepared
-    logits: Pieces
+    logits: TileStore
     mask: Voxels | None
     crf: bool
-    labels: Pieces
-    probabilities: Pieces | None
+    labels: TileStore
+    probabilities: TileStore | None
 
     def __call__(self, tile: Window) -> int:
         description, geometry, shape = self.prepared.description, self.prepared.geometry, sizes_of(tile)
@@ -134,7 +134,7 @@ class _Tile:
         return scores[:, *within(regions.scores, regions.refined)]
 
 
-def _drawn(description: Description, grid: Image, classes: np.ndarray) -> Image:
+def _drawn(description: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
     values = as_label_values(classes, description.label_values)
     return description.as_drawn(replace(grid, data=values[None], channel_names=()))
 

@@ -29,7 +29,7 @@ _LONGEST_NAME = 200  # bytes, of the 255 that a name may have
 _FIRST_ENTRIES = {"recipe", "scratch", "tile", "written"}
 
 
-class Record:
+class TileManifest:
     """`recipe` has all that decides the result, apart from the inputs, under names that a message can use."""
 
     def __init__(

@@ -14,15 +14,15 @@ from densefield.images.label_codes import as_drawn
 from densefield.images.lazy import Window, whole
 from densefield.images.windows import grown, within
 from densefield.saved.devices import choose_device
-from densefield.workflows.refining.cases import Upright
+from densefield.workflows.refining.cases import ReorientedCase
 from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import check_channel_count
 from densefield.workflows.refining.settings import parse_settings
 from densefield.workflows.tiling.channels import Channels
-from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.job import TiledJob
 from densefield.workflows.tiling.measuring import intensity_scales
-from densefield.workflows.tiling.pieces import Pieces
-from densefield.workflows.tiling.record import Record
+from densefield.workflows.tiling.pieces import TileStore
+from densefield.workflows.tiling.record import TileManifest
 from densefield.workflows.tiling.refining_survey import Source, survey_prediction, typical_part
 from densefield.workflows.tiling.sizing import Cost, Sides
 
@@ -30,7 +30,9 @@ from densefield.workflows.tiling.sizing import Cost, Sides
 _TYPICAL_READ = {2: 2048, 3: 160}
 
 
-def refine_tiles(job: Job, case: Upright, kind: Kind, given: RefineSettings, *, probabilities: bool) -> None:
+def refine_tiles(
+    job: TiledJob, case: ReorientedCase, kind: Kind, given: RefineSettings, *, probabilities: bool
+) -> None:
     grid = case.prediction.grid
     shape = grid.data.shape[1:]
     check_channel_count(case.channels)
@@ -57,12 +59,12 @@ def refine_tiles(job: Job, case: Upright, kind: Kind, given: RefineSettings, *, 
     job.fill(work, footprint(tile).memory)
 
 
-def outcome(record: Record) -> tuple[RefineSettings, int]:
+def outcome(record: TileManifest) -> tuple[RefineSettings, int]:
     """Of a finished job: the settings that it got, and how many voxels it changed."""
     return parse_settings(record["plan"]["settings"]), record["finished"]
 
 
-def _plan(job: Job, source: Source) -> dict[str, Any]:
+def _plan(job: TiledJob, source: Source) -> dict[str, Any]:
     """All that is decided once for the whole image."""
     values, sample = survey_prediction(job, source)
     statistics: list = []
@@ -93,8 +95,8 @@ class _Tile:
     halo: tuple[int, ...]
     device: str | None
     header: Image
-    labels: Pieces
-    probabilities: Pieces | None
+    labels: TileStore
+    probabilities: TileStore | None
 
     def __call__(self, tile: Window) -> int:
         window = grown(tile, self.halo, self.source.shape)

@@ -21,7 +21,7 @@ from densefield.workflows.refining.options import Kind, RefineSettings
 from densefield.workflows.refining.refiner import Refiner, usual_bytes
 from densefield.workflows.refining.survey import THICK_RADIUS, Extent, extents
 from densefield.workflows.refining.unary import Unary, as_unary, part_as_unary
-from densefield.workflows.tiling.job import Job
+from densefield.workflows.tiling.job import TiledJob
 from densefield.workflows.tiling.measuring import Sample, joined, sample_of
 
 _SAMPLED_VOXELS, _SAMPLES_IN_BLOCK = 2**18, 16
@@ -69,7 +69,7 @@ class Source:
         return refiner
 
 
-def survey_prediction(job: Job, source: Source) -> tuple[tuple[int, ...], np.ndarray]:
+def survey_prediction(job: TiledJob, source: Source) -> tuple[tuple[int, ...], np.ndarray]:
     """Check it as a whole one is checked. Returns its label values, and the logits of an even sample, (C, n)."""
     step = _step(source.shape)
     samples, telling = zip(
@@ -87,7 +87,7 @@ def survey_prediction(job: Job, source: Source) -> tuple[tuple[int, ...], np.nda
     return unary.label_values, unary.logits[:, : sample.shape[1], 0]
 
 
-def typical_part(job: Job, source: Source, sample: np.ndarray) -> tuple[Refiner, WholeImage | None]:
+def typical_part(job: TiledJob, source: Source, sample: np.ndarray) -> tuple[Refiner, WholeImage | None]:
     """The whole case if it is small. Otherwise blocks from where it is not empty, and what they cannot tell."""
     shape, classes, channels = source.shape, len(source.label_values), len(source.statistics)
     if usual_bytes(shape, classes, channels) <= _TYPICAL_BYTES:
@@ -112,7 +112,7 @@ def _step(shape: tuple[int, ...]) -> int:
     )
 
 
-def _radius(job: Job, source: Source) -> float:
+def _radius(job: TiledJob, source: Source) -> float:
     """`Survey.radius`, from every voxel."""
     axes = sum(size > 1 for size in source.shape)
     side = round((_VALUES_IN_RADIUS_TILE / len(source.label_values)) ** (1 / axes))

@@ -20,7 +20,7 @@ class Regions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Geometry:
+class TilePlan:
     """A 2D model has a patch of one slice, and no halo between slices."""
 
     crop: Window

@@ -9,7 +9,7 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.lazy import Voxels, Window
-from densefield.workflows.tiling.pieces import Pieces, tile_name
+from densefield.workflows.tiling.pieces import TileStore, tile_name
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Step:
         return sum(int(self.marker(window).read_text()) for window in windows)
 
 
-def copying(source: Voxels, dtype: np.dtype, target: Pieces, bytes_each: int) -> Step:
+def copying(source: Voxels, dtype: np.dtype, target: TileStore, bytes_each: int) -> Step:
     return Step(target.folder, target.name, partial(_copy, source, dtype, target), bytes_each)
 
 
-def _copy(source: Voxels, dtype: np.dtype, target: Pieces, window: Window) -> int:
+def _copy(source: Voxels, dtype: np.dtype, target: TileStore, window: Window) -> int:
     target.write(window, source.read(window).astype(dtype, copy=False))  # the type of labels varies by window
     return 0

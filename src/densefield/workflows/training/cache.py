@@ -11,7 +11,7 @@ from pathlib import Path
 
 from densefield.datasets.fingerprint import Fingerprint
 from densefield.images.atomic import remove_folder, write_folder
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 
 CACHE_FOLDER = "cache"
 
@@ -27,7 +27,7 @@ _CASE_FILE = re.compile(r"(\.[0-9a-f]{8}-)?[0-9a-f]{32}\.case")  # whole, or lef
 _ROOM_FOR_CHECKPOINTS = 2**29
 
 
-def cached_name(case: Fingerprint, run: Run) -> str:
+def cached_name(case: Fingerprint, run: TrainingState) -> str:
     """It follows from all that decides the file's content, so a stale file is never asked for."""
     source = (case.name, case.digest, case.checksum, case.shape, case.spacing, case.channel_names)
     recipe = (_VERSION, run.description.preprocessing, run.description.label_values, run.settings.ignored_code)

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from densefield.saved.description import FORMAT_VERSION, Description
+from densefield.saved.description import FORMAT_VERSION, ModelConfig
 from densefield.saved.folder import read_tensors, reading, write_tensors
 from densefield.saved.migration import current_description, current_names, stored_version
 from densefield.workflows.training.options import Precision
@@ -22,10 +22,10 @@ Tensors = dict[str, dict[str, Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class TrainingState:
     format_version: int = FORMAT_VERSION
     settings: TrainingSettings
-    description: Description
+    description: ModelConfig
     checksums: dict[str, int]  # of each case, to notice a data set that has changed
     validation_cases: tuple[str, ...]
     test_cases: tuple[str, ...] = ()
@@ -33,15 +33,15 @@ class Run:
     precision: Precision | None = None  # if the user chose one
 
 
-_RUN = TypeAdapter(Run)
+_RUN = TypeAdapter(TrainingState)
 
 
-def write_checkpoint(folder: Path, run: Run, tensors: Tensors) -> None:
+def write_checkpoint(folder: Path, run: TrainingState, tensors: Tensors) -> None:
     flat = {f"{group}/{name}": tensor for group, named in tensors.items() for name, tensor in named.items()}
     write_tensors(folder / CHECKPOINT_FILE, flat, {"run": json.dumps(_RUN.dump_python(run))})
 
 
-def read_checkpoint(folder: Path) -> tuple[Run, Tensors]:
+def read_checkpoint(folder: Path) -> tuple[TrainingState, Tensors]:
     tensors: Tensors = {}
     with reading(folder / CHECKPOINT_FILE):
         flat, metadata = read_tensors(folder / CHECKPOINT_FILE)

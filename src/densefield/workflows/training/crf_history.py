@@ -12,7 +12,7 @@ from torch import Tensor
 from densefield.crf.layer import DenseCRF
 from densefield.reports.crf_curves import plot_crf_curves
 from densefield.reports.data_files import write_csv
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 
 CRF_HISTORY_FILE = "crf.csv"
 CRF_CURVES_FILE = "crf.png"
@@ -35,7 +35,7 @@ class CRFHistory:
             latest = value.detach().cpu()[None]
             self.tensors[name] = torch.cat([self.tensors.get(name, latest[:0]), latest])
 
-    def write(self, folder: Path, description: Description, *, is_last: bool, draws: bool) -> None:
+    def write(self, folder: Path, description: ModelConfig, *, is_last: bool, draws: bool) -> None:
         """The picture, and a table too long to rewrite every epoch, wait until the epochs have doubled or ended."""
         table, picture = folder / CRF_HISTORY_FILE, folder / CRF_CURVES_FILE
         if description.crf is None:
@@ -49,7 +49,7 @@ class CRFHistory:
         if is_due and draws:
             plot_crf_curves(picture, self.rows(description))
 
-    def rows(self, description: Description) -> Iterator[dict[str, Any]]:
+    def rows(self, description: ModelConfig) -> Iterator[dict[str, Any]]:
         """One for each number at each epoch. In a matrix, it is the pull on the label `of` `from` another."""
         assert description.crf is not None
         moments = list(zip(self.tensors["epoch"].tolist(), self.tensors["step"].tolist(), strict=True))
@@ -65,7 +65,7 @@ class CRFHistory:
                 yield dict(zip(_COLUMNS, row, strict=True))
 
 
-def _entry_names(parameter: str, reference: str | None, count: int, description: Description) -> tuple[str, ...]:
+def _entry_names(parameter: str, reference: str | None, count: int, description: ModelConfig) -> tuple[str, ...]:
     if count == 1:
         return ("all",)
     if parameter == "position_sigma":

@@ -4,7 +4,7 @@ import numpy as np
 
 from densefield.crf.kernel import Kernel, Reference, one_each
 from densefield.datasets.preprocessing import Preprocessing
-from densefield.saved.description import CRFSettings, ImageUnit
+from densefield.saved.description import CRFConfig, ImageUnit
 from densefield.workflows.training.settings import TrainingSettings
 
 _REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
@@ -14,7 +14,7 @@ _IMAGE_UNITS: dict[str, ImageUnit] = {"8-bit": "grey levels", "raw": "raw intens
 
 def plan_crf(
     thinnest: float, labels: int, preprocessing: Preprocessing, spacing: np.ndarray, settings: TrainingSettings
-) -> CRFSettings:
+) -> CRFConfig:
     """`thinnest` is the radius of the thinnest label, in the unit of `spacing`."""
     image_unit = _IMAGE_UNITS.get(preprocessing.normalization[0].kind, "normalised intensity")
     finest = float(spacing.min())
@@ -38,7 +38,7 @@ def plan_crf(
             one_each("feature_sigma", kernel.feature_sigma, len(preprocessing.normalization), "channel")
         elif kernel.reference:
             one_each("feature_sigma", kernel.feature_sigma, labels, "label")
-    return CRFSettings(
+    return CRFConfig(
         kernels=settings.kernels or tuple(kernels),
         iterations=settings.iterations,
         compatibility=settings.compatibility,

@@ -18,7 +18,7 @@ from densefield.workflows.scoring import Scorer
 from densefield.workflows.tiling.runner import Runner
 from densefield.workflows.tiling.shared_model import SharedModel
 from densefield.workflows.training.checkpoint import read_checkpoint
-from densefield.workflows.training.job import Job
+from densefield.workflows.training.job import RunConfig
 from densefield.workflows.training.page import write_run_page
 from densefield.workflows.training.records import TEST_FILE
 
@@ -26,7 +26,7 @@ _CHUNK = 256
 _SIDES = ("the model's output", "the data set")
 
 
-def score_held_out(job: Job, model: Model, *, progress: bool) -> None:
+def score_held_out(job: RunConfig, model: Model, *, progress: bool) -> None:
     """As `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
     if not job.settings.test_share:
         return
@@ -44,7 +44,7 @@ def score_held_out(job: Job, model: Model, *, progress: bool) -> None:
         print_table(means_table(tested.summary, "unseen case"))
 
 
-def _predicted(job: Job, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
+def _predicted(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
     device, values = str(model.device), model.description.label_values
     runner = Runner(None, None, device, progress=progress)
     predictor = Predictor(SharedModel(model, job.folder, device), runner, probabilities=False, crf=True)
@@ -53,7 +53,7 @@ def _predicted(job: Job, model: Model, cases: Sequence[Case], out: Path, progres
     return [one.labels for one in files]
 
 
-def _scores(job: Job, model: Model, cases: Sequence[Case], predicted: Sequence[Path]) -> Evaluation:
+def _scores(job: RunConfig, model: Model, cases: Sequence[Case], predicted: Sequence[Path]) -> Evaluation:
     background, *foreground = model.description.label_values
     score = Scorer(
         labels=foreground,

@@ -10,7 +10,7 @@ from densefield.filtering.checks import check_choice
 from densefield.saved.folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from densefield.workflows.outputs import check_resumable
 from densefield.workflows.training.cases import open_for, with_ignore_label
-from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, Run, read_checkpoint
+from densefield.workflows.training.checkpoint import CHECKPOINT_FILE, TrainingState, read_checkpoint
 from densefield.workflows.training.options import CacheMode, Precision
 from densefield.workflows.training.records import RECORD_FILES
 from densefield.workflows.training.settings import TrainingSettings, parse_settings, read_config
@@ -19,13 +19,13 @@ _FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RunConfig:
     """`resumed` is the run to go on with, if there is one."""
 
     data: Dataset
     folder: Path
     settings: TrainingSettings
-    resumed: Run | None
+    resumed: TrainingState | None
     overwrite: bool
     cache: CacheMode
     precision: Precision | None
@@ -46,7 +46,7 @@ def open_job(
     overwrite: bool,
     cache: CacheMode,
     precision: Precision | None,
-) -> Job:
+) -> RunConfig:
     """Nothing is written."""
     check_choice("cache", cache, get_args(CacheMode))
     if precision is not None:
@@ -61,7 +61,7 @@ def open_job(
     chosen = with_ignore_label(chosen, data)
     inputs, outputs = [dataset, *data.files], (folder / name for name in _FILES)
     check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
-    return Job(
+    return RunConfig(
         data=data,
         folder=folder,
         settings=chosen,
@@ -72,7 +72,7 @@ def open_job(
     )
 
 
-def _with_budget(run: Run, given: Mapping[str, Any]) -> Run:
+def _with_budget(run: TrainingState, given: Mapping[str, Any]) -> TrainingState:
     """A budget given on resuming replaces the old one. Any other change would make it another run."""
     asked = parse_settings(given, base=run.settings)
     budget: dict[str, Any] = {name: getattr(asked, name) if name in given else None for name in ("minutes", "steps")}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from densefield.datasets.patches import Batch, PatchSampler, Volume
 from densefield.reports.progress import TrainingDisplay
 from densefield.saved.folder import build_model
-from densefield.workflows.training.checkpoint import Run, Tensors, write_checkpoint
+from densefield.workflows.training.checkpoint import Tensors, TrainingState, write_checkpoint
 from densefield.workflows.training.crf_history import CRFHistory
 from densefield.workflows.training.objective import Objective
 from densefield.workflows.training.optimizer import Optimizer
@@ -41,7 +41,7 @@ class Trainer:
 
     def __init__(
         self,
-        run: Run,
+        run: TrainingState,
         folder: Path,
         ranks: Ranks,
         device: torch.device,

@@ -74,7 +74,7 @@ class NetworkOptions(Architecture):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CRFOptions(Options):
+class TrainingCRFOptions(Options):
     """The CRF.
 
     Parameters

@@ -15,7 +15,7 @@ from densefield.reports.tables import MEANS_EXPLAINED, means_table
 from densefield.reports.text_tables import TextTable, as_cell
 from densefield.workflows.evaluate import Evaluation
 from densefield.workflows.evaluation_page import dice_by_case
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE
 from densefield.workflows.training.plan_text import plan_lines
 from densefield.workflows.training.snapshots import as_evolution
@@ -27,7 +27,9 @@ JOINT_TRAINING_CAVEAT = (
 )
 
 
-def write_run_page(folder: Path, run: Run, snapshots: Mapping[str, Tensor], tested: Evaluation | None = None) -> None:
+def write_run_page(
+    folder: Path, run: TrainingState, snapshots: Mapping[str, Tensor], tested: Evaluation | None = None
+) -> None:
     progress = run.progress
     kept = (
         f"The model of step {progress.best_step} of {progress.step} was kept, "
@@ -69,6 +71,6 @@ def run_pictures(folder: Path) -> dict[str, list[Picture]]:
     return {heading: [Picture(file.read_bytes(), note=note)] for heading, file, note in drawn if file.exists()}
 
 
-def run_evolutions(snapshots: Mapping[str, Tensor], run: Run) -> dict[str, Evolution]:
+def run_evolutions(snapshots: Mapping[str, Tensor], run: TrainingState) -> dict[str, Evolution]:
     evolution = as_evolution(snapshots, run)
     return {"": evolution} if evolution else {}

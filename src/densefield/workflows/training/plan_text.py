@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from densefield.images.label_codes import as_label
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 
 
 def aligned(lines: Mapping[str, str]) -> str:
     return "\n".join(f"  {heading:<10}{line}" for heading, line in lines.items())
 
 
-def plan_lines(description: Description) -> dict[str, str]:
+def plan_lines(description: ModelConfig) -> dict[str, str]:
     def by(sizes: Sequence[float] | float) -> str:
         return "×".join(f"{size:.3g}" if isinstance(size, float) else str(size) for size in np.ravel(sizes).tolist())
 

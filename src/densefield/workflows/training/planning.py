@@ -14,7 +14,7 @@ from densefield.datasets.preprocessing import Preprocessing
 from densefield.images.axes import checked_axes
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
-from densefield.saved.description import Description
+from densefield.saved.description import ModelConfig
 from densefield.workflows.training.crf_planning import plan_crf
 from densefield.workflows.training.normalization import plan_normalization
 from densefield.workflows.training.presets import is_chens
@@ -31,7 +31,7 @@ def plan(
     dataset: Dataset,
     settings: TrainingSettings,
     device: torch.device,
-) -> Description:
+) -> ModelConfig:
     """`cases` are the training cases alone, so that validation says something about unseen scans."""
     axes = 2 if settings.slices else len(cases[0].shape)
     _check_sizes(settings, axes)
@@ -72,7 +72,7 @@ def plan(
     if settings.crf != "none":
         settings = _with_tuned_sigmas(settings, cases, preprocessing, axes)
         crf = plan_crf(thinnest, len(label_values), preprocessing, spacing, settings)
-    return Description(
+    return ModelConfig(
         channel_names=channel_names,
         label_values=label_values,
         label_names=tuple(dataset.label_names.get(value, str(as_label(value))) for value in label_values),

@@ -12,7 +12,7 @@ from densefield.datasets.loading import load_case, naming_case
 from densefield.datasets.patches import IGNORED, Volume
 from densefield.datasets.resampling import resample_classes, resample_sparse_classes
 from densefield.datasets.volume_files import read_volume, write_volume
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 
 _COUNTED_AT_ONCE = 2**20  # bincount widens what it counts to eight bytes
 
@@ -22,7 +22,7 @@ class Tally(NamedTuple):
     loses_foreground: bool  # to the crop
 
 
-def prepare_on_disk(case: Case, run: Run, path: Path) -> Tally:
+def prepare_on_disk(case: Case, run: TrainingState, path: Path) -> Tally:
     """A sound file is used again."""
     with suppress(FileNotFoundError, ValueError):
         notes = read_volume(path, verify=True)[1]
@@ -32,7 +32,7 @@ def prepare_on_disk(case: Case, run: Run, path: Path) -> Tally:
     return tally
 
 
-def prepare(case: Case, run: Run) -> tuple[Volume, Tally]:
+def prepare(case: Case, run: TrainingState) -> tuple[Volume, Tally]:
     preprocessing, values = run.description.preprocessing, run.description.label_values
     loaded = load_case(case).for_model(slices=preprocessing.slices)
     assert loaded.labels is not None

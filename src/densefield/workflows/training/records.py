@@ -11,7 +11,7 @@ from densefield.reports.curves import plot_curves
 from densefield.reports.data_files import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
 from densefield.saved.folder import save_model
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 from densefield.workflows.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
 from densefield.workflows.training.page import CURVES_FILE, write_run_page
 from densefield.workflows.training.schedule import Schedule
@@ -24,7 +24,7 @@ RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_F
 
 def write_records(
     folder: Path,
-    run: Run,
+    run: TrainingState,
     weights: Mapping[str, Tensor],
     crf_history: CRFHistory,
     snapshots: Mapping[str, Tensor],

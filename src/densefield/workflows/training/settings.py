@@ -14,19 +14,19 @@ from densefield.crf.kernel import Kernel
 from densefield.images.label_codes import as_code
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.settings_files import check_names, read_toml, validated
-from densefield.workflows.training.options import CRFOptions, DataOptions, NetworkOptions, RunOptions
+from densefield.workflows.training.options import DataOptions, NetworkOptions, RunOptions, TrainingCRFOptions
 from densefield.workflows.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
 from densefield.workflows.training.tuned import starting_options
 
 DEFAULT_MINUTES = 30.0
 IDLE_WITH = {
-    "none": tuple(field.name for field in fields(CRFOptions) if field.name != "crf"),
+    "none": tuple(field.name for field in fields(TrainingCRFOptions) if field.name != "crf"),
     "spatial": ("appearance_weight", "position_sigma", "feature_sigma", "reference_gradient"),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
+class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptions):
     """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe.
 
     `tuned` is a file of `tune`'s, whose sigmas fill in for those that are not set.
@@ -48,7 +48,7 @@ class TrainingSettings(DataOptions, CRFOptions, NetworkOptions, RunOptions):
     def _check_kernels(self, kernels: tuple[Kernel, ...]) -> None:
         if self.tuned:
             raise ValueError("kernels and a file of tune's both give the CRF's starting values. Leave one out.")
-        if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(CRFOptions, name)]:
+        if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(TrainingCRFOptions, name)]:
             raise ValueError(f"kernels replaces {clashes[0]}: set it in each kernel.")
         if not kernels or self.crf == "none":
             raise ValueError('kernels needs at least one kernel, and cannot go with crf="none".')
@@ -111,7 +111,7 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
 def _warn_of_idle(given: Mapping[str, Any]) -> None:
     """Not an error, so that one command or file can serve every arm of a comparison."""
     idle = IDLE_WITH.get(str(given.get("crf")), ())
-    if named := [name for name in idle if given.get(name) not in (None, getattr(CRFOptions, name))]:
+    if named := [name for name in idle if given.get(name) not in (None, getattr(TrainingCRFOptions, name))]:
         warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from densefield.datasets.patches import IGNORED
 from densefield.reports.evolution import Evolution
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 
 _LONGEST_SIDE = 128
 
@@ -39,7 +39,7 @@ class Snapshots:
         self.tensors["truth"] = planes[index, kept, kept].byte().cpu()
 
 
-def as_evolution(tensors: Mapping[str, Tensor], run: Run) -> Evolution | None:
+def as_evolution(tensors: Mapping[str, Tensor], run: TrainingState) -> Evolution | None:
     """Of `Snapshots.tensors`. A run that began under an older version has none for its first epochs."""
     if not tensors:
         return None

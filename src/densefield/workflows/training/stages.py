@@ -15,8 +15,8 @@ from densefield.reports.progress import TrainingDisplay
 from densefield.workflows.folder_lock import locked
 from densefield.workflows.training.cache import Cache
 from densefield.workflows.training.cases import check_same_cases, checked_cases
-from densefield.workflows.training.checkpoint import Run, Tensors, read_checkpoint
-from densefield.workflows.training.job import Job
+from densefield.workflows.training.checkpoint import Tensors, TrainingState, read_checkpoint
+from densefield.workflows.training.job import RunConfig
 from densefield.workflows.training.loop import Trainer
 from densefield.workflows.training.plan_text import aligned, plan_lines
 from densefield.workflows.training.planning import plan
@@ -30,7 +30,7 @@ from densefield.workflows.training.volumes import prepare_volumes
 _Named = TypeVar("_Named", Case, Fingerprint)
 
 
-def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
+def run_job(job: RunConfig, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
     """`started` is on the monotonic clock."""
     display, cache, lock = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder), ExitStack()
 
@@ -66,19 +66,19 @@ def run_job(job: Job, ranks: Ranks, device: torch.device, *, started: float, pro
 
 
 @contextmanager
-def _taking_folder(job: Job, cache: Cache) -> Iterator[None]:
+def _taking_folder(job: RunConfig, cache: Cache) -> Iterator[None]:
     _check_not_forestalled(job)
     yield
     cache.commit()
 
 
-def _check_not_forestalled(job: Job) -> None:
+def _check_not_forestalled(job: RunConfig) -> None:
     """The job was opened before the lock was taken, and on some shared disks a lock holds within one machine."""
     if job.is_forestalled:
         raise FileExistsError(f"Another run has begun in {job.folder} since this one started. Choose another --out.")
 
 
-def _tensors_of(run: Run, job: Job) -> Tensors:
+def _tensors_of(run: TrainingState, job: RunConfig) -> Tensors:
     """They are read long after the run's progress was, and must be of the same step."""
     stored, tensors = read_checkpoint(job.folder)
     if (stored.progress.step, stored.progress.seconds) != (run.progress.step, run.progress.seconds):
@@ -91,7 +91,7 @@ def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
     return [case for case in cases if case.name not in left_out]
 
 
-def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> Run:
+def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> TrainingState:
     own = tuple(case.name for case in data.cases if case.is_validation)
     test = choose_test(_without(findings.cases, own), settings)
     cases = _without(findings.cases, test)
@@ -100,7 +100,7 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
     description = plan(
         training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
     )
-    return Run(
+    return TrainingState(
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,
         checksums={case.name: case.checksum for case in findings.cases},

@@ -16,7 +16,7 @@ from densefield.images.label_codes import as_label
 from densefield.images.memory import memory_limit
 from densefield.reports.progress import TrainingDisplay, counted
 from densefield.workflows.training.cache import Cache, cached_name
-from densefield.workflows.training.checkpoint import Run
+from densefield.workflows.training.checkpoint import TrainingState
 from densefield.workflows.training.options import CacheMode
 from densefield.workflows.training.planning import resampled_shapes
 from densefield.workflows.training.preparation import Tally, prepare, prepare_on_disk
@@ -39,7 +39,7 @@ class Volumes:
 def prepare_volumes(
     files: Sequence[Case],
     cases: Sequence[Fingerprint],
-    run: Run,
+    run: TrainingState,
     cache: Cache,
     mode: CacheMode,
     ranks: Ranks,
@@ -81,7 +81,7 @@ def prepare_volumes(
     return Volumes(training, validation or training, voxels)
 
 
-def _sizes(cases: Sequence[Fingerprint], run: Run) -> list[int]:
+def _sizes(cases: Sequence[Fingerprint], run: TrainingState) -> list[int]:
     """Each prepared case's bytes. One that would not fit in memory is refused."""
     preprocessing, sizes = run.description.preprocessing, []
     at = f"At a spacing of {preprocessing.spacing}, case" if preprocessing.spacing else "Case"
@@ -101,7 +101,7 @@ def _amount(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
-def _checked_total(tallies: Iterable[Tally], cases: Sequence[Fingerprint], run: Run) -> list[int]:
+def _checked_total(tallies: Iterable[Tally], cases: Sequence[Fingerprint], run: TrainingState) -> list[int]:
     """The training cases' voxels of each class."""
     preprocessing, values = run.description.preprocessing, run.description.label_values
     voxels, cut, held_out = np.zeros(len(values), np.int64), [], set(run.validation_cases)

@@ -13,7 +13,7 @@ from densefield.datasets.resampling import as_label_values, most_likely
 from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
 from densefield.workflows.refining.cases import load_upright
@@ -66,7 +66,7 @@ def load_cases(
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
-        is_placed = not isinstance(opened.stored.header, Unplaced)
+        is_placed = not isinstance(opened.stored.header, UnorientedHeader)
         cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject, is_placed))
         grey += [refiner] * opened.is_grey_photo
         held = bytes_held(len(refiner.unary.logits), len(refiner.scales))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from densefield.metrics.goal import Goal
+from densefield.metrics.goal import TargetMetric
 from densefield.reports.overlays import CaseView
 from densefield.reports.pages import Picture
 from densefield.reports.paired import Paired
@@ -24,7 +24,7 @@ def write_tuning_page(
     path: Path,
     summary: Mapping[str, Any],
     settings: RefineSettings,
-    goal: Goal,
+    goal: TargetMetric,
     cases: Sequence[LabelledCase],
     changes: CaseChanges,
     *,
@@ -59,7 +59,7 @@ def write_tuning_page(
     )
 
 
-def _paired(changes: CaseChanges, goal: Goal, held_out: Mapping[str, Any] | None) -> Paired:
+def _paired(changes: CaseChanges, goal: TargetMetric, held_out: Mapping[str, Any] | None) -> Paired:
     before, after = ([scores[side] for scores in changes.values()] for side in (0, 1))
     # The verdict's interval is of the pooled score, which for some goals is not the mean over the cases.
     is_of_mean = held_out and math.isclose(held_out["change"] * len(changes), sum(after) - sum(before), rel_tol=1e-6)
@@ -75,7 +75,7 @@ def _paired(changes: CaseChanges, goal: Goal, held_out: Mapping[str, Any] | None
 
 
 def _view(
-    caption: str, case: LabelledCase, settings: RefineSettings, goal: Goal, label_names: Mapping[int, str]
+    caption: str, case: LabelledCase, settings: RefineSettings, goal: TargetMetric, label_names: Mapping[int, str]
 ) -> CaseView:
     refiner = case.refiner
     view = CaseView(

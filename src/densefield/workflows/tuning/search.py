@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from densefield.metrics.case import score_case
-from densefield.metrics.goal import Goal, gain_interval, pooled
+from densefield.metrics.goal import TargetMetric, gain_interval, pooled
 from densefield.metrics.summary import summarize
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.tuning.cases import LabelledCase
@@ -28,7 +28,7 @@ CaseChanges = dict[str, tuple[float, float]]
 
 @dataclass(frozen=True)
 class Search:
-    goal: Goal
+    goal: TargetMetric
     space: Space
     cases: Sequence[LabelledCase]
     workers: Workers

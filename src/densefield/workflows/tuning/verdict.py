@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from densefield.metrics.goal import Goal
+from densefield.metrics.goal import TargetMetric
 
 _NOTABLE_LOSS = 0.01
 # A threshold that leads by less than this share of the score does not belong in the headline.
@@ -21,13 +21,13 @@ class Arms:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TuningVerdict:
     use_crf: bool
     text: str
 
 
 def judge(
-    goal: Goal,
+    goal: TargetMetric,
     searched: Arms,
     unseen: Arms | None,
     interval: tuple[float, float] | None,
@@ -35,7 +35,7 @@ def judge(
     dice: Mapping[str, float | None],
     threshold: float | None = None,
     start: float = 0.5,
-) -> Verdict:
+) -> TuningVerdict:
     """`interval` is that of the change on the unseen cases. `start` is the threshold that the CRF started from.
 
     `dice` is each arm's, since a goal such as recall or lesion F1 can be won by a mask that fills the image.
@@ -77,4 +77,4 @@ def judge(
                 text = text.replace(". ", "; a plain threshold does better. ", 1)
             text += f" To use it, give refine these settings and --threshold {threshold:.7g} --no-use-crf."
     use_crf = won_search and gains
-    return Verdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))
+    return TuningVerdict(use_crf, text + ("" if use_crf else " The settings file turns the CRF off."))

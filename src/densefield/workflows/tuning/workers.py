@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from densefield.metrics.goal import Goal
+from densefield.metrics.goal import TargetMetric
 from densefield.workflows.cores import SharedCores, affordable_jobs
 from densefield.workflows.refining.options import RefineSettings
 from densefield.workflows.tuning.cases import LabelledCase
@@ -21,7 +21,7 @@ _LATTICES_IN_BATCH = 4
 
 
 class Workers:
-    def __init__(self, goal: Goal, jobs: int, *, in_millimetres: bool) -> None:
+    def __init__(self, goal: TargetMetric, jobs: int, *, in_millimetres: bool) -> None:
         self._goal, self._in_millimetres, self._pool = goal, in_millimetres, SharedCores(jobs)
         self._stopped = Event()
 

@@ -11,7 +11,7 @@ from densefield.images.formats.dicom.series import check_slices, find_series
 from densefield.images.guards import check_size
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import DicomSlice, normal
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 
 def read_dicom(path: Path, *, as_labels: bool) -> Image:
@@ -36,8 +36,8 @@ def read_dicom(path: Path, *, as_labels: bool) -> Image:
         alone = _slice_grid(grid, frames[0]) if len(frames) == 1 else None
         return Image(data, grid.spacing, "mm", grid.affine, alone, channel_names)
     spacing = frames[0].pixel_size
-    return unplaced_image(
-        data, Unplaced(), spacing=spacing, unit="mm" if spacing else None, channel_names=channel_names
+    return unoriented_image(
+        data, UnorientedHeader(), spacing=spacing, unit="mm" if spacing else None, channel_names=channel_names
     )
 
 

@@ -14,7 +14,7 @@ from densefield.images.image import RGB, Image
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import TO_RAS, StatedGrid, placed_image
 from densefield.images.units import PIXELS, length_unit, millimetres_or_one
-from densefield.images.unplaced import Unplaced, unplaced_image
+from densefield.images.unplaced import UnorientedHeader, unoriented_image
 
 _ENCODINGS: dict[str, raw.Encoding] = {
     "raw": "raw",
@@ -113,7 +113,7 @@ def _with_geometry(
         if np.isnan(spacings[: data.ndim - 1]).any():
             if not np.isnan(spacings).all():
                 warnings.warn(f"{header.path} states a spacing for only some axes, so it has none.", stacklevel=2)
-            return unplaced_image(data, Unplaced())
+            return unoriented_image(data, UnorientedHeader())
         steps, origin = np.diag(spacings)[: len(spatial)], origin + start
         names = [header.items("units", len(sizes), "")[axis] for axis in spatial]
     units = [length_unit(name, header.path) for name in (names + (names[-1:] or [""]) * 3)[:3]]

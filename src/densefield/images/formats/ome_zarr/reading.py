@@ -20,7 +20,7 @@ from densefield.images.guards import decoding, first_few, without_warnings
 from densefield.images.image import RGB
 from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
-from densefield.images.unplaced import Unplaced
+from densefield.images.unplaced import UnorientedHeader
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
@@ -28,7 +28,7 @@ AXIS_TYPES = {"t": "time", "c": "channel"}
 
 
 @dataclass(frozen=True)
-class OmeZarrHeader(Unplaced):
+class OmeZarrHeader(UnorientedHeader):
     """`steps` and `translation` are in the file's own units, and `spacing` is what was made of them."""
 
     zarr_format: int = 2
@@ -38,7 +38,7 @@ class OmeZarrHeader(Unplaced):
 
 
 @dataclass(frozen=True)
-class PlainZarrHeader(Unplaced):
+class PlainZarrHeader(UnorientedHeader):
     zarr_format: int = 2
     array: str = ""
 

@@ -8,7 +8,7 @@ from densefield.images.formats.stacks.numbering import Numbering
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.formats.tiff.spacing import read_stack_spacing
 from densefield.images.image import Image
-from densefield.images.unplaced import unplaced_grid, unplaced_header
+from densefield.images.unplaced import unoriented_grid, unoriented_header
 
 
 def checked_slice(image: Image, path: Path) -> Image:
@@ -30,10 +30,10 @@ def check_alike(image: Image, path: Path, first: Image, first_name: str) -> None
 
 def stack_grid(first: Image, numbering: Numbering, folder: Path) -> Image:
     spacing = _spacing(first, numbering, folder)
-    grid = unplaced_grid(
+    grid = unoriented_grid(
         (len(first.data), len(numbering.paths), *first.data.shape[1:]),
         first.data.dtype,
-        unplaced_header(first),
+        unoriented_header(first),
         spacing=spacing,
         unit=first.unit if spacing else None,
         channel_names=first.channel_names,
@@ -45,7 +45,7 @@ def _describe(image: Image) -> str:
     """All that the slices of a stack must share."""
     channels, rows, columns = image.data.shape
     size = "×".join(f"{step:.5g}" for step in image.spacing[::-1]) if image.spacing else "no stated size"
-    orientation = unplaced_header(image).tiff_orientation
+    orientation = unoriented_header(image).tiff_orientation
     return (
         f"{columns}×{rows} pixels of {size}{f' {image.unit}' if image.unit else ''} "
         f"in {channels} channel(s) of {image.data.dtype}"

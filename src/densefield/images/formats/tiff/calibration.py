@@ -11,7 +11,7 @@ from tifffile import RESUNIT
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres
-from densefield.images.unplaced import Resolution, unplaced_header
+from densefield.images.unplaced import Resolution, unoriented_header
 
 _DESCRIBED_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
 _MICROSCOPIC_MILLIMETRES = 0.1
@@ -22,7 +22,7 @@ Fields = dict[str, Any]
 
 def imagej_calibration(image: Image) -> tuple[Fields, Fields]:
     """The fields of the description, and tifffile's options for the tags."""
-    source = unplaced_header(image).tiff_resolution
+    source = unoriented_header(image).tiff_resolution
     if image.spacing is None:
         return {}, _as_options(source)
     if source and (unit := _unit_of(source, image)):
@@ -37,7 +37,7 @@ def imagej_calibration(image: Image) -> tuple[Fields, Fields]:
 
 def ome_calibration(image: Image) -> tuple[Fields, Fields]:
     """The attributes of the pixels, and tifffile's options for the tags."""
-    source, unit = unplaced_header(image).tiff_resolution, _handy_unit(image)
+    source, unit = unoriented_header(image).tiff_resolution, _handy_unit(image)
     fields: Fields = {}
     for axis, step in _steps(image, unit).items():
         fields |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit.replace("micron", "µm")}

@@ -16,7 +16,7 @@ from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unplaced import Unplaced, unplaced_grid
+from densefield.images.unplaced import UnorientedHeader, unoriented_grid
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _READABLE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, PHOTOMETRIC.MASK)
@@ -135,10 +135,10 @@ def _image(
     )
     is_colour = is_indexed or page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR, PHOTOMETRIC.SEPARATED)
     order = "".join(letter for letter in sizes if letter in "ZYX")
-    grid = unplaced_grid(
+    grid = unoriented_grid(
         voxels.shape,
         voxels.dtype,
-        Unplaced(
+        UnorientedHeader(
             tiff_orientation=int(orientation) if orientation in range(1, 9) else 1,
             tiff_order="" if "ZYX".endswith(order) else order,
             tiff_resolution=resolution,

@@ -20,7 +20,7 @@ from densefield.images.formats.tiff.encoding import encoded_segments, segment_op
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, Voxels, Window
-from densefield.images.unplaced import unplaced_header
+from densefield.images.unplaced import unoriented_header
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
 _ORIENTATION_TAG = 274
@@ -31,7 +31,7 @@ _BIGTIFF_BYTES = 2**32 - 2**26
 def write_tiff(path: Path, image: LazyImage, job: Job) -> None:
     """Write ImageJ's format or, for what it cannot hold, the same fields in tifffile's JSON description."""
     grid = image.grid
-    order = unplaced_header(grid).tiff_order
+    order = unoriented_header(grid).tiff_order
     order = order if len(order) == grid.data.ndim - 1 else ""
     axes, dtype = _stored_axes(grid, order), portable_type(grid.data.dtype)
     fields, options = imagej_calibration(grid)
@@ -99,7 +99,7 @@ def _colour_map(image: Image, dtype: np.dtype) -> np.ndarray | None:
 
 def _write(path: Path, image: LazyImage, job: Job, dtype: np.dtype, metadata: dict[str, Any], **options: Any) -> None:
     grid, axes = image.grid, metadata["axes"]
-    orientation = unplaced_header(grid).tiff_orientation
+    orientation = unoriented_header(grid).tiff_orientation
     shape, colours = _stored_shape(grid, axes), _colour_map(grid, dtype)
     with atomic_write(path, job.scratch) as temporary:
         write: Callable[..., object] = partial(
