@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 
-from densefield.workflows.training.ranks.errors import LostContactError
+from densefield.training.distributed.errors import LostContactError
 
 
 def wait(folder, placement):

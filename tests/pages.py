@@ -8,11 +8,11 @@ import re
 import numpy as np
 import PIL.Image
 
-from densefield.reports.comparison import arm_pictures
+from densefield.comparison.report import arm_pictures
 from densefield.reports.evolution import Evolution
 from densefield.reports.overlays import CaseView
-from densefield.reports.paired import Paired
-from densefield.reports.text_tables import TextTable
+from densefield.reports.plots import Paired
+from densefield.reports.tables import TextTable
 
 ODD_NAME = "</script><b id=\"odd\">'$x^$' & \udce9"
 

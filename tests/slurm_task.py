@@ -22,10 +22,11 @@ from safetensors.torch import save_file
 from spies import listening, spying
 
 import densefield
-from densefield.workflows.folder_lock import locked
-from densefield.workflows.training import crf_history, loop, preparation, records
-from densefield.workflows.training.objective import Objective
-from densefield.workflows.training.ranks.group import Ranks
+from densefield.outputs.checks import locked
+from densefield.training import crf_history, loop, records
+from densefield.training import volumes as preparation
+from densefield.training.distributed.group import Ranks
+from densefield.training.objective import Objective
 
 OPTIONS = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "norm": "batch", "batch_size": 3, "device": "cpu"}
 STEPS = 24
@@ -91,7 +92,7 @@ def main(data, folder, rank):
     with (
         patch.object(loop, "time", clock),
         patch.object(loop, "write_records"),
-        patch("densefield.workflows.train.load"),
+        patch("densefield.training.train.load"),
         spying(loop.Trainer, "fit", lambda _, trainer, *__, **___: trainers.append(trainer)),
     ):
         train("timed", minutes=1.5)

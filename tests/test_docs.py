@@ -10,9 +10,9 @@ import pytest
 
 import densefield
 from densefield.cli import app
-from densefield.workflows.comparing.request import read_request
-from densefield.workflows.refining.settings import read_settings
-from densefield.workflows.training.settings import parse_settings, read_config
+from densefield.comparison.request import read_request
+from densefield.refinement.settings import read_settings
+from densefield.training.settings import parse_settings, read_config
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

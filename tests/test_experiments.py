@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from densefield.workflows.comparing.request import read_request
+from densefield.comparison.request import read_request
 
 EXPERIMENTS = Path(__file__).parent.parent / "experiments"
 

@@ -5,13 +5,13 @@ import torch
 from scipy import ndimage
 
 from densefield import Kernel
-from densefield.datasets.intensities import PerImage
-from densefield.datasets.preprocessing import Preprocessing
 from densefield.images.files import write_image
-from densefield.images.unplaced import UnorientedHeader, unoriented_image
+from densefield.images.unoriented import UnorientedHeader, unoriented_image
+from densefield.model.config import CRFConfig, ModelConfig
+from densefield.model.storage import build_model, save_model
 from densefield.networks.settings import NetworkSettings
-from densefield.saved.description import CRFConfig, ModelConfig
-from densefield.saved.folder import build_model, save_model
+from densefield.preprocessing.intensities import PerImage
+from densefield.preprocessing.pipeline import Preprocessing
 
 
 def untrained(folder, patch=(8, 12, 12), *, reference="posterior", labels=(0, 1, 2), seed=0, level=None, **steps):

@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 from densefield.extras import full_install
 
 if TYPE_CHECKING:
+    from densefield.checking.check import check
+    from densefield.comparison.compare import compare
     from densefield.crf.kernel import Kernel
     from densefield.crf.layer import DenseCRF
+    from densefield.evaluation.evaluate import evaluate
     from densefield.filtering.function import gaussian_filter
     from densefield.images.files import read_image
+    from densefield.model.storage import load
     from densefield.networks.loss import segmentation_loss
     from densefield.networks.network import Network
     from densefield.networks.with_crf import WithCRF
-    from densefield.saved.folder import load
-    from densefield.workflows.check import check
-    from densefield.workflows.compare import compare
-    from densefield.workflows.evaluate import evaluate
-    from densefield.workflows.predict import predict
-    from densefield.workflows.refine import refine
-    from densefield.workflows.refine_files import refine_files
-    from densefield.workflows.simulate import simulate
-    from densefield.workflows.train import train
-    from densefield.workflows.tune import tune
+    from densefield.prediction.predict import predict
+    from densefield.refinement.refine import refine
+    from densefield.refinement.refine_files import refine_files
+    from densefield.simulation.simulate import simulate
+    from densefield.training.train import train
+    from densefield.tuning.tune import tune
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _HOMES = {
@@ -30,19 +30,19 @@ _HOMES = {
     "Kernel": "crf.kernel",
     "Network": "networks.network",
     "WithCRF": "networks.with_crf",
-    "check": "workflows.check",
-    "compare": "workflows.compare",
-    "evaluate": "workflows.evaluate",
+    "check": "checking.check",
+    "compare": "comparison.compare",
+    "evaluate": "evaluation.evaluate",
     "gaussian_filter": "filtering.function",
-    "load": "saved.folder",
-    "predict": "workflows.predict",
+    "load": "model.storage",
+    "predict": "prediction.predict",
     "read_image": "images.files",
-    "refine": "workflows.refine",
-    "refine_files": "workflows.refine_files",
+    "refine": "refinement.refine",
+    "refine_files": "refinement.refine_files",
     "segmentation_loss": "networks.loss",
-    "simulate": "workflows.simulate",
-    "train": "workflows.train",
-    "tune": "workflows.tune",
+    "simulate": "simulation.simulate",
+    "train": "training.train",
+    "tune": "tuning.tune",
 }
 
 __all__ = [

@@ -9,7 +9,7 @@ import tifffile
 from small_scans import pictures, save
 
 from densefield import cli
-from densefield.workflows.simulate import simulate
+from densefield.simulation.simulate import simulate
 
 TRIMAP = np.repeat(np.array([[1, 1, 3, 2]], np.uint8), 4, axis=1).repeat(16, axis=0)
 BRIEFLY = ("--steps", 1, "--filters", 4, "--crf", "none")

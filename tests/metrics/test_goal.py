@@ -4,8 +4,8 @@ from scipy.stats import ttest_rel
 
 from densefield.metrics import score_case
 from densefield.metrics.case import METRICS
-from densefield.metrics.goal import TargetMetric, gain_interval, pooled
-from densefield.metrics.summary import summarize
+from densefield.metrics.statistics import summarize
+from densefield.metrics.target import TargetMetric, gain_interval, pooled
 
 
 @pytest.mark.parametrize("metric", [*METRICS, "accuracy", "miou"])

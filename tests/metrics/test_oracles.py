@@ -8,8 +8,8 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 from densefield.metrics import runs, score_case
-from densefield.metrics.cropping import crop_label, find_boxes
 from densefield.metrics.overlap import count_overlap
+from densefield.metrics.runs import crop_label, find_boxes
 
 GRIDS = [((37, 45), (0.7, 1.3)), ((11, 24, 29), (3.0, 0.9, 0.6))]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from densefield.metrics.paired import PairedTest, holm, paired_test
+from densefield.metrics.statistics import PairedTest, holm, paired_test
 
 
 @pytest.mark.parametrize("count", [2, 3, 40])

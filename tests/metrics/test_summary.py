@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from densefield.metrics import score_case
-from densefield.metrics.summary import summarize
+from densefield.metrics.statistics import summarize
 
 
 def summary_of(*pairs, labels):

@@ -7,12 +7,12 @@ import torch
 
 import densefield
 from densefield import Kernel
-from densefield.architecture import ENCODERS
-from densefield.datasets.intensities import Raw
-from densefield.datasets.preprocessing import Preprocessing
+from densefield.model.config import CRFConfig, ModelConfig
+from densefield.model.storage import build_model, save_model
 from densefield.networks.settings import NetworkSettings
-from densefield.saved.description import CRFConfig, ModelConfig
-from densefield.saved.folder import build_model, save_model
+from densefield.options.network import ENCODERS
+from densefield.preprocessing.intensities import Raw
+from densefield.preprocessing.pipeline import Preprocessing
 
 LEVELS = ("e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4")
 REFERENCES = {"posterior": "posterior", "intensity": "image", "spatial": None} | dict.fromkeys(LEVELS, "features")

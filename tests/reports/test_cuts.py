@@ -1,6 +1,6 @@
 import numpy as np
 
-from densefield.reports.cuts import best_cuts
+from densefield.reports.figures import best_cuts
 
 
 def test_the_slice_with_every_label_beats_the_one_with_most_voxels():

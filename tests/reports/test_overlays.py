@@ -4,7 +4,7 @@ from matplotlib.colors import to_hex
 from pages import decoded
 
 from densefield.reports.overlays import CaseView, draw_overlays
-from densefield.reports.ranked import best_median_worst
+from densefield.reports.plots import best_median_worst
 
 
 def drawn(truth, *guesses, **changes):

@@ -3,10 +3,11 @@ import csv
 import numpy as np
 import pytest
 
+from densefield.evaluation.report import means_table
 from densefield.metrics import score_case
-from densefield.metrics.summary import summarize
-from densefield.reports.data_files import write_csv, write_json
-from densefield.reports.tables import means_table, print_table
+from densefield.metrics.statistics import summarize
+from densefield.outputs.tables import write_csv, write_json
+from densefield.reports.tables import print_table
 
 
 def read_csv(path):

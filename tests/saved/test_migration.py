@@ -10,8 +10,8 @@ import pytest
 
 import densefield
 from densefield.datasets import write_phantom_dataset
+from densefield.model.storage import current_description
 from densefield.networks.settings import NetworkSettings
-from densefield.saved.migration import current_description
 
 STORED = Path(__file__).parent / "version1"
 

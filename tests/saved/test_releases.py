@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import densefield
-from densefield.saved.description import FORMAT_VERSION
+from densefield.model.config import FORMAT_VERSION
 
 RELEASES = sorted(Path(__file__).parent.glob("release-*"))
 CASE = "phantom_000.nii.gz"

@@ -19,7 +19,7 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
-from densefield.workflows.tiling import engines
+from densefield.tiling import cluster as engines
 
 SHAPE, TILE, TILES = (160, 200), 20, 80
 

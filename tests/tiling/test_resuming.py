@@ -10,8 +10,12 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
-from densefield.workflows import predict as predict_workflow
-from densefield.workflows.tiling import feed, job, network, predicting, refining
+from densefield.prediction import network
+from densefield.prediction import predict as predict_workflow
+from densefield.prediction import tiles as predicting
+from densefield.refinement import tiles as refining
+from densefield.tiling import job
+from densefield.tiling import logit_cache as feed
 
 SHAPE, TILE, TILES = (60, 80), 20, 12
 

@@ -6,10 +6,10 @@ import pytest
 from untrained import untrained
 
 import densefield
-from densefield.workflows.tiling import sizing
-from densefield.workflows.tiling.limits import tile_count
-from densefield.workflows.tiling.model_costs import ModelCosts
-from densefield.workflows.tiling.regions import TilePlan
+from densefield.model.tile_plan import TilePlan
+from densefield.prediction.memory import ModelCosts
+from densefield.tiling import sizing
+from densefield.tiling.limits import tile_count
 
 MODELS = {
     "small patch": ((32, 32, 32), (2000, 2000, 2000), None),

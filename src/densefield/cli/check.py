@@ -32,10 +32,10 @@ def check(
     ignore_label
         A value or colour in the label maps that marks voxels with no known label.
     """
-    from densefield.datasets.checks.problem import abridged
+    from densefield.checking.check import SHEET, check
+    from densefield.checking.problem import abridged
+    from densefield.outputs.checks import unused_folder
     from densefield.reports.pages import PAGE_FILE
-    from densefield.workflows.check import SHEET, check
-    from densefield.workflows.outputs import unused_folder
 
     out = out or unused_folder("densefield-check")
     result = check(

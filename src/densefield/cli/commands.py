@@ -33,10 +33,11 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     minutes
         How long to train.
     """
+    from densefield.cli import demo as workflow
+    from densefield.evaluation.report import means_table
+    from densefield.outputs.checks import unused_folder
     from densefield.reports.pages import PAGE_FILE
-    from densefield.reports.tables import means_table, print_table
-    from densefield.workflows import demo as workflow
-    from densefield.workflows.outputs import unused_folder
+    from densefield.reports.tables import print_table
 
     folder = out or unused_folder("densefield-demo")
     for title, scores in workflow.demo(folder, minutes=minutes, device=device, overwrite=overwrite).items():
@@ -83,7 +84,7 @@ def predict(
     split
         Which cases of a data set. By default its test cases, or all if it has none.
     """
-    from densefield.workflows.predict import predict
+    from densefield.prediction.predict import predict
 
     written = predict(
         run,
@@ -143,8 +144,9 @@ def evaluate(
     only_predicted
         Leave out the references that have no prediction, which are otherwise an error.
     """
-    from densefield.reports.tables import means_table, print_table
-    from densefield.workflows.evaluate import evaluate
+    from densefield.evaluation.evaluate import evaluate
+    from densefield.evaluation.report import means_table
+    from densefield.reports.tables import print_table
 
     scores = evaluate(
         predicted,
@@ -195,7 +197,7 @@ def simulate(
     seed
         The same seed gives the same files.
     """
-    from densefield.workflows.simulate import simulate
+    from densefield.simulation.simulate import simulate
 
     dataset = simulate(
         volumes, out, noise=noise, salt_and_pepper=salt_and_pepper, rings=rings, seed=seed, overwrite=overwrite

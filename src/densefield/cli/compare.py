@@ -18,8 +18,8 @@ from densefield.cli.app import (
     resumable,
 )
 from densefield.cli.train import BudgetFirst
-from densefield.workflows.comparing.options import ComparisonOptions
-from densefield.workflows.training.options import CRFKind, DataOptions, NetworkOptions, TrainingCRFOptions
+from densefield.comparison.options import ComparisonOptions
+from densefield.training.options import CRFKind, DataOptions, NetworkOptions, TrainingCRFOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +101,9 @@ def compare(
     """
     given = only_typed(typed, comparison, run, network, crf, data)
     with resumable():
+        from densefield.comparison.compare import compare
         from densefield.reports.pages import PAGE_FILE
         from densefield.reports.tables import print_table
-        from densefield.workflows.compare import compare
 
         result = compare(
             dataset,

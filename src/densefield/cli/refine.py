@@ -24,8 +24,8 @@ from densefield.cli.app import (
     only_typed,
     resumable,
 )
-from densefield.workflows.refining.options import Kind, RefineCRFOptions, UnaryOptions
-from densefield.workflows.tuning.options import Metric, SearchOptions
+from densefield.refinement.options import Kind, RefineCRFOptions, UnaryOptions
+from densefield.tuning.options import Metric, SearchOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +80,8 @@ def refine(
     probabilities
         Also write the refined probabilities, to a subfolder.
     """
-    from densefield.workflows.refine_files import refine_files
-    from densefield.workflows.refining.settings import describe
+    from densefield.refinement.refine_files import refine_files
+    from densefield.refinement.settings import describe
 
     results = refine_files(
         prediction,
@@ -147,11 +147,12 @@ def tune(
     resume
         Go on with the search in --out.
     """
+    from densefield.options.files import SETTINGS_FILE
+    from densefield.refinement.settings import describe
     from densefield.reports.pages import PAGE_FILE
-    from densefield.reports.tables import candidates_table, print_table
-    from densefield.workflows.refining.settings import describe
-    from densefield.workflows.settings_files import SETTINGS_FILE
-    from densefield.workflows.tune import SHAP_PICTURE, tune
+    from densefield.reports.tables import print_table
+    from densefield.tuning.report import candidates_table
+    from densefield.tuning.tune import SHAP_PICTURE, tune
 
     options = only_typed(typed, search, unary, kernels)
     with resumable():

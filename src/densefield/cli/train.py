@@ -17,7 +17,9 @@ from densefield.cli.app import (
     only_typed,
     resumable,
 )
-from densefield.workflows.training.options import (
+from densefield.training.distributed.errors import ReportedElsewhereError
+from densefield.training.distributed.placement import outside_placement
+from densefield.training.options import (
     CacheMode,
     CRFKind,
     DataOptions,
@@ -26,8 +28,6 @@ from densefield.workflows.training.options import (
     RunOptions,
     TrainingCRFOptions,
 )
-from densefield.workflows.training.ranks.errors import ReportedElsewhereError
-from densefield.workflows.training.ranks.placement import outside_placement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ def train(
     placement = outside_placement()
     try:
         with resumable(tell=placement is None or placement.rank == 0):
-            from densefield.workflows.train import train
+            from densefield.training.train import train
 
             train(
                 dataset,

@@ -25,7 +25,7 @@ from densefield.images.guards import check_exists
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
-from densefield.images.unplaced import UnorientedHeader
+from densefield.images.unoriented import UnorientedHeader
 
 _READERS_WITHOUT_OPTIONS = {
     **dict.fromkeys(names.NIFTI, read_nifti),

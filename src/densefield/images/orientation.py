@@ -10,7 +10,7 @@ from densefield.images import extents
 from densefield.images.grids import both_grids, check_same_indices, same_grid
 from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image
-from densefield.images.unplaced import UnorientedHeader
+from densefield.images.unoriented import UnorientedHeader
 
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0

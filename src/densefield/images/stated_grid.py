@@ -7,7 +7,7 @@ import numpy as np
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres_or_one
-from densefield.images.unplaced import UnorientedHeader, unoriented_image
+from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 LPS = "left-posterior-superior"
 # The signs that turn each space into RAS. ITK takes every other space for LPS, so viewers do.

@@ -8,9 +8,9 @@ from typing import Literal, get_args
 import numpy as np
 
 from densefield.metrics.components import lesion_scores
-from densefield.metrics.cropping import crop_label, find_boxes
 from densefield.metrics.hausdorff import hausdorff95
 from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
+from densefield.metrics.runs import crop_label, find_boxes
 
 Protocol = Literal["standard", "wmh"]
 

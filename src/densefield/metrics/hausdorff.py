@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import KDTree
 
-from densefield.metrics.cropping import Crop
+from densefield.metrics.runs import Crop
 
 
 def hausdorff95(crop: Crop, spacing: np.ndarray, *, in_plane: bool, worst: float) -> float:

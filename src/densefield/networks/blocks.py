@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densefield.architecture import Activation, Norm, Pooling, Upsampling
-from densefield.options import Options
+from densefield.options.base import Options
+from densefield.options.network import Activation, Norm, Pooling, Upsampling
 
 Sizes = tuple[int, ...]
 """One number for each axis of space."""

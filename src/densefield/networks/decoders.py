@@ -7,7 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from densefield.architecture import Upsampling
 from densefield.networks.blocks import (
     DEFAULT_STYLE,
     TRANSPOSED,
@@ -20,6 +19,7 @@ from densefield.networks.blocks import (
     crop,
 )
 from densefield.networks.encoders import Encoder
+from densefield.options.network import Upsampling
 
 _FUSED_LEVELS = 3
 _DROPOUT = 0.5

@@ -6,8 +6,8 @@ from operator import mul
 
 from torch import Tensor, nn
 
-from densefield.architecture import Pooling
 from densefield.networks.blocks import DEFAULT_STYLE, ConvBlock, Pool, ResidualBlock, Sizes, Style
+from densefield.options.network import Pooling
 
 _STEM_SIZE = 7
 

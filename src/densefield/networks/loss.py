@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from densefield.filtering.checks import check_choice
-from densefield.options import Loss
+from densefield.options.base import Loss
 
 # Keeps a class that is in neither the labels nor the prediction from dividing by zero.
 _EPSILON = 1e-8

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from densefield.architecture import FeatureLevel
 from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, channels_last, crop, pad
 from densefield.networks.decoders import FCN8Decoder, UNetDecoder
 from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
 from densefield.networks.initialization import he_initialize
 from densefield.networks.settings import NetworkSettings
 from densefield.networks.timm_encoder import TimmEncoder
+from densefield.options.network import FeatureLevel
 
 _VGG16_CONVOLUTIONS = (2, 2, 3, 3, 3)
 _RESNET_BLOCKS = {"resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from densefield.architecture import PUBLISHED_LEVELS, Architecture, FeatureLevel
 from densefield.networks.blocks import Sizes
+from densefield.options.network import PUBLISHED_LEVELS, Architecture, FeatureLevel
 
 _UNET_FILTERS = 32
 _PUBLISHED_FILTERS = 64

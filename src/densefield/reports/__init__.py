@@ -1,1 +1,1 @@
-"""Pictures and tables for people."""
+"""The parts that every job's page and pictures are made of."""

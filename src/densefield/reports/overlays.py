@@ -8,13 +8,13 @@ import numpy as np
 import PIL.Image
 from matplotlib.colors import to_rgba_array
 
-from densefield.reports.cuts import coarsest_axis
 from densefield.reports.figures import (
     GREY,
     PAGE_PALETTE,
     SKY,
     VERMILION,
     YELLOW,
+    coarsest_axis,
     grey_window,
     label_colours,
     page_legend,

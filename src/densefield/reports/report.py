@@ -6,9 +6,8 @@ from pathlib import Path
 from densefield.reports.evolution import Evolution, draw_evolution
 from densefield.reports.overlays import CaseView, draw_overlays
 from densefield.reports.pages import Picture, write_page
-from densefield.reports.paired import Paired, draw_pairs
-from densefield.reports.scatter import Scatter
-from densefield.reports.text_tables import TextTable
+from densefield.reports.plots import Paired, Scatter, draw_pairs
+from densefield.reports.tables import TextTable
 
 
 def write_report(

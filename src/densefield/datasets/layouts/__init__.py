@@ -9,8 +9,8 @@ from pathlib import Path
 from densefield.datasets.cases import Dataset
 from densefield.datasets.channels import choose_channels
 from densefield.datasets.folders import entries, image_files, raise_faults
+from densefield.datasets.layouts.dataset_json import read_description
 from densefield.datasets.layouts.decathlon import is_decathlon, open_decathlon
-from densefield.datasets.layouts.description import read_description
 from densefield.datasets.layouts.lists import is_list
 from densefield.datasets.layouts.pets import enclosing_pets, open_list, open_pets
 from densefield.datasets.layouts.side_by_side import is_side_by_side, open_side_by_side

@@ -6,7 +6,7 @@ from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import name_clashes, subfolder
-from densefield.datasets.layouts.description import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
+from densefield.datasets.layouts.dataset_json import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
 from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
 from densefield.images.guards import first_few
 from densefield.images.names import split_name

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import by_case_name, list_images, name_clashes, subfolder, subfolders
-from densefield.datasets.layouts.description import DatasetJson
+from densefield.datasets.layouts.dataset_json import DatasetJson
 from densefield.datasets.pairing import are_numbered, as_channels, channel_numbers, match
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import SPELLINGS, split_named

@@ -15,7 +15,7 @@ from densefield.datasets.folders import (
     name_clashes,
     subfolders,
 )
-from densefield.datasets.layouts.description import DatasetJson
+from densefield.datasets.layouts.dataset_json import DatasetJson
 from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
 from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
 from densefield.datasets.splits import split_named

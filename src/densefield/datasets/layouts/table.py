@@ -9,7 +9,7 @@ from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.folders import name_clashes
 from densefield.datasets.layouts.cells import file_in, files_in, names_image
 from densefield.datasets.layouts.columns import Columns, find_columns, is_known_heading
-from densefield.datasets.layouts.description import read_description
+from densefield.datasets.layouts.dataset_json import read_description
 from densefield.datasets.layouts.sheets import Row, read_sheet
 from densefield.datasets.roles import is_label_like
 from densefield.datasets.splits import split_named

@@ -144,7 +144,7 @@ def senders_in_reach(shape: Sequence[int], steps: Sequence[float]) -> float:
 
 
 def _share_out(spreads: Sequence[_Spread], blocks: int) -> np.ndarray:
-    """Join chunks into each lattice's `SplatTables.parts`: as many as are cheap, and one for each thread if memory allows.
+    """Join chunks into `SplatTables.parts`: as many as are cheap, and one for each thread if memory allows.
 
     More parts even out the threads' work. They also keep sums short: with wide sigmas a vertex gathers millions
     of points, and a float32 sum that long drifts by percents. That is worth a row for every point.

@@ -18,7 +18,7 @@ from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
-from densefield.images.unplaced import UnorientedHeader, unoriented_header
+from densefield.images.unoriented import UnorientedHeader, unoriented_header
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"

@@ -11,7 +11,7 @@ from densefield.images.formats.dicom.series import check_slices, find_series
 from densefield.images.guards import check_size
 from densefield.images.image import RGB, Image
 from densefield.images.stated_grid import DicomSlice, normal
-from densefield.images.unplaced import UnorientedHeader, unoriented_image
+from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 
 def read_dicom(path: Path, *, as_labels: bool) -> Image:

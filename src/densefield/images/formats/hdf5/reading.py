@@ -19,7 +19,7 @@ from densefield.images.formats.stored import choose_array, stored_image, warn_of
 from densefield.images.guards import damaged, decoding
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.units import Steps, spacing_from
-from densefield.images.unplaced import UnorientedHeader
+from densefield.images.unoriented import UnorientedHeader
 
 ELEMENT_SIZE = "element_size_um"
 _SPACING_ADVICE = f"Give the data set an attribute {ELEMENT_SIZE}: the sizes along z, y and x in micrometres."

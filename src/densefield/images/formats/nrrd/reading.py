@@ -14,7 +14,7 @@ from densefield.images.image import RGB, Image
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import TO_RAS, StatedGrid, placed_image
 from densefield.images.units import PIXELS, length_unit, millimetres_or_one
-from densefield.images.unplaced import UnorientedHeader, unoriented_image
+from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 _ENCODINGS: dict[str, raw.Encoding] = {
     "raw": "raw",

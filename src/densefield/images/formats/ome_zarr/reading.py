@@ -20,7 +20,7 @@ from densefield.images.guards import decoding, first_few, without_warnings
 from densefield.images.image import RGB
 from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
-from densefield.images.unplaced import UnorientedHeader
+from densefield.images.unoriented import UnorientedHeader
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")

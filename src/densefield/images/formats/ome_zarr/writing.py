@@ -13,7 +13,7 @@ from densefield.images.formats.stored import output_layout
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.image import RGB, Image
 from densefield.images.lazy import LazyImage
-from densefield.images.unplaced import spacing_in_millimetres
+from densefield.images.unoriented import spacing_in_millimetres
 
 _COLOURS = ("FF0000", "00FF00", "0000FF")
 _CHUNK_SIDES = {2: 1024, 3: 128}

@@ -11,7 +11,7 @@ from tifffile import RESUNIT
 
 from densefield.images.image import Image
 from densefield.images.units import millimetres
-from densefield.images.unplaced import Resolution, unoriented_header
+from densefield.images.unoriented import Resolution, unoriented_header
 
 _DESCRIBED_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
 _MICROSCOPIC_MILLIMETRES = 0.1

@@ -1,0 +1,1 @@
+"""`check`: find what is wrong with a data set."""

@@ -1,0 +1,76 @@
+"""Find everything that is wrong with a data set, and show what it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from densefield.checking.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet
+from densefield.checking.findings import examine
+from densefield.checking.problem import Problem
+from densefield.checking.report import case_rows, summarize_dataset, write_dataset_page
+from densefield.datasets.cases import Case
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import LoadedCase
+from densefield.images.label_codes import Label
+from densefield.outputs.checks import check_outputs
+from densefield.outputs.progress import counted
+from densefield.outputs.tables import write_csv
+from densefield.reports.figures import evenly
+from densefield.reports.pages import PAGE_FILE
+
+SHEET, TABLE = "contact-sheet.png", "cases.csv"
+_MOST_THUMBNAILS = 600
+
+
+@dataclass(frozen=True)
+class Check:
+    """`summary` is the lines that the command prints, by their heading, and `rows` are those of cases.csv."""
+
+    problems: list[Problem]
+    summary: dict[str, str]
+    rows: list[dict[str, Any]]
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.is_error]
+
+
+def check(
+    dataset: str | Path,
+    *,
+    out: str | Path | None = None,
+    label_file: str | None = None,
+    channels: Sequence[str] | None = None,
+    axes: str | None = None,
+    ignore_label: Label | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Check:
+    """Read every case, the test cases too. Problems are returned, not raised. The options are `train`'s.
+
+    Args:
+        out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
+    """
+    data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes)
+    ignored = data.ignored(ignore_label)
+    outputs = [] if out is None else [Path(out) / name for name in (PAGE_FILE, SHEET, TABLE)]
+    check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
+    shown = set(evenly(data.every_case, _MOST_THUMBNAILS)) if outputs else set()
+    thumbnails: dict[str, Thumbnail] = {}
+
+    def keep_thumbnail(case: Case, loaded: LoadedCase) -> None:
+        if case in shown:
+            thumbnails[case.name] = cut_thumbnail(loaded.image, loaded.labels)
+
+    cases = counted(data.every_case, "Checking cases", show=progress)
+    findings = examine(data, cases, ignore_label=ignored, on_loaded=keep_thumbnail)
+    result = Check(findings.problems, summarize_dataset(data, findings), case_rows(data, findings))
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+        write_csv(Path(out, TABLE), result.rows)
+        write_contact_sheet(Path(out, SHEET), thumbnails, findings.label_values, findings.label_names)
+        write_dataset_page(
+            Path(out, PAGE_FILE), Path(dataset).resolve().name, findings, result.summary, result.rows, thumbnails
+        )
+    return result

@@ -1,0 +1,88 @@
+"""The whole job on a generated phantom, small enough for a laptop."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from shutil import copytree
+from tempfile import TemporaryDirectory
+
+from densefield.cli.demo_picture import plot_comparison
+from densefield.datasets.cases import Dataset
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.loading import load_case
+from densefield.datasets.phantom import write_phantom_dataset
+from densefield.evaluation.case_views import view_of_images
+from densefield.evaluation.evaluate import Evaluation, evaluate
+from densefield.evaluation.report import dice_by_case, means_table, telling_cases
+from densefield.images.labels import read_labels
+from densefield.outputs.checks import check_outputs
+from densefield.prediction.predict import predict
+from densefield.reports.overlays import CaseView
+from densefield.reports.pages import PAGE_FILE
+from densefield.reports.plots import Paired
+from densefield.reports.report import write_report
+from densefield.training.checkpoint import read_checkpoint
+from densefield.training.report import JOINT_TRAINING_CAVEAT, run_evolutions, run_pictures
+from densefield.training.train import train
+
+PICTURE_FILE = "comparison.png"
+_BEFORE, _AFTER = "CNN", "CNN + CRF"
+
+
+def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False) -> dict[str, Evaluation]:
+    """Generate, train, predict, score and draw. Returns the scores before and after the CRF."""
+    data, run = out / "data", out / "run"
+    check_outputs([out / PICTURE_FILE, out / PAGE_FILE], inputs=[], overwrite=overwrite)
+    if not overwrite and out.is_dir() and any(out.iterdir()):
+        raise FileExistsError(f"{out} is not empty. Pass --overwrite to write into it, or choose another --out.")
+    (out / PAGE_FILE).unlink(missing_ok=True)  # it would pass for that of the new run
+    with TemporaryDirectory() as fresh:  # the generator itself never overwrites
+        write_phantom_dataset(Path(fresh, "data"))
+        copytree(Path(fresh, "data"), data, dirs_exist_ok=True)
+    model = train(data, run, minutes=minutes, device=device, overwrite=overwrite)
+
+    scores, files = {}, {}
+    for title, name, crf in ((_BEFORE, "cnn", False), (_AFTER, "crf", True)):
+        predicted = out / f"predicted-{name}"
+        files[title] = predict(run, data / "imagesTs", out=predicted, crf=crf, device=device, overwrite=overwrite)
+        scores[title] = evaluate(predicted, data, out=out / f"scores-{name}", overwrite=overwrite)
+
+    dataset = open_dataset(data)
+    shown = load_case(dataset.test_cases[0])
+    assert shown.labels is not None
+    masks = {"Truth": shown.labels.data[0]} | {title: read_labels(paths[0]).data[0] for title, paths in files.items()}
+    names = dict(zip(model.description.label_values, model.description.label_names, strict=True))
+    plot_comparison(out / PICTURE_FILE, shown.image.data[0], masks, names, shown.image.spacing)
+    _write_page(out / PAGE_FILE, run, dataset, files, scores)
+    return scores
+
+
+def _write_page(
+    path: Path, folder: Path, dataset: Dataset, files: Mapping[str, list[Path]], scores: Mapping[str, Evaluation]
+) -> None:
+    """`folder` is the run's. `files` are the predictions, in the order of the test cases."""
+
+    def view(name: str, caption: str) -> CaseView:
+        index = [case.name for case in dataset.test_cases].index(name)
+        loaded = load_case(dataset.test_cases[index])
+        assert loaded.labels is not None
+        predictions = {title: read_labels(paths[index]) for title, paths in files.items()}
+        return view_of_images(caption, loaded.image, loaded.labels, predictions, dataset.label_names)
+
+    run, tensors = read_checkpoint(folder)
+    summary = scores[_AFTER].summary
+    before, after = (list(dice_by_case(scores[title].rows).values()) for title in (_BEFORE, _AFTER))
+    write_report(
+        path,
+        title="The densefield demo",
+        verdict=(
+            f"After {run.progress.step} steps, the model has a mean Dice of {summary['mean']['dice']:.3f} "
+            f"on {summary['cases']} unseen cases of a generated phantom."
+        ),
+        remarks=[f"'{_BEFORE}' is the same model, stopped before its CRF. {JOINT_TRAINING_CAVEAT}"],
+        tables=[replace(means_table(one.summary), title=f"Means of the {title}") for title, one in scores.items()],
+        pairs=[Paired(arm=_AFTER, baseline=_BEFORE, metric="Dice", before=before, after=after)],
+        cases=(view(name, caption) for name, caption in telling_cases(scores[_AFTER].rows).items()),
+        pictures=run_pictures(folder),
+        evolutions=run_evolutions(tensors["snapshots"], run),
+    )

@@ -1,0 +1,95 @@
+"""An image beside several segmentations of it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from densefield.reports.figures import LEGEND_COLUMNS, add_legend, best_cuts, grey_window, label_colours, save_figure
+
+_PANEL_INCHES = 3.0
+_OPACITY = 0.6
+
+
+def plot_comparison(
+    path: Path,
+    image: np.ndarray,
+    masks: Mapping[str, np.ndarray],
+    label_names: Mapping[int, str],
+    spacing: Sequence[float] | None = None,
+) -> None:
+    """Draw an image of shape (y, x) or (z, y, x), then each of `masks` over it under its key as a title.
+
+    The first mask is the truth. A volume is cut where that shows its labels best, across two different axes.
+    Label 0 stays clear.
+    """
+    save_figure(path, draw_comparison(image, masks, label_names, spacing))
+
+
+def draw_comparison(
+    image: np.ndarray,
+    masks: Mapping[str, np.ndarray],
+    label_names: Mapping[int, str],
+    spacing: Sequence[float] | None = None,
+) -> Figure:
+    """The figure that `plot_comparison` saves."""
+    steps = np.ones(image.ndim) if spacing is None else np.asarray(spacing, float)
+    _check_grids(image, masks)
+    cuts: Sequence[tuple[int, int] | None] = [None] if image.ndim == 2 else best_cuts(next(iter(masks.values())), steps)
+    shown = {int(label) for mask in masks.values() for cut in cuts for label in np.unique(_take(mask, cut))}
+    colours = label_colours(sorted((shown | set(label_names)) - {0}))
+
+    sizes = [_in_plane(steps * image.shape, cut) for cut in cuts]
+    heights = [_PANEL_INCHES * float(np.clip(height / width, 0.35, 1.6)) for height, width in sizes]
+    legend_inches = 0.25 * math.ceil(len(colours) / LEGEND_COLUMNS)
+    figure = Figure(
+        figsize=(_PANEL_INCHES * (len(masks) + 1) + 0.3, sum(heights) + legend_inches + 0.5),
+        layout="constrained",
+    )
+    grid = figure.subplots(len(cuts), len(masks) + 1, squeeze=False, height_ratios=heights)
+    darkest, brightest = grey_window([_take(image, cut) for cut in cuts])
+    for panels, cut in zip(grid, cuts, strict=True):
+        step_down, step_across = _in_plane(steps, cut)
+        style = {"aspect": step_down / step_across, "interpolation": "nearest"}
+        for panel in panels:
+            panel.imshow(_take(image, cut), cmap="gray", vmin=darkest, vmax=brightest, **style)
+            panel.set(xticks=[], yticks=[])
+        for panel, mask in zip(panels[1:], masks.values(), strict=True):
+            panel.imshow(_overlay(_take(mask, cut), colours), **style)
+        if cut is not None:
+            panels[0].set_ylabel(f"{'zyx'[cut[0]]} = {cut[1]}")
+    for panel, title in zip(grid[0], ("Image", *masks), strict=True):
+        panel.set_title(title, parse_math=False)
+    add_legend(figure, colours, label_names)
+    return figure
+
+
+def _check_grids(image: np.ndarray, masks: Mapping[str, np.ndarray]) -> None:
+    for title, mask in masks.items():
+        if mask.shape != image.shape:
+            raise ValueError(
+                f"The mask {title!r} has shape {mask.shape} but the image has shape {image.shape}. "
+                "Pass masks on the image's grid, without a channel axis."
+            )
+
+
+def _take(array: np.ndarray, cut: tuple[int, int] | None) -> np.ndarray:
+    if cut is None:
+        return array
+    axis, index = cut
+    plane = array.take(index, axis)
+    # Stacks are built from the bottom up, so a side view has the first slice lowest.
+    return plane[::-1] if axis else plane
+
+
+def _in_plane(per_axis: np.ndarray, cut: tuple[int, int] | None) -> np.ndarray:
+    return per_axis if cut is None else np.delete(per_axis, cut[0])
+
+
+def _overlay(plane: np.ndarray, colours: Mapping[int, np.ndarray]) -> np.ndarray:
+    overlay = np.zeros((*plane.shape, 4), np.float32)
+    for label, colour in colours.items():
+        overlay[plane == label] = (*colour[:3], _OPACITY)
+    return overlay

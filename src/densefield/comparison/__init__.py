@@ -1,0 +1,1 @@
+"""`compare`: train with and without CRFs, and say whether they helped."""

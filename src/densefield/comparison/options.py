@@ -1,0 +1,60 @@
+"""What a user may set for a comparison, besides the options of training."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from densefield.options.base import Options
+from densefield.tuning.options import SearchOptions
+
+CaseMetric = Literal["dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1"]
+
+DEFAULT_MINUTES = 120.0
+_MOST_SPLITS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonOptions(Options):
+    """The splits and the scores.
+
+    Parameters
+    ----------
+    splits
+        How many random splits every arm is trained and tested on.
+    train_cases
+        How many cases train in each split. By default all that are left.
+    validation_cases
+        How many choose each arm's best model and tune the post-processing. By default --validation-share of all.
+    test_cases
+        How many are scored. By default a fifth or, with --train-cases, all that are left.
+    use_test_set
+        Score on the data set's own test cases, which are otherwise never read.
+    metric
+        What the verdict goes by, and what the post-processing is tuned for.
+    protocol
+        'wmh' follows the WMH challenge.
+    search
+        For Postproc-CRF: 'optuna' learns from earlier trials, and 'paper' draws from Posterior-CRF's ranges.
+    trials
+        How many settings it tries in each split. By default 200, or the paper's 500.
+    """
+
+    splits: int = 5
+    train_cases: int | None = None
+    validation_cases: int | None = None
+    test_cases: int | None = None
+    use_test_set: bool = False
+    metric: CaseMetric = "dice"
+    protocol: Literal["standard", "wmh"] = "standard"
+    search: Literal["optuna", "paper"] = "optuna"
+    trials: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.splits > _MOST_SPLITS:
+            raise ValueError(f"splits is {self.splits:,}; the limit is {_MOST_SPLITS}.")
+        if self.use_test_set and self.test_cases:
+            raise ValueError("use_test_set scores all the data set's test cases. Leave test_cases out.")
+        self.search_options(seed=0)
+
+    def search_options(self, seed: int) -> SearchOptions:
+        return SearchOptions(search=self.search, trials=self.trials, metric=self.metric, seed=seed)

@@ -1,0 +1,42 @@
+"""Where a model runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+from densefield.images.memory import memory_limit
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The device asked for or, with none, a CUDA GPU if there is one and else the CPU."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    known = ["cpu"]
+    if accelerator is not None:
+        known += [
+            accelerator.type,
+            *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count())),
+        ]
+    if str(name).lower() not in known:
+        raise ValueError(f"There is no device {str(name)!r} here; choose from {', '.join(known)}.")
+    return torch.device(str(name).lower())
+
+
+class SharedCores(ThreadPoolExecutor):
+    """Leaving its block drops the work that has not begun."""
+
+    def __init__(self, jobs: int) -> None:
+        self._cores = torch.get_num_threads()
+        super().__init__(jobs, initializer=torch.set_num_threads, initargs=(max(1, self._cores // jobs),))
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._cores)  # a worker's count becomes the default for new threads
+
+
+def affordable_jobs(tasks: int, bytes_each: int) -> int:
+    """One for each core, as far as there is work and memory for them."""
+    affordable = min(psutil.virtual_memory().available, memory_limit() // 2) // bytes_each
+    return max(1, min(torch.get_num_threads(), tasks, affordable))

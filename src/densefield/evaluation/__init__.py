@@ -1,0 +1,1 @@
+"""`evaluate`: score label maps against their references."""

@@ -1,0 +1,1 @@
+"""A trained model: what it is, how it segments a scan, and the folder that stores it."""

@@ -1,0 +1,1 @@
+"""Write results safely, and show progress."""

@@ -1,0 +1,1 @@
+"""`predict`: segment files with a trained model."""

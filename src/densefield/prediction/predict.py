@@ -1,0 +1,145 @@
+"""Segment scans with a trained model."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from densefield.datasets.cases import Case
+from densefield.datasets.inputs import find_cases
+from densefield.datasets.loading import as_opened, load_case, open_case
+from densefield.datasets.splits import Part
+from densefield.images.axes import checked_axes
+from densefield.images.files import open_image
+from densefield.images.formats.ome_zarr.reading import is_store
+from densefield.images.image import Image
+from densefield.images.names import is_image
+from densefield.model.storage import load
+from densefield.outputs.checks import check_not_among_inputs
+from densefield.outputs.progress import counted
+from densefield.outputs.result_files import ResultFiles, as_paths
+from densefield.prediction.memory import whole_bytes
+from densefield.prediction.shared_model import SharedModel
+from densefield.prediction.tiles import predict_tiles
+from densefield.tiling.batch import check_records, run_batch
+from densefield.tiling.job import TiledJob
+from densefield.tiling.manifest import TileManifest
+from densefield.tiling.runner import Runner
+
+
+def predict(
+    run: str | Path,
+    inputs: str | Path | Sequence[str | Path],
+    *,
+    out: str | Path,
+    probabilities: bool = False,
+    crf: bool = True,
+    split: Part | None = None,
+    channels: Sequence[str] | None = None,
+    axes: str | None = None,
+    format: str | None = None,
+    tile: int | None = None,
+    scheduler: str | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> list[Path]:
+    """Write a label map for each scan in `inputs` to `out`, and return their paths.
+
+    A scan that fails does not stop the others: all failures are raised together at the end.
+
+    Args:
+        run: The folder that `train` wrote.
+        inputs: Images, folders of them, or data sets.
+        out: A folder or, for one scan, a file.
+        probabilities: Also write each label's probability, to the subfolder `probabilities`.
+        crf: False stops after the network.
+        split: Which cases of a data set. By default its test cases, or all if it has none.
+        channels: The names of the inputs' files or columns, in the order of the model's channels.
+        axes: For arrays that do not name theirs. By default those given in training.
+        format: Such as "zarr". By default that of each input.
+        tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
+        scheduler: The address of a Dask scheduler, whose workers then do the tiles.
+    """
+    runner, folder = Runner(tile, scheduler, device, progress=progress), Path(out)
+    model = SharedModel(load(run, device=runner.device), Path(run), device)
+    description, sources = model.get().description, as_paths(inputs)
+    axes = checked_axes(axes) or description.axes
+    found, protected = find_cases(sources, description.needs, channels=channels, split=split)
+    cases = [replace(case, axes=axes) for case in found]
+    files = _result_files(cases, folder, description.label_values, probabilities, format)
+    predictor = Predictor(model, runner, probabilities, crf)
+    records = [predictor.record(case, own, overwrite) for case, own in zip(cases, files, strict=True)]
+    check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
+    if _is_file(folder):  # beside a scan that was named alone, it passes for nothing
+        check_not_among_inputs(folder.parent, (), sources)
+    else:
+        check_not_among_inputs(folder, protected)
+    predictor.run(cases, records, folder)
+    return [one.labels for one in files]
+
+
+def _is_file(out: Path) -> bool:
+    """An earlier result in Zarr is a folder too, but so may be one that is merely named like a file."""
+    return is_image(out) and (not out.is_dir() or is_store(out))
+
+
+def _result_files(
+    cases: Sequence[Case], out: Path, label_values: Sequence[int], probabilities: bool, format: str | None
+) -> list[ResultFiles]:
+    if not _is_file(out):
+        return [
+            ResultFiles.in_folder(out, case.name, case.images[0], probabilities, label_values, format) for case in cases
+        ]
+    if len(cases) > 1:
+        raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
+    return [ResultFiles.at(out, probabilities, format)]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Does each case whole or, if it would not fit, in tiles."""
+
+    model: SharedModel
+    runner: Runner
+    probabilities: bool
+    crf: bool
+
+    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
+        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
+        inputs = [*case.images, *filter(None, [case.mask])]
+        return TileManifest(
+            files, inputs, {"model": self.model.identity, "settings": settings}, self.runner.tile, overwrite
+        )
+
+    def run(self, cases: Sequence[Case], records: Sequence[TileManifest], out: Path) -> None:
+        with self.runner:
+            jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
+            run_batch(self._predict, jobs, out)
+
+    def _predict(self, case: Case, record: TileManifest) -> None:
+        if record.is_finished:
+            return
+        first = None
+        with suppress(ValueError, OSError):  # loading reports it, with the faults of the case's other files
+            first = open_image(case.images[0], axes=case.axes)
+        if first and self._needs_tiles(first.grid, record):
+            opened = open_case(case, first)
+        else:
+            loaded, model = load_case(case), self.model.get()
+            if not self._needs_tiles(loaded.image, record):
+                result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
+                record.check_outputs()
+                record.files.write(result.labels, result.probabilities)
+                return
+            as_pictures = model.description.takes_as_pictures(loaded.image.data.shape[1:])
+            opened = as_opened(case, loaded, slices=model.description.preprocessing.slices, as_pictures=as_pictures)
+            del loaded
+        with record.begun():
+            job = TiledJob(record, self.runner, opened.stored)
+            predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
+
+    def _needs_tiles(self, image: Image, record: TileManifest) -> bool:
+        if self.runner.is_forced or record.is_begun:
+            return True
+        return whole_bytes(self.model.get().description, image, self.probabilities) > self.runner.memory

@@ -1,0 +1,41 @@
+"""A model that tasks can carry to another process, where it is loaded once."""
+
+import logging
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from densefield.model.model import Model
+from densefield.model.storage import identity, load
+
+_log = logging.getLogger("distributed.worker.densefield")  # under the worker's own, so that its log shows it
+_lock = Lock()
+_loaded: dict[tuple[str, str | None], Model] = {}
+
+
+class SharedModel:
+    """`device` is for the workers. A pickle holds the model's folder, and not its weights."""
+
+    def __init__(self, model: Model, folder: Path, device: str | None) -> None:
+        self.identity, self._folder, self._device = identity(model), folder.absolute(), device
+        self._model: Model | None = model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
+
+    def get(self) -> Model:
+        if self._model is not None:
+            return self._model
+        with _lock:
+            key = (self.identity, self._device)
+            if key not in _loaded:
+                _loaded.clear()  # a worker can outlive many jobs
+                model = load(self._folder, device=self._device)
+                if identity(model) != self.identity:
+                    raise ValueError(
+                        f"The model in {self._folder} has changed since this job began. Let its training end, or "
+                        "predict with a copy of it."
+                    )
+                _log.info("Loaded the model in %s", self._folder)
+                _loaded[key] = model
+            return _loaded[key]

@@ -1,0 +1,1 @@
+"""`refine`: a CRF on any model's output."""

@@ -1,0 +1,126 @@
+"""What a user may set for refining, in the groups of the command's help. Whatever is None is chosen from the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from densefield.options.base import Label, Options
+
+Kind = Literal["probabilities", "logits", "labels"]
+PositionUnit = Literal["mm", "voxels"]
+FeatureUnit = Literal["raw", "sd"]
+
+# Far above any useful value, and far below what overflows a logit.
+_HEAVIEST, _MOST_ITERATIONS = 1e6, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnaryOptions(Options):
+    """How to read the prediction.
+
+    Parameters
+    ----------
+    confidence
+        For labels: the probability that a voxel's label is right. By default 0.9.
+    unknown
+        For labels: the value of voxels that have none. 0 is the background unless you name it here.
+    label_values
+        The label that each channel stands for, the background first. By default 0, 1, 2 and so on.
+    full_scale
+        For probabilities: the value that means 1. By default 255 in 8-bit files and 65535 in 16-bit ones.
+    threshold
+        The foreground probability at which the prediction is undecided, before the CRF.
+    """
+
+    confidence: float | None = None
+    unknown: Label | None = None
+    label_values: tuple[Label, ...] | None = None
+    full_scale: float | None = None
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("confidence", "threshold"):
+            if (getattr(self, name) or 0) >= 1:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; expected a probability between 0 and 1.")
+        values = self.label_values
+        if values and (len(set(values)) < max(len(values), 2) or self.unknown in values):
+            raise ValueError(
+                f"label_values is {list(values)}; expected two or more different labels, none of them the unknown one."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefineCRFOptions(Options):
+    """The CRF.
+
+    Parameters
+    ----------
+    reference
+        What the appearance kernel compares. 'auto' is the image or, without one, the prediction's own probabilities.
+    appearance_weight
+        How hard voxels that are near and look alike pull towards one label, in logits (ω1).
+    position_sigma
+        The reach of that pull (θα): one number, or one for each axis.
+    feature_sigma
+        How different they may look (θβ): one number, or one for each channel.
+    smoothness_weight
+        How hard neighbours pull, whatever they look like (ω2).
+    smoothness_sigma
+        The reach of that pull (θγ): one number, or one for each axis.
+    iterations
+        Mean-field iterations.
+    position_unit
+        Of position_sigma and smoothness_sigma. By default that of the spacing, or voxels without one.
+    feature_unit
+        Of feature_sigma on an image: its own values (the default), or standard deviations of each channel.
+    normalize
+        How each kernel's sum is normalised. 'symmetric' is pydensecrf's default.
+    use_crf
+        tune turns this off where the CRF does not help. The labels are then the prediction's own.
+    """
+
+    reference: Literal["auto", "image", "posterior", "none"] = "auto"
+    appearance_weight: float | None = None
+    position_sigma: tuple[float, ...] | None = None
+    feature_sigma: tuple[float, ...] | None = None
+    smoothness_weight: float | None = None
+    smoothness_sigma: tuple[float, ...] | None = None
+    iterations: int = 3
+    position_unit: PositionUnit | None = None
+    feature_unit: FeatureUnit | None = None
+    normalize: Literal["mean", "symmetric", "none"] = "mean"
+    use_crf: bool = True
+
+    _RANGES: ClassVar = dict.fromkeys(("appearance_weight", "smoothness_weight", "iterations"), "not negative")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits = {"appearance_weight": _HEAVIEST, "smoothness_weight": _HEAVIEST, "iterations": _MOST_ITERATIONS}
+        for name, limit in limits.items():
+            if (getattr(self, name) or 0) > limit:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; expected at most {limit:,.0f}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefineSettings(RefineCRFOptions, UnaryOptions):
+    """All that a settings file can hold. The last three describe the cases that `tune` saw.
+
+    Attributes:
+        channel_names: Those of the files or folders that gave one channel each.
+        voxel_size: Their median spacing, in millimetres.
+        intensity_scales: Their median standard deviation in each channel, in the images' own values.
+    """
+
+    channel_names: tuple[str, ...] | None = None
+    voxel_size: tuple[float, ...] | None = None
+    intensity_scales: tuple[float, ...] | None = None
+
+    def check_channel_order(self, names: Sequence[str]) -> None:
+        """Each channel has a sigma of its own, by position. Other names may mean anything, so they pass."""
+        tuned, given = ([name.lower() for name in group] for group in (self.channel_names or (), names))
+        if tuned != given and sorted(tuned) == sorted(given):
+            raise ValueError(
+                f"The settings were tuned on the channels {', '.join(tuned)}, in that order, but these are "
+                f"{', '.join(given)}. Reorder the images, or the file's channel_names and its numbers for each."
+            )

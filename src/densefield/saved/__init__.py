@@ -1,1 +1,0 @@
-"""A trained model, and the folder that it is kept in."""

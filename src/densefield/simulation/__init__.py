@@ -1,0 +1,1 @@
+"""`simulate`: make training scans from binary volumes."""

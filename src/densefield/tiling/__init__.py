@@ -1,0 +1,1 @@
+"""Run work tile by tile, here or on a cluster, and resume it."""

@@ -1,0 +1,1 @@
+"""`fit` and `train`: fit a model to labelled scans."""

@@ -1,0 +1,173 @@
+"""What a user may set for training, in the groups of the command's help. Whatever is None is chosen for them."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from densefield.options.base import Augmentation, Label, Loss, Options
+from densefield.options.network import Architecture
+
+Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
+CRFKind = Literal["posterior", "intensity", "spatial", "none", "e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4"]
+Precision = Literal["float32", "bf16", "fp16"]
+CacheMode = Literal["auto", "memory", "disk", "keep"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The budget and the optimisation.
+
+    Parameters
+    ----------
+    minutes
+        The time budget. It is 30 if there is no limit on steps either.
+    steps
+        Train for this many steps. With the same seed, it gives the same model on the same CPU.
+    seed
+        Decides the validation cases, the starting weights and the patches.
+    preset
+        One of the papers' experiments. Other options override its values.
+    loss
+        'dice' is Posterior-CRF's, over all classes, and 'ce' is cross-entropy.
+    batch_size
+        Patches in a step, on each device. By default 2 in 3D and 8 in 2D.
+    learning_rate
+        The highest learning rate of the network.
+    optimizer
+        'adamw' decays the weights and the rate, and clips gradients. 'adam' is the papers', and does none of that.
+    validation_share
+        The share of cases kept out of training, to choose the best model.
+    test_share
+        The share of cases kept out of everything, on which the finished model is scored.
+    patience
+        Stop after this many epochs in a row without improvement.
+    """
+
+    minutes: float | None = None
+    steps: int | None = None
+    seed: int = 0
+    preset: Preset | None = None
+    loss: Loss = "foreground-dice+ce"
+    batch_size: int | None = None
+    learning_rate: float = 3e-3
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    validation_share: float = 0.15
+    test_share: float = 0.0
+    patience: int = 10
+
+    _RANGES: ClassVar = {"seed": "not negative", "validation_share": "share", "test_share": "share"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions(Architecture):
+    """The network, and the weights that it starts from.
+
+    Parameters
+    ----------
+    pretrained
+        Start a timm encoder from its published weights, which are downloaded once.
+    encoder_weights
+        Start it from this file of such weights instead.
+    """
+
+    pretrained: bool = False
+    encoder_weights: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingCRFOptions(Options):
+    """The CRF.
+
+    Parameters
+    ----------
+    crf
+        What the CRF compares: the network's probabilities, the image, position alone, or a level's features (FL-CRF).
+    learn_sigmas
+        Train the sigmas too.
+    warm_up
+        The share of the budget for which the network trains alone, before the CRF is attached.
+    iterations
+        Mean-field iterations.
+    appearance_weight
+        The starting weight of the appearance kernel.
+    smoothness_weight
+        The starting weight of the smoothness kernel.
+    position_sigma
+        The reach of the appearance kernel, in millimetres or else voxels: one number, or one for each axis.
+    feature_sigma
+        Its width in probability, normalised intensity or a photo's grey levels: one number, or one for each channel.
+    smoothness_sigma
+        The reach of the smoothness kernel: one number, or one for each axis.
+    compatibility
+        How the classes act on each other: learned, or fixed as the Potts model.
+    kernel_weights
+        Each kernel learns a weight for each class, or a full matrix.
+    reference_gradient
+        Let the gradient flow into the map that the CRF compares.
+    crf_learning_rate
+        The highest learning rate of the CRF.
+    """
+
+    crf: CRFKind = "posterior"
+    learn_sigmas: bool = False
+    warm_up: float = 0.7
+    iterations: int = 3
+    appearance_weight: float = 1.0
+    smoothness_weight: float = 1.0
+    position_sigma: tuple[float, ...] | None = None
+    feature_sigma: tuple[float, ...] | None = None
+    smoothness_sigma: tuple[float, ...] | None = None
+    compatibility: Literal["learned", "potts"] = "learned"
+    kernel_weights: Literal["diagonal", "full"] = "diagonal"
+    reference_gradient: bool = False
+    crf_learning_rate: float = 0.1
+
+    _RANGES: ClassVar = {"warm_up": "share", "appearance_weight": "not negative", "smoothness_weight": "not negative"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    """From files to patches.
+
+    Parameters
+    ----------
+    label_file
+        The name of the label map in each subject's folder, or its column in a CSV.
+    channels
+        The names of the files or columns to use as channels, in order.
+    axes
+        The order of the axes of arrays that do not name theirs, such as CZYX or YXC.
+    slices
+        Train a 2D network on the slices of 3D images.
+    ignore_label
+        A value, or a colour such as '#ffffff', in the label maps that marks voxels with no known label.
+    patch_size
+        Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
+    spacing
+        The voxel size to resample to, in millimetres, in the same order.
+    resize
+        The shape to resample to, whatever the spacing.
+    in_voxels
+        Ignore the spacing, as the papers do: resample nothing, pool every axis alike, and take sigmas in voxels.
+    crop
+        The height and width of the central part to keep. The rest is predicted as background.
+    intensities
+        Scale each image alone, or alone by its non-zero voxels; divide 8-bit values by 255; or leave them raw.
+    augmentation
+        'standard' changes pose and intensity. 'posterior-crf' is that paper's rotation, shift and sideways flip.
+    mirror
+        Flip patches along every axis. Leave it off when labels depend on a side or direction.
+    """
+
+    label_file: str | None = None
+    channels: tuple[str, ...] | None = None
+    axes: str | None = None
+    slices: bool = False
+    ignore_label: Label | None = None
+    patch_size: tuple[int, ...] | None = None
+    spacing: tuple[float, ...] | None = None
+    resize: tuple[int, ...] | None = None
+    in_voxels: bool = False
+    crop: tuple[int, ...] | None = None
+    intensities: Literal["per-image", "non-zero", "8-bit", "raw"] | None = None
+    augmentation: Augmentation = "standard"
+    mirror: bool = False

@@ -1,0 +1,74 @@
+"""The page of a finished run. It shows no part of a scan, since people share run folders."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from densefield.evaluation.evaluate import Evaluation
+from densefield.evaluation.report import MEANS_EXPLAINED, dice_by_case, means_table
+from densefield.reports.evolution import Evolution
+from densefield.reports.pages import PAGE_FILE, Picture
+from densefield.reports.plots import draw_ranked
+from densefield.reports.report import write_report
+from densefield.reports.tables import TextTable, as_cell
+from densefield.training.checkpoint import TrainingState
+from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HEADING, CRF_NOTE
+from densefield.training.curves import CURVES_HEADING, WARM_UP_NOTE
+from densefield.training.planning import plan_lines
+from densefield.training.snapshots import as_evolution
+
+CURVES_FILE = "curves.png"
+JOINT_TRAINING_CAVEAT = (
+    "The network and its CRF were trained together, so scores before and after the CRF do not show whether a CRF "
+    "helps. The command densefield compare measures that, against a network trained without one."
+)
+
+
+def write_run_page(
+    folder: Path, run: TrainingState, snapshots: Mapping[str, Tensor], tested: Evaluation | None = None
+) -> None:
+    progress = run.progress
+    kept = (
+        f"The model of step {progress.best_step} of {progress.step} was kept, "
+        f"with a validation Dice of {progress.best_dice:.4f}."
+    )
+    measured = (
+        f"That Dice is of patches from {len(run.validation_cases)} case(s), which also chose the model, so it can "
+        "flatter."
+    )
+    if tested is None:
+        verdict = kept
+        remarks = [f"{measured} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
+    else:
+        dice = as_cell(tested.summary["mean"]["dice"], ".3f")
+        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {dice}."
+        remarks = [f"{kept} {measured}", MEANS_EXPLAINED]
+    if run.description.crf is not None:
+        crf_steps = (progress.best_step or 0) - (progress.step - progress.crf_steps)
+        remarks.append(f"The kept model's CRF had trained for {crf_steps:,} step(s). {JOINT_TRAINING_CAVEAT}")
+    write_report(
+        folder / PAGE_FILE,
+        title="Training",
+        verdict=verdict,
+        remarks=remarks,
+        tables=[means_table(tested.summary, "unseen case")] if tested else [],
+        ranked={"Dice": draw_ranked("Dice", {"unseen cases": list(dice_by_case(tested.rows).values())})}
+        if tested
+        else {},
+        pictures=run_pictures(folder),
+        evolutions=run_evolutions(snapshots, run),
+        details=[TextTable("The plan", ("", ""), list(plan_lines(run.description).items()))],
+    )
+
+
+def run_pictures(folder: Path) -> dict[str, list[Picture]]:
+    """Those that the run has drawn, by their heading."""
+    of_crf = folder / CRF_CURVES_FILE
+    drawn = [(CURVES_HEADING, folder / CURVES_FILE, WARM_UP_NOTE * of_crf.exists()), (CRF_HEADING, of_crf, CRF_NOTE)]
+    return {heading: [Picture(file.read_bytes(), note=note)] for heading, file, note in drawn if file.exists()}
+
+
+def run_evolutions(snapshots: Mapping[str, Tensor], run: TrainingState) -> dict[str, Evolution]:
+    evolution = as_evolution(snapshots, run)
+    return {"": evolution} if evolution else {}

@@ -1,0 +1,125 @@
+"""All the options of one run: from a preset, then a TOML file, then what the caller gives."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+
+from densefield.crf.kernel import Kernel
+from densefield.images.label_codes import as_code
+from densefield.options.files import check_names, read_toml, validated
+from densefield.options.network import FeatureLevel
+from densefield.refinement.options import RefineSettings
+from densefield.training.options import DataOptions, NetworkOptions, RunOptions, TrainingCRFOptions
+from densefield.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
+from densefield.training.tuned import starting_options
+
+DEFAULT_MINUTES = 30.0
+IDLE_WITH = {
+    "none": tuple(field.name for field in fields(TrainingCRFOptions) if field.name != "crf"),
+    "spatial": ("appearance_weight", "position_sigma", "feature_sigma", "reference_gradient"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptions):
+    """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe.
+
+    `tuned` is a file of `tune`'s, whose sigmas fill in for those that are not set.
+    """
+
+    kernels: tuple[Kernel, ...] | None = None
+    tuned: RefineSettings | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.spacing and (self.in_voxels or self.resize):
+            raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
+        if self.crop and len(self.crop) != 2:
+            raise ValueError(f"crop is {self.crop}; expected a height and a width.")
+        self.check_pretrained(self.starting_weights)
+        if self.kernels is not None:
+            self._check_kernels(self.kernels)
+
+    def _check_kernels(self, kernels: tuple[Kernel, ...]) -> None:
+        if self.tuned:
+            raise ValueError("kernels and a file of tune's both give the CRF's starting values. Leave one out.")
+        if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(TrainingCRFOptions, name)]:
+            raise ValueError(f"kernels replaces {clashes[0]}: set it in each kernel.")
+        if not kernels or self.crf == "none":
+            raise ValueError('kernels needs at least one kernel, and cannot go with crf="none".')
+        if any(kernel.reference == "features" for kernel in kernels) != bool(self.feature_level):
+            raise ValueError('A kernel with reference "features" and an FL-CRF level, such as crf="e1", go together.')
+
+    @property
+    def feature_level(self) -> Any:
+        return self.crf if self.crf in get_args(FeatureLevel) else None
+
+    @property
+    def ignored_code(self) -> int | None:
+        return None if self.ignore_label is None else as_code(self.ignore_label)
+
+    @property
+    def starting_weights(self) -> bool | str:
+        """What a network takes as `pretrained`."""
+        return self.encoder_weights or self.pretrained
+
+    @property
+    def seconds(self) -> float:
+        """The time limit, which is infinite when only steps are given."""
+        if self.minutes is None:
+            return math.inf if self.steps else 60 * DEFAULT_MINUTES
+        return 60 * self.minutes
+
+
+_SETTINGS = TypeAdapter(TrainingSettings)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    options = read_toml(path)
+    try:
+        if "format_version" in options:
+            options = starting_options(options)
+        _check_names(options)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    if isinstance(options.get("encoder_weights"), str):
+        options["encoder_weights"] = path.parent / Path(options["encoder_weights"]).expanduser()
+    return options
+
+
+def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = None) -> TrainingSettings:
+    """Check what is `given`, and fill in the rest from `base`, or else from the preset and the defaults."""
+    _check_names(given)
+    options = TrainingSettings.with_tuples(dict(given))
+    if isinstance(file := options.get("encoder_weights"), str | Path):
+        options["encoder_weights"] = str(Path(file).resolve())
+    if options.get("kernels") and options.get("crf") in ("posterior", "intensity", "spatial"):
+        raise ValueError(f"crf={options['crf']!r} and kernels both say what the CRF compares. Leave one out.")
+    _warn_of_idle(options)
+    if base is not None:
+        options = vars(base) | options
+    elif isinstance(name := options.get("preset"), str) and name in PRESETS:
+        options = TrainingSettings.with_tuples(preset_options(name, options)) | options
+    return validated(_SETTINGS, options)
+
+
+def _warn_of_idle(given: Mapping[str, Any]) -> None:
+    """Not an error, so that one command or file can serve every arm of a comparison."""
+    idle = IDLE_WITH.get(str(given.get("crf")), ())
+    if named := [name for name in idle if given.get(name) not in (None, getattr(TrainingCRFOptions, name))]:
+        warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
+
+
+def _check_names(given: Mapping[str, Any]) -> None:
+    check_names(given, TrainingSettings)
+    kernels = given.get("kernels")
+    for kernel in kernels if isinstance(kernels, list | tuple) else ():
+        if isinstance(kernel, Mapping):
+            check_names(kernel, Kernel, what="kernel setting")
+            if "feature_sigma" in kernel and not kernel.get("reference"):
+                raise ValueError('A kernel has a feature_sigma but nothing to compare. Add reference = "image", say.')

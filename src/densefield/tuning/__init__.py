@@ -1,0 +1,1 @@
+"""`tune`: search for the CRF that best refines a model's outputs."""

@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from densefield.checking.fingerprint import Fingerprint, Structure
+from densefield.checking.labels import label_order
+from densefield.datasets.cases import Dataset
+from densefield.training.planning import plan
+from densefield.training.settings import TrainingSettings
+from densefield.training.splits import choose_validation
+
+
+def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, radius=4.0, labels=(0, 1)):
+    structures = {value: Structure(np.linspace(100, 400, 1000)[None], radius, 10 + value) for value in labels}
+    return Fingerprint(name, shape, spacing, "mm", np.array([minimum]), structures, 0)
+
+
+def planned(*cases, channel=None, **settings):
+    dataset = Dataset((), (channel,) if channel else (), {})
+    return plan(cases, label_order(cases, {}), dataset, TrainingSettings(**settings), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("channel", "minimum", "kind"),
+    [
+        ("CT", 0, "clipped"),
+        ("chest_ct", 0, "clipped"),
+        (None, -1024, "clipped"),
+        (None, 0, "per-image"),
+        ("MRI", -1024, "per-image"),
+        ("SPECT", 0, "per-image"),
+    ],
+)
+def test_ct_is_recognised_by_name_or_by_its_air(channel, minimum, kind):
+    (normalization,) = planned(case(minimum=minimum), channel=channel).preprocessing.normalization
+    assert normalization.kind == kind
+
+
+def test_the_ct_window_spans_the_foreground():
+    (window,) = planned(case(), channel="CT").preprocessing.normalization
+    assert (window.low, window.high, window.mean) == pytest.approx((101.5, 398.5, 250))
+
+
+@pytest.mark.parametrize(
+    ("share", "options", "norm"),
+    [(0.02, {}, "instance"), (0.2, {}, "batch"), (0.02, {"slices": True}, "batch"), (0.2, {"norm": "group"}, "group")],
+)
+def test_instance_normalisation_is_kept_for_small_structures_in_3d(share, options, norm):
+    sized = {
+        value: replace(case().structures[value], voxels=round(1000 * n)) for value, n in enumerate((1 - share, share))
+    }
+    assert planned(replace(case(), structures=sized), **options).network.norm == norm
+
+
+def test_a_case_with_no_spacing_does_not_move_the_median():
+    assert planned(case(spacing=(0.002,) * 3), case("b", spacing=None)).preprocessing.spacing == (0.002,) * 3
+
+
+def test_the_spacing_is_the_median():
+    cases = [case(name, spacing=(size, 1.0, 1.0)) for name, size in zip("abc", (1.0, 1.2, 5.0), strict=True)]
+    assert planned(*cases).preprocessing.spacing == (1.2, 1, 1)
+
+
+def test_thick_slices_are_pooled_and_convolved_last():
+    network = planned(case(shape=(20, 200, 176), spacing=(7.0, 0.9, 0.9)), minutes=600).network
+    assert network.strides[:2] == ((1, 2, 2), (1, 2, 2))
+    assert network.kernel_sizes[:3] == ((1, 3, 3), (1, 3, 3), (3, 3, 3))
+    assert network.strides[2] == (2, 2, 2)
+
+
+def test_a_longer_budget_buys_a_wider_network_and_a_larger_patch(thread_count):
+    thread_count(2)
+    short, long = (planned(case(shape=(300, 512, 512)), minutes=minutes) for minutes in (2, 600))
+    assert short.network.filters[0] < long.network.filters[0]
+    assert np.prod(short.patch_size) < np.prod(long.patch_size)
+    assert not (np.array(long.patch_size) % np.prod(long.network.strides, axis=0)).any()
+
+
+def test_what_the_user_sets_is_kept():
+    description = planned(case(), filters=5, levels=2, patch_size=(9, 20, 30), spacing=(2, 2, 2), position_sigma=11)
+    assert description.network.filters == (5, 10)
+    assert description.patch_size == (9, 20, 30)
+    assert description.preprocessing.spacing == (2, 2, 2)
+    assert description.crf.kernels[0].position_sigma == 11
+
+
+def test_the_crfs_reach_follows_the_structures_size_and_the_unit():
+    reach = [
+        planned(case(radius=r, spacing=(s,) * 3)).crf.kernels[0].position_sigma
+        for r, s in ((3, 1), (6, 1), (0.03, 0.01))
+    ]
+    assert reach == pytest.approx([3, 6, 0.03])
+
+
+def test_validation_leaves_a_labels_only_case_to_training_and_holds_foreground():
+    cases = [case("rare", labels=(0, 1, 2)), case("b"), *(case(f"empty{n}", labels=(0,)) for n in range(4))]
+    for seed in range(20):
+        chosen = choose_validation(cases, TrainingSettings(seed=seed))
+        assert chosen == ("b",)
+
+
+def test_a_subject_and_the_copies_of_an_image_stay_on_one_side():
+    cases = [replace(case(f"{subject}{visit}"), subject=subject) for subject in "abcdef" for visit in (1, 2, 3)]
+    cases = [replace(one, digest=b"copy") if one.name in ("a1", "b1") else one for one in cases]
+    draws = {choose_validation(cases, TrainingSettings(seed=seed)) for seed in range(30)}
+    assert {"".join(sorted({name[0] for name in draw})) for draw in draws} == {"ab", "c", "d", "e", "f"}
+    assert all(len(draw) % 3 == 0 for draw in draws)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "ordered"),
+    [((-1, 0, 5), {}, (0, -1, 5)), ((1, 2, 3), {}, (3, 1, 2)), ((0, 1, 2), {1: "Background"}, (1, 0, 2))],
+)
+def test_the_background_is_the_label_so_named_else_zero_else_the_commonest(labels, names, ordered):
+    assert label_order([case(labels=labels)], names) == ordered
+
+
+def test_cases_that_cannot_share_a_model_are_named():
+    with pytest.raises(ValueError, match=r"case c: .* times finer"):
+        planned(case(), case("b"), case("c", spacing=(1e-3,) * 3))
+    with pytest.raises(ValueError, match="give 3 numbers"):
+        planned(case(), patch_size=(8, 8))
