@@ -22,9 +22,9 @@ from printing import print_header, print_row
 import densefield
 from densefield.cli.allocator import keep_freed_memory
 from densefield.images.files import write_image
+from densefield.images.image import UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.piecewise import write_lazy
-from densefield.images.unoriented import UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.simulation.corruption import Corruption, corrupt
 
 TILE, SEAM_WIDTH, TRAINING_STEPS = 128, 2, 300

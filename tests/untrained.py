@@ -6,9 +6,10 @@ from scipy import ndimage
 
 from densefield import Kernel
 from densefield.images.files import write_image
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
+from densefield.images.image import UnorientedHeader, unoriented_image
 from densefield.model.config import CRFConfig, ModelConfig
-from densefield.model.storage import build_model, save_model
+from densefield.model.model import build_model
+from densefield.model.storage import save_model
 from densefield.networks.settings import NetworkSettings
 from densefield.preprocessing.intensities import PerImage
 from densefield.preprocessing.pipeline import Preprocessing

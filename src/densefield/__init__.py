@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from densefield.crf.layer import DenseCRF
     from densefield.evaluation.evaluate import evaluate
     from densefield.filtering.function import gaussian_filter
-    from densefield.images.files import read_image
-    from densefield.model.storage import load
+    from densefield.images.files import read_image, write_image
+    from densefield.images.image import Image
+    from densefield.model.model import Model, load
     from densefield.networks.loss import segmentation_loss
     from densefield.networks.network import Network
     from densefield.networks.with_crf import WithCRF
@@ -27,14 +28,16 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _HOMES = {
     "DenseCRF": "crf.layer",
+    "Image": "images.image",
     "Kernel": "crf.kernel",
+    "Model": "model.model",
     "Network": "networks.network",
     "WithCRF": "networks.with_crf",
     "check": "checking.check",
     "compare": "comparison.compare",
     "evaluate": "evaluation.evaluate",
     "gaussian_filter": "filtering.function",
-    "load": "model.storage",
+    "load": "model.model",
     "predict": "prediction.predict",
     "read_image": "images.files",
     "refine": "refinement.refine",
@@ -43,11 +46,14 @@ _HOMES = {
     "simulate": "simulation.simulate",
     "train": "training.train",
     "tune": "tuning.tune",
+    "write_image": "images.files",
 }
 
 __all__ = [
     "DenseCRF",
+    "Image",
     "Kernel",
+    "Model",
     "Network",
     "WithCRF",
     "check",
@@ -63,6 +69,7 @@ __all__ = [
     "simulate",
     "train",
     "tune",
+    "write_image",
 ]
 
 

@@ -20,8 +20,8 @@ from pydicom import uid
 from scipy.spatial.transform import Rotation
 
 from densefield.images.files import output_suffix, read_image, write_image
+from densefield.images.image import UnorientedHeader, unoriented_image
 from densefield.images.orientation import align, canonical
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 OBLIQUE = tuple(Rotation.from_euler("xyz", (20, -35, 50), degrees=True).as_matrix()[:2].ravel().round(6))
 

@@ -5,8 +5,8 @@ import pytest
 import SimpleITK
 
 from densefield.images.files import read_image, write_image
+from densefield.images.image import UnorientedHeader
 from densefield.images.orientation import for_model
-from densefield.images.unoriented import UnorientedHeader
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 

@@ -8,10 +8,9 @@ import pytest
 import SimpleITK
 
 from densefield.images.files import read_image, write_image
-from densefield.images.image import RGB
+from densefield.images.image import RGB, UnorientedHeader
 from densefield.images.labels import read_labels
 from densefield.images.orientation import for_model
-from densefield.images.unoriented import UnorientedHeader
 
 VOXELS = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
 DIRECTIONS = "(0.9,0,0) (0,2,0) (0,0,3)"

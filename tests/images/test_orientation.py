@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader, unoriented_image
 from densefield.images.orientation import align, canonical
 from densefield.images.stated_grid import DicomSlice, StatedGrid
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 UPRIGHT = np.array([[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30], [0, 0, 0, 1.0]])
 

@@ -16,10 +16,9 @@ from densefield.images.files import open_image, read_file, read_image, write_ima
 from densefield.images.formats import pieces
 from densefield.images.formats.hdf5 import shield
 from densefield.images.formats.tiff import encoding, writing
-from densefield.images.image import RGB
+from densefield.images.image import RGB, UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.piecewise import check_lazy_output, write_lazy
-from densefield.images.unoriented import UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.images.windows import sizes_of
 
 NAMES = ["a.tif", "a.ome.tif", "a.h5", "a.npy", "a.zarr"]

@@ -8,9 +8,8 @@ import tifffile
 from densefield.images import guards
 from densefield.images.files import read_image, write_image
 from densefield.images.formats.stacks import holds_slices, read_stack
-from densefield.images.image import GREY, RGB
+from densefield.images.image import GREY, RGB, UnorientedHeader
 from densefield.images.labels import read_labels
-from densefield.images.unoriented import UnorientedHeader
 
 RED, GREEN, BLACK = (255, 0, 0), (0, 255, 0), (0, 0, 0)
 

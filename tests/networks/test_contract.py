@@ -8,7 +8,8 @@ import torch
 import densefield
 from densefield import Kernel
 from densefield.model.config import CRFConfig, ModelConfig
-from densefield.model.storage import build_model, save_model
+from densefield.model.model import build_model
+from densefield.model.storage import save_model
 from densefield.networks.settings import NetworkSettings
 from densefield.options.network import ENCODERS
 from densefield.preprocessing.intensities import Raw

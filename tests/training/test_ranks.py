@@ -21,7 +21,7 @@ from spies import listening, spying
 
 import densefield
 from densefield.cli import main
-from densefield.model.storage import build_model
+from densefield.model.model import build_model
 from densefield.training.patches import PatchSampler
 
 

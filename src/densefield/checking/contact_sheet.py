@@ -9,8 +9,7 @@ import numpy as np
 import PIL.Image
 from matplotlib.figure import Figure
 
-from densefield.images.image import RGB, Image
-from densefield.images.unoriented import UnorientedHeader
+from densefield.images.image import RGB, Image, UnorientedHeader
 from densefield.reports.figures import add_legend, best_cuts, evenly, grey_window, label_colours, printable, save_figure
 
 _SIDE, _GAP = 160, 2  # pixels

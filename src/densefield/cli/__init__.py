@@ -7,13 +7,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
-from densefield.cli import (
-    check,  # noqa: F401 (importing a command registers it)
-    commands,  # noqa: F401 (importing a command registers it)
-    compare,  # noqa: F401 (importing a command registers it)
-    refine,  # noqa: F401 (importing a command registers it)
-    train,  # noqa: F401 (importing a command registers it)
-)
+from densefield.cli import check, commands, compare, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 

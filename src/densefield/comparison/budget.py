@@ -13,7 +13,7 @@ from densefield.comparison.plan import WORK_FOLDER, Plan
 from densefield.comparison.splits import Split
 from densefield.comparison.training import ArmTrainer
 from densefield.model.config import ModelConfig
-from densefield.model.storage import build_model
+from densefield.model.model import build_model
 from densefield.outputs.progress import TrainingDisplay, counted
 from densefield.training.schedule import STEPS_BETWEEN_VALIDATIONS, VALIDATIONS, Schedule
 from densefield.training.settings import TrainingSettings

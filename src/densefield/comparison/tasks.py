@@ -20,7 +20,7 @@ from densefield.images.image import Image
 from densefield.images.labels import read_labels
 from densefield.metrics.components import keep_largest_components
 from densefield.metrics.statistics import summarize
-from densefield.model.storage import load
+from densefield.model.model import load
 from densefield.outputs.progress import ArmDisplay
 from densefield.training.distributed.launcher import launch
 from densefield.training.distributed.placement import Placement

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
-from densefield.filtering.checks import check_choice
+from densefield.options.base import check_choice
+from densefield.options.crf import Reference
 
-Reference = Literal["posterior", "image", "features"]
 Numbers = float | Sequence[float]
 
 
@@ -32,6 +32,32 @@ class Kernel:
         for name in ("weight", "position_sigma", "feature_sigma"):
             numbers = as_numbers(name, getattr(self, name), positive=name != "weight")
             object.__setattr__(self, name, numbers[0] if len(numbers) == 1 else numbers)
+
+
+def build_kernels(
+    *,
+    reference: Reference | None,
+    appearance_weight: Numbers,
+    position_sigma: Numbers,
+    feature_sigma: Numbers,
+    smoothness_weight: Numbers,
+    smoothness_sigma: Numbers,
+) -> list[Kernel]:
+    """The usual CRF: an appearance kernel, unless `reference` is None, and then a smoothness kernel."""
+    # Numbers are checked here where a message would otherwise give the kernel's name for them, not the option's.
+    appearance = Kernel(
+        reference=reference,
+        weight=as_numbers("appearance_weight", appearance_weight, positive=False),
+        position_sigma=position_sigma,
+        feature_sigma=feature_sigma,
+    )
+    smoothness = Kernel(
+        weight=as_numbers("smoothness_weight", smoothness_weight, positive=False),
+        position_sigma=as_numbers("smoothness_sigma", smoothness_sigma, positive=True),
+    )
+    if reference is None:
+        return [smoothness]
+    return [appearance, smoothness]
 
 
 def as_numbers(name: str, value: Numbers, *, positive: bool) -> tuple[float, ...]:

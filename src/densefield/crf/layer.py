@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densefield.crf.kernel import Kernel, Numbers, Reference, as_numbers, one_each
+from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
 from densefield.crf.operation import solve
 from densefield.crf.problem import MeanFieldInputs
 from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
 from densefield.filtering.backends import Backend, check_backend
-from densefield.filtering.checks import check_choice, check_field, restore_dtype, working_dtype
-from densefield.filtering.gaussian import Normalization, check_normalization
-
-Compatibility = Literal["learned", "potts"]
-Weights = Literal["diagonal", "full"]
+from densefield.filtering.checks import check_field, restore_dtype, working_dtype
+from densefield.filtering.gaussian import check_normalization
+from densefield.options.base import check_choice
+from densefield.options.crf import Compatibility, Normalization, Reference, Weights
 
 
 class DenseCRF(nn.Module):
@@ -75,28 +74,19 @@ class DenseCRF(nn.Module):
         check_choice("compatibility", compatibility, get_args(Compatibility))
         check_choice("weights", weights, get_args(Weights))
         check_backend(backend)
+        kernel_options: dict[str, Any] = {
+            "reference": reference,
+            "appearance_weight": appearance_weight,
+            "position_sigma": position_sigma,
+            "feature_sigma": feature_sigma,
+            "smoothness_weight": smoothness_weight,
+            "smoothness_sigma": smoothness_sigma,
+        }
         if kernels is None:
-            appearance = Kernel(
-                reference=reference,
-                weight=as_numbers("appearance_weight", appearance_weight, positive=False),
-                position_sigma=position_sigma,
-                feature_sigma=feature_sigma,
-            )
-            smoothness = Kernel(
-                weight=as_numbers("smoothness_weight", smoothness_weight, positive=False),
-                position_sigma=as_numbers("smoothness_sigma", smoothness_sigma, positive=True),
-            )
-            kernels = [smoothness] if reference is None else [appearance, smoothness]
+            kernels = build_kernels(**kernel_options)
         else:
             kernels = list(kernels)
-            _refuse_beside_kernels(
-                reference=reference,
-                appearance_weight=appearance_weight,
-                position_sigma=position_sigma,
-                feature_sigma=feature_sigma,
-                smoothness_weight=smoothness_weight,
-                smoothness_sigma=smoothness_sigma,
-            )
+            _refuse_beside_kernels(**kernel_options)
         if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise ValueError(f"kernels is {kernels!r}; expected a list of at least one densefield.Kernel.")
 

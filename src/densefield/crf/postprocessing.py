@@ -12,9 +12,10 @@ from densefield.crf.operation import fastest_solver
 from densefield.crf.scaling import scale_posterior, scale_reference
 from densefield.crf.sigmas import current_sigmas
 from densefield.filtering.backends import Backend, choose_backend, feature_operator, grid_operator
-from densefield.filtering.gaussian import GaussianFilter, Normalization
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.operator import FeatureOperator
 from densefield.filtering.points import Points
+from densefield.options.crf import Normalization
 
 _SAMPLED_VOXELS = 2**15
 

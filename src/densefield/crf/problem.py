@@ -19,9 +19,10 @@ from densefield.filtering.backends import (
     restore_feature_operator,
 )
 from densefield.filtering.checks import check_finite
-from densefield.filtering.gaussian import SAVED_COUNT, GaussianFilter, Normalization
+from densefield.filtering.gaussian import SAVED_COUNT, GaussianFilter
 from densefield.filtering.operator import Operator, Tables
 from densefield.filtering.points import Points
+from densefield.options.crf import Normalization
 
 SCHEMA = (
     "Tensor unary, Tensor? link, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "

@@ -9,9 +9,9 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.images.files import open_image, read_image
-from densefield.images.image import Image
+from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
-from densefield.images.lazy import LazyImage, lazy_of, placeholder
+from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.orientation import align, for_model
 
 

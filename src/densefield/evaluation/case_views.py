@@ -8,9 +8,8 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader
 from densefield.images.orientation import align, canonical
-from densefield.images.unoriented import UnorientedHeader
 from densefield.metrics.case import Protocol, as_scored
 from densefield.reports.overlays import CaseView
 

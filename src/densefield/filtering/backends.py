@@ -11,12 +11,12 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from densefield.filtering.checks import check_choice
 from densefield.filtering.exact import ExactGaussian
 from densefield.filtering.grid import Grid, gaussian_taps
 from densefield.filtering.lattice import TorchLattice
 from densefield.filtering.operator import FeatureOperator, Tables
 from densefield.filtering.points import Points
+from densefield.options.base import check_choice
 
 Backend = Literal["numba", "triton", "torch", "exact"]
 

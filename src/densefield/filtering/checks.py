@@ -1,14 +1,9 @@
 """Checks on the tensors and options that users hand to the filter and the layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
 
 
 def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None:

@@ -13,7 +13,7 @@ from densefield.filtering.backends import (
     restore_feature_operator,
 )
 from densefield.filtering.checks import check_field, check_finite, restore_dtype, working_dtype
-from densefield.filtering.gaussian import GaussianFilter, Normalization, check_normalization, saved_dtypes
+from densefield.filtering.gaussian import GaussianFilter, check_normalization, saved_dtypes
 from densefield.filtering.operator import Tables
 from densefield.filtering.points import Points
 from densefield.filtering.registration import (
@@ -24,6 +24,7 @@ from densefield.filtering.registration import (
     register,
     register_gradients,
 )
+from densefield.options.crf import Normalization
 
 
 def gaussian_filter(

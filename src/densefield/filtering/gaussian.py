@@ -1,15 +1,14 @@
 """The normalised Gaussian filter, built once and applied many times."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor
 
-from densefield.filtering.checks import check_choice
 from densefield.filtering.operator import FeatureOperator, Operator, Tables, scaled
-
-Normalization = Literal["mean", "symmetric", "none"]
+from densefield.options.base import check_choice
+from densefield.options.crf import Normalization
 
 SAVED_COUNT = 1 + len(Tables._fields)
 

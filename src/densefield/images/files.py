@@ -22,10 +22,9 @@ from densefield.images.formats.pieces import Job
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.guards import check_exists
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
-from densefield.images.unoriented import UnorientedHeader
 
 _READERS_WITHOUT_OPTIONS = {
     **dict.fromkeys(names.NIFTI, read_nifti),

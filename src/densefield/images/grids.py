@@ -5,9 +5,8 @@ from itertools import product
 import numpy as np
 from nibabel.orientations import aff2axcodes
 
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader, unoriented_header
 from densefield.images.stated_grid import DicomSlice
-from densefield.images.unoriented import UnorientedHeader, unoriented_header
 
 # Above what single-precision headers lose, and well below the half-voxel shift of a careless resampling.
 _TOLERANCE_IN_VOXELS = 0.1

@@ -10,9 +10,9 @@ from uuid import UUID, uuid4
 import numpy as np
 
 from densefield.images.files import open_image, read_file
-from densefield.images.image import RGB, Colour, Image
+from densefield.images.image import RGB, Colour, Image, placeholder
 from densefield.images.label_codes import Label, colour_codes, fraction_codes
-from densefield.images.lazy import LazyImage, Voxels, Window, placeholder, whole
+from densefield.images.lazy import LazyImage, Voxels, Window, whole
 from densefield.images.rounding import MOST_SCALED_LABELS, Survey, fractions_among
 from densefield.images.windows import batch_of_blocks, grown, split
 

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from densefield.images.image import Image
+from densefield.images.image import Image, placeholder
 
 Window = tuple[slice, ...]
 """A box of voxels: a slice with a start and a stop for each axis of S."""
@@ -59,10 +58,6 @@ class InMemory:
 def lazy_of(image: Image) -> LazyImage:
     data = image.data
     return LazyImage(replace(image, data=placeholder(data.shape, data.dtype.newbyteorder("="))), InMemory(data))
-
-
-def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def whole(shape: tuple[int, ...]) -> Window:

@@ -9,8 +9,7 @@ from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 from densefield.images import extents
 from densefield.images.grids import both_grids, check_same_indices, same_grid
 from densefield.images.guards import MAX_VOXELS
-from densefield.images.image import Image
-from densefield.images.unoriented import UnorientedHeader
+from densefield.images.image import Image, UnorientedHeader
 
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader, unoriented_image
 from densefield.images.units import millimetres_or_one
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 LPS = "left-posterior-superior"
 # The signs that turn each space into RAS. ITK takes every other space for LPS, so viewers do.

@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, PlainSerializer
 
 from densefield.crf.kernel import Kernel
-from densefield.crf.layer import Compatibility, Weights
 from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.inputs import InputSpec
-from densefield.filtering.gaussian import Normalization
 from densefield.images.image import Colour, Image
 from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
 from densefield.networks.settings import NetworkSettings
+from densefield.options.crf import LearningOptions, Normalization, Weights
 from densefield.preprocessing.pipeline import Preprocessing
 
 FORMAT_VERSION = 2
@@ -22,16 +21,13 @@ _StoredLabel = Annotated[int, BeforeValidator(as_code), PlainSerializer(as_label
 
 
 @dataclass(frozen=True, kw_only=True)
-class CRFConfig:
+class CRFConfig(LearningOptions):
     """The CRF as training began. What it has learned is stored with the network's weights."""
 
     kernels: tuple[Kernel, ...]
     iterations: int
     normalize: Normalization = "mean"
-    compatibility: Compatibility = "learned"
     weights: Weights = "diagonal"
-    learn_sigmas: bool = False
-    reference_gradient: bool = False
     position_unit: str
     # Of θβ on the image. On the posterior or a feature level, it is in probability.
     image_unit: ImageUnit = "normalised intensity"

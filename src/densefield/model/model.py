@@ -11,12 +11,14 @@ from torch import Tensor
 from densefield.crf.layer import DenseCRF
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
+from densefield.devices import choose_device
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
 from densefield.images.orientation import align, for_model
 from densefield.model.config import ModelConfig
+from densefield.model.storage import DESCRIPTION_FILE, read_config, read_weights, reading
 from densefield.networks.network import Network
 from densefield.networks.with_crf import WithCRF
 from densefield.preprocessing.intensities import EightBit
@@ -187,3 +189,21 @@ class Model(WithCRF):
         if crf:
             logits = self.refine(logits, prepared[None].to(self.device), *auxiliary, origin=origin)
         return logits.softmax(1)[0].cpu().numpy()
+
+
+def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model:
+    """Open the model that `train` or `Model.save` left in the folder `run`. A `device` of None picks the fastest."""
+    folder = Path(run)
+    target = choose_device(device)
+    config, version = read_config(folder)
+    with reading(folder / DESCRIPTION_FILE):
+        model = build_model(config, seed=0)
+    model.load_state_dict(read_weights(folder, version, like=model.state_dict()))
+    return model.to(target).eval()
+
+
+def build_model(description: ModelConfig, seed: int, *, pretrained: bool | str = False) -> Model:
+    """A model with starting weights that depend on the seed alone. The caller's generator is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return Model(description, pretrained=pretrained)

@@ -14,10 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from densefield.devices import choose_device
 from densefield.images.atomic import atomic_write
 from densefield.model.config import FORMAT_VERSION, ModelConfig
-from densefield.model.model import Model
 
 _Value = TypeVar("_Value")
 
@@ -80,9 +78,8 @@ def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Ten
     write_tensors(folder / WEIGHTS_FILE, weights)
 
 
-def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model:
-    """Open the model that `train` left in the folder `run`. A `device` of None picks the fastest."""
-    folder, target = Path(run), choose_device(device)
+def read_config(folder: Path) -> tuple[ModelConfig, int]:
+    """With the format version in which the folder was written."""
     for name in (DESCRIPTION_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             raise FileNotFoundError(
@@ -91,25 +88,22 @@ def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model
             )
     with reading(folder / DESCRIPTION_FILE):
         content = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        model = build_model(_DESCRIPTION.validate_python(current_description(content)), seed=0)
+        return _DESCRIPTION.validate_python(current_description(content)), stored_version(content)
+
+
+def read_weights(folder: Path, version: int, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """They must have the names and shapes of `like`."""
     with reading(folder / WEIGHTS_FILE):
-        weights = current_names(read_tensors(folder / WEIGHTS_FILE)[0], stored_version(content))
-        if _shapes(weights) != _shapes(model.state_dict()):
+        stored, _ = read_tensors(folder / WEIGHTS_FILE)
+        weights = current_names(stored, version)
+        if _shapes(weights) != _shapes(like):
             raise ValueError(f"its weights are not those of the network in {DESCRIPTION_FILE}. Copy both from one run")
-        model.load_state_dict(weights)
-    return model.to(target).eval()
+    return weights
 
 
-def build_model(description: ModelConfig, seed: int, *, pretrained: bool | str = False) -> Model:
-    """A model with starting weights that depend on the seed alone. The caller's generator is left as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return Model(description, pretrained=pretrained)
-
-
-def identity(model: Model) -> str:
-    """The same for two models only if their descriptions and weights are."""
-    return f"{zlib.crc32(_DESCRIPTION.dump_json(model.description))} {_checksum(model.state_dict())}"
+def identity(config: ModelConfig, weights: Mapping[str, Tensor]) -> str:
+    """The same for two models only if their configurations and weights are."""
+    return f"{zlib.crc32(_DESCRIPTION.dump_json(config))} {_checksum(weights)}"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

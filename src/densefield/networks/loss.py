@@ -5,8 +5,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from densefield.filtering.checks import check_choice
-from densefield.options.base import Loss
+from densefield.options.base import Loss, check_choice
 
 # Keeps a class that is in neither the labels nor the prediction from dividing by zero.
 _EPSILON = 1e-8

@@ -1,6 +1,7 @@
 """What every group of options shares. It imports no torch, because the command line's help is made from them."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -61,6 +62,11 @@ class Options:
                     (value,) if isinstance(value, Real | str) else tuple(value) if type(value) is list else value
                 )
         return result
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
 
 
 def _as_typed(label: Any) -> Any:

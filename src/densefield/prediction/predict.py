@@ -14,7 +14,7 @@ from densefield.images.files import open_image
 from densefield.images.formats.ome_zarr.reading import is_store
 from densefield.images.image import Image
 from densefield.images.names import is_image
-from densefield.model.storage import load
+from densefield.model.model import load
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.progress import counted
 from densefield.outputs.result_files import ResultFiles, as_paths

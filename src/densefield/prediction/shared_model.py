@@ -5,8 +5,8 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from densefield.model.model import Model
-from densefield.model.storage import identity, load
+from densefield.model.model import Model, load
+from densefield.model.storage import identity
 
 _log = logging.getLogger("distributed.worker.densefield")  # under the worker's own, so that its log shows it
 _lock = Lock()
@@ -17,7 +17,11 @@ class SharedModel:
     """`device` is for the workers. A pickle holds the model's folder, and not its weights."""
 
     def __init__(self, model: Model, folder: Path, device: str | None) -> None:
-        self.identity, self._folder, self._device = identity(model), folder.absolute(), device
+        self.identity, self._folder, self._device = (
+            identity(model.description, model.state_dict()),
+            folder.absolute(),
+            device,
+        )
         self._model: Model | None = model
 
     def __getstate__(self) -> dict[str, Any]:
@@ -31,7 +35,7 @@ class SharedModel:
             if key not in _loaded:
                 _loaded.clear()  # a worker can outlive many jobs
                 model = load(self._folder, device=self._device)
-                if identity(model) != self.identity:
+                if identity(model.description, model.state_dict()) != self.identity:
                     raise ValueError(
                         f"The model in {self._folder} has changed since this job began. Let its training end, or "
                         "predict with a copy of it."

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from densefield.images.image import GREY, RGB, Image
-from densefield.images.unoriented import UnorientedHeader
+from densefield.images.image import GREY, RGB, Image, UnorientedHeader
 from densefield.preprocessing.intensities import Normalization, is_eight_bit
 from densefield.preprocessing.resampling import resample
 

@@ -17,6 +17,11 @@ Sample = tuple[np.ndarray, np.ndarray]
 """The places of some voxels in the whole sample, (n,), and their values, (C, n)."""
 
 
+def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:
+    """The `Scan` of an image that fits in memory."""
+    return [work(window)]
+
+
 def intensity_scales(
     image: Voxels, kinds: Sequence[Normalization], scan: Scan, window: Window
 ) -> list[tuple[float, float] | None]:

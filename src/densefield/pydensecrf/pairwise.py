@@ -8,9 +8,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from densefield.filtering.gaussian import GaussianFilter, Normalization
+from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.lattice import NumbaLattice
 from densefield.filtering.points import Points
+from densefield.options.crf import Normalization
 from densefield.pydensecrf.arguments import as_float32, check_finite
 
 

@@ -10,10 +10,9 @@ from densefield.crf.kernel import one_each
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
 from densefield.images.formats.arrays import is_array
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader, unoriented_grid
 from densefield.images.lazy import InMemory, LazyImage, lazy_of
 from densefield.images.orientation import align, canonical
-from densefield.images.unoriented import UnorientedHeader, unoriented_grid
 from densefield.refinement.inputs import IsLarge, PredictedCase, load_prediction, open_prediction
 from densefield.refinement.layout import check_logits_layout
 from densefield.refinement.options import Kind, UnaryOptions

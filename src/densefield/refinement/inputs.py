@@ -16,11 +16,10 @@ from densefield.images.extents import may_be_cropped
 from densefield.images.files import open_image, read_image
 from densefield.images.formats.arrays import is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
 from densefield.images.labels import as_labels, open_labels, read_labels
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.orientation import align, align_both
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 # What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
 ROUNDING = 0.05

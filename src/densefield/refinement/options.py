@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from densefield.options.base import Label, Options
+from densefield.options.crf import KernelOptions, Normalization
 
 Kind = Literal["probabilities", "logits", "labels"]
 PositionUnit = Literal["mm", "voxels"]
@@ -51,25 +52,13 @@ class UnaryOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RefineCRFOptions(Options):
+class RefineCRFOptions(KernelOptions):
     """The CRF.
 
     Parameters
     ----------
     reference
         What the appearance kernel compares. 'auto' is the image or, without one, the prediction's own probabilities.
-    appearance_weight
-        How hard voxels that are near and look alike pull towards one label, in logits (ω1).
-    position_sigma
-        The reach of that pull (θα): one number, or one for each axis.
-    feature_sigma
-        How different they may look (θβ): one number, or one for each channel.
-    smoothness_weight
-        How hard neighbours pull, whatever they look like (ω2).
-    smoothness_sigma
-        The reach of that pull (θγ): one number, or one for each axis.
-    iterations
-        Mean-field iterations.
     position_unit
         Of position_sigma and smoothness_sigma. By default that of the spacing, or voxels without one.
     feature_unit
@@ -81,18 +70,12 @@ class RefineCRFOptions(Options):
     """
 
     reference: Literal["auto", "image", "posterior", "none"] = "auto"
-    appearance_weight: float | None = None
-    position_sigma: tuple[float, ...] | None = None
-    feature_sigma: tuple[float, ...] | None = None
-    smoothness_weight: float | None = None
-    smoothness_sigma: tuple[float, ...] | None = None
-    iterations: int = 3
     position_unit: PositionUnit | None = None
     feature_unit: FeatureUnit | None = None
-    normalize: Literal["mean", "symmetric", "none"] = "mean"
+    normalize: Normalization = "mean"
     use_crf: bool = True
 
-    _RANGES: ClassVar = dict.fromkeys(("appearance_weight", "smoothness_weight", "iterations"), "not negative")
+    _RANGES: ClassVar = {"iterations": "not negative"}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from densefield.crf.kernel import Kernel, one_each
+from densefield.crf.kernel import Kernel, build_kernels, one_each
 from densefield.crf.postprocessing import PostprocessingCRF
 from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import GaussianFilter
@@ -19,6 +19,7 @@ from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
+from densefield.options.crf import Reference
 from densefield.preprocessing.intensities import PerImage
 from densefield.preprocessing.resampling import most_likely
 from densefield.refinement.defaults import Defaults, WholeImage, choose_defaults, typical_voxel
@@ -128,25 +129,37 @@ class Refiner:
         Sigmas are in voxels and standard deviations.
         """
         voxel = np.ones(len(self.shape)) if settings.position_unit == "voxels" else self.spacing
-        kernels = []
+        # The sigmas of a kernel that does not act may be unset, and are not looked at.
+        reference: Reference | None = None
+        position_sigma = feature_sigma = smoothness_sigma = [1.0]
         if settings.appearance_weight and settings.reference != "none":
             assert settings.reference != "auto"
-            widths = np.array(settings.feature_sigma)
-            if settings.reference == "image":
-                widths = np.array(one_each("feature_sigma", widths.tolist(), len(self.scales), "channel of the image"))
-                widths /= 1 if settings.feature_unit == "sd" else self.scales
-            kernels.append(
-                Kernel(
-                    reference=settings.reference,
-                    weight=settings.appearance_weight,
-                    position_sigma=_in_voxels("position_sigma", settings.position_sigma, voxel),
-                    feature_sigma=widths.tolist(),
-                )
-            )
+            reference = settings.reference
+            feature_sigma = self._feature_sigma(settings)
+            position_sigma = _in_voxels("position_sigma", settings.position_sigma, voxel)
         if settings.smoothness_weight:
-            reach = _in_voxels("smoothness_sigma", settings.smoothness_sigma, voxel)
-            kernels.append(Kernel(weight=settings.smoothness_weight, position_sigma=reach))
-        return kernels if settings.use_crf and settings.iterations and len(self.unary.logits) > 1 else []
+            smoothness_sigma = _in_voxels("smoothness_sigma", settings.smoothness_sigma, voxel)
+        if not settings.use_crf or settings.iterations == 0 or len(self.unary.logits) == 1:
+            return []
+        kernels = build_kernels(
+            reference=reference,
+            appearance_weight=settings.appearance_weight or 0.0,
+            position_sigma=position_sigma,
+            feature_sigma=feature_sigma,
+            smoothness_weight=settings.smoothness_weight or 0.0,
+            smoothness_sigma=smoothness_sigma,
+        )
+        return [kernel for kernel in kernels if kernel.weight]
+
+    def _feature_sigma(self, settings: RefineSettings) -> list[float]:
+        """In probability or, on the image, in standard deviations of each channel."""
+        assert settings.feature_sigma is not None
+        if settings.reference != "image":
+            return list(settings.feature_sigma)
+        widths = one_each("feature_sigma", settings.feature_sigma, len(self.scales), "channel of the image")
+        if settings.feature_unit == "sd":
+            return list(widths)
+        return np.divide(widths, self.scales).tolist()
 
     def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
         """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""

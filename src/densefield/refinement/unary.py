@@ -9,9 +9,9 @@ import numpy as np
 from scipy.ndimage import distance_transform_edt
 
 from densefield.crf.kernel import Numbers, one_each
-from densefield.filtering.checks import check_choice
 from densefield.images.guards import require_memory
 from densefield.images.label_codes import as_code, listed
+from densefield.options.base import check_choice
 from densefield.refinement.inputs import MOST_CLASSES, ROUNDING, sums_to_one
 from densefield.refinement.options import Kind, UnaryOptions
 

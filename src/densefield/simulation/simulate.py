@@ -17,9 +17,9 @@ from densefield.datasets.layouts import open_dataset
 from densefield.datasets.layouts.dataset_json import DESCRIPTION_FILE, read_description
 from densefield.datasets.layouts.decathlon import IMAGES, LABELS
 from densefield.images.files import write_image
+from densefield.images.image import UnorientedHeader, unoriented_image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.progress import counted
 from densefield.outputs.tables import write_json

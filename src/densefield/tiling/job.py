@@ -11,11 +11,10 @@ import numpy as np
 
 from densefield.images.files import remove_image
 from densefield.images.guards import check_size
-from densefield.images.image import Image
-from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, placeholder, whole
+from densefield.images.image import Image, UnorientedHeader, placeholder
+from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
 from densefield.images.orientation import align
 from densefield.images.piecewise import check_lazy_output, write_lazy
-from densefield.images.unoriented import UnorientedHeader
 from densefield.images.windows import batch_of_blocks, split
 from densefield.outputs.progress import CountDisplay
 from densefield.tiling.cluster import Result, Work

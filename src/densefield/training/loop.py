@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densefield.model.storage import build_model
+from densefield.model.model import build_model
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.checkpoint import Tensors, TrainingState, write_checkpoint
 from densefield.training.crf_history import CRFHistory

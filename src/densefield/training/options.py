@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from densefield.options.base import Augmentation, Label, Loss, Options
+from densefield.options.crf import KernelOptions, LearningOptions, Weights
 from densefield.options.network import Architecture
 
 Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
@@ -74,54 +75,34 @@ class NetworkOptions(Architecture):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingCRFOptions(Options):
-    """The CRF.
+class TrainingCRFOptions(LearningOptions, KernelOptions):
+    """The CRF. Its weights and sigmas are starting values.
 
     Parameters
     ----------
+    position_sigma
+        The reach of that pull (θα), in millimetres or else voxels: one number, or one for each axis.
+    feature_sigma
+        Its width (θβ) in probability, normalised intensity or grey levels: one number, or one for each channel.
     crf
         What the CRF compares: the network's probabilities, the image, position alone, or a level's features (FL-CRF).
-    learn_sigmas
-        Train the sigmas too.
-    warm_up
-        The share of the budget for which the network trains alone, before the CRF is attached.
-    iterations
-        Mean-field iterations.
-    appearance_weight
-        The starting weight of the appearance kernel.
-    smoothness_weight
-        The starting weight of the smoothness kernel.
-    position_sigma
-        The reach of the appearance kernel, in millimetres or else voxels: one number, or one for each axis.
-    feature_sigma
-        Its width in probability, normalised intensity or a photo's grey levels: one number, or one for each channel.
-    smoothness_sigma
-        The reach of the smoothness kernel: one number, or one for each axis.
-    compatibility
-        How the classes act on each other: learned, or fixed as the Potts model.
     kernel_weights
         Each kernel learns a weight for each class, or a full matrix.
-    reference_gradient
-        Let the gradient flow into the map that the CRF compares.
+    warm_up
+        The share of the budget for which the network trains alone, before the CRF is attached.
     crf_learning_rate
         The highest learning rate of the CRF.
     """
 
-    crf: CRFKind = "posterior"
-    learn_sigmas: bool = False
-    warm_up: float = 0.7
-    iterations: int = 3
+    # Training moves the weights, so they need not be chosen from the data.
     appearance_weight: float = 1.0
     smoothness_weight: float = 1.0
-    position_sigma: tuple[float, ...] | None = None
-    feature_sigma: tuple[float, ...] | None = None
-    smoothness_sigma: tuple[float, ...] | None = None
-    compatibility: Literal["learned", "potts"] = "learned"
-    kernel_weights: Literal["diagonal", "full"] = "diagonal"
-    reference_gradient: bool = False
+    crf: CRFKind = "posterior"
+    kernel_weights: Weights = "diagonal"
+    warm_up: float = 0.7
     crf_learning_rate: float = 0.1
 
-    _RANGES: ClassVar = {"warm_up": "share", "appearance_weight": "not negative", "smoothness_weight": "not negative"}
+    _RANGES: ClassVar = {"warm_up": "share"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch
 
 from densefield.checking.fingerprint import Fingerprint, Structure
 from densefield.checking.images import is_colour
-from densefield.crf.kernel import Kernel, Reference, one_each
+from densefield.crf.kernel import build_kernels, one_each
 from densefield.datasets.cases import Dataset
 from densefield.datasets.loading import naming_case
 from densefield.images.axes import checked_axes
@@ -17,6 +17,7 @@ from densefield.images.image import RGB
 from densefield.images.label_codes import as_label
 from densefield.model.config import CRFConfig, ImageUnit, ModelConfig
 from densefield.networks.timm_encoder import published_config
+from densefield.options.crf import Reference
 from densefield.preprocessing.intensities import Clipped, EightBit, NonZero, Normalization, PerImage, Raw
 from densefield.preprocessing.pipeline import Preprocessing
 from densefield.training.presets import is_chens
@@ -129,7 +130,7 @@ def _with_tuned_sigmas(
     return replace(settings, **{name: value for name, value in sigmas.items() if getattr(settings, name) is None})
 
 
-_REFERENCES: dict[str, Reference] = {"posterior": "posterior", "intensity": "image"}
+_REFERENCES: dict[str, Reference | None] = {"posterior": "posterior", "intensity": "image", "spatial": None}
 _FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0, "raw intensity": 30.0}
 _IMAGE_UNITS: dict[str, ImageUnit] = {"8-bit": "grey levels", "raw": "raw intensity"}
 
@@ -141,17 +142,16 @@ def plan_crf(
     image_unit = _IMAGE_UNITS.get(preprocessing.normalization[0].kind, "normalised intensity")
     finest = float(spacing.min())
     reach = min(max(thinnest, 2 * finest), 8 * finest)
-    kernels = [Kernel(weight=settings.smoothness_weight, position_sigma=settings.smoothness_sigma or reach / 4)]
-    if settings.crf != "spatial":
-        reference = _REFERENCES.get(settings.crf, "features")
-        unit = image_unit if reference == "image" else "probability"
-        appearance = Kernel(
-            reference=reference,
-            weight=settings.appearance_weight,
-            position_sigma=settings.position_sigma or reach,
-            feature_sigma=settings.feature_sigma or _FEATURE_SIGMAS[unit],
-        )
-        kernels.insert(0, appearance)
+    reference = _REFERENCES.get(settings.crf, "features")
+    feature_unit = image_unit if reference == "image" else "probability"
+    kernels = build_kernels(
+        reference=reference,
+        appearance_weight=settings.appearance_weight,
+        position_sigma=settings.position_sigma or reach,
+        feature_sigma=settings.feature_sigma or _FEATURE_SIGMAS[feature_unit],
+        smoothness_weight=settings.smoothness_weight,
+        smoothness_sigma=settings.smoothness_sigma or reach / 4,
+    )
     # The layer would only say so when the warm-up is over.
     for kernel in settings.kernels or kernels:
         name = "position_sigma" if kernel.reference or settings.kernels else "smoothness_sigma"

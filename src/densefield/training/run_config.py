@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from densefield.datasets.cases import Dataset
-from densefield.filtering.checks import check_choice
 from densefield.model.storage import DESCRIPTION_FILE, WEIGHTS_FILE
+from densefield.options.base import check_choice
 from densefield.outputs.checks import check_resumable
 from densefield.training.cases import open_for, with_ignore_label
 from densefield.training.checkpoint import CHECKPOINT_FILE, TrainingState, read_checkpoint

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from densefield.devices import choose_device
-from densefield.model.model import Model
-from densefield.model.storage import load
+from densefield.model.model import Model, load
 from densefield.training.distributed.group import Ranks
 from densefield.training.distributed.hardware import check_device_count, take_device
 from densefield.training.distributed.launcher import launch

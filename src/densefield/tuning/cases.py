@@ -9,9 +9,8 @@ import torch
 
 from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
-from densefield.images.image import RGB
+from densefield.images.image import RGB, UnorientedHeader
 from densefield.images.label_codes import as_code, listed
-from densefield.images.unoriented import UnorientedHeader
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
 from densefield.preprocessing.resampling import as_label_values, most_likely

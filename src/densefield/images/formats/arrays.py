@@ -16,9 +16,8 @@ from densefield.images.formats.stamp import stamp_of
 from densefield.images.formats.stored import check_numbers, output_layout, stored_image
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
-from densefield.images.image import Image
+from densefield.images.image import Image, UnorientedHeader, unoriented_header
 from densefield.images.lazy import LazyImage
-from densefield.images.unoriented import UnorientedHeader, unoriented_header
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"

@@ -18,10 +18,9 @@ from densefield.images.formats.text_headers import (
     write_with_header,
 )
 from densefield.images.guards import damaged, lacks_header
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
 from densefield.images.stated_grid import StatedGrid, placed_image, stated_grid, states_nothing, steps_and_origin
 from densefield.images.units import length_unit
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 _NAMES = {
     **{"i1": "MET_CHAR", "i2": "MET_SHORT", "i4": "MET_INT", "i8": "MET_LONG_LONG", "f4": "MET_FLOAT"},

@@ -18,9 +18,8 @@ from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_image_order, to_stored_order
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, spacing_in_millimetres, unoriented_image
 from densefield.images.units import spacing_from
-from densefield.images.unoriented import UnorientedHeader, spacing_in_millimetres, unoriented_image
 
 _HEADER_BYTES = 1024
 _RGB_MODE = 16

@@ -14,8 +14,7 @@ from PIL.ImageFile import ImageFile
 
 from densefield.images.atomic import atomic_write
 from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
-from densefield.images.image import GREY, RGB, Colour, Image
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
+from densefield.images.image import GREY, RGB, Colour, Image, UnorientedHeader, unoriented_image
 
 # Not PIL.Image.open: its limit on pixels is far below ours, and can be lifted only for the whole process.
 _DECODERS: dict[bytes, Callable[[BinaryIO], ImageFile]] = {

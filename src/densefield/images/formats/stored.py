@@ -11,9 +11,8 @@ import numpy as np
 from densefield.images.axes import result_layout, spatial_axes, stored_box, to_image_order
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_block, check_extent, check_size, decoding, first_few
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_grid, unoriented_header
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unoriented import UnorientedHeader, unoriented_grid, unoriented_header
 from densefield.images.windows import sizes_of
 
 _IMAGE_NAMES = ("raw", "image", "images", "img", "volume", "data", "exported_data", "stack", "main")

@@ -9,9 +9,8 @@ from densefield.images.formats.dicom.headers import Frame
 from densefield.images.formats.dicom.pixels import check_encoding, is_colour, read_frames, value_type
 from densefield.images.formats.dicom.series import check_slices, find_series
 from densefield.images.guards import check_size
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
 from densefield.images.stated_grid import DicomSlice, normal
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 
 def read_dicom(path: Path, *, as_labels: bool) -> Image:

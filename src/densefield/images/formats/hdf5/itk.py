@@ -9,8 +9,8 @@ import numpy as np
 from densefield.images.formats.raw import check_shape
 from densefield.images.formats.stored import StoredArray, StoredVoxels
 from densefield.images.guards import damaged, decoding
-from densefield.images.image import RGB, Image
-from densefield.images.lazy import LazyImage, placeholder
+from densefield.images.image import RGB, Image, placeholder
+from densefield.images.lazy import LazyImage
 from densefield.images.stated_grid import StatedGrid, placed_image, steps_and_origin
 
 VOXELS = "ITKImage/0/VoxelData"

@@ -17,9 +17,9 @@ from densefield.images.formats.hdf5 import itk
 from densefield.images.formats.stamp import Stamp, stamp_of
 from densefield.images.formats.stored import choose_array, stored_image, warn_of_unclear_spacing
 from densefield.images.guards import damaged, decoding
+from densefield.images.image import UnorientedHeader
 from densefield.images.lazy import LazyImage, Window
 from densefield.images.units import Steps, spacing_from
-from densefield.images.unoriented import UnorientedHeader
 
 ELEMENT_SIZE = "element_size_um"
 _SPACING_ADVICE = f"Give the data set an attribute {ELEMENT_SIZE}: the sizes along z, y and x in micrometres."

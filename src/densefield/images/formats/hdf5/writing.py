@@ -12,9 +12,8 @@ from densefield.images.formats.hdf5.shield import shielded_file
 from densefield.images.formats.pieces import Job, cubic_chunks, deflated_chunks, stored_pieces, stored_shape
 from densefield.images.formats.stored import output_layout
 from densefield.images.formats.voxel_types import portable_type
-from densefield.images.image import Image
+from densefield.images.image import Image, spacing_in_millimetres
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unoriented import spacing_in_millimetres
 
 _AXIS_TYPES = {"c": 1, "x": 2, "y": 2, "z": 2, "t": 8}  # ilastik's typeFlags
 # At four bytes a voxel, these fill the megabyte that other programs' HDF5 keeps of decoded chunks.

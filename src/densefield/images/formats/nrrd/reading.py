@@ -10,11 +10,10 @@ import numpy as np
 from densefield.images.axes import USUAL_CHANNELS, find_layout
 from densefield.images.formats import raw, slicer
 from densefield.images.formats.nrrd.header import TYPES, Header, read_header
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import TO_RAS, StatedGrid, placed_image
 from densefield.images.units import PIXELS, length_unit, millimetres_or_one
-from densefield.images.unoriented import UnorientedHeader, unoriented_image
 
 _ENCODINGS: dict[str, raw.Encoding] = {
     "raw": "raw",

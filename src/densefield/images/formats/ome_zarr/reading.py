@@ -17,10 +17,9 @@ from densefield.images.formats.stored import (
     warn_of_unclear_spacing,
 )
 from densefield.images.guards import decoding, first_few, without_warnings
-from densefield.images.image import RGB
+from densefield.images.image import RGB, UnorientedHeader
 from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
-from densefield.images.unoriented import UnorientedHeader
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")

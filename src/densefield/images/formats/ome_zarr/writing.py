@@ -11,9 +11,8 @@ from densefield.images.formats.ome_zarr.reading import AXIS_TYPES, OmeZarrHeader
 from densefield.images.formats.pieces import Job, cubic_chunks, stored_pieces, stored_shape
 from densefield.images.formats.stored import output_layout
 from densefield.images.formats.voxel_types import is_colour, portable_type
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, spacing_in_millimetres
 from densefield.images.lazy import LazyImage
-from densefield.images.unoriented import spacing_in_millimetres
 
 _COLOURS = ("FF0000", "00FF00", "0000FF")
 _CHUNK_SIDES = {2: 1024, 3: 128}

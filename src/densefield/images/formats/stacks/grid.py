@@ -7,8 +7,7 @@ from pathlib import Path
 from densefield.images.formats.stacks.numbering import Numbering
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.formats.tiff.spacing import read_stack_spacing
-from densefield.images.image import Image
-from densefield.images.unoriented import unoriented_grid, unoriented_header
+from densefield.images.image import Image, unoriented_grid, unoriented_header
 
 
 def checked_slice(image: Image, path: Path) -> Image:

@@ -18,8 +18,8 @@ from densefield.images.formats.stacks.palettes import SharedPalette
 from densefield.images.formats.stamp import Stamp, stamp_of
 from densefield.images.formats.tiff import is_tiff
 from densefield.images.guards import check_extent, check_size, decoding
-from densefield.images.image import Colour, Image
-from densefield.images.lazy import LazyImage, Window, lazy_of, placeholder, whole
+from densefield.images.image import Colour, Image, placeholder
+from densefield.images.lazy import LazyImage, Window, lazy_of, whole
 from densefield.images.windows import batch_of_blocks, sizes_of, split
 
 _PIXELS_AT_ONCE = 2**24

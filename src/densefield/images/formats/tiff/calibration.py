@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from tifffile import RESUNIT
 
-from densefield.images.image import Image
+from densefield.images.image import Image, Resolution, unoriented_header
 from densefield.images.units import millimetres
-from densefield.images.unoriented import Resolution, unoriented_header
 
 _DESCRIBED_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
 _MICROSCOPIC_MILLIMETRES = 0.1

@@ -14,9 +14,8 @@ from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
 from densefield.images.formats.tiff.voxels import TiffVoxels
 from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
-from densefield.images.image import RGB, Image
+from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_grid
 from densefield.images.lazy import LazyImage, Window
-from densefield.images.unoriented import UnorientedHeader, unoriented_grid
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _READABLE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE, PHOTOMETRIC.MASK)

@@ -9,8 +9,8 @@ from tifffile import RESUNIT, TiffFile, TiffPage
 
 from densefield.images.formats.tiff.axes import SOFTWARE
 from densefield.images.guards import decoding, without_warnings
+from densefield.images.image import Resolution
 from densefield.images.units import INCH, Steps, millimetres, spacing_from
-from densefield.images.unoriented import Resolution
 
 _TAG_UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm", RESUNIT.MICROMETER: "um"}
 _USUAL_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200, 2400)

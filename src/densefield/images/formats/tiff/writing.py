@@ -18,9 +18,8 @@ from densefield.images.formats.tiff.axes import SOFTWARE
 from densefield.images.formats.tiff.calibration import imagej_calibration, ome_calibration
 from densefield.images.formats.tiff.encoding import encoded_segments, segment_options
 from densefield.images.formats.voxel_types import is_colour, portable_type
-from densefield.images.image import Image
+from densefield.images.image import Image, unoriented_header
 from densefield.images.lazy import LazyImage, Voxels, Window
-from densefield.images.unoriented import unoriented_header
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
 _ORIENTATION_TAG = 274
