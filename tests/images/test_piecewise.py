@@ -13,9 +13,8 @@ import tifffile
 import zarr
 
 from densefield.images.files import open_image, read_file, read_image, write_image
-from densefield.images.formats import pieces
-from densefield.images.formats.hdf5 import shield
-from densefield.images.formats.tiff import encoding, writing
+from densefield.images.formats import hdf5_shield, pieces
+from densefield.images.formats.tiff import writing
 from densefield.images.image import RGB, UnorientedHeader, unoriented_grid, unoriented_image
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.piecewise import check_lazy_output, write_lazy
@@ -73,8 +72,8 @@ def scratch(tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 8192)
-    monkeypatch.setattr(encoding, "_STRIP_BYTES", 300)
-    monkeypatch.setattr(encoding, "_SPOOLED_IN_MEMORY", 1000)
+    monkeypatch.setattr(writing, "_STRIP_BYTES", 300)
+    monkeypatch.setattr(writing, "_SPOOLED_IN_MEMORY", 1000)
 
 
 def stored(path):
@@ -146,7 +145,7 @@ def test_an_output_is_built_in_scratch_and_an_interruption_keeps_the_old_one(tmp
 
 
 def test_ctrl_c_waits_until_hdf5_has_finished_its_write(tmp_path, scratch, monkeypatch):
-    write, begun, ended = shield._UnfailingFile.write, [], []
+    write, begun, ended = hdf5_shield._UnfailingFile.write, [], []
 
     def interrupted(stream, content):
         begun.append(len(content))
@@ -154,7 +153,7 @@ def test_ctrl_c_waits_until_hdf5_has_finished_its_write(tmp_path, scratch, monke
         ended.append(write(stream, content))
         return ended[-1]
 
-    monkeypatch.setattr(shield._UnfailingFile, "write", interrupted)
+    monkeypatch.setattr(hdf5_shield._UnfailingFile, "write", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -11,7 +11,7 @@ from densefield.datasets.loading import as_opened, load_case, open_case
 from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
-from densefield.images.formats.ome_zarr.reading import is_store
+from densefield.images.formats.ome_zarr import is_store
 from densefield.images.image import Image
 from densefield.images.names import is_image
 from densefield.model.model import load

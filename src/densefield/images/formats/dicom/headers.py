@@ -1,16 +1,25 @@
 """Take from a file's tags what places and scales its pixels. Nothing about the patient is kept."""
 
+import io
 import math
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.multival import MultiValue
-from pydicom.uid import UID, MediaStorageDirectoryStorage
+from pydicom.uid import (
+    UID,
+    ExplicitVRBigEndian,
+    ExplicitVRLittleEndian,
+    ImplicitVRLittleEndian,
+    MediaStorageDirectoryStorage,
+)
 
-from densefield.images.formats.dicom.parsing import opened
+from densefield.images.guards import decoding
 
 _FLOAT_PIXELS = {"FloatPixelData": "float32", "DoubleFloatPixelData": "float64"}
 # These have pixels, but no meaning without tags that are not read here.
@@ -164,3 +173,31 @@ def _numbers(dataset: Dataset, keyword: str, count: int) -> Numbers | None:
     if numbers and (len(numbers) != count or not all(map(math.isfinite, numbers))):
         raise ValueError(f"its {keyword} is not {count} finite number(s)")
     return numbers or None
+
+
+_BYTES_WORTH_SKIPPING = 4096
+
+
+class _BoundedReader(io.BufferedReader):
+    """Python allocates all the bytes that are asked for, and a damaged tag may claim gigabytes."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(str(path)))
+        self._file_size = path.stat().st_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self._file_size))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Dataset]:
+    """pydicom parses a value only when it is used, so failures anywhere in the block are the file's."""
+    # It warns of every departure from the standard, and may quote a patient's tags as it does.
+    with decoding(path), warnings.catch_warnings(action="ignore"), _BoundedReader(path) as stream:
+        dataset = dcmread(stream, defer_size=_BYTES_WORTH_SKIPPING, force=True)
+        dataset.buffer = dataset.buffer or stream  # or skipped values are fetched from the file opened anew
+        if not dataset.file_meta.get("TransferSyntaxUID"):
+            is_implicit, is_little_endian = dataset.original_encoding
+            explicit = ExplicitVRLittleEndian if is_little_endian else ExplicitVRBigEndian
+            dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian if is_implicit else explicit
+        yield dataset

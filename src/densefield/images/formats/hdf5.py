@@ -6,19 +6,32 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes
-from densefield.images.formats.hdf5 import itk
+from densefield.images.formats.hdf5_shield import shielded_file
+from densefield.images.formats.pieces import Job, cubic_chunks, deflated_chunks, stored_pieces, stored_shape
+from densefield.images.formats.raw import check_shape
 from densefield.images.formats.stamp import Stamp, stamp_of
-from densefield.images.formats.stored import choose_array, stored_image, warn_of_unclear_spacing
+from densefield.images.formats.stored import (
+    StoredArray,
+    StoredVoxels,
+    choose_array,
+    output_layout,
+    stored_image,
+    warn_of_unclear_spacing,
+)
+from densefield.images.formats.voxel_types import portable_type
 from densefield.images.guards import damaged, decoding
-from densefield.images.image import UnorientedHeader
+from densefield.images.image import RGB, Image, UnorientedHeader, placeholder, spacing_in_millimetres
 from densefield.images.lazy import LazyImage, Window
+from densefield.images.stated_grid import StatedGrid, placed_image, steps_and_origin
 from densefield.images.units import Steps, spacing_from
 
 ELEMENT_SIZE = "element_size_um"
@@ -58,7 +71,7 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
             found = dict(_arrays(file, "", {file}))
         # MATLAB and others store a single number or a list with two axes.
         planes = {name: one for name, one in found.items() if one is None or sum(size > 1 for size in one.shape) > 1}
-        name = itk.VOXELS if itk.VOXELS in found else choose_array(planes or found, path, as_labels=as_labels)
+        name = VOXELS if VOXELS in found else choose_array(planes or found, path, as_labels=as_labels)
         if (dataset := found[name]) is None:
             link = file.get(name, getlink=True)
             raise _missing_source(path, f"{link.path} in {getattr(link, 'filename', path.name)}")
@@ -68,8 +81,8 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
         array = _Dataset(
             tuple(map(stamp_of, files)), name, dataset.shape, dataset.dtype, block, "hdf5plugin" in sys.modules
         )
-        if name == itk.VOXELS:
-            return itk.open_itk_image(dataset, array, path)
+        if name == VOXELS:
+            return open_itk_image(dataset, array, path)
         with decoding(path):
             owners = [dataset, *(file[str(group)] for group in PurePosixPath(name).parents)]
             # A group's size cannot hold for every level of a pyramid.
@@ -189,3 +202,94 @@ def _steps(owners: list[Any]) -> Steps:
 
 def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+_AXIS_TYPES = {"c": 1, "x": 2, "y": 2, "z": 2, "t": 8}  # ilastik's typeFlags
+# At four bytes a voxel, these fill the megabyte that other programs' HDF5 keeps of decoded chunks.
+_CHUNK_SIDES = {2: 512, 3: 64}
+
+
+def write_hdf5(path: Path, image: LazyImage, job: Job) -> None:
+    grid, header = image.grid, image.grid.header
+    if isinstance(header, ItkGrid):
+        name, layout = VOXELS, itk_layout(grid, header)
+    else:
+        name, layout = (header if isinstance(header, Hdf5Header) else Hdf5Header()).dataset, output_layout(grid)
+    chunk, dtype = cubic_chunks(grid, layout, _CHUNK_SIDES[grid.data.ndim - 1]), portable_type(grid.data.dtype)
+
+    def create(file: Any) -> None:
+        dataset = file.create_dataset(name, stored_shape(grid, layout), dtype, chunks=chunk, compression="gzip")
+        if isinstance(header, ItkGrid):
+            describe_for_itk(dataset, grid, header)
+        else:
+            _describe(dataset, grid, layout)
+
+    with atomic_write(path, job.scratch) as temporary, shielded_file(temporary) as run:
+        run(create)
+        for box, values in stored_pieces(image, layout, chunk, job):
+            run(partial(_add_chunks, name, deflated_chunks(box, values, chunk, dtype, padded=True)))
+
+
+def _add_chunks(name: str, chunks: list[tuple[Window, bytes]], file: Any) -> None:
+    dataset = file[name]
+    for box, content in chunks:
+        dataset.id.write_direct_chunk([side.start for side in box], content)
+
+
+def _describe(dataset: Any, image: Image, layout: str) -> None:
+    for dimension, letter in zip(dataset.dims, layout.lower(), strict=True):
+        dimension.label = letter
+    if "q" not in layout:
+        tags = [
+            {"key": key, "typeFlags": _AXIS_TYPES[key], "resolution": 0, "description": ""} for key in layout.lower()
+        ]
+        dataset.attrs["axistags"] = json.dumps({"axes": tags})
+    if spacing := spacing_in_millimetres(image):
+        # Fiji expects three sizes for a 2D image too.
+        dataset.attrs[ELEMENT_SIZE] = [1.0, *(float(f"{step * 1000:.9g}") for step in spacing)][-3:]
+
+
+VOXELS = "ITKImage/0/VoxelData"
+_TYPE_NAMES = {
+    **{"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONGLONG", "f4": "FLOAT"},
+    **{"u1": "UCHAR", "u2": "USHORT", "u4": "UINT", "u8": "ULONGLONG", "f8": "DOUBLE"},
+}
+
+
+@dataclass(frozen=True)
+class ItkGrid(StatedGrid):
+    """Marks an image whose outputs must have this layout, which is the only one that ITK opens."""
+
+
+def open_itk_image(dataset: Any, array: StoredArray, path: Path) -> LazyImage:
+    with decoding(path):
+        spacing, origin, directions = (
+            np.array(dataset.parent[name], np.float64) for name in ("Spacing", "Origin", "Directions")
+        )
+        steps = directions.reshape(len(spacing), len(spacing)) * spacing[:, None]
+    if dataset.ndim - len(spacing) not in (0, 1) or origin.shape != spacing.shape:
+        raise damaged(path, f"its voxels have shape {dataset.shape}, but its geometry has {len(spacing)} axes")
+    is_vector = dataset.ndim > len(spacing)
+    spatial = [axis + is_vector for axis in range(min(len(spacing), 3))]
+    check_shape(list(dataset.shape[::-1]), spatial, path)
+    letters = dict(zip(spatial, "XYZ", strict=False))
+    named = [(letters.get(axis, "C"), size) for axis, size in enumerate(dataset.shape[::-1])]
+    layout = "".join(letter if size > 1 or letter in "YX" else "q" for letter, size in reversed(named))
+    voxels = StoredVoxels(path, array, layout)
+    grid = placed_image(placeholder(voxels.shape, voxels.dtype), steps[:3, :3], origin[:3], ItkGrid(), path)
+    is_colour = is_vector and voxels.shape[0] == 3 and array.dtype == np.uint8
+    return LazyImage(replace(grid, channel_names=RGB) if is_colour else grid, voxels)
+
+
+def itk_layout(image: Image, grid: ItkGrid) -> str:
+    axes = len(steps_and_origin(image, grid)[0])
+    return ("ZYX" if image.data.ndim == 4 else "zYX"[-axes:]) + "C" * (len(image.data) > 1)
+
+
+def describe_for_itk(dataset: Any, image: Image, grid: ItkGrid) -> None:
+    steps, origin = steps_and_origin(image, grid)
+    spacing, shape, group = np.linalg.norm(steps, axis=1), dataset.shape[: len(steps)], dataset.parent
+    group["Dimension"] = np.array(shape[::-1], np.uint64)
+    group["Spacing"], group["Origin"], group["Directions"] = spacing, origin, steps / spacing[:, None]
+    group["VoxelType"] = [_TYPE_NAMES[dataset.dtype.str[1:]]]
+    group.create_group("MetaData")
