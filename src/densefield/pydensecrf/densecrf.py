@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from densefield.crf import fused
+from densefield.engine.threads import avoid_lost_threads
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.numba.lattice import senders_in_reach
-from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.pydensecrf import eigen
 from densefield.pydensecrf.arguments import as_constant, as_count, as_float32, as_real, as_sigmas, check_finite
 from densefield.pydensecrf.features import over_sigmas, positions

@@ -12,9 +12,9 @@ import torch
 
 from densefield.crf.kernel import Kernel, build_kernels, one_each
 from densefield.crf.postprocessing import PostprocessingCRF
+from densefield.engine.threads import avoid_lost_threads
 from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import GaussianFilter
-from densefield.filtering.numba.threads import avoid_lost_threads
 from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window

@@ -1,0 +1,1 @@
+"""The CPU engine: the Gaussian filters and mean-field inference on NumPy arrays. Nothing here imports torch."""
