@@ -1,6 +1,7 @@
 """A network with its CRF, and the way from a scan to its label map."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,16 +10,13 @@ import torch
 from torch import Tensor
 
 from densefield.crf.layer import DenseCRF
-from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case
 from densefield.devices import choose_device
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
-from densefield.images.labels import read_labels
-from densefield.images.names import split_name
 from densefield.images.orientation import align, for_model
 from densefield.model.config import ModelConfig
-from densefield.model.storage import DESCRIPTION_FILE, read_config, read_weights, reading
+from densefield.model.inputs import ImageSource, MaskSource, as_image, as_mask
+from densefield.model.storage import DESCRIPTION_FILE, export_model, read_config, read_weights, reading
 from densefield.networks.network import Network
 from densefield.networks.with_crf import WithCRF
 from densefield.preprocessing.intensities import EightBit
@@ -73,25 +71,34 @@ class Model(WithCRF):
 
     def predict(
         self,
-        image: Image | str | Path | Sequence[str | Path],
+        image: ImageSource,
+        spacing: Sequence[float] | None = None,
         *,
-        mask: np.ndarray | str | Path | None = None,
+        mask: MaskSource | None = None,
         probabilities: bool = False,
         crf: bool = True,
     ) -> Prediction:
-        """Segment a file, a file for each channel, or an image from `read_image`.
+        """Segment an array, a file, a file for each channel, or an image from `read_image`.
+
+        Neither the input nor the model is changed, so several threads may predict with one model.
 
         Args:
+            image: An array or a tensor is (C, z, y, x) or (C, y, x), of any real type, with no batch axis.
+            spacing: The voxel size in millimetres, slowest axis first. Without one, nothing is resampled. A file or
+                an image that states a size needs none, and is refused if it states another.
             mask: A brain mask, as a file or an array on the image's grid. All outside it is background.
+            probabilities: Also return each label's probability.
             crf: False stops after the network.
         """
+        if any(module.training for module in self.modules()):
+            # Switching this model's mode would disturb any other thread that is using it.
+            return deepcopy(self).eval().predict(image, spacing, mask=mask, probabilities=probabilities, crf=crf)
         description = self.description
-        if not isinstance(image, Image):
-            paths = tuple(map(Path, [image] if isinstance(image, str | Path) else image))
-            image = load_case(Case(split_name(paths[0])[0] if paths else "", paths, axes=description.axes)).image
-        if isinstance(mask, str | Path):
-            mask = align(read_labels(mask, axes=description.axes), like=image).data[0]
-        inside = self._checked_mask(mask, image)
+        image = as_image(image, spacing, description)
+        with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported later
+            image = replace(image, data=image.data.astype(np.float32, copy=False))
+        description.check_mask(is_given=mask is not None)
+        inside = None if mask is None else as_mask(mask, image, description)
         if description.preprocessing.masked:
             image = replace(image, data=image.data * inside)
         result = self._predict(image, probabilities, crf)
@@ -101,11 +108,14 @@ class Model(WithCRF):
                 result.probabilities.data[:, ~inside] = np.eye(len(description.label_values), 1)
         return replace(result, labels=description.as_drawn(result.labels))
 
-    def _checked_mask(self, mask: np.ndarray | None, image: Image) -> np.ndarray | None:
-        self.description.check_mask(is_given=mask is not None)
-        if mask is not None and mask.shape != image.data.shape[1:]:
-            raise ValueError(f"the mask has shape {mask.shape}, but the image {image.data.shape[1:]}.")
-        return None if mask is None else mask != 0
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write the model to `folder`, where `densefield.load` and `densefield.predict` can open it.
+
+        Args:
+            folder: It is created if need be.
+            overwrite: Replace a model or a run in `folder`. That run's checkpoint, history and report are deleted.
+        """
+        export_model(Path(folder), self.description, self.state_dict(), overwrite=overwrite)
 
     def _predict(self, original: Image, probabilities: bool, crf: bool) -> Prediction:
         preprocessing = self.description.preprocessing
@@ -153,14 +163,9 @@ class Model(WithCRF):
             "Check the spacing in its header, or crop it.",
         )
         prepared = torch.from_numpy(preprocessing(image.data, image.spacing))
-        was_training = self.training
-        self.eval()
-        try:
-            pictures = prepared.unbind(1) if by_slice else [prepared]
-            scores = [self.probabilities_from(self.blended(one), one, crf) for one in pictures]
-            return np.stack(scores, axis=1) if by_slice else scores[0]
-        finally:
-            self.train(was_training)
+        pictures = prepared.unbind(1) if by_slice else [prepared]
+        scores = [self.probabilities_from(self.blended(one), one, crf) for one in pictures]
+        return np.stack(scores, axis=1) if by_slice else scores[0]
 
     @torch.no_grad()
     def blended(self, prepared: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Brings what an earlier format version stored up to the current one, in memory. The files are left as they are."""
+"""The folder that stores a model: model.json and weights.safetensors.
+
+What an earlier format version stored is brought up to the current one in memory. The files are left as they are.
+"""
 
 import json
 import re
@@ -14,11 +17,25 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from densefield.images.atomic import atomic_write
+from densefield.images.atomic import atomic_write, write_together
 from densefield.model.config import FORMAT_VERSION, ModelConfig
 
-_Value = TypeVar("_Value")
+DESCRIPTION_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+# What `train` writes beside a model. Each describes that model alone, and must go when another takes its place.
+RUN_FILES = (
+    "checkpoint.safetensors",
+    "training.json",
+    "history.csv",
+    "curves.png",
+    "crf.csv",
+    "crf.png",
+    "test_metrics.csv",
+    "report.html",
+)
 
+_CHECKSUM = "crc32"
+_CONFIG = TypeAdapter(ModelConfig)
 _VERSION_1_NAMES = (
     (r"network\.encoder\.(\d+)\.", r"network.encoder.stages.\1.1."),
     (r"network\.decoder\.(\d+)\.", r"network.decoder.blocks.\1."),
@@ -26,50 +43,13 @@ _VERSION_1_NAMES = (
     (r"network\.head\.", "network.head.0."),
 )
 
-
-def stored_version(content: Mapping[str, Any]) -> int:
-    version: int = content["format_version"]
-    if version < 1:
-        raise ValueError(f"it is damaged, as no format has the version {version}")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version}, and this densefield reads up to {FORMAT_VERSION}. Upgrade densefield"
-        )
-    return version
-
-
-def current_description(content: dict[str, Any]) -> dict[str, Any]:
-    if stored_version(content) == FORMAT_VERSION:
-        return content
-    # Version 1 had one network, and these were its only ways.
-    network = content["network"] | {
-        "axes": len(content["patch_size"]),
-        "levels": len(content["network"]["filters"]),
-        "encoder": "unet",
-        "decoder": "unet",
-        "activation": "leaky-relu",
-        "pooling": "max",
-        "upsampling": "nearest",
-    }
-    return content | {"format_version": FORMAT_VERSION, "network": network}
-
-
-def current_names(named: Mapping[str, _Value], version: int) -> dict[str, _Value]:
-    """Rename whatever is keyed by a parameter's name."""
-    for old, new in _VERSION_1_NAMES if version == 1 else ():
-        named = {re.sub(old, new, name): value for name, value in named.items()}
-    return dict(named)
-
-
-DESCRIPTION_FILE = "model.json"
-WEIGHTS_FILE = "weights.safetensors"
-
-_CHECKSUM = "crc32"
-_DESCRIPTION = TypeAdapter(ModelConfig)
+_Value = TypeVar("_Value")
 
 
 def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Tensor]) -> None:
-    path, content = folder / DESCRIPTION_FILE, _DESCRIPTION.dump_json(description, indent=2) + b"\n"
+    """Write or update the model of a run, in a folder whose lock the caller holds."""
+    path = folder / DESCRIPTION_FILE
+    content = _config_bytes(description)
     if not path.exists() or path.read_bytes() != content:
         # A kill between the two writes must not leave another model's weights under this description.
         (folder / WEIGHTS_FILE).unlink(missing_ok=True)
@@ -78,8 +58,33 @@ def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Ten
     write_tensors(folder / WEIGHTS_FILE, weights)
 
 
+def export_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], *, overwrite: bool) -> None:
+    """Write a model that belongs to no run. With `overwrite`, it replaces the model or the run in `folder`."""
+    from densefield.outputs.checks import check_outputs, locked  # which imports asyncio
+
+    if _holds_nan(weights):
+        raise ValueError("The model's weights hold NaN, so it could not be loaded again. Nothing was saved.")
+    paths = [folder / name for name in (DESCRIPTION_FILE, WEIGHTS_FILE, *RUN_FILES)]
+    check_outputs(paths, inputs=(), overwrite=True)
+    with locked(folder):
+        existing = [path for path in paths if path.exists()]
+        if existing and not overwrite:
+            raise FileExistsError(
+                f"{folder} already holds a model or a run: there is {existing[0].name}. Pass overwrite=True to "
+                "replace it, or choose another folder."
+            )
+        for name in RUN_FILES:  # first, so that a kill cannot leave them beside the new model
+            (folder / name).unlink(missing_ok=True)
+        write_together(
+            {
+                folder / DESCRIPTION_FILE: lambda path: path.write_bytes(_config_bytes(config)),
+                folder / WEIGHTS_FILE: lambda path: path.write_bytes(_tensor_bytes(weights, {})),
+            }
+        )
+
+
 def read_config(folder: Path) -> tuple[ModelConfig, int]:
-    """With the format version in which the folder was written."""
+    """Return the model's configuration, and the format version in which the folder was written."""
     for name in (DESCRIPTION_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             raise FileNotFoundError(
@@ -88,11 +93,11 @@ def read_config(folder: Path) -> tuple[ModelConfig, int]:
             )
     with reading(folder / DESCRIPTION_FILE):
         content = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        return _DESCRIPTION.validate_python(current_description(content)), stored_version(content)
+        return _CONFIG.validate_python(current_description(content)), stored_version(content)
 
 
 def read_weights(folder: Path, version: int, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """They must have the names and shapes of `like`."""
+    """Return the stored weights, which must have the names and shapes of those in `like`."""
     with reading(folder / WEIGHTS_FILE):
         stored, _ = read_tensors(folder / WEIGHTS_FILE)
         weights = current_names(stored, version)
@@ -102,37 +107,8 @@ def read_weights(folder: Path, version: int, like: Mapping[str, Tensor]) -> dict
 
 
 def identity(config: ModelConfig, weights: Mapping[str, Tensor]) -> str:
-    """The same for two models only if their configurations and weights are."""
-    return f"{zlib.crc32(_DESCRIPTION.dump_json(config))} {_checksum(weights)}"
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    stored = {name: value.cpu().contiguous() for name, value in tensors.items()}
-    with atomic_write(path) as temporary:
-        temporary.write_bytes(save(stored, {**(metadata or {}), _CHECKSUM: _checksum(stored)}))
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """With the file's metadata. A file that another program wrote has no checksum."""
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a dict)
-    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
-        raise ValueError("it is damaged, as its numbers do not match their checksum. Copy it again")
-    if any(tensor.isnan().any() for tensor in tensors.values()):
-        raise ValueError("it is damaged, as it holds NaN. Copy it again")
-    return tensors, metadata
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].detach().cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return str(checksum)
-
-
-def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
+    """Return a text that two models share only if their configurations and weights are the same."""
+    return f"{zlib.crc32(_CONFIG.dump_json(config))} {_checksum(weights)}"
 
 
 @contextmanager
@@ -150,3 +126,82 @@ def reading(path: Path) -> Iterator[None]:
         raise ValueError(f"Cannot open {path}, which is damaged: it does not hold what `train` wrote.") from error
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise ValueError(f"Cannot open {path}: {error}.") from error
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(_tensor_bytes(tensors, metadata or {}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the file's tensors and its metadata. A file that another program wrote has no checksum to verify."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors):
+        raise ValueError("it is damaged, as its numbers do not match their checksum. Copy it again")
+    if _holds_nan(tensors):
+        raise ValueError("it is damaged, as it holds NaN. Copy it again")
+    return tensors, metadata
+
+
+def stored_version(content: Mapping[str, Any]) -> int:
+    """Return the format version of a stored description, and refuse one that this release cannot read."""
+    version: int = content["format_version"]
+    if version < 1:
+        raise ValueError(f"it is damaged, as no format has the version {version}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this densefield reads up to {FORMAT_VERSION}. Upgrade densefield"
+        )
+    return version
+
+
+def current_description(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a model.json as the current format version would store it."""
+    if stored_version(content) == FORMAT_VERSION:
+        return content
+    # Version 1 had a single network, so it did not store these choices.
+    network = content["network"] | {
+        "axes": len(content["patch_size"]),
+        "levels": len(content["network"]["filters"]),
+        "encoder": "unet",
+        "decoder": "unet",
+        "activation": "leaky-relu",
+        "pooling": "max",
+        "upsampling": "nearest",
+    }
+    return content | {"format_version": FORMAT_VERSION, "network": network}
+
+
+def current_names(named: Mapping[str, _Value], version: int) -> dict[str, _Value]:
+    """Rename whatever is keyed by a parameter's name."""
+    if version == 1:
+        for old, new in _VERSION_1_NAMES:
+            named = {re.sub(old, new, name): value for name, value in named.items()}
+    return dict(named)
+
+
+def _config_bytes(config: ModelConfig) -> bytes:
+    return _CONFIG.dump_json(config, indent=2) + b"\n"
+
+
+def _tensor_bytes(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    stored = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    return save(stored, {**metadata, _CHECKSUM: _checksum(stored)})
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        as_bytes = tensors[name].detach().cpu().reshape(-1).view(torch.uint8)
+        checksum = zlib.crc32(as_bytes.numpy().data, checksum)
+    return str(checksum)
+
+
+def _holds_nan(tensors: Mapping[str, Tensor]) -> bool:
+    return any(tensor.isnan().any() for tensor in tensors.values())
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

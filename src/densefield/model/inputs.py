@@ -1,0 +1,117 @@
+"""What `Model.predict` accepts: arrays, tensors, images and files, each checked and made into an `Image`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from densefield.datasets.cases import Case
+from densefield.datasets.loading import load_case
+from densefield.images.image import Image, UnorientedHeader, spacing_in_millimetres
+from densefield.images.labels import read_labels
+from densefield.images.names import split_name
+from densefield.images.orientation import align
+from densefield.model.config import ModelConfig
+
+ImageSource = np.ndarray | Tensor | Image | str | Path | Sequence[str | Path]
+MaskSource = np.ndarray | Tensor | str | Path
+
+# Headers keep single precision, and people round what they read there.
+_SPACING_TOLERANCE = 1e-3
+
+
+def as_image(source: ImageSource, spacing: Sequence[float] | None, config: ModelConfig) -> Image:
+    """Return the image that `source` holds or names, with the voxel size `spacing` if one is given."""
+    if isinstance(source, str | Path):
+        source = [source]
+    if isinstance(source, Image):
+        image = source
+    elif isinstance(source, Sequence) and all(isinstance(item, str | Path) for item in source):
+        image = _read_channels([Path(item) for item in source], config.axes)
+    else:
+        return _image_of_array(_as_array(source), spacing, config)
+    if spacing is None:
+        return image
+    return _with_spacing(image, spacing)
+
+
+def as_mask(source: MaskSource, image: Image, config: ModelConfig) -> np.ndarray:
+    """Return the mask as a boolean (*S) array on the grid of `image`."""
+    if isinstance(source, str | Path):
+        source = align(read_labels(source, axes=config.axes), like=image).data
+    mask = _as_array(source)
+    shape = image.data.shape[1:]
+    if mask.dtype.kind not in "buif":
+        raise ValueError(f"the mask has dtype {mask.dtype}; expected booleans or numbers, with zero outside the mask.")
+    if mask.shape not in (shape, (1, *shape)):
+        raise ValueError(f"the mask has shape {mask.shape}, but the image {shape}.")
+    if not np.isfinite(mask).all():
+        raise ValueError("the mask holds NaN or infinite values. Set them to zero.")
+    return mask.reshape(shape) != 0
+
+
+def _read_channels(paths: Sequence[Path], axes: str | None) -> Image:
+    name = split_name(paths[0])[0] if paths else ""
+    return load_case(Case(name, tuple(paths), axes=axes)).image
+
+
+def _as_array(values: object) -> np.ndarray:
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
+    if values.is_floating_point():
+        values = values.float()  # NumPy has no bfloat16
+    return values.numpy(force=True)
+
+
+def _image_of_array(array: np.ndarray, spacing: Sequence[float] | None, config: ModelConfig) -> Image:
+    # The shape comes first, since a missing channel axis would otherwise be reported as a wrong spacing.
+    if array.dtype.kind in "buif" and not _suits_model(array, config):
+        raise ValueError(_wrong_shape_message(array.shape, config))
+    return Image.from_array(array, spacing)
+
+
+def _suits_model(array: np.ndarray, config: ModelConfig) -> bool:
+    if array.size == 0 or array.ndim not in (config.network.axes + 1, 4):
+        return False
+    is_grey_for_colour = config.preprocessing.colour and array.ndim == 3 and len(array) == 1
+    return is_grey_for_colour or len(array) == len(config.channel_names)
+
+
+def _wrong_shape_message(shape: tuple[int, ...], config: ModelConfig) -> str:
+    channels = len(config.channel_names)
+    axes = config.network.axes
+    expected = f"({channels}, z, y, x)"
+    if axes == 2:
+        expected = f"({channels}, y, x), or {expected} for a stack of slices"
+    message = (
+        f"the array has shape {shape}, but the model takes {expected}, with its {channels} channel(s) first: "
+        f"{', '.join(config.channel_names)}."
+    )
+    if 0 in shape:
+        return f"{message} No axis may be empty."
+    if len(shape) == axes + 2 and shape[1] == channels:
+        return f"{message} If the first axis is a batch, predict one image at a time."
+    if len(shape) > axes and shape[-1] == channels:
+        return f"{message} If the channels are last, pass np.moveaxis(array, -1, 0)."
+    if len(shape) in (axes, 3) and shape[0] != channels == 1:
+        return f"{message} array[None] adds a channel axis."
+    return message
+
+
+def _with_spacing(image: Image, spacing: Sequence[float]) -> Image:
+    """Give a voxel size to an image that states none. One that states another is refused."""
+    sized = Image.from_array(image.data[:1], spacing)
+    stated = spacing_in_millimetres(image)
+    if stated is not None:
+        if not np.allclose(stated, spacing, rtol=_SPACING_TOLERANCE, atol=0):
+            raise ValueError(
+                f"spacing is {sized.spacing}, but the image states a voxel size of {stated} mm. Leave spacing out "
+                "or, if the image is wrong, correct its header or pass its voxels as an array."
+            )
+        return image
+    if not isinstance(image.header, UnorientedHeader):
+        return replace(image, spacing=sized.spacing, unit=sized.unit)
+    # A TIFF's resolution tags would contradict the new size in a file that is written from the result.
+    return replace(image.on_grid_of(sized), header=replace(image.header, tiff_resolution=None))
