@@ -22,6 +22,7 @@ from spies import listening, spying
 import densefield
 from densefield.cli import main
 from densefield.model.model import build_model
+from densefield.training.distributed.rendezvous import first_node
 from densefield.training.patches import PatchSampler
 
 
@@ -170,4 +171,18 @@ def test_training_alone_in_a_batch_script_leaves_the_process_as_it_was(phantom, 
     before = state()
     densefield.train(phantom, tmp_path, steps=1, **slurm_task.OPTIONS | {"crf": "none", "progress": False})
     assert state() == before
-    assert "lightning_fabric" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("alone", "alone"),
+        ("a,b", "a"),
+        ("gpu[03-05,9],login1", "gpu03"),
+        ("gpu[7,9-12]", "gpu7"),
+        ("login1,gpu[3-4]", "login1"),
+        ("rack[1-2]-node[08-16].cluster", "rack1-node08.cluster"),
+    ],
+)
+def test_ranks_meet_on_the_first_node_of_slurms_list(nodes, first):
+    assert first_node(nodes) == first

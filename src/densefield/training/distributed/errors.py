@@ -13,10 +13,16 @@ class LostContactError(ConnectionError):
 
 def portable(error: Exception, rank: int) -> Exception:
     """A stand-in that can travel to another process, which neither a traceback nor every exception can."""
-    kind: type[Exception]
-    kind = next((kind for kind in (OSError, ValueError, MemoryError) if isinstance(error, kind)), RuntimeError)
-    if kind is OSError and type(error).__module__ == "builtins":
-        kind = type(error)
-    stand_in = kind(str(error))
-    stand_in.add_note(f"On rank {rank}:\n{''.join(traceback.format_exception(error))}")
+    stand_in = _builtin_type(error)(str(error))
+    trace = "".join(traceback.format_exception(error))
+    stand_in.add_note(f"On rank {rank}:\n{trace}")
     return stand_in
+
+
+def _builtin_type(error: Exception) -> type[Exception]:
+    if isinstance(error, OSError) and type(error).__module__ == "builtins":
+        return type(error)
+    for error_type in (OSError, ValueError, MemoryError):
+        if isinstance(error, error_type):
+            return error_type
+    return RuntimeError

@@ -7,7 +7,7 @@ whichever exchange the others come to next.
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -34,8 +34,11 @@ class Ranks:
 
     def __init__(self, group: "distributed.ProcessGroup | None" = None) -> None:
         self._group = group
-        self.rank = 0 if group is None else group.rank()
-        self.count = 1 if group is None else group.size()
+        self.rank = 0
+        self.count = 1
+        if group is not None:
+            self.rank = group.rank()
+            self.count = group.size()
         self.is_first = self.rank == 0
         self._can_exchange = True
         self._warned: set[str] = set()
@@ -43,15 +46,17 @@ class Ranks:
     def gather(self, value: _Item) -> list[_Item]:
         """Each rank's value, in the order of the ranks."""
         values = self._exchange(value)
-        for failure in values:
-            if isinstance(failure, _Failure):
-                raise _OtherRankFailedError(failure.error)
+        for received in values:
+            if isinstance(received, _Failure):
+                raise _OtherRankFailedError(received.error)
         return values
 
     def from_first(self, work: Callable[[], _Result]) -> _Result:
         """The first rank does the work, and all wait for its result."""
-        values: list[Any] = self.gather(work() if self.is_first else None)
-        return values[0]
+        result: Any = None
+        if self.is_first:
+            result = work()
+        return self.gather(result)[0]
 
     def map(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Each item is worked on by one rank, and every rank gets every result, in order, with its warnings."""
@@ -59,45 +64,57 @@ class Ranks:
             yield from map(work, items)
             return
         remaining = iter(items)
-        while round_ := list(islice(remaining, self.count)):
+        while True:
+            one_for_each_rank = list(islice(remaining, self.count))
+            if not one_for_each_rank:
+                return
+            results = []
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", UserWarning)
-                own = [work(item) for item in round_[self.rank : self.rank + 1]]
-            for results, messages in self.gather((own, [str(warning.message) for warning in caught])):
-                for message in messages:
-                    if message not in self._warned:
-                        self._warned.add(message)
-                        warnings.warn(message, stacklevel=2)
-                yield from results
+                if self.rank < len(one_for_each_rank):
+                    results.append(work(one_for_each_rank[self.rank]))
+            messages = [str(warning.message) for warning in caught]
+            for rank_results, rank_messages in self.gather((results, messages)):
+                self._warn_once(rank_messages)
+                yield from rank_results
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """For a block that communicates, in which the others would never hear of an error."""
-        could_exchange, self._can_exchange = self._can_exchange, self.count == 1
+        """Mark a block that communicates, from which an error could never reach the other ranks."""
+        could_exchange = self._can_exchange
+        self._can_exchange = self.count == 1
         try:
             yield
         except RuntimeError as error:
             # Gloo has no exception of its own.
             if self.count == 1 or not re.search("gloo|nccl|connection|timed out", str(error), re.IGNORECASE):
                 raise
-            detail = f"\n{error}" if "NCCL" in str(error) else ""  # which may be a fault in its set-up
-            # One voice is enough, but it may be the first rank that has gone.
-            raise (LostContactError if self.rank < 2 else ReportedElsewhereError)(
+            message = (
                 f"Rank {self.rank} of {self.count} lost contact with another, which may have been killed or run "
-                f"out of memory. Add --resume to go on from the last checkpoint.{detail}"
-            ) from error
+                "out of memory. Add --resume to go on from the last checkpoint."
+            )
+            if "NCCL" in str(error):  # which may be a fault in its set-up
+                message += f"\n{error}"
+            # One report would be enough, but it may be the first rank that has gone.
+            if self.rank < 2:
+                raise LostContactError(message) from error
+            raise ReportedElsewhereError(message) from error
         self._can_exchange = could_exchange
 
     @contextmanager
     def failing_together(self, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
         """An error on any rank ends the block on all. The first rank calls `undo` and raises that error."""
         try:
-            with warnings.catch_warnings(action="ignore") if self.rank else nullcontext():
+            with ExitStack() as stack:
+                if not self.is_first:
+                    stack.enter_context(warnings.catch_warnings(action="ignore"))
                 yield
             self.gather(None)
         except Exception as error:
-            cause = error.args[0] if isinstance(error, _OtherRankFailedError) else error
-            if cause is error and self._can_exchange and self.count > 1:
+            cause = error
+            if isinstance(error, _OtherRankFailedError):
+                cause = error.args[0]
+            elif self._can_exchange and self.count > 1:
                 with suppress(LostContactError, ReportedElsewhereError):
                     self._exchange(_Failure(portable(error, self.rank)))
             # As after Ctrl-C or a kill, what is done stays for resuming.
@@ -113,6 +130,12 @@ class Ranks:
             if cause is error:
                 raise
             raise cause from None
+
+    def _warn_once(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, stacklevel=3)
 
     def _exchange(self, value: Any) -> list[Any]:
         values = [value] * self.count

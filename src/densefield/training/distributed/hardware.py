@@ -12,30 +12,36 @@ from densefield.training.distributed.placement import Placement
 
 
 def check_device_count(count: int, name: str | None) -> None:
-    """Whether this machine can run that many ranks."""
+    """Refuse more ranks than this machine has GPUs or cores for."""
     if not isinstance(count, Integral) or count < 1:
         raise ValueError(f"devices is {count!r}; expected a whole number above zero.")
     if count == 1:
         return
-    is_gpu = _shared_kind(name) == "cuda"
-    found, what = (torch.cuda.device_count(), "GPU(s)") if is_gpu else (len(_cores()), "CPU core(s)")
-    if count > found:
+    if _device_type(name) == "cuda":
+        available = torch.cuda.device_count()
+        unit = "GPU(s)"
+    else:
+        available = len(_cores())
+        unit = "CPU core(s)"
+    if count > available:
         raise ValueError(
-            f"--devices is {count}, but only {found} {what} can be used here. Ask for fewer, or use several "
+            f"--devices is {count}, but only {available} {unit} can be used here. Ask for fewer, or use several "
             "machines with torchrun or srun."
         )
 
 
 def take_device(name: str | None, placement: Placement, ranks: Ranks) -> torch.device:
     _take_threads(ranks)
-    kinds = set(ranks.gather(_shared_kind(name)))
-    if len(kinds) > 1:
+    device_types = set(ranks.gather(_device_type(name)))
+    if len(device_types) > 1:
         raise ValueError("Some ranks have a GPU and others have none. Give each one, or pass --device cpu.")
-    if kinds == {"cpu"}:
+    if device_types == {"cpu"}:
         return torch.device("cpu")
     # SLURM may show each task only its own GPU.
     device = torch.device("cuda", placement.local_rank % torch.cuda.device_count())
-    if (gpus := len(set(ranks.gather(str(torch.cuda.get_device_properties(device).uuid))))) < ranks.count:
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    gpus = len(set(ranks.gather(uuid)))
+    if gpus < ranks.count:
         raise ValueError(
             f"{placement.launcher} started {ranks.count} processes, but they have {gpus} GPU(s) between them. "
             "Start one for each GPU."
@@ -44,7 +50,7 @@ def take_device(name: str | None, placement: Placement, ranks: Ranks) -> torch.d
     return device
 
 
-def _shared_kind(name: str | None) -> str:
+def _device_type(name: str | None) -> str:
     device = choose_device(name)
     if str(device) not in ("cpu", "cuda"):
         raise ValueError(
@@ -54,12 +60,17 @@ def _shared_kind(name: str | None) -> str:
 
 
 def _take_threads(ranks: Ranks) -> None:
-    own = (socket.gethostname(), _cores())
-    sharing = ranks.gather(own).count(own)
+    """Divide the threads between the ranks that have the same cores of the same machine."""
+    place = (socket.gethostname(), _cores())
+    ranks_here = ranks.gather(place).count(place)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(_cores())) // sharing))
-        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or Fabric would choose again
+        threads = min(torch.get_num_threads(), len(_cores()))
+        torch.set_num_threads(max(1, threads // ranks_here))
+        # A script may train again, and must not divide its share a second time.
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 def _cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))

@@ -1,6 +1,6 @@
 """Starts ranks on this machine, and sees that all of them end.
 
-The launchers of Fabric and multiprocessing run the caller's script again, and leave orphans when it is killed.
+The launchers of torch and multiprocessing run the caller's script again, and leave orphans when it is killed.
 Here the caller only watches, so its threads, signals and environment stay as they are.
 """
 
@@ -33,7 +33,8 @@ def launch(work: Callable[[Placement], object], count: int, threads: int, *, opt
     `option` is the one with which the user chose `count`.
     """
     environment = _ALLOCATOR | dict(os.environ)
-    environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, threads // count)))
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        environment[variable] = str(max(1, threads // count))
     environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
     events: SimpleQueue[_Event] = SimpleQueue()
     processes: list[subprocess.Popen[bytes]] = []
@@ -43,8 +44,9 @@ def launch(work: Callable[[Placement], object], count: int, threads: int, *, opt
         stack.callback(_stop, processes)
         for rank in range(count):
             command = [sys.executable, "-P", "-m", worker.__name__, str(private), str(rank), str(count)]
-            processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment))
-            threading.Thread(target=_listen, args=(rank, processes[-1], events), daemon=True).start()
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+            processes.append(process)
+            threading.Thread(target=_listen, args=(rank, process, events), daemon=True).start()
         _watch(events, count, option)
 
 
@@ -52,8 +54,9 @@ def _listen(rank: int, process: subprocess.Popen[bytes], events: SimpleQueue[_Ev
     assert process.stdout is not None
     with process.stdout, suppress(EOFError):
         # Whatever Python's own start-up prints comes before the greeting.
-        while (line := process.stdout.readline()) and not line.endswith(worker.GREETING):
-            pass
+        for line in process.stdout:
+            if line.endswith(worker.GREETING):
+                break
         with suppress(pickle.UnpicklingError):  # killed in mid-sentence
             while True:
                 events.put((rank, pickle.load(process.stdout)))
@@ -69,9 +72,11 @@ def _watch(events: SimpleQueue[_Event], count: int, option: str) -> None:
         elif isinstance(event, Exception):
             raise event
         elif event != 0:
-            how = f"was stopped ({signal.strsignal(-event)})" if event < 0 else f"ended with status {event}"
+            ending = f"ended with status {event}"
+            if event < 0:
+                ending = f"was stopped ({signal.strsignal(-event)})"
             raise ChildProcessError(
-                f"Rank {rank} of {count} {how}, so the run has stopped. If memory ran out, use fewer {option}. "
+                f"Rank {rank} of {count} {ending}, so the run has stopped. If memory ran out, use fewer {option}. "
                 "Add --resume to go on from the last checkpoint."
             )
         else:

@@ -32,8 +32,9 @@ def outside_placement() -> Placement | None:
         )
     # A batch script has SLURM_NTASKS too, and would wait for tasks that nobody started. Only srun's have a step.
     # The shell of `srun --pty` has one, but what is typed there runs once.
-    is_typed = "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, range(3)))
-    if "SLURM_STEP_NUM_TASKS" not in os.environ or _number("SLURM_STEP_NUM_TASKS") == 1 or is_typed:
+    has_terminal = any(os.isatty(descriptor) for descriptor in (0, 1, 2))
+    is_interactive = "SLURM_PTY_PORT" in os.environ and has_terminal
+    if "SLURM_STEP_NUM_TASKS" not in os.environ or _number("SLURM_STEP_NUM_TASKS") == 1 or is_interactive:
         return None
     return Placement(
         launcher="srun",
@@ -45,7 +46,8 @@ def outside_placement() -> Placement | None:
 
 
 def _number(variable: str) -> int:
-    if not (value := os.environ.get(variable, "")).isdecimal():
+    value = os.environ.get(variable, "")
+    if not value.isdecimal():
         raise ValueError(
             f"This process seems to be one of several, but {variable} is {value or 'not set'}; expected a whole "
             "number. Start it with torchrun or srun, or clear their variables to train alone."

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import socket
 from functools import cache
 from typing import cast
@@ -58,8 +59,12 @@ def _store(placement: Placement) -> "distributed.Store | None":
     if placement.launcher == "torchrun":
         return None
     port = _port()
-    host = _LOOPBACK if placement.on_one_machine else os.environ.get("MASTER_ADDR") or _first_node()
-    is_first, listener = placement.rank == 0, None
+    if placement.on_one_machine:
+        host = _LOOPBACK
+    else:
+        host = os.environ.get("MASTER_ADDR") or first_node(os.environ.get("SLURM_STEP_NODELIST", ""))
+    is_first = placement.rank == 0
+    listener = None
     if is_first and host == _LOOPBACK:
         # Left to itself, the store listens on every interface, whatever the host.
         try:
@@ -70,23 +75,27 @@ def _store(placement: Placement) -> "distributed.Store | None":
 
 
 def _port() -> int:
-    if not (asked := os.environ.get("MASTER_PORT")):
-        job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    port = os.environ.get("MASTER_PORT")
+    if not port:
+        job = int(os.environ.get("SLURM_JOB_ID", 0))
+        step = int(os.environ.get("SLURM_STEP_ID", 0))
         return _PORTS[(101 * job + step) % len(_PORTS)]
     # With 0, the first rank would wait at a port that no other knows.
-    if not (asked.isdecimal() and 0 < int(asked) < 2**16):
-        raise ValueError(f"MASTER_PORT is {asked}; expected a number from 1 to 65535.")
-    return int(asked)
+    if not (port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"MASTER_PORT is {port}; expected a number from 1 to 65535.")
+    return int(port)
 
 
-def _first_node() -> str:
-    from lightning_fabric.plugins.environments import SLURMEnvironment
-
-    if not (nodes := os.environ.get("SLURM_STEP_NODELIST")):
+def first_node(node_list: str) -> str:
+    """The first host in a SLURM node list: gpu03 in "gpu[03-05,9],login1"."""
+    if not node_list:
         raise ValueError("SLURM_STEP_NODELIST is not set. Set MASTER_ADDR to the node of the first task.")
-    return SLURMEnvironment.resolve_root_node_address(nodes)
+    first_of_each_range = re.sub(r"\[(\d+).*?\]", r"\1", node_list)
+    return re.split("[, ]", first_of_each_range)[0]
 
 
 def _loopback_interface() -> str:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, addresses in interfaces if any(own.address == _LOOPBACK for own in addresses)), "lo")
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == _LOOPBACK for entry in addresses):
+            return interface
+    return "lo"

@@ -29,7 +29,8 @@ def _main(private: Path, rank: int, count: int) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     reports = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    abandoned, status = threading.Event(), 128 + signal.SIGTERM
+    abandoned = threading.Event()
+    status = 128 + signal.SIGTERM
     try:
         threading.Thread(target=_stop_with_launcher, args=(private, abandoned), daemon=True).start()
         reports.write(GREETING)
@@ -47,7 +48,11 @@ def _work(private: Path, rank: int, count: int, reports: BinaryIO) -> None:
         with suppress(BrokenPipeError):
             reports.write(pickle.dumps(event))
 
-    warnings.showwarning = lambda message, *_, **__: report(UserWarning(str(message))) if rank == 0 else None
+    def report_warning(message: Warning | str, *_: object, **__: object) -> None:
+        if rank == 0:
+            report(UserWarning(str(message)))
+
+    warnings.showwarning = report_warning
     placement = Placement(
         launcher="densefield",
         rank=rank,
@@ -57,7 +62,8 @@ def _work(private: Path, rank: int, count: int, reports: BinaryIO) -> None:
         meeting_file=private / "meeting",
     )
     try:
-        pickle.loads((private / WORK_FILE).read_bytes())(placement)
+        work = pickle.loads((private / WORK_FILE).read_bytes())
+        work(placement)
     except Exception as error:
         if isinstance(error, LostContactError | ReportedElsewhereError):
             time.sleep(2 * SECONDS_TO_STOP)  # the launcher is about to learn the real cause
@@ -65,7 +71,7 @@ def _work(private: Path, rank: int, count: int, reports: BinaryIO) -> None:
 
 
 def _stop_with_launcher(private: Path, abandoned: threading.Event) -> None:
-    """By an exception if it can, which removes half-written files and restores the terminal."""
+    """Stop this rank when the launcher goes. An exception is tried first, as it removes half-written files."""
     os.read(0, 1)
     abandoned.set()
     if sys.platform == "win32":
@@ -78,4 +84,4 @@ def _stop_with_launcher(private: Path, abandoned: threading.Event) -> None:
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    _main(Path(sys.argv[1]), rank=int(sys.argv[2]), count=int(sys.argv[3]))
