@@ -1,4 +1,4 @@
-"""Where a model runs."""
+"""Where work runs: which device, and how the cores are shared."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,25 +11,29 @@ from densefield.images.memory import memory_limit
 def choose_device(name: str | torch.device | None) -> torch.device:
     """The device asked for or, with none, a CUDA GPU if there is one and else the CPU."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        return torch.device(name)
     known = ["cpu"]
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None:
-        known += [
-            accelerator.type,
-            *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count())),
-        ]
+        known.append(accelerator.type)
+        for index in range(torch.accelerator.device_count()):
+            known.append(f"{accelerator.type}:{index}")
     if str(name).lower() not in known:
         raise ValueError(f"There is no device {str(name)!r} here; choose from {', '.join(known)}.")
     return torch.device(str(name).lower())
 
 
 class SharedCores(ThreadPoolExecutor):
-    """Leaving its block drops the work that has not begun."""
+    """Threads that divide torch's cores between them. The kernels release the GIL, and threads share their memory.
+
+    Leaving its block drops the work that has not begun.
+    """
 
     def __init__(self, jobs: int) -> None:
         self._cores = torch.get_num_threads()
-        super().__init__(jobs, initializer=torch.set_num_threads, initargs=(max(1, self._cores // jobs),))
+        cores_each = max(1, self._cores // jobs)
+        super().__init__(jobs, initializer=torch.set_num_threads, initargs=(cores_each,))
 
     def __exit__(self, *_: object) -> None:
         self.shutdown(cancel_futures=True)
@@ -37,6 +41,6 @@ class SharedCores(ThreadPoolExecutor):
 
 
 def affordable_jobs(tasks: int, bytes_each: int) -> int:
-    """One for each core, as far as there is work and memory for them."""
-    affordable = min(psutil.virtual_memory().available, memory_limit() // 2) // bytes_each
-    return max(1, min(torch.get_num_threads(), tasks, affordable))
+    """How many jobs to run at once: one for each core, as far as there is work and memory for them."""
+    memory = min(psutil.virtual_memory().available, memory_limit() // 2)
+    return max(1, min(torch.get_num_threads(), tasks, memory // bytes_each))

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from densefield.cli.demo_picture import draw_comparison, plot_comparison
+from densefield.cli.demo_picture import draw_comparison
+from densefield.reports.figures import save_figure
 
 
 def test_a_volume_gets_two_rows_in_physical_proportions():
@@ -26,7 +27,7 @@ def test_a_label_has_its_own_colour_in_every_panel_and_the_legend(count):
 
 def test_names_are_not_parsed_as_mathtext(tmp_path):
     image, broken = np.array([[0, 1], [np.nan, 1]]), r"$\nosuch{$"
-    plot_comparison(tmp_path / "p.png", image, {broken: np.eye(2, dtype=int)}, {1: broken})
+    save_figure(tmp_path / "p.png", draw_comparison(image, {broken: np.eye(2, dtype=int)}, {1: broken}))
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -7,16 +7,22 @@ import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
-from densefield.cli import check, commands, compare, refine, train  # noqa: F401 (importing a command registers it)
+from densefield.cli import commands, compare, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 
 _NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
+_SMALLER_TRAINING = ", or a smaller --patch-size, --batch-size or --filters"
+_SMALLER_TILES = ", or a small --tile, such as 128"
 _LESS_MEMORY = {
-    **dict.fromkeys(("train", "compare"), ", or a smaller --patch-size, --batch-size or --filters"),
+    "train": _SMALLER_TRAINING,
+    "compare": _SMALLER_TRAINING,
     "tune": ", or wider sigmas",
-    **dict.fromkeys(("predict", "refine", "evaluate"), ", or a small --tile, such as 128"),
+    "predict": _SMALLER_TILES,
+    "refine": _SMALLER_TILES,
+    "evaluate": _SMALLER_TILES,
 }
+_COMMANDS_WITH_NUMBER_LISTS = ("train", "refine", "tune", "compare")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -24,22 +30,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.formatwarning = lambda message, *_, **__: f"densefield: warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name in a script that the terminal lacks
-    words = sys.argv[1:] if arguments is None else list(arguments)
-    if words[:1] in (["train"], ["refine"], ["tune"], ["compare"]):
+    if arguments is None:
+        arguments = sys.argv[1:]
+    words = list(arguments)
+    if words and words[0] in _COMMANDS_WITH_NUMBER_LISTS:
         words = _with_path_first(words)
     try:
         command, bound, unparsed = app.parse_args(words)
         if "typed" in unparsed:
-            options = (word[2:].partition("=")[0] for word in words if word.startswith("--"))
-            bound.arguments["typed"] = {option.replace("-", "_") for option in options}
+            bound.arguments["typed"] = _option_names(words)
         command(*bound.args, **bound.kwargs)
     except KeyboardInterrupt as stop:
         for note in getattr(stop, "__notes__", ()):
             print(f"Interrupted. {note}", file=sys.stderr)
         sys.exit(130)
     except (ValueError, OSError) as error:
+        message = f"densefield: {error}"
         # Torch's own words, when an encoder batch-normalises one value for each image.
-        sys.exit(f"densefield: {error}" + ". Raise --batch-size." * ("more than 1 value per channel" in str(error)))
+        if "more than 1 value per channel" in message:
+            message += ". Raise --batch-size."
+        sys.exit(message)
     except (MemoryError, RuntimeError) as error:
         # Torch has no exception of its own for a failed allocation on the CPU.
         if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
@@ -47,10 +57,24 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"densefield: out of memory. Use smaller scans{_LESS_MEMORY.get(words[0], '')}.")
 
 
+def _option_names(words: list[str]) -> set[str]:
+    """The options among the words, as Python spells them."""
+    names = set()
+    for word in words:
+        if word.startswith("--"):
+            option = word.removeprefix("--").partition("=")[0]
+            names.add(option.replace("-", "_"))
+    return names
+
+
 def _with_path_first(words: list[str]) -> list[str]:
-    """An option that takes several numbers would swallow a path that follows them."""
-    for index, (previous, word) in enumerate(pairwise(words), start=1):
-        if _NUMBER.fullmatch(previous) and not (word.startswith("-") or _NUMBER.fullmatch(word)):
-            path_came_first = not words[1].startswith("-")
-            return words if path_came_first else [words[0], word, *words[1:index], *words[index + 1 :]]
+    """Move a path that follows a number to the front, or an option that takes several numbers would swallow it."""
+    command, *arguments = words
+    if not arguments or not arguments[0].startswith("-"):
+        return words
+    for index, (previous, word) in enumerate(pairwise(arguments), start=1):
+        is_path = not word.startswith("-") and not _NUMBER.fullmatch(word)
+        if is_path and _NUMBER.fullmatch(previous):
+            path = arguments.pop(index)
+            return [command, path, *arguments]
     return words

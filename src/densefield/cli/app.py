@@ -70,14 +70,18 @@ def heading(title: str) -> Parameter:
 
 
 def only_typed(typed: Collection[str], *groups: object) -> dict[str, Any]:
-    """What was typed, and not what differs from its default, since a file or a resumed run has defaults of its own."""
-    options = {name: value for group in groups for name, value in vars(group).items()}
-    return {name: value for name, value in options.items() if name in typed or f"no_{name}" in typed}
+    """The options that were typed, even with their default value: a file or a resumed run has defaults of its own."""
+    options = {}
+    for group in groups:
+        for name, value in vars(group).items():
+            if name in typed or f"no_{name}" in typed:
+                options[name] = value
+    return options
 
 
 @contextmanager
 def resumable(*, tell: bool = True) -> Iterator[None]:
-    """Adds to Ctrl-C the way to go on, which `main` prints."""
+    """On Ctrl-C, add a note on how to resume, which `main` prints."""
     try:
         yield
     except KeyboardInterrupt as stop:

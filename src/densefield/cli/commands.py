@@ -1,5 +1,6 @@
-"""One function a command. Each imports its workflow when it runs, so that `--help` loads no torch."""
+"""The commands with few options. Each imports its job when it runs, so that `--help` loads no torch."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,18 +34,19 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     minutes
         How long to train.
     """
-    from densefield.cli import demo as workflow
+    from densefield.cli.demo import PICTURE_FILE, run_demo
     from densefield.evaluation.report import means_table
     from densefield.outputs.checks import unused_folder
     from densefield.reports.pages import PAGE_FILE
     from densefield.reports.tables import print_table
 
     folder = out or unused_folder("densefield-demo")
-    for title, scores in workflow.demo(folder, minutes=minutes, device=device, overwrite=overwrite).items():
+    evaluations = run_demo(folder, minutes=minutes, device=device, overwrite=overwrite)
+    for title, scores in evaluations.items():
         print(f"\n{title}")
         print_table(means_table(scores.summary))
     print("'CNN' is the same model stopped before its CRF, not a network trained without one.")
-    print(f"The picture is {folder / workflow.PICTURE_FILE}")
+    print(f"The picture is {folder / PICTURE_FILE}")
     print(f"The report is {folder / PAGE_FILE}")
 
 
@@ -163,7 +165,8 @@ def evaluate(
         overwrite=overwrite,
     )
     print_table(means_table(scores.summary))
-    if chunked := scores.summary["scored_in_chunks"]:
+    chunked = scores.summary["scored_in_chunks"]
+    if chunked:
         print(f"{len(chunked)} case(s) were scored in chunks, which gives no H95 and no lesion metrics.")
     print(f"Wrote metrics.csv, summary.json and report.html to {out}")
 
@@ -203,3 +206,59 @@ def simulate(
         volumes, out, noise=noise, salt_and_pepper=salt_and_pepper, rings=rings, seed=seed, overwrite=overwrite
     )
     print(f"Wrote {len(dataset.cases)} case(s) to {out}")
+
+
+@app.command(sort_key=0.5)
+def check(
+    dataset: Path,
+    /,
+    *,
+    out: Path | None = None,
+    label_file: LabelFile = None,
+    channels: Channels = None,
+    axes: Axes = None,
+    ignore_label: str | None = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """List every problem in a data set, summarise it, and draw its cases.
+
+    Example: densefield check lesions
+
+    Parameters
+    ----------
+    dataset
+        A folder with imagesTr and labelsTr, with images and labels or masks, or with a folder for each subject.
+        It may also be the Oxford Pet's folder, or a CSV of cases.
+    out
+        The folder for the report and the contact sheet. By default a new one, named densefield-check.
+    ignore_label
+        A value or colour in the label maps that marks voxels with no known label.
+    """
+    from densefield.checking.check import SHEET, check
+    from densefield.checking.problem import abridged
+    from densefield.outputs.checks import unused_folder
+    from densefield.reports.pages import PAGE_FILE
+
+    out = out or unused_folder("densefield-check")
+    result = check(
+        dataset,
+        out=out,
+        label_file=label_file,
+        channels=channels,
+        axes=axes,
+        ignore_label=ignore_label,
+        overwrite=overwrite,
+    )
+    width = max(map(len, result.summary))
+    for heading, line in result.summary.items():
+        print(f"  {heading:{width}}  {line}")
+    warnings = [problem for problem in result.problems if not problem.is_error]
+    for title, problems in {"error(s)": result.errors, "warning(s)": warnings}.items():
+        if problems:
+            print(f"\n{len(problems):,} {title}:")
+            for line in abridged(problems):
+                print(f"- {line}")
+    print(f"\nLook over the overlays in {out / SHEET}. {out / PAGE_FILE} has more, and every problem.")
+    if result.errors:
+        sys.exit("densefield: the errors above must be mended before training.")
+    print("Nothing stands in the way of training.")

@@ -1,6 +1,7 @@
 """The `compare` command, which takes the options of `train` too."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated
 
@@ -23,8 +24,8 @@ from densefield.training.options import CRFKind, DataOptions, NetworkOptions, Tr
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RunOptions(BudgetFirst):
-    """Those that mean more in a comparison than in one run.
+class _CompareRunOptions(BudgetFirst):
+    """The options that mean something else in a comparison than in one run.
 
     Parameters
     ----------
@@ -42,7 +43,7 @@ class _RunOptions(BudgetFirst):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CRFOptions(TrainingCRFOptions):
+class _CompareCRFOptions(TrainingCRFOptions):
     crf: Annotated[CRFKind, Parameter(show=False)] = TrainingCRFOptions.crf  # --methods chooses it
 
 
@@ -51,9 +52,13 @@ class _ComparisonOptions(ComparisonOptions):
     splits: Annotated[int, COMMON] = ComparisonOptions.splits
 
 
-_IN_A_TERMINAL = (0, 2, 3, 5)  # of the table of changes: the arm, the change, its interval and the corrected p
+# Of the table of changes, a terminal has room for the arm, the change, its interval and the corrected p.
+_TERMINAL_COLUMNS = (0, 2, 3, 5)
 _COMPARISON = _ComparisonOptions()
-_RUN, _NETWORK, _CRF, _DATA = _RunOptions(), NetworkOptions(), _CRFOptions(), DataOptions()
+_RUN = _CompareRunOptions()
+_NETWORK = NetworkOptions()
+_CRF = _CompareCRFOptions()
+_DATA = DataOptions()
 
 
 @app.command(sort_key=5.5)
@@ -64,9 +69,9 @@ def compare(
     out: Path,
     methods: list[str] | None = None,
     comparison: Annotated[_ComparisonOptions, heading("Comparison")] = _COMPARISON,
-    run: Annotated[_RunOptions, heading("Training, for every arm")] = _RUN,
+    run: Annotated[_CompareRunOptions, heading("Training, for every arm")] = _RUN,
     network: Annotated[NetworkOptions, heading("Network, for every arm")] = _NETWORK,
-    crf: Annotated[_CRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
+    crf: Annotated[_CompareCRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
     data: Annotated[DataOptions, heading("Data, for every arm")] = _DATA,
     predictions: list[str] | None = None,
     config: Path | None = None,
@@ -99,7 +104,7 @@ def compare(
     jobs
         How many arms run side by side, sharing the cores.
     """
-    given = only_typed(typed, comparison, run, network, crf, data)
+    options = only_typed(typed, comparison, run, network, crf, data)
     with resumable():
         from densefield.comparison.compare import compare
         from densefield.reports.pages import PAGE_FILE
@@ -115,9 +120,12 @@ def compare(
             overwrite=overwrite,
             device=device,
             jobs=jobs,
-            **given,
+            **options,
         )
     changes = result.tables[1]
-    columns, *rows = ([row[index] for index in _IN_A_TERMINAL] for row in (changes.columns, *changes.rows))
-    print_table(replace(changes, columns=columns, rows=rows))
-    print("", result.verdict, *result.summary["remarks"], f"The report is {out / PAGE_FILE}", sep="\n")
+    shown = itemgetter(*_TERMINAL_COLUMNS)
+    print_table(replace(changes, columns=shown(changes.columns), rows=[shown(row) for row in changes.rows]))
+    print(f"\n{result.verdict}")
+    for remark in result.summary["remarks"]:
+        print(remark)
+    print(f"The report is {out / PAGE_FILE}")

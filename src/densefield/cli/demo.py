@@ -6,7 +6,7 @@ from pathlib import Path
 from shutil import copytree
 from tempfile import TemporaryDirectory
 
-from densefield.cli.demo_picture import plot_comparison
+from densefield.cli.demo_picture import draw_comparison
 from densefield.datasets.cases import Dataset
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import load_case
@@ -17,6 +17,7 @@ from densefield.evaluation.report import dice_by_case, means_table, telling_case
 from densefield.images.labels import read_labels
 from densefield.outputs.checks import check_outputs
 from densefield.prediction.predict import predict
+from densefield.reports.figures import save_figure
 from densefield.reports.overlays import CaseView
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.plots import Paired
@@ -26,12 +27,14 @@ from densefield.training.report import JOINT_TRAINING_CAVEAT, run_evolutions, ru
 from densefield.training.train import train
 
 PICTURE_FILE = "comparison.png"
-_BEFORE, _AFTER = "CNN", "CNN + CRF"
+_BEFORE = "CNN"
+_AFTER = "CNN + CRF"
 
 
-def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False) -> dict[str, Evaluation]:
+def run_demo(out: Path, *, minutes: float, device: str | None = None, overwrite: bool = False) -> dict[str, Evaluation]:
     """Generate, train, predict, score and draw. Returns the scores before and after the CRF."""
-    data, run = out / "data", out / "run"
+    data = out / "data"
+    run = out / "run"
     check_outputs([out / PICTURE_FILE, out / PAGE_FILE], inputs=[], overwrite=overwrite)
     if not overwrite and out.is_dir() and any(out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Pass --overwrite to write into it, or choose another --out.")
@@ -41,7 +44,8 @@ def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: boo
         copytree(Path(fresh, "data"), data, dirs_exist_ok=True)
     model = train(data, run, minutes=minutes, device=device, overwrite=overwrite)
 
-    scores, files = {}, {}
+    scores = {}
+    files = {}
     for title, name, crf in ((_BEFORE, "cnn", False), (_AFTER, "crf", True)):
         predicted = out / f"predicted-{name}"
         files[title] = predict(run, data / "imagesTs", out=predicted, crf=crf, device=device, overwrite=overwrite)
@@ -50,9 +54,11 @@ def demo(out: Path, *, minutes: float, device: str | None = None, overwrite: boo
     dataset = open_dataset(data)
     shown = load_case(dataset.test_cases[0])
     assert shown.labels is not None
-    masks = {"Truth": shown.labels.data[0]} | {title: read_labels(paths[0]).data[0] for title, paths in files.items()}
+    masks = {"Truth": shown.labels.data[0]}
+    for title, paths in files.items():
+        masks[title] = read_labels(paths[0]).data[0]
     names = dict(zip(model.description.label_values, model.description.label_names, strict=True))
-    plot_comparison(out / PICTURE_FILE, shown.image.data[0], masks, names, shown.image.spacing)
+    save_figure(out / PICTURE_FILE, draw_comparison(shown.image.data[0], masks, names, shown.image.spacing))
     _write_page(out / PAGE_FILE, run, dataset, files, scores)
     return scores
 
@@ -71,7 +77,11 @@ def _write_page(
 
     run, tensors = read_checkpoint(folder)
     summary = scores[_AFTER].summary
-    before, after = (list(dice_by_case(scores[title].rows).values()) for title in (_BEFORE, _AFTER))
+    before = list(dice_by_case(scores[_BEFORE].rows).values())
+    after = list(dice_by_case(scores[_AFTER].rows).values())
+    tables = []
+    for title, evaluation in scores.items():
+        tables.append(replace(means_table(evaluation.summary), title=f"Means of the {title}"))
     write_report(
         path,
         title="The densefield demo",
@@ -80,7 +90,7 @@ def _write_page(
             f"on {summary['cases']} unseen cases of a generated phantom."
         ),
         remarks=[f"'{_BEFORE}' is the same model, stopped before its CRF. {JOINT_TRAINING_CAVEAT}"],
-        tables=[replace(means_table(one.summary), title=f"Means of the {title}") for title, one in scores.items()],
+        tables=tables,
         pairs=[Paired(arm=_AFTER, baseline=_BEFORE, metric="Dice", before=before, after=after)],
         cases=(view(name, caption) for name, caption in telling_cases(scores[_AFTER].rows).items()),
         pictures=run_pictures(folder),

@@ -1,8 +1,9 @@
 """The `refine` and `tune` commands, whose options are the fields of their settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -34,8 +35,10 @@ class _SearchOptions(SearchOptions):
     metric: Annotated[Metric, COMMON] = SearchOptions.metric
 
 
-_UNARY, _KERNELS, _SEARCH = UnaryOptions(), RefineCRFOptions(), _SearchOptions()
-_FAIR_FIT = 0.5
+_UNARY = UnaryOptions()
+_KERNELS = RefineCRFOptions()
+_SEARCH = _SearchOptions()
+_FAIR_R2 = 0.5
 _KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
 # One value each time, so that it cannot swallow a PREDICTION that follows it.
 _Images = Annotated[list[Path] | None, Parameter(name=("--image", "--images"), consume_multiple=False)]
@@ -100,10 +103,14 @@ def refine(
         overwrite=overwrite,
         **only_typed(typed, unary, kernels),
     )
-    changed, voxels = sum(result.changed for result in results), sum(result.voxels for result in results)
-    if len({describe(result.settings) for result in results}) == 1:
-        print(describe(results[0].settings))
-    crf = "The CRF" if results[0].settings.threshold == UnaryOptions.threshold else "After the threshold, the CRF"
+    descriptions = {describe(result.settings) for result in results}
+    if len(descriptions) == 1:
+        print(descriptions.pop())
+    changed = sum(result.changed for result in results)
+    voxels = sum(result.voxels for result in results)
+    crf = "The CRF"
+    if results[0].settings.threshold != UnaryOptions.threshold:
+        crf = "After the threshold, the CRF"
     print(f"Wrote {len(results)} label map(s) to {out}. {crf} changed {changed:,} of {voxels:,} voxels.")
     if not settings:
         print("densefield tune finds better settings from labelled cases, and tells whether the CRF helps.")
@@ -174,10 +181,14 @@ def tune(
     print_table(candidates_table(tuning.summary))
     print()
     print(f"{tuning.verdict}\n\n{describe(tuning.settings)}\nThe settings are in {out / SETTINGS_FILE}.")
-    if reason := tuning.summary["unexplained"]:
-        print(f"There is no SHAP plot: {reason}.")
-    elif (fit := tuning.summary["shap"]["r2"]) < _FAIR_FIT:
-        print(f"{out / SHAP_PICTURE} is only a rough guide to which of them mattered: its R² is {fit:.2f}.")
-    else:
-        print(f"{out / SHAP_PICTURE} shows which of them mattered.")
+    print(_about_shap_plot(tuning.summary, out / SHAP_PICTURE))
     print(f"The report is {out / PAGE_FILE}")
+
+
+def _about_shap_plot(summary: Mapping[str, Any], picture: Path) -> str:
+    if summary["unexplained"]:
+        return f"There is no SHAP plot: {summary['unexplained']}."
+    r2 = summary["shap"]["r2"]
+    if r2 < _FAIR_R2:
+        return f"{picture} is only a rough guide to which of them mattered: its R² is {r2:.2f}."
+    return f"{picture} shows which of them mattered."

@@ -32,6 +32,7 @@ from densefield.training.options import (
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetFirst(RunOptions):
+    # These subclasses only lift some options into the help's common ones.
     minutes: Annotated[float | None, COMMON] = None
     steps: Annotated[int | None, COMMON] = None
     test_share: Annotated[float, COMMON] = RunOptions.test_share
@@ -43,11 +44,14 @@ class _NetworkOptions(NetworkOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _CRFOptions(TrainingCRFOptions):
+class _TrainCRFOptions(TrainingCRFOptions):
     crf: Annotated[CRFKind, COMMON] = TrainingCRFOptions.crf
 
 
-_RUN, _NETWORK, _CRF, _DATA = BudgetFirst(), _NetworkOptions(), _CRFOptions(), DataOptions()
+_RUN = BudgetFirst()
+_NETWORK = _NetworkOptions()
+_CRF = _TrainCRFOptions()
+_DATA = DataOptions()
 
 
 @app.command(sort_key=1)
@@ -58,7 +62,7 @@ def train(
     out: Path,
     run: Annotated[BudgetFirst, heading("Training")] = _RUN,
     network: Annotated[_NetworkOptions, heading("Network")] = _NETWORK,
-    crf: Annotated[_CRFOptions, heading("CRF")] = _CRF,
+    crf: Annotated[_TrainCRFOptions, heading("CRF")] = _CRF,
     data: Annotated[DataOptions, heading("Data")] = _DATA,
     config: Path | None = None,
     resume: Switch = False,
@@ -91,7 +95,7 @@ def train(
         Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes.
         'keep' leaves them there. 'auto' takes the disk for a large data set or several devices.
     """
-    given = only_typed(typed, run, network, crf, data)
+    options = only_typed(typed, run, network, crf, data)
     placement = outside_placement()
     try:
         with resumable(tell=placement is None or placement.rank == 0):
@@ -107,7 +111,7 @@ def train(
                 devices=devices,
                 precision=precision,
                 cache=cache,
-                **given,
+                **options,
             )
     except ReportedElsewhereError:
         sys.exit(1)

@@ -21,46 +21,34 @@ _RULES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Checks its fields by their annotations. A number must be above zero, unless `_RANGES` says otherwise."""
+    """Checks its fields by their annotations. A number must be above zero, unless `_RANGES` names another rule."""
 
     _RANGES: ClassVar[dict[str, str]] = {}
 
     def __post_init__(self) -> None:
-        ranges = {name: rule for base in type(self).__mro__ for name, rule in vars(base).get("_RANGES", {}).items()}
         hints = get_type_hints(type(self))
+        ranges: dict[str, str] = {}
+        for base in type(self).__mro__:
+            ranges |= vars(base).get("_RANGES", {})
         for name, value in self.with_tuples(vars(self)).items():
             hint = hints[name]
-            if hint in (Label | None, tuple[Label, ...] | None):  # labels, which their reader checks
-                object.__setattr__(
-                    self, name, tuple(map(_as_typed, value)) if isinstance(value, tuple) else _as_typed(value)
-                )
-                continue
+            if hint in (Label | None, tuple[Label, ...] | None):
+                value = _parse_labels(value)  # whoever reads the label maps checks them
+            else:
+                _check_value(name, value, hint, ranges.get(name, "positive"))
             object.__setattr__(self, name, value)
-            if value is None and type(None) in get_args(hint):
-                continue
-            if choices := _choices(hint):
-                if value not in choices:
-                    raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}.")
-                continue
-            kind = next((kind for kind in (int, float) if kind in _members(hint)), None)
-            holds, rule = _RULES[ranges.get(name, "positive")]
-            if kind and isinstance(value, tuple) and not value:
-                raise ValueError(f"{name} is empty. Give a number, or leave it out.")
-            for item in (value if isinstance(value, tuple) else (value,)) if kind else ():
-                if not isinstance(item, Integral if kind is int else Real):
-                    raise ValueError(f"{name} is {item!r}; expected a {'whole ' * (kind is int)}number.")
-                if not holds(item):
-                    raise ValueError(f"{name} is {item!r}; expected {rule}.")
 
     @classmethod
     def with_tuples(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Where an option takes several numbers or names, a list or a single one will do."""
-        result, hints = dict(values), get_type_hints(cls)
+        """Where an option takes several numbers or names, turn a list or a single one into a tuple."""
+        hints = get_type_hints(cls)
+        result = dict(values)
         for name, value in values.items():
-            if any(get_origin(kind) is tuple for kind in get_args(hints.get(name))):
-                result[name] = (
-                    (value,) if isinstance(value, Real | str) else tuple(value) if type(value) is list else value
-                )
+            takes_several = any(get_origin(member) is tuple for member in get_args(hints.get(name)))
+            if takes_several and isinstance(value, Real | str):
+                result[name] = (value,)
+            elif takes_several and type(value) is list:
+                result[name] = tuple(value)
         return result
 
 
@@ -69,18 +57,50 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
 
 
-def _as_typed(label: Any) -> Any:
+def _check_value(name: str, value: Any, hint: Any, rule: str) -> None:
+    if value is None and type(None) in get_args(hint):
+        return
+    types = _types_in(hint)
+    for member in types:
+        if get_origin(member) is Literal:
+            choices = get_args(member)
+            if value not in choices:
+                raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}.")
+            return
+    if int in types or float in types:
+        _check_numbers(name, value, rule, are_whole=int in types)
+
+
+def _check_numbers(name: str, value: Any, rule: str, *, are_whole: bool) -> None:
+    numbers = value
+    if not isinstance(value, tuple):
+        numbers = (value,)
+    if not numbers:
+        raise ValueError(f"{name} is empty. Give a number, or leave it out.")
+    is_in_range, expected = _RULES[rule]
+    for number in numbers:
+        if are_whole and not isinstance(number, Integral):
+            raise ValueError(f"{name} is {number!r}; expected a whole number.")
+        if not isinstance(number, Real):
+            raise ValueError(f"{name} is {number!r}; expected a number.")
+        if not is_in_range(number):
+            raise ValueError(f"{name} is {number!r}; expected {expected}.")
+
+
+def _types_in(hint: Any) -> list[Any]:
+    """The annotation and all its parts, such as `int` in `tuple[int, ...] | None`."""
+    types = [hint]
+    for argument in get_args(hint):
+        types += _types_in(argument)
+    return types
+
+
+def _parse_labels(value: Any) -> Any:
     """A label means the same from the command line, where it is text, as from Python or a file."""
-    for kind in (int, float) if isinstance(label, str) else ():
-        with suppress(ValueError):
-            return kind(label)
-    return label
-
-
-def _choices(hint: Any) -> tuple[Any, ...]:
-    return next((get_args(kind) for kind in (hint, *get_args(hint)) if get_origin(kind) is Literal), ())
-
-
-def _members(hint: Any) -> tuple[Any, ...]:
-    """The types in `int`, `int | None` or `tuple[int, ...] | None`."""
-    return (hint, *get_args(hint), *(inner for kind in get_args(hint) for inner in get_args(kind)))
+    if isinstance(value, tuple):
+        return tuple(_parse_labels(label) for label in value)
+    if isinstance(value, str):
+        for number_type in (int, float):
+            with suppress(ValueError):
+                return number_type(value)
+    return value

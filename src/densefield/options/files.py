@@ -16,10 +16,11 @@ _CASE_SENSITIVE = ("encoder_weights", "name", "predictions", "methods")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Options named as in Python or as on the command line, in any letter case. A folder is one of `tune`'s."""
-    path = path / SETTINGS_FILE if path.is_dir() else path
+    """Read options named as in Python or as on the command line, in any letter case, from a file or `tune`'s folder."""
+    if path.is_dir():
+        path = path / SETTINGS_FILE
     try:
-        return _plain(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return _standardized(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
@@ -29,15 +30,23 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def check_names(given: Mapping[str, Any], *kinds: type, what: str = "setting") -> None:
-    known = [field.name for kind in kinds for field in fields(kind)]
-    if unknown := sorted(given.keys() - known):
-        close = get_close_matches(unknown[0], known)
-        advice = f"Did you mean {' or '.join(close)}?" if close else f"The settings are {', '.join(known)}."
-        raise ValueError(f"There is no {what} {unknown[0]!r}. {advice}")
+    """Refuse a name that is no field of these dataclasses, and suggest those that are close."""
+    known: list[str] = []
+    for kind in kinds:
+        known += [field.name for field in fields(kind)]
+    unknown = sorted(given.keys() - known)
+    if not unknown:
+        return
+    close = get_close_matches(unknown[0], known)
+    if close:
+        advice = f"Did you mean {' or '.join(close)}?"
+    else:
+        advice = f"The settings are {', '.join(known)}."
+    raise ValueError(f"There is no {what} {unknown[0]!r}. {advice}")
 
 
 def validated(adapter: TypeAdapter[_Settings], options: Mapping[str, Any]) -> _Settings:
-    """Pydantic's first complaint becomes a sentence."""
+    """Build the settings, and turn pydantic's first complaint into a sentence."""
     try:
         return adapter.validate_python(options)
     except ValidationError as error:
@@ -49,12 +58,18 @@ def validated(adapter: TypeAdapter[_Settings], options: Mapping[str, Any]) -> _S
         raise ValueError(f"{first['loc'][0]} is {first['input']!r}. {first['msg']}.") from None
 
 
-def _plain(value: Any, name: str = "") -> Any:
+def _standardized(value: Any, name: str = "") -> Any:
+    """The value of the option `name`, with its names and choices spelled as Python has them."""
     if isinstance(value, dict):
-        names = [key.strip().lower().lstrip("-").replace("-", "_") for key in value]
-        if repeated := [key for key in names if names.count(key) > 1]:
-            raise ValueError(f"{repeated[0]} is set twice. Keep one.")
-        return {key: _plain(item, key) for key, item in zip(names, value.values(), strict=True)}
+        table = {}
+        for typed_name, item in value.items():
+            key = typed_name.strip().lower().lstrip("-").replace("-", "_")
+            if key in table:
+                raise ValueError(f"{key} is set twice. Keep one.")
+            table[key] = _standardized(item, key)
+        return table
     if isinstance(value, list):
-        return [_plain(item, name) for item in value]
-    return value.strip().lower() if isinstance(value, str) and name not in _CASE_SENSITIVE else value
+        return [_standardized(item, name) for item in value]
+    if isinstance(value, str) and name not in _CASE_SENSITIVE:
+        return value.strip().lower()
+    return value

@@ -82,7 +82,8 @@ class Architecture(Options):
                     "Give one number, or one for each level."
                 )
             object.__setattr__(self, "levels", len(self.filters))
-        if self.encoder in ENCODERS[1:] and (self.levels or 0) > PUBLISHED_LEVELS:
+        has_published_depth = self.encoder in ENCODERS and self.encoder != "unet"
+        if has_published_depth and self.levels and self.levels > PUBLISHED_LEVELS:
             raise ValueError(f"levels is {self.levels}, but {self.encoder} has {PUBLISHED_LEVELS}.")
 
     def check_pretrained(self, pretrained: object) -> None:
@@ -94,7 +95,9 @@ class Architecture(Options):
 
     @property
     def timm_name(self) -> str | None:
-        return self.encoder.removeprefix(TIMM) if self.encoder.startswith(TIMM) else None
+        if self.encoder.startswith(TIMM):
+            return self.encoder.removeprefix(TIMM)
+        return None
 
     @property
     def is_plain(self) -> bool:

@@ -1,9 +1,8 @@
-"""Find out before any work whether the results can be written without destroying anything."""
+"""Find out before any work whether the results can be written without destroying anything, and lock their folder."""
 
 import os
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,11 +10,17 @@ from filelock import FileLock, Timeout
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
 
+_LOCK_FILE = ".densefield-lock"
+
 
 def unused_folder(name: str) -> Path:
     """`name`, or else `name-2`, `name-3` and so on."""
-    names = (Path(name + (f"-{number}" if number > 1 else "")) for number in count(1))
-    return next(folder for folder in names if not folder.exists())
+    folder = Path(name)
+    number = 1
+    while folder.exists():
+        number += 1
+        folder = Path(f"{name}-{number}")
+    return folder
 
 
 def check_outputs(
@@ -39,9 +44,11 @@ def check_outputs(
             )
     existing = [file for file in existing if file not in own]
     if existing and not overwrite:
-        others = f" (as do {len(existing) - 1} more of the outputs)" if len(existing) > 2 else ""
+        others = ""
         if len(existing) == 2:
             others = f" (as does {existing[1].name})"
+        elif len(existing) > 2:
+            others = f" (as do {len(existing) - 1} more of the outputs)"
         raise FileExistsError(
             f"{existing[0]} already exists{others}. Pass --overwrite to replace, or choose another --out."
         )
@@ -62,16 +69,19 @@ def check_resumable(
 
 
 def check_not_among_inputs(out: Path, inputs: Iterable[Path], given: Iterable[Path] = ()) -> None:
-    """`given` are further folders that a later command would read as a whole."""
-    near = [*given, *(folder for path in inputs for folder in (path, path.parent))]
-    folders = set(filter(os.path.isdir, near))  # Path's own test raises in a closed folder
-    if out.exists() and any(map(out.samefile, folders)):
+    """Refuse an output folder that holds inputs. `given` are further folders that a later command would read whole."""
+    paths = set(given)
+    for path in inputs:
+        paths.update((path, path.parent))
+    folders = filter(os.path.isdir, paths)  # Path's own test raises in a closed folder
+    if out.exists() and any(out.samefile(folder) for folder in folders):
         raise ValueError(f"{out} holds inputs, and label maps there would pass for more. Choose another --out.")
 
 
 def _check_folder(folder: Path) -> None:
-    folder = folder.absolute()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    nearest = folder.absolute()
+    while not os.path.lexists(nearest) and nearest != nearest.parent:
+        nearest = nearest.parent
     if not nearest.is_dir():
         raise FileExistsError(
             f"{nearest} is a file, but the outputs need a folder there. Move it, or choose another --out."
@@ -93,11 +103,19 @@ def _check_distinct(files: Iterable[Path]) -> None:
 
 
 def _check_not_inputs(files: Collection[Path], inputs: Iterable[Path]) -> None:
-    sources = {_identity(file): file for source in inputs for file in source_files(source)} if files else {}
-    if any(map(Path.is_dir, files)):  # a Zarr store goes with all that it holds
-        sources |= {_identity(folder): file for file in sources.values() for folder in file.resolve().parents}
+    if not files:
+        return
+    sources = {}
+    for path in inputs:
+        for input_file in source_files(path):
+            sources[_identity(input_file)] = input_file
+    if any(file.is_dir() for file in files):  # a Zarr store goes with all that it holds
+        for input_file in list(sources.values()):
+            for folder in input_file.resolve().parents:
+                sources[_identity(folder)] = input_file
     for file in files:
-        if (source := sources.get(_identity(file))) is not None:
+        source = sources.get(_identity(file))
+        if source is not None:
             raise ValueError(
                 f"Writing {file} would destroy the input {source}. Inputs are never replaced, "
                 "even with --overwrite: choose another --out."
@@ -112,16 +130,14 @@ def _identity(path: Path) -> tuple[int, int] | str:
         status = Path(real).stat()
     except OSError:
         return real
-    # Some network file systems give every file the number zero.
-    return (status.st_dev, status.st_ino) if status.st_ino else real
-
-
-_LOCK_FILE = ".densefield-lock"
+    if status.st_ino == 0:  # as some network file systems number every file
+        return real
+    return status.st_dev, status.st_ino
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The folder is made if need be, and goes again if the block leaves it empty.
+    """Keep a folder for one command at a time. It is made if need be, and goes again if the block leaves it empty.
 
     The system frees the lock of a killed process, and the file that stays behind stops nobody.
     """

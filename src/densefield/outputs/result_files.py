@@ -39,13 +39,16 @@ class ResultFiles:
             raise ValueError(
                 f"{labels} is not a file that can hold a label map. End it in one of: {', '.join(WRITABLE)}."
             )
-        if format is not None and suffix_of(labels) not in (suffixes := format_suffixes(format)):
+        if format is not None and suffix_of(labels) not in format_suffixes(format):
+            suffixes = format_suffixes(format)
             raise ValueError(
                 f"{labels} is not named as the format {format} is. End it in {suffixes[0]}, or drop --format."
             )
         name = split_name(labels)[0] + output_suffix(labels, probabilities=True)
-        beside = labels.parent / PROBABILITIES_FOLDER / name
-        return cls(labels, beside if probabilities or beside.exists() else None)
+        probabilities_file = labels.parent / PROBABILITIES_FOLDER / name
+        if probabilities or probabilities_file.exists():
+            return cls(labels, probabilities_file)
+        return cls(labels, None)
 
     @classmethod
     def in_folder(
@@ -57,7 +60,7 @@ class ResultFiles:
         label_values: Sequence[int] = (),
         format: str | None = None,
     ) -> Self:
-        """In the format that the user named, or else in that of `source`."""
+        """The files of the case `name`, in the format that the user named, or else in that of `source`."""
         if format is not None:
             return cls.at(folder / (name + format_suffixes(format)[0]), probabilities)
         suffix = output_suffix(source)
@@ -70,7 +73,10 @@ class ResultFiles:
 
     @property
     def paths(self) -> list[Path]:
-        return [file for path in (self.labels, self.probabilities) if path for file in written_files(path)]
+        paths = list(written_files(self.labels))
+        if self.probabilities:
+            paths += written_files(self.probabilities)
+        return paths
 
     def write(self, labels: Image, probabilities: Image | None) -> None:
         (self.probabilities or self.labels).parent.mkdir(parents=True, exist_ok=True)
@@ -82,12 +88,16 @@ class ResultFiles:
 
 
 def format_suffixes(format: str) -> tuple[str, ...]:
-    """Those that a format's files may have, the usual one first. A suffix names a format too."""
+    """The suffixes that a format's files may have, the usual one first. A suffix names a format too."""
     name = str(format).strip().lower().removeprefix(".")
-    if not (suffixes := _FORMATS.get(name) or tuple(suffix for suffix in WRITABLE if suffix == f".{name}")):
-        raise ValueError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}, or a suffix such as mha.")
-    return suffixes
+    if name in _FORMATS:
+        return _FORMATS[name]
+    if f".{name}" in WRITABLE:
+        return (f".{name}",)
+    raise ValueError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}, or a suffix such as mha.")
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    return [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths or ())]
+    if isinstance(paths, str | Path):
+        return [Path(paths)]
+    return [Path(path) for path in paths or ()]

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, object]], *, columns: Sequ
     """
     if columns is None:
         rows = list(rows)
-        columns = list(dict.fromkeys(key for row in rows for key in row))
+        columns = list(dict.fromkeys(chain.from_iterable(rows)))
     with (
         atomic_write(path) as temporary,
         # File names, and so case names, need not be valid UTF-8.
@@ -30,7 +31,8 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, object]], *, columns: Sequ
         writer = csv.writer(file)
         if columns:
             writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+        for row in rows:
+            writer.writerow([_cell(row.get(column)) for column in columns])
 
 
 def write_json(path: Path, content: Mapping[str, object]) -> None:
