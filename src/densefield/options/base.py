@@ -60,13 +60,13 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 def _check_value(name: str, value: Any, hint: Any, rule: str) -> None:
     if value is None and type(None) in get_args(hint):
         return
-    types = _types_in(hint)
-    for member in types:
+    for member in (hint, *get_args(hint)):
         if get_origin(member) is Literal:
             choices = get_args(member)
             if value not in choices:
                 raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}.")
             return
+    types = _types_in(hint)
     if int in types or float in types:
         _check_numbers(name, value, rule, are_whole=int in types)
 
@@ -88,10 +88,10 @@ def _check_numbers(name: str, value: Any, rule: str, *, are_whole: bool) -> None
 
 
 def _types_in(hint: Any) -> list[Any]:
-    """The annotation and all its parts, such as `int` in `tuple[int, ...] | None`."""
+    """The annotation and its parts down to `int` in `tuple[int, ...] | None`. Nested tuples are not checked here."""
     types = [hint]
-    for argument in get_args(hint):
-        types += _types_in(argument)
+    for member in get_args(hint):
+        types += [member, *get_args(member)]
     return types
 
 
