@@ -9,8 +9,7 @@ from untrained import blobs, saved
 from densefield import read_image, refine_files
 from densefield.images import guards
 from densefield.images.guards import TooLarge
-from densefield.refinement import cases, refiner
-from densefield.refinement import survey as refining_survey
+from densefield.refinement import cases, inputs, plan, refiner
 from densefield.refinement import tiles as refining
 from densefield.simulation.corruption import Corruption, corrupt
 from densefield.tiling import job, runner
@@ -92,7 +91,8 @@ def test_a_tiff_that_names_no_axes_means_the_same_in_tiles(tmp_path, stored):
 
 @pytest.mark.parametrize("form", ["logits", "three samples"])
 def test_axes_that_a_file_names_are_trusted_without_reading_it_whole(tmp_path, monkeypatch, form):
-    monkeypatch.delattr(cases, "load_prediction")
+    monkeypatch.delattr(inputs, "read_image")
+    monkeypatch.delattr(cases, "read_whole")
     if form == "logits":
         probability = noisy(VOLUME)[0]
         path = saved(tmp_path / "p.ome.zarr", np.log(probability / (1 - probability))[None])
@@ -166,8 +166,8 @@ def test_a_case_that_would_not_fit_is_tiled_unasked(tmp_path, monkeypatch, capsy
 
 
 def test_defaults_from_a_sample_are_close_to_the_whole_ones_though_most_of_it_is_empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(refining_survey, "_TYPICAL_BYTES", 3e6)
-    monkeypatch.setitem(refining_survey._BLOCK_SIDES, 2, 64)
+    monkeypatch.setattr(plan, "_TYPICAL_BYTES", 3e6)
+    monkeypatch.setitem(plan._BLOCK_SIDES, 2, 64)
     probability = np.pad(noisy((256, 256))[0], (0, 512), constant_values=0.1)
     prediction = saved(tmp_path / "in/p.h5", probability[None])
     whole, labels, _ = refined(prediction, None, tmp_path / "whole")
@@ -178,9 +178,9 @@ def test_defaults_from_a_sample_are_close_to_the_whole_ones_though_most_of_it_is
 
 @pytest.mark.parametrize("finding", [0, 6])
 def test_one_small_finding_anywhere_keeps_the_defaults_gentle(tmp_path, monkeypatch, finding):
-    monkeypatch.setattr(refining_survey, "_TYPICAL_BYTES", 1)
-    monkeypatch.setattr(refining_survey, "_VALUES_IN_RADIUS_TILE", 2 * 50**2)
-    monkeypatch.setitem(refining_survey._BLOCK_SIDES, 2, 32)
+    monkeypatch.setattr(plan, "_TYPICAL_BYTES", 1)
+    monkeypatch.setattr(plan, "_VALUES_IN_RADIUS_TILE", 2 * 50**2)
+    monkeypatch.setitem(plan._BLOCK_SIDES, 2, 32)
     inside = np.hypot(*(np.indices((200, 200)) - 80)) < 60
     inside[147 : 147 + finding, 147 : 147 + finding] = True
     files = [saved(tmp_path / f"in/{name}.h5", (0.05 + 0.9 * inside[None]).astype("f4")) for name in "pi"]
@@ -209,7 +209,7 @@ def spoiled(data, value):
     ],
 )
 def test_one_bad_voxel_is_found_before_any_tile(tmp_path, monkeypatch, convert, options, message):
-    monkeypatch.setattr(refining_survey, "_SAMPLED_VOXELS", 100)
+    monkeypatch.setattr(plan, "_SAMPLED_VOXELS", 100)
     monkeypatch.setattr(job, "_VALUES_IN_BATCH", 2000)
     prediction = saved(tmp_path / "in/p.h5", convert(noisy(PICTURE)[0]))
     with pytest.raises(ValueError, match=message):

@@ -1,4 +1,4 @@
-"""From a case's files to a refiner, and from its result back to the files' own grid."""
+"""From a case's files to what the refinement takes, and from its result back to the files' own grid."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +9,16 @@ import torch
 from densefield.crf.kernel import one_each
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
-from densefield.images.formats.arrays import is_array
 from densefield.images.image import Image, UnorientedHeader, unoriented_grid
-from densefield.images.lazy import InMemory, LazyImage, lazy_of
+from densefield.images.label_codes import as_drawn
+from densefield.images.lazy import LazyImage, Voxels, lazy_of
 from densefield.images.orientation import align, canonical
-from densefield.refinement.inputs import IsLarge, PredictedCase, load_prediction, open_prediction
-from densefield.refinement.layout import check_logits_layout
-from densefield.refinement.options import Kind, UnaryOptions
+from densefield.preprocessing.resampling import as_label_values
+from densefield.refinement.axes import check_logits_layout
+from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction, read_whole
+from densefield.refinement.options import Kind, RefineSettings
+from densefield.refinement.plan import RefinementInput, one_tile_refiner
 from densefield.refinement.refiner import Refiner
-from densefield.refinement.unary import as_unary
 
 
 @dataclass(frozen=True)
@@ -35,84 +36,104 @@ class ReorientedCase:
 
     @property
     def channels(self) -> int:
-        return sum(image.voxels.shape[0] for _, image in self.images)
-
-    @property
-    def in_millimetres(self) -> bool:
-        # NIfTI files with no unit are in millimetres in practice.
-        return self.stored.unit == "mm" or not isinstance(self.stored.header, UnorientedHeader)
+        return _count_channels(self.images)
 
     @property
     def is_grey_photo(self) -> bool:
         return self.channels == 1 and output_suffix(self.case.images[0]).lower() == ".png"
 
-    def is_foreground(self, kind: Kind) -> bool:
-        """Whether the prediction is one channel of scores."""
-        return kind != "labels" and len(self.stored.data) == 1
+    def result_channels(self, kind: Kind, label_values: Sequence[int]) -> int:
+        """How many of the last classes have their probabilities written. A foreground channel comes back as one."""
+        if kind == "labels":
+            return len(label_values)
+        return self.prediction.voxels.shape[0]
 
-    def refiner(self, kind: Kind, options: UnaryOptions, device: torch.device) -> Refiner:
-        """For a case from `load_upright`."""
+    def as_input(
+        self, prediction: Voxels, image: Voxels | None, kind: Kind, settings: RefineSettings
+    ) -> RefinementInput:
+        """What the refinement takes, given the case's voxels in the form in which they are to be read."""
+        # NIfTI files with no unit are in millimetres in practice.
+        in_millimetres = self.stored.unit == "mm" or is_oriented(self.stored)
         spacing = self.prediction.grid.spacing
-        unary = as_unary(_array(self.prediction), kind, options, spacing)
-        image = next((_array(image) for _, image in self.images), None)
-        return Refiner(unary, image, spacing, in_millimetres=self.in_millimetres, device=device)
+        return RefinementInput(prediction, image, kind, settings, spacing, in_millimetres, self.is_grey_photo)
+
+    def refiner(self, kind: Kind, settings: RefineSettings, device: torch.device) -> Refiner:
+        """The refiner of the whole case, which must be in memory, and so has all its channels in one image."""
+        image = self.images[0][1].voxels if self.images else None
+        return one_tile_refiner(self.as_input(self.prediction.voxels, image, kind, settings), device)
 
     def as_stored(self, data: np.ndarray) -> Image:
         return align(replace(self.prediction.grid, data=data), like=self.stored)
 
 
 def open_upright(
-    case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, is_large: IsLarge
-) -> ReorientedCase | None:
-    """With the voxels left on disk, or None. Such files state no directions, so nothing is turned."""
-    if (opened := open_prediction(case, kind, is_large)) is None:
-        return None
-    prediction, images = opened
-    stored = _checked(prediction.grid, case, kind, spacing, axes_are_named=True)
-    return ReorientedCase(case, stored, replace(prediction, grid=stored), images)
+    case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, is_large: IsLarge | None = None
+) -> ReorientedCase:
+    """Open a case and turn it. It is read into memory unless it `is_large` and needs no turning.
 
+    `spacing`, in millimetres, is for files that state none.
+    """
+    prediction, images, labels = open_prediction(case, kind, is_large)
+    if kind == "logits" and len(case.files) == 1:
+        if case.is_bare(case.prediction):
+            check_logits_layout(read_whole(prediction).data, axes_are_named=False)
+        else:
+            check_logits_layout(prediction.grid.data, axes_are_named=True)
+    if spacing is not None:
+        prediction = replace(prediction, grid=_with_spacing(prediction.grid, spacing, case))
 
-def load_upright(case: PredictedCase, kind: Kind, spacing: Sequence[float] | None) -> ReorientedCase:
-    """`spacing`, in millimetres, is for files that state none."""
-    stored, image, labels = load_prediction(case, kind)
-    stored = _checked(stored, case, kind, spacing, axes_are_named=not is_array(case.prediction))
-    return as_upright(case, stored, image, labels)
+    if is_large and is_large(prediction.voxels.shape, _count_channels(images)) and not is_oriented(prediction.grid):
+        return ReorientedCase(case, prediction.grid, prediction, images, labels)
+    image = _read_channels(images)
+    del images  # which would otherwise stay in memory beside their concatenation and its turned copy
+    return as_upright(case, read_whole(prediction), image, labels)
 
 
 def as_upright(
     case: PredictedCase, stored: Image, image: np.ndarray | None, labels: np.ndarray | None
 ) -> ReorientedCase:
-    """`image` and `labels` are on the grid of the prediction, `stored`."""
+    """Turn a case that is in memory. `image` and `labels` are on the grid of the prediction, `stored`."""
 
     def turned(data: np.ndarray) -> Image:
         return canonical(replace(stored, data=data))
 
-    images = [] if image is None else [(case.images[0], lazy_of(turned(image)))]
-    labels = None if labels is None else turned(labels[None]).data[0]
+    images = []
+    if image is not None:
+        images.append((case.images[0], lazy_of(turned(image))))
+    if labels is not None:
+        labels = turned(labels[None]).data[0]
     return ReorientedCase(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
 
 
-def _array(image: LazyImage) -> np.ndarray:
-    assert isinstance(image.voxels, InMemory)
-    return image.voxels.data
+def label_image(grid: Image, classes: np.ndarray, label_values: tuple[int, ...]) -> Image:
+    """Class numbers, (*S), as a label map in the user's own numbers or colours, with the geometry of `grid`."""
+    labels = as_label_values(classes, label_values)
+    return as_drawn(replace(grid, data=labels[None]), label_values)
 
 
-def _checked(
-    stored: Image, case: PredictedCase, kind: Kind, spacing: Sequence[float] | None, *, axes_are_named: bool
-) -> Image:
-    if kind == "logits" and len(case.files) == 1:
-        check_logits_layout(stored.data, axes_are_named=axes_are_named)
-    return stored if spacing is None else _with_spacing(stored, spacing, case)
+def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
+    return replace(grid, data=probabilities, palette={}, label_names={})
 
 
-def _with_spacing(image: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
-    sizes = one_each("spacing", spacing, image.data.ndim - 1, "axis")
-    if isinstance(image.header, UnorientedHeader) and image.unit is None:
-        return replace(
-            unoriented_grid(image.data.shape, image.data.dtype, image.header, spacing=sizes, unit="mm"), data=image.data
-        )
-    if not np.allclose(image.spacing or 0, sizes, rtol=0.01):
+def _count_channels(images: Sequence[OpenFile]) -> int:
+    return sum(image.voxels.shape[0] for _, image in images)
+
+
+def _read_channels(images: Sequence[OpenFile]) -> np.ndarray | None:
+    arrays = [read_whole(image).data for _, image in images]
+    if not arrays:
+        return None
+    if len(arrays) == 1:
+        return arrays[0]
+    return np.concatenate(arrays)
+
+
+def _with_spacing(grid: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
+    sizes = one_each("spacing", spacing, grid.data.ndim - 1, "axis")
+    if isinstance(grid.header, UnorientedHeader) and grid.unit is None:
+        return unoriented_grid(grid.data.shape, grid.data.dtype, grid.header, spacing=sizes, unit="mm")
+    if not np.allclose(grid.spacing or 0, sizes, rtol=0.01):
         raise ValueError(
-            f"spacing is {sizes}, but {case.grid_file} states {image.spacing}. Leave it out, or correct the header."
+            f"spacing is {sizes}, but {case.grid_file} states {grid.spacing}. Leave it out, or correct the header."
         )
-    return image
+    return grid

@@ -1,13 +1,18 @@
-"""Read another model's output, with its image and reference labels, onto one grid.
+"""Open another model's output, with its image and reference labels, on one grid.
+
+Large files stay on disk where their format allows, and the others are read. The axes are decided by the same rule in
+both cases, so a prediction means the same whole and in tiles.
 
 A bare array has no geometry. It takes that of a file that has, whose voxels it must follow in their stored order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import permutations, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +21,34 @@ from densefield.images.extents import may_be_cropped
 from densefield.images.files import open_image, read_image
 from densefield.images.formats.arrays import is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
-from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
+from densefield.images.image import RGB, Image, UnorientedHeader, placeholder, unoriented_grid
 from densefield.images.labels import as_labels, open_labels, read_labels
-from densefield.images.lazy import LazyImage, lazy_of
+from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of
 from densefield.images.orientation import align, align_both
+from densefield.refinement.axes import (
+    FEW_CLASSES,
+    ArrayLayout,
+    StackAsClasses,
+    batches_of,
+    channels_first,
+    holds_classes,
+    layout_on_grid,
+    layout_without_grid,
+    sums_to_one,
+    view,
+)
+from densefield.refinement.options import Kind
 
-# What interpolation, half precision or rounding to 8 bits does to a probability or a sum.
-ROUNDING = 0.05
-MOST_CLASSES = 256
+IsLarge = Callable[[tuple[int, ...], int], bool]
+"""Tells from a prediction's shape, (C, *S), and the number of image channels whether it must be refined in tiles."""
+
+# The axes of a stack, (1, z, y, x), along which people save a picture's classes.
+_PAGES, _COLUMNS = 1, 3
 
 
 @dataclass(frozen=True)
 class PredictedCase:
-    """`sibling` is the label map that nnU-Net writes beside its probabilities, which has their geometry."""
+    """The files of one case. `sibling` is the label map beside nnU-Net's probabilities, which has their geometry."""
 
     name: str
     prediction: Path
@@ -45,207 +65,315 @@ class PredictedCase:
     @property
     def grid_file(self) -> Path:
         """The first file that has a geometry, or else the prediction."""
-        return next((path for path in self.files if not is_array(path)), self.prediction)
+        for path in self.files:
+            if not is_array(path):
+                return path
+        return self.prediction
 
     def is_bare(self, path: Path) -> bool:
         """Whether this is an array whose axes must be told from the other files'."""
-        return is_array(path) and not (self.axes and path.suffix.lower() == ".npy")
+        has_named_axes = self.axes and path.suffix.lower() == ".npy"
+        return is_array(path) and not has_named_axes
 
 
-def load_prediction(case: PredictedCase, kind: str) -> tuple[Image, np.ndarray | None, np.ndarray | None]:
-    """The prediction and, on its grid, the image (channels, *S) and the reference labels (*S)."""
-    images = {path: read_image(path, axes=case.axes) for path in case.images if not case.is_bare(path)}
-    truth = read_labels(case.label, axes=case.axes) if case.label and not case.is_bare(case.label) else None
-    grid = read_labels(case.sibling, axes=case.axes) if case.sibling else next(iter(images.values()), truth)
-    if case.is_bare(case.prediction):
-        prediction = _from_array(read_array(case.prediction), grid, kind, case)
-    elif kind == "labels":
-        prediction = read_labels(case.prediction, axes=case.axes, fractions=False)
-        prediction = align_both(prediction, grid)[0] if grid and may_be_cropped(prediction) else prediction
-    elif case.axes:
-        prediction = replace(read_image(case.prediction, axes=case.axes), channel_names=())
-    elif len(shape := unnamed_shape(case.prediction)) == 4 or shape[2:] == (4,):  # whose fourth class is no alpha
-        if kind == "logits" and grid is None and len(shape) == 4 and shape[-1] <= min(4, *shape[1:-1]):
-            raise ValueError(
-                f"{case.prediction} has shape {shape} and does not name its axes, so its classes may come last. "
-                "Give the image, or --axes ZYXC or CZYX."
-            )
-        prediction = _from_array(read_unnamed(case.prediction), grid, kind, case)
-    else:
-        prediction = _from_file(case.prediction, grid, kind)
-    if is_array(case.prediction) and case.axes and grid and not isinstance(grid.header, UnorientedHeader):
-        prediction = _from_array(prediction.data, grid, kind, case)  # naming its axes does not place it
+class OpenedPrediction(NamedTuple):
+    """A prediction, (C, *S), and on its grid the image files and the reference labels, (*S)."""
+
+    prediction: LazyImage
+    images: list[OpenFile]
+    labels: np.ndarray | None
+
+
+def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = None) -> OpenedPrediction:
+    """Open a case's files and decide their axes. Without `is_large`, all the voxels are read."""
+    opener = _Opener(is_large, len(case.images))
+    images = {path: opener.image(path, case.axes) for path in case.images if not case.is_bare(path)}
+    truth = None
+    if case.label and not case.is_bare(case.label):
+        truth = lazy_of(read_labels(case.label, axes=case.axes))
+
+    grid = None
+    if case.sibling:
+        grid = read_labels(case.sibling, axes=case.axes)
+    elif images:
+        grid = _as_image(next(iter(images.values())))
+    elif truth:
+        grid = _as_image(truth)
+
+    prediction = _open_with_axes(case, kind, grid, opener)
+    if is_array(case.prediction) and case.axes and grid and is_oriented(grid):
+        # Naming an array's axes does not place it.
+        prediction = _from_bare_array(_BareArray.of(read_whole(prediction).data, case, kind), kind, grid)
     if case.sibling and grid and kind == "probabilities":
-        _check_order(prediction.data, grid.data, case)
-    if isinstance(prediction.header, UnorientedHeader) and prediction.spacing is None:
-        prediction = with_spacing_of(prediction, list(images.values()))
+        _check_order(read_whole(prediction).data, grid.data, case)
+    if not is_oriented(prediction.grid) and prediction.grid.spacing is None:
+        prediction = _with_spacing_of(prediction, images.values())
 
-    channels = [_on_grid(path, images.get(path), prediction, case) for path in case.images]
+    aligned_images = [(path, _aligned(path, images.get(path), prediction.grid, case)) for path in case.images]
     labels = None
     if case.label:
-        labels = as_labels(_on_grid(case.label, truth, prediction, case), case.label)[0]
-    return prediction, np.concatenate(channels) if channels else None, labels
+        aligned_truth = _aligned(case.label, truth, prediction.grid, case)
+        labels = as_labels(read_whole(aligned_truth).data, case.label)[0]
+    return OpenedPrediction(prediction, aligned_images, labels)
 
 
-def channels_first(array: np.ndarray, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """(channels, *shape) from that, `shape` alone, or (*shape, channels). An axis of length 1 may be there or not."""
-    found, wanted = ([size for size in sizes if size > 1] for sizes in (array.shape, shape))
-    if array.shape[1:] == shape or found == wanted or (found[1:] == wanted and array.ndim > len(shape)):
-        return array.reshape(-1, *shape)
-    if found[:-1] == wanted and array.ndim > len(shape):
-        return np.moveaxis(array.reshape(*shape, -1), -1, 0)
-    is_reversed = wanted[::-1] in (found, found[1:], found[:-1])
-    raise ValueError(
-        f"{name} has shape {array.shape}, but the grid is {shape}. "
-        + (
-            "Its axes seem reversed: they run (z, y, x), slowest first. Transpose it, or give --axes XYZ for a .npy."
-            if is_reversed
-            else "Resample it onto that grid."
-        )
-    )
+def read_whole(image: LazyImage) -> Image:
+    """As `image.read()`, but voxels that are in memory already are not copied."""
+    if isinstance(image.voxels, InMemory):
+        return replace(image.grid, data=image.voxels.data)
+    return image.read()
 
 
-def sums_to_one(values: np.ndarray, axis: int = 0) -> bool:
-    """Whether these are the probabilities of the classes along `axis`, on any one scale. Voxels of zeros aside."""
-    if values.shape[axis] < 2 or not values.min() >= -ROUNDING:
-        return False
-    with np.errstate(over="ignore"):
-        totals = values.sum(axis, dtype=np.result_type(values, np.float32))
-    highest = totals.max()
-    return bool(0 < highest < np.inf and totals.min(where=totals > 0, initial=highest) >= (1 - 2 * ROUNDING) * highest)
+def is_oriented(image: Image) -> bool:
+    """Whether the image's file states directions."""
+    return not isinstance(image.header, UnorientedHeader)
 
 
-def are_classes(values: np.ndarray, axis: int = 0) -> bool:
-    """Stricter than `sums_to_one`, which a foreground volume can pass if its slices are much alike."""
-    scales = [100, np.iinfo(values.dtype).max] if values.dtype.kind == "u" else [1]
-    return sums_to_one(values, axis) and any(np.isclose(values.sum(axis, dtype=np.float32).max(), scales, ROUNDING))
+def _as_image(image: LazyImage) -> Image:
+    """The image with its voxels if they are in memory, and otherwise its grid alone, which never needs turning."""
+    if isinstance(image.voxels, InMemory):
+        return read_whole(image)
+    return image.grid
 
 
-def _from_array(array: np.ndarray, grid: Image | None, kind: str, case: PredictedCase) -> Image:
-    is_labels = kind == "labels"
-    if is_labels:
-        array = as_labels(array, case.prediction, channels=False, fractions=False)
-    if grid is not None:
-        name = str(case.prediction)
-        return replace(grid, data=channels_first(array, grid.data.shape[1:], name), channel_names=())
-    if array.ndim == 2 or (is_labels and array.ndim == 3 and len(array) > 1):
-        array = array[None]
-    elif not is_labels and array.ndim > 2 and not sums_to_one(array) and are_classes(array, -1):
-        array = np.moveaxis(array, -1, 0)
-    if array.ndim not in (3, 4):
-        raise ValueError(f"{case.prediction} has shape {array.shape}; expected (classes, y, x) or (classes, z, y, x).")
-    # nnU-Net gives a picture a z axis of length 1.
-    return unoriented_image(array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array, UnorientedHeader())
+@dataclass(frozen=True)
+class _Opener:
+    """Leaves a large file on disk, and reads a small one with its format's own reader, which is the fastest."""
+
+    is_large: IsLarge | None
+    image_files: int
+
+    def stays_on_disk(self, shape: tuple[int, ...]) -> bool:
+        return self.is_large is not None and self.is_large(shape, self.image_files)
+
+    def image(self, path: Path, axes: str | None) -> LazyImage:
+        if self.is_large:
+            image = open_image(path, axes=axes)
+            if image and self.stays_on_disk(image.voxels.shape):
+                return image
+        return lazy_of(read_image(path, axes=axes))
+
+    def labels(self, path: Path, axes: str | None) -> LazyImage:
+        if self.is_large:
+            labels = open_labels(path, axes=axes, fractions=False)
+            if labels and self.stays_on_disk(labels.voxels.shape):
+                return labels
+        return lazy_of(read_labels(path, axes=axes, fractions=False))
 
 
-def _from_file(path: Path, grid: Image | None, kind: str) -> Image:
-    image = read_image(path, axes="ZYX" if len(unnamed_shape(path)) == 3 else None)  # which is settled below
-    data = image.data[:1] if image.channel_names == RGB and (image.data == image.data[:1]).all() else image.data
-    image = replace(image, data=data, channel_names=())
-    if len(data) > 1 or data.ndim == 3 or (grid and grid.data.ndim == 4):
-        return image
-    # A picture's classes are often saved as the pages of a stack, or as its columns.
-    (stack,) = data
-    is_unplaced = isinstance(image.header, UnorientedHeader)
-    if is_unplaced and (stack.shape[:2] == grid.data.shape[1:] if grid else are_classes(stack, -1)):
-        return unoriented_image(np.moveaxis(stack, -1, 0), UnorientedHeader())
-    if grid or are_classes(np.exp(stack) if kind == "logits" and stack.max() <= 0 else stack):
-        return replace(image, data=stack, spacing=image.spacing and image.spacing[1:], affine=image.affine[:, 1:])
-    if kind == "logits" and unnamed_shape(path):
+def _open_with_axes(case: PredictedCase, kind: Kind, grid: Image | None, opener: _Opener) -> LazyImage:
+    """The prediction as (C, *S): by the axes that the user or the file names, or else by `grid`, or by its values."""
+    path = case.prediction
+    if case.is_bare(path):
+        return _from_bare_array(_BareArray.of(read_array(path), case, kind), kind, grid)
+    if kind == "labels":
+        labels = opener.labels(path, case.axes)
+        if grid and may_be_cropped(labels.grid):
+            padded, _ = align_both(read_whole(labels), grid)
+            return lazy_of(padded)
+        return labels
+    if case.axes:
+        image = opener.image(path, case.axes)
+        return _on(image.grid, image.voxels)
+
+    shape = unnamed_shape(path)
+    if kind == "logits" and grid is None and len(shape) == 4 and shape[-1] <= min(FEW_CLASSES, *shape[1:-1]):
         raise ValueError(
-            f"{path} does not say whether its {len(stack)} pages are slices or classes. Give the image, or save it "
+            f"{path} has shape {shape} and does not name its axes, so its classes may come last. "
+            "Give the image, or --axes ZYXC or CZYX."
+        )
+    if len(shape) == 4 or shape[2:] == (4,):  # a fourth class is no alpha channel
+        return _from_bare_array(_UnnamedTiff(path, shape, opener), kind, grid)
+
+    # Three unnamed axes are opened as a stack at first, which `_stack_or_picture` may correct.
+    axes = "ZYX" if len(shape) == 3 else None
+    image = _without_repeated_colours(opener.image(path, axes))
+    is_stack = len(image.voxels.shape) == 4 and image.voxels.shape[0] == 1
+    grid_is_volume = grid is not None and grid.data.ndim == 4
+    if is_stack and not grid_is_volume:
+        return _stack_or_picture(image, path, kind, grid, names_axes=not shape)
+    return image
+
+
+def _on(grid: Image, voxels: Voxels) -> LazyImage:
+    """A prediction's voxels with the geometry and the data type of `grid`. Its channels are classes, not colours."""
+    return LazyImage(replace(grid, data=placeholder(voxels.shape, grid.data.dtype), channel_names=()), voxels)
+
+
+def _without_repeated_colours(image: LazyImage) -> LazyImage:
+    """One channel is often saved as a colour picture with three equal ones."""
+    voxels = image.voxels
+    if image.grid.channel_names != RGB:
+        return _on(image.grid, voxels)
+    for window in batches_of(voxels):
+        colours = view(voxels, window)
+        if not (colours == colours[:1]).all():
+            return _on(image.grid, voxels)
+    if isinstance(voxels, InMemory):
+        return _on(image.grid, InMemory(voxels.data[:1]))
+    return _on(image.grid, _FirstChannel(voxels))
+
+
+@dataclass(frozen=True)
+class _FirstChannel:
+    voxels: Voxels
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.voxels.shape[1:])
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.voxels.block
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.voxels.read(window)[:1]
+
+
+def _stack_or_picture(stack: LazyImage, path: Path, kind: Kind, grid: Image | None, *, names_axes: bool) -> LazyImage:
+    """A picture's classes are often saved as the pages of a stack, or as its columns. `grid` is a picture's."""
+    _, pages, rows, _ = stack.voxels.shape
+
+    def has_classes_along(axis: int) -> bool:
+        if holds_classes(stack.voxels, axis):
+            return True
+        return kind == "logits" and holds_classes(stack.voxels, axis, are_logs=True)
+
+    if is_oriented(stack.grid):
+        are_columns = False
+    elif grid:
+        are_columns = (pages, rows) == grid.data.shape[1:]
+    else:
+        are_columns = has_classes_along(_COLUMNS)
+    if are_columns:
+        voxels = _as_classes(stack.voxels, _COLUMNS)
+        return LazyImage(unoriented_grid(voxels.shape, stack.grid.data.dtype, UnorientedHeader()), voxels)
+    if grid or has_classes_along(_PAGES):
+        return _on(stack.grid.picture(0), _as_classes(stack.voxels, _PAGES))
+    if kind == "logits" and not names_axes:
+        raise ValueError(
+            f"{path} does not say whether its {pages} pages are slices or classes. Give the image, or save it "
             "with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'CYX'."
         )
-    return image
+    return stack
+
+
+def _as_classes(stack: Voxels, axis: int) -> Voxels:
+    if isinstance(stack, InMemory):
+        return InMemory(np.moveaxis(stack.data[0], axis - 1, 0))
+    return StackAsClasses(stack, axis)
+
+
+@dataclass(frozen=True)
+class _BareArray:
+    """A prediction in memory whose axes have no names."""
+
+    path: Path
+    array: np.ndarray
+
+    @classmethod
+    def of(cls, array: np.ndarray, case: PredictedCase, kind: Kind) -> "_BareArray":
+        if kind == "labels":
+            array = as_labels(array, case.prediction, channels=False, fractions=False)
+        return cls(case.prediction, array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def open(self, layout: ArrayLayout) -> LazyImage:
+        grid = unoriented_grid(layout.shape, self.array.dtype, UnorientedHeader())
+        return LazyImage(grid, InMemory(layout.arrange(self.array)))
+
+
+@dataclass(frozen=True)
+class _UnnamedTiff:
+    """A TIFF that tifffile wrote from an array of `shape`. It is read as that array, not as a picture."""
+
+    path: Path
+    shape: tuple[int, ...]
+    opener: _Opener
+
+    def open(self, layout: ArrayLayout) -> LazyImage:
+        # A short last axis may be stored as the samples of a pixel, which the TIFF reader always takes for channels.
+        reader_can_follow = layout.channels_last or self.shape[-1] > FEW_CLASSES
+        if reader_can_follow and self.opener.stays_on_disk(layout.shape):
+            space = "ZYX" if len(self.shape) == 4 else "YX"
+            axes = f"{space}C" if layout.channels_last else f"C{space}"
+            with suppress(ValueError):
+                image = open_image(self.path, axes=axes)
+                if image and image.voxels.shape == layout.shape:
+                    grid = unoriented_grid(layout.shape, image.grid.data.dtype, UnorientedHeader())
+                    return LazyImage(grid, image.voxels)
+        return self._in_memory.open(layout)
+
+    @cached_property
+    def _in_memory(self) -> _BareArray:
+        return _BareArray(self.path, read_unnamed(self.path))
+
+
+def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image | None) -> LazyImage:
+    name = str(array.path)
+    if grid is not None:
+        image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
+        return _on(replace(grid, data=image.grid.data), image.voxels)
+    is_labels = kind == "labels"
+    channels_last = not is_labels and _has_classes_last(array)
+    return array.open(layout_without_grid(array.shape, name, is_labels=is_labels, channels_last=channels_last))
+
+
+def _has_classes_last(array: _BareArray | _UnnamedTiff) -> bool:
+    """Whether the array sums to one along its last axis, and not along its first."""
+    if len(array.shape) not in (3, 4) or array.shape[-1] == 1:
+        return False
+    # Every window holds all the channels, so the array is opened with its shorter end as those.
+    first, last = array.shape[0], array.shape[-1]
+    last_is_shorter = last <= max(first, FEW_CLASSES)
+    layout = layout_without_grid(array.shape, str(array.path), is_labels=False, channels_last=last_is_shorter)
+    voxels = array.open(layout).voxels
+    if last_is_shorter:
+        first_axis, last_axis = 1, 0
+    else:
+        first_axis, last_axis = 0, len(voxels.shape) - 1
+    if first > 1 and sums_to_one(voxels, first_axis):
+        return False
+    return holds_classes(voxels, last_axis)
 
 
 def _check_order(probabilities: np.ndarray, sibling: np.ndarray, case: PredictedCase) -> None:
     """nnU-Net's label map is its probabilities' likeliest class, which shows up axes that the shape cannot."""
     if len(probabilities) == 1 or len(sibling) > 1:
         return
-    found, expected = probabilities[1:].max(0) > probabilities[0], sibling[0] != 0
+    foreground = probabilities[1:].max(0) > probabilities[0]
+    expected = sibling[0] != 0
     # No turn changes the count of voxels, which spares trying each one on an unrelated file.
-    if found.sum() != expected.sum() or np.array_equal(found, expected):
+    if foreground.sum() != expected.sum() or np.array_equal(foreground, expected):
         return
-    for order, steps in product(permutations(range(found.ndim)), product((1, -1), repeat=found.ndim)):
-        turned = found.transpose(order)[tuple(slice(None, None, step) for step in steps)]
-        if np.array_equal(turned, expected):
-            raise ValueError(
-                f"{case.prediction} matches {case.sibling} only with its axes swapped or flipped. Save it as "
-                "(classes, z, y, x), in the order in which the image file stores its voxels."
-            )
+    for order in permutations(range(foreground.ndim)):
+        for steps in product((1, -1), repeat=foreground.ndim):
+            flips = tuple(slice(None, None, step) for step in steps)
+            if np.array_equal(foreground.transpose(order)[flips], expected):
+                raise ValueError(
+                    f"{case.prediction} matches {case.sibling} only with its axes swapped or flipped. Save it as "
+                    "(classes, z, y, x), in the order in which the image file stores its voxels."
+                )
 
 
-def with_spacing_of(prediction: Image, images: Sequence[Image]) -> Image:
+def _with_spacing_of(prediction: LazyImage, images: Iterable[LazyImage]) -> LazyImage:
     """Tools often drop the calibration when they save probabilities."""
     for image in images:
-        if image.spacing and image.data.shape[1:] == prediction.data.shape[1:]:
+        if image.grid.spacing and image.voxels.shape[1:] == prediction.voxels.shape[1:]:
             with suppress(ValueError):  # a mismatch is reported, with both files' names, when the image is aligned
-                return replace(align(prediction, like=image), channel_names=())
+                return _on(align(prediction.grid, like=image.grid), prediction.voxels)
     return prediction
 
 
-def _on_grid(path: Path, image: Image | None, prediction: Image, case: PredictedCase) -> np.ndarray:
+def _aligned(path: Path, image: LazyImage | None, prediction: Image, case: PredictedCase) -> LazyImage:
+    """Another file of the case, on the prediction's grid. `image` is None for a bare array, which is read here."""
     if image is None:
-        return channels_first(read_array(path), prediction.data.shape[1:], str(path))
-    return on_grid(image, path, prediction, case.prediction).data
-
-
-IsLarge = Callable[[tuple[int, ...], int], bool]
-"""Judges by a prediction's shape, (C, *S), and its image's channels."""
-
-
-def open_prediction(case: PredictedCase, kind: str, is_large: IsLarge) -> tuple[LazyImage, list[OpenFile]] | None:
-    """As `load_prediction`, with the voxels left on disk.
-
-    None for a case that is not large, or if its format or a doubt about its axes forbids that.
-    """
-    path = case.prediction
-    if any(map(case.is_bare, case.files)):
-        return None
-    unnamed = () if case.axes or kind == "labels" else unnamed_shape(path)
-    axes = case.axes or {3: "ZYX", 4: "CZYX"}.get(len(unnamed))
-    prediction = open_labels(path, axes=axes, fractions=False) if kind == "labels" else open_image(path, axes=axes)
-    if prediction is None:
-        return None
-    opened = [(file, open_image(file, axes=case.axes)) for file in case.images]
-    if not is_large(prediction.voxels.shape, sum(image.voxels.shape[0] if image else 1 for _, image in opened)):
-        return None
-    images = [(file, image or lazy_of(read_image(file, axes=case.axes))) for file, image in opened]
-    if not (kind == "labels" or case.axes or _has_clear_axes(prediction, images, kind, unnamed)):
-        return None
-    if is_array(path) and images and not isinstance(images[0][1].grid.header, UnorientedHeader):
-        return None
-    grid = replace(prediction.grid, channel_names=())
-    if grid.spacing is None:
-        grid = with_spacing_of(grid, [image.grid for _, image in images])
-    if not isinstance(grid.header, UnorientedHeader):  # it took the place of an image that must be turned
-        return None
-    for file, image in images:
-        on_grid(image.grid, file, grid, path)
-    return replace(prediction, grid=grid), images
-
-
-def _has_clear_axes(prediction: LazyImage, images: Sequence[OpenFile], kind: str, unnamed: tuple[int, ...]) -> bool:
-    """Whether `load_prediction` would take the axes as they were opened, by the headers and a few voxels."""
-    channels, *shape = prediction.voxels.shape
-    expected = list(images[0][1].voxels.shape[1:]) if images else None
-    if len(unnamed) == 4:
-        return expected == shape if expected else unnamed == (channels, *shape) and channels < shape[-1]
-    if unnamed[2:] == (4,) and not expected:
-        return False
-    if channels == 1 and len(shape) == 3 and expected:  # a stack's pages or columns may be a picture's classes
-        return expected not in (shape[1:], shape[:2])
-    middle = slice(shape[-2] // 2, shape[-2] // 2 + 1)
-    row = prediction.voxels.read(
-        (*(slice(0, min(size, MOST_CLASSES)) for size in shape[:-2]), middle, slice(0, shape[-1]))
-    )
-    if prediction.grid.channel_names == RGB:  # one channel may have been saved as three
-        return bool((row != row[:1]).any())
-    if channels > 1 or len(shape) == 2:
-        return True
-    (stack,) = row
-    if kind == "logits":
-        stack = np.exp(stack) if stack.max() <= 0 else stack
-    may_be_pages = shape[0] <= MOST_CLASSES and (are_classes(stack) or (kind == "logits" and bool(unnamed)))
-    return not (may_be_pages or (shape[-1] <= MOST_CLASSES and are_classes(stack, -1)))
+        data = channels_first(read_array(path), prediction.data.shape[1:], str(path))
+        return lazy_of(replace(prediction, data=data))
+    aligned = on_grid(_as_image(image), path, prediction, case.prediction)
+    if isinstance(image.voxels, InMemory):
+        return lazy_of(aligned)
+    return LazyImage(aligned, image.voxels)

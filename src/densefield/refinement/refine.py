@@ -1,6 +1,7 @@
 """Refine any model's output with a dense CRF."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,18 @@ from densefield.devices import choose_device
 from densefield.filtering.backends import Backend, check_backend
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
-from densefield.refinement.inputs import MOST_CLASSES, are_classes, channels_first
-from densefield.refinement.layout import check_logits_layout, check_not_two_volumes
+from densefield.images.lazy import InMemory
+from densefield.refinement.axes import (
+    MOST_CLASSES,
+    channels_first,
+    check_logits_layout,
+    check_not_two_volumes,
+    holds_classes,
+)
 from densefield.refinement.options import Kind
-from densefield.refinement.refiner import Refiner
+from densefield.refinement.plan import RefinementInput, one_tile_refiner, plan_refinement
+from densefield.refinement.refiner import as_probabilities
 from densefield.refinement.settings import SettingsSource, choose_settings
-from densefield.refinement.unary import as_unary
 
 
 def refine(
@@ -47,58 +54,80 @@ def refine(
     >>> bool(refine(speckled).max() < 0.5)
     True
     """
-    chosen = choose_settings(settings, options, kind)
+    settings = choose_settings(settings, options, kind)
     check_backend(backend)
-    given, pixels = _as_array("prediction", prediction), None if image is None else _as_array("image", image)
-    values = _with_channel_axis(given, pixels, kind, spacing)
-    if kind == "logits" and pixels is None:
+    prediction = _as_array("prediction", prediction)
+    if image is not None:
+        image = _as_array("image", image)
+
+    values = _with_channel_axis(prediction, image, kind, spacing)
+    if kind == "logits" and image is None:
         check_logits_layout(values, axes_are_named=np.ndim(spacing) == 1)  # type: ignore[arg-type]
-    elif kind == "logits" and pixels is not None:
-        check_not_two_volumes(values, pixels)
-    unary = as_unary(values, kind, chosen, spacing)
-    pixels = None if pixels is None else channels_first(pixels, values.shape[1:], "The image")
-    refiner = Refiner(unary, pixels, spacing, in_millimetres=True, device=choose_device(device), backend=backend)
-    probabilities = torch.from_numpy(refiner.logits(refiner.complete(chosen))).softmax(0).numpy()
-    if kind == "labels":
-        return probabilities if chosen.label_values else _by_label_value(probabilities, unary.label_values)
-    return probabilities[1:].reshape(given.shape).copy() if len(values) == 1 else probabilities
+    if kind == "logits" and image is not None:
+        check_not_two_volumes(values, image)
+    inputs = RefinementInput(InMemory(values), None, kind, settings, spacing, in_millimetres=True)
+    if image is not None:
+        inputs = _with_image(inputs, image)
+
+    refiner = one_tile_refiner(inputs, choose_device(device), backend)
+    probabilities = as_probabilities(refiner.logits(refiner.complete(settings)))
+    if kind == "labels" and not settings.label_values:
+        return _by_label_value(probabilities, refiner.unary.label_values)
+    if kind != "labels" and len(values) == 1:
+        return probabilities[1:].reshape(prediction.shape).copy()
+    return probabilities
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:
     if isinstance(values, str | Path | Image):
         raise TypeError(f"{name} is a {type(values).__name__}, not an array. For files, use densefield.refine_files.")
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    return np.asarray(values)
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
+    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.float()
+    return tensor.numpy()
 
 
 def _with_channel_axis(prediction: np.ndarray, image: np.ndarray | None, kind: Kind, spacing: Any) -> np.ndarray:
     lacks_axis = prediction.ndim == 2
     if kind == "labels" and prediction.ndim == 3:
         # (1, y, x) is a picture with its channel axis, unless something else says that it is a volume of one slice.
-        lacks_axis = len(prediction) > 1 or np.size(spacing) == 3 or np.ndim(image) == 4  # type: ignore[arg-type]
+        has_volume_image = image is not None and image.ndim == 4
+        lacks_axis = len(prediction) > 1 or np.size(spacing) == 3 or has_volume_image
     values = prediction[None] if lacks_axis else prediction
-    if kind == "probabilities" and len(values) == 1 and values.ndim < 5 and are_classes(values[0]):
-        slip = "be flattened" if lacks_axis else "have a batch axis"
-        raise ValueError(
-            f"The prediction has shape {prediction.shape} and seems to {slip}, as it sums to one over an axis of "
-            "space. Give it as (classes, y, x) or (classes, z, y, x)."
-        )
     if values.ndim not in (3, 4):
         raise ValueError(
             f"The prediction has shape {prediction.shape}; expected (classes, y, x) or (classes, z, y, x), "
             "with no batch axis."
         )
+    if kind == "probabilities" and len(values) == 1 and holds_classes(InMemory(values), axis=1):
+        mistake = "be flattened" if lacks_axis else "have a batch axis"
+        raise ValueError(
+            f"The prediction has shape {prediction.shape} and seems to {mistake}, as it sums to one over an axis of "
+            "space. Give it as (classes, y, x) or (classes, z, y, x)."
+        )
     return values
 
 
+def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
+    try:
+        channels = channels_first(image, inputs.shape, "The image")
+    except ValueError as error:
+        mismatch = error
+    else:
+        return replace(inputs, image=InMemory(channels))
+    plan_refinement(inputs)  # a misplaced axis in the prediction is the likelier cause, and its checks name that
+    raise mismatch
+
+
 def _by_label_value(probabilities: np.ndarray, values: tuple[int, ...]) -> np.ndarray:
-    """So that `argmax(0)` gives labels, also when some are absent from this map."""
+    """Put each label's probabilities in the channel of that number, so that `argmax(0)` gives labels."""
     advice = f"Pass label_values={list(values)} to get one channel for each of those."
     if not 0 <= min(values) <= max(values) < MOST_CLASSES:
         raise ValueError(f"Channel i of the result is label i, for labels from 0 to {MOST_CLASSES - 1}. {advice}")
-    channels, shape = max(*values, 1) + 1, probabilities.shape[1:]
+    channels = max(*values, 1) + 1
+    shape = probabilities.shape[1:]
     if channels == len(values):
         return probabilities
     require_memory([shape], 4 * channels, f"A channel for each label up to {channels - 1}", advice)

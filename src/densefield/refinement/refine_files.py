@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ from densefield.datasets.references import is_one_image
 from densefield.images.files import WRITABLE
 from densefield.images.formats.arrays import is_array
 from densefield.images.guards import TooLarge
-from densefield.images.label_codes import as_drawn
 from densefield.images.names import suffix_of
+from densefield.images.orientation import align
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.progress import counted
 from densefield.outputs.result_files import Paths, ResultFiles, as_paths
-from densefield.preprocessing.resampling import as_label_values
-from densefield.refinement.cases import ReorientedCase, load_upright, open_upright
-from densefield.refinement.inputs import PredictedCase
+from densefield.refinement.cases import ReorientedCase, label_image, open_upright, probability_image
+from densefield.refinement.inputs import IsLarge, PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions
 from densefield.refinement.refiner import usual_bytes
 from densefield.refinement.settings import SettingsSource, choose_settings, plain_numbers
-from densefield.refinement.tiles import outcome, refine_tiles
+from densefield.refinement.tiles import recorded_outcome, refine_tiles
 from densefield.tiling.batch import check_records, run_batch
 from densefield.tiling.job import TiledJob
 from densefield.tiling.manifest import TileManifest
@@ -73,74 +72,83 @@ def refine_files(
         axes: For arrays that do not name theirs.
         format, tile, scheduler: As for `predict`.
     """
-    chosen, runner = choose_settings(settings, options, kind), Runner(tile, scheduler, device, progress=progress)
-    source, out = Path(prediction), Path(out)
-    found = find_predictions(
+    settings = choose_settings(settings, options, kind)
+    runner = Runner(tile, scheduler, device, progress=progress)
+    source = Path(prediction)
+    out = Path(out)
+    predictions = find_predictions(
         source,
         as_paths(images),
         is_labels=kind == "labels",
         channels=channels,
-        tuned_channels=chosen.channel_names,
+        tuned_channels=settings.channel_names,
         axes=axes,
     )
-    chosen.check_channel_order(found.channel_names)
-    cases, inputs = found.cases, found.protected
-    recipe = {"settings": [vars(chosen), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
+    settings.check_channel_order(predictions.channel_names)
+
+    recipe = {"settings": [vars(settings), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
     in_folder = not is_one_image(source)
-    records = [
-        TileManifest(
-            _result_files(case, out, in_folder, probabilities, format), case.files, recipe, runner.tile, overwrite
-        )
-        for case in cases
-    ]
-    check_records(records, inputs=inputs, overwrite=overwrite)
+    records = []
+    for case in predictions.cases:
+        files = _result_files(case, out, in_folder, probabilities, format)
+        records.append(TileManifest(files, case.files, recipe, runner.tile, overwrite))
+    check_records(records, inputs=predictions.protected, overwrite=overwrite)
     if not is_one_image(out):
-        check_not_among_inputs(out, inputs, [source])
-    task = f"Refining on {', '.join(found.channel_names)}" if found.channel_names else "Refining"
+        check_not_among_inputs(out, predictions.protected, [source])
+
+    task = "Refining"
+    if predictions.channel_names:
+        task += f" on {', '.join(predictions.channel_names)}"
+    jobs = list(zip(predictions.cases, records, strict=True))
+    refine_case = _CaseRefinement(runner, kind, settings, spacing, probabilities)
     with runner:
-        jobs = counted(list(zip(cases, records, strict=True)), task, show=progress and len(cases) > 1)
-        return run_batch(_Refining(runner, kind, chosen, spacing, probabilities), jobs, out)
+        return run_batch(refine_case, counted(jobs, task, show=progress and len(jobs) > 1), out)
 
 
 def _result_files(
     case: PredictedCase, out: Path, in_folder: bool, probabilities: bool, format: str | None
 ) -> ResultFiles:
-    is_file = suffix_of(out) in WRITABLE
-    if in_folder and is_file and not out.is_dir():
+    """Where a case's results go. `in_folder` says that the predictions are a folder, so `out` must be one too."""
+    is_named_like_file = suffix_of(out) in WRITABLE
+    if in_folder and is_named_like_file and not out.is_dir():
         raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")
-    if in_folder or not out.suffix or (out.is_dir() and not is_file):
-        grid = case.grid_file
-        return ResultFiles.in_folder(
-            out, case.name, grid.with_suffix(".npy") if is_array(grid) else grid, probabilities, format=format
-        )
-    return ResultFiles.at(out, probabilities, format)
+    is_folder = in_folder or not out.suffix or (out.is_dir() and not is_named_like_file)
+    if not is_folder:
+        return ResultFiles.at(out, probabilities, format)
+    format_source = case.grid_file
+    if is_array(format_source):
+        format_source = format_source.with_suffix(".npy")
+    return ResultFiles.in_folder(out, case.name, format_source, probabilities, format=format)
 
 
 @dataclass(frozen=True)
-class _Refining:
+class _CaseRefinement:
+    """Opens a case, refines it as one tile if that fits in memory and otherwise as many, and writes the result."""
+
     runner: Runner
     kind: Kind
     settings: RefineSettings
     spacing: Sequence[float] | None
     probabilities: bool
 
-    def __call__(self, case: PredictedCase, record: TileManifest) -> Refined:
+    def __call__(self, files: PredictedCase, record: TileManifest) -> Refined:
         needs_tiles = partial(self._needs_tiles, record)
-        if (upright := open_upright(case, self.kind, self.spacing, needs_tiles)) is None:
-            upright = self._load(case)
-            if not needs_tiles(upright.prediction.voxels.shape, upright.channels):
-                # Only the voxels show how many labels there are, and how large the lattice is.
-                with suppress(TooLarge):
-                    return self._refine_whole(upright, record)
-        if not record.is_finished:
-            with record.begun():
-                job = TiledJob(record, self.runner, upright.stored)
-                refine_tiles(job, upright, self.kind, self.settings, probabilities=self.probabilities)
-        return Refined(record.files.labels, *outcome(record), math.prod(upright.stored.data.shape[1:]))
+        case = self._open(files, needs_tiles)
+        if not needs_tiles(case.prediction.voxels.shape, case.channels):
+            # Only the voxels show how many labels there are, and how large the lattice is.
+            with suppress(TooLarge):
+                return self._in_one_tile(case, record)
+        return self._in_tiles(case, record)
 
-    def _load(self, case: PredictedCase) -> ReorientedCase:
+    def _needs_tiles(self, record: TileManifest, shape: tuple[int, ...], channels: int) -> bool:
+        if self.runner.is_forced or record.is_begun:
+            return True
+        classes = max(shape[0], 2)
+        return usual_bytes(shape[1:], classes, channels) > self.runner.memory
+
+    def _open(self, files: PredictedCase, is_large: IsLarge) -> ReorientedCase:
         try:
-            return load_upright(case, self.kind, self.spacing)
+            return open_upright(files, self.kind, self.spacing, is_large)
         except TooLarge as error:
             error.add_note(
                 "To be read in parts, the case's files must be Zarr, HDF5, TIFF or .npy, with no doubt about their "
@@ -148,21 +156,27 @@ class _Refining:
             )
             raise
 
-    def _needs_tiles(self, record: TileManifest, shape: tuple[int, ...], channels: int) -> bool:
-        needed = usual_bytes(shape[1:], max(shape[0], 2), channels)
-        return self.runner.is_forced or record.is_begun or needed > self.runner.memory
-
-    def _refine_whole(self, case: ReorientedCase, record: TileManifest) -> Refined:
+    def _in_one_tile(self, case: ReorientedCase, record: TileManifest) -> Refined:
         refiner = case.refiner(self.kind, self.settings, self.runner.device)
-        values = refiner.unary.label_values
         if math.prod(refiner.shape) * refiner.bytes_a_voxel > self.runner.memory:
             raise TooLarge
-        if case.is_grey_photo:
-            refiner.suit_colour_settings(self.settings)
         settings = refiner.complete(self.settings)
-        classes, scores, changed = refiner.outcome(settings, probabilities=self.probabilities)
-        labels = as_drawn(case.as_stored(as_label_values(classes, values)[None]), values)
-        kept = None if scores is None else case.as_stored(scores[int(case.is_foreground(self.kind)) :])
+        result = refiner.refine(settings, probabilities=self.probabilities)
+
+        grid = case.prediction.grid
+        labels = align(label_image(grid, result.classes, refiner.unary.label_values), like=case.stored)
+        probabilities = None
+        if result.probabilities is not None:
+            channels = case.result_channels(self.kind, refiner.unary.label_values)
+            probabilities = align(probability_image(grid, result.probabilities[-channels:]), like=case.stored)
         record.check_outputs()
-        record.files.write(labels, kept and replace(kept, palette={}, label_names={}))
-        return Refined(record.files.labels, settings, changed, classes.size)
+        record.files.write(labels, probabilities)
+        return Refined(record.files.labels, settings, result.changed, result.classes.size)
+
+    def _in_tiles(self, case: ReorientedCase, record: TileManifest) -> Refined:
+        if not record.is_finished:
+            with record.begun():
+                job = TiledJob(record, self.runner, case.stored)
+                refine_tiles(job, case, self.kind, self.settings, probabilities=self.probabilities)
+        settings, changed = recorded_outcome(record)
+        return Refined(record.files.labels, settings, changed, math.prod(case.stored.data.shape[1:]))

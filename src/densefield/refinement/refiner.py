@@ -1,16 +1,16 @@
-"""One case, ready to be refined with any settings."""
+"""Run the CRF on one window of a case that is held in memory, with any settings."""
 
 import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from densefield.crf.kernel import Kernel, build_kernels, one_each
+from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
 from densefield.crf.postprocessing import PostprocessingCRF
 from densefield.engine.threads import avoid_lost_threads
 from densefield.filtering.backends import Backend
@@ -19,116 +19,131 @@ from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
-from densefield.options.crf import Reference
-from densefield.preprocessing.intensities import PerImage
+from densefield.options.crf import Normalization, Reference
 from densefield.preprocessing.resampling import most_likely
 from densefield.refinement.defaults import Defaults, WholeImage, choose_defaults, typical_voxel
 from densefield.refinement.options import RefineSettings
-from densefield.refinement.unary import Unary, check_real
+from densefield.refinement.unary import UnaryLogits
 
-MOST_CHANNELS = 64
 # While a lattice is built and used, its keys and sums take about as much again as its tables.
 _LATTICE_COPIES = 2
 
+FilterCache = dict[Kernel, GaussianFilter]
+"""Keeps the latest lattice, for refinements that differ only in their weights or iterations."""
+
+
+class RefinedWindow(NamedTuple):
+    classes: np.ndarray  # (*S)
+    probabilities: np.ndarray | None  # (C, *S), if they were asked for
+    changed: int  # how many voxels the CRF gave another class
+
 
 class Refiner:
-    """`image` is (channels, *S). `spacing` is one size for each axis, in millimetres if `in_millimetres`.
+    """A prediction and its image, ready to be refined. `RefinementPlan.refiner` makes one.
 
-    A tile of a larger image is given its `origin` there, and that image's `statistics`: each channel's mean and
-    deviation.
-
-    Attributes:
-        image: With each channel standardised.
+    Args:
+        image: (channels, *S) of float32, with each channel standardised.
         scales: The standard deviation of each channel, in the image's own values.
+        spacing: A voxel's size, in millimetres if `in_millimetres`.
+        origin: Where a tile starts in its image.
     """
 
     def __init__(
         self,
-        unary: Unary,
+        unary: UnaryLogits,
         image: np.ndarray | None,
-        spacing: Sequence[float] | float | None,
+        scales: np.ndarray,
+        spacing: Numbers | None,
         *,
         in_millimetres: bool,
         device: torch.device,
         backend: Backend | None = None,
         origin: Sequence[int] = (),
-        statistics: Sequence[Sequence[float]] = (),
     ) -> None:
         avoid_lost_threads()
-        self.unary, self.shape = unary, unary.logits.shape[1:]
-        self.spacing = np.array(one_each("spacing", 1.0 if spacing is None else spacing, len(self.shape), "axis"))
-        self.in_millimetres = in_millimetres and spacing is not None
-        self.image: np.ndarray | None = None
-        self.scales: np.ndarray = np.empty(0)
-        if image is not None:
-            self.image, self.scales = _standardised(image, statistics)
-        self._device, self._backend, self._origin = device, backend, origin
-        self._tried: dict[RefineSettings, np.ndarray] = {}
+        if spacing is None:
+            spacing = 1.0
+            in_millimetres = False
+        self.unary = unary
+        self.image = image
+        self.scales = scales
+        self.shape = unary.logits.shape[1:]
+        self.spacing = np.array(one_each("spacing", spacing, len(self.shape), "axis"))
+        self.in_millimetres = in_millimetres
+        self._device = device
+        self._backend = backend
+        self._origin = origin
+        self._last_trial: dict[RefineSettings, np.ndarray] = {}
 
-    @property
-    def bytes_a_voxel(self) -> int:
-        """Of one refinement, apart from its lattice."""
-        return _bytes_a_voxel(len(self.unary.logits), len(self.scales))
-
-    def part(self, window: tuple[slice, ...]) -> "Refiner":
+    def part(self, window: Window) -> "Refiner":
         """A part of the case, which keeps the whole one's intensity scale."""
         unary = replace(self.unary, logits=self.unary.logits[:, *window].copy())
-        part = Refiner(unary, None, self.spacing.tolist(), in_millimetres=self.in_millimetres, device=self._device)
-        part.image, part.scales = None if self.image is None else self.image[:, *window].copy(), self.scales
-        return part
+        image = None
+        if self.image is not None:
+            image = self.image[:, *window].copy()
+        return Refiner(
+            unary, image, self.scales, self.spacing.tolist(), in_millimetres=self.in_millimetres, device=self._device
+        )
 
     def turn_to_colour(self) -> None:
-        """Among colour photos, a grey one is a colour photo too. Call it before any refinement."""
+        """Treat a grey photo as a colour photo, as it is among others. Call it before any refinement."""
         assert self.image is not None
-        self.image, self.scales = self.image.repeat(len(RGB), axis=0), self.scales.repeat(len(RGB))
+        if len(self.image) == 1:
+            self.image = self.image.repeat(len(RGB), axis=0)
+            self.scales = self.scales.repeat(len(RGB))
 
     def suit_colour_settings(self, settings: RefineSettings) -> None:
-        """For a grey photo, under settings that may have been tuned on colour ones."""
+        """Turn a grey photo to colour if the settings were tuned on colour ones."""
         if len(settings.feature_sigma or ()) == len(RGB):
             self.turn_to_colour()
 
     def checksum(self) -> int:
-        arrays = (self.unary.logits, self.spacing, np.empty(0) if self.image is None else self.image)
-        return reduce(lambda total, array: zlib.crc32(array.data, total), arrays, 0)
+        checksum = zlib.crc32(self.unary.logits.data)
+        checksum = zlib.crc32(self.spacing.data, checksum)
+        if self.image is not None:
+            checksum = zlib.crc32(self.image.data, checksum)
+        return checksum
 
     def reference(self, settings: RefineSettings) -> Literal["image", "posterior", "none"]:
-        reference = settings.reference
-        if reference == "auto":
-            reference = "posterior" if self.image is None and not settings.feature_unit else "image"
-        if reference == "image" and self.image is None:
-            raise ValueError(
-                "These settings compare the image's intensities, but there is no image. Give it, or set reference to "
-                "posterior, to compare the probabilities with a width of their own."
-            )
-        return reference
+        """What the appearance kernel compares, with "auto" resolved."""
+        if settings.reference == "posterior" or settings.reference == "none":
+            return settings.reference
+        if self.image is not None:
+            return "image"
+        if settings.reference == "auto" and not settings.feature_unit:
+            return "posterior"
+        raise ValueError(
+            "These settings compare the image's intensities, but there is no image. Give it, or set reference to "
+            "posterior, to compare the probabilities with a width of their own."
+        )
 
     def complete(self, settings: RefineSettings, whole: WholeImage | None = None) -> RefineSettings:
-        """The settings with nothing left to choose for the kernels that act. The case may be a sample of a `whole`."""
-        reference = self.reference(settings)
+        """Fill in defaults for all that is unset in the kernels that act. The case may be a sample of a `whole`."""
+        settings = replace(settings, reference=self.reference(settings))
         if settings.position_unit == "mm" and not self.in_millimetres:
             raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
-        needed = [settings.smoothness_weight, settings.smoothness_weight and settings.smoothness_sigma]
-        if reference != "none" and settings.appearance_weight != 0:
-            needed += [settings.appearance_weight, settings.position_sigma, settings.feature_sigma]
-        if None in needed:
-            on_image = reference == "image"
-            given = replace(settings, reference=reference)
+        if _is_complete(settings):
+            return settings
 
-            def tried(defaults: Defaults) -> np.ndarray:
-                # The last trial is kept, as it is usually the one chosen.
-                candidate, self._tried = self._with_defaults(given, defaults), {}
-                return self._tried.setdefault(candidate, self.logits(candidate))
+        def try_out(defaults: Defaults) -> np.ndarray:
+            candidate = self._with_defaults(settings, defaults)
+            self._last_trial.clear()
+            logits = self.logits(candidate)
+            self._last_trial[candidate] = logits  # it is usually the one that is chosen
+            return logits
 
-            chosen = choose_defaults(self.unary.logits, len(self.scales) * on_image, tried, whole)
-            return self._with_defaults(given, chosen)
-        return replace(settings, reference=reference)
+        image_channels = len(self.scales) if settings.reference == "image" else 0
+        defaults = choose_defaults(self.unary.logits, image_channels, try_out, whole)
+        return self._with_defaults(settings, defaults)
 
     def kernels(self, settings: RefineSettings) -> list[Kernel]:
-        """From complete settings, those that have any weight, or none if the CRF is off or has nothing to decide.
+        """The kernels of complete settings that have any weight, with sigmas in voxels and standard deviations.
 
-        Sigmas are in voxels and standard deviations.
+        There are none if the CRF is off or has nothing to decide.
         """
-        voxel = np.ones(len(self.shape)) if settings.position_unit == "voxels" else self.spacing
+        voxel = self.spacing
+        if settings.position_unit == "voxels":
+            voxel = np.ones(len(self.shape))
         # The sigmas of a kernel that does not act may be unset, and are not looked at.
         reference: Reference | None = None
         position_sigma = feature_sigma = smoothness_sigma = [1.0]
@@ -151,123 +166,141 @@ class Refiner:
         )
         return [kernel for kernel in kernels if kernel.weight]
 
-    def _feature_sigma(self, settings: RefineSettings) -> list[float]:
-        """In probability or, on the image, in standard deviations of each channel."""
-        assert settings.feature_sigma is not None
-        if settings.reference != "image":
-            return list(settings.feature_sigma)
-        widths = one_each("feature_sigma", settings.feature_sigma, len(self.scales), "channel of the image")
-        if settings.feature_unit == "sd":
-            return list(widths)
-        return np.divide(widths, self.scales).tolist()
-
-    def logits(self, settings: RefineSettings, filters: dict[Kernel, GaussianFilter] | None = None) -> np.ndarray:
-        """The refined logits, (C, *S), for complete settings. `filters` keeps the lattice for the next call."""
-        if settings in self._tried:
-            return self._tried.pop(settings)
-        kernels, filters = self.kernels(settings), {} if filters is None else filters
+    def logits(self, settings: RefineSettings, cache: FilterCache | None = None) -> np.ndarray:
+        """The refined logits, (C, *S), for complete settings."""
+        if settings in self._last_trial:
+            return self._last_trial.pop(settings)
+        kernels = self.kernels(settings)
         if not kernels:
             return self.unary.logits
-        used = []
-        for kernel in kernels:
-            weightless = replace(kernel, weight=1.0)
-            if kernel.reference and weightless not in filters:
-                filters.clear()
-                self._check_memory(kernel)
-                filters[weightless] = self._crf.filter(kernel, settings.normalize)
-            used.append(filters.get(weightless) or self._crf.filter(kernel, settings.normalize))
+        if cache is None:
+            cache = {}
+        filters = [self._filter(kernel, settings.normalize, cache) for kernel in kernels]
         weights = [float(np.mean(kernel.weight)) for kernel in kernels]
-        return self._crf.solve(used, weights, settings.iterations).cpu().numpy()
+        return self._crf.solve(filters, weights, settings.iterations).cpu().numpy()
 
-    def outcome(
-        self, settings: RefineSettings, kept: Window = (), *, probabilities: bool
-    ) -> tuple[np.ndarray, np.ndarray | None, int]:
-        """Of the part `kept`: the classes, their probabilities if wanted, and how many voxels the CRF has changed."""
-        logits = self.logits(settings)[:, *kept]
+    def refine(self, settings: RefineSettings, core: Window = (), *, probabilities: bool) -> RefinedWindow:
+        """Run the CRF with complete settings. The result is that of the `core` alone, for a tile that has a halo."""
+        logits = self.logits(settings)[:, *core]
         classes = most_likely(logits)
-        changed = int(np.count_nonzero(classes != most_likely(self.unary.logits[:, *kept])))
-        return classes, torch.from_numpy(logits).softmax(0).numpy() if probabilities else None, changed
+        changed = int(np.count_nonzero(classes != most_likely(self.unary.logits[:, *core])))
+        if not probabilities:
+            return RefinedWindow(classes, None, changed)
+        return RefinedWindow(classes, as_probabilities(logits), changed)
+
+    @property
+    def bytes_a_voxel(self) -> int:
+        """The memory that one refinement takes for each voxel, apart from its lattice."""
+        return _bytes_a_voxel(len(self.unary.logits), len(self.scales))
 
     def measured_bytes(self, kernels: Sequence[Kernel]) -> int:
-        """For each voxel of one refinement, by the lattice of a small part."""
-        lattices = sum(self._crf.lattice_bytes(kernel) for kernel in kernels if kernel.reference)
-        return self.bytes_a_voxel + round(_LATTICE_COPIES * lattices)
+        """The memory that one refinement takes for each voxel, judged by the lattice of a small part."""
+        lattice_bytes = sum(self._crf.lattice_bytes(kernel) for kernel in kernels if kernel.reference)
+        return self.bytes_a_voxel + round(_LATTICE_COPIES * lattice_bytes)
 
     def worst_bytes(self, reference: str) -> int:
-        """Of one refinement, if no two voxels shared a vertex of the lattice."""
-        corners = len(self.shape) + self._features(reference) + 1
+        """The memory that one refinement would take if no two voxels shared a vertex of the lattice."""
+        corners = len(self.shape) + self._feature_count(reference) + 1
         return math.prod(self.shape) * (self.bytes_a_voxel + _LATTICE_COPIES * 8 * corners * (corners + 1))
 
     @cached_property
     def _crf(self) -> PostprocessingCRF:
-        image = None if self.image is None else torch.from_numpy(self.image).to(self._device)
-        return PostprocessingCRF(
-            torch.from_numpy(self.unary.logits).to(self._device), image, self._backend, self._origin
+        logits = torch.from_numpy(self.unary.logits).to(self._device)
+        image = None
+        if self.image is not None:
+            image = torch.from_numpy(self.image).to(self._device)
+        return PostprocessingCRF(logits, image, self._backend, self._origin)
+
+    def _filter(self, kernel: Kernel, normalize: Normalization, cache: FilterCache) -> GaussianFilter:
+        if kernel.reference is None:  # which needs no lattice
+            return self._crf.filter(kernel, normalize)
+        key = replace(kernel, weight=1.0)
+        if key not in cache:
+            cache.clear()
+            self._check_memory(kernel, kernel.reference)
+            cache[key] = self._crf.filter(kernel, normalize)
+        return cache[key]
+
+    def _check_memory(self, kernel: Kernel, reference: Reference) -> None:
+        if self.worst_bytes(reference) <= memory_limit():
+            return
+        features = self._feature_count(reference)
+        require_memory(
+            [self.shape],
+            self.measured_bytes([kernel]),
+            f"Comparing {features} channel(s) of the {reference} over {math.prod(self.shape):,} voxels",
+            "Use wider sigmas, fewer channels or a smaller image, or set reference to none.",
         )
 
+    def _feature_count(self, reference: str) -> int:
+        if reference == "image":
+            return len(self.scales)
+        if reference == "posterior":
+            return len(self.unary.logits)
+        return 0
+
+    def _feature_sigma(self, settings: RefineSettings) -> list[float]:
+        """θβ in probability or, on the image, in standard deviations of each channel."""
+        assert settings.feature_sigma is not None
+        if settings.reference != "image":
+            return list(settings.feature_sigma)
+        sigmas = one_each("feature_sigma", settings.feature_sigma, len(self.scales), "channel of the image")
+        if settings.feature_unit == "sd":
+            return list(sigmas)
+        return np.divide(sigmas, self.scales).tolist()
+
     def _with_defaults(self, settings: RefineSettings, defaults: Defaults) -> RefineSettings:
+        """The settings, with the defaults in their units wherever they are unset."""
         voxel = np.array([typical_voxel(self.shape, self.spacing)])
         if settings.position_unit == "voxels":
             voxel = voxel / self.spacing
-        chosen: dict = {
+        values = {
             "appearance_weight": defaults.appearance_weight,
             "smoothness_weight": defaults.smoothness_weight,
             "position_sigma": tuple((defaults.position_sigma * voxel).tolist()),
             "smoothness_sigma": tuple((defaults.smoothness_sigma * voxel).tolist()),
         }
+        changes: dict[str, Any] = {name: value for name, value in values.items() if getattr(settings, name) is None}
         if settings.feature_sigma is None:
-            settings = replace(
-                settings,
-                feature_sigma=(defaults.feature_sigma,),
-                feature_unit="sd" if settings.reference == "image" else None,
-            )
-        return replace(settings, **{name: value for name, value in chosen.items() if getattr(settings, name) is None})
+            changes["feature_sigma"] = (defaults.feature_sigma,)
+            changes["feature_unit"] = "sd" if settings.reference == "image" else None
+        return replace(settings, **changes)
 
-    def _features(self, reference: str | None) -> int:
-        return {"image": len(self.scales), "posterior": len(self.unary.logits)}.get(str(reference), 0)
 
-    def _check_memory(self, kernel: Kernel) -> None:
-        features = self._features(kernel.reference)
-        if self.worst_bytes(str(kernel.reference)) > memory_limit():
-            require_memory(
-                [self.shape],
-                self.measured_bytes([kernel]),
-                f"Comparing {features} channel(s) of the {kernel.reference} over {math.prod(self.shape):,} voxels",
-                "Use wider sigmas, fewer channels or a smaller image, or set reference to none.",
-            )
+def standardise(image: np.ndarray, statistics: Sequence[Sequence[float]]) -> np.ndarray:
+    """The image as float32, with each channel scaled by its mean and deviation in `statistics`."""
+    standardised = np.empty(image.shape, np.float32)
+    for index, (mean, deviation) in enumerate(statistics):
+        # Wide types keep their precision until the mean is gone.
+        values = image[index].astype(np.result_type(image, np.float32), copy=False)
+        standardised[index] = (values - mean) / deviation
+    return standardised
+
+
+def as_probabilities(logits: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logits).softmax(0).numpy()
 
 
 def usual_bytes(shape: tuple[int, ...], classes: int, channels: int) -> int:
-    """Of one refinement, before any voxel is read: as if the lattice had few vertices."""
+    """The memory of one refinement, estimated before any voxel is read: as if the lattice had few vertices."""
     corners = len(shape) + (channels or classes) + 1
     return math.prod(shape) * (_bytes_a_voxel(classes, channels) + _LATTICE_COPIES * 8 * corners)
-
-
-def check_channel_count(channels: int) -> None:
-    if channels > MOST_CHANNELS:
-        raise ValueError(
-            f"The image has {channels} channels; the limit is {MOST_CHANNELS}. Keep the telling ones, or a few "
-            "principal components."
-        )
 
 
 def _bytes_a_voxel(classes: int, channels: int) -> int:
     return 28 * classes + 12 * channels + 16
 
 
+def _is_complete(settings: RefineSettings) -> bool:
+    """Whether every kernel has its weight and, unless that is zero, its sigmas."""
+    needed: list[object] = []
+    if settings.smoothness_weight != 0:
+        needed += [settings.smoothness_weight, settings.smoothness_sigma]
+    if settings.reference != "none" and settings.appearance_weight != 0:
+        needed += [settings.appearance_weight, settings.position_sigma, settings.feature_sigma]
+    return None not in needed
+
+
 def _in_voxels(name: str, sigmas: tuple[float, ...] | None, voxel: np.ndarray) -> list[float]:
     assert sigmas is not None
-    return (np.array(one_each(name, sigmas, len(voxel), "axis")) / voxel).tolist()
-
-
-def _standardised(image: np.ndarray, statistics: Sequence[Sequence[float]]) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel as `train` scales it for each image, and what it was divided by."""
-    check_real("The image", image)
-    check_channel_count(len(image))
-    standardised, scales = np.empty(image.shape, np.float32), np.empty(len(image))
-    for index, channel in enumerate(image):
-        # Wide types keep their precision until the mean is gone.
-        values = channel.astype(np.result_type(channel, np.float32), copy=False)
-        mean, scales[index] = statistics[index] if statistics else PerImage.statistics(values)
-        standardised[index] = (values - mean) / float(scales[index])
-    return standardised, scales
+    return np.divide(one_each(name, sigmas, len(voxel), "axis"), voxel).tolist()

@@ -1,7 +1,8 @@
-"""Another model's output, refined tile by tile."""
+"""Refine a case tile by tile. This adds storage, resuming and workers to the steps in `plan.py`."""
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,88 +10,100 @@ import numpy as np
 from densefield.crf.halo import reach
 from densefield.devices import choose_device
 from densefield.images.image import Image
-from densefield.images.label_codes import as_drawn
-from densefield.images.lazy import Window, whole
+from densefield.images.lazy import Window
 from densefield.images.windows import grown, within
-from densefield.preprocessing.intensities import PerImage
-from densefield.preprocessing.resampling import as_label_values
-from densefield.preprocessing.statistics import intensity_scales
-from densefield.refinement.cases import ReorientedCase
+from densefield.refinement.cases import ReorientedCase, label_image, probability_image
 from densefield.refinement.options import Kind, RefineSettings
-from densefield.refinement.refiner import check_channel_count
+from densefield.refinement.plan import (
+    RefinementInput,
+    RefinementPlan,
+    check_channel_count,
+    plan_refinement,
+    typical_part,
+)
 from densefield.refinement.settings import parse_settings
-from densefield.refinement.survey import Source, survey_prediction, typical_part
 from densefield.tiling.channels import Channels
 from densefield.tiling.job import TiledJob
 from densefield.tiling.manifest import TileManifest
 from densefield.tiling.sizing import Cost, Sides
 from densefield.tiling.store import TileStore
 
-# The halo is known only once the settings are, and they need the input to be readable first.
+# The side of a tile with its halo, by the number of axes. The true halo is known only once the settings are, and they
+# need the input to be readable first.
 _TYPICAL_READ = {2: 2048, 3: 160}
 
 
 def refine_tiles(
-    job: TiledJob, case: ReorientedCase, kind: Kind, given: RefineSettings, *, probabilities: bool
+    job: TiledJob, case: ReorientedCase, kind: Kind, settings: RefineSettings, *, probabilities: bool
 ) -> None:
-    grid = case.prediction.grid
-    shape = grid.data.shape[1:]
-    check_channel_count(case.channels)
-    reads = (max(job.runner.tile or 0, _TYPICAL_READ[len(shape)]),) * len(shape)
-    prediction = Channels.of(job, "prediction", [(case.case.prediction, case.prediction)], reads)
-    image = Channels.of(job, "image", case.images, reads) if case.images else None
-    source = Source(prediction, image, kind, given, grid.spacing, case.in_millimetres, case.is_grey_photo)
-
-    plan = job.record.remembered("plan", lambda: _plan(job, source))
-    source = replace(source, label_values=tuple(plan["label_values"]), statistics=plan["statistics"])
-    halo = tuple(plan["halo"])
+    """Run the tiles that the job still lacks, and write its outputs."""
+    check_channel_count(case.channels)  # before any input is copied
+    inputs = _readable_input(job, case, kind, settings)
+    decisions = job.record.remembered("plan", partial(_decide, job, inputs))
+    plan = RefinementPlan(inputs, tuple(decisions["label_values"]), decisions["statistics"])
+    halo = tuple(decisions["halo"])
 
     def footprint(tile: tuple[int, ...]) -> Cost:
-        voxels = math.prod(min(side + 2 * more, size) for side, more, size in zip(tile, halo, shape, strict=True))
-        return Cost(voxels / math.prod(tile), voxels * plan["bytes_a_voxel"])
+        sides = zip(tile, halo, inputs.shape, strict=True)
+        voxels = math.prod(min(side + 2 * margin, size) for side, margin, size in sides)
+        return Cost(voxels / math.prod(tile), voxels * decisions["bytes_a_voxel"])
 
-    tile = job.tile("result", Sides(shape), footprint)
-    voxel, channels = (1,) * len(shape), len(source.label_values) - case.is_foreground(kind)
-    header = replace(grid, data=np.zeros((1, *voxel), np.uint8))
-    labels = _drawn(header, header.data[0], source.label_values)
-    scores = replace(grid, data=np.zeros((channels, *voxel), np.float32), palette={}, label_names={})
-    outputs = job.outputs(shape, tile, labels, scores if probabilities else None)
-    work = _Tile(source, parse_settings(plan["settings"]), halo, job.runner.worker_device, header, *outputs)
+    tile = job.tile("result", Sides(inputs.shape), footprint)
+
+    # One voxel of each output shows the job its type and its header.
+    one_voxel = (1,) * len(inputs.shape)
+    header = replace(case.prediction.grid, data=np.zeros((1, *one_voxel), np.uint8))
+    label_voxel = label_image(header, header.data[0], plan.label_values)
+    probability_voxel = None
+    if probabilities:
+        channels = case.result_channels(kind, plan.label_values)
+        probability_voxel = probability_image(header, np.zeros((channels, *one_voxel), np.float32))
+    label_store, probability_store = job.outputs(inputs.shape, tile, label_voxel, probability_voxel)
+
+    complete_settings = parse_settings(decisions["settings"])
+    work = _Tile(plan, complete_settings, halo, job.runner.worker_device, header, label_store, probability_store)
     job.fill(work, footprint(tile).memory)
 
 
-def outcome(record: TileManifest) -> tuple[RefineSettings, int]:
-    """Of a finished job: the settings that it got, and how many voxels it changed."""
+def recorded_outcome(record: TileManifest) -> tuple[RefineSettings, int]:
+    """The settings that a finished job got, and how many voxels it changed."""
     return parse_settings(record["plan"]["settings"]), record["finished"]
 
 
-def _plan(job: TiledJob, source: Source) -> dict[str, Any]:
-    """All that is decided once for the whole image."""
-    values, sample = survey_prediction(job, source)
-    statistics: list = []
-    if source.image:
-        kinds = [PerImage()] * source.image.shape[0]
-        statistics = intensity_scales(source.image, kinds, job.scan, whole(source.shape))
-    source = replace(source, label_values=values, statistics=statistics)
-    refiner, beyond = typical_part(job, source, sample)
-    settings = refiner.complete(source.options, beyond)
+def _readable_input(job: TiledJob, case: ReorientedCase, kind: Kind, settings: RefineSettings) -> RefinementInput:
+    """The case in a form from which workers can read windows cheaply."""
+    grid = case.prediction.grid
+    axes = grid.data.ndim - 1
+    reads = (max(job.runner.tile or 0, _TYPICAL_READ[axes]),) * axes
+    prediction = job.readable("prediction0", case.prediction.voxels, grid.data.dtype, reads)
+    image = None
+    if case.images:
+        image = Channels.of(job, "image", case.images, reads)
+    return case.as_input(prediction, image, kind, settings)
+
+
+def _decide(job: TiledJob, inputs: RefinementInput) -> dict[str, Any]:
+    """All that is decided once for the whole image, as the manifest stores it."""
+    plan, sample = plan_refinement(inputs, job.scan, in_tiles=True)
+    assert sample is not None
+    refiner, whole_image = typical_part(plan, sample, partial(job.run, "Measuring structures"), job.runner.device)
+    settings = refiner.complete(inputs.settings, whole_image)
     kernels = refiner.kernels(settings)
+    position_sigmas = [kernel.position_sigma for kernel in kernels]
     return {
-        "label_values": values,
-        "statistics": statistics,
+        "label_values": plan.label_values,
+        "statistics": plan.statistics,
         "settings": vars(settings),
-        "halo": reach([kernel.position_sigma for kernel in kernels], settings.iterations, (1,) * len(source.shape)),
+        "halo": reach(position_sigmas, settings.iterations, (1,) * len(inputs.shape)),
         "bytes_a_voxel": refiner.measured_bytes(kernels),
     }
 
 
-def _drawn(grid: Image, classes: np.ndarray, values: tuple[int, ...]) -> Image:
-    return as_drawn(replace(grid, data=as_label_values(classes, values)[None]), values)
-
-
 @dataclass(frozen=True)
 class _Tile:
-    source: Source
+    """A worker's task: refine one tile with its halo, store the tile, and return how many of its voxels changed."""
+
+    plan: RefinementPlan
     settings: RefineSettings
     halo: tuple[int, ...]
     device: str | None
@@ -99,12 +112,11 @@ class _Tile:
     probabilities: TileStore | None
 
     def __call__(self, tile: Window) -> int:
-        window = grown(tile, self.halo, self.source.shape)
-        refiner = self.source.refiner([window], choose_device(self.device))
-        classes, scores, changed = refiner.outcome(
-            self.settings, within(tile, window), probabilities=self.probabilities is not None
-        )
-        self.labels.write(tile, _drawn(self.header, classes, self.source.label_values).data)
-        if self.probabilities and scores is not None:
-            self.probabilities.write(tile, scores[-self.probabilities.shape[0] :])
-        return changed
+        window = grown(tile, self.halo, self.plan.input.shape)
+        refiner = self.plan.refiner([window], choose_device(self.device))
+        result = refiner.refine(self.settings, within(tile, window), probabilities=self.probabilities is not None)
+        self.labels.write(tile, label_image(self.header, result.classes, self.plan.label_values).data)
+        if self.probabilities and result.probabilities is not None:
+            channels = self.probabilities.shape[0]
+            self.probabilities.write(tile, result.probabilities[-channels:])
+        return result.changed

@@ -14,8 +14,9 @@ from densefield.images.label_codes import as_code, listed
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
 from densefield.preprocessing.resampling import as_label_values, most_likely
-from densefield.refinement.cases import load_upright
-from densefield.refinement.inputs import MOST_CLASSES, PredictedCase
+from densefield.refinement.axes import MOST_CLASSES
+from densefield.refinement.cases import open_upright
+from densefield.refinement.inputs import PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.refiner import Refiner
 from densefield.refinement.unary import logit
@@ -60,7 +61,7 @@ def load_cases(
     grey = []
     for file in files:
         with naming_case(file.name):
-            opened = load_upright(file, kind, spacing)
+            opened = open_upright(file, kind, spacing)
             refiner, truth = opened.refiner(kind, settings, device), opened.labels
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
