@@ -20,7 +20,10 @@ WMH_OTHER_PATHOLOGY = 2
 
 @dataclass(frozen=True)
 class Scores:
-    """One label in one case; None is undefined. The defaults are those of a label in neither mask."""
+    """The metrics of one label in one case. A metric is None where it is undefined.
+
+    The defaults are the scores of a label that is in neither mask.
+    """
 
     dice: float | None = None
     iou: float | None = None
@@ -32,13 +35,13 @@ class Scores:
     lesion_f1: float | None = 1.0
 
 
-_UNSEEN = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
 METRICS = tuple(field.name for field in fields(Scores))
+_ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
 
 
 @dataclass(frozen=True)
 class CaseScores:
-    """The `scores` of the labels asked for, and the `overlaps` of all that occur, for pooling.
+    """The `scores` of the labels that were asked for, and the `overlaps` of all that occur, for pooling.
 
     A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None.
     """
@@ -48,8 +51,12 @@ class CaseScores:
     has_only_counts: bool = False
 
     def of(self, label: int) -> Scores:
-        """A label's scores, also where it is in neither mask."""
-        return self.scores[label] if label in self.overlaps else _UNSEEN if self.has_only_counts else Scores()
+        """Return a label's scores, even if it is in neither mask."""
+        if label in self.overlaps:
+            return self.scores[label]
+        if self.has_only_counts:
+            return _ALL_UNDEFINED
+        return Scores()
 
 
 def score_case(
@@ -73,43 +80,62 @@ def score_case(
     check_label_maps(predicted, reference)
     check_protocol(protocol, labels)
     check_ignore_label(ignore_label, labels)
-    steps = _checked_spacing(spacing, reference.ndim)
+    voxel_size = _checked_spacing(spacing, reference.ndim)
     predicted, reference = as_scored(predicted, reference, protocol, ignore_label)
 
-    # The ignored label is no class. Predicted where the reference has another, it is a miss of that one.
-    overlaps = {label: counts for label, counts in count_overlap(predicted, reference).items() if label != ignore_label}
+    overlaps = count_overlap(predicted, reference)
+    if ignore_label is not None:
+        # The ignored label is no class. Predicting it where the reference has another label is a miss of that label.
+        overlaps.pop(ignore_label, None)
+    if labels is None:
+        labels = {label for label in overlaps if label != background}
+
     boxes = find_boxes(predicted, reference)
-    diagonal = math.hypot(*(steps * reference.shape))
+    diagonal = math.hypot(*(voxel_size * reference.shape))
     scores = {}
     for label, overlap in overlaps.items():
-        if (label == background) if labels is None else (label not in labels):
+        if label not in labels:
             continue
         crop = crop_label(predicted, reference, label, boxes[label])
-        lesion_recall, lesion_precision, lesion_f1 = lesion_scores(crop.predicted, crop.reference)
+        lesions = lesion_scores(crop.predicted, crop.reference)
         scores[label] = replace(
-            _from_counts(overlap),
-            h95=hausdorff95(crop, steps, in_plane=protocol == "wmh", worst=diagonal),
-            lesion_recall=lesion_recall,
-            lesion_precision=lesion_precision,
-            lesion_f1=lesion_f1,
+            _scores_from_counts(overlap),
+            h95=hausdorff95(crop, voxel_size, in_plane=protocol == "wmh", worst=diagonal),
+            lesion_recall=lesions.recall,
+            lesion_precision=lesions.precision,
+            lesion_f1=lesions.f1,
         )
     return CaseScores(scores, overlaps)
 
 
 def score_overlaps(overlaps: Mapping[int, Overlap], ignore_label: int | None) -> CaseScores:
-    """From the counts alone, of maps that have been through `as_scored`."""
-    counted = {label: overlaps[label] for label in sorted(overlaps) if label != ignore_label}
-    return CaseScores({label: _from_counts(one) for label, one in counted.items()}, counted, has_only_counts=True)
+    """Score a case from its voxel counts alone. They must be counted on the maps that `as_scored` returns."""
+    class_overlaps = {label: overlaps[label] for label in sorted(overlaps) if label != ignore_label}
+    scores = {label: _scores_from_counts(overlap) for label, overlap in class_overlaps.items()}
+    return CaseScores(scores, class_overlaps, has_only_counts=True)
 
 
-def _from_counts(overlap: Overlap) -> Scores:
-    return replace(_UNSEEN, dice=overlap.dice, iou=overlap.iou, avd=overlap.avd, recall=overlap.recall)
+def as_scored(
+    predicted: np.ndarray, reference: np.ndarray, protocol: Protocol, ignore_label: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return both maps as the metrics see them, once the protocol and the ignored label have been applied."""
+    original_reference = reference
+    if protocol == "wmh":
+        predicted, reference = _without_other_pathology(predicted, reference)
+    if ignore_label is not None:
+        is_ignored = original_reference == ignore_label
+        # The value is copied from the reference, since the prediction's own type may be too small for it.
+        predicted = np.where(is_ignored, original_reference, predicted)
+        reference = np.where(is_ignored, original_reference, reference)
+    return predicted, reference
 
 
 def check_protocol(protocol: str, labels: Collection[int] | None) -> None:
     """Refuse an unknown protocol, or labels that it cannot score."""
-    if protocol not in (known := get_args(Protocol)):
-        raise ValueError(f"There is no protocol {protocol!r}. Choose {' or '.join(map(repr, known))}.")
+    protocols = get_args(Protocol)
+    if protocol not in protocols:
+        choices = " or ".join(repr(name) for name in protocols)
+        raise ValueError(f"There is no protocol {protocol!r}. Choose {choices}.")
     if protocol == "wmh" and labels is not None and WMH_OTHER_PATHOLOGY in labels:
         raise ValueError(
             f"The wmh protocol counts label {WMH_OTHER_PATHOLOGY} as background, so it cannot score it. "
@@ -118,7 +144,7 @@ def check_protocol(protocol: str, labels: Collection[int] | None) -> None:
 
 
 def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None) -> None:
-    """Refuse to ignore what is no label, or one that is to be scored."""
+    """Refuse an ignore label that is not an integer, or that is also to be scored."""
     if ignore_label is None:
         return
     if not isinstance(ignore_label, int | np.integer):
@@ -128,26 +154,24 @@ def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None)
 
 
 def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:
-    steps = np.ones(axes) if spacing is None else np.asarray(spacing, float)
-    if steps.shape != (axes,) or not (np.isfinite(steps) & (steps > 0)).all():
+    if spacing is None:
+        return np.ones(axes)
+    voxel_size = np.asarray(spacing, float)
+    is_positive = np.isfinite(voxel_size) & (voxel_size > 0)
+    if voxel_size.shape != (axes,) or not is_positive.all():
         raise ValueError(
             f"The spacing is {spacing}; expected {axes} positive numbers, slowest axis first. "
             "Leave it out to measure in voxels."
         )
-    return steps
-
-
-def as_scored(
-    predicted: np.ndarray, reference: np.ndarray, protocol: Protocol, ignore_label: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    guess, truth = _without_other_pathology(predicted, reference) if protocol == "wmh" else (predicted, reference)
-    if ignore_label is None:
-        return guess, truth
-    ignored = reference == ignore_label
-    # Copied from the reference: the prediction's own type may be too small for the value.
-    return np.where(ignored, reference, guess), np.where(ignored, reference, truth)
+    return voxel_size
 
 
 def _without_other_pathology(predicted: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    scored = reference != WMH_OTHER_PATHOLOGY
-    return predicted * (scored & (predicted != WMH_OTHER_PATHOLOGY)), reference * scored
+    """Set the "other pathology" to background, and with it whatever was predicted where the reference has it."""
+    is_scored = reference != WMH_OTHER_PATHOLOGY
+    predicted = predicted * (is_scored & (predicted != WMH_OTHER_PATHOLOGY))
+    return predicted, reference * is_scored
+
+
+def _scores_from_counts(overlap: Overlap) -> Scores:
+    return replace(_ALL_UNDEFINED, dice=overlap.dice, iou=overlap.iou, avd=overlap.avd, recall=overlap.recall)

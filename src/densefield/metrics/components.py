@@ -1,38 +1,51 @@
 """The fully connected components of a mask: lesions to detect, and specks to remove."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
 
+class LesionScores(NamedTuple):
+    recall: float
+    precision: float
+    f1: float
+
+
+def lesion_scores(predicted: np.ndarray, reference: np.ndarray) -> LesionScores:
+    """Score the detection of lesions. One shared voxel is a hit, and lesions are not matched one to one."""
+    shared = predicted & reference
+    recall = _fraction_of_lesions_hit(reference, shared)
+    precision = _fraction_of_lesions_hit(predicted, shared)
+    if recall + precision == 0:
+        return LesionScores(recall, precision, f1=0.0)
+    return LesionScores(recall, precision, f1=2 * recall * precision / (recall + precision))
+
+
 def keep_largest_components(labels: np.ndarray, foreground: Iterable[int], background: int) -> np.ndarray:
-    """A copy in which each label keeps only its largest fully connected component."""
-    kept = labels.copy()
+    """Return a copy in which each label keeps only its largest component."""
+    result = labels.copy()
     for label in foreground:
         mask = labels == label
-        components, count = _components(mask)
+        components, count = _label_components(mask)
         if count > 1:
-            kept[mask & (components != np.bincount(components[mask]).argmax())] = background
-    return kept
+            largest = np.bincount(components[mask]).argmax()
+            result[mask & (components != largest)] = background
+    return result
 
 
-def lesion_scores(predicted: np.ndarray, reference: np.ndarray) -> tuple[float, float, float]:
-    """Lesion recall, precision and F1. One shared voxel is a hit, and lesions are not matched one to one."""
-    shared = predicted & reference
-    recall, precision = _fraction_hit(reference, shared), _fraction_hit(predicted, shared)
-    f1 = 2 * recall * precision / (recall + precision) if recall + precision else 0.0
-    return recall, precision, f1
-
-
-def _fraction_hit(mask: np.ndarray, shared: np.ndarray) -> float:
+def _fraction_of_lesions_hit(mask: np.ndarray, shared: np.ndarray) -> float:
     if not shared.any():
-        return 0.0 if mask.any() else 1.0
-    lesions, count = _components(mask)
-    hit = np.zeros(count + 1, bool)
-    hit[lesions[shared]] = True
-    return int(hit.sum()) / count
+        if mask.any():
+            return 0.0
+        return 1.0  # there was no lesion to miss
+    lesions, count = _label_components(mask)
+    is_hit = np.zeros(count + 1, bool)
+    is_hit[lesions[shared]] = True
+    return int(is_hit.sum()) / count
 
 
-def _components(mask: np.ndarray) -> tuple[np.ndarray, int]:
-    return ndimage.label(mask, np.ones((3,) * mask.ndim, bool))
+def _label_components(mask: np.ndarray) -> tuple[np.ndarray, int]:
+    full_connectivity = np.ones((3,) * mask.ndim, bool)
+    return ndimage.label(mask, full_connectivity)

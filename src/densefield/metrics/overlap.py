@@ -27,6 +27,16 @@ class Overlap:
         return self.predicted + self.reference - self.shared
 
     @property
+    def is_missed(self) -> bool:
+        """Whether the label is in the reference, and was not predicted anywhere."""
+        return self.reference > 0 and self.predicted == 0
+
+    @property
+    def is_spurious(self) -> bool:
+        """Whether the label was predicted, and is nowhere in the reference."""
+        return self.predicted > 0 and self.reference == 0
+
+    @property
     def dice(self) -> float | None:
         return _ratio(2 * self.shared, self.predicted + self.reference)
 
@@ -40,22 +50,22 @@ class Overlap:
 
     @property
     def avd(self) -> float | None:
-        """The absolute volume difference, in percent of the reference's volume."""
+        """The absolute volume difference, as a percentage of the reference's volume."""
         return _ratio(100 * abs(self.reference - self.predicted), self.reference)
 
 
 def count_overlap(predicted: np.ndarray, reference: np.ndarray) -> dict[int, Overlap]:
-    """The counts of every label in either map, background included, in ascending order of label."""
+    """Count the voxels of every label in either map, background included, in ascending order of label."""
     check_label_maps(predicted, reference)
     in_predicted: Counter[int] = Counter()
     in_reference: Counter[int] = Counter()
     in_both: Counter[int] = Counter()
     for runs in find_runs(predicted, reference):
-        guess, truth = runs.values
-        agree = guess == truth
-        in_predicted.update(_voxels_by_label(guess, runs.lengths))
-        in_reference.update(_voxels_by_label(truth, runs.lengths))
-        in_both.update(_voxels_by_label(truth[agree], runs.lengths[agree]))
+        predicted_values, reference_values = runs.values
+        agree = predicted_values == reference_values
+        in_predicted.update(_voxels_by_label(predicted_values, runs.lengths))
+        in_reference.update(_voxels_by_label(reference_values, runs.lengths))
+        in_both.update(_voxels_by_label(reference_values[agree], runs.lengths[agree]))
     return {
         label: Overlap(in_predicted[label], in_reference[label], in_both[label])
         for label in sorted(in_predicted | in_reference)
@@ -83,10 +93,12 @@ def check_label_maps(predicted: np.ndarray, reference: np.ndarray) -> None:
 
 
 def _voxels_by_label(values: np.ndarray, lengths: np.ndarray) -> dict[int, int]:
-    labels, which = np.unique(values, return_inverse=True)
-    voxels = np.bincount(which, weights=lengths).astype(np.int64)
+    labels, label_indices = np.unique(values, return_inverse=True)
+    voxels = np.bincount(label_indices, weights=lengths).astype(np.int64)
     return dict(zip(labels.tolist(), voxels.tolist(), strict=True))
 
 
 def _ratio(numerator: int, denominator: int) -> float | None:
-    return numerator / denominator if denominator else None
+    if denominator == 0:
+        return None
+    return numerator / denominator

@@ -1,4 +1,9 @@
-"""One number for a set of cases, cheap enough to search by, and whether a gain in it could be chance."""
+"""The one number that a search optimises over a set of cases, and whether a gain in it could be chance.
+
+Each case is reduced to a tally: an array of shape (2, K) with K numerators over their K denominators. The score of
+any set of cases is the mean of the K ratios of their summed tallies. That one rule gives both the metrics that are
+means over cases, such as Dice, and those that pool voxels, such as mIoU.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,15 +18,12 @@ from densefield.metrics.statistics import ROUNDING, t_interval
 OwnMetric = Callable[[np.ndarray, np.ndarray], float]
 
 LOWER_IS_BETTER = ("h95", "avd")
-_FROM_COUNTS = ("dice", "iou", "avd", "recall")
+_NEED_ONLY_COUNTS = ("dice", "iou", "avd", "recall", "accuracy", "miou")
 
 
 @dataclass(frozen=True)
 class TargetMetric:
-    """A metric of `evaluate`, averaged or pooled as it is there, or a function of two label maps to maximise.
-
-    A case's tally is (2, K): numerators and denominators. A score is the mean of the K ratios of their sums.
-    """
+    """A metric of `evaluate`, averaged or pooled as it is there, or a function of two label maps to maximise."""
 
     metric: str | OwnMetric
     classes: tuple[int, ...]  # all of them, for accuracy and mIoU
@@ -31,53 +33,75 @@ class TargetMetric:
 
     @property
     def name(self) -> str:
-        return self.metric if isinstance(self.metric, str) else getattr(self.metric, "__name__", "score")
+        if isinstance(self.metric, str):
+            return self.metric
+        return getattr(self.metric, "__name__", "score")
 
     @property
     def sign(self) -> int:
-        """Times this, more is better."""
-        return -1 if self.metric in LOWER_IS_BETTER else 1
+        """1 if higher scores are better, and -1 if lower ones are."""
+        return sign_of(self.metric)
 
     def tally(self, predicted: np.ndarray, reference: np.ndarray, spacing: Sequence[float] | None) -> np.ndarray:
+        """Return the tally of one case."""
         if callable(self.metric):
             return _tally_of_mean([float(self.metric(predicted, reference))])
-        if self.metric not in (*_FROM_COUNTS, "accuracy", "miou"):
-            scores = score_case(
-                predicted,
-                reference,
-                spacing=spacing,
-                labels=self.labels,
-                ignore_label=self.ignore_label,
-                protocol=self.protocol,
-            )
-            return _tally_of_mean([getattr(scores.of(label), self.metric) for label in self.labels])
-        found = count_overlap(*as_scored(predicted, reference, self.protocol, self.ignore_label))
-        counts = [found.get(label, Overlap()) for label in self.classes]
-        if self.metric == "accuracy":
-            total = sum(counts, Overlap())
+        if self.metric in _NEED_ONLY_COUNTS:
+            return self._tally_counts(self.metric, predicted, reference)
+        scores = score_case(
+            predicted,
+            reference,
+            spacing=spacing,
+            labels=self.labels,
+            ignore_label=self.ignore_label,
+            protocol=self.protocol,
+        )
+        return _tally_of_mean([getattr(scores.of(label), self.metric) for label in self.labels])
+
+    def _tally_counts(self, metric: str, predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        predicted, reference = as_scored(predicted, reference, self.protocol, self.ignore_label)
+        overlaps = count_overlap(predicted, reference)
+        class_overlaps = [overlaps.get(label, Overlap()) for label in self.classes]
+        if metric == "accuracy":
+            total = sum(class_overlaps, Overlap())
             return np.array([[total.shared], [total.reference]], float)
-        if self.metric == "miou":
-            return np.array([(one.shared, one.union) for one in counts], float).T
-        return _tally_of_mean([getattr(found.get(label, Overlap()), self.metric) for label in self.labels])
+        if metric == "miou":
+            return np.array([(overlap.shared, overlap.union) for overlap in class_overlaps], float).T
+        label_overlaps = [overlaps.get(label, Overlap()) for label in self.labels]
+        return _tally_of_mean([getattr(overlap, metric) for overlap in label_overlaps])
+
+
+def sign_of(metric: str | OwnMetric) -> int:
+    """Return 1 if higher values of the metric are better, and -1 if lower ones are."""
+    if metric in LOWER_IS_BETTER:
+        return -1
+    return 1
 
 
 def pooled(tallies: Sequence[np.ndarray]) -> float:
-    """The score of these cases together, which is NaN if none of them defines it."""
-    return _ratio(np.sum(tallies, axis=0))
+    """Return the score of these cases together, which is NaN if none of them defines it."""
+    return _score(np.sum(tallies, axis=0))
 
 
 def gain_interval(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> tuple[float, float] | None:
-    """The 95% interval of the change in the score, if two or more cases define it and they differ.
+    """Return the 95% interval of the change in the score, if two or more cases define it and they differ.
 
     It is the jackknife's over the cases, which suits pooled scores too, and for a plain mean is the paired t-test's.
     """
-    counted = [index for index, pair in enumerate(zip(before, after, strict=True)) if any(t[1].any() for t in pair)]
-    total_before, total_after = np.sum(before, axis=0), np.sum(after, axis=0)
-    without = [_ratio(total_after - after[index]) - _ratio(total_before - before[index]) for index in counted]
-    if len(without) < 2 or not np.ptp(without) > ROUNDING:
+    total_before = np.sum(before, axis=0)
+    total_after = np.sum(after, axis=0)
+    leave_one_out = []
+    for case_before, case_after in zip(before, after, strict=True):
+        defines_score = case_before[1].any() or case_after[1].any()
+        if defines_score:
+            leave_one_out.append(_score(total_after - case_after) - _score(total_before - case_before))
+    changes_vary = len(leave_one_out) > 1 and np.ptp(leave_one_out) > ROUNDING
+    if not changes_vary:
         return None
-    change, freedom = _ratio(total_after) - _ratio(total_before), len(without) - 1
-    return t_interval(change, math.sqrt(freedom * np.var(without)), freedom)
+    change = _score(total_after) - _score(total_before)
+    degrees_of_freedom = len(leave_one_out) - 1
+    standard_error = math.sqrt(degrees_of_freedom * np.var(leave_one_out))
+    return t_interval(change, standard_error, degrees_of_freedom)
 
 
 def _tally_of_mean(values: Sequence[float | None]) -> np.ndarray:
@@ -85,6 +109,9 @@ def _tally_of_mean(values: Sequence[float | None]) -> np.ndarray:
     return np.array([[math.fsum(defined)], [len(defined)]], float)
 
 
-def _ratio(tally: np.ndarray) -> float:
-    numerators, denominators = tally[:, tally[1] > 0]
-    return float(np.mean(numerators / denominators)) if len(numerators) else math.nan
+def _score(tally: np.ndarray) -> float:
+    numerators, denominators = tally
+    is_defined = denominators > 0
+    if not is_defined.any():
+        return math.nan
+    return float(np.mean(numerators[is_defined] / denominators[is_defined]))
