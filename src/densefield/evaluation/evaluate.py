@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from densefield.datasets.cases import Dataset, background_of
 from densefield.datasets.references import pair_files
@@ -21,15 +21,20 @@ from densefield.reports.pages import PAGE_FILE
 from densefield.tiling.limits import checked_tile
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
+_TABLE_FILE = "metrics.csv"
+_SUMMARY_FILE = "summary.json"
 
 
 class MixedUnitsError(ValueError):
-    """The references' distances cannot be averaged."""
+    """The references measure distance in different units, so their H95 cannot be averaged."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`rows` are those of metrics.csv, with `lesion_precision` added; `summary` is summary.json."""
+    """What `evaluate` returns.
+
+    `rows` are those of metrics.csv, with `lesion_precision` added, and `summary` is the content of summary.json.
+    """
 
     rows: list[dict[str, Any]]
     summary: dict[str, Any]
@@ -68,131 +73,185 @@ def evaluate(
             only maps that would not fit in memory are.
         overwrite: Whether to replace earlier results in `out`.
     """
-    chosen = None if labels is None else _checked_labels(labels)
-    check_protocol(protocol, chosen)
+    label_codes = _checked_labels(labels)
+    check_protocol(protocol, label_codes)
     pairs, dataset = pair_files(
         Path(predicted), Path(reference), label_file=label_file, split=split, only_predicted=only_predicted
     )
-    ignored = dataset.ignored(ignore_label)
-    check_ignore_label(ignored, chosen)
+    ignored_code = dataset.ignored(ignore_label)
+    check_ignore_label(ignored_code, label_codes)
     background = background_of(dataset.label_names) or BACKGROUND
     if protocol == "wmh" and background != BACKGROUND:
         raise ValueError(
             f"The background of {reference} is {as_label(background)}, but the wmh protocol needs it to be "
             f"{BACKGROUND}. Use the standard protocol."
         )
-    outputs = [] if out is None else [Path(out) / name for name in ("metrics.csv", "summary.json", PAGE_FILE)]
-    check_outputs(
-        outputs, inputs=[Path(reference)] + [path for _, *paths in pairs for path in paths], overwrite=overwrite
-    )
+    if out is not None:
+        _check_folder(Path(out), Path(reference), pairs, overwrite=overwrite)
 
-    score = Scorer(
-        labels=chosen,
+    scorer = Scorer(
+        labels=label_codes,
         background=background,
-        ignore_label=ignored,
+        ignore_label=ignored_code,
         protocol=protocol,
         axes=axes,
         tile=checked_tile(tile),
         progress=progress,
     )
-    evaluation = score_pairs(score, pairs, dataset.classes, predicted, reference)
-    rows, summary = evaluation.rows, evaluation.summary
+    evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference)
     if split is None:
-        _warn_of_mixed_splits({name for name, *_ in pairs}, dataset, reference)
-    if outputs:
-        table_path, summary_path, page_path = outputs
-        table_path.parent.mkdir(parents=True, exist_ok=True)
-        page_path.unlink(missing_ok=True)  # an earlier one would pass for that of the new tables
-        write_csv(table_path, rows, columns=COLUMNS)
-        write_json(summary_path, summary)
-        captions = telling_cases([row for row in rows if row["case"] not in summary["scored_in_chunks"]])
-        views = read_views(captions, pairs, dataset, score, list(dict.fromkeys(as_code(row["label"]) for row in rows)))
-        write_evaluation_page(page_path, rows, summary, dataset.label_names, views)
+        _warn_of_mixed_splits({name for name, _, _ in pairs}, dataset, reference)
+    if out is not None:
+        _write_results(Path(out), evaluation, pairs, dataset, scorer)
     return evaluation
 
 
 def score_pairs(
-    score: Scorer,
+    scorer: Scorer,
     pairs: Iterable[tuple[str, Path, Path]],
     classes: Sequence[int] | None,
     predicted: str | Path,
     reference: str | Path,
 ) -> Evaluation:
-    """Each pair is a name, a prediction and its reference. The last two arguments name those sides in messages."""
-    chosen, background, ignored = score.labels, score.background, score.ignore_label
-    cases, unit, solid = _score_all(score, pairs)
-    found = {label for case in cases.values() for label in case.overlaps}
-    if blends := [label for label in found - solid if label in FRACTIONS]:
-        raise fractions_error(f"{predicted} or {reference}", as_label(min(blends)))
+    """Score each pair, which is a case's name, its prediction and its reference, and summarise them all.
+
+    `classes` are the data set's, if it declares any. `predicted` and `reference` name the two sides in messages.
+    """
+    cases, distance_unit, solid_values = _score_cases(scorer, pairs)
+    present: set[int] = set()
+    for case in cases.values():
+        present.update(case.overlaps)
+
+    interpolated = [label for label in present - solid_values if label in FRACTIONS]
+    if interpolated:
+        raise fractions_error(f"{predicted} or {reference}", as_label(min(interpolated)))
+    has_background = scorer.background in present or scorer.background == scorer.ignore_label
     if classes is not None:
-        _warn_of_strays(found, classes, reference)
-        found &= set(classes)
-    elif chosen is None and background not in {*found, ignored}:
-        _warn_of_no_background(background)
+        _warn_of_undeclared_labels(present, classes, reference)
+        present &= set(classes)
+    elif scorer.labels is None and not has_background:
+        _warn_of_no_background(scorer.background)
     else:
-        _warn_of_other_numbering(cases.values(), background, predicted, reference)
-    scored = _labels_to_report(found, background, chosen, reference)
-    rows = [
-        {"case": name, "label": as_label(label), **asdict(case.of(label))}
-        for name, case in cases.items()
-        for label in scored
-    ]
+        _warn_of_other_numbering(cases.values(), scorer.background, predicted, reference)
+
+    labels = _labels_to_report(present, scorer.background, scorer.labels, reference)
+    rows = []
+    for name, case in cases.items():
+        for label in labels:
+            rows.append({"case": name, "label": as_label(label), **asdict(case.of(label))})
+
+    ignore_label = None
+    if scorer.ignore_label is not None:
+        ignore_label = as_label(scorer.ignore_label)
     summary = {
-        "protocol": score.protocol,
-        "ignore_label": None if ignored is None else as_label(ignored),
-        "distance_unit": unit,
+        "protocol": scorer.protocol,
+        "ignore_label": ignore_label,
+        "distance_unit": distance_unit,
         "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
-        **summarize(list(cases.values()), scored, classes=found),
+        **summarize(list(cases.values()), labels, classes=present),
     }
+    # Colours and fractions are scored under integer codes, and reported as the user knows them.
     for key in ("labels", "pooled_iou"):
         summary[key] = {str(as_label(int(code))): scores for code, scores in summary[key].items()}
     return Evaluation(rows, summary)
 
 
-def _checked_labels(labels: Iterable[Label]) -> list[int]:
-    values = sorted(set(map(as_code, labels))) if isinstance(labels, Iterable) and not isinstance(labels, str) else []
-    if not values:
+def _checked_labels(labels: Iterable[Label] | None) -> list[int] | None:
+    """Return the labels' codes in ascending order, or None if every label is to be scored."""
+    if labels is None:
+        return None
+    codes = set()
+    if isinstance(labels, Iterable) and not isinstance(labels, str):
+        codes = {as_code(label) for label in labels}
+    if not codes:
         raise ValueError(
             f"The labels are {labels!r}; expected one or more in a list, such as [1, 2]. "
             "Leave them out to score every label."
         )
-    return values
+    return sorted(codes)
 
 
-def _score_all(score: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> tuple[dict[str, CaseScores], str, set[int]]:
-    """Each case's scores, the unit of their distances, and the references' values that fill a region."""
+def _check_folder(folder: Path, reference: Path, pairs: Iterable[tuple[str, Path, Path]], *, overwrite: bool) -> None:
+    inputs = [reference]
+    for _, predicted_file, reference_file in pairs:
+        inputs += [predicted_file, reference_file]
+    outputs = [folder / name for name in (_TABLE_FILE, _SUMMARY_FILE, PAGE_FILE)]
+    check_outputs(outputs, inputs=inputs, overwrite=overwrite)
+
+
+def _write_results(
+    folder: Path, evaluation: Evaluation, pairs: Iterable[tuple[str, Path, Path]], dataset: Dataset, scorer: Scorer
+) -> None:
+    rows = evaluation.rows
+    summary = evaluation.summary
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / PAGE_FILE).unlink(missing_ok=True)  # an earlier page would pass for that of the new tables
+    write_csv(folder / _TABLE_FILE, rows, columns=COLUMNS)
+    write_json(folder / _SUMMARY_FILE, summary)
+
+    drawable_rows = [row for row in rows if row["case"] not in summary["scored_in_chunks"]]
+    labels = list(dict.fromkeys(as_code(row["label"]) for row in rows))
+    views = read_views(telling_cases(drawable_rows), pairs, dataset, scorer, labels)
+    write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.label_names, views)
+
+
+class _ScoredCases(NamedTuple):
+    cases: dict[str, CaseScores]
+    distance_unit: str
+    solid_values: set[int]  # those that fill a region of some reference
+
+
+def _score_cases(scorer: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> _ScoredCases:
     cases = {}
-    units: dict[str, Path] = {}
-    solid: set[int] = set()
+    first_file_by_unit: dict[str, Path] = {}
+    solid_values: set[int] = set()
     for name, predicted, reference in pairs:
-        case = score(name, predicted, reference)
-        cases[name] = case.scores
-        solid |= case.solid
-        if case.distance_unit is not None:
-            units.setdefault(case.distance_unit, reference)
-        if len(units) > 1 and not score.tile:  # chunks give no distances
-            (unit, path), (other_unit, other_path) = units.items()
+        scored = scorer(name, predicted, reference)
+        cases[name] = scored.scores
+        solid_values |= scored.solid_values
+        if scored.distance_unit is not None:
+            first_file_by_unit.setdefault(scored.distance_unit, reference)
+        if len(first_file_by_unit) > 1 and not scorer.tile:  # chunks give no distances
+            (unit, path), (other_unit, other_path) = first_file_by_unit.items()
             raise MixedUnitsError(
                 f"The distance unit of {path} is {unit!r} but that of {other_path} is {other_unit!r}. "
                 "A mean H95 needs one unit: correct the headers, or evaluate the two groups separately."
             )
-    return cases, next(iter(units)) if len(units) == 1 else "unknown", solid
+    units = list(first_file_by_unit)
+    distance_unit = units[0] if len(units) == 1 else "unknown"
+    return _ScoredCases(cases, distance_unit, solid_values)
 
 
-def _warn_of_mixed_splits(scored: Collection[str], dataset: Dataset, reference: str | Path) -> None:
-    tests = sum(case.name in scored for case in dataset.test_cases)
-    if 0 < tests < len(scored):
+def _labels_to_report(
+    present: set[int], background: int, requested: Collection[int] | None, reference: str | Path
+) -> list[int]:
+    foreground = sorted(present - {background})
+    if requested is None:
+        return foreground
+    # Masks that are all background are a fair result; masks with only other labels suggest a slip.
+    if foreground and present.isdisjoint(requested):
+        raise ValueError(
+            f"Neither {reference} nor its predictions hold any of the labels {listed(sorted(requested))}; "
+            f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
+        )
+    return sorted(requested)
+
+
+def _warn_of_mixed_splits(names: Collection[str], dataset: Dataset, reference: str | Path) -> None:
+    test_cases = [case for case in dataset.test_cases if case.name in names]
+    if 0 < len(test_cases) < len(names):
         warnings.warn(
-            f"Only {tests} of these {len(scored)} cases are test cases of {reference}. If the model trained on the "
-            "others, the means flatter it: add --split test.",
+            f"Only {len(test_cases)} of these {len(names)} cases are test cases of {reference}. If the model trained "
+            "on the others, the means flatter it: add --split test.",
             stacklevel=3,
         )
 
 
-def _warn_of_strays(found: set[int], classes: Sequence[int], reference: str | Path) -> None:
-    if strays := sorted(found - set(classes)):
+def _warn_of_undeclared_labels(present: set[int], classes: Sequence[int], reference: str | Path) -> None:
+    undeclared = sorted(present - set(classes))
+    if undeclared:
         warnings.warn(
-            f"The label maps hold {listed(strays)}, but the classes of {reference} are {list(classes)}, so those "
+            f"The label maps hold {listed(undeclared)}, but the classes of {reference} are {list(classes)}, so those "
             "voxels count as errors. If the predictions number the classes differently, renumber them.",
             stacklevel=3,
         )
@@ -209,32 +268,28 @@ def _warn_of_no_background(background: int) -> None:
 def _warn_of_other_numbering(
     cases: Iterable[CaseScores], background: int, predicted: str | Path, reference: str | Path
 ) -> None:
-    """Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing."""
-    overlaps = [(label, counts) for case in cases for label, counts in case.overlaps.items()]
-    in_predictions = {label for label, counts in overlaps if counts.predicted}
-    in_references = {label for label, counts in overlaps if counts.reference}
+    """Warn if the two sides share no foreground label.
+
+    Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing.
+    """
+    in_predictions: set[int] = set()
+    in_references: set[int] = set()
+    for case in cases:
+        in_predictions.update(label for label, overlap in case.overlaps.items() if overlap.predicted)
+        in_references.update(label for label, overlap in case.overlaps.items() if overlap.reference)
+
     # Whatever the data set calls its background, a model's own may be 0.
-    for assumed in (background, BACKGROUND):
-        guessed, true = in_predictions - (in_references & {assumed}), in_references - {assumed}
-        if guessed and true and guessed.isdisjoint(true):
+    for assumed_background in (background, BACKGROUND):
+        predicted_labels = set(in_predictions)
+        reference_labels = set(in_references)
+        if assumed_background in in_references:
+            predicted_labels.discard(assumed_background)
+            reference_labels.discard(assumed_background)
+        if predicted_labels and reference_labels and predicted_labels.isdisjoint(reference_labels):
             warnings.warn(
-                f"{predicted} has the labels {listed(sorted(guessed))} but {reference} has {listed(sorted(true))}, "
-                "so none can match. If they mean the same structures, give them the same values.",
+                f"{predicted} has the labels {listed(sorted(predicted_labels))} but {reference} has "
+                f"{listed(sorted(reference_labels))}, so none can match. If they mean the same structures, give them "
+                "the same values.",
                 stacklevel=3,
             )
             return
-
-
-def _labels_to_report(
-    found: set[int], background: int, chosen: Collection[int] | None, reference: str | Path
-) -> list[int]:
-    foreground = sorted(found - {background})
-    if chosen is None:
-        return foreground
-    # Masks that are all background are a fair result; masks with only other labels suggest a slip.
-    if foreground and found.isdisjoint(chosen):
-        raise ValueError(
-            f"Neither {reference} nor its predictions hold any of the labels {listed(sorted(chosen))}; "
-            f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
-        )
-    return sorted(chosen)

@@ -1,4 +1,4 @@
-"""The page of an evaluation."""
+"""An evaluation for people to read: its page, the table of its means, and the cases that the page draws."""
 
 import warnings
 from collections import defaultdict
@@ -19,59 +19,90 @@ from densefield.reports.tables import TextTable, as_cell
 
 _Rows = Sequence[Mapping[str, Any]]
 
-_MOST_LABELS_PLOTTED = 24
+MEANS_EXPLAINED = (
+    "Dice and IoU measure overlap, and are 1 at best. H95 is the distance between the boundaries, less the worst 5%, "
+    "and AVD the error in volume. 'missed' counts cases in which none of a label was predicted, and 'undefined' "
+    "those in which it is in neither map."
+)
+# The heading and the number format of each metric in the table of means.
+_TABLE_COLUMNS = {
+    "dice": ("Dice", ".3f"),
+    "iou": ("IoU", ".3f"),
+    "h95": ("H95", ".2f"),
+    "avd": ("AVD %", ".1f"),
+    "recall": ("recall", ".3f"),
+    "lesion_f1": ("lesion\nF1", ".3f"),
+}
+_MAX_PLOTTED_LABELS = 24
 
 
 def write_evaluation_page(
     path: Path, rows: _Rows, summary: Mapping[str, Any], label_names: Mapping[int, str], cases: Iterable[CaseView]
 ) -> None:
-    names = {str(as_label(code)): name for code, name in label_names.items()}
-    by_label = defaultdict(list)
-    for row in rows:
-        label = str(row["label"])
-        by_label[f"label {label}" + (f": {names[label]}" if names.get(label, label) != label else "")].append(row)
-    plotted = list(by_label)[:_MOST_LABELS_PLOTTED]
-    ranked = {
-        title: draw_ranked(
-            title,
-            {label: [row[metric] for row in by_label[label]] for label in plotted},
-            lower_is_better=metric == "h95",
-        )
-        for metric, title in (("dice", "Dice"), ("h95", f"H95 ({summary['distance_unit']})"))
-    }
+    rows_by_label = _group_by_label(rows, label_names)
+    plotted = list(rows_by_label)[:_MAX_PLOTTED_LABELS]
+    plot_titles = {"dice": "Dice", "h95": f"H95 ({summary['distance_unit']})"}
+    plots = {}
+    for metric, title in plot_titles.items():
+        scores = {}
+        for label in plotted:
+            scores[label] = [row[metric] for row in rows_by_label[label]]
+        plots[title] = draw_ranked(title, scores, lower_is_better=metric == "h95")
+
     remarks = [MEANS_EXPLAINED]
-    if chunked := summary["scored_in_chunks"]:
+    chunked = summary["scored_in_chunks"]
+    if chunked:
         remarks.append(f"{len(chunked)} case(s) were scored in chunks: they have no H95, lesion metrics or overlays.")
-    if len(plotted) < len(by_label):
-        remarks.append(f"The first {len(plotted)} of {len(by_label)} labels are plotted. metrics.csv has them all.")
-    tables = [means_table(summary)]
+    if len(plotted) < len(rows_by_label):
+        remarks.append(
+            f"The first {len(plotted)} of {len(rows_by_label)} labels are plotted. metrics.csv has them all."
+        )
     write_report(
         path,
         title="Evaluation",
-        verdict=_verdict(rows, summary),
+        verdict=_headline(rows, summary),
         remarks=remarks,
-        tables=tables,
-        ranked=ranked,
+        tables=[means_table(summary)],
+        ranked=plots,
         cases=cases,
     )
 
 
+def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
+    """Tabulate an evaluation's means, with a row for each label and one for all. `case` is the title's noun."""
+    headings = [heading for heading, _ in _TABLE_COLUMNS.values()]
+    rows = [_means_row(label, statistics) for label, statistics in summary["labels"].items()]
+    if len(rows) != 1:
+        rows.append(_means_row("all", summary))
+
+    accuracy = as_cell(summary["accuracy"], ".4f")
+    mean_iou = as_cell(summary["miou"], ".3f")
+    note = f"Accuracy {accuracy}, pooled mIoU {mean_iou}. H95 unit: {summary['distance_unit']}."
+    if summary.get("ignore_label") is not None:
+        note += f" Label {summary['ignore_label']} is ignored."
+    title = f"Means over {_count_of(summary['cases'], case)}"
+    return TextTable(title, ("label", *headings, "missed", "undefined"), rows, note)
+
+
 def dice_by_case(rows: _Rows) -> dict[str, float]:
-    """The mean over each case's labels. A case in which it is undefined is left out."""
-    defined = defaultdict(list)
+    """Return each case's mean Dice over its labels. A case in which it is undefined is left out."""
+    scores = defaultdict(list)
     for row in rows:
         if row["dice"] is not None:
-            defined[row["case"]].append(row["dice"])
-    return {case: fmean(values) for case, values in defined.items()}
+            scores[row["case"]].append(row["dice"])
+    return {case: fmean(values) for case, values in scores.items()}
 
 
 def telling_cases(rows: _Rows) -> dict[str, str]:
-    """A caption for the best, the median and the worst case, by their names."""
+    """Return the names of the best, the median and the worst case, each with a caption."""
     dice = dice_by_case(rows)
-    return {
-        name: f"{rank}: " * (len(dice) > 1) + f"{name}, Dice {dice[name]:.3f}"
-        for rank, name in best_median_worst(dice).items()
-    }
+    captions = {}
+    for rank, name in best_median_worst(dice).items():
+        caption = f"{name}, Dice {dice[name]:.3f}"
+        if len(dice) > 1:
+            caption = f"{rank}: {caption}"
+        captions[name] = caption
+    return captions
 
 
 def read_views(
@@ -81,64 +112,61 @@ def read_views(
     scorer: Scorer,
     labels: Sequence[int],
 ) -> Iterator[CaseView]:
-    """Read the cases again, one at a time. `pairs` are from `pair_files`."""
-    files = {name: paths for name, *paths in pairs}
-    cases = {case.label: replace(case, axes=scorer.axes or case.axes) for case in dataset.every_case}
+    """Read again, one at a time, the cases that have a caption. `pairs` are from `pair_files`."""
+    files = {name: (predicted, reference) for name, predicted, reference in pairs}
+    cases_by_reference = {case.label: case for case in dataset.every_case}
     for name, caption in captions.items():
         predicted, reference = files[name]
-        with warnings.catch_warnings(action="ignore"):  # scoring has given them once
-            guess, truth = scorer.read(name, predicted, reference)
-        scan = scan_if_readable(cases[reference], like=truth) if reference in cases else None
-        view = view_of_images(caption, scan, truth, {"Prediction": guess}, dataset.label_names)
+        with warnings.catch_warnings(action="ignore"):  # scoring has given these warnings once
+            prediction, truth = scorer.read(name, predicted, reference)
+        scan = None
+        if reference in cases_by_reference:
+            case = cases_by_reference[reference]
+            scan = scan_if_readable(replace(case, axes=scorer.axes or case.axes), like=truth)
+        view = view_of_images(caption, scan, truth, {"Prediction": prediction}, dataset.label_names)
         view = replace(view, background=scorer.background, ignore_label=scorer.ignore_label)
         yield with_only_scored(view, labels, scorer.protocol)
 
 
-def _verdict(rows: _Rows, summary: Mapping[str, Any]) -> str:
-    count, dice = summary["cases"], dice_by_case(rows).values()
-    cases = f"{count} case{'s' * (count != 1)}"
+def _group_by_label(rows: _Rows, label_names: Mapping[int, str]) -> Mapping[str, _Rows]:
+    """Group the rows under titles such as "label 1: liver"."""
+    names = {str(as_label(code)): name for code, name in label_names.items()}
+    groups = defaultdict(list)
+    for row in rows:
+        label = str(row["label"])
+        name = names.get(label, label)
+        title = f"label {label}"
+        if name != label:
+            title += f": {name}"
+        groups[title].append(row)
+    return groups
+
+
+def _headline(rows: _Rows, summary: Mapping[str, Any]) -> str:
+    cases = _count_of(summary["cases"], "case")
+    dice = dice_by_case(rows).values()
     if not dice:
         return f"Dice is undefined in {cases}, as no map holds a label to score."
-    spread = f", from {min(dice):.3f} in the worst to {max(dice):.3f} in the best" * (len(dice) > 1)
-    return f"The mean Dice over {cases} is {summary['mean']['dice']:.3f}{spread}."
+    text = f"The mean Dice over {cases} is {summary['mean']['dice']:.3f}"
+    if len(dice) > 1:
+        text += f", from {min(dice):.3f} in the worst to {max(dice):.3f} in the best"
+    return f"{text}."
 
 
-_DISTANCE = ".2f"
-# For each metric that a table shows, its heading and its format.
-_SHOWN = {
-    "dice": ("Dice", ".3f"),
-    "iou": ("IoU", ".3f"),
-    "h95": ("H95", _DISTANCE),
-    "avd": ("AVD %", ".1f"),
-    "recall": ("recall", ".3f"),
-    "lesion_f1": ("lesion\nF1", ".3f"),
-}
+def _means_row(label: str, statistics: Mapping[str, Any]) -> list[str]:
+    cells = [str(label)]
+    for metric, (_, number_format) in _TABLE_COLUMNS.items():
+        mean = statistics["mean"][metric]
+        if metric == "h95" and mean is not None and 0 < mean < 0.1:
+            # Micro-CT has distances of a few thousandths of a millimetre.
+            number_format = "#.2g"
+        cells.append(as_cell(mean, number_format))
+    cells.append(str(statistics["missed"]))
+    cells.append(str(statistics["undefined"]["dice"]))
+    return cells
 
 
-MEANS_EXPLAINED = (
-    "Dice and IoU measure overlap, and are 1 at best. H95 is the distance between the boundaries, less the worst 5%, "
-    "and AVD the error in volume. 'missed' counts cases in which none of a label was predicted, and 'undefined' "
-    "those in which it is in neither map."
-)
-
-
-def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
-    """The means of an evaluation's summary, a row for each label and one for all of them."""
-    cases, ignored, labels = summary["cases"], summary.get("ignore_label"), summary["labels"]
-    return TextTable(
-        f"Means over {cases} {case}{'s' * (cases != 1)}",
-        ("label", *(heading for heading, _ in _SHOWN.values()), "missed", "undefined"),
-        [_row(*label) for label in labels.items()] + [_row("all", summary)] * (len(labels) != 1),
-        f"Accuracy {_number(summary['accuracy'], '.4f')}, pooled mIoU {_number(summary['miou'], '.3f')}. "
-        f"H95 unit: {summary['distance_unit']}." + ("" if ignored is None else f" Label {ignored} is ignored."),
-    )
-
-
-def _row(name: str, statistics: Mapping[str, Any]) -> list[str]:
-    means = [_number(statistics["mean"][metric], form) for metric, (_, form) in _SHOWN.items()]
-    return [str(cell) for cell in (name, *means, statistics["missed"], statistics["undefined"]["dice"])]
-
-
-def _number(value: float | None, form: str) -> str:
-    # Micro-CT has distances of a few thousandths of a millimetre.
-    return as_cell(value, "#.2g" if form == _DISTANCE and 0 < (value or 0) < 0.1 else form)
+def _count_of(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,27 +29,31 @@ from densefield.metrics.runs import holds_more_values_than
 from densefield.outputs.progress import CountDisplay
 from densefield.tiling.limits import check_tile_count
 
-# For both maps, their connected components and their boundaries.
-_BYTES_A_VOXEL = 16
-_USUAL_CHUNK, _LARGEST_CHUNK = 2**24, 2**27
+_BYTES_PER_VOXEL = 16  # for both maps, their connected components and their boundaries
+_USUAL_CHUNK_VOXELS = 2**24
+_MAX_CHUNK_VOXELS = 2**27
 
 
 @dataclass(frozen=True)
-class Scored:
-    """`grid` is the reference's. `solid` has its values that fill a region, if any label is a fraction."""
+class ScoredPair:
+    """The scores of one prediction, and what was learned about its reference on the way."""
 
     scores: CaseScores
-    grid: Image
-    solid: set[int]
+    grid: Image  # the reference's
+    solid_values: set[int]  # the reference's values that fill a region; looked for only if a label is a fraction
 
     @property
     def distance_unit(self) -> str | None:
-        """Many headers give a spacing but no unit, also in data sets whose other files state one."""
-        return "voxel" if self.grid.spacing is None else self.grid.unit
+        """The unit of H95, or None if the header gives a spacing without one, as many do."""
+        if self.grid.spacing is None:
+            return "voxel"
+        return self.grid.unit
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
+    """Scores pairs of label files with one set of `evaluate`'s options."""
+
     labels: Collection[int] | None
     background: int
     ignore_label: int | None
@@ -58,36 +62,50 @@ class Scorer:
     tile: int | None
     progress: bool
 
-    def __call__(self, name: str, predicted: Path, reference: Path) -> Scored:
-        pair = _Pair(name, predicted, reference)
-        truth, guess = (open_labels(path, axes=self.axes) for path in (reference, predicted))
-        opened = truth or guess
-        if opened and (self.tile or _BYTES_A_VOXEL * math.prod(opened.voxels.shape) > memory_limit() // 2):
-            truth = truth or lazy_of(read_labels(reference, axes=self.axes))
-            guess = guess or lazy_of(read_labels(predicted, axes=self.axes))
-            with pair.aligning():
-                align(guess.grid, like=truth.grid)  # by their indices, as one of them states no directions
-            return self._in_chunks(pair, guess, truth)
-        return self._whole(pair)
+    def __call__(self, name: str, predicted: Path, reference: Path) -> ScoredPair:
+        files = _FilePair(name, predicted, reference)
+        # Each is None if its format can only be read whole.
+        truth = open_labels(reference, axes=self.axes)
+        prediction = open_labels(predicted, axes=self.axes)
+        if not self._needs_chunks(truth or prediction):
+            return self._score_in_memory(files)
+        if truth is None:
+            truth = lazy_of(read_labels(reference, axes=self.axes))
+        if prediction is None:
+            prediction = lazy_of(read_labels(predicted, axes=self.axes))
+        with files.explaining_grid_errors():
+            # This only checks the grids. One of them states no directions, so their voxels are paired by index.
+            align(prediction.grid, like=truth.grid)
+        return self._score_in_chunks(files, prediction, truth)
 
     def read(self, name: str, predicted: Path, reference: Path) -> tuple[Image, Image]:
-        """The prediction and its reference, whole and on one grid."""
-        pair = _Pair(name, predicted, reference)
-        truth, guess = (read_labels(path, axes=self.axes) for path in (pair.reference, pair.predicted))
-        for path, image in ((pair.reference, truth), (pair.predicted, guess)):
-            if self.labels is None and holds_more_values_than(image.data[0], MOST_LABELS):
-                raise _too_many(path)
-        if truth.palette and guess.palette:
-            pair.check_palettes(guess, truth, np.unique(truth.data).tolist())
-        with pair.aligning():
-            return align_both(guess, truth)
+        """Return the prediction and its reference, whole and on one grid."""
+        files = _FilePair(name, predicted, reference)
+        truth = read_labels(reference, axes=self.axes)
+        prediction = read_labels(predicted, axes=self.axes)
+        if self.labels is None:
+            if holds_more_values_than(truth.data[0], MOST_LABELS):
+                raise _too_many_labels_error(reference)
+            if holds_more_values_than(prediction.data[0], MOST_LABELS):
+                raise _too_many_labels_error(predicted)
+        if truth.palette and prediction.palette:
+            files.check_palettes(prediction, truth, np.unique(truth.data).tolist())
+        with files.explaining_grid_errors():
+            return align_both(prediction, truth)
 
-    def _whole(self, pair: "_Pair") -> Scored:
-        guess, truth = self.read(pair.name, pair.predicted, pair.reference)
+    def _needs_chunks(self, label_map: LazyImage | None) -> bool:
+        if label_map is None:
+            return False
         if self.tile:
-            return self._in_chunks(pair, lazy_of(guess), lazy_of(truth))
+            return True
+        return _BYTES_PER_VOXEL * math.prod(label_map.voxels.shape) > memory_limit() // 2
+
+    def _score_in_memory(self, files: "_FilePair") -> ScoredPair:
+        prediction, truth = self.read(files.name, files.predicted, files.reference)
+        if self.tile:
+            return self._score_in_chunks(files, lazy_of(prediction), lazy_of(truth))
         scores = score_case(
-            guess.data[0],
+            prediction.data[0],
             truth.data[0],
             spacing=truth.spacing,
             labels=self.labels,
@@ -95,46 +113,71 @@ class Scorer:
             ignore_label=self.ignore_label,
             protocol=self.protocol,
         )
-        return Scored(scores, lazy_of(truth).grid, _solid(scores.overlaps, truth.data[0]))
+        return ScoredPair(scores, lazy_of(truth).grid, _solid_values_if_needed(scores.overlaps, truth.data[0]))
 
-    def _in_chunks(self, pair: "_Pair", guess: LazyImage, truth: LazyImage) -> Scored:
+    def _score_in_chunks(self, files: "_FilePair", prediction: LazyImage, truth: LazyImage) -> ScoredPair:
         shape = truth.voxels.shape[1:]
-        sides = (self.tile,) * len(shape) if self.tile else _chunk_for(guess, truth)
-        check_tile_count(shape, sides)
-        chunks = split(whole(shape), sides)
+        chunk_shape = self._chunk_shape(prediction, truth)
+        check_tile_count(shape, chunk_shape)
+        chunks = split(whole(shape), chunk_shape)
         totals: dict[int, Overlap] = defaultdict(Overlap)
         solid: set[int] = set()
-        with CountDisplay(f"{pair.name}: Scoring chunks", len(chunks), 0, show=self.progress) as display:
+        with CountDisplay(f"{files.name}: Scoring chunks", len(chunks), 0, show=self.progress) as display:
             for chunk in chunks:
-                (predicted,), (reference,) = guess.voxels.read(chunk), truth.voxels.read(chunk)
+                predicted = prediction.voxels.read(chunk)[0]
+                reference = truth.voxels.read(chunk)[0]
                 overlaps = count_overlap(*as_scored(predicted, reference, self.protocol, self.ignore_label))
                 for label, overlap in overlaps.items():
                     totals[label] += overlap
-                solid |= _solid(overlaps, reference)
-                for path, side in ((pair.reference, "reference"), (pair.predicted, "predicted")):
-                    if self.labels is None and sum(getattr(one, side) > 0 for one in totals.values()) > MOST_LABELS:
-                        raise _too_many(path)
+                solid |= _solid_values_if_needed(overlaps, reference)
+                if self.labels is None:
+                    files.check_label_counts(totals)
                 display.advance()
-        pair.check_palettes(guess.grid, truth.grid, [label for label, one in totals.items() if one.reference])
-        return Scored(score_overlaps(totals, self.ignore_label), truth.grid, solid)
+        reference_labels = [label for label, total in totals.items() if total.reference]
+        files.check_palettes(prediction.grid, truth.grid, reference_labels)
+        return ScoredPair(score_overlaps(totals, self.ignore_label), truth.grid, solid)
+
+    def _chunk_shape(self, prediction: LazyImage, truth: LazyImage) -> tuple[int, ...]:
+        """Return the size that was asked for, or else one that holds whole blocks of both files."""
+        shape = truth.voxels.shape[1:]
+        if self.tile:
+            return (self.tile,) * len(shape)
+        block = np.maximum(prediction.voxels.block, truth.voxels.block).tolist()
+        depth, *plane = batch_of_blocks(shape, block, _USUAL_CHUNK_VOXELS)
+        # Where one file has pages and the other cubes, memory may force the cubes to be cut.
+        max_depth = _MAX_CHUNK_VOXELS // math.prod(plane)
+        depth = max(min(depth, max_depth), 1)
+        return (depth, *plane)
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _FilePair:
+    """The two files of a case, with the checks whose messages name them."""
+
     name: str
     predicted: Path
     reference: Path
 
-    def check_palettes(self, guess: Image, truth: Image, present: Collection[int]) -> None:
-        shown = {value: truth.palette[value] for value in present if value in truth.palette}
-        if indices := renumbered_colour(shown, guess.palette):
+    def check_palettes(self, prediction: Image, truth: Image, reference_labels: Collection[int]) -> None:
+        """Refuse palettes that give different indices to a colour that the reference uses."""
+        used_colours = {label: truth.palette[label] for label in reference_labels if label in truth.palette}
+        indices = renumbered_colour(used_colours, prediction.palette)
+        if indices:
             raise ValueError(
                 f"case {self.name}: one colour is index {indices[0]} in {self.reference} but {indices[1]} in "
                 f"{self.predicted}. Save both as RGB, or with one palette."
             )
 
+    def check_label_counts(self, overlaps: Mapping[int, Overlap]) -> None:
+        reference_labels = [label for label, overlap in overlaps.items() if overlap.reference]
+        if len(reference_labels) > MOST_LABELS:
+            raise _too_many_labels_error(self.reference)
+        predicted_labels = [label for label, overlap in overlaps.items() if overlap.predicted]
+        if len(predicted_labels) > MOST_LABELS:
+            raise _too_many_labels_error(self.predicted)
+
     @contextmanager
-    def aligning(self) -> Iterator[None]:
+    def explaining_grid_errors(self) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
@@ -144,18 +187,13 @@ class _Pair:
             ) from error
 
 
-def _chunk_for(guess: LazyImage, truth: LazyImage) -> tuple[int, ...]:
-    """Whole blocks of both files. Where one has pages and the other cubes, memory may force cubes to be cut."""
-    block = np.maximum(guess.voxels.block, truth.voxels.block).tolist()
-    first, *others = batch_of_blocks(truth.voxels.shape[1:], block, _USUAL_CHUNK)
-    return max(min(first, _LARGEST_CHUNK // math.prod(others)), 1), *others
+def _solid_values_if_needed(labels: Collection[int], reference: np.ndarray) -> set[int]:
+    """Return the values that fill a region. They tell a fraction that is a label from one left by interpolation."""
+    if any(label in FRACTIONS for label in labels):
+        return solid_values(reference)
+    return set()
 
 
-def _solid(found: Collection[int], reference: np.ndarray) -> set[int]:
-    return solid_values(reference) if any(label in FRACTIONS for label in found) else set()
-
-
-def _too_many(path: Path) -> ValueError:
-    return ValueError(
-        f"{too_many_values(path, f'more than {MOST_LABELS}')} If these are labels, choose some with --labels."
-    )
+def _too_many_labels_error(path: Path) -> ValueError:
+    problem = too_many_values(path, f"more than {MOST_LABELS}")
+    return ValueError(f"{problem} If these are labels, choose some with --labels.")
