@@ -304,10 +304,10 @@ def test_a_protocol_that_scores_no_label_is_refused(tmp_path):
 def test_minutes_are_shared_out_as_equal_steps(data, tmp_path):
     def timed(plan, arm, *_):
         real(plan, arm, *_)
-        return (2.0 if arm.has_crf else 1.0), 0.0
+        return budget._Timing(step=2.0 if arm.has_crf else 1.0, validation=0.0)
 
-    real = budget._time
-    with patch.object(budget, "_time", timed):
+    real = budget._time_arm
+    with patch.object(budget, "_time_arm", timed):
         result = densefield.compare(data, tmp_path, **QUICK | {"steps": None, "minutes": 1, "splits": 2})
     # A split has 30 s, and a step of all its arms takes 1 + 1 + 0.3 × 2.
     assert {row["steps"] for row in result.results if row["label"] == "all"} == {11}

@@ -7,15 +7,20 @@ from typing import Any
 
 from densefield.checking.labels import label_order
 from densefield.comparison.budget import affordable_steps, with_networks
-from densefield.comparison.folder import check_folder, clear, taken
-from densefield.comparison.methods import Method
-from densefield.comparison.outcomes import gather
-from densefield.comparison.outside import score_outside
+from densefield.comparison.outcomes import gather_outcomes
 from densefield.comparison.plan import Plan
-from densefield.comparison.request import Predictions, Request, read_request
-from densefield.comparison.results import Comparison, write_results
+from densefield.comparison.report import Comparison, write_results
+from densefield.comparison.request import Method, Predictions, Request, read_request
+from densefield.comparison.scores import score_outside_predictions
 from densefield.comparison.splits import draw_splits
-from densefield.comparison.state import read_record, write_record
+from densefield.comparison.state import (
+    check_folder,
+    lock_folder,
+    read_state,
+    remove_results,
+    remove_splits,
+    write_state,
+)
 from densefield.comparison.tasks import run_tasks
 from densefield.datasets.cases import Case, Dataset
 from densefield.devices import choose_device
@@ -50,58 +55,77 @@ def compare(
         jobs: How many arms run side by side, sharing the cores.
         settings: The command's options, such as `splits=3`, and `train`'s. `minutes` is for all the training together.
     """
-    source, folder, display = Path(dataset), Path(out), TrainingDisplay(show=progress)
+    folder = Path(out)
+    display = TrainingDisplay(show=progress)
     if not isinstance(jobs, int) or jobs < 1:
         raise ValueError(f"jobs is {jobs!r}; expected a whole number above zero.")
-    resumed = read_record(folder) if resume else None
-    request = read_request(methods, predictions, settings, Path(config) if config else None, resumed)
-    data, request = _open(source, request)
-    inputs = [source, *data.files, *(arm.predictions for arm in request.arms if arm.predictions)]
-    check_folder(folder, inputs, resume=resume, overwrite=overwrite)
-    with taken(folder):
+    resumed = None
+    if resume:
+        resumed = read_state(folder)
+    request = read_request(methods, predictions, settings, config, resumed)
+    data = _open_dataset(Path(dataset), request)
+    request = _with_ignore_label(request, data)
+
+    outside_folders = [arm.predictions for arm in request.arms if arm.predictions]
+    check_folder(folder, [Path(dataset), *data.files, *outside_folders], resume=resume, overwrite=overwrite)
+    with lock_folder(folder):
         # Another command may have begun or finished here in the meantime.
-        if not overwrite and read_record(folder) != resumed:
+        if not overwrite and read_state(folder) != resumed:
             raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
-        plan = _plan(data, request, folder, device, display)
+
+        plan = _draft_plan(data, request, folder, device, display)
         if resumed:
-            plan = resumed.continued(plan)
+            plan = resumed.continue_plan(plan)
         plan = with_networks(plan)
-        outside = {arm.title: score_outside(plan, arm) for arm in plan.arms if arm.predictions}
+        outside_scores = {arm.title: score_outside_predictions(plan, arm) for arm in plan.arms if arm.predictions}
         if not resumed:
             plan = replace(plan, steps=affordable_steps(plan, progress=progress))
-        display.note(_announcement(plan))
-        clear(folder, splits_too=not resumed)
-        write_record(plan, request.shared, resumed)
+        display.note(_describe_plan(plan))
+
+        # Nothing is removed until every check has passed.
+        remove_results(folder)
+        if not resumed:
+            remove_splits(folder)
+        write_state(plan, request.shared, resumed)
         run_tasks(plan, jobs, progress=progress)
-        return write_results(gather(plan, outside))
+        return write_results(gather_outcomes(plan, outside_scores))
 
 
-def _open(source: Path, request: Request) -> tuple[Dataset, Request]:
-    """The request takes on the data set's ignore label."""
+def _open_dataset(source: Path, request: Request) -> Dataset:
+    """Open the data set, without any validation split of its own: a comparison draws one for each split."""
     data = open_for(source, [arm.settings for arm in request.arms])
     if request.options.use_test_set and not _labelled_test_cases(data):
         raise ValueError(f"{source} has no test cases with label maps. Leave use_test_set out.")
-    arms = tuple(replace(arm, settings=with_ignore_label(arm.settings, data)) for arm in request.arms)
-    return data.with_each(lambda case: replace(case, is_validation=False)), replace(request, arms=arms)
+    return data.with_each(lambda case: replace(case, is_validation=False))
 
 
-def _plan(data: Dataset, request: Request, folder: Path, device: str | None, display: TrainingDisplay) -> Plan:
-    """Still without its networks and steps."""
-    shared, target = request.arms[0].settings, choose_device(device)
+def _with_ignore_label(request: Request, data: Dataset) -> Request:
+    """Give every arm the data set's ignore label."""
+    arms = [replace(arm, settings=with_ignore_label(arm.settings, data)) for arm in request.arms]
+    return replace(request, arms=tuple(arms))
+
+
+def _draft_plan(data: Dataset, request: Request, folder: Path, device: str | None, display: TrainingDisplay) -> Plan:
+    """Check the cases and draw the splits. The plan's networks and steps are filled in later."""
+    settings = request.arms[0].settings
+    torch_device = choose_device(device)
     if data.reading:
         display.note(f"Taking {data.reading}.")
-    test_set = _labelled_test_cases(data) if request.options.use_test_set else []
-    findings = checked_cases(data, [*data.cases, *test_set], shared, Ranks(), display.show)
-    tested = {case.name for case in test_set}
+    test_set = []
+    if request.options.use_test_set:
+        test_set = _labelled_test_cases(data)
+    findings = checked_cases(data, [*data.cases, *test_set], settings, Ranks(), display.show)
+    test_set_names = {case.name for case in test_set}
+    cases_to_split = [case for case in findings.cases if case.name not in test_set_names]
     plan = Plan(
         folder=folder,
         data=replace(data, label_names=findings.label_names),
         fingerprints={case.name: case for case in findings.cases},
-        label_values=label_order([case for case in findings.cases if case.name not in tested], findings.label_names),
+        label_values=label_order(cases_to_split, findings.label_names),
         options=request.options,
         arms=request.arms,
-        splits=draw_splits(findings.cases, tested, request.options, shared),
-        device=target,
+        splits=draw_splits(findings.cases, test_set_names, request.options, settings),
+        device=torch_device,
         steps=0,
         networks={},
     )
@@ -116,12 +140,13 @@ def _labelled_test_cases(data: Dataset) -> list[Case]:
     return [case for case in data.test_cases if case.label and case.images]
 
 
-def _announcement(plan: Plan) -> str:
+def _describe_plan(plan: Plan) -> str:
     split = plan.splits[0]
-    lines = plan.network_lines | {
-        "arms": "; ".join(arm.title for arm in plan.arms),
-        "splits": f"{len(plan.splits)}, the first with {len(split.training)} cases to train, "
-        f"{len(split.validation)} to validate and {len(split.test)} to test on",
-        "steps": f"up to {plan.steps:,} for each arm",
-    }
+    lines = plan.network_lines()
+    lines["arms"] = "; ".join(arm.title for arm in plan.arms)
+    lines["splits"] = (
+        f"{len(plan.splits)}, the first with {len(split.training)} cases to train, "
+        f"{len(split.validation)} to validate and {len(split.test)} to test on"
+    )
+    lines["steps"] = f"up to {plan.steps:,} for each arm"
     return aligned(lines)

@@ -9,7 +9,7 @@ from densefield.tuning.options import SearchOptions
 CaseMetric = Literal["dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1"]
 
 DEFAULT_MINUTES = 120.0
-_MOST_SPLITS = 100
+_MAX_SPLITS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +50,11 @@ class ComparisonOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.splits > _MOST_SPLITS:
-            raise ValueError(f"splits is {self.splits:,}; the limit is {_MOST_SPLITS}.")
+        if self.splits > _MAX_SPLITS:
+            raise ValueError(f"splits is {self.splits:,}; the limit is {_MAX_SPLITS}.")
         if self.use_test_set and self.test_cases:
             raise ValueError("use_test_set scores all the data set's test cases. Leave test_cases out.")
-        self.search_options(seed=0)
+        self.search_options(seed=0)  # checks `search` and `trials`
 
     def search_options(self, seed: int) -> SearchOptions:
         return SearchOptions(search=self.search, trials=self.trials, metric=self.metric, seed=seed)

@@ -25,80 +25,86 @@ from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
 from densefield.training.sizing import batch_size
 
-WARM_UP_FOLDER, PREDICTED_FOLDER, WORK_FOLDER = "warm-up", "predicted", ".densefield-work"
-# Further than any split's own seed.
-_RESEEDING = 1000
+WARM_UP_FOLDER = "warm-up"
+PREDICTED_FOLDER = "predicted"
+WORK_FOLDER = ".densefield-work"
+# This exceeds the number of splits, so the reseeded CNN never gets the seed of another split.
+_RESEEDING_OFFSET = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`steps` is each arm's budget. `networks` has each CNN's description in each split, by `network_key`.
-
-    `unlisted` has the titles of arms that earlier calls began in the folder, and that this one leaves out.
-    """
+    """The cases, arms, splits and budget of one comparison."""
 
     folder: Path
     data: Dataset
     fingerprints: Mapping[str, Fingerprint]
-    label_values: tuple[int, ...]
+    label_values: tuple[int, ...]  # the background first
     options: ComparisonOptions
-    arms: Sequence[Arm]
+    arms: Sequence[Arm]  # in the order of `build_arms`, so the first is the main CNN
     splits: Sequence[Split]
     device: torch.device
-    steps: int
-    networks: Mapping[str, ModelConfig]
-    unlisted: Sequence[str] = ()
+    steps: int  # the budget of each arm
+    networks: Mapping[str, ModelConfig]  # of each CNN in each split, by `network_key`
+    unlisted_titles: Sequence[str] = ()  # of the arms that earlier calls began in the folder, and this one leaves out
 
     @cached_property
     def cases(self) -> dict[str, Case]:
         return {case.name: case for case in self.data.every_case}
 
     @property
+    def tested_cases(self) -> list[str]:
+        """The names of the cases that any split tests on."""
+        names: set[str] = set()
+        for split in self.splits:
+            names.update(split.test)
+        return sorted(names)
+
+    @property
     def settings(self) -> TrainingSettings:
-        """Those that every arm shares."""
+        """The settings that every arm shares."""
         return self.arms[0].settings
 
     @property
     def scored_labels(self) -> tuple[int, ...]:
-        unscored = WMH_OTHER_PATHOLOGY if self.options.protocol == "wmh" else None
-        return tuple(value for value in self.label_values[1:] if value != unscored)
+        foreground = self.label_values[1:]
+        if self.options.protocol == "wmh":
+            return tuple(label for label in foreground if label != WMH_OTHER_PATHOLOGY)
+        return foreground
 
     @property
     def pooled_labels(self) -> tuple[int, ...]:
-        """Those that accuracy and mIoU count."""
-        return self.label_values[0], *self.scored_labels
-
-    @property
-    def tested(self) -> list[str]:
-        """The cases that any split tests on."""
-        return sorted({name for split in self.splits for name in split.test})
+        """The labels that accuracy and mIoU count, which include the background."""
+        return (self.label_values[0], *self.scored_labels)
 
     @property
     def trained_arms(self) -> list[Arm]:
         return [arm for arm in self.arms if arm.is_trained]
 
-    @property
-    def network_lines(self) -> dict[str, str]:
-        """The first CNN of the first split, in words."""
-        lines = plan_lines(self.networks[self.network_key(self.splits[0], self.arms[0])])
-        return {heading: line for heading, line in lines.items() if heading != "CRF"} | {"loss": self.settings.loss}
-
     def cnn_of(self, arm: Arm) -> Arm:
-        """The arm with the same network and no CRF."""
-        return arm if arm.is_cnn else next(other for other in self.arms if other.title == arm.baseline)
+        """Return the arm with the same network and no CRF."""
+        if arm.is_cnn:
+            return arm
+        arms_by_title: dict[str | None, Arm] = {other.title: other for other in self.arms}
+        return arms_by_title[arm.baseline]
 
-    def source_of(self, arm: Arm) -> Arm:
-        """The arm whose model it runs."""
-        return arm if arm.is_trained else self.cnn_of(arm)
+    def model_arm_of(self, arm: Arm) -> Arm:
+        """Return the arm that trains the model which `arm` runs."""
+        if arm.is_trained:
+            return arm
+        return self.cnn_of(arm)
+
+    def shares_warm_up(self, arm: Arm) -> bool:
+        """Return whether the arm goes on from its CNN's warm-up, rather than training from the start."""
+        if arm.is_cnn:
+            return True
+        # An FL-CRF's head must learn from the first step, and changes the network as it does.
+        if arm.kind != "trained" or arm.settings.feature_level:
+            return False
+        return arm.settings.warm_up > 0 and arm.settings.warm_up == self.settings.warm_up
 
     def seed_of(self, split: Split) -> int:
         return self.settings.seed + split.number - 1
-
-    def shares_warm_up(self, arm: Arm) -> bool:
-        """An FL-CRF's head must learn from the first step, and changes the network as it does."""
-        own = arm.settings
-        is_alike = arm.kind == "trained" and not own.feature_level and own.warm_up == self.settings.warm_up
-        return arm.is_cnn or (is_alike and own.warm_up > 0)
 
     def folder_of(self, split: Split, arm: Arm) -> Path:
         return self.folder / split.folder_name / arm.folder_name
@@ -110,23 +116,37 @@ class Plan:
         folder = self.folder_of(split, arm) / PREDICTED_FOLDER
         return ResultFiles.in_folder(folder, case.name, case.images[0], False, self.label_values).labels
 
+    def timetable(self, split: Split) -> Timetable:
+        """Read a split's timetable, which is known once the first CNN's warm-up has ended."""
+        record_file = self.warm_up_folder(split, self.arms[0]) / RECORD_FILE
+        warm_up_steps = json.loads(record_file.read_bytes())["step"]
+        return Timetable.after(warm_up_steps, self.steps, self.settings.warm_up)
+
     def network_key(self, split: Split, arm: Arm) -> str:
         return f"{split.folder_name}/{self.cnn_of(arm).folder_name}"
 
-    def timetable(self, split: Split) -> Timetable:
-        """Once the first CNN's warm-up has ended."""
-        record = json.loads((self.warm_up_folder(split, self.arms[0]) / RECORD_FILE).read_bytes())
-        return Timetable.after(record["step"], self.steps, self.settings.warm_up)
+    def network_lines(self) -> dict[str, str]:
+        """Describe the first CNN of the first split, with a line of text for each heading."""
+        config = self.networks[self.network_key(self.splits[0], self.arms[0])]
+        lines = {heading: line for heading, line in plan_lines(config).items() if heading != "CRF"}
+        lines["loss"] = self.settings.loss
+        return lines
 
-    def describe(self, split: Split, settings: TrainingSettings) -> ModelConfig:
-        training = [self.fingerprints[name] for name in split.training]
-        return plan_model(training, self.label_values, self.data, settings, self.device)
+    def configure_model(self, split: Split, settings: TrainingSettings) -> ModelConfig:
+        """Plan the model that `train` would make from the split's training cases."""
+        fingerprints = [self.fingerprints[name] for name in split.training]
+        return plan_model(fingerprints, self.label_values, self.data, settings, self.device)
 
     def new_run(self, split: Split, arm: Arm, steps: int) -> TrainingState:
+        """Return the state that an arm starts training from: its CNN's network, with the arm's own CRF."""
         cnn = self.networks[self.network_key(split, arm)]
         network = replace(cnn.network, feature_level=arm.settings.feature_level)
-        crf = self.describe(split, arm.settings).crf if arm.has_crf else None
-        seed = self.seed_of(split) + _RESEEDING * (arm.kind == "reseeded")
+        crf = None
+        if arm.has_crf:
+            crf = self.configure_model(split, arm.settings).crf
+        seed = self.seed_of(split)
+        if arm.kind == "reseeded":
+            seed += _RESEEDING_OFFSET
         batch = batch_size(arm.settings, network.axes)
         return TrainingState(
             settings=replace(arm.settings, seed=seed, steps=steps, minutes=None, batch_size=batch),

@@ -1,4 +1,4 @@
-"""Postproc-CRF: a search on the CNN's outputs for the validation cases, and then the test cases refined."""
+"""Postproc-CRF: tune a CRF on the CNN's outputs for the validation cases, and then refine the test cases with it."""
 
 import time
 from dataclasses import replace
@@ -28,52 +28,70 @@ from densefield.tuning.state import TRIALS_FILE, write_trials
 from densefield.tuning.workers import Workers, usual_jobs
 
 
-def postprocess(plan: Plan, split: Split, arm: Arm, cnn: Model) -> ArmScores:
-    started, given = time.monotonic(), RefineSettings(label_values=tuple(map(as_label, plan.label_values)))
-    best = _tune(plan, split, arm, cnn, given)
-    seconds = time.monotonic() - started
+def tune_and_score(plan: Plan, split: Split, arm: Arm, cnn: Model) -> ArmScores:
+    """Tune the CRF for one split, and score the CNN's outputs for the test cases once it has refined them."""
+    started = time.monotonic()
+    base = RefineSettings(label_values=tuple(as_label(code) for code in plan.label_values))
+    best = _tune(plan, split, arm, cnn, base)
+    seconds_to_tune = time.monotonic() - started
 
-    def refined(case: Case) -> Image:
-        # Without its label map, which is for the score alone.
-        upright, opened = _output(plan, cnn, replace(case, label=None), given)
-        labels = opened.labels(opened.refiner.logits(opened.refiner.complete(best)))
-        return cnn.description.as_drawn(upright.as_stored(labels[None]))
+    def refine(case: Case) -> Image:
+        # The label map is left out, since only the score may depend on it.
+        reoriented, labelled = _run_cnn(plan, cnn, replace(case, label=None), base)
+        refiner = labelled.refiner
+        labels = labelled.labels(refiner.logits(refiner.complete(best)))
+        return cnn.description.as_drawn(reoriented.as_stored(labels[None]))
 
-    scores = predict_and_score(plan, split, arm, refined)
-    return replace(scores, seconds_to_tune=seconds, is_switched_off=not best.use_crf)
+    scores = predict_and_score(plan, split, arm, refine)
+    return replace(scores, seconds_to_tune=seconds_to_tune, is_switched_off=not best.use_crf)
 
 
-def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, given: RefineSettings) -> RefineSettings:
-    options, folder = plan.options, plan.folder_of(split, arm)
-    held = bytes_held(len(plan.label_values), len(cnn.description.channel_names))
+def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, base: RefineSettings) -> RefineSettings:
+    """Search on the validation cases, and write the trials and the best settings to the arm's folder."""
+    options = plan.options
+    bytes_per_voxel = bytes_held(len(plan.label_values), len(cnn.description.channel_names))
     shapes = [plan.fingerprints[name].shape for name in split.validation]
-    require_memory(shapes, held, "Tuning Postproc-CRF", "Lower --validation-cases, or leave postproc out.")
-    cases = [_output(plan, cnn, plan.cases[name], given)[1] for name in split.validation]
-    goal = TargetMetric(
-        options.metric, plan.label_values, plan.scored_labels, plan.settings.ignored_code, options.protocol
+    require_memory(shapes, bytes_per_voxel, "Tuning Postproc-CRF", "Lower --validation-cases, or leave postproc out.")
+
+    cases = [_run_cnn(plan, cnn, plan.cases[name], base)[1] for name in split.validation]
+    refiners = [case.refiner for case in cases]
+    target = TargetMetric(
+        metric=options.metric,
+        classes=plan.label_values,
+        labels=plan.scored_labels,
+        ignore_label=plan.settings.ignored_code,
+        protocol=options.protocol,
     )
-    in_millimetres = all(case.refiner.in_millimetres for case in cases)
-    space = plan_space([case.refiner for case in cases], given, (), in_millimetres, paper=options.search == "paper")
-    with Workers(goal, usual_jobs(cases, space.base, plan.device), in_millimetres=in_millimetres) as workers:
-        search = Search(goal, space, cases, workers)
+    in_millimetres = all(refiner.in_millimetres for refiner in refiners)
+    space = plan_space(refiners, base, (), in_millimetres, paper=options.search == "paper")
+    jobs = usual_jobs(cases, space.base, plan.device)
+    with Workers(target, jobs, in_millimetres=in_millimetres) as workers:
+        search = Search(target, space, cases, workers)
         trials = search.run(options.search_options(plan.seed_of(split)), (), lambda _: None)
-        no_crf, winner = search.without_crf(), search.best(trials)
-    best = replace(space.settings(winner.parameters), use_crf=goal.sign * (winner.score - no_crf) > 0)
+        score_without_crf = search.without_crf()
+        best_trial = search.best(trials)
+    gain = target.sign * (best_trial.score - score_without_crf)
+    best = replace(space.settings(best_trial.parameters), use_crf=gain > 0)
+
+    folder = plan.folder_of(split, arm)
     folder.mkdir(parents=True, exist_ok=True)
-    write_trials(folder / TRIALS_FILE, trials, goal.name, no_crf)
+    write_trials(folder / TRIALS_FILE, trials, target.name, score_without_crf)
     write_settings(folder / SETTINGS_FILE, best)
     return best
 
 
-def _output(plan: Plan, cnn: Model, case: Case, given: RefineSettings) -> tuple[ReorientedCase, LabelledCase]:
-    """The CNN's probabilities beside the scan. Without a label map, the truth is empty."""
+def _run_cnn(plan: Plan, cnn: Model, case: Case, base: RefineSettings) -> tuple[ReorientedCase, LabelledCase]:
+    """Predict a case's probabilities, and make them ready to refine. Without a label map, its truth is empty."""
     loaded = load_case(case)
     probabilities = cnn.predict(loaded.image, mask=loaded.mask, probabilities=True).probabilities
     assert probabilities is not None
     image = cnn.description.preprocessing.channels_of(loaded.image)
-    labels = loaded.labels.data[0] if loaded.labels else None
-    upright = as_upright(PredictedCase(case.name, case.images[0], case.images), probabilities, image, labels)
-    truth = np.empty(0) if upright.labels is None else upright.labels
-    return upright, LabelledCase(
-        case.name, upright.refiner("probabilities", given, plan.device), truth, plan.label_values
-    )
+    labels = None
+    if loaded.labels is not None:
+        labels = loaded.labels.data[0]
+    reoriented = as_upright(PredictedCase(case.name, case.images[0], case.images), probabilities, image, labels)
+    truth = reoriented.labels
+    if truth is None:
+        truth = np.empty(0)
+    refiner = reoriented.refiner("probabilities", base, plan.device)
+    return reoriented, LabelledCase(case.name, refiner, truth, plan.label_values)

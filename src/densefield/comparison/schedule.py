@@ -1,4 +1,8 @@
-"""One course of training for all the arms of a split: the same rate at every step, and the same end."""
+"""One course of training for all the arms of a split: the same learning rate at every step, and the same end.
+
+The first CNN warms up first, and the step at which it stops fixes the split's `Timetable`. Every arm then
+follows that timetable.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,53 +11,58 @@ from typing import Self
 from densefield.training.schedule import Schedule
 
 
-def end_of_warm_up(share: float, steps: int) -> int:
-    """The CRF gets at least one step."""
-    return min(math.ceil(round(share * steps, 9)), steps - 1)
+@dataclass(frozen=True)
+class Timetable:
+    """How long the arms of one split train."""
+
+    budget: int  # the most steps that an arm may take
+    turn: int  # the step at which the first CNN's warm-up ended
+    steps: int  # the steps that every arm takes, warm-up included
+
+    @classmethod
+    def after(cls, turn: int, budget: int, warm_up: float) -> Self:
+        """Return the timetable for a warm-up that took `turn` steps. `warm_up` is its share of the training."""
+        if turn >= _longest_warm_up(warm_up, budget):
+            return cls(budget, turn, steps=budget)
+        if not warm_up:
+            return cls(budget, turn, steps=turn)
+        # The warm-up ended early. The whole is shortened so that the warm-up keeps its share.
+        return cls(budget, turn, steps=min(_round_up(turn / warm_up), budget))
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether training ends before the budget does, because validation stopped improving."""
+        return self.steps < self.budget
+
+    def done(self, step: int) -> float:
+        """Return how far the learning rate has decayed at `step`, from 0 to 1."""
+        if step <= self.turn or not self.has_stalled:
+            return step / self.budget
+        # What a shortened warm-up left of the decay is spread over the steps after it.
+        decay_left = 1 - self.turn / self.budget
+        return 1 - decay_left * (self.steps - step) / (self.steps - self.turn)
 
 
 @dataclass(frozen=True)
 class WarmUpSchedule(Schedule):
-    """The first CNN's warm-up, which ends early if validation stops improving. With no warm-up, all its training."""
+    """The schedule of the first CNN's warm-up, which ends early if validation stops improving.
+
+    In a comparison with no warm-up, this is all of that CNN's training.
+    """
 
     @property
     def is_over(self) -> bool:
-        return self.progress.step >= _latest_turn(self.settings.warm_up, self.settings.steps or 0) or self.has_stalled
-
-
-@dataclass(frozen=True)
-class Timetable:
-    """Of a `budget` of steps, the lead took `turn`, and every arm takes `steps`."""
-
-    budget: int
-    turn: int
-    steps: int
-
-    @classmethod
-    def after(cls, turn: int, budget: int, warm_up: float) -> Self:
-        """A warm-up that ended early is still its share of the whole."""
-        if turn >= _latest_turn(warm_up, budget):
-            return cls(budget, turn, budget)
-        return cls(budget, turn, min(math.ceil(round(turn / warm_up, 9)), budget) if warm_up else turn)
-
-    @property
-    def has_stalled(self) -> bool:
-        return self.steps < self.budget
-
-    def done(self, step: int) -> float:
-        """The share of the rate's fall. What the lead left of it is spread over the steps after the turn."""
-        if step <= self.turn or not self.has_stalled:
-            return step / self.budget
-        return 1 - (1 - self.turn / self.budget) * (self.steps - step) / (self.steps - self.turn)
+        last_step = _longest_warm_up(self.settings.warm_up, self.settings.steps or 0)
+        return self.progress.step >= last_step or self.has_stalled
 
 
 @dataclass(frozen=True)
 class ArmSchedule(Schedule):
-    """Runs to the step `until`. From `attach` on it trains any CRF, and only from there can a model be chosen."""
+    """The schedule of a run that follows a timetable, and never stops early."""
 
     timetable: Timetable
-    attach: int
-    until: int
+    attach: int  # from this step on it trains any CRF, and only from there can its best model come
+    until: int  # its last step
 
     @property
     def done(self) -> float:
@@ -65,7 +74,7 @@ class ArmSchedule(Schedule):
 
     @property
     def chooses_anew(self) -> bool:
-        """A CNN too, or it would get to choose from more models than the CRFs do."""
+        # This holds for a CNN too, or it would get to choose from more models than the CRFs do.
         return self.progress.step == self.attach
 
     @property
@@ -81,5 +90,19 @@ class ArmSchedule(Schedule):
         return super().wants_validation or self.progress.step == self.timetable.turn
 
 
-def _latest_turn(warm_up: float, budget: int) -> int:
-    return end_of_warm_up(warm_up, budget) or budget
+def end_of_warm_up(share: float, steps: int) -> int:
+    """Return the last step of a warm-up, which leaves the CRF at least one."""
+    return min(_round_up(share * steps), steps - 1)
+
+
+def _longest_warm_up(share: float, budget: int) -> int:
+    """Return the step at which the first CNN's first run ends, unless it stalls."""
+    end = end_of_warm_up(share, budget)
+    if end == 0:
+        return budget
+    return end
+
+
+def _round_up(steps: float) -> int:
+    """Round up, but not for an error in the last digits: 0.07 × 100 is a little over 7."""
+    return math.ceil(round(steps, 9))

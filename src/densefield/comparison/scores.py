@@ -1,4 +1,8 @@
-"""An arm's scores on the test cases of one split, as `evaluate` would give them."""
+"""An arm's scores on its test cases, as `evaluate` would give them.
+
+An arm of the comparison's own predicts each split's cases, and stores their scores in its folder. Predictions that
+were made elsewhere, such as nnU-Net's, are only read and scored.
+"""
 
 import statistics
 import time
@@ -12,11 +16,15 @@ from densefield.comparison.arms import Arm
 from densefield.comparison.plan import PREDICTED_FOLDER, Plan
 from densefield.comparison.splits import Split
 from densefield.datasets.cases import Case
+from densefield.datasets.folders import predictions_in
 from densefield.datasets.loading import naming_case
+from densefield.datasets.pairing import match_predictions
 from densefield.evaluation.scoring import Scorer
 from densefield.images.atomic import atomic_write, remove_folder
 from densefield.images.files import write_image
+from densefield.images.guards import first_few
 from densefield.images.image import Image
+from densefield.images.label_codes import listed
 from densefield.metrics.case import CaseScores
 from densefield.model.storage import reading
 
@@ -25,20 +33,95 @@ SCORES_FILE = "scores.json"
 
 @dataclass(frozen=True)
 class ArmScores:
-    """`seconds_a_case` is the median time from a case's files to its label map."""
+    """The content of an arm's scores.json."""
 
     cases: dict[str, CaseScores]
     distance_units: list[str] = field(default_factory=list)
-    seconds_a_case: float | None = None
+    seconds_a_case: float | None = None  # the median time from a case's files to its label map
     seconds_to_tune: float = 0.0
-    is_switched_off: bool = False  # post-processing that no setting made worth it on the validation cases
+    is_switched_off: bool = False  # for post-processing: no setting helped on the validation cases
 
 
-_SCORES = TypeAdapter(ArmScores)
+_SCORES_ADAPTER = TypeAdapter(ArmScores)
 
 
-def score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
-    score = Scorer(
+def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Case], Image]) -> ArmScores:
+    """Write the label map that `predict` gives for each test case to the arm's folder, and score them."""
+    folder = plan.folder_of(split, arm)
+    predictions_folder = folder / PREDICTED_FOLDER
+    (folder / SCORES_FILE).unlink(missing_ok=True)
+    if predictions_folder.exists():
+        remove_folder(predictions_folder)
+    predictions_folder.mkdir(parents=True)
+
+    files = {}
+    durations = []
+    for name in split.test:
+        case = plan.cases[name]
+        files[name] = plan.prediction_file(split, arm, case)
+        started = time.monotonic()
+        with naming_case(name):
+            labels = predict(case)
+        durations.append(time.monotonic() - started)
+        write_image(files[name], labels)
+    return replace(_score_files(plan, files), seconds_a_case=statistics.median(durations))
+
+
+def write_scores(folder: Path, scores: ArmScores) -> None:
+    with atomic_write(folder / SCORES_FILE) as temporary:
+        temporary.write_bytes(_SCORES_ADAPTER.dump_json(scores))
+
+
+def read_scores(plan: Plan, split: Split, arm: Arm) -> ArmScores | None:
+    """Return the arm's stored scores, or None unless it has been scored on exactly the split's test cases."""
+    path = plan.folder_of(split, arm) / SCORES_FILE
+    if not path.exists():
+        return None
+    with reading(path):
+        scores = _SCORES_ADAPTER.validate_json(path.read_bytes())
+    if scores.cases.keys() != set(split.test):
+        return None
+    return scores
+
+
+def score_outside_predictions(plan: Plan, arm: Arm) -> ArmScores:
+    """Score predictions from elsewhere on every tested case. Nothing is stored, since their files may change."""
+    scores = _score_files(plan, find_outside_predictions(plan, arm))
+    predicted_labels: set[int] = set()
+    for case in scores.cases.values():
+        predicted_labels.update(label for label, overlap in case.overlaps.items() if overlap.predicted)
+    if not predicted_labels.issubset(plan.label_values):
+        raise ValueError(
+            f"{arm.predictions} holds the labels {listed(sorted(predicted_labels))}, but the data set has "
+            f"{listed(plan.label_values)}. Give label maps, numbered as the data set's are."
+        )
+    return scores
+
+
+def find_outside_predictions(plan: Plan, arm: Arm) -> dict[str, Path]:
+    """Return the arm's label map of each case that any split tests on."""
+    folder = arm.predictions
+    if folder is None or not folder.is_dir():
+        raise FileNotFoundError(f"{folder}, given for {arm.title!r}, is not a folder. Check the path.")
+    files = predictions_in(folder)
+    files_by_case = {case: files[name] for name, case in match_predictions(files, plan.cases).items()}
+    tested = plan.tested_cases
+    missing = [name for name in tested if name not in files_by_case]
+    if missing:
+        holds_test_set = any(case.name in files_by_case for case in plan.data.test_cases)
+        if holds_test_set and not plan.options.use_test_set:
+            advice = "It holds the data set's own test cases: pass --use-test-set to compare on those."
+        else:
+            advice = "Give one for each, from a model that did not train on it, as cross-validation does."
+        raise ValueError(
+            f"{folder} has no label map for {len(missing)} of the {len(tested)} cases that are tested: "
+            f"{first_few(missing)}. {advice}"
+        )
+    return {name: files_by_case[name] for name in tested}
+
+
+def _score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
+    scorer = Scorer(
         labels=plan.scored_labels,
         background=plan.label_values[0],
         ignore_label=plan.settings.ignored_code,
@@ -47,39 +130,13 @@ def score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
         tile=None,
         progress=False,
     )
-    cases, units = {}, set()
+    cases = {}
+    units = set()
     for name, path in files.items():
-        scored = score(name, path, plan.cases[name].label or Path())
+        reference = plan.cases[name].label
+        assert reference is not None  # only labelled cases are tested
+        scored = scorer(name, path, reference)
         cases[name] = scored.scores
-        units.add(scored.distance_unit)
-    return ArmScores(cases, sorted(filter(None, units)))
-
-
-def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Case], Image]) -> ArmScores:
-    """`predict` gives a case's label map, which is kept in the arm's folder."""
-    folder, files, seconds = plan.folder_of(split, arm), {}, []
-    (folder / SCORES_FILE).unlink(missing_ok=True)
-    if (folder / PREDICTED_FOLDER).exists():
-        remove_folder(folder / PREDICTED_FOLDER)
-    (folder / PREDICTED_FOLDER).mkdir(parents=True)
-    for case in (plan.cases[name] for name in split.test):
-        files[case.name], started = plan.prediction_file(split, arm, case), time.monotonic()
-        with naming_case(case.name):
-            labels = predict(case)
-        seconds.append(time.monotonic() - started)
-        write_image(files[case.name], labels)
-    return replace(score_files(plan, files), seconds_a_case=statistics.median(seconds))
-
-
-def write_scores(folder: Path, scores: ArmScores) -> None:
-    with atomic_write(folder / SCORES_FILE) as temporary:
-        temporary.write_bytes(_SCORES.dump_json(scores))
-
-
-def read_scores(plan: Plan, split: Split, arm: Arm) -> ArmScores | None:
-    """None unless the arm has been scored on just these test cases."""
-    if not (path := plan.folder_of(split, arm) / SCORES_FILE).exists():
-        return None
-    with reading(path):
-        scores = _SCORES.validate_json(path.read_bytes())
-    return scores if scores.cases.keys() == set(split.test) else None
+        if scored.distance_unit:
+            units.add(scored.distance_unit)
+    return ArmScores(cases, sorted(units))

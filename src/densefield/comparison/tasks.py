@@ -1,7 +1,10 @@
-"""The warm-ups and arms that are still to do, shared out between processes if there are several."""
+"""Run the warm-ups and arms that are still to do, in one process or shared out between several.
+
+The processes agree through files in the work folder: one that creates `N.taken` does task N, and then creates `N.done`.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +13,7 @@ import torch
 
 from densefield.comparison.arms import Arm
 from densefield.comparison.plan import WORK_FOLDER, Plan
-from densefield.comparison.postprocessing import postprocess
+from densefield.comparison.postprocessing import tune_and_score
 from densefield.comparison.scores import ArmScores, predict_and_score, read_scores, write_scores
 from densefield.comparison.splits import Split
 from densefield.comparison.training import ArmTrainer, is_trained
@@ -25,57 +28,100 @@ from densefield.outputs.progress import ArmDisplay
 from densefield.training.distributed.launcher import launch
 from densefield.training.distributed.placement import Placement
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class _Task:
+    """In one split, either a CNN's warm-up, or the rest of an arm's training together with its test."""
+
     split: Split
     arm: Arm
     is_warm_up: bool = False
 
 
 def run_tasks(plan: Plan, jobs: int, *, progress: bool) -> None:
-    tasks = [_Task(split, arm, True) for split in plan.splits for arm in plan.arms if arm.is_cnn]
-    tasks = [task for task in tasks if not is_trained(plan.warm_up_folder(task.split, task.arm))]
-    own = [(split, arm) for split in plan.splits for arm in plan.arms if arm.kind != "outside"]
-    tasks += [_Task(split, arm) for split, arm in own if read_scores(plan, split, arm) is None]
-    tasks.sort(key=lambda task: task.split.number)
-    if min(jobs, len(tasks)) > 1:
-        launch(partial(_work, plan, tasks, progress), min(jobs, len(tasks)), torch.get_num_threads(), option="--jobs")
+    """Train and score every arm in every split, apart from what an earlier call has finished."""
+    tasks = _unfinished_tasks(plan)
+    processes = min(jobs, len(tasks))
+    if processes > 1:
+        worker = partial(_run_worker, plan, tasks, progress)
+        launch(worker, processes, torch.get_num_threads(), option="--jobs")
     else:
-        _work(plan, tasks, progress, None)
+        _run_worker(plan, tasks, progress, placement=None)
 
 
-def _work(plan: Plan, tasks: Sequence[_Task], progress: bool, placement: Placement | None) -> None:
-    """Take the first task that is ready and that no other process has taken, until none is left."""
-    work, numbers = plan.folder / WORK_FOLDER, {task: number for number, task in enumerate(tasks)}
-    needs = [[numbers[first] for first in _before(plan, task) if first in numbers] for task in tasks]
-    waiting = list(range(len(tasks)))
-    with ArmTrainer(plan, work / str(placement.rank if placement else 0)) as trainer:
-        while waiting:
-            ready = (number for number in waiting if all((work / f"{first}.done").exists() for first in needs[number]))
-            if (number := next(ready, None)) is None:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+def _unfinished_tasks(plan: Plan) -> list[_Task]:
+    tasks = []
+    for split in plan.splits:
+        for arm in plan.arms:
+            if arm.is_cnn and not is_trained(plan.warm_up_folder(split, arm)):
+                tasks.append(_Task(split, arm, is_warm_up=True))
+        for arm in plan.arms:
+            if arm.kind != "outside" and read_scores(plan, split, arm) is None:
+                tasks.append(_Task(split, arm))
+    return tasks
+
+
+def _prerequisites(plan: Plan, task: _Task) -> set[_Task]:
+    """Return the tasks that must be done before this one can start."""
+    cnn = plan.cnn_of(task.arm)
+    if not task.arm.is_trained:
+        return {_Task(task.split, cnn)}
+    # The first CNN's warm-up fixes the timetable that all other training follows.
+    prerequisites = {_Task(task.split, plan.arms[0], is_warm_up=True)}
+    if plan.shares_warm_up(task.arm):
+        prerequisites.add(_Task(task.split, cnn, is_warm_up=True))
+    prerequisites.discard(task)
+    return prerequisites
+
+
+def _run_worker(plan: Plan, tasks: Sequence[_Task], progress: bool, placement: Placement | None) -> None:
+    """Do tasks until none is left. `placement` is None if this is the only process."""
+    work_folder = plan.folder / WORK_FOLDER
+    rank = placement.rank if placement else 0
+    with ArmTrainer(plan, work_folder / str(rank)) as trainer:
+        for index in _ready_tasks(plan, tasks, work_folder):
+            if not _claim(work_folder / f"{index}.taken"):
                 continue
-            waiting.remove(number)
-            if _claim(work / f"{number}.taken"):
-                task = tasks[number]
-                title = f"[{number + 1}/{len(tasks)}] split {task.split.number}, {task.arm.title}"
-                display = ArmDisplay(title, show=progress, has_bar=placement is None)
-                display.finish(_do(plan, task, trainer, display))
-                (work / f"{number}.done").touch()
+            task = tasks[index]
+            title = f"[{index + 1}/{len(tasks)}] split {task.split.number}, {task.arm.title}"
+            display = ArmDisplay(title, show=progress, has_bar=placement is None)
+            outcome = _run_task(plan, task, trainer, display)
+            display.finish(outcome)
+            _done_file(work_folder, index).touch()
 
 
-def _before(plan: Plan, task: _Task) -> set[_Task]:
-    split, arm = task.split, task.arm
-    if not arm.is_trained:
-        return {_Task(split, plan.cnn_of(arm))}
-    warm_ups = {_Task(split, plan.arms[0], True)}
-    return (warm_ups | {_Task(split, plan.cnn_of(arm), True)} if plan.shares_warm_up(arm) else warm_ups) - {task}
+def _ready_tasks(plan: Plan, tasks: Sequence[_Task], work_folder: Path) -> Iterator[int]:
+    """Yield the index of every task once, always the first whose prerequisites are done, and wait if there is none."""
+    done_files = {task: _done_file(work_folder, index) for index, task in enumerate(tasks)}
+    awaited_files = {}
+    for index, task in enumerate(tasks):
+        # A prerequisite that is not among the tasks was finished by an earlier call.
+        awaited_files[index] = [done_files[other] for other in _prerequisites(plan, task) if other in done_files]
+
+    while awaited_files:
+        ready = _first_ready(awaited_files)
+        if ready is None:
+            time.sleep(_POLL_SECONDS)
+        else:
+            del awaited_files[ready]
+            yield ready
+
+
+def _first_ready(awaited_files: Mapping[int, Sequence[Path]]) -> int | None:
+    for index, files in awaited_files.items():
+        if all(file.exists() for file in files):
+            return index
+    return None
+
+
+def _done_file(work_folder: Path, index: int) -> Path:
+    return work_folder / f"{index}.done"
 
 
 def _claim(path: Path) -> bool:
+    """Create the file, and return whether this process was the first to."""
     try:
         path.touch(exist_ok=False)
     except FileExistsError:
@@ -83,39 +129,51 @@ def _claim(path: Path) -> bool:
     return True
 
 
-def _do(plan: Plan, task: _Task, trainer: ArmTrainer, display: ArmDisplay) -> str:
-    """Returns a few words on the outcome."""
-    split, arm = task.split, task.arm
+def _run_task(plan: Plan, task: _Task, trainer: ArmTrainer, display: ArmDisplay) -> str:
+    """Do one task, and return a few words on its outcome."""
+    split = task.split
+    arm = task.arm
     try:
         if task.is_warm_up:
             trainer.warm_up(split, arm, display)
-            timetable = plan.timetable(split)
-            why = ", as validation had stopped improving" * timetable.has_stalled
-            return f"the first {timetable.turn:,} of {timetable.steps:,} steps{why}"
+            return _describe_warm_up(plan, split)
         if arm.is_trained:
             trainer.arm(split, arm, display)
-        scores = _test(plan, split, arm)
+        scores = _test_arm(plan, split, arm)
     except ValueError as error:
         raise ValueError(f"In split {split.number}, {arm.title}: {error}") from error
     write_scores(plan.folder_of(split, arm), scores)
     dice = summarize(list(scores.cases.values()), plan.scored_labels)["mean"]["dice"]
-    return "scored" if dice is None else f"test Dice {dice:.4f}"
+    if dice is None:
+        return "scored"
+    return f"test Dice {dice:.4f}"
 
 
-def _test(plan: Plan, split: Split, arm: Arm) -> ArmScores:
-    source = plan.source_of(arm)
-    model = load(plan.folder_of(split, source), device=plan.device)
+def _describe_warm_up(plan: Plan, split: Split) -> str:
+    timetable = plan.timetable(split)
+    text = f"the first {timetable.turn:,} of {timetable.steps:,} steps"
+    if timetable.has_stalled:
+        text += ", as validation had stopped improving"
+    return text
 
-    def predicted(case: Case) -> Image:
+
+def _test_arm(plan: Plan, split: Split, arm: Arm) -> ArmScores:
+    """Predict and score the split's test cases."""
+    model_arm = plan.model_arm_of(arm)
+    model = load(plan.folder_of(split, model_arm), device=plan.device)
+
+    def predict(case: Case) -> Image:
         loaded = load_case(replace(case, label=None))
         return model.predict(loaded.image, mask=loaded.mask).labels
 
-    def pruned(case: Case) -> Image:
-        labels = read_labels(plan.prediction_file(split, source, case), axes=case.axes)
+    def keep_largest(case: Case) -> Image:
+        labels = read_labels(plan.prediction_file(split, model_arm, case), axes=case.axes)
         background, *foreground = plan.label_values
-        kept = keep_largest_components(labels.data[0], foreground, background)
-        return model.description.as_drawn(replace(labels, data=kept[None]))
+        largest = keep_largest_components(labels.data[0], foreground, background)
+        return model.description.as_drawn(replace(labels, data=largest[None]))
 
     if arm.kind == "postproc":
-        return postprocess(plan, split, arm, model)
-    return predict_and_score(plan, split, arm, predicted if arm.is_trained else pruned)
+        return tune_and_score(plan, split, arm, model)
+    if arm.kind == "largest-component":
+        return predict_and_score(plan, split, arm, keep_largest)
+    return predict_and_score(plan, split, arm, predict)
