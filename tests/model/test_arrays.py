@@ -87,6 +87,7 @@ def test_a_mask_may_be_an_array_a_tensor_or_a_file(model, tmp_path):
         (VOLUME, {"spacing": 1.0}, "Expected 3 sizes"),
         (VOLUME, {"mask": np.ones((5, 12))}, r"mask has shape \(5, 12\)"),
         (VOLUME, {"mask": VOLUME * np.nan}, "mask holds NaN"),
+        (VOLUME, {"mask": VOLUME * 0}, "empty brain mask"),
     ],
 )
 def test_a_wrong_array_is_refused_with_what_was_expected(model, array, options, message):

@@ -153,8 +153,10 @@ def test_a_scan_that_would_not_fit_is_tiled_unasked(run, tmp_path, monkeypatch):
     source = saved(tmp_path / "in/a.h5", blobs((8, 12, 200))[None])
     expected, tiles = densefield.load(run).predict(source).labels.data, []
     monkeypatch.setattr(runner, "memory_limit", lambda: 4_000_000)
-    work = predicting._Tile.__call__
-    monkeypatch.setattr(predicting._Tile, "__call__", lambda self, tile: tiles.append(tile) or work(self, tile))
+    work = predicting.PredictionTask.__call__
+    monkeypatch.setattr(
+        predicting.PredictionTask, "__call__", lambda self, tile: tiles.append(tile) or work(self, tile)
+    )
     (path,) = densefield.predict(run, source, out=tmp_path / "out", progress=False)
     assert len(tiles) > 1
     np.testing.assert_array_equal(read_image(path).data, expected)

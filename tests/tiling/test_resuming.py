@@ -10,10 +10,8 @@ from untrained import blobs, saved, untrained
 
 import densefield
 from densefield import read_image
-from densefield.prediction import network
 from densefield.prediction import predict as predict_workflow
 from densefield.prediction import tiles as predicting
-from densefield.refinement import tiles as refining
 from densefield.tiling import job
 from densefield.tiling import logit_cache as feed
 
@@ -28,15 +26,18 @@ def tiles(monkeypatch):
         stop_after = None
 
     seen = Seen()
-    for module in (predicting, refining):
+    fill = job.TiledJob.fill
 
-        def counted(self, tile, work=module._Tile.__call__):
+    def counting_fill(self, work, *arguments, **options):
+        def counted(tile):
             if len(seen) == seen.stop_after:
                 raise KeyboardInterrupt
             seen.append(tile)
-            return work(self, tile)
+            return work(tile)
 
-        monkeypatch.setattr(module._Tile, "__call__", counted)
+        return fill(self, counted, *arguments, **options)
+
+    monkeypatch.setattr(job.TiledJob, "fill", counting_fill)
     return seen
 
 
@@ -98,12 +99,12 @@ def test_logits_are_made_once_and_dropped_as_the_result_advances(predict, tiles,
     expected, made, held = read_image(predict(out="at once")[0]).data, [], []
     tiles.clear()
 
-    def counted(self, window, read=network.Logits.read):
+    def counted(self, window, read=predicting.NetworkLogits.read):
         made.append(str(window))
         held.append(len(list((tmp_path / "out").glob(".*/*/tile-network-*.npy"))))
         return read(self, window)
 
-    monkeypatch.setattr(network.Logits, "read", counted)
+    monkeypatch.setattr(predicting.NetworkLogits, "read", counted)
     monkeypatch.setattr(feed, "_BYTES_IN_ROUND", 1)
     stopped(predict, tiles, stop)
     np.testing.assert_array_equal(read_image(predict()[0]).data, expected)

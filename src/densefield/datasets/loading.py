@@ -1,18 +1,26 @@
-"""From the files of a case to arrays on one grid."""
+"""From the files of a case to voxels on one grid.
+
+`open_case` opens and checks the files, and may leave their voxels on disk. To load a case is to open it with its
+voxels in memory.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from densefield.datasets.cases import Case
 from densefield.images.files import open_image, read_image
 from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
-from densefield.images.lazy import LazyImage, lazy_of
+from densefield.images.lazy import InMemory, LazyImage, Window, lazy_of
 from densefield.images.orientation import align, for_model
+
+OpenFile = tuple[Path, LazyImage]
 
 
 class CaseError(ValueError):
@@ -25,50 +33,111 @@ class CaseError(ValueError):
 
 @dataclass(frozen=True)
 class LoadedCase:
-    """`image` is float32 and holds every channel. `mask` is (*S), and True in the brain."""
+    """A case in memory. `image` is float32 and holds every channel. `mask` is (*S), and True in the brain."""
 
     image: Image
     labels: Image | None = None
     mask: np.ndarray | None = None
 
     def for_model(self, *, slices: bool = False) -> "LoadedCase":
-        """Turned so that every case has the same axes, however it was stored."""
-        mask = None if self.mask is None else for_model(replace(self.image, data=self.mask[None]), slices=slices)
-        labels = self.labels and for_model(self.labels, slices=slices)
-        return LoadedCase(for_model(self.image, slices=slices), labels, mask.data[0] if mask else None)
+        """Return the case turned so that every case has the same axes, however it was stored."""
+        labels = None
+        if self.labels is not None:
+            labels = for_model(self.labels, slices=slices)
+        mask = None
+        if self.mask is not None:
+            mask = for_model(replace(self.image, data=self.mask[None]), slices=slices).data[0]
+        return LoadedCase(for_model(self.image, slices=slices), labels, mask)
+
+
+@dataclass(frozen=True)
+class OpenedCase:
+    """The files of a case on one grid. The voxels of each are in memory, or still on disk."""
+
+    images: list[OpenFile]
+    labels: OpenFile | None = None
+    mask: OpenFile | None = None
+
+    @property
+    def grid(self) -> Image:
+        """The image of all the channels, but for its voxels."""
+        grids = [image.grid for _, image in self.images]
+        if len(grids) == 1:
+            return grids[0]
+        channels = sum(len(grid.data) for grid in grids)
+        data = placeholder((channels, *grids[0].data.shape[1:]), np.float32)
+        return replace(grids[0], data=data, channel_names=())
+
+    def turned(self, turn: Callable[[Image], Image]) -> "OpenedCase":
+        """Apply a change of orientation to each file."""
+
+        def turn_file(file: OpenFile | None) -> OpenFile | None:
+            if file is None:
+                return None
+            return file[0], _regridded(file[1], turn)
+
+        images = [(path, _regridded(image, turn)) for path, image in self.images]
+        return OpenedCase(images, turn_file(self.labels), turn_file(self.mask))
+
+    def loaded(self) -> LoadedCase:
+        """Return a case that was opened with its voxels in memory as arrays."""
+        channels = [_with_voxels(image).data for _, image in self.images]
+        data = channels[0] if len(channels) == 1 else np.concatenate(channels)
+        labels = None
+        if self.labels is not None:
+            labels = _with_voxels(self.labels[1])
+        mask = None
+        if self.mask is not None:
+            mask = _with_voxels(self.mask[1]).data[0] != 0
+        return LoadedCase(replace(self.grid, data=data), labels, mask)
 
 
 def load_case(case: Case) -> LoadedCase:
-    """Everything is put on the first file's own grid. The error names each file that is at fault.
+    """Read and check the files of a case, as `open_case` describes."""
+    return open_case(case).loaded()
+
+
+def open_case(case: Case, first: LazyImage | None = None) -> OpenedCase:
+    """Open the files of a case and put them on the first file's grid. The error names each file that is at fault.
 
     The spacing is that file's too, even if only the label map states one: prediction will see no label map,
     and must find the scale that training did.
+
+    Args:
+        first: The first file, from `open_image`. If it is given, every file that can be read in parts stays on
+            disk, and whoever reads its voxels must check them. Otherwise all are read and checked now.
     """
     if not case.images:
         raise ValueError(f"case {case.name} has no image files. Give it at least one.")
+    in_parts = first is not None
     faults: list[str] = []
 
-    def attempt(read: Callable[..., Image], path: Path | None, like: Image | None) -> Image | None:
+    def attempt(open_file: Callable[[Path, str | None, bool], LazyImage], path: Path | None) -> OpenFile | None:
         if path is None:
             return None
         try:
-            image = read(path, axes=case.axes)
-            return on_grid(image, path, like, case.images[0]) if like else image
+            image = open_file(path, case.axes, in_parts)
+            if first is not None:
+                image = _regridded(image, partial(on_grid, path=path, first=first.grid, first_path=case.images[0]))
         except (ValueError, OSError) as error:
             faults.append(str(error))
             return None
+        return path, image
 
-    first = attempt(_read_intensities, case.images[0], None)
-    others = [image.data for path in case.images[1:] if (image := attempt(_read_intensities, path, first))]
-    labels, mask = attempt(read_labels, case.label, first), attempt(_read_mask, case.mask, first)
+    if first is None:
+        first_file = attempt(_open_intensities, case.images[0])
+        if first_file is not None:
+            _, first = first_file
+    others = [attempt(_open_intensities, path) for path in case.images[1:]]
+    labels = attempt(_open_label_map, case.label)
+    mask = attempt(_open_mask, case.mask)
     if faults or first is None:
         raise CaseError(case.name, *faults)
-    image = replace(first, data=np.concatenate([first.data, *others]), channel_names=()) if others else first
-    return LoadedCase(image, labels, mask.data[0] != 0 if mask else None)
+    return OpenedCase([(case.images[0], first), *(file for file in others if file is not None)], labels, mask)
 
 
 def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:
-    """One file of a case, on the grid of another."""
+    """Put one file of a case on the grid of its first file."""
     try:
         return align(image, like=first)
     except ValueError as error:
@@ -79,32 +148,39 @@ def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:
         ) from error
 
 
-def empty_mask(path: Path) -> ValueError:
-    return ValueError(f"{path} is an empty brain mask, which would hide the whole scan. Make it again.")
+def as_finite(values: np.ndarray, dtype: DTypeLike, name: str | Path, window: Window | None = None) -> np.ndarray:
+    """Return (C, *S) `values` as `dtype`, and refuse any that are NaN or infinite in it.
 
-
-def _read_intensities(path: Path, *, axes: str | None) -> Image:
-    image = read_image(path, axes=axes)
+    Args:
+        name: The file or image that they are from, for the message.
+        window: Where they lie in that image, if they are only a part of it.
+    """
     with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
-        data = image.data.astype(np.float32, copy=False)
-    invalid = data.size - np.count_nonzero(np.isfinite(data))
-    if invalid:
-        raise ValueError(
-            f"{path} has NaN or infinite values in {invalid:,} of {data.size:,} voxels, "
-            "but intensities must be finite. Replace them with the background's value."
-        )
-    return replace(image, data=data)
+        data = values.astype(dtype, copy=False)
+    if values.dtype.kind != "f":
+        return data
+    is_finite = np.isfinite(data)
+    if is_finite.all():
+        return data
+    voxel = np.array(np.unravel_index(is_finite.argmin(), data.shape)[1:])
+    if window is None:
+        extent = f" in {data.size - np.count_nonzero(is_finite):,} of {data.size:,} voxels"
+    else:
+        extent = ""
+        voxel += [side.start for side in window]
+    raise ValueError(
+        f"{name} has NaN or infinite values{extent}, such as at voxel {tuple(voxel.tolist())}, but they must be "
+        "finite. Replace them with the background's value."
+    )
 
 
-def _read_mask(path: Path, *, axes: str | None) -> Image:
-    mask = read_labels(path, axes=axes, fractions=False)
-    if not mask.data.any():
-        raise empty_mask(path)
-    return mask
+def empty_mask(name: str | Path) -> ValueError:
+    return ValueError(f"{name} is an empty brain mask, which would hide the whole scan. Make it again.")
 
 
 @contextmanager
 def naming_case(name: str) -> Iterator[None]:
+    """Put the case's name before the message of any ValueError in the block."""
     try:
         yield
     except CaseError:
@@ -114,51 +190,43 @@ def naming_case(name: str) -> Iterator[None]:
 
 
 def with_notes(error: BaseException) -> str:
+    """Return the error's message, followed by any notes that were added to it."""
     return " ".join([str(error), *getattr(error, "__notes__", ())]).strip()
 
 
-OpenFile = tuple[Path, LazyImage]
+def _open_intensities(path: Path, axes: str | None, in_parts: bool) -> LazyImage:
+    if in_parts:
+        on_disk = open_image(path, axes=axes)
+        if on_disk is not None:
+            return on_disk
+    image = read_image(path, axes=axes)
+    return lazy_of(replace(image, data=as_finite(image.data, np.float32, path)))
 
 
-@dataclass(frozen=True)
-class OpenedCase:
-    """`grid` and the voxels are turned as the model or the CRF takes them. `stored` is the first file's own grid."""
-
-    stored: Image
-    grid: Image
-    images: list[OpenFile]
-    mask: OpenFile | None = None
+def _open_label_map(path: Path, axes: str | None, in_parts: bool, *, fractions: bool = True) -> LazyImage:
+    if in_parts:
+        on_disk = open_labels(path, axes=axes, fractions=fractions)
+        if on_disk is not None:
+            return on_disk
+    return lazy_of(read_labels(path, axes=axes, fractions=fractions))
 
 
-def open_case(case: Case, first: LazyImage) -> OpenedCase:
-    """For a case whose `first` file is open. Such a file states no directions, so nothing is turned."""
-    others = [
-        (path, open_image(path, axes=case.axes) or lazy_of(read_image(path, axes=case.axes)))
-        for path in case.images[1:]
-    ]
-    mask = None
-    if case.mask:
-        labels = open_labels(case.mask, axes=case.axes, fractions=False)
-        mask = case.mask, labels or lazy_of(read_labels(case.mask, axes=case.axes, fractions=False))
-    for path, image in [*others, *filter(None, [mask])]:
-        on_grid(image.grid, path, first.grid, case.images[0])
-    grid = for_model(replace(first.grid, channel_names=()) if others else first.grid)
-    return OpenedCase(first.grid, grid, [(case.images[0], first), *others], mask)
+def _open_mask(path: Path, axes: str | None, in_parts: bool) -> LazyImage:
+    mask = _open_label_map(path, axes, in_parts, fractions=False)
+    if isinstance(mask.voxels, InMemory) and not mask.voxels.data.any():
+        raise empty_mask(path)
+    return mask
 
 
-def as_opened(case: Case, loaded: LoadedCase, *, slices: bool, as_pictures: bool) -> OpenedCase:
-    """A case that had to be read whole. `as_pictures` turns each slice as a 2D image, and keeps their order."""
-    stored = loaded.image
-    if as_pictures:
-        first = for_model(stored.picture(0))
-        data = placeholder((1, stored.data.shape[1], *first.data.shape[1:]), np.uint8)
-        spacing = stored.spacing and first.spacing and (stored.spacing[0], *first.spacing)
-        like = replace(stored, data=data, spacing=None, affine=np.column_stack([stored.affine[:, 0], first.affine]))
-        image = replace(align(stored, like=like), spacing=spacing)
-    else:
-        image = for_model(stored, slices=slices)
-    mask = None
-    if case.mask and loaded.mask is not None:
-        mask = case.mask, lazy_of(align(replace(stored, data=loaded.mask[None]), like=image))
-    upright = lazy_of(image)
-    return OpenedCase(lazy_of(stored).grid, upright.grid, [(case.images[0], upright)], mask)
+def _regridded(image: LazyImage, change: Callable[[Image], Image]) -> LazyImage:
+    """Apply a change of orientation or of header to an open file."""
+    if isinstance(image.voxels, InMemory):
+        return lazy_of(change(_with_voxels(image)))
+    # Only a file that states no directions is left on disk, and the voxels of such a file never move.
+    return replace(image, grid=change(image.grid))
+
+
+def _with_voxels(image: LazyImage) -> Image:
+    """Return an image that is in memory, without the copy that reading it would make."""
+    assert isinstance(image.voxels, InMemory)
+    return replace(image.grid, data=image.voxels.data)

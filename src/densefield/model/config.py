@@ -29,15 +29,18 @@ class CRFConfig(LearningOptions):
     normalize: Normalization = "mean"
     weights: Weights = "diagonal"
     position_unit: str
-    # Of θβ on the image. On the posterior or a feature level, it is in probability.
+    # The unit of θβ for a kernel on the image. On the posterior or a feature level, θβ is a probability.
     image_unit: ImageUnit = "normalised intensity"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Class i of the network is the label `label_values[i]`. The first is the background.
+    """Everything that is needed to build a model and to apply it.
 
-    `palette` has the colour in which the label maps showed each. The last three say how the files held the image.
+    Attributes:
+        label_values: The label of each of the network's classes. The first is the background.
+        palette: The colour in which the training label maps showed each label.
+        channel_files, file_names, axes: How the training files held an image, which is how `predict` looks for one.
     """
 
     format_version: int = FORMAT_VERSION
@@ -54,7 +57,8 @@ class ModelConfig:
     axes: str | None = None
 
     def __post_init__(self) -> None:
-        network, preprocessing = self.network, self.preprocessing
+        network = self.network
+        preprocessing = self.preprocessing
         counts = {
             "channels": {network.in_channels, len(self.channel_names), len(preprocessing.normalization)},
             "labels": {
@@ -65,13 +69,13 @@ class ModelConfig:
             },
             "axes": {network.axes, len(self.patch_size), len(preprocessing.spacing or self.patch_size)},
         }
-        for name, found in counts.items():
-            if len(found) > 1:
+        for name, distinct_counts in counts.items():
+            if len(distinct_counts) > 1:
                 raise ValueError(f"its parts disagree on the number of {name}")
-        is_colour = any(value in COLOURS for value in self.label_values)
         if len(set(self.label_values)) < len(self.label_values):
             raise ValueError("a label value is repeated")
-        if is_colour and not all(value in COLOURS or 0 <= value <= 255 for value in self.label_values):
+        has_colours = any(value in COLOURS for value in self.label_values)
+        if has_colours and not all(value in COLOURS or 0 <= value <= 255 for value in self.label_values):
             raise ValueError("its labels are colours mixed with numbers that are no greys")
         sizes = (self.patch_size, preprocessing.spacing, preprocessing.crop, preprocessing.resize)
         if any(min(size) <= 0 for size in sizes if size):
@@ -79,6 +83,7 @@ class ModelConfig:
 
     @property
     def needs(self) -> InputSpec:
+        """What the model needs of the files that it is given."""
         return InputSpec(
             channel_names=self.file_names or self.channel_names,
             channel_files=self.channel_files,
@@ -87,21 +92,34 @@ class ModelConfig:
         )
 
     @property
+    def logit_channels(self) -> int:
+        """The network gives a logit for each class and, with a feature level, a second one."""
+        if self.network.feature_level:
+            return 2 * self.network.num_classes
+        return self.network.num_classes
+
+    @property
     def bytes_to_segment(self) -> int:
-        """For each voxel that the network's windows and the CRF hold at once."""
-        return (120 + 24 * self.network.num_classes) // (1 if self.crf else 2)
+        """The memory for each voxel that the network's windows and the CRF hold at once."""
+        with_crf = 120 + 24 * self.network.num_classes
+        if self.crf is None:
+            return with_crf // 2
+        return with_crf
 
     def takes_as_pictures(self, shape: tuple[int, ...]) -> bool:
-        """A model that has only seen 2D images treats each slice as one, with a normalisation of its own."""
+        """Tell whether `shape` is a stack given to a model that has only seen 2D images.
+
+        Such a model treats each slice as an image of its own, which is turned and normalised without the others.
+        """
         return len(shape) > self.network.axes and not self.preprocessing.slices
 
     def check_channels(self, shape: tuple[int, ...]) -> None:
-        """For an image of shape (C, *S)."""
-        names, axes = self.channel_names, self.network.axes
-        if shape[0] != len(names) or len(shape) - 1 < axes:
+        """Refuse an image of shape (C, *S) that has other channels, or fewer axes, than the model takes."""
+        names = self.channel_names
+        if shape[0] != len(names) or len(shape) - 1 < self.network.axes:
             raise ValueError(
                 f"the image is {len(shape) - 1}D with {shape[0]} channel(s), but the model was "
-                f"trained on {axes}D images with {len(names)}: {', '.join(names)}."
+                f"trained on {self.network.axes}D images with {len(names)}: {', '.join(names)}."
             )
 
     def check_mask(self, *, is_given: bool) -> None:
@@ -112,7 +130,9 @@ class ModelConfig:
             )
 
     def as_drawn(self, labels: Image) -> Image:
-        """A map of label values, with the names and colours that the training labels had."""
-        values = self.label_values
-        names, palette = zip(values, self.label_names, strict=True), zip(values, self.palette or (), strict=False)
-        return as_drawn(replace(labels, label_names=dict(names), palette=dict(palette)), values)
+        """Give a map of label values the names and colours that the training labels had."""
+        names = dict(zip(self.label_values, self.label_names, strict=True))
+        palette = {}
+        if self.palette:
+            palette = dict(zip(self.label_values, self.palette, strict=True))
+        return as_drawn(replace(labels, label_names=names, palette=palette), self.label_values)

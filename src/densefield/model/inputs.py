@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case
+from densefield.datasets.loading import as_finite, empty_mask, load_case
 from densefield.images.image import Image, UnorientedHeader, spacing_in_millimetres
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
@@ -26,12 +26,12 @@ def as_image(source: ImageSource, spacing: Sequence[float] | None, config: Model
     """Return the image that `source` holds or names, with the voxel size `spacing` if one is given."""
     if isinstance(source, str | Path):
         source = [source]
-    if isinstance(source, Image):
-        image = source
-    elif isinstance(source, Sequence) and all(isinstance(item, str | Path) for item in source):
+    if isinstance(source, Sequence) and all(isinstance(item, str | Path) for item in source):
         image = _read_channels([Path(item) for item in source], config.axes)
+    elif isinstance(source, Image):
+        image = _checked(source)
     else:
-        return _image_of_array(_as_array(source), spacing, config)
+        image = _checked(_image_of_array(_as_array(source), config))
     if spacing is None:
         return image
     return _with_spacing(image, spacing)
@@ -39,7 +39,9 @@ def as_image(source: ImageSource, spacing: Sequence[float] | None, config: Model
 
 def as_mask(source: MaskSource, image: Image, config: ModelConfig) -> np.ndarray:
     """Return the mask as a boolean (*S) array on the grid of `image`."""
+    name = "the array"
     if isinstance(source, str | Path):
+        name = str(source)
         source = align(read_labels(source, axes=config.axes), like=image).data
     mask = _as_array(source)
     shape = image.data.shape[1:]
@@ -49,12 +51,21 @@ def as_mask(source: MaskSource, image: Image, config: ModelConfig) -> np.ndarray
         raise ValueError(f"the mask has shape {mask.shape}, but the image {shape}.")
     if not np.isfinite(mask).all():
         raise ValueError("the mask holds NaN or infinite values. Set them to zero.")
+    if not mask.any():
+        raise empty_mask(name)
     return mask.reshape(shape) != 0
 
 
 def _read_channels(paths: Sequence[Path], axes: str | None) -> Image:
     name = split_name(paths[0])[0] if paths else ""
     return load_case(Case(name, tuple(paths), axes=axes)).image
+
+
+def _checked(image: Image) -> Image:
+    """Refuse values that are not finite in single precision. The image keeps its type, which may take less memory."""
+    if image.data.dtype.kind == "f":
+        as_finite(image.data, np.float32, "the image")
+    return image
 
 
 def _as_array(values: object) -> np.ndarray:
@@ -65,11 +76,10 @@ def _as_array(values: object) -> np.ndarray:
     return values.numpy(force=True)
 
 
-def _image_of_array(array: np.ndarray, spacing: Sequence[float] | None, config: ModelConfig) -> Image:
-    # The shape comes first, since a missing channel axis would otherwise be reported as a wrong spacing.
+def _image_of_array(array: np.ndarray, config: ModelConfig) -> Image:
     if array.dtype.kind in "buif" and not _suits_model(array, config):
         raise ValueError(_wrong_shape_message(array.shape, config))
-    return Image.from_array(array, spacing)
+    return Image.from_array(array)
 
 
 def _suits_model(array: np.ndarray, config: ModelConfig) -> bool:
@@ -95,7 +105,7 @@ def _wrong_shape_message(shape: tuple[int, ...], config: ModelConfig) -> str:
         return f"{message} If the first axis is a batch, predict one image at a time."
     if len(shape) > axes and shape[-1] == channels:
         return f"{message} If the channels are last, pass np.moveaxis(array, -1, 0)."
-    if len(shape) in (axes, 3) and shape[0] != channels == 1:
+    if channels == 1 and len(shape) in (axes, 3) and shape[0] != 1:
         return f"{message} array[None] adds a channel axis."
     return message
 

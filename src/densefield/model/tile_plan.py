@@ -5,14 +5,24 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from densefield.crf.halo import reach
+from densefield.crf.layer import DenseCRF
 from densefield.images.lazy import Window
 from densefield.images.windows import common, grown, sizes_of, within
-from densefield.model.model import WINDOW_OVERLAP, Model
+from densefield.model.config import ModelConfig
 from densefield.preprocessing.resampling import Resampling
+
+# The share of a patch by which the network's neighbouring windows overlap.
+WINDOW_OVERLAP = 0.5
 
 
 class Regions(NamedTuple):
-    """From the last step back to the first. `result` is in the crop, and the others on the model's grid."""
+    """The voxels that one tile needs, from the last step back to the first.
+
+    Attributes:
+        result: The part of the tile that lies in the crop, in the crop's indices.
+        scores: The probabilities on the model's grid from which `result` is resampled.
+        refined: `scores` with the CRF's halo.
+    """
 
     result: Window
     scores: Window
@@ -21,67 +31,95 @@ class Regions(NamedTuple):
 
 @dataclass(frozen=True)
 class TilePlan:
-    """A 2D model has a patch of one slice, and no halo between slices."""
+    """How a model's steps lie on one scan.
+
+    Attributes:
+        crop: The part of the scan that the model sees.
+        to_model, to_scan: The resampling from the crop to the model's grid, and back.
+        patch, halo: The network's window and the CRF's reach, along every axis of the scan. On a stack, a 2D model
+            has a patch of one slice and no halo between slices.
+    """
 
     crop: Window
-    forth: Resampling
-    back: Resampling
+    to_model: Resampling
+    to_scan: Resampling
     patch: tuple[int, ...]
     halo: tuple[int, ...]
 
     @classmethod
-    def of(cls, model: Model, shape: tuple[int, ...], spacing: tuple[float, ...] | None, crf: bool) -> Self:
-        preprocessing, patch = model.description.preprocessing, model.description.patch_size
-        crop, own = preprocessing.window(shape), preprocessing.shape_for(shape, spacing)
+    def of(
+        cls, config: ModelConfig, shape: tuple[int, ...], spacing: tuple[float, ...] | None, crf: DenseCRF | None
+    ) -> Self:
+        """Plan for a scan of `shape`, with a halo for `crf` if one is given."""
+        preprocessing = config.preprocessing
+        patch = config.patch_size
         halo = (0,) * len(patch)
-        if crf and model.crf is not None:
-            sigmas = [kernel["position_sigma"].tolist() for kernel in model.crf.sigmas()]
-            halo = reach(sigmas, model.crf.iterations, preprocessing.spacing or (1.0,) * len(patch))
-        slices = len(shape) - len(patch)
-        forth, back = Resampling(sizes_of(crop), own, preprocessing.antialias), Resampling(own, sizes_of(crop))
-        return cls(crop, forth, back, (1,) * slices + patch, (0,) * slices + halo)
+        if crf is not None:
+            sigmas = [kernel["position_sigma"].tolist() for kernel in crf.sigmas()]
+            halo = reach(sigmas, crf.iterations, preprocessing.spacing or (1.0,) * len(patch))
+        if len(shape) > len(patch):
+            patch = (1, *patch)
+            halo = (0, *halo)
+        to_model = preprocessing.resampling_for(shape, spacing)
+        to_scan = Resampling(to_model.target, to_model.source)
+        return cls(preprocessing.window(shape), to_model, to_scan, patch, halo)
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        """The shape of the scan on the model's grid."""
+        return self.to_model.target
+
+    @property
+    def enlargement(self) -> float:
+        """The voxels on the model's grid for each one of the crop."""
+        return math.prod(self.to_model.target) / math.prod(self.to_model.source)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The distances between the network's windows."""
+        return tuple(max(int(side * (1 - WINDOW_OVERLAP)), 1) for side in self.patch)
 
     def regions(self, tile: Window) -> Regions | None:
-        """None for a tile beyond the crop."""
-        if (kept := common(tile, self.crop)) is None:
+        """Return what a tile of the scan needs, or None if it lies beyond the crop."""
+        in_crop = common(tile, self.crop)
+        if in_crop is None:
             return None
-        result, shape = within(kept, self.crop), self.forth.target
-        scores = self.back.needed_for(result)
-        return Regions(result, scores, grown(scores, self.halo, shape))
+        result = within(in_crop, self.crop)
+        scores = self.to_scan.needed_for(result)
+        return Regions(result, scores, grown(scores, self.halo, self.model_shape))
+
+    def typical_regions(self, tile_shape: tuple[int, ...]) -> Regions:
+        """Return the regions of a tile of this shape in the middle of the crop."""
+        tile = []
+        for side, size, length in zip(self.crop, sizes_of(self.crop), tile_shape, strict=True):
+            start = side.start + max(size - length, 0) // 2
+            tile.append(slice(start, start + length))
+        regions = self.regions(tuple(tile))
+        assert regions is not None
+        return regions
 
     def under_windows(self, window: Window) -> Window:
-        """All that the whole image's windows cover, if they touch `window` of the model's grid.
+        """Return all that is covered by those of the whole image's network windows that touch `window`.
 
         They start at multiples of their stride, apart from a last one that ends with the image. A part that starts and
         ends as they do is given the same windows, which matters since a network sees each one differently.
         """
-        return tuple(map(_under_windows, window, self.patch, self.strides, self.forth.target))
+        axes = zip(window, self.patch, self.strides, self.model_shape, strict=True)
+        return tuple(_under_windows(side, patch, stride, size) for side, patch, stride, size in axes)
 
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return tuple(max(int(side * (1 - WINDOW_OVERLAP)), 1) for side in self.patch)
-
-    def typical(self, tile: tuple[int, ...]) -> Regions:
-        """Of a tile in the middle."""
-        starts = [
-            side.start + max(size - own, 0) // 2
-            for side, size, own in zip(self.crop, sizes_of(self.crop), tile, strict=True)
-        ]
-        regions = self.regions(tuple(slice(start, start + own) for start, own in zip(starts, tile, strict=True)))
-        assert regions is not None
-        return regions
-
-    def in_image(self, window: Window) -> Window:
-        """A window of the crop, in the image's own indices."""
-        return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(window, self.crop, strict=True))
-
-    @property
-    def enlargement(self) -> float:
-        return math.prod(self.forth.target) / math.prod(self.forth.source)
+    def in_scan(self, window: Window) -> Window:
+        """Return a window of the crop in the scan's own indices."""
+        sides = zip(window, self.crop, strict=True)
+        return tuple(slice(crop.start + side.start, crop.start + side.stop) for side, crop in sides)
 
 
 def _under_windows(side: slice, patch: int, stride: int, size: int) -> slice:
     if size <= patch:
         return slice(0, size)
-    first = min(max((side.start - patch) // stride + 1, 0), (size - patch) // stride)
-    return slice(first * stride, size if side.stop > size - patch else (side.stop - 1) // stride * stride + patch)
+    first_touching = max((side.start - patch) // stride + 1, 0)
+    last_regular = (size - patch) // stride
+    start = min(first_touching, last_regular) * stride
+    if side.stop > size - patch:  # the window that ends with the image touches it
+        return slice(start, size)
+    last_touching = (side.stop - 1) // stride
+    return slice(start, last_touching * stride + patch)

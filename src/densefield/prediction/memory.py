@@ -1,15 +1,14 @@
-"""What a model's tiles take, and which of their sides may vary."""
+"""The memory and work that a prediction takes, whole or in tiles, and which sides of a tile may vary."""
 
 import math
 from dataclasses import dataclass, replace
 
 from densefield.images.image import Image
 from densefield.images.lazy import Window
-from densefield.images.orientation import for_model
 from densefield.images.windows import sizes_of
 from densefield.model.config import ModelConfig
+from densefield.model.inference import turn_for_model
 from densefield.model.tile_plan import TilePlan
-from densefield.prediction.network import logit_channels
 from densefield.tiling.sizing import Cost, Sides
 
 _Shape = tuple[int, ...]
@@ -22,67 +21,81 @@ _NETWORK_ADVICE = (
 )
 
 
+def whole_bytes(config: ModelConfig, image: Image, probabilities: bool) -> int:
+    """Estimate the memory that predicting without tiles takes."""
+    without_channels = replace(image, data=image.data[:0])  # which costs nothing to turn
+    grid = turn_for_model(without_channels, config)
+    shape = grid.data.shape[1:]
+    model_shape = shape
+    if len(shape) >= config.network.axes:  # an image with fewer axes is refused later
+        model_shape = config.preprocessing.shape_for(shape, grid.spacing)
+    return _bytes(config, probabilities, read=shape, covered=model_shape, refined=model_shape, result=shape)
+
+
 @dataclass(frozen=True)
 class ModelCosts:
-    description: ModelConfig
-    geometry: TilePlan
+    """What `choose_tile` needs to know of a model's two kinds of tile: those of logits, and those of the result."""
+
+    config: ModelConfig
+    plan: TilePlan
     probabilities: bool
 
     def network(self, tile: _Shape) -> Cost:
-        """Of a tile of logits, on the model's grid."""
-        geometry, middle = self.geometry, []
-        for side, stride, size in zip(tile, geometry.strides, geometry.forth.target, strict=True):
+        """Return the cost of a tile of logits, on the model's grid."""
+        plan = self.plan
+        middle = []
+        for side, stride, size in zip(tile, plan.strides, plan.model_shape, strict=True):
             start = (size - side) // 2 // stride * stride
             middle.append(slice(start, start + side))
-        covered = geometry.under_windows(tuple(middle))
-        # A stride for each window, along the axes that are cut.
-        sides = zip(sizes_of(covered), geometry.patch, geometry.strides, tile, geometry.forth.target, strict=True)
-        overhead = math.prod(
-            (size - patch + stride) / own for size, patch, stride, own, length in sides if patch < size and own < length
-        )
-        return Cost(overhead, self._bytes(covered, (), ()))
+        covered = plan.under_windows(tuple(middle))
+
+        overhead = 1.0
+        for axis, length in enumerate(sizes_of(covered)):
+            is_cut = plan.patch[axis] < length and tile[axis] < plan.model_shape[axis]
+            if is_cut:
+                # Without tiles, each of these windows would advance the result by one stride.
+                overhead *= (length - plan.patch[axis] + plan.strides[axis]) / tile[axis]
+        return Cost(overhead, self._tile_bytes(covered, refined=(), result=()))
 
     def result(self, tile: _Shape) -> Cost:
-        """Of a tile of the result, whose logits are ready."""
-        result, scores, refined = self.geometry.typical(tile)
-        memory = self._bytes(refined, sizes_of(refined), sizes_of(result))
-        return Cost(math.prod(sizes_of(refined)) / math.prod(sizes_of(scores)), memory)
+        """Return the cost of a tile of the result, whose logits are ready."""
+        regions = self.plan.typical_regions(tile)
+        refined = sizes_of(regions.refined)
+        overhead = math.prod(refined) / math.prod(sizes_of(regions.scores))
+        return Cost(overhead, self._tile_bytes(regions.refined, refined, sizes_of(regions.result)))
 
     def network_sides(self, *, is_given: bool) -> Sides:
-        sides = self.result_sides(self.geometry.forth.target, is_given=is_given)
-        return replace(
-            sides, multiples=self.geometry.strides, most_overhead=_MOST_NETWORK_OVERHEAD, advice=_NETWORK_ADVICE
-        )
+        sides = self.result_sides(self.plan.model_shape, is_given=is_given)
+        return replace(sides, multiples=self.plan.strides, most_overhead=_MOST_NETWORK_OVERHEAD, advice=_NETWORK_ADVICE)
 
     def result_sides(self, shape: _Shape, *, is_given: bool) -> Sides:
-        """A model that resizes sees each picture whole. One of 2D patches gains nothing from several slices."""
-        fixed = {0: 1} if len(shape) > self.description.network.axes and not is_given else {}
-        resized = range(len(shape) - len(self.description.preprocessing.resize or ()), len(shape))
-        return Sides(shape, fixed | {axis: shape[axis] for axis in resized})
+        """Return the shapes that a tile may have. `is_given` says whether the user chose its size."""
+        fixed = {}
+        if len(shape) > self.config.network.axes and not is_given:
+            fixed[0] = 1  # a 2D model gains nothing from several slices
+        resized_axes = len(self.config.preprocessing.resize or ())
+        for axis in range(len(shape) - resized_axes, len(shape)):
+            fixed[axis] = shape[axis]  # a model that resizes sees each picture whole
+        return Sides(shape, fixed)
 
-    def _bytes(self, covered: Window, refined: _Shape, result: _Shape) -> int:
-        read = sizes_of(self.geometry.forth.needed_for(covered))
-        return _bytes(self.description, self.probabilities, read, sizes_of(covered), refined, result)
-
-
-def whole_bytes(description: ModelConfig, image: Image, probabilities: bool) -> int:
-    """What predicting without tiles takes."""
-    without_channels = replace(image, data=image.data[:0])  # which costs nothing to turn
-    grid = for_model(without_channels, slices=description.preprocessing.slices)
-    shape = grid.data.shape[1:]
-    is_flat = len(shape) < description.network.axes  # it will be refused, in tiles without being read
-    own = shape if is_flat else description.preprocessing.shape_for(shape, grid.spacing)
-    return _bytes(description, probabilities, shape, own, own, shape)
+    def _tile_bytes(self, covered: Window, refined: _Shape, result: _Shape) -> int:
+        read = sizes_of(self.plan.to_model.needed_for(covered))
+        return _bytes(
+            self.config, self.probabilities, read=read, covered=sizes_of(covered), refined=refined, result=result
+        )
 
 
 def _bytes(
-    description: ModelConfig, probabilities: bool, read: _Shape, covered: _Shape, refined: _Shape, result: _Shape
+    config: ModelConfig, probabilities: bool, *, read: _Shape, covered: _Shape, refined: _Shape, result: _Shape
 ) -> int:
-    """For the shapes that are read, covered by windows, refined and given back."""
-    channels, classes = len(description.channel_names), len(description.label_values)
+    """Estimate the memory from the shapes that are read, covered by the network, refined by the CRF and returned."""
+    channels = len(config.channel_names)
+    bytes_a_result_voxel = 12
+    if probabilities:
+        bytes_a_result_voxel += 8 * len(config.label_values)
     return (
         12 * channels * math.prod(read)
-        + (4 * channels + 8 * logit_channels(description)) * math.prod(covered)
-        + description.bytes_to_segment * math.prod(refined[-description.network.axes :])
-        + (12 + 8 * classes * probabilities) * math.prod(result)
+        + (4 * channels + 8 * config.logit_channels) * math.prod(covered)
+        + config.bytes_to_segment * math.prod(refined[-config.network.axes :])
+        + bytes_a_result_voxel * math.prod(result)
     )

@@ -1,19 +1,21 @@
 """Segment scans with a trained model."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from densefield.datasets.cases import Case
 from densefield.datasets.inputs import find_cases
-from densefield.datasets.loading import as_opened, load_case, open_case
+from densefield.datasets.loading import open_case
 from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
 from densefield.images.formats.ome_zarr import is_store
 from densefield.images.image import Image
+from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
+from densefield.model.inference import turn_for_model
 from densefield.model.model import load
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.progress import counted
@@ -61,26 +63,88 @@ def predict(
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
     """
-    runner, folder = Runner(tile, scheduler, device, progress=progress), Path(out)
+    runner = Runner(tile, scheduler, device, progress=progress)
     model = SharedModel(load(run, device=runner.device), Path(run), device)
-    description, sources = model.get().description, as_paths(inputs)
-    axes = checked_axes(axes) or description.axes
-    found, protected = find_cases(sources, description.needs, channels=channels, split=split)
-    cases = [replace(case, axes=axes) for case in found]
-    files = _result_files(cases, folder, description.label_values, probabilities, format)
+    config = model.get().description
+    out = Path(out)
+    sources = as_paths(inputs)
+    axes = checked_axes(axes) or config.axes
+    cases, protected = find_cases(sources, config.needs, channels=channels, split=split)
+    cases = [replace(case, axes=axes) for case in cases]
+    outputs = _result_files(cases, out, config.label_values, probabilities, format)
+
     predictor = Predictor(model, runner, probabilities, crf)
-    records = [predictor.record(case, own, overwrite) for case, own in zip(cases, files, strict=True)]
+    records = [predictor.record(case, files, overwrite) for case, files in zip(cases, outputs, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
-    if _is_file(folder):  # beside a scan that was named alone, it passes for nothing
-        check_not_among_inputs(folder.parent, (), sources)
+    if _is_file(out):
+        # It may lie beside a scan that was named alone, since no later command reads that folder as a whole.
+        check_not_among_inputs(out.parent, (), sources)
     else:
-        check_not_among_inputs(folder, protected)
-    predictor.run(cases, records, folder)
-    return [one.labels for one in files]
+        check_not_among_inputs(out, protected)
+    predictor.run(cases, records, out)
+    return [files.labels for files in outputs]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Segments cases and writes their results: each in memory or, if it would not fit, in tiles."""
+
+    model: SharedModel
+    runner: Runner
+    probabilities: bool
+    crf: bool
+
+    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
+        """Return the manifest of one case's job, by which a stopped run is recognised."""
+        inputs = list(case.images)
+        if case.mask is not None:
+            inputs.append(case.mask)
+        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
+        recipe = {"model": self.model.identity, "settings": settings}
+        return TileManifest(files, inputs, recipe, self.runner.tile, overwrite)
+
+    def run(self, cases: Sequence[Case], records: Sequence[TileManifest], out: Path) -> None:
+        with self.runner:
+            jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
+            run_batch(self._predict, jobs, out)
+
+    def _predict(self, case: Case, record: TileManifest) -> None:
+        if record.is_finished:
+            return
+        model = self.model.get()
+        on_disk = self._open_if_tiled(case, record)
+        opened = open_case(replace(case, label=None), on_disk)
+        if on_disk is None and not self._needs_tiles(opened.grid, record):
+            loaded = opened.loaded()
+            del opened  # which holds a second copy of channels that came from several files
+            result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
+            record.check_outputs()
+            record.files.write(result.labels, result.probabilities)
+            return
+        stored_grid = opened.grid
+        opened = opened.turned(partial(turn_for_model, config=model.description))
+        with record.begun():
+            job = TiledJob(record, self.runner, stored_grid)
+            predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
+
+    def _open_if_tiled(self, case: Case, record: TileManifest) -> LazyImage | None:
+        """Return the case's first file, if it can be read in parts and needs to be."""
+        try:
+            first = open_image(case.images[0], axes=case.axes)
+        except (ValueError, OSError):
+            return None  # `open_case` reports it, with the faults of the case's other files
+        if first is not None and self._needs_tiles(first.grid, record):
+            return first
+        return None
+
+    def _needs_tiles(self, grid: Image, record: TileManifest) -> bool:
+        if self.runner.is_forced or record.is_begun:
+            return True
+        return whole_bytes(self.model.get().description, grid, self.probabilities) > self.runner.memory
 
 
 def _is_file(out: Path) -> bool:
-    """An earlier result in Zarr is a folder too, but so may be one that is merely named like a file."""
+    """Tell whether `out` names one result. A Zarr store is a folder, and a folder may be named like a file."""
     return is_image(out) and (not out.is_dir() or is_store(out))
 
 
@@ -94,52 +158,3 @@ def _result_files(
     if len(cases) > 1:
         raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
     return [ResultFiles.at(out, probabilities, format)]
-
-
-@dataclass(frozen=True)
-class Predictor:
-    """Does each case whole or, if it would not fit, in tiles."""
-
-    model: SharedModel
-    runner: Runner
-    probabilities: bool
-    crf: bool
-
-    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
-        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
-        inputs = [*case.images, *filter(None, [case.mask])]
-        return TileManifest(
-            files, inputs, {"model": self.model.identity, "settings": settings}, self.runner.tile, overwrite
-        )
-
-    def run(self, cases: Sequence[Case], records: Sequence[TileManifest], out: Path) -> None:
-        with self.runner:
-            jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
-            run_batch(self._predict, jobs, out)
-
-    def _predict(self, case: Case, record: TileManifest) -> None:
-        if record.is_finished:
-            return
-        first = None
-        with suppress(ValueError, OSError):  # loading reports it, with the faults of the case's other files
-            first = open_image(case.images[0], axes=case.axes)
-        if first and self._needs_tiles(first.grid, record):
-            opened = open_case(case, first)
-        else:
-            loaded, model = load_case(case), self.model.get()
-            if not self._needs_tiles(loaded.image, record):
-                result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
-                record.check_outputs()
-                record.files.write(result.labels, result.probabilities)
-                return
-            as_pictures = model.description.takes_as_pictures(loaded.image.data.shape[1:])
-            opened = as_opened(case, loaded, slices=model.description.preprocessing.slices, as_pictures=as_pictures)
-            del loaded
-        with record.begun():
-            job = TiledJob(record, self.runner, opened.stored)
-            predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
-
-    def _needs_tiles(self, image: Image, record: TileManifest) -> bool:
-        if self.runner.is_forced or record.is_begun:
-            return True
-        return whole_bytes(self.model.get().description, image, self.probabilities) > self.runner.memory

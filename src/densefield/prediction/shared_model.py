@@ -14,20 +14,19 @@ _loaded: dict[tuple[str, str | None], Model] = {}
 
 
 class SharedModel:
-    """`device` is for the workers. A pickle holds the model's folder, and not its weights."""
+    """A model whose pickle holds its folder, and not its weights. A worker loads it onto `device`."""
 
     def __init__(self, model: Model, folder: Path, device: str | None) -> None:
-        self.identity, self._folder, self._device = (
-            identity(model.description, model.state_dict()),
-            folder.absolute(),
-            device,
-        )
+        self.identity = identity(model.description, model.state_dict())
+        self._folder = folder.absolute()
+        self._device = device
         self._model: Model | None = model
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None}
 
     def get(self) -> Model:
+        """Return the model. In another process, the first call loads it."""
         if self._model is not None:
             return self._model
         with _lock:

@@ -1,15 +1,54 @@
-"""The ways to bring one channel to the scale that a network works at."""
+"""The ways to bring one channel to the scale that a network works at.
+
+Each is called on a whole channel. `PerImage` and `NonZero` depend on the image's own statistics, so they can also
+scale a part of a channel by statistics that were gathered beforehand.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 _INTENSITY_SAMPLE = 2**22
 _FADE_IN = (0.05, 0.1)  # as shares of an image's range
+
+
+class Moments(NamedTuple):
+    """The number, mean and variance of some voxels."""
+
+    voxels: int
+    mean: float
+    variance: float
+
+    @classmethod
+    def of(cls, channel: np.ndarray) -> "Moments":
+        return cls(channel.size, float(channel.mean(dtype=np.float64)), float(channel.var(dtype=np.float64)))
+
+    @classmethod
+    def of_non_zero(cls, channel: np.ndarray) -> "Moments":
+        is_counted = channel != 0
+        voxels = int(np.count_nonzero(is_counted))
+        if voxels == 0:
+            return cls(0, 0.0, 0.0)
+        mean = channel.mean(dtype=np.float64, where=is_counted)
+        variance = channel.var(dtype=np.float64, where=is_counted)
+        return cls(voxels, float(mean), float(variance))
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Moments"]) -> "Moments":
+        """Return the moments of all the parts together. Those of a single part come back exactly as they are."""
+        voxels = sum(part.voxels for part in parts)
+        if voxels == 0:
+            return cls(0, 0.0, 0.0)
+        mean = sum(part.voxels / voxels * part.mean for part in parts)
+        variance = sum(part.voxels / voxels * (part.variance + (part.mean - mean) ** 2) for part in parts)
+        return cls(voxels, mean, variance)
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.variance)
 
 
 @dataclass(frozen=True)
@@ -27,23 +66,43 @@ class PerImage:
 
     @staticmethod
     def statistics(channel: np.ndarray) -> tuple[float, float]:
-        """What is taken away, and what is then divided by."""
+        """Return the mean to subtract and the deviation to divide by."""
         sample = channel.ravel()[:: sample_step(channel.size)]
-        return PerImage.from_sample(sample, lambda: float(channel.std(dtype=np.float64)))
+        return PerImage.from_sample(sample, lambda: Moments.of(channel))
 
     @staticmethod
-    def from_sample(sample: np.ndarray, whole_deviation: Callable[[], float]) -> tuple[float, float]:
-        """`statistics`, from every `sample_step`-th voxel. Only a nearly constant image needs the others."""
+    def from_sample(sample: np.ndarray, whole_moments: Callable[[], Moments]) -> tuple[float, float]:
+        """Compute `statistics` from every `sample_step`-th voxel. Only a nearly constant image needs the others."""
         sample = sample.astype(np.float64)
         low, high = np.percentile(sample, (1, 99))
         if low == high:
-            return float(low), whole_deviation() or 1.0
+            return float(low), whole_moments().deviation or 1.0
         # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
         # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
         weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
         mean = np.average(sample, weights=weights)
-        deviation = max(np.sqrt(np.average((sample - mean) ** 2, weights=weights)), (high - low) / 10)
+        variance = np.average((sample - mean) ** 2, weights=weights)
+        deviation = max(np.sqrt(variance), (high - low) / 10)
         return float(mean), float(deviation)
+
+
+@dataclass(frozen=True)
+class NonZero:
+    """Zero mean and unit variance over the voxels that are not zero: the brain, once the skull is stripped."""
+
+    kind: Literal["non-zero"] = "non-zero"
+
+    def __call__(self, channel: np.ndarray) -> np.ndarray:
+        return self.scaled(channel, *self.from_moments(Moments.of_non_zero(channel)))
+
+    @staticmethod
+    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
+        return (channel - mean) / deviation * (channel != 0)
+
+    @staticmethod
+    def from_moments(moments: Moments) -> tuple[float, float]:
+        """Return the mean to subtract and the deviation to divide by."""
+        return moments.mean, moments.deviation or 1.0
 
 
 @dataclass(frozen=True)
@@ -78,24 +137,6 @@ class EightBit:
 
 
 @dataclass(frozen=True)
-class NonZero:
-    """Zero mean and unit variance over the voxels that are not zero: the brain, once the skull is stripped."""
-
-    kind: Literal["non-zero"] = "non-zero"
-
-    def __call__(self, channel: np.ndarray) -> np.ndarray:
-        inside = channel != 0
-        if not inside.any():
-            return channel
-        mean, deviation = (float(of(channel, dtype=np.float64, where=inside)) for of in (np.mean, np.std))
-        return self.scaled(channel, mean, deviation or 1.0)
-
-    @staticmethod
-    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
-        return (channel - mean) / deviation * (channel != 0)
-
-
-@dataclass(frozen=True)
 class Raw:
     """The file's own values."""
 
@@ -106,11 +147,17 @@ class Raw:
 
 
 Normalization = PerImage | Clipped | EightBit | NonZero | Raw
+# The kinds that scale a channel by the image's own statistics.
+Measured = PerImage | NonZero
 
 
 def sample_step(voxels: int, most: int = _INTENSITY_SAMPLE) -> int:
-    """It shares no factor with the image's sides, or the sample could lie in a few columns at one edge."""
-    return next(step for step in count(voxels // most + 1) if math.gcd(step, voxels) == 1)
+    """Return the distance between the voxels of a sample that has at most `most` of them."""
+    step = voxels // most + 1
+    # With a factor in common with the image's sides, the sample could lie in a few columns at one edge.
+    while math.gcd(step, voxels) != 1:
+        step += 1
+    return step
 
 
 def is_eight_bit(values: np.ndarray) -> bool:

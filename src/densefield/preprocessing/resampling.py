@@ -1,4 +1,4 @@
-"""Scores and class maps on another grid."""
+"""Put intensities, scores and class maps on another grid that covers the same space."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from densefield.images.windows import sizes_of
 
 
 def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = False) -> np.ndarray:
-    """Interpolate (*S) linearly onto another number of voxels that cover the same space."""
+    """Interpolate a (*S) array linearly onto `shape`."""
     if field.shape == shape:
         return field
     if field.shape[:-2] != shape[:-2]:
@@ -21,18 +21,70 @@ def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = Fal
     return interpolate(planes, shape[-2:], mode="bilinear", antialias=antialias).reshape(shape).numpy()
 
 
+@dataclass(frozen=True)
+class Resampling:
+    """`resample` from the shape `source` to the shape `target`, for one window of the target at a time.
+
+    With `antialias`, a window must span the axes that change.
+    """
+
+    source: tuple[int, ...]
+    target: tuple[int, ...]
+    antialias: bool = False
+
+    def needed_for(self, window: Window) -> Window:
+        """Return the source's voxels from which this window of the target is made."""
+        needed = []
+        for side, old, new in zip(window, self.source, self.target, strict=True):
+            if old == new:
+                needed.append(side)
+            elif side == slice(0, new):
+                needed.append(slice(0, old))
+            else:
+                ends = np.array([side.start, side.stop - 1])
+                first, last = _source_positions(ends, old, new).astype(int).tolist()
+                needed.append(slice(first, min(last + 2, old)))
+        return tuple(needed)
+
+    def __call__(self, field: np.ndarray, window: Window) -> np.ndarray:
+        """Return `window` of the target, given `needed_for(window)` of one channel."""
+        changing = [axis for axis, size in enumerate(self.source) if size != self.target[axis]]
+        if all(window[axis] == slice(0, self.target[axis]) for axis in changing):
+            return resample(field, sizes_of(window), antialias=self.antialias)
+        needed = self.needed_for(window)
+        for axis in changing:
+            indices = np.arange(window[axis].start, window[axis].stop)
+            positions = _source_positions(indices, self.source[axis], self.target[axis]) - needed[axis].start
+            field = _interpolate_along(field, axis, positions)
+        return field
+
+
+def _source_positions(indices: np.ndarray, old: int, new: int) -> np.ndarray:
+    """Return where the centres of these voxels, on an axis of `new` voxels, lie on an axis of `old` voxels."""
+    return ((indices + 0.5) * (old / new) - 0.5).clip(0, old - 1)
+
+
+def _interpolate_along(field: np.ndarray, axis: int, positions: np.ndarray) -> np.ndarray:
+    below = positions.astype(int)
+    later_axes = (1,) * (field.ndim - 1 - axis)
+    share = (positions - below).astype(np.float32).reshape(-1, *later_axes)
+    return field.take(below, axis) * (1 - share) + field.take(below + 1, axis, mode="clip") * share
+
+
 def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) -> np.ndarray:
     """Resample a map of class numbers with smooth boundaries, which nearest neighbours would not give."""
     if classes.shape == shape:
         return classes
-    return most_likely(((classes == index).astype(np.float32) for index in range(count)), shape)
+    indicators = ((classes == index).astype(np.float32) for index in range(count))
+    return most_likely(indicators, shape)
 
 
 def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, ...], unlabelled: int) -> np.ndarray:
-    """A new voxel takes the commonest class that it covers, so that shrinking cannot erase a thin scribble."""
+    """Give each new voxel the commonest class that it covers, so that shrinking cannot erase a thin scribble."""
     if classes.shape == shape:
         return classes
-    winner, best = np.full(shape, unlabelled, np.uint8), np.zeros(shape, np.float32)
+    winner = np.full(shape, unlabelled, np.uint8)
+    best = np.zeros(shape, np.float32)
     for index in range(count):
         share = interpolate(torch.from_numpy(classes == index).float()[None, None], shape, mode="area")[0, 0].numpy()
         winner[share > best] = index
@@ -41,7 +93,7 @@ def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, .
 
 
 def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """The class with the highest score, perhaps resampled to `shape`, with one class in memory at a time.
+    """Return the class with the highest score, perhaps resampled to `shape`, with one class in memory at a time.
 
     It is several times faster than `argmax(0)`, since it reads the memory in order.
     """
@@ -49,51 +101,15 @@ def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = No
     best = next(fields).copy()
     winner = np.zeros(best.shape, np.uint8)
     for index, score in enumerate(fields, start=1):
+        # A later class has a higher number, so this sets the voxels where it leads, and faster than indexing would.
         np.maximum(winner, (score > best) * np.uint8(index), out=winner)
         np.maximum(best, score, out=best)
     return winner
 
 
 def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
-    """Class numbers as the user's own labels, in the smallest type that holds them."""
+    """Turn class numbers into the user's own labels, in the smallest type that holds them."""
     if tuple(values) == tuple(range(len(values))):
         return classes
-    return np.array(values, np.result_type(*map(np.min_scalar_type, values)))[classes]
-
-
-@dataclass(frozen=True)
-class Resampling:
-    """Between two shapes that cover the same space. With `antialias`, windows must span the axes that change."""
-
-    source: tuple[int, ...]
-    target: tuple[int, ...]
-    antialias: bool = False
-
-    def needed_for(self, window: Window) -> Window:
-        """The source's voxels from which this window of the target is made."""
-        needed = []
-        for side, old, new in zip(window, self.source, self.target, strict=True):
-            if old == new or side == slice(0, new):
-                needed.append(side if old == new else slice(0, old))
-            else:
-                first, last = _positions(np.array([side.start, side.stop - 1]), old, new).astype(int).tolist()
-                needed.append(slice(first, min(last + 2, old)))
-        return tuple(needed)
-
-    def __call__(self, field: np.ndarray, window: Window) -> np.ndarray:
-        """`field` holds `needed_for(window)` of one channel."""
-        changing = [axis for axis, size in enumerate(self.source) if size != self.target[axis]]
-        if all(window[axis] == slice(0, self.target[axis]) for axis in changing):
-            return resample(np.ascontiguousarray(field), sizes_of(window), antialias=self.antialias)
-        held = self.needed_for(window)
-        for axis in changing:
-            wanted = np.arange(window[axis].start, window[axis].stop)
-            positions = _positions(wanted, self.source[axis], self.target[axis]) - held[axis].start
-            below = positions.astype(int)
-            share = (positions - below).astype(np.float32).reshape(-1, *[1] * (field.ndim - 1 - axis))
-            field = field.take(below, axis) * (1 - share) + field.take(below + 1, axis, mode="clip") * share
-        return field
-
-
-def _positions(indices: np.ndarray, old: int, new: int) -> np.ndarray:
-    return ((indices + 0.5) * (old / new) - 0.5).clip(0, old - 1)
+    dtype = np.result_type(*(np.min_scalar_type(value) for value in values))
+    return np.array(values, dtype)[classes]

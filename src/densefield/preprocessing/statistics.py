@@ -1,4 +1,4 @@
-"""The statistics that a whole image would give, gathered part by part."""
+"""The intensity statistics of a whole image, gathered part by part."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,77 +8,85 @@ import numpy as np
 
 from densefield.images.lazy import Voxels, Window
 from densefield.images.windows import sizes_of, within
-from densefield.preprocessing.intensities import NonZero, Normalization, PerImage, sample_step
+from densefield.preprocessing.intensities import Moments, NonZero, Normalization, PerImage, sample_step
 
 Scan = Callable[[Callable[[Window], object], Voxels, Window], list]
-"""Calls the work on parts that together cover the window."""
+"""A function that calls the work on parts that together cover the window, and returns the results."""
 
 Sample = tuple[np.ndarray, np.ndarray]
 """The places of some voxels in the whole sample, (n,), and their values, (C, n)."""
 
 
-def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:
-    """The `Scan` of an image that fits in memory."""
-    return [work(window)]
-
-
 def intensity_scales(
     image: Voxels, kinds: Sequence[Normalization], scan: Scan, window: Window
 ) -> list[tuple[float, float] | None]:
-    """For each kind, the mean and deviation by which it scales its channel, or None if those are not the image's own.
+    """Return each channel's mean and deviation within `window`, or None where its kind of normalisation needs none.
 
-    One channel serves every kind, as grey does a colour model.
+    The image is read only for what the kinds need, and at most once for each statistic.
     """
-    size = math.prod(sizes_of(window))
-    sample = joined(scan(partial(_read_sample, image, window, sample_step(size)), image, window))
-    moments = cache(lambda: np.array(scan(partial(_moments, image), image, window)))
 
-    def deviation_with_zeros(channel: int) -> float:
-        parts = moments()[:, channel]
-        return _pooled([*parts, [size - parts[:, 0].sum(), 0, 0]])[1]
+    @cache
+    def sample() -> np.ndarray:
+        step = sample_step(math.prod(sizes_of(window)))
+        return joined(scan(partial(_read_sample, image, window, step), image, window))
 
-    def scale(kind: Normalization, channel: int) -> tuple[float, float] | None:
+    @cache
+    def moments_of_parts(measure: Callable[[np.ndarray], Moments]) -> list[list[Moments]]:
+        return scan(partial(_read_moments, image, measure), image, window)
+
+    def moments(measure: Callable[[np.ndarray], Moments], channel: int) -> Moments:
+        return Moments.pooled([part[channel] for part in moments_of_parts(measure)])
+
+    scales: list[tuple[float, float] | None] = []
+    for channel, kind in enumerate(kinds):
         if isinstance(kind, PerImage):
-            return kind.from_sample(sample[channel], partial(deviation_with_zeros, channel))
-        if isinstance(kind, NonZero):
-            mean, deviation = _pooled(moments()[:, channel])
-            return mean, deviation or 1.0
-        return None
+            scales.append(kind.from_sample(sample()[channel], partial(moments, Moments.of, channel)))
+        elif isinstance(kind, NonZero):
+            scales.append(kind.from_moments(moments(Moments.of_non_zero, channel)))
+        else:
+            scales.append(None)
+    return scales
 
-    return [scale(kind, min(channel, len(sample) - 1)) for channel, kind in enumerate(kinds)]
+
+def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:
+    """The `Scan` for an image that fits in memory: the window is its one part."""
+    return [work(window)]
 
 
 def sample_of(values: np.ndarray, part: Window, window: Window, step: int) -> Sample:
-    """Those of every `step`-th voxel of `window` that lie in `part`, whose `values` are (C, *part)."""
+    """Of every `step`-th voxel of `window`, return those that lie in `part`, whose `values` are (C, *part)."""
+    if part == window:
+        sampled = values.reshape(len(values), -1)[:, ::step]
+        return np.arange(sampled.shape[1]), np.ascontiguousarray(sampled)  # a view would keep all `values` alive
+    # A row of the part is a run of consecutive voxels in the flattened window.
     *across, along = within(part, window)
-    corners = np.ix_(*(np.arange(side.start, side.stop) for side in across), [along.start])
-    starts = np.ravel_multi_index(corners, sizes_of(window)).ravel()
-    first, beyond = -(-starts // step), -(-(starts + values.shape[-1]) // step)
-    rows = np.repeat(np.arange(len(starts)), beyond - first)
-    places = first[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
-    return places, values.reshape(len(values), len(starts), -1)[:, rows, places * step - starts[rows]]
+    row_indices = np.ix_(*(np.arange(side.start, side.stop) for side in across), [along.start])
+    row_starts = np.ravel_multi_index(row_indices, sizes_of(window)).ravel()
+    first_places = _divide_up(row_starts, step)
+    counts = _divide_up(row_starts + values.shape[-1], step) - first_places
+    # From here on, each array has one entry for each sampled voxel.
+    rows = np.repeat(np.arange(len(row_starts)), counts)
+    places = first_places[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
+    columns = places * step - row_starts[rows]
+    return places, values.reshape(len(values), len(row_starts), -1)[:, rows, columns]
 
 
 def joined(samples: Sequence[Sample]) -> np.ndarray:
-    """(C, n), in the order of the image's voxels."""
-    places, values = (np.concatenate(arrays, axis=-1) for arrays in zip(*samples, strict=True))
+    """Return the values of all the samples as (C, n), in the order of the image's voxels."""
+    if len(samples) == 1:
+        return samples[0][1]
+    places = np.concatenate([places for places, _ in samples])
+    values = np.concatenate([values for _, values in samples], axis=1)
     return values[:, np.argsort(places, kind="stable")]
+
+
+def _divide_up(numbers: np.ndarray, divisor: int) -> np.ndarray:
+    return (numbers + divisor - 1) // divisor
 
 
 def _read_sample(image: Voxels, window: Window, step: int, part: Window) -> Sample:
     return sample_of(image.read(part), part, window, step)
 
 
-def _moments(image: Voxels, part: Window) -> list[tuple[int, float, float]]:
-    """For each channel, the count, mean and variance of the voxels that are not zero."""
-    found = (channel[channel != 0].astype(np.float64) for channel in image.read(part))
-    return [(values.size, values.mean(), values.var()) if values.size else (0, 0.0, 0.0) for values in found]
-
-
-def _pooled(moments: Sequence | np.ndarray) -> tuple[float, float]:
-    """The mean and deviation of all the parts together."""
-    counts, means, variances = np.transpose(moments)
-    if not counts.any():
-        return 0.0, 0.0
-    mean = np.average(means, weights=counts)
-    return float(mean), math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
+def _read_moments(image: Voxels, measure: Callable[[np.ndarray], Moments], part: Window) -> list[Moments]:
+    return [measure(channel) for channel in image.read(part)]

@@ -1,4 +1,4 @@
-"""The files of a case as one image."""
+"""The files of a case as one image that is read in parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,31 +7,30 @@ from typing import Self
 
 import numpy as np
 
-from densefield.images.lazy import LazyImage, Voxels, Window
+from densefield.datasets.loading import OpenFile, as_finite
+from densefield.images.lazy import Voxels, Window
 from densefield.tiling.job import TiledJob
 
 
 @dataclass(frozen=True)
 class Channels:
-    """Each part's channels in turn, all finite, as `dtype`, and zero outside `mask`."""
+    """The `Voxels` of several files' channels in turn, as `dtype`. Reading refuses values that are not finite."""
 
     paths: tuple[Path, ...]
     parts: tuple[Voxels, ...]
     dtype: np.dtype
-    mask: Voxels | None = None
 
     @classmethod
-    def of(cls, job: TiledJob, name: str, files: Sequence[tuple[Path, LazyImage]], reads: Sequence[int]) -> Self:
-        """Ready for workers that read windows of the shape `reads`."""
-        parts = (
-            job.readable(f"{name}{index}", image.voxels, image.grid.data.dtype, reads)
-            for index, (_, image) in enumerate(files)
-        )
+    def of(cls, job: TiledJob, name: str, files: Sequence[OpenFile], reads: Sequence[int]) -> Self:
+        """Make `files` ready for workers that read windows of the shape `reads`. Copies are stored under `name`."""
+        parts = []
+        for index, (_, image) in enumerate(files):
+            parts.append(job.readable(f"{name}{index}", image.voxels, image.grid.data.dtype, reads))
         dtype = np.result_type(*(image.grid.data.dtype for _, image in files))
         return cls(tuple(path for path, _ in files), tuple(parts), dtype)
 
-    def as_intensities(self, mask: Voxels | None) -> Self:
-        return replace(self, dtype=np.dtype(np.float32), mask=mask)
+    def as_intensities(self) -> Self:
+        return replace(self, dtype=np.dtype(np.float32))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,19 +41,9 @@ class Channels:
         return self.parts[0].block
 
     def read(self, window: Window) -> np.ndarray:
-        arrays = [self._finite(path, part, window) for path, part in zip(self.paths, self.parts, strict=True)]
-        data = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-        return data if self.mask is None else data * (self.mask.read(window) != 0)
-
-    def _finite(self, path: Path, part: Voxels, window: Window) -> np.ndarray:
-        stored = part.read(window)
-        with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
-            data = stored.astype(self.dtype, copy=False)
-        if stored.dtype.kind == "f" and not (finite := np.isfinite(data)).all():
-            _, *index = np.unravel_index(finite.argmin(), finite.shape)
-            voxel = tuple(int(offset) + side.start for offset, side in zip(index, window, strict=True))
-            raise ValueError(
-                f"{path} has NaN or infinite values, such as at voxel {voxel}, but they must be finite. "
-                "Replace them with the background's value."
-            )
-        return data
+        arrays = []
+        for path, part in zip(self.paths, self.parts, strict=True):
+            arrays.append(as_finite(part.read(window), self.dtype, path, window))
+        if len(arrays) == 1:
+            return arrays[0]
+        return np.concatenate(arrays)

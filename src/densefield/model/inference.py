@@ -1,0 +1,371 @@
+"""The path from a scan's voxels to its label map. Nothing here opens a file or prints.
+
+1. `turn_for_model` gives the scan the model's axes, and `plan_tiles` refuses one that the model cannot take.
+2. `ModelInput` is checked and measured once, so that every tile is normalised as the whole scan would be.
+3. `segment_tile` preprocesses a window, runs the network and the CRF, resamples back and picks the classes.
+4. `label_image` turns the classes into the user's labels.
+
+`segment` takes a scan in memory through these steps as one tile. `prediction/tiles.py` takes a larger one through the
+same steps, with storage and workers around them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from densefield.crf.layer import DenseCRF
+from densefield.images.guards import require_memory
+from densefield.images.image import Image, placeholder
+from densefield.images.lazy import InMemory, Voxels, Window, whole
+from densefield.images.orientation import align, for_model
+from densefield.images.windows import sizes_of, within
+from densefield.model.config import ModelConfig
+from densefield.model.tile_plan import WINDOW_OVERLAP, Regions, TilePlan
+from densefield.preprocessing.intensities import Measured
+from densefield.preprocessing.pipeline import Scales
+from densefield.preprocessing.resampling import as_label_values, most_likely
+from densefield.preprocessing.statistics import Scan, intensity_scales, scan_whole
+
+if TYPE_CHECKING:
+    from densefield.model.model import Model
+
+_WINDOWS_AT_ONCE = 2
+# Resampling to more voxels than this for each of the scan's means a wrong header, and could take days.
+_MOST_ENLARGEMENT = 512
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A model's result, on the input's own grid. Channel i of `probabilities` is the model's i-th label value."""
+
+    labels: Image
+    probabilities: Image | None
+
+
+class TileResult(NamedTuple):
+    """The class numbers of a tile, (*S), and its probabilities, (classes, *S), if they were asked for."""
+
+    classes: np.ndarray
+    probabilities: np.ndarray | None
+
+
+def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilities: bool, crf: bool) -> Prediction:
+    """Segment an image of finite values in memory. `mask` is (*S) on its grid, and False where all is background."""
+    config = model.description
+    turned = turn_for_model(image, config)
+    plan = plan_tiles(config, turned, has_mask=mask is not None)
+    require_memory(
+        [plan.model_shape[-config.network.axes :]],
+        4 * len(config.channel_names) + config.bytes_to_segment,
+        f"Resampled from a spacing of {turned.spacing} to the model's {config.preprocessing.spacing}, the image",
+        "Check the spacing in its header, or crop it.",
+    )
+    turned_mask = None
+    if mask is not None:
+        turned_mask = _Uncopied(turn_for_model(replace(image, data=mask[None]), config).data)
+
+    scan = ModelInput(config, plan, one_voxel_of(turned), _Uncopied(turned.data), turned_mask)
+    scan.check(scan_whole)
+    prepared = PreparedInput(scan, [scan.measure(scan_whole, window) for window in scan.normalised_windows()])
+
+    # A 2D model gains nothing from several slices at once, so each slice of a stack is a tile.
+    shape = turned.data.shape[1:]
+    tiles = _slices_of(whole(shape)) if len(shape) > config.network.axes else [whole(shape)]
+    result = _join_slices([segment_tile(model, prepared, tile, probabilities=probabilities, crf=crf) for tile in tiles])
+
+    labels = align(label_image(config, turned, result.classes), like=image)
+    if result.probabilities is None:
+        return Prediction(labels, None)
+    return Prediction(labels, align(probability_image(turned, result.probabilities), like=image))
+
+
+def turn_for_model(image: Image, config: ModelConfig) -> Image:
+    """Turn an image as the model's training images were turned. A stack of pictures keeps the order of its slices."""
+    if not config.takes_as_pictures(image.data.shape[1:]):
+        return for_model(image, slices=config.preprocessing.slices)
+    picture = for_model(image.picture(0))
+    target = replace(
+        image,
+        data=placeholder((1, image.data.shape[1], *picture.data.shape[1:]), np.uint8),
+        spacing=None,
+        affine=np.column_stack([image.affine[:, 0], picture.affine]),
+    )
+    turned = align(image, like=target)
+    if image.spacing is None or picture.spacing is None:
+        return turned
+    return replace(turned, spacing=(image.spacing[0], *picture.spacing))
+
+
+def plan_tiles(config: ModelConfig, grid: Image, *, has_mask: bool, crf: DenseCRF | None = None) -> TilePlan:
+    """Plan for a turned scan, and refuse one whose header shows that the model cannot take it.
+
+    Args:
+        crf: The layer whose halo the tiles need. A scan that is not cut needs none.
+    """
+    config.check_mask(is_given=has_mask)
+    config.check_channels(config.preprocessing.channels_of(one_voxel_of(grid)).shape)
+    plan = TilePlan.of(config, grid.data.shape[1:], grid.spacing, crf)
+    if plan.enlargement > _MOST_ENLARGEMENT and not config.preprocessing.resize:
+        raise ValueError(
+            f"Resampled from a spacing of {grid.spacing} to the model's {config.preprocessing.spacing}, the image "
+            f"would have {plan.enlargement:,.0f} times its voxels. Check the spacing and its unit in its header."
+        )
+    return plan
+
+
+def one_voxel_of(grid: Image) -> Image:
+    """Return the image's header and channels with a single voxel of zeros, which is cheap to send to a worker."""
+    voxel = (1,) * (grid.data.ndim - 1)
+    return replace(grid, data=np.zeros((len(grid.data), *voxel), np.float32))
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """The `Voxels` of a turned scan as float32, with the model's channels, and masked if it was trained so.
+
+    Attributes:
+        header: `one_voxel_of` the scan.
+        mask: One channel, which is zero where the result is background.
+    """
+
+    config: ModelConfig
+    plan: TilePlan
+    header: Image
+    image: Voxels
+    mask: Voxels | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.config.channel_names), *self.image.shape[1:])
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.image.block
+
+    @property
+    def is_pictures(self) -> bool:
+        return self.config.takes_as_pictures(self.shape[1:])
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.ascontiguousarray(self._read_channels(window), np.float32)
+
+    def check(self, scan: Scan) -> None:
+        """Read every voxel, unless `measure` will, so that a fault is found at once and wherever it lies."""
+        everything = whole(self.shape[1:])
+        is_measured = any(isinstance(kind, Measured) for kind in self.config.preprocessing.normalization)
+        if not is_measured or self.plan.crop != everything:
+            scan(self._check_window, self, everything)
+
+    def normalised_windows(self) -> list[Window]:
+        """Return the windows that have intensity statistics of their own: the crop, or each picture of it."""
+        if self.is_pictures:
+            return _slices_of(self.plan.crop)
+        return [self.plan.crop]
+
+    def measure(self, scan: Scan, window: Window) -> Scales:
+        """Return the intensity statistics of one of `normalised_windows`."""
+        return intensity_scales(self, self.config.preprocessing.normalization, scan, window)
+
+    def _check_window(self, window: Window) -> None:
+        self._read_channels(window)
+
+    def _read_channels(self, window: Window) -> np.ndarray:
+        preprocessing = self.config.preprocessing
+        data = self.image.read(window)
+        if preprocessing.masked and self.mask is not None:
+            data = data * (self.mask.read(window) != 0)
+        # The header has settled which channels are repeated or dropped. A window whose values do not allow
+        # that, such as one in colour for a grey model, keeps its channels and so refuses the whole scan.
+        data = preprocessing.channels_of(replace(self.header, data=data))
+        self.config.check_channels(data.shape)
+        return data
+
+
+@dataclass(frozen=True)
+class PreparedInput:
+    """A scan that is normalised and resampled to the model's grid as its windows are read.
+
+    Attributes:
+        scales: The statistics of each of the scan's `normalised_windows`.
+    """
+
+    scan: ModelInput
+    scales: Sequence[Scales]
+
+    def read(self, window: Window) -> Tensor:
+        if not self.scan.is_pictures:
+            return torch.from_numpy(self._prepare(self._read_needed(window), self.scales[0], window))
+        data = self._read_needed(window)
+        pictures = []
+        for index, picture in enumerate(_slices_of(window)):
+            pictures.append(self._prepare(data[:, index : index + 1], self.scales[picture[0].start], picture))
+        return torch.from_numpy(np.concatenate(pictures, axis=1))
+
+    def _read_needed(self, window: Window) -> np.ndarray:
+        plan = self.scan.plan
+        return self.scan.read(plan.in_scan(plan.to_model.needed_for(window)))
+
+    def _prepare(self, data: np.ndarray, scales: Scales, window: Window) -> np.ndarray:
+        return self.scan.config.preprocessing.prepare(data, scales, self.scan.plan.to_model, window)
+
+
+def segment_tile(
+    model: "Model",
+    prepared: PreparedInput,
+    tile: Window,
+    *,
+    probabilities: bool,
+    crf: bool,
+    logits: Voxels | None = None,
+) -> TileResult:
+    """Segment one window of a turned scan. All that is beyond the crop or outside the mask is background.
+
+    Args:
+        logits: The results of `network_logits` for the whole scan, if they are stored. Otherwise the network runs now.
+    """
+    scan = prepared.scan
+    regions = scan.plan.regions(tile)
+    outside = None
+    if scan.mask is not None:
+        outside = scan.mask.read(tile)[0] == 0
+    if regions is None or (outside is not None and outside.all()):
+        return _background(scan.config, tile, probabilities=probabilities)
+
+    scores = _refined_scores(model, prepared, regions, crf, logits)
+    result = _background(scan.config, tile, probabilities=probabilities)
+    in_crop = within(scan.plan.in_scan(regions.result), tile)
+    resampled = (scan.plan.to_scan(score, regions.result) for score in scores)  # one class in memory at a time
+    if result.probabilities is None:
+        result.classes[in_crop] = most_likely(resampled)
+    else:
+        for index, score in enumerate(resampled):
+            result.probabilities[index][in_crop] = score
+        result.classes[in_crop] = most_likely(result.probabilities[:, *in_crop])
+
+    if outside is not None:
+        result.classes[outside] = 0
+        if result.probabilities is not None:
+            result.probabilities[:, outside] = np.eye(len(result.probabilities), 1)
+    return result
+
+
+def network_logits(model: "Model", prepared: PreparedInput, window: Window) -> Tensor:
+    """Return the network's logits in a window of the model's grid, followed by those of any feature level."""
+    return _run_network(model, prepared, window)[0]
+
+
+def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
+    """Return (*S) class numbers as a label map with the geometry of `grid`, in the user's own values or colours."""
+    values = as_label_values(classes, config.label_values)
+    return config.as_drawn(replace(grid, data=values[None], channel_names=()))
+
+
+def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
+    return replace(grid, data=probabilities, channel_names=())
+
+
+def _run_network(model: "Model", prepared: PreparedInput, window: Window) -> tuple[Tensor, Tensor]:
+    """Return the logits and the preprocessed image in `window`."""
+    covered = prepared.scan.plan.under_windows(window)
+    image = prepared.read(covered)
+    if len(window) > model.description.network.axes:
+        logits = _stack_slices([_sliding_windows(model, picture) for picture in image.unbind(1)])
+    else:
+        logits = _sliding_windows(model, image)
+    place = within(window, covered)
+    return logits[:, *place], image[:, *place]
+
+
+@torch.no_grad()
+def _sliding_windows(model: "Model", image: Tensor) -> Tensor:
+    """Run the network on overlapping patches of a preprocessed (C, *S) image, and blend their logits."""
+    from monai.inferers.utils import sliding_window_inference  # takes seconds to import
+
+    def network(windows: Tensor) -> Tensor:
+        count = len(windows)
+        if count == 1 and windows.is_cpu and windows.ndim == 5:
+            windows = torch.cat([windows, windows])  # torch convolves one small volume many times slower than two
+        logits, auxiliary = model.unaries(windows)
+        if auxiliary is not None:
+            logits = torch.cat([logits, auxiliary], dim=1)
+        return logits[:count]
+
+    batch = image[None].to(model.device)
+    patch = model.description.patch_size
+    blended = sliding_window_inference(batch, patch, _WINDOWS_AT_ONCE, network, WINDOW_OVERLAP, "gaussian")
+    assert isinstance(blended, Tensor)
+    return blended[0]
+
+
+def _refined_scores(
+    model: "Model", prepared: PreparedInput, regions: Regions, crf: bool, stored_logits: Voxels | None
+) -> np.ndarray:
+    """Return the probabilities in `regions.scores` of the model's grid, as (classes, *S)."""
+    window = regions.refined
+    if stored_logits is None:
+        logits, image = _run_network(model, prepared, window)
+    else:
+        logits = torch.from_numpy(stored_logits.read(window))
+        if crf and model.crf is not None and any(kernel.reference == "image" for kernel in model.crf.kernels):
+            image = prepared.read(window)
+        else:  # nothing looks at it, so it is not read and prepared a second time
+            image = torch.zeros(()).expand(prepared.scan.shape[0], *sizes_of(window))
+
+    origin = [side.start for side in window]
+    if len(window) > model.description.network.axes:
+        slices = zip(logits.unbind(1), image.unbind(1), strict=True)
+        scores = _stack_slices([_softmax(model, *pair, crf, origin[1:]) for pair in slices])
+    else:
+        scores = _softmax(model, logits, image, crf, origin)
+    return scores.cpu().numpy()[:, *within(regions.scores, window)]
+
+
+@torch.no_grad()
+def _softmax(model: "Model", blended: Tensor, image: Tensor, crf: bool, origin: Sequence[int]) -> Tensor:
+    """Return the probabilities for the blended logits of one image or slice, after the CRF if it is wanted."""
+    logits, *auxiliary = blended[None].to(model.device).split(model.description.network.num_classes, dim=1)
+    if crf:
+        # The CRF sees all the network's windows at once: run on each, it would draw their edges.
+        logits = model.refine(logits, image[None].to(model.device), *auxiliary, origin=origin)
+    return logits.softmax(1)[0].cpu()
+
+
+def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:
+    classes = np.zeros(sizes_of(tile), np.uint8)
+    if not probabilities:
+        return TileResult(classes, None)
+    certain = np.zeros((len(config.label_values), *classes.shape), np.float32)
+    certain[0] = 1
+    return TileResult(classes, certain)
+
+
+def _slices_of(window: Window) -> list[Window]:
+    return [(slice(index, index + 1), *window[1:]) for index in range(window[0].start, window[0].stop)]
+
+
+def _stack_slices(slices: list[Tensor]) -> Tensor:
+    """Stack (C, y, x) tensors into (C, z, y, x). A single one is not copied."""
+    if len(slices) == 1:
+        return slices[0][:, None]
+    return torch.stack(slices, dim=1)
+
+
+def _join_slices(results: Sequence[TileResult]) -> TileResult:
+    if len(results) == 1:
+        return results[0]
+    classes = np.concatenate([result.classes for result in results])
+    scores = [result.probabilities for result in results if result.probabilities is not None]
+    if not scores:
+        return TileResult(classes, None)
+    return TileResult(classes, np.concatenate(scores, axis=1))
+
+
+class _Uncopied(InMemory):
+    """An array whose windows are read as views. Nothing in this module writes to what it reads."""
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.data[:, *window]
