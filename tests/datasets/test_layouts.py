@@ -3,9 +3,11 @@ from pathlib import Path
 import pytest
 from empty_files import cases_to_predict, touch
 
+from densefield.datasets import layouts
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.inputs import InputSpec
 from densefield.datasets.layouts import open_dataset
+from densefield.datasets.layouts.base import Layout
 from densefield.datasets.references import pair_files
 
 
@@ -136,3 +138,18 @@ def test_splits_that_each_count_from_one_cannot_be_mistaken_for_each_other(tmp_p
     assert len(pair_files(touch(tmp_path / "prefixed", "test_1.png"), data / "test/mask")[0]) == 1
     with pytest.raises(ValueError, match="no partner"):
         pair_files(tmp_path / "prefixed", data, split="train")
+
+
+def test_a_layout_that_is_added_to_the_list_serves_every_command(tmp_path, monkeypatch):
+    def open_scans(source):
+        scans = sorted((source.path / "raw").iterdir(), reverse=True)
+        return Dataset(tuple(Case(scan.stem, (scan,), source.path / "truth" / scan.name) for scan in scans))
+
+    layout = Layout("a folder with raw/ and truth/", lambda source: (source.path / "raw").is_dir(), open_scans)
+    monkeypatch.setattr(layouts, "LAYOUTS", [layout, *layouts.LAYOUTS])
+    data = touch(tmp_path / "data", "raw/a.png", "raw/b.png", "truth/a.png", "truth/b.png")
+    assert names(open_dataset(data).cases) == ["a", "b"]
+    assert names(cases_to_predict([data], InputSpec())) == ["a", "b"]
+    assert len(pair_files(touch(tmp_path / "predicted", "a.png", "b.png"), data)[0]) == 2
+    with pytest.raises(FileNotFoundError, match="A data set is a folder with raw/ and truth/; or a table"):
+        open_dataset(tmp_path / "predicted")

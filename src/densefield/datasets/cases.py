@@ -14,7 +14,7 @@ ChannelFiles = Literal["one", "numbered", "named"]
 
 @dataclass(frozen=True)
 class Case:
-    """Image files in channel order and, if the case has them, a label map and a brain mask.
+    """A scan's image files in channel order and, if it has them, its label map and its brain mask.
 
     A file that the layout calls for is named here even if it is missing, so that its case alone fails.
     """
@@ -34,19 +34,22 @@ class Case:
 
 @dataclass(frozen=True)
 class Dataset:
-    """What a layout holds, known from names alone. The names are empty where the data set gives none.
+    """The cases of a data set, and what else its file names tell. No image is read to make one.
 
     Attributes:
-        cases: for training and validation.
-        spare_channels: those of `channel_names` that are used only if they are asked for.
-        ignore_label: the value that the data set itself calls unlabelled.
-        classes: every label value, where the layout fixes them.
-        faults: what is wrong with the listing itself, such as two cases of one name.
-        doubts: what may be wrong with it.
-        left_out: the spare channels, once they were not asked for. None if the channels were chosen by name.
-        set_aside: files that the layout knows of, though no case may use them.
-        folder: the one in which every image is expected to belong to a case.
-        label_home, reading: where label maps were looked for, and what was taken from where, for messages.
+        cases: The training and validation cases.
+        channel_names: Empty if the data set names no channels.
+        label_names: Empty if the data set names no labels.
+        spare_channels: Those of `channel_names` that are used only if they are asked for.
+        ignore_label: The value that the data set itself calls unlabelled.
+        faults: What is wrong with the listing itself, such as two cases of one name.
+        doubts: What may be wrong with the listing. These become warnings.
+        left_out: The spare channels that were dropped. None if the channels were chosen by name.
+        classes: Every label value, if the layout fixes them.
+        set_aside: Files that the layout knows of, even if no case uses them. No result may replace them.
+        folder: The folder in which every image is expected to belong to a case.
+        label_home: Where the label maps were looked for, as a phrase for messages.
+        reading: Which file or column was taken for what, as a phrase for messages.
     """
 
     cases: tuple[Case, ...]
@@ -71,21 +74,35 @@ class Dataset:
 
     @property
     def by_split(self) -> list[tuple[Split, Case]]:
-        training: list[tuple[Split, Case]] = [("validation" if c.is_validation else "train", c) for c in self.cases]
-        return training + [("test", case) for case in self.test_cases]
+        """Every case with its split, in the order of `every_case`."""
+        pairs: list[tuple[Split, Case]] = []
+        for case in self.cases:
+            split: Split = "validation" if case.is_validation else "train"
+            pairs.append((split, case))
+        for case in self.test_cases:
+            pairs.append(("test", case))
+        return pairs
 
     @property
     def files(self) -> list[Path]:
         return [path for case in self.every_case for path in case.files]
 
     def ignored(self, given: Label | None) -> int | None:
-        """The code of the label that the user says to ignore, or else of the one that the data set does."""
-        return self.ignore_label if given is None else as_code(given)
+        """Return the code of the label to ignore: the user's if one is given, or else the data set's own."""
+        if given is None:
+            return self.ignore_label
+        return as_code(given)
 
     def with_each(self, change: Callable[[Case], Case]) -> "Dataset":
-        return replace(self, cases=tuple(map(change, self.cases)), test_cases=tuple(map(change, self.test_cases)))
+        """Return a copy with `change` applied to every case, the test cases too."""
+        cases = tuple(change(case) for case in self.cases)
+        test_cases = tuple(change(case) for case in self.test_cases)
+        return replace(self, cases=cases, test_cases=test_cases)
 
 
 def background_of(label_names: Mapping[int, str]) -> int | None:
-    """The label that is named so."""
-    return next((value for value, name in label_names.items() if name.strip().lower() == "background"), None)
+    """Return the value of the label that is named "background", if there is one."""
+    for value, name in label_names.items():
+        if name.strip().lower() == "background":
+            return value
+    return None

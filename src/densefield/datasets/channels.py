@@ -10,62 +10,92 @@ from densefield.datasets.cases import Case, Dataset
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
 
-_NO_NAME = re.compile(r"channel \d+|images?|red|green|blue")
+_GENERIC_NAME = re.compile(r"channel \d+|images?|red|green|blue")
 
 
 def choose_channels(dataset: Dataset, wanted: Sequence[str] | None, source: Path) -> Dataset:
-    """Without `wanted`, all but the spare ones."""
+    """Keep the `wanted` channels, in that order. By default, keep all but the spare ones."""
     names = dataset.channel_names
     if not wanted:
-        places = [place for place, name in enumerate(names) if name not in dataset.spare_channels]
-        return replace(_with_channels(dataset, places), left_out=dataset.spare_channels)
+        default_indices = [index for index, name in enumerate(names) if name not in dataset.spare_channels]
+        return replace(_with_channels(dataset, default_indices), left_out=dataset.spare_channels)
     if dataset.channel_files == "one" or not names:
         raise ValueError(
             f"--channels chooses among files that have a channel's name, but {source} has none. Leave it out."
         )
-    if (places_found := places_of(wanted, names)) is None:
+    indices = places_of(wanted, names)
+    if indices is None:
         raise ValueError(f"--channels names {', '.join(wanted)}, but the channels of {source} are {first_few(names)}.")
-    return replace(_with_channels(dataset, places_found), left_out=None)
+    return replace(_with_channels(dataset, indices), left_out=None)
 
 
 def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *, are_named: bool) -> Dataset:
-    """By name if the data set has the model's names. By position only where that cannot swap two channels."""
-    if dataset.channel_files != "one" and places_of(trained, dataset.channel_names) is not None:
+    """Give a data set the channels that a model was `trained` on.
+
+    They are picked by name if the data set has the model's names, and by position only where that cannot swap two.
+    `are_named` says that the model's channels came from files or columns with those names.
+    """
+    has_channel_files = dataset.channel_files != "one"
+    if has_channel_files and places_of(trained, dataset.channel_names) is not None:
         return choose_channels(dataset, trained, source)
-    usual = choose_channels(dataset, None, source)
-    names, expected = ([name.casefold() for name in side] for side in (usual.channel_names, trained))
-    is_unnamed = all(_NO_NAME.fullmatch(name) for name in expected) or all(map(_NO_NAME.fullmatch, names))
-    if names == expected or (is_unnamed and (len(names) < 2 or dataset.channel_files != "named")):
-        return usual
-    found = f"The model takes the channels {', '.join(trained)}, but {source} has {first_few(usual.channel_names)}."
-    if dataset.channel_files != "one" and (len(names) > 1 or are_named):
-        raise ValueError(f"{found} Name its own with --channels, in the model's order.")
-    if sorted(names) == sorted(expected):
-        raise ValueError(f"{found} Store them in the model's order.")
-    warnings.warn(f"{found} They are taken in the order in which they are stored.", stacklevel=4)
-    return usual
+
+    dataset = choose_channels(dataset, None, source)
+    names = [name.casefold() for name in dataset.channel_names]
+    expected_names = [name.casefold() for name in trained]
+    if names == expected_names:
+        return dataset
+    has_fixed_order = len(names) < 2 or dataset.channel_files != "named"
+    if has_fixed_order and (_are_generic(expected_names) or _are_generic(names)):
+        return dataset
+
+    mismatch = (
+        f"The model takes the channels {', '.join(trained)}, but {source} has {first_few(dataset.channel_names)}."
+    )
+    if has_channel_files and (len(names) > 1 or are_named):
+        raise ValueError(f"{mismatch} Name its own with --channels, in the model's order.")
+    if sorted(names) == sorted(expected_names):
+        raise ValueError(f"{mismatch} Store them in the model's order.")
+    warnings.warn(f"{mismatch} They are taken in the order in which they are stored.", stacklevel=4)
+    return dataset
 
 
 def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Where each wanted name stands, in any letter case and with or without a suffix. None if one is absent."""
-    known = [name.casefold() for name in names]
-    asked = [name.removesuffix(split_name(name)[1]).strip().casefold() for name in wanted]
-    if asked == known:  # names may repeat, as nnU-Net's do when they choose a normalisation
-        return list(range(len(known)))
-    return [known.index(name) for name in asked] if all(known.count(name) == 1 for name in asked) else None
+    """Return the index in `names` of each wanted name, or None if one is absent or ambiguous.
+
+    A wanted name may be in any letter case, and may have a file's suffix.
+    """
+    known_names = [name.casefold() for name in names]
+    wanted_names = [name.removesuffix(split_name(name)[1]).strip().casefold() for name in wanted]
+    # Names may repeat, as nnU-Net's do when they choose a normalisation.
+    if wanted_names == known_names:
+        return list(range(len(known_names)))
+    if any(known_names.count(name) != 1 for name in wanted_names):
+        return None
+    return [known_names.index(name) for name in wanted_names]
 
 
-def _with_channels(dataset: Dataset, places: Sequence[int]) -> Dataset:
-    def chosen(case: Case) -> Case:
-        if not case.images or list(places) == list(range(len(dataset.channel_names))):
+def _are_generic(names: Sequence[str]) -> bool:
+    """Whether the names say nothing of what the channels show."""
+    return all(_GENERIC_NAME.fullmatch(name) for name in names)
+
+
+def _with_channels(dataset: Dataset, indices: list[int]) -> Dataset:
+    channel_count = len(dataset.channel_names)
+    is_unchanged = indices == list(range(channel_count))
+
+    def pick_images(case: Case) -> Case:
+        if is_unchanged or not case.images:
             return case
-        if len(case.images) < len(dataset.channel_names):
+        if len(case.images) < channel_count:
             raise ValueError(
                 f"case {case.name} has {len(case.images)} file(s) for the channels {', '.join(dataset.channel_names)}, "
                 "so they cannot be picked or reordered. Save each channel as a file of its own."
             )
-        return replace(case, images=tuple(case.images[place] for place in places))
+        return replace(case, images=tuple(case.images[index] for index in indices))
 
-    names = tuple(dataset.channel_names[place] for place in places)
-    set_aside = (*dataset.set_aside, *dataset.files)
-    return replace(dataset.with_each(chosen), channel_names=names, spare_channels=(), set_aside=set_aside)
+    return replace(
+        dataset.with_each(pick_images),
+        channel_names=tuple(dataset.channel_names[index] for index in indices),
+        spare_channels=(),
+        set_aside=(*dataset.set_aside, *dataset.files),
+    )

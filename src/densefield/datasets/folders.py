@@ -1,4 +1,4 @@
-"""List the images in a folder, each under the name of its case."""
+"""List the images and the subfolders of a folder, and name each image's case."""
 
 import os
 import re
@@ -31,48 +31,56 @@ _RESULT_FILES = ("checkpoint.safetensors", "weights.safetensors", "contact-sheet
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder visibly holds, sorted; nothing if it is missing."""
-    return sorted(path for path in folder.iterdir() if not is_hidden(path)) if folder.is_dir() else []
+    """Return the files and folders that are not hidden, sorted. A missing folder has none."""
+    if not folder.is_dir():
+        return []
+    return sorted(path for path in folder.iterdir() if not is_hidden(path))
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Those that can be opened."""
-    return [path for path in entries(folder) if path.is_dir() and not is_image(path) and not _is_closed(path)]
+    """Return the subfolders that can be opened. A Zarr store is an image, and not a subfolder."""
+    return [path for path in entries(folder) if path.is_dir() and not is_image(path) and not _is_unreadable(path)]
 
 
-def closed_folders(folder: Path) -> list[Path]:
-    """Broken links and folders that may not be read, either of which could hold a case."""
-    return [path for path in entries(folder) if not is_image(path) and _is_closed(path) and path.name != "lost+found"]
+def unreadable_folders(folder: Path) -> list[Path]:
+    """Return the broken links and the folders that may not be read, either of which could hold a case."""
+    return [
+        path for path in entries(folder) if not is_image(path) and _is_unreadable(path) and path.name != "lost+found"
+    ]
 
 
-def _is_closed(path: Path) -> bool:
+def _is_unreadable(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not os.access(path, os.R_OK | os.X_OK))
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
-    """The one that has one of these names, in any letter case."""
-    found = [path for path in subfolders(folder) if path.name.lower() in [name.lower() for name in names]]
-    if len(found) > 1:
+    """Return the subfolder that has one of these names, in any letter case. Two such subfolders are an error."""
+    lower_names = [name.lower() for name in names]
+    matches = [path for path in subfolders(folder) if path.name.lower() in lower_names]
+    if not matches:
+        return None
+    if len(matches) > 1:
         raise ValueError(
-            f"{folder} has both {found[0].name}/ and {found[1].name}/, and either could be meant. "
+            f"{folder} has both {matches[0].name}/ and {matches[1].name}/, and either could be meant. "
             "Rename the one that should not be used."
         )
-    return found[0] if found else None
+    return matches[0]
 
 
 def image_files(folder: Path) -> list[Path]:
+    """Return the files and the Zarr stores that are named like images."""
+    images = [path for path in entries(folder) if is_image(path)]
     # Not is_file(): a broken link should be reported when it is read, not skipped.
-    named = [path for path in entries(folder) if is_image(path)]
-    return without_extras([path for path in named if suffix_of(path) in ZARR or not path.is_dir()])
+    return without_extras([path for path in images if suffix_of(path) in ZARR or not path.is_dir()])
 
 
 def is_other_format(path: Path) -> bool:
-    """An image that cannot be read, and so must not be passed over in silence."""
+    """Whether this is an image in a format that is not read, and so must not be passed over in silence."""
     return path.suffix.lower() in _OTHER_FORMATS
 
 
 def is_results(folder: Path) -> bool:
-    """Whether `train`, `check` or `tune` wrote this folder, whose pictures are no scans."""
+    """Whether `train`, `check` or `tune` wrote this folder, so that its pictures are not scans."""
     return any((folder / name).exists() for name in _RESULT_FILES)
 
 
@@ -82,73 +90,90 @@ def is_volume(folder: Path) -> bool:
 
 
 def list_images(folder: Path) -> list[Path]:
-    """A folder's image files and DICOM series, or else its folders of slices.
+    """Return a folder's image files and DICOM series or, if it has no image files, its folders of slices.
 
     Beside files, a subfolder of pictures is more often thumbnails or earlier results than a scan.
     """
     files = image_files(folder)
-    inner = [path for path in subfolders(folder) if (holds_dicom(path) if files else is_volume(path))]
-    return sorted([*files, *inner]) or [path for path in entries(folder) if path.is_file() and is_dicom(path)]
+    if files:
+        series = [path for path in subfolders(folder) if holds_dicom(path)]
+        return sorted(files + series)
+    volumes = [path for path in subfolders(folder) if is_volume(path)]
+    if volumes:
+        return volumes
+    # DICOM files often have no suffix.
+    return [path for path in entries(folder) if path.is_file() and is_dicom(path)]
 
 
 def images_in(folder: Path) -> list[Path]:
-    """As `list_images`, but finding none is an error."""
-    if files := list_images(folder):
-        return files
-    inner = [path.name for path in subfolders(folder) if image_files(path)]
-    advice = f"Name one of its subfolders, such as {', '.join(inner[:4])}." if inner else "Check the path."
+    """Return what `list_images` does, but raise an error if that is nothing."""
+    images = list_images(folder)
+    if images:
+        return images
+    image_folders = [path.name for path in subfolders(folder) if image_files(path)]
     if any(path.suffix.lower() in _PICKLES for path in entries(folder)):
         advice = "Pickled tensors are never opened: save each with numpy.save."
+    elif image_folders:
+        advice = f"Name one of its subfolders, such as {', '.join(image_folders[:4])}."
+    else:
+        advice = "Check the path."
     raise FileNotFoundError(f"{folder} holds no image files ({FORMATS}). {advice}")
 
 
 def predictions_in(folder: Path) -> dict[str, Path]:
-    """By case name. Each may lie alone in a folder that is named after its case, as MONAI saves them."""
-    if files := list_images(folder):
+    """Return a folder's predictions by case name. Each may lie alone in its case's folder, as MONAI saves them."""
+    files = list_images(folder)
+    if files:
         return by_case_name(files)
-    alone = {path.name: _lone_image(path) for path in subfolders(folder)}
-    if alone and all(alone.values()):
-        return {name: file for name, file in alone.items() if file}
+    lone_images = {path.name: _lone_image(path) for path in subfolders(folder)}
+    if lone_images and all(lone_images.values()):
+        return {name: image for name, image in lone_images.items() if image}
     return by_case_name(images_in(folder))
 
 
 def _lone_image(folder: Path, depth: int = 3) -> Path | None:
-    """The only one in it, if it is named after the folder that it lies in."""
-    match image_files(folder), subfolders(folder):
-        case [file], [] if re.match(rf"{re.escape(folder.name)}[\W_]", file.name):
-            return file
-        case [], [inner] if depth > 1:
-            return _lone_image(inner, depth - 1)
+    """Return the only image in or below a folder, if its name starts with that of the folder that it lies in."""
+    files = image_files(folder)
+    inner_folders = subfolders(folder)
+    if len(files) == 1 and not inner_folders and re.match(rf"{re.escape(folder.name)}[\W_]", files[0].name):
+        return files[0]
+    if len(inner_folders) == 1 and not files and depth > 1:
+        return _lone_image(inner_folders[0], depth - 1)
     return None
 
 
 def name_clashes(named: Iterable[tuple[str, object]]) -> list[str]:
-    """Outputs are named after cases, so a name cannot stand for two of them."""
-    groups = defaultdict(list)
+    """Return a message for each name that several `(name, source)` pairs have. Outputs are named after cases."""
+    sources_by_name = defaultdict(list)
     for name, source in named:
-        groups[name].append(str(source))
+        sources_by_name[name].append(str(source))
     return [
         f"each case needs its own name, but {name} occurs more than once: {' and '.join(sources)}. "
         "Rename the extra ones or leave them out."
-        for name, sources in groups.items()
+        for name, sources in sources_by_name.items()
         if len(sources) > 1
     ]
 
 
 def by_case_name(files: Iterable[Path], faults: list[str] | None = None) -> dict[str, Path]:
-    """Key files by case name. A repeated name is added to `faults` or, without those, is an error."""
+    """Key files by case name. A repeated name is reported in `faults` or, without that list, is an error."""
     named = [(split_name(path)[0], path) for path in files]
+    clashes = name_clashes(named)
     if faults is None:
-        raise_faults(name_clashes(named))
+        raise_faults(clashes)
     else:
-        faults += name_clashes(named)
+        faults.extend(clashes)
     return dict(named)
 
 
 def raise_faults(faults: Sequence[str]) -> None:
-    if faults:
-        rest = len(faults) - MOST_NAMED
-        raise ValueError("\n".join([*faults[:MOST_NAMED], *[f"There are {rest:,} more faults."] * (rest > 0)]))
+    """Raise one error that lists the first few faults, if there are any."""
+    if not faults:
+        return
+    lines = list(faults[:MOST_NAMED])
+    if len(faults) > MOST_NAMED:
+        lines.append(f"There are {len(faults) - MOST_NAMED:,} more faults.")
+    raise ValueError("\n".join(lines))
 
 
 def checked_image(path: Path) -> Path:
@@ -157,3 +182,12 @@ def checked_image(path: Path) -> Path:
     if not (is_image(path) or is_dicom(path)):
         raise ValueError(f"{path} is not an image file. Give one in {FORMATS} whose name does not start with a dot.")
     return path
+
+
+def read_text(path: Path) -> str:
+    """Read a list or a table of cases. It may start with the byte order mark that Windows programs write."""
+    check_exists(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error

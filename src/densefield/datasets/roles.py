@@ -1,4 +1,4 @@
-"""What the name of a file or a column says that it holds."""
+"""Tell from the name of a file or a column what its role is: an image, a label map, a mask or a prediction."""
 
 import re
 from collections.abc import Collection
@@ -7,21 +7,22 @@ from pathlib import Path
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
 
-# The long ones count anywhere in a name, and the short ones only as words, or "thyroid" would hold a ROI.
-_LABEL = re.compile(
+# The long words count anywhere in a name. The short ones count only as whole words, or "thyroid" would hold a ROI.
+_LABEL_WORD = re.compile(
     r"(?<!un)label|mask(?!ed)|segm|truth|annot|trimap|lesion|tumou?r|consensus|manual|rater"
     r"|(?<![a-z])(d?segs?|gt|rois?|msk|wmh|ot)(path|file|name)*(?![a-z])"
 )
-_ONLY_A_ROLE = re.compile(
+_ROLE_WORD = re.compile(
     r"(label|mask|seg|segmentation|gt|ground|truth|groundtruth|annotation|trimap|image|img|volume|raw|scan)s?"
 )
-_A_PREDICTION = re.compile(
+_PREDICTION_WORD = re.compile(
     r"(?<![a-z])(pred|predicted|prediction|prob|probability|probabilities|softmax|logit)s?(?![a-z])", re.IGNORECASE
 )
 
 
 def is_label_like(name: str) -> bool:
-    return bool(_LABEL.search(name.casefold()))
+    """Whether the name suggests a label map or a brain mask, and so not an image."""
+    return bool(_LABEL_WORD.search(name.casefold()))
 
 
 def is_brain_mask(name: str) -> bool:
@@ -29,29 +30,41 @@ def is_brain_mask(name: str) -> bool:
 
 
 def is_label_map(name: str) -> bool:
-    """A brain mask is named like one too."""
     return is_label_like(name) and not is_brain_mask(name)
 
 
-def without_role(name: str) -> tuple[str, ...]:
-    """The runs of letters and of digits that say which case a file is, and not whether it is its image or its mask."""
-    return tuple(word for word in re.findall(r"\d+|[^\d\s_./-]+", name.casefold()) if not _ONLY_A_ROLE.fullmatch(word))
+def case_words(name: str) -> tuple[str, ...]:
+    """Split a name into runs of letters and of digits, and drop the words that only give the file's role.
+
+    >>> case_words("Liver07_mask")
+    ('liver', '07')
+    """
+    words = re.findall(r"\d+|[^\d\s_./-]+", name.casefold())
+    return tuple(word for word in words if not _ROLE_WORD.fullmatch(word))
 
 
 def without_prediction_words(name: str) -> str:
-    return _A_PREDICTION.sub("", name)
+    return _PREDICTION_WORD.sub("", name)
 
 
-def label_among(names: Collection[str], label_file: str | None, source: Path) -> str | None:
-    """The one that `label_file` names, or else the only one that looks like a label map. `names` are in lower case."""
+def choose_label(names: Collection[str], label_file: str | None, source: Path) -> str | None:
+    """Return the name that `label_file` asks for, or else the only one that looks like a label map's.
+
+    `names` are those of files or columns, in lower case.
+    """
     if not label_file:
-        likely = list(filter(is_label_map, names))
-        return likely[0] if len(likely) == 1 else None
-    named = "/".join(split_name(part)[0] for part in re.split(r"[/\\]", label_file)).strip(" *_-.").casefold()
-    found = [name for name in names if name in (named, f"{named}.seg")]
-    found = found or [name for name in names if name.endswith(f"/{named}")]
-    if len(found) != 1:
+        label_names = [name for name in names if is_label_map(name)]
+        if len(label_names) == 1:
+            return label_names[0]
+        return None
+
+    parts = [split_name(part)[0] for part in re.split(r"[/\\]", label_file)]
+    wanted = "/".join(parts).strip(" *_-.").casefold()
+    matches = [name for name in names if name in (wanted, f"{wanted}.seg")]
+    if not matches:
+        matches = [name for name in names if name.endswith(f"/{wanted}")]
+    if len(matches) != 1:
         raise ValueError(
             f"--label-file is {label_file}, but {source} has {first_few(sorted(names))}. Name one of those."
         )
-    return found[0]
+    return matches[0]

@@ -20,33 +20,52 @@ SPELLINGS: dict[Split, tuple[str, ...]] = {
 
 
 def split_named(name: str) -> Split | None:
-    return next((split for split, spellings in SPELLINGS.items() if name.strip().lower() in spellings), None)
+    """Return the split that a folder's name or a table's cell spells, if any."""
+    for split, spellings in SPELLINGS.items():
+        if name.strip().lower() in spellings:
+            return split
+    return None
 
 
 def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Collection[str] = ()) -> list[Case]:
-    """By default the test cases, if there are any. With `predicted`, every split that holds one of those."""
-    parts: dict[str, list[Case]] = {
-        name: [case for split, case in dataset.by_split if split == name] for name in SPELLINGS
-    }
+    """Return the cases of one split, or of all.
+
+    With no `part`, these are the test cases if there are any, and otherwise all. If some `predicted` names are not
+    among those, they are instead the cases of every split that has a prediction.
+    """
+    cases_by_split: dict[str, list[Case]] = {split: [] for split in SPELLINGS}
+    for split, case in dataset.by_split:
+        cases_by_split[split].append(case)
+
     if part is None:
-        default = parts["test"] or list(dataset.cases)
-        if set(predicted) <= {case.name for case in default}:
-            return default
-        touched = [cases for cases in parts.values() if match_predictions(predicted, [case.name for case in cases])]
-        return [case for cases in touched for case in cases] or default
-    if not (cases := list(dataset.every_case) if part == "all" else parts.get(part)):
-        found = [name for name, cases in parts.items() if cases]
-        raise ValueError(f"{source} has no {part} cases. For --split, choose from {', '.join(found)} and all.")
-    return cases
+        default_cases = cases_by_split["test"] or list(dataset.cases)
+        if set(predicted) <= {case.name for case in default_cases}:
+            return default_cases
+        predicted_splits: list[Case] = []
+        for cases in cases_by_split.values():
+            if match_predictions(predicted, [case.name for case in cases]):
+                predicted_splits += cases
+        return predicted_splits or default_cases
+
+    if part == "all" and dataset.every_case:
+        return list(dataset.every_case)
+    if not cases_by_split.get(part):
+        splits = [split for split, cases in cases_by_split.items() if cases]
+        raise ValueError(f"{source} has no {part} cases. For --split, choose from {', '.join(splits)} and all.")
+    return cases_by_split[part]
 
 
 def kept_together(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
-    """Group the cases that share a tie, such as a subject or an image, in their order. None is no tie."""
+    """Group the cases that are linked, directly or through others, keeping their order.
+
+    `ties` maps each case's name to what may link it to another, such as its subject or its image. None links nothing.
+    """
     linked = DisjointSet(ties)
-    firsts: dict[Hashable, str] = {}
-    for name, own in ties.items():
-        for tie in set(own) - {None}:
-            linked.merge(name, firsts.setdefault(tie, name))
+    first_with_tie: dict[Hashable, str] = {}
+    for name, case_ties in ties.items():
+        for tie in set(case_ties) - {None}:
+            first_name = first_with_tie.setdefault(tie, name)
+            linked.merge(name, first_name)
     groups = defaultdict(list)
     for name in ties:
         groups[linked[name]].append(name)

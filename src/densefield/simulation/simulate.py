@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from densefield.datasets.cases import Dataset
+from densefield.datasets.dataset_json import DESCRIPTION_FILE, read_description
 from densefield.datasets.folders import list_images, subfolder
 from densefield.datasets.layouts import open_dataset
-from densefield.datasets.layouts.dataset_json import DESCRIPTION_FILE, read_description
 from densefield.datasets.layouts.decathlon import IMAGES, LABELS
 from densefield.images.files import write_image
 from densefield.images.image import UnorientedHeader, unoriented_image

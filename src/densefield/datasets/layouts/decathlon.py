@@ -5,19 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.dataset_json import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
 from densefield.datasets.folders import name_clashes, subfolder
-from densefield.datasets.layouts.dataset_json import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
-from densefield.datasets.layouts.side_by_side import is_side_by_side, paired_dataset
+from densefield.datasets.layouts.base import DatasetSource, Layout
+from densefield.datasets.layouts.side_by_side import FolderPair, is_side_by_side, pair_folders, with_unique_names
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
 
-IMAGES, LABELS = "imagesTr", "labelsTr"
-_ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}
+IMAGES = "imagesTr"
+LABELS = "labelsTr"
+_FOLDER_ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}
 
 _ENTRY_EXAMPLE = '{"image": "./imagesTr/a.nii.gz", "label": "./labelsTr/a.nii.gz"}'
 
 
-def is_decathlon(folder: Path) -> bool:
+def _matches(source: DatasetSource) -> bool:
+    folder = source.path
+    if source.loose_images:
+        return False
     if subfolder(folder, IMAGES) or subfolder(folder, LABELS):
         return True
     if subfolder(folder, "imagesTs") and not is_side_by_side(folder):
@@ -25,59 +30,97 @@ def is_decathlon(folder: Path) -> bool:
     return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
 
 
+def _open(source: DatasetSource) -> Dataset:
+    """List the cases that dataset.json lists or, if it lists none, pair the folders by name."""
+    folder = source.path
+    description = read_description(folder)
+    pairs = []
+    for split, ending in _FOLDER_ENDINGS.items():
+        pairs.append(FolderPair(split, subfolder(folder, f"images{ending}"), subfolder(folder, f"labels{ending}")))
+    dataset = pair_folders(folder, pairs, description, label_home=f"{folder / LABELS}, under the images' names")
+    if description.entries.get("training") not in (None, []):
+        dataset = _with_listed_cases(dataset, description)
+    return with_unique_names(dataset)
+
+
+DECATHLON = Layout("a folder with imagesTr/ and labelsTr/", _matches, _open)
+
+
 def description_above(folder: Path) -> DatasetJson | None:
-    """That of the data set whose imagesTr/ or imagesTs/ this is."""
-    is_part = folder.resolve().name.lower() in [f"images{ending.lower()}" for ending in _ENDINGS.values()]
-    return read_description(folder.resolve().parent) if is_part else None
+    """Read the data set's dataset.json, if `folder` is its imagesTr/, imagesVa/ or imagesTs/."""
+    folder = folder.resolve()
+    image_folders = [f"images{ending.lower()}" for ending in _FOLDER_ENDINGS.values()]
+    if folder.name.lower() not in image_folders:
+        return None
+    return read_description(folder.parent)
 
 
-def open_decathlon(folder: Path, description: DatasetJson) -> Dataset:
-    """The lists of dataset.json decide; without them, the folders are paired by name."""
-    parts = [
-        (split, subfolder(folder, f"images{end}"), subfolder(folder, f"labels{end}")) for split, end in _ENDINGS.items()
-    ]
-    paired = paired_dataset(parts, description, label_home=f"{folder / LABELS}, under the images' names")
-    if description.entries.get("training") in (None, []):
-        return paired
-    cases = _listed("training", description, paired)
-    validation = _listed("validation", description, paired) or [case for case in paired.cases if case.is_validation]
-    tests = _listed("test", description, paired) or list(paired.test_cases)
-    used = {path for case in (*cases, *validation, *tests) for path in case.images}
-    # The list may hold cases out on purpose, or may predate them.
-    unlisted = [case.name for case in paired.cases if case.images and case.label and case.images[0] not in used]
-    doubt = (
-        f'the "training" list of {description.path} omits these labelled cases, which will not be used: '
-        f"{first_few(sorted(unlisted))}. To use them, add them to the list or delete the list."
-    )
-    clashes = [clash for own in (cases, validation, tests) for clash in name_clashes((c.name, c.files[0]) for c in own)]
+def _with_listed_cases(paired: Dataset, description: DatasetJson) -> Dataset:
+    """Replace the cases that were paired by name with those of dataset.json, in each split that it lists."""
+    training = _listed_cases("training", description, paired)
+    validation = _listed_cases("validation", description, paired)
+    if not validation:
+        validation = [case for case in paired.cases if case.is_validation]
+    tests = _listed_cases("test", description, paired) or list(paired.test_cases)
+
+    faults = []
+    for cases in (training, validation, tests):
+        for clash in name_clashes((case.name, case.files[0]) for case in cases):
+            faults.append(f"{description.path}: {clash}")
+
+    # This is only a doubt, since the list may hold cases out on purpose or may predate them.
+    doubts = []
+    used_images = {path for case in (*training, *validation, *tests) for path in case.images}
+    unlisted = [case.name for case in paired.cases if case.images and case.label and case.images[0] not in used_images]
+    if unlisted:
+        doubts.append(
+            f'the "training" list of {description.path} omits these labelled cases, which will not be used: '
+            f"{first_few(sorted(unlisted))}. To use them, add them to the list or delete the list."
+        )
+
+    validation = [replace(case, is_validation=True) for case in validation]
     return replace(
         paired,
-        cases=(*cases, *(replace(case, is_validation=True) for case in validation)),
+        cases=(*training, *validation),
         test_cases=tuple(tests),
-        faults=tuple(f"{description.path}: {clash}" for clash in clashes),
-        doubts=(doubt,) * bool(unlisted),
+        faults=tuple(faults),
+        doubts=tuple(doubts),
         set_aside=tuple(paired.files),
     )
 
 
-def _listed(key: str, description: DatasetJson, paired: Dataset) -> list[Case]:
-    entries, path = description.entries.get(key) or [], description.path
-    if key != "training" and not (isinstance(entries, list) and all(map(_is_pair, entries))):
+def _listed_cases(key: str, description: DatasetJson, paired: Dataset) -> list[Case]:
+    """Return the cases of one list of dataset.json. Only a malformed "training" list is an error."""
+    path = description.path
+    entries = description.entries.get(key) or []
+    is_well_formed = isinstance(entries, list) and all(_is_pair(entry) for entry in entries)
+    if key != "training" and not is_well_formed:
         return []  # the Decathlon's own test list names only images, which imagesTs/ gives as well
     if not isinstance(entries, list):
         raise ValueError(f'{path}: "{key}" is {excerpt(entries)}, not a list. Write it like [{_ENTRY_EXAMPLE}].')
-    # nnU-Net 1 lists each image without its channel's number.
-    numbered = {case.label: case.images for case in paired.every_case if paired.channel_files == "numbered"}
+
+    # nnU-Net 1 lists each image without its channel's number, so the files are found through the label map.
+    channels_by_label = {}
+    if paired.channel_files == "numbered":
+        channels_by_label = {case.label: case.images for case in paired.every_case}
     cases = []
     for number, entry in enumerate(entries, start=1):
         if not _is_pair(entry):
             raise ValueError(f'{path}: entry {number} of "{key}" is {excerpt(entry)}. Write it like {_ENTRY_EXAMPLE}.')
-        # Lists made on Windows have backslashes.
-        image, label = (path.parent / entry[part].strip().replace("\\", "/") for part in ("image", "label"))
-        channels = numbered.get(label)
-        cases.append(Case(split_name(label if channels else image)[0], channels or (image,), label))
+        image = _listed_path(entry["image"], path.parent)
+        label = _listed_path(entry["label"], path.parent)
+        channels = channels_by_label.get(label)
+        if channels:
+            cases.append(Case(split_name(label)[0], channels, label))
+        else:
+            cases.append(Case(split_name(image)[0], (image,), label))
     return cases
 
 
 def _is_pair(entry: Any) -> bool:
-    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("image", "label"))
+    return isinstance(entry, dict) and isinstance(entry.get("image"), str) and isinstance(entry.get("label"), str)
+
+
+def _listed_path(text: str, folder: Path) -> Path:
+    # Lists made on Windows have backslashes.
+    return folder / text.strip().replace("\\", "/")

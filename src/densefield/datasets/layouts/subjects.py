@@ -1,134 +1,306 @@
-"""A folder for each subject, perhaps inside a folder for each split."""
+"""A folder for each subject, perhaps inside a folder for each split.
 
+Each image in a subject's folder has a role, which its name gives: FLAIR, T1, lesion. One role is the label map, one may
+be the brain mask, and the others are channels.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.dataset_json import read_description
 from densefield.datasets.folders import (
-    closed_folders,
     entries,
     image_files,
     is_other_format,
+    is_results,
+    is_volume,
     name_clashes,
     subfolders,
+    unreadable_folders,
 )
-from densefield.datasets.layouts.dataset_json import DatasetJson
-from densefield.datasets.layouts.subject_files import images_under, plain_role, roles_of
-from densefield.datasets.roles import is_brain_mask, is_label_like, is_label_map, label_among
+from densefield.datasets.layouts.base import DatasetSource, Layout
+from densefield.datasets.roles import choose_label, is_brain_mask, is_label_like, is_label_map
 from densefield.datasets.splits import split_named
+from densefield.images.formats.dicom import holds_dicom
 from densefield.images.guards import first_few
-from densefield.images.names import PHOTOS, split_name, suffix_of
+from densefield.images.names import DICOM, PHOTOS, split_name, suffix_of, without_extras
 
-# Above the structures of whole-body CT, which come as a file each. Rarer names are left as unused files.
+# The role of an image that bears only its subject's name.
+_DEFAULT_ROLE = "image"
+_DEEPEST = 3
+# This few numbered pictures in the subject's own folder are its channels, such as c1.tif and c2.tif, and not slices.
+_MOST_NUMBERED_CHANNELS = 4
+# More than the structures of whole-body CT, which come as a file each. Rarer names are left as unused files.
 _MOST_ROLES = 256
 
-
-def holds_subjects(folder: Path, *, beside_images: bool) -> bool:
-    """Folders that are one scan each, and nothing more, are the images of a plain folder."""
-    own = [] if beside_images else image_files(folder)
-    if not all(suffix_of(path) in PHOTOS for path in own):
-        return False
-    subjects = (path for path in _subject_folders(folder) if images_under(path) not in ([], [path]))
-    return any(islice(subjects, max(2, len(own)) if own else 0, None))
+# The images of each subject's folder, by their role in lower case.
+_SubjectImages = Mapping[Path, Mapping[str, Path]]
 
 
-def open_subjects(folder: Path, description: DatasetJson, label_file: str | None) -> Dataset:
+def _matches(source: DatasetSource) -> bool:
+    # Beside scans, subfolders are not subjects. Pictures may be figures, if the subjects outnumber them.
+    subjects_needed = 1
+    if not source.label_file and source.loose_images:
+        if not all(suffix_of(path) in PHOTOS for path in source.loose_images):
+            return False
+        subjects_needed = max(2, len(source.loose_images)) + 1
+
+    subject_count = 0
+    for folder in _subject_splits(source.path):
+        images = images_under(folder)
+        # A folder that is one scan, and nothing more, is an image of a plain folder.
+        if images and images != [folder]:
+            subject_count += 1
+        if subject_count == subjects_needed:
+            return True
+    return False
+
+
+def _open(source: DatasetSource) -> Dataset:
+    root = source.path
+    description = read_description(root)
     faults: list[str] = []
-    splits = _subject_folders(folder)
-    files, spellings = _files_by_role(list(splits), faults)
-    faults += name_clashes((split_name(subject)[0], subject) for subject in files)
-    label = label_among(spellings if label_file else _usual_labels(files), label_file, folder)
-    mask = next((role for role in sorted(spellings) if is_brain_mask(role) and role != label), None)
-    usual = _usual_channels(spellings, label, files, folder)
-    subjects = {subject: roles for subject, roles in files.items() if not roles.keys().isdisjoint([label, *usual])}
-    strangers = [path for path in splits if path not in subjects and (path in files or _lacks_its_scans(path))]
-    for closed, split in _closed_subjects(folder).items():
-        subjects[closed], splits[closed] = {}, split
-    channels = sorted({role for roles in subjects.values() for role in roles if role in spellings} - {label, mask})
+    splits = _subject_splits(root)
+    images, spellings = _find_images(splits, faults)
+    faults += name_clashes((split_name(folder)[0], folder) for folder in images)
 
-    def case(subject: Path) -> Case:
-        roles = subjects[subject]
-        images = tuple(roles.get(role, subject / spellings[role]) for role in channels)
-        labels, brain = roles.get(label or ""), roles.get(mask or "")
-        return Case(split_name(subject)[0], images, labels, brain, is_validation=splits[subject] == "validation")
+    if source.label_file:
+        label_role = choose_label(spellings, source.label_file, root)
+    else:
+        label_role = choose_label(_usual_label_roles(images), None, root)
+    mask_role = min((role for role in spellings if is_brain_mask(role) and role != label_role), default=None)
+    usual_channels = _usual_channel_roles(spellings, label_role, images, root)
 
-    training = [case(subject) for subject in subjects if splits[subject] != "test"]
-    tests = [case(subject) for subject in subjects if splits[subject] == "test"]
-    names = tuple(spellings[role] for role in channels)
-    home = f", as {spellings[label]}" if label else f": name one of its files ({first_few(names)}) with --label-file"
-    doubt = f"These folders hold none of the channels, and are left out: {first_few(list(map(str, strangers)))}."
-    sources = {"label maps": label, "brain masks": mask}
-    return replace(
-        description.dataset(training, tests, "named", faults, f"each subject's folder{home}"),
-        channel_names=names,
-        spare_channels=tuple(spellings[role] for role in channels if role not in usual),
-        doubts=(doubt,) if strangers else (),
-        set_aside=tuple(path for subject in strangers for path in files.get(subject, {}).values()),
-        reading="; ".join(f"{what} from {spellings[role]}" for what, role in sources.items() if role),
+    subjects = {}
+    skipped_folders = []
+    for folder in splits:
+        roles = images.get(folder, {})
+        if label_role in roles or any(role in roles for role in usual_channels):
+            subjects[folder] = roles
+        elif roles or _may_lack_its_scans(folder):
+            skipped_folders.append(folder)
+    # An unreadable folder stays a case, so that reading it reports the fault.
+    for folder, split in _unreadable_subject_splits(root).items():
+        subjects[folder] = {}
+        splits[folder] = split
+    present_roles = {role for roles in subjects.values() for role in roles if role in spellings}
+    channel_roles = sorted(present_roles - {label_role, mask_role})
+
+    cases = []
+    test_cases = []
+    for folder, roles in subjects.items():
+        case = Case(
+            name=split_name(folder)[0],
+            images=tuple(roles.get(role, folder / spellings[role]) for role in channel_roles),
+            label=roles.get(label_role or ""),
+            mask=roles.get(mask_role or ""),
+            is_validation=splits[folder] == "validation",
+        )
+        if splits[folder] == "test":
+            test_cases.append(case)
+        else:
+            cases.append(case)
+
+    channel_names = tuple(spellings[role] for role in channel_roles)
+    label_name = spellings.get(label_role or "")
+    mask_name = spellings.get(mask_role or "")
+    return Dataset(
+        cases=tuple(cases),
+        test_cases=tuple(test_cases),
+        channel_names=channel_names,
+        channel_files="named",
+        spare_channels=tuple(spellings[role] for role in channel_roles if role not in usual_channels),
+        label_names=description.label_names,
+        ignore_label=description.ignore_label,
+        faults=tuple(faults),
+        doubts=_skipped_folder_doubts(skipped_folders),
+        set_aside=tuple(path for folder in skipped_folders for path in images.get(folder, {}).values()),
+        folder=root,
+        label_home=_describe_label_home(label_name, channel_names),
+        reading=_describe_roles(label_name, mask_name),
     )
 
 
-def _lacks_its_scans(folder: Path) -> bool:
-    """Unlike a folder of documents or results."""
-    return not entries(folder) or any(map(is_other_format, entries(folder)))
+SUBJECTS = Layout("a folder with a folder for each subject", _matches, _open)
+
+
+# The images of one subject
+
+
+def images_under(folder: Path, depth: int = 0) -> list[Path]:
+    """Return the images in a subject's folder and below it. A DICOM series or a stack of slices is one image."""
+    if is_results(folder):
+        return []
+    images = image_files(folder)
+    may_be_stack = depth > 0 or len(images) > _MOST_NUMBERED_CHANNELS
+    if holds_dicom(folder):
+        # A mask may lie among the files of a series.
+        other_images = [path for path in images if suffix_of(path) not in DICOM]
+        images = [folder, *other_images]
+    elif may_be_stack and is_volume(folder):
+        images = [folder]
+    if depth < _DEEPEST:
+        for inner_folder in subfolders(folder):
+            images += images_under(inner_folder, depth + 1)
+    return without_extras(images)
+
+
+def images_by_role(
+    subject: Path, images: Iterable[Path], common_roles: Container[str], faults: list[str]
+) -> dict[str, Path]:
+    """Key a subject's images by their role, which is their path less the subject's name and the suffix.
+
+    BraTS_001/BraTS_001_flair.nii.gz is `flair`. One of the `common_roles` keeps every word, as 1/echo_1.nii must.
+    Two images of one role are reported in `faults`.
+    """
+    subject_name = _subject_name_pattern(subject)
+    by_role: dict[str, Path] = {}
+    first_by_role: dict[str, Path] = {}
+    for path in images:
+        role = _full_role(subject, path)
+        if role.casefold() not in common_roles:
+            parts = [subject_name.sub("", part, count=1).strip(" _-.") for part in role.split("/")]
+            role = "/".join(part for part in parts if part)
+        if suffix_of(path) == ".seg.nrrd" and not is_label_like(role):
+            role = f"{role}.seg".lstrip(".")
+        role = role or _DEFAULT_ROLE
+        by_role[role] = path
+        first_path = first_by_role.setdefault(role.casefold(), path)
+        if first_path != path:
+            faults.append(f"{first_path} and {path} differ only in their suffix or letter case. Move one away.")
+    return by_role
+
+
+def _full_role(subject: Path, image: Path) -> str:
+    """Return an image's path within its subject's folder, less the suffix: 12/pre/T1.nii.gz is `pre/T1`."""
+    return "/".join(split_name(part)[0] for part in image.relative_to(subject).parts)
+
+
+def _subject_name_pattern(subject: Path) -> re.Pattern[str]:
+    """Match the subject's name as a whole word. Its number alone counts too, as in case_7/img_7.nii."""
+    name = split_name(subject.resolve())[0]
+    spellings = [name, *re.findall(r"\d+$", name)]
+    alternatives = "|".join(re.escape(spelling) for spelling in spellings)
+    return re.compile(rf"(?<![^\W_])({alternatives})(?![^\W_])", re.IGNORECASE)
+
+
+# The subjects' folders
+
+
+def _subject_splits(root: Path) -> dict[Path, Split]:
+    """Map each folder that may be a subject to its split."""
+    splits: dict[Path, Split] = {}
+    for folder in subfolders(root):
+        split = _split_of(folder)
+        if split:
+            splits |= dict.fromkeys(subfolders(folder), split)
+        else:
+            splits[folder] = "train"
+    return splits
+
+
+def _unreadable_subject_splits(root: Path) -> dict[Path, Split]:
+    splits: dict[Path, Split] = dict.fromkeys(unreadable_folders(root), "train")
+    for folder in subfolders(root):
+        split = _split_of(folder)
+        if split:
+            splits |= dict.fromkeys(unreadable_folders(folder), split)
+    return splits
 
 
 def _split_of(folder: Path) -> Split | None:
-    """With images of its own, a folder named test is a subject."""
+    """Return the split that a folder stands for. With images of its own, a folder named test is a subject."""
     split = split_named(folder.name)
-    return split if split and not image_files(folder) else None
+    if split is None or image_files(folder):
+        return None
+    return split
 
 
-def _subject_folders(folder: Path) -> dict[Path, Split]:
-    subjects: dict[Path, Split] = {}
-    for path in subfolders(folder):
-        subjects |= dict.fromkeys(subfolders(path), split) if (split := _split_of(path)) else {path: "train"}
-    return subjects
+def _may_lack_its_scans(folder: Path) -> bool:
+    """Whether a folder with no images is empty or holds an unread format, unlike one of documents or results."""
+    paths = entries(folder)
+    return not paths or any(is_other_format(path) for path in paths)
 
 
-def _closed_subjects(folder: Path) -> dict[Path, Split]:
-    closed: dict[Path, Split] = dict.fromkeys(closed_folders(folder), "train")
-    for path in subfolders(folder):
-        if split := _split_of(path):
-            closed |= dict.fromkeys(closed_folders(path), split)
-    return closed
+# The roles that the subjects have in common
 
 
-def _files_by_role(subjects: Sequence[Path], faults: list[str]) -> tuple[dict[Path, dict[str, Path]], dict[str, str]]:
-    """Each subject's files by their role in lower case, and the commonest spelling of each role."""
-    images = {subject: found for subject in subjects if (found := images_under(subject))}
-    plain = Counter(
-        role for subject, found in images.items() for role in {plain_role(subject, path).casefold() for path in found}
-    )
-    common = {role for role, count in plain.items() if count > 1}
-    files = {subject: roles_of(subject, found, common, faults) for subject, found in images.items()}
-    commonest = Counter(role for roles in files.values() for role in roles).most_common(_MOST_ROLES)
-    spellings = {role.casefold(): role for role, _ in reversed(commonest)}
-    return {
-        subject: {role.casefold(): path for role, path in roles.items()} for subject, roles in files.items()
-    }, spellings
+def _find_images(folders: Iterable[Path], faults: list[str]) -> tuple[_SubjectImages, dict[str, str]]:
+    """Return the images of each folder that has any, and the commonest spelling of each lower-case role."""
+    paths_by_folder = {}
+    full_role_counts: Counter[str] = Counter()
+    for folder in folders:
+        paths = images_under(folder)
+        if paths:
+            paths_by_folder[folder] = paths
+            full_role_counts.update({_full_role(folder, path).casefold() for path in paths})
+    common_roles = {role for role, count in full_role_counts.items() if count > 1}
+
+    images = {}
+    spelling_counts: Counter[str] = Counter()
+    for folder, paths in paths_by_folder.items():
+        by_role = images_by_role(folder, paths, common_roles, faults)
+        spelling_counts.update(by_role.keys())
+        images[folder] = {role.casefold(): path for role, path in by_role.items()}
+
+    spellings: dict[str, str] = {}
+    for role, _ in spelling_counts.most_common(_MOST_ROLES):
+        spellings.setdefault(role.casefold(), role)
+    return images, spellings
 
 
-def _usual_labels(files: Mapping[Path, Mapping[str, Path]]) -> list[str]:
-    """One subject's draft of a label map does not make it unclear which is meant."""
-    counts = Counter(role for roles in files.values() for role in roles if is_label_map(role))
+def _usual_label_roles(images: _SubjectImages) -> list[str]:
+    """Return the roles that look like label maps, less rare ones such as one subject's draft."""
+    counts = Counter(role for roles in images.values() for role in roles if is_label_map(role))
     return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
 
 
-def _usual_channels(
-    roles: Iterable[str], label: str | None, files: Mapping[Path, Mapping[str, Path]], folder: Path
-) -> list[str]:
-    """A stray file in a few subjects' folders is no channel, and nor is a second label map."""
-    subjects = [own for own in files.values() if label in own] or list(files.values())
-    counts = {role: sum(role in own for own in subjects) for role in roles if role != label and not is_label_like(role)}
-    usual = [role for role, count in counts.items() if 2 * count >= len(subjects)]
-    if counts and (not usual or max(counts.values()) < min(2, len(subjects))):
+def _usual_channel_roles(roles: Iterable[str], label_role: str | None, images: _SubjectImages, root: Path) -> list[str]:
+    """Return the roles that at least half of the labelled subjects have, less those that look like label maps."""
+    subjects = [subject_roles for subject_roles in images.values() if label_role in subject_roles]
+    if not subjects:
+        subjects = list(images.values())
+    counts = {}
+    for role in roles:
+        if role != label_role and not is_label_like(role):
+            counts[role] = sum(role in subject_roles for subject_roles in subjects)
+    if not counts:
+        return []
+
+    usual_roles = [role for role, count in counts.items() if 2 * count >= len(subjects)]
+    is_any_shared = len(subjects) == 1 or max(counts.values()) > 1
+    if not usual_roles or not is_any_shared:
         raise ValueError(
-            f"{folder} is not laid out as a data set: its subfolders would be subjects, but their images have no name "
+            f"{root} is not laid out as a data set: its subfolders would be subjects, but their images have no name "
             f"in common ({first_few(sorted(counts))}). Give the folder that directly holds the subjects or the images, "
             "or list the cases in a CSV."
         )
-    return usual
+    return usual_roles
+
+
+# Messages
+
+
+def _skipped_folder_doubts(folders: list[Path]) -> tuple[str, ...]:
+    if not folders:
+        return ()
+    names = [str(folder) for folder in folders]
+    return (f"These folders hold none of the channels, and are left out: {first_few(names)}.",)
+
+
+def _describe_label_home(label_name: str | None, channel_names: tuple[str, ...]) -> str:
+    if label_name:
+        return f"each subject's folder, as {label_name}"
+    return f"each subject's folder: name one of its files ({first_few(channel_names)}) with --label-file"
+
+
+def _describe_roles(label_name: str | None, mask_name: str | None) -> str:
+    parts = []
+    if label_name:
+        parts.append(f"label maps from {label_name}")
+    if mask_name:
+        parts.append(f"brain masks from {mask_name}")
+    return "; ".join(parts)

@@ -1,0 +1,45 @@
+"""What a layout is asked, and what it must provide."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from densefield.datasets.cases import Dataset
+from densefield.datasets.folders import image_files
+
+
+@dataclass(frozen=True)
+class DatasetSource:
+    """A file or a folder that a user gave, with what they said about it.
+
+    Attributes:
+        label_file: The name of the label map in each subject's folder, or its column in a table.
+        must_be_dataset: False for commands that also take a plain folder of images, as `predict` does.
+    """
+
+    path: Path
+    label_file: str | None = None
+    must_be_dataset: bool = True
+
+    @cached_property
+    def loose_images(self) -> list[Path]:
+        """The images that lie directly in the folder, if the user may have meant those and not a data set."""
+        if self.must_be_dataset:
+            return []
+        return image_files(self.path)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to lay out a data set. Both functions go by names and tables, and read no voxels.
+
+    Attributes:
+        description: Completes "A data set is ...", in the message for a path that no layout matches.
+        matches: Tells whether the source has this layout. It may be a file or a folder.
+        open: Lists the cases of a source that matches, in any order, with all their channels.
+    """
+
+    description: str
+    matches: Callable[[DatasetSource], bool]
+    open: Callable[[DatasetSource], Dataset]
