@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.checking.contact_sheet import Thumbnail, cut_thumbnail, write_contact_sheet
 from densefield.checking.findings import examine
 from densefield.checking.problem import Problem
-from densefield.checking.report import case_rows, summarize_dataset, write_dataset_page
+from densefield.checking.report import (
+    Thumbnail,
+    case_rows,
+    cut_thumbnail,
+    summarize_dataset,
+    write_contact_sheet,
+    write_dataset_page,
+)
 from densefield.datasets.cases import Case
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import LoadedCase
@@ -19,13 +25,20 @@ from densefield.outputs.tables import write_csv
 from densefield.reports.figures import evenly
 from densefield.reports.pages import PAGE_FILE
 
-SHEET, TABLE = "contact-sheet.png", "cases.csv"
+SHEET = "contact-sheet.png"
+TABLE = "cases.csv"
 _MOST_THUMBNAILS = 600
 
 
 @dataclass(frozen=True)
 class Check:
-    """`summary` is the lines that the command prints, by their heading, and `rows` are those of cases.csv."""
+    """What `check` found.
+
+    Attributes:
+        problems: The errors, then the warnings.
+        summary: The lines that the command prints, by their heading.
+        rows: The rows of cases.csv.
+    """
 
     problems: list[Problem]
     summary: dict[str, str]
@@ -53,24 +66,26 @@ def check(
         out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
     """
     data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes)
-    ignored = data.ignored(ignore_label)
-    outputs = [] if out is None else [Path(out) / name for name in (PAGE_FILE, SHEET, TABLE)]
-    check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
-    shown = set(evenly(data.every_case, _MOST_THUMBNAILS)) if outputs else set()
+    ignored_label = data.ignored(ignore_label)
+    pictured_cases: set[Case] = set()
+    if out is not None:
+        out = Path(out)
+        outputs = [out / PAGE_FILE, out / SHEET, out / TABLE]
+        check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
+        pictured_cases = set(evenly(data.every_case, _MOST_THUMBNAILS))
     thumbnails: dict[str, Thumbnail] = {}
 
     def keep_thumbnail(case: Case, loaded: LoadedCase) -> None:
-        if case in shown:
+        if case in pictured_cases:
             thumbnails[case.name] = cut_thumbnail(loaded.image, loaded.labels)
 
     cases = counted(data.every_case, "Checking cases", show=progress)
-    findings = examine(data, cases, ignore_label=ignored, on_loaded=keep_thumbnail)
-    result = Check(findings.problems, summarize_dataset(data, findings), case_rows(data, findings))
+    findings = examine(data, cases, ignore_label=ignored_label, on_loaded=keep_thumbnail)
+    summary = summarize_dataset(data, findings)
+    rows = case_rows(data, findings)
     if out is not None:
-        Path(out).mkdir(parents=True, exist_ok=True)
-        write_csv(Path(out, TABLE), result.rows)
-        write_contact_sheet(Path(out, SHEET), thumbnails, findings.label_values, findings.label_names)
-        write_dataset_page(
-            Path(out, PAGE_FILE), Path(dataset).resolve().name, findings, result.summary, result.rows, thumbnails
-        )
-    return result
+        out.mkdir(parents=True, exist_ok=True)
+        write_csv(out / TABLE, rows)
+        write_contact_sheet(out / SHEET, thumbnails, findings.label_values, findings.label_names)
+        write_dataset_page(out / PAGE_FILE, Path(dataset).resolve().name, findings, summary, rows, thumbnails)
+    return Check(findings.problems, summary, rows)

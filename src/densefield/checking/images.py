@@ -1,4 +1,7 @@
-"""Whether the images of a data set can train one model, and give honest scores."""
+"""Check that the images of a data set can train one model, and will give honest scores.
+
+These checks look only at fingerprints and names, so that they also serve cases that have no files.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,92 +17,136 @@ from densefield.images.image import GREY, RGB
 
 # Scanners differ by less than this along every axis at once. Units differ by more.
 _ODD_SPACING = 8.0
-_MOST_MASK_LEVELS, _MASK_VALUES = 8, {*range(16), 255}
+# A channel with so few values may be a label map, and surely is one if they are all of those that label maps use.
+_MOST_LABEL_MAP_VALUES = 8
+_TYPICAL_LABEL_VALUES = {*range(16), 255}
+
+
+def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    usual, channel_count = usual_cases(cases)
+    yield from _unusual_cases(cases, usual, channel_count)
+    yield from _miscounted_channel_names(dataset, channel_count)
+    yield from _missing_masks(cases)
+    yield from _duplicates(cases, dataset)
+    yield from _odd_spacings(usual)
+    yield from _blank_images(usual)
+    yield from _label_maps_as_channels(usual, dataset)
 
 
 def is_colour(cases: Sequence[Fingerprint]) -> bool:
-    """Whether these are colour pictures, among which a grey one is a colour picture too."""
+    """Whether these are colour pictures. Among those, a grey picture counts as one too."""
     return {case.channel_names for case in cases} - {GREY} == {RGB}
 
 
 def usual_cases(cases: Sequence[Fingerprint]) -> tuple[list[Fingerprint], int]:
-    """Those with the commonest numbers of axes and channels, and that number of channels."""
-    colour = is_colour(cases)
-    forms = [(len(case.shape), len(RGB) if colour else len(case.minima)) for case in cases]
-    usual = mode(forms)
-    return [case for case, form in zip(cases, forms, strict=True) if form == usual], usual[1]
+    """Return the cases with the commonest numbers of axes and channels, and that number of channels."""
+    if is_colour(cases):
+        forms = [(len(case.shape), len(RGB)) for case in cases]
+    else:
+        forms = [(len(case.shape), len(case.minima)) for case in cases]
+    usual_form = mode(forms)
+    usual = [case for case, form in zip(cases, forms, strict=True) if form == usual_form]
+    _, channel_count = usual_form
+    return usual, channel_count
 
 
-def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
-    alike, channels = usual_cases(cases)
-    axes, usual = len(alike[0].shape), set(map(id, alike))
+def _unusual_cases(cases: Sequence[Fingerprint], usual: Sequence[Fingerprint], channel_count: int) -> Iterator[Problem]:
+    # By identity, since two cases of a faulty listing can share a name.
+    usual_ids = {id(case) for case in usual}
+    example = usual[0]
     for case in cases:
-        if id(case) not in usual:
+        if id(case) not in usual_ids:
             text = (
-                f"case {case.name} is {len(case.shape)}D with {len(case.minima)} channel(s), but {alike[0].name} is "
-                f"{axes}D with {channels}. All cases must agree: leave out or convert one."
+                f"case {case.name} is {len(case.shape)}D with {len(case.minima)} channel(s), but {example.name} is "
+                f"{len(example.shape)}D with {channel_count}. All cases must agree: leave out or convert one."
             )
             yield Problem("unlike the other cases", text, (case.name,))
-    if dataset.channel_files != "named" and len(dataset.channel_names) not in (0, channels):
-        yield Problem(
-            "channel names",
-            f"The data set names {len(dataset.channel_names)} channel(s), {', '.join(dataset.channel_names)}, "
-            f"but its images have {channels}. Correct dataset.json.",
+
+
+def _miscounted_channel_names(dataset: Dataset, channel_count: int) -> Iterator[Problem]:
+    names = dataset.channel_names
+    # A named file may hold several channels, as a colour picture does.
+    if names and dataset.channel_files != "named" and len(names) != channel_count:
+        text = (
+            f"The data set names {len(names)} channel(s), {', '.join(names)}, "
+            f"but its images have {channel_count}. Correct dataset.json."
         )
-    if any(case.has_mask for case in cases) and (bare := [case.name for case in cases if not case.has_mask]):
-        text = f"These cases have no brain mask, though others do: {first_few(bare)}. Give one to all or to none."
-        yield Problem("missing brain mask", text, tuple(bare))
-    yield from _duplicates(cases, dataset)
-    yield from _odd_spacings(alike)
-    yield from _odd_channels(alike, dataset)
+        yield Problem("channel names", text)
+
+
+def _missing_masks(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
+    unmasked = [case.name for case in cases if not case.has_mask]
+    if 0 < len(unmasked) < len(cases):
+        text = f"These cases have no brain mask, though others do: {first_few(unmasked)}. Give one to all or to none."
+        yield Problem("missing brain mask", text, tuple(unmasked))
 
 
 def _duplicates(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
-    splits = {case.name: split for split, case in dataset.by_split}
-    copies = defaultdict(list)
+    split_by_name = {case.name: split for split, case in dataset.by_split}
+    names_by_digest = defaultdict(list)
     for case in cases:
-        if len(case.blank_channels) < len(case.minima):
-            copies[case.digest].append(case.name)
-    for names in (names for names in copies.values() if len(names) > 1):
-        found = sorted({splits[name] for name in names})
-        harm = f"They lie in the splits {' and '.join(found)}, which flatters the scores. " * (len(found) > 1)
-        text = f"The cases {first_few(names)} are duplicates: their images are the same. {harm}Keep one of them."
-        yield Problem("duplicate images", text, tuple(names), is_error={"train", "validation"} <= set(found))
+        is_blank = len(case.blank_channels) == len(case.minima)
+        if not is_blank:
+            names_by_digest[case.digest].append(case.name)
+    for names in names_by_digest.values():
+        if len(names) == 1:
+            continue
+        splits = sorted({split_by_name[name] for name in names})
+        text = f"The cases {first_few(names)} are duplicates: their images are the same."
+        if len(splits) > 1:
+            text += f" They lie in the splits {' and '.join(splits)}, which flatters the scores."
+        text += " Keep one of them."
+        yield Problem("duplicate images", text, tuple(names), is_error="train" in splits and "validation" in splits)
 
 
 def _odd_spacings(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
-    stated = {case.name: case.spacing for case in cases if case.spacing}
-    if not stated:
+    spacings = {case.name: case.spacing for case in cases if case.spacing}
+    if not spacings:
         return
-    if unstated := [case.name for case in cases if not case.spacing]:
+    unstated = [case.name for case in cases if not case.spacing]
+    if unstated:
         text = f"These cases state no spacing, so they are taken to have the usual one: {first_few(unstated)}."
         yield Problem("no spacing", text, tuple(unstated), is_error=False)
-    usual = np.median(list(stated.values()), axis=0)
-    for name, spacing in stated.items():
-        ratios = np.divide(spacing, usual)
+    usual_spacing = np.median(list(spacings.values()), axis=0)
+    for name, spacing in spacings.items():
+        ratios = np.divide(spacing, usual_spacing)
         if ratios.min() > _ODD_SPACING or ratios.max() < 1 / _ODD_SPACING:
             text = (
-                f"case {name} has a spacing of {spacing}, but the usual one is {tuple(usual.tolist())}. "
+                f"case {name} has a spacing of {spacing}, but the usual one is {tuple(usual_spacing.tolist())}. "
                 "Check the unit in its header."
             )
             yield Problem("odd spacing", text, (name,), is_error=False)
 
 
-def _odd_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
-    # A picture may well have no blue in it.
-    blank = [case.name for case in cases if len(case.blank_channels) > 2 * (case.channel_names == RGB)]
-    if blank:
-        text = f"In these cases an image or a channel has one value throughout: {first_few(blank)}. Check the export."
-        yield Problem("blank image", text, tuple(blank), is_error=False)
+def _blank_images(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
+    names = [case.name for case in cases if _has_blank_image(case)]
+    if names:
+        text = f"In these cases an image or a channel has one value throughout: {first_few(names)}. Check the export."
+        yield Problem("blank image", text, tuple(names), is_error=False)
+
+
+def _has_blank_image(case: Fingerprint) -> bool:
+    # A colour picture may well have no blue in it.
+    if case.channel_names == RGB:
+        return len(case.blank_channels) == len(RGB)
+    return bool(case.blank_channels)
+
+
+def _label_maps_as_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
+    """Find a label map that was taken for a channel, where the channels were guessed from the files' names."""
+    are_channels_guessed = dataset.channel_files == "named" and dataset.left_out is not None
     samples = [structure.intensities for case in cases for structure in case.structures.values()]
-    is_guessed = dataset.channel_files == "named" and dataset.left_out is not None
     # A column of photos is one name for one channel in a grey case, and for three in the others.
-    if is_guessed and {len(sample) for sample in samples} == {len(dataset.channel_names)}:
-        levels = [np.unique(channel) for channel in np.concatenate(samples, axis=1)]
-        for name, own in zip(dataset.channel_names, levels, strict=True):
-            if 1 < len(own) <= _MOST_MASK_LEVELS < max(map(len, levels)):
-                text = (
-                    f"The channel {name} holds only {len(own)} values, so it looks like a label map, from which the "
-                    "model could copy its answers. Name the channels with --channels, and the labels with --label-file."
-                )
-                yield Problem("label map as a channel", text, is_error=set(own.tolist()) <= _MASK_VALUES)
+    has_name_for_each = {len(sample) for sample in samples} == {len(dataset.channel_names)}
+    if not (are_channels_guessed and has_name_for_each):
+        return
+    values_by_channel = [np.unique(channel) for channel in np.concatenate(samples, axis=1)]
+    if all(len(values) <= _MOST_LABEL_MAP_VALUES for values in values_by_channel):
+        return
+    for name, values in zip(dataset.channel_names, values_by_channel, strict=True):
+        if 1 < len(values) <= _MOST_LABEL_MAP_VALUES:
+            text = (
+                f"The channel {name} holds only {len(values)} values, so it looks like a label map, from which the "
+                "model could copy its answers. Name the channels with --channels, and the labels with --label-file."
+            )
+            yield Problem("label map as a channel", text, is_error=set(values.tolist()) <= _TYPICAL_LABEL_VALUES)

@@ -1,4 +1,7 @@
-"""Whether the values in the label maps are classes, and mean the same in every case."""
+"""Check that the values in the label maps are classes, and mean the same in every case.
+
+These checks look only at fingerprints and names, so that they also serve cases that have no files.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,135 +22,190 @@ _VISIBLE_CONTRAST = 16
 _MOST_THIN_COLOURS = 7
 
 
+def label_problems(
+    cases: Sequence[Fingerprint], dataset: Dataset, values: Sequence[int], *, is_whole: bool
+) -> Iterator[Problem]:
+    """Yield the problems of the label maps, whose `values` are in `label_order`.
+
+    `is_whole` is false if some label maps could not be read. Nothing then follows from a value's absence.
+    """
+    labelled = [case for case in cases if case.structures]
+    names = named_labels(cases, dataset)
+    unnamed = [value for value in values if value not in names]
+
+    not_classes = _blended_values(labelled, unnamed) or _instance_numbers(labelled, unnamed)
+    if not_classes:
+        yield not_classes
+    else:
+        if is_whole:
+            yield from _too_few_or_many_classes(values, unnamed)
+            yield from _unnamed_labels(labelled, dataset, unnamed)
+            yield from _labels_not_in_training(labelled, dataset, values)
+        yield from _two_numberings(labelled, foreground=[value for value in unnamed if value != values[0]])
+    yield from _two_palettes(labelled)
+    yield from _two_segment_orders(labelled, dataset)
+    if len(values) > 1:
+        yield from _empty_label_maps(labelled, background=values[0])
+        yield from _foreground_outside_masks(labelled, background=values[0])
+
+
 def voxels_by_label(cases: Sequence[Fingerprint]) -> Counter[int]:
     voxels: Counter[int] = Counter()
     for case in cases:
-        voxels.update({value: structure.voxels for value, structure in case.structures.items()})
+        for value, structure in case.structures.items():
+            voxels[value] += structure.voxels
     return voxels
 
 
 def named_labels(cases: Sequence[Fingerprint], dataset: Dataset) -> dict[int, str]:
-    return {value: name for case in cases for value, name in case.label_names.items()} | dataset.label_names
+    """Return the names that the label maps give their values, and the data set's own, which take precedence."""
+    names: dict[int, str] = {}
+    for case in cases:
+        names.update(case.label_names)
+    return names | dataset.label_names
 
 
 def label_order(cases: Sequence[Fingerprint], names: Mapping[int, str]) -> tuple[int, ...]:
-    """The background first: the label that is named so, or else 0, or else the commonest."""
+    """Return the label values in ascending order, but with the background first.
+
+    The background is the label that is named so, or else 0, or else the commonest.
+    """
     voxels = voxels_by_label(cases)
-    candidates = (background_of(names), 0, *(value for value, _ in voxels.most_common(1)))
-    background = next((value for value in candidates if value in voxels), None)
-    return tuple(sorted(voxels, key=lambda value: (value != background, value)))
-
-
-def label_problems(
-    cases: Sequence[Fingerprint], dataset: Dataset, values: Sequence[int], *, is_whole: bool
-) -> Iterator[Problem]:
-    """Unless `is_whole`, some label maps could not be read, and nothing follows from a value's absence."""
-    labelled = [case for case in cases if case.structures]
-    names = named_labels(cases, dataset)
-    unnamed = [value for value in values if value not in names]
-    if not_classes := _blends(labelled, unnamed) or _instances(labelled, unnamed):
-        yield not_classes
+    if not voxels:
+        return ()
+    named_background = background_of(names)
+    if named_background is not None and named_background in voxels:
+        background = named_background
+    elif 0 in voxels:
+        background = 0
     else:
-        yield from _too_few_or_many(labelled, dataset, values, unnamed) if is_whole else ()
-        yield from _two_numberings(labelled, [value for value in unnamed if value != values[0]])
-    yield from _two_palettes(labelled)
-    yield from _two_segment_orders(labelled, dataset)
-    if len(values) > 1:
-        yield from _wasted_labels(labelled, background=values[0])
+        background = max(voxels, key=lambda value: voxels[value])
+    return (background, *sorted(voxels.keys() - {background}))
 
 
-def _holders(cases: Sequence[Fingerprint], values: Collection[int]) -> tuple[str, ...]:
+def _cases_with(cases: Sequence[Fingerprint], values: Collection[int]) -> tuple[str, ...]:
+    """Return the names of the cases that hold any of these label values."""
     return tuple(case.name for case in cases if not case.structures.keys().isdisjoint(values))
 
 
-def _wasted_labels(cases: Sequence[Fingerprint], background: int) -> Iterator[Problem]:
-    if empty := [case.name for case in cases if set(case.structures) == {background}]:
-        text = f"These label maps are empty, all background: {first_few(empty)}. Check that they are finished."
-        yield Problem("empty label map", text, tuple(empty), is_error=False)
-    if cut := [
-        case.name
-        for case in cases
-        if any(structure.beyond_mask for value, structure in case.structures.items() if value != background)
-    ]:
-        text = f"Foreground outside the brain mask is neither learned nor predicted. These have some: {first_few(cut)}."
-        yield Problem("foreground outside the brain mask", text, tuple(cut), is_error=False)
+# Are the values classes?
 
 
-def _blends(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
-    """Values that never fill a region, where a thin class is the less likely reason."""
-    solid = {value for case in cases for value, structure in case.structures.items() if structure.is_solid}
-    rims = [value for value in unnamed if value not in solid]
-    greys = [value for value in solid if value >= 0]
-    between = [value for value in rims if greys and min(greys) < value < max(greys)]
-    is_painted = bool(greys) and max(greys) - min(greys) >= _VISIBLE_CONTRAST
-    if not (
-        any(value in FRACTIONS for value in rims)
-        or sum(value in COLOURS for value in rims) > max(_MOST_THIN_COLOURS, len(solid))
-        or (is_painted and len(between) > max(2, len(solid)))
-        or (255 in solid and 254 in rims)  # all that is left of JPEG at its best quality
-    ):
+def _blended_values(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
+    """Report values that never fill a region, if interpolation explains them better than thin classes do."""
+    solid_values: set[int] = set()
+    for case in cases:
+        solid_values.update(value for value, structure in case.structures.items() if structure.is_solid)
+    rim_values = [value for value in unnamed if value not in solid_values]
+    if not _are_blends(rim_values, solid_values):
         return None
-    names = _holders(cases, rims)
+    names = _cases_with(cases, rim_values)
     text = (
-        f"{len(rims):,} value(s) in the label maps, such as {listed(rims[:3])}, only ever form rims or specks (in "
-        f"{first_few(names)}). That comes from anti-aliasing, smooth resizing or JPEG. Export the masks again without "
-        f"those, threshold them, or resample them with nearest-neighbour interpolation. {_NAME_THEM}"
+        f"{len(rim_values):,} value(s) in the label maps, such as {listed(rim_values[:3])}, only ever form rims or "
+        f"specks (in {first_few(names)}). That comes from anti-aliasing, smooth resizing or JPEG. Export the masks "
+        f"again without those, threshold them, or resample them with nearest-neighbour interpolation. {_NAME_THEM}"
     )
     return Problem("not classes", text, names)
 
 
-def _instances(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
-    """So many values are classes only if most cases hold just the same ones, as an atlas's regions are."""
+def _are_blends(rim_values: Sequence[int], solid_values: Collection[int]) -> bool:
+    if any(value in FRACTIONS for value in rim_values):
+        return True
+    rim_colours = [value for value in rim_values if value in COLOURS]
+    if len(rim_colours) > max(_MOST_THIN_COLOURS, len(solid_values)):
+        return True
+    # This is all that is left of JPEG at its best quality.
+    if 255 in solid_values and 254 in rim_values:
+        return True
+
+    solid_greys = [value for value in solid_values if value >= 0]
+    darkest = min(solid_greys, default=0)
+    brightest = max(solid_greys, default=0)
+    greys_between = [value for value in rim_values if darkest < value < brightest]
+    return brightest - darkest >= _VISIBLE_CONTRAST and len(greys_between) > max(2, len(solid_values))
+
+
+def _instance_numbers(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
+    """Report values that seem to number objects."""
     if len(unnamed) <= _MANY_CLASSES:
         return None
-    alike = max(Counter(frozenset(case.structures) for case in cases).values())
-    if len(unnamed) <= MOST_LABELS and alike > max(1, len(cases) / 2):
+    # So many values are classes only if most cases hold just the same ones, as they do an atlas's regions.
+    could_be_classes = len(unnamed) <= MOST_LABELS
+    cases_by_values = Counter(frozenset(case.structures) for case in cases)
+    if could_be_classes and max(cases_by_values.values()) > max(1, len(cases) / 2):
         return None
     text = (
         f"The label maps hold {len(unnamed):,} different values, so they seem to number objects (instances) and not "
-        f"classes. Give all objects of a class one value. {_NAME_THEM * (len(unnamed) <= MOST_LABELS)}"
+        "classes. Give all objects of a class one value."
     )
-    return Problem("not classes", text.strip())
+    if could_be_classes:
+        text += f" {_NAME_THEM}"
+    return Problem("not classes", text)
 
 
-def _too_few_or_many(
-    cases: Sequence[Fingerprint], dataset: Dataset, values: Sequence[int], unnamed: Sequence[int]
-) -> Iterator[Problem]:
+def _too_few_or_many_classes(values: Sequence[int], unnamed: Sequence[int]) -> Iterator[Problem]:
     if not 2 <= len(values) <= MOST_LABELS:
-        yield Problem(
-            "number of classes",
+        text = (
             f"The label maps hold {len(values)} different value(s) to learn, starting with {listed(values[:3])}; "
-            f"training needs from 2 to {MOST_LABELS}. Check that they are the right files.",
+            f"training needs from 2 to {MOST_LABELS}. Check that they are the right files."
         )
+        yield Problem("number of classes", text)
     elif len(unnamed) > _MANY_CLASSES:
         text = (
             f"Each of {len(values)} values is learned as a class, which is wrong if they number objects. {_NAME_THEM}"
         )
         yield Problem("number of classes", text, is_error=False)
-    if dataset.label_names and 0 < len(strays := sorted(set(unnamed) - {0})) <= _MANY_CLASSES:
-        names = _holders(cases, strays)
-        text = f"The data set names its labels, but not {listed(strays)} (in {first_few(names)}). Each is a class."
+
+
+def _unnamed_labels(cases: Sequence[Fingerprint], dataset: Dataset, unnamed: Sequence[int]) -> Iterator[Problem]:
+    values = sorted(set(unnamed) - {0})
+    if dataset.label_names and 0 < len(values) <= _MANY_CLASSES:
+        names = _cases_with(cases, values)
+        text = f"The data set names its labels, but not {listed(values)} (in {first_few(names)}). Each is a class."
         yield Problem("unnamed label", text, names, is_error=False)
-    training = {case.name for case in dataset.cases if not case.is_validation}
-    learned = voxels_by_label([case for case in cases if case.name in training])
-    if unseen := [value for value in values if value not in learned]:
-        validation = {case.name for case in dataset.cases if case.is_validation}
-        names = _holders(cases, unseen)
+
+
+def _labels_not_in_training(cases: Sequence[Fingerprint], dataset: Dataset, values: Sequence[int]) -> Iterator[Problem]:
+    training_names = {case.name for case in dataset.cases if not case.is_validation}
+    validation_names = {case.name for case in dataset.cases if case.is_validation}
+    training_voxels = voxels_by_label([case for case in cases if case.name in training_names])
+    unseen = [value for value in values if value not in training_voxels]
+    if unseen:
+        names = _cases_with(cases, unseen)
         text = f"No training case holds the labels {listed(unseen)}, which {first_few(names)} do. Move one to training."
-        yield Problem("label not in training", text, names, is_error=not validation.isdisjoint(names))
+        yield Problem("label not in training", text, names, is_error=not validation_names.isdisjoint(names))
+
+
+# Do they mean the same in every case?
 
 
 def _two_numberings(cases: Sequence[Fingerprint], foreground: Sequence[int]) -> Iterator[Problem]:
-    """Masks from two programs would otherwise train one structure as two. They share no value, and differ in kind."""
-    values = {case.name: own for case in cases if (own := case.structures.keys() & foreground)}
-    by_kind: dict[str, list[str]] = defaultdict(list)
-    for names in kept_together(values):
-        by_kind[_kind_of(set().union(*(values[name] for name in names)))] += names
-    if len(by_kind) > 1:
-        groups = sorted(by_kind.values(), key=len)
-        found = [f"{listed(sorted(set().union(*map(values.__getitem__, own))))} ({first_few(own)})" for own in groups]
-        text = f"Some label maps hold {' and others '.join(found)}. If those mean the same, save all masks in one way."
-        yield Problem("two numberings", f"{text} {_NAME_THEM}", tuple(name for own in groups[:-1] for name in own))
+    """Find masks that two programs saved differently, which would train one structure as two classes.
+
+    The sign is groups of cases that share no value, and whose values differ in kind.
+    """
+    values_by_case = {}
+    for case in cases:
+        values = case.structures.keys() & foreground
+        if values:
+            values_by_case[case.name] = values
+
+    def values_of(names: Sequence[str]) -> set[int]:
+        return {value for name in names for value in values_by_case[name]}
+
+    names_by_kind: dict[str, list[str]] = defaultdict(list)
+    for names in kept_together(values_by_case):
+        names_by_kind[_kind_of(values_of(names))] += names
+    if len(names_by_kind) < 2:
+        return
+    groups = sorted(names_by_kind.values(), key=len)
+    descriptions = [f"{listed(sorted(values_of(names)))} ({first_few(names)})" for names in groups]
+    text = (
+        f"Some label maps hold {' and others '.join(descriptions)}. "
+        f"If those mean the same, save all masks in one way. {_NAME_THEM}"
+    )
+    outside_largest_group = tuple(name for names in groups[:-1] for name in names)
+    yield Problem("two numberings", text, outside_largest_group)
 
 
 def _kind_of(values: Collection[int]) -> str:
@@ -155,37 +213,70 @@ def _kind_of(values: Collection[int]) -> str:
         return "colours"
     if any(value in FRACTIONS for value in values):
         return "fractions"
-    return "numbers" if max(values) <= _MANY_CLASSES else "8-bit greys" if max(values) <= 255 else "16-bit greys"
+    if max(values) <= _MANY_CLASSES:
+        return "numbers"
+    if max(values) <= 255:
+        return "8-bit greys"
+    return "16-bit greys"
 
 
 def _two_palettes(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
-    """Image editors give each file a palette of its own, and its indices then mean nothing."""
-    palette: dict[int, Colour] = {}
+    """Find a colour with two indices. Image editors give each file its own palette, whose indices mean nothing."""
+    earlier_palette: dict[int, Colour] = {}
     for case in cases:
-        if not case.label_names and (indices := renumbered_colour(case.palette, palette)):
+        indices = None
+        if not case.label_names:
+            indices = renumbered_colour(case.palette, earlier_palette)
+        if indices:
+            index, earlier_index = indices
             text = (
-                f"case {case.name}: the colour {case.palette[indices[0]]} is index {indices[0]} of its palette, but "
-                f"index {indices[1]} of an earlier case's. Save the masks as RGB, or all with one palette."
+                f"case {case.name}: the colour {case.palette[index]} is index {index} of its palette, but "
+                f"index {earlier_index} of an earlier case's. Save the masks as RGB, or all with one palette."
             )
             yield Problem("two palettes", text, (case.name,))
-        palette = {**case.palette, **palette}
+        earlier_palette = {**case.palette, **earlier_palette}
 
 
 def _two_segment_orders(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Problem]:
-    """Slicer numbers segments in the order of their making."""
-    values_of: dict[str, dict[int, str]] = defaultdict(dict)
-    names_of: dict[int, dict[str, str]] = defaultdict(dict)
+    """Find a segment with two values, or a value with two names. Slicer numbers segments as they are made."""
+    # Each inner dictionary gives the first case in which that value and that segment go together.
+    values_by_segment: dict[str, dict[int, str]] = defaultdict(dict)
+    segments_by_value: dict[int, dict[str, str]] = defaultdict(dict)
     for case in cases:
-        for value, name in case.label_names.items():
-            values_of[name.casefold()].setdefault(value, case.name)
-            names_of[value].setdefault(name.casefold(), case.name)
-    swapped = {name: values for name, values in values_of.items() if len(values) > 1}
-    for name, values in swapped.items():
-        found = " and ".join(f"{value} in {case}" for value, case in values.items())
-        text = f"The segment {name!r} has the label value {found}. Export the segments in one order in every case."
+        for value, segment in case.label_names.items():
+            values_by_segment[segment.casefold()].setdefault(value, case.name)
+            segments_by_value[value].setdefault(segment.casefold(), case.name)
+
+    renumbered = {segment: values for segment, values in values_by_segment.items() if len(values) > 1}
+    for segment, values in renumbered.items():
+        uses = " and ".join(f"{value} in {name}" for value, name in values.items())
+        text = f"The segment {segment!r} has the label value {uses}. Export the segments in one order in every case."
         yield Problem("two numberings", text, tuple(values.values()))
-    for value, names in names_of.items():
-        if len(names) > 1 and value not in dataset.label_names and swapped.keys().isdisjoint(names):
-            found = " and ".join(f"{name!r} in {case}" for name, case in names.items())
-            text = f"The label value {value} is the segment {found}. If they are one class, name it in a dataset.json."
-            yield Problem("two numberings", text, tuple(names.values()))
+    for value, segments in segments_by_value.items():
+        is_reported = any(segment in renumbered for segment in segments)
+        if len(segments) > 1 and value not in dataset.label_names and not is_reported:
+            uses = " and ".join(f"{segment!r} in {name}" for segment, name in segments.items())
+            text = f"The label value {value} is the segment {uses}. If they are one class, name it in a dataset.json."
+            yield Problem("two numberings", text, tuple(segments.values()))
+
+
+# Is there foreground to learn from?
+
+
+def _empty_label_maps(cases: Sequence[Fingerprint], background: int) -> Iterator[Problem]:
+    names = [case.name for case in cases if set(case.structures) == {background}]
+    if names:
+        text = f"These label maps are empty, all background: {first_few(names)}. Check that they are finished."
+        yield Problem("empty label map", text, tuple(names), is_error=False)
+
+
+def _foreground_outside_masks(cases: Sequence[Fingerprint], background: int) -> Iterator[Problem]:
+    names = []
+    for case in cases:
+        if any(structure.beyond_mask for value, structure in case.structures.items() if value != background):
+            names.append(case.name)
+    if names:
+        text = (
+            f"Foreground outside the brain mask is neither learned nor predicted. These have some: {first_few(names)}."
+        )
+        yield Problem("foreground outside the brain mask", text, tuple(names), is_error=False)
