@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 
 from densefield.simulation.corruption import Corruption, corrupt
-from densefield.simulation.slabs import equal_slabs
+from densefield.simulation.simulate import equal_slabs
 
 GREY = np.full((8, 161, 201), 128, np.uint8)
 

@@ -12,12 +12,12 @@ RING_PERIODS = (8.0, 24.0)
 
 @dataclass(frozen=True, kw_only=True)
 class Corruption:
-    """How badly to corrupt. Zero turns a part off.
+    """The strength of each artefact. Zero turns one off.
 
     Attributes:
-        noise: the standard deviation of Gaussian noise, in grey levels.
-        salt_and_pepper: the fraction of voxels set to 0 or 255, half of them to each.
-        rings: the amplitude of ring artefacts, in grey levels.
+        noise: The standard deviation of Gaussian noise, in grey levels.
+        salt_and_pepper: The fraction of voxels set to 0 or 255, half of them to each.
+        rings: The amplitude of ring artefacts, in grey levels.
     """
 
     noise: float = 100.0
@@ -35,21 +35,28 @@ class Corruption:
 
 
 def corrupt(clean: np.ndarray, corruption: Corruption, generator: np.random.Generator) -> np.ndarray:
-    """A uint8 copy of grey levels `(z, y, x)` or `(y, x)` with rings, Gaussian noise, then salt and pepper."""
-    shape = clean.shape[-2:]
-    rings = corruption.rings * _ring_pattern(shape, generator)
-    corrupted = np.empty(clean.shape, np.uint8)
+    """Return a uint8 copy of a `(z, y, x)` or `(y, x)` image with rings, Gaussian noise, then salt and pepper."""
+    slice_shape = clean.shape[-2:]
+    rings = corruption.rings * _ring_pattern(slice_shape, generator)
+    clean_slices = clean.reshape(-1, *slice_shape)
+    corrupted = np.empty(clean_slices.shape, np.uint8)
     # A slice at a time: the random numbers take many times the memory of the result.
-    for source, target in zip(clean.reshape(-1, *shape), corrupted.reshape(-1, *shape), strict=True):
-        target[:] = np.rint(source + rings + generator.normal(0, corruption.noise, shape)).clip(0, WHITE)
-        draws = generator.random(shape)
-        target[draws < corruption.salt_and_pepper] = WHITE
-        target[draws < corruption.salt_and_pepper / 2] = 0
-    return corrupted
+    for clean_slice, corrupted_slice in zip(clean_slices, corrupted, strict=True):
+        noisy = clean_slice + rings + generator.normal(0, corruption.noise, slice_shape)
+        np.rint(noisy, out=noisy)
+        corrupted_slice[:] = noisy.clip(0, WHITE)
+        draws = generator.random(slice_shape)
+        corrupted_slice[draws < corruption.salt_and_pepper] = WHITE
+        corrupted_slice[draws < corruption.salt_and_pepper / 2] = 0
+    return corrupted.reshape(clean.shape)
 
 
 def _ring_pattern(shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-    """A sine of the distance from the centre. Its period and phase are drawn, or a network could learn them."""
-    y, x = (np.arange(size) - (size - 1) / 2 for size in shape)
-    turns = np.hypot(y[:, None], x) / generator.uniform(*RING_PERIODS) + generator.random()
+    """Return a sine of the distance from the centre. Its period and phase are random, or a network could learn them."""
+    height, width = shape
+    y = np.arange(height) - (height - 1) / 2
+    x = np.arange(width) - (width - 1) / 2
+    period = generator.uniform(*RING_PERIODS)
+    phase = generator.random()
+    turns = np.hypot(y[:, None], x) / period + phase
     return np.sin(2 * np.pi * turns)

@@ -1,4 +1,4 @@
-"""Make a training set from binary volumes, by corrupting them as a scanner would."""
+"""Make a training set from binary volumes: cut them into slabs, and corrupt those as a scanner would."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,18 +24,25 @@ from densefield.outputs.checks import check_outputs
 from densefield.outputs.progress import counted
 from densefield.outputs.tables import write_json
 from densefield.simulation.corruption import RING_PERIODS, WHITE, Corruption, corrupt
-from densefield.simulation.slabs import equal_slabs
 
-_RECORD = "simulation"
+_SLAB_SLICES = 32
+# The entry of dataset.json that records the settings, and which cases were written.
+_SIMULATION_KEY = "simulation"
 
 
 @dataclass(frozen=True)
-class _Source:
-    """A volume and the slices of each case that is cut from it."""
+class _VolumePlan:
+    """How one volume is cut. `cases` gives each case's name and its slices."""
 
     path: Path
     cases: dict[str, range]
     keeps_spacing: bool
+
+
+class _VolumeGrid(NamedTuple):
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...] | None
+    unit: str | None
 
 
 def simulate(
@@ -63,120 +70,182 @@ def simulate(
     corruption = Corruption(noise=float(noise), salt_and_pepper=float(salt_and_pepper), rings=float(rings))
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed is {seed!r}; expected a whole number, 0 or more.")
-    paths = [Path(path) for path in ([volumes] if isinstance(volumes, str | Path) else volumes)]
+    if isinstance(volumes, str | Path):
+        volumes = [volumes]
+    paths = [Path(path) for path in volumes]
     if not paths:
         raise ValueError("no volume was given. Name at least one binary image file.")
     out = Path(out)
-    sources = _plan(paths)
-    files = [file for source in sources for name in source.cases for file in _files_of(name)]
-    earlier = _earlier_files(out, files)
-    touched = dict.fromkeys([Path(DESCRIPTION_FILE), *files, *earlier])
-    check_outputs((out / file for file in touched), inputs=paths, overwrite=overwrite)
+    plans = _plan_volumes(paths)
+    new_files = [Path(DESCRIPTION_FILE)]
+    for name in _case_names(plans):
+        new_files += _case_files(name)
+    earlier_files = _earlier_files(out, new_files)
+    outputs = [out / file for file in dict.fromkeys(new_files + earlier_files)]
+    check_outputs(outputs, inputs=paths, overwrite=overwrite)
 
     out.mkdir(parents=True, exist_ok=True)
     # Written aside first, so that a failure leaves an earlier data set whole.
-    with TemporaryDirectory(prefix=".simulating-", dir=out) as hidden:
-        staged = Path(hidden)
-        for number, source in counted(list(enumerate(sources)), "Corrupting volumes", show=progress):
-            _write_cases(source, staged, corruption, seeds=(seed, number))
-        write_json(staged / DESCRIPTION_FILE, _description(sources, corruption, int(seed)))
-        # In this order, dataset.json accounts for every file of ours at any moment, and no two runs mix.
-        for file in earlier:
+    with TemporaryDirectory(prefix=".simulating-", dir=out) as temporary:
+        staging = Path(temporary)
+        for number, plan in counted(list(enumerate(plans)), "Corrupting volumes", show=progress):
+            _write_cases(plan, staging, corruption, seeds=(seed, number))
+        write_json(staging / DESCRIPTION_FILE, _describe_dataset(plans, corruption, int(seed)))
+        # The earlier cases go first and the new dataset.json comes next. So it accounts for every file of ours at
+        # any moment, and no two runs mix.
+        for file in earlier_files:
             (out / file).unlink(missing_ok=True)
-        for file in (Path(DESCRIPTION_FILE), *files):
+        for file in new_files:
             (out / file).parent.mkdir(exist_ok=True)
-            shutil.move(staged / file, out / file)
+            shutil.move(staging / file, out / file)
     return open_dataset(out)
 
 
-def _plan(paths: Sequence[Path]) -> list[_Source]:
+def equal_slabs(depths: Sequence[int]) -> list[list[range]]:
+    """Cut volumes with these numbers of slices into runs of consecutive slices, the same number from each.
+
+    The thinnest volume is used whole. A thicker one gives slabs of the same sizes, spread from end to end.
+
+    >>> equal_slabs([64, 100])
+    [[range(0, 32), range(32, 64)], [range(0, 32), range(68, 100)]]
+    """
+    thinnest = min(depths)
+    # Validation needs a second case, but a slab of one slice would be read back as 2D.
+    fewest_slabs = 2 if thinnest >= 4 else 1
+    count = max(round(thinnest / _SLAB_SLICES), fewest_slabs)
+    edges = [thinnest * index // count for index in range(count + 1)]
+
+    slabs_by_volume = []
+    for depth in depths:
+        slabs = []
+        for index in range(count):
+            skipped = (depth - thinnest) * index // max(count - 1, 1)
+            slabs.append(range(edges[index] + skipped, edges[index + 1] + skipped))
+        slabs_by_volume.append(slabs)
+    return slabs_by_volume
+
+
+def _plan_volumes(paths: Sequence[Path]) -> list[_VolumePlan]:
     """Check every volume before anything is written. Each is read again later, to hold only one at a time."""
-    shapes, calibrations = zip(*map(_survey, paths), strict=True)
-    by_axes = {len(shape): path for shape, path in zip(shapes, paths, strict=True)}
-    if len(by_axes) > 1:
+    grids = [_check_binary(path) for path in paths]
+    path_by_ndim = {len(grid.shape): path for grid, path in zip(grids, paths, strict=True)}
+    if len(path_by_ndim) > 1:
         raise ValueError(
-            f"{by_axes[2]} is 2D but {by_axes[3]} is 3D, and a data set must be one or the other. "
+            f"{path_by_ndim[2]} is 2D but {path_by_ndim[3]} is 3D, and a data set must be one or the other. "
             "Simulate them separately."
         )
     names = [split_name(path)[0] for path in paths]
     if len({name.casefold() for name in names}) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, start=1)]
-    if 2 in by_axes:
-        cases = [{name: range(1)} for name in names]
-    else:
-        slabs = equal_slabs([shape[0] for shape in shapes])
-        cases = [{f"{name}_z{slab.start:04}": slab for slab in own} for name, own in zip(names, slabs, strict=True)]
     # Training would resample volumes of different voxel sizes, which blurs the noise and unbalances the mix.
-    return [_Source(path, own, len(set(calibrations)) == 1) for path, own in zip(paths, cases, strict=True)]
+    keeps_spacing = len({(grid.spacing, grid.unit) for grid in grids}) == 1
+
+    if 2 in path_by_ndim:
+        return [_VolumePlan(path, {name: range(1)}, keeps_spacing) for path, name in zip(paths, names, strict=True)]
+    plans = []
+    slabs_by_volume = equal_slabs([grid.shape[0] for grid in grids])
+    for path, name, slabs in zip(paths, names, slabs_by_volume, strict=True):
+        cases = {f"{name}_z{slab.start:04}": slab for slab in slabs}
+        plans.append(_VolumePlan(path, cases, keeps_spacing))
+    return plans
 
 
-def _survey(path: Path) -> tuple[tuple[int, ...], object]:
+def _check_binary(path: Path) -> _VolumeGrid:
+    """Refuse a volume that does not have exactly two values, and return its grid."""
     image = read_labels(path, fractions=False)
-    low, high = image.data.min(), image.data.max()
-    advice = "but a binary volume has exactly two, such as 0 and 255."
+    low = image.data.min()
+    high = image.data.max()
+    expected = "but a binary volume has exactly two, such as 0 and 255."
     if low == high:
-        raise ValueError(f"{path} holds only the value {low}, {advice} Check that it is the segmentation.")
+        raise ValueError(f"{path} holds only the value {low}, {expected} Check that it is the segmentation.")
     for plane in image.data.reshape(-1, *image.data.shape[-2:]):
-        if (others := plane[(plane != low) & (plane != high)]).size:
+        other_values = plane[(plane != low) & (plane != high)]
+        if other_values.size:
             raise ValueError(
-                f"{path} holds more than two values, among them {low}, {others[0]} and {high}, {advice} "
+                f"{path} holds more than two values, among them {low}, {other_values[0]} and {high}, {expected} "
                 "Threshold it or merge its labels first."
             )
-    return image.data.shape[1:], (image.spacing, image.unit)
+    return _VolumeGrid(image.data.shape[1:], image.spacing, image.unit)
 
 
-def _files_of(name: str) -> tuple[Path, Path]:
+def _case_names(plans: Sequence[_VolumePlan]) -> list[str]:
+    return [name for plan in plans for name in plan.cases]
+
+
+def _case_files(name: str) -> tuple[Path, Path]:
+    """Return a case's image and label map, relative to the data set's folder."""
     return Path(IMAGES, f"{name}.tif"), Path(LABELS, f"{name}.tif")
 
 
-def _earlier_files(out: Path, files: Sequence[Path]) -> list[Path]:
-    """The cases' files that an earlier call wrote. Refuses to replace or hide anyone else's."""
-    if images := subfolder(out, "images"):
-        raise FileExistsError(f"{images} is part of a data set that a simulated one would hide. Choose another --out.")
+def _earlier_files(out: Path, new_files: Sequence[Path]) -> list[Path]:
+    """Return the cases' files that an earlier call wrote to `out`. Refuse to replace or hide anyone else's."""
+    images_folder = subfolder(out, "images")
+    if images_folder:
+        raise FileExistsError(
+            f"{images_folder} is part of a data set that a simulated one would hide. Choose another --out."
+        )
     description = read_description(out)
+    earlier_files: list[Path] = []
     try:
-        names = [name for volume in description.entries[_RECORD]["volumes"] for name in volume["cases"]]
+        names = [name for volume in description.entries[_SIMULATION_KEY]["volumes"] for name in volume["cases"]]
     except (KeyError, TypeError):
-        earlier = []
-        foreign = [description.path, *list_images(out / IMAGES), *list_images(out / LABELS)]
+        must_be_absent = [description.path, *list_images(out / IMAGES), *list_images(out / LABELS)]
     else:
-        # A name that was edited into a path is not one of ours.
-        earlier = [file for name in names if Path(str(name)).name == name for file in _files_of(name)]
-        foreign = [out / file for file in sorted(set(files) - set(earlier))]
-    for path in foreign:
+        for name in names:
+            # A name that was edited into a path is not one of ours.
+            if Path(str(name)).name == name:
+                earlier_files += _case_files(name)
+        replaceable = {Path(DESCRIPTION_FILE), *earlier_files}
+        must_be_absent = [out / file for file in sorted(set(new_files) - replaceable)]
+    for path in must_be_absent:
         if os.path.lexists(path):
             raise FileExistsError(
                 f"{path} was not written by simulate, which replaces only its own files, even with --overwrite. "
                 "Choose another --out."
             )
-    return earlier
+    return earlier_files
 
 
-def _write_cases(source: _Source, folder: Path, corruption: Corruption, *, seeds: tuple[int, ...]) -> None:
-    volume = read_labels(source.path)
+def _write_cases(plan: _VolumePlan, folder: Path, corruption: Corruption, *, seeds: tuple[int, ...]) -> None:
+    volume = read_labels(plan.path)
     voxels = volume.data[0]
-    spacing, unit = (volume.spacing, volume.unit) if source.keeps_spacing else (None, None)
     high = voxels.max()
-    for name, slab in source.cases.items():
-        part = voxels[slab.start : slab.stop] if voxels.ndim == 3 else voxels
+    spacing = None
+    unit = None
+    if plan.keeps_spacing:
+        spacing = volume.spacing
+        unit = volume.unit
+
+    def write(file: Path, data: np.ndarray) -> None:
+        (folder / file).parent.mkdir(exist_ok=True)
+        write_image(folder / file, unoriented_image(data[None], UnorientedHeader(), spacing=spacing, unit=unit))
+
+    for name, slab in plan.cases.items():
+        part = voxels
+        if voxels.ndim == 3:
+            part = voxels[slab.start : slab.stop]
         clean = np.ascontiguousarray(part == high) * np.uint8(WHITE)
         # With the content in the seed, a training and a test set made in separate calls share no noise either.
         generator = np.random.default_rng([*seeds, slab.start, zlib.crc32(clean.data)])
-        for file, data in zip(_files_of(name), (corrupt(clean, corruption, generator), clean), strict=True):
-            (folder / file).parent.mkdir(exist_ok=True)
-            write_image(folder / file, unoriented_image(data[None], UnorientedHeader(), spacing=spacing, unit=unit))
+        image_file, label_file = _case_files(name)
+        write(image_file, corrupt(clean, corruption, generator))
+        write(label_file, clean)
 
 
-def _description(sources: Sequence[_Source], corruption: Corruption, seed: int) -> dict[str, Any]:
-    pairs = [_files_of(name) for source in sources for name in source.cases]
-    volumes = [
-        {"file": source.path.name, "cases": {name: [slab.start, slab.stop] for name, slab in source.cases.items()}}
-        for source in sources
-    ]
+def _describe_dataset(plans: Sequence[_VolumePlan], corruption: Corruption, seed: int) -> dict[str, Any]:
+    """Return the contents of dataset.json."""
+    volumes = []
+    for plan in plans:
+        cases = {name: [slab.start, slab.stop] for name, slab in plan.cases.items()}
+        volumes.append({"file": plan.path.name, "cases": cases})
+    training = []
+    for name in _case_names(plans):
+        image_file, label_file = _case_files(name)
+        training.append({"image": f"./{image_file.as_posix()}", "label": f"./{label_file.as_posix()}"})
     return {
         # Not "CT", which training takes to mean Hounsfield units.
         "modality": {"0": "grey level"},
         "labels": {"0": "background", str(WHITE): "foreground"},
-        _RECORD: {**asdict(corruption), "ring_periods": RING_PERIODS, "seed": seed, "volumes": volumes},
-        "training": [{"image": f"./{image.as_posix()}", "label": f"./{label.as_posix()}"} for image, label in pairs],
+        _SIMULATION_KEY: {**asdict(corruption), "ring_periods": RING_PERIODS, "seed": seed, "volumes": volumes},
+        "training": training,
     }
