@@ -189,9 +189,10 @@ def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
     """Make the thumbnail of a case that is oriented for a model. A volume is cut where its labels show best."""
     channels = image.data[:_MOST_CHANNELS_SHOWN]
     spacing = np.array(image.spacing or (1.0,) * (channels.ndim - 1))
-    label_map = np.zeros(channels.shape[1:], np.uint8)
     if labels:
         label_map = labels.data[0]
+    else:
+        label_map = np.zeros(channels.shape[1:], np.uint8)
 
     if channels.ndim == 4:
         axis, index = best_cuts(label_map, spacing)[0]
@@ -219,9 +220,10 @@ def _resize_channels(channels: np.ndarray, height: int, width: int, *, is_rgb: b
     for channel in channels:
         plane = PIL.Image.fromarray(np.ascontiguousarray(channel))
         planes.append(np.asarray(plane.resize((width, height))))
-    pictures = [plane[..., None] for plane in planes]
     if is_rgb:
-        pictures = [np.concatenate(pictures, axis=-1)]
+        pictures = [np.stack(planes, axis=-1)]
+    else:
+        pictures = [plane[..., None] for plane in planes]
     windowed = [np.interp(picture, grey_window([picture]), (0, 255)) for picture in pictures]
     return np.array(windowed, np.uint8)
 

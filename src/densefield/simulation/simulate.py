@@ -221,9 +221,10 @@ def _write_cases(plan: _VolumePlan, folder: Path, corruption: Corruption, *, see
         write_image(folder / file, unoriented_image(data[None], UnorientedHeader(), spacing=spacing, unit=unit))
 
     for name, slab in plan.cases.items():
-        part = voxels
         if voxels.ndim == 3:
             part = voxels[slab.start : slab.stop]
+        else:
+            part = voxels
         clean = np.ascontiguousarray(part == high) * np.uint8(WHITE)
         # With the content in the seed, a training and a test set made in separate calls share no noise either.
         generator = np.random.default_rng([*seeds, slab.start, zlib.crc32(clean.data)])
