@@ -7,6 +7,7 @@ be the brain mask, and the others are channels.
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
@@ -40,6 +41,16 @@ _MOST_ROLES = 256
 _SubjectImages = Mapping[Path, Mapping[str, Path]]
 
 
+@dataclass(frozen=True)
+class _Roles:
+    """What the roles of a data set are used for. Each is in lower case, and `spellings` gives it as files spell it."""
+
+    label: str | None
+    mask: str | None
+    usual_channels: list[str]
+    spellings: Mapping[str, str]
+
+
 def _matches(source: DatasetSource) -> bool:
     # Beside scans, subfolders are not subjects. Pictures may be figures, if the subjects outnumber them.
     subjects_needed = 1
@@ -66,61 +77,49 @@ def _open(source: DatasetSource) -> Dataset:
     splits = _subject_splits(root)
     images, spellings = _find_images(splits, faults)
     faults += name_clashes((split_name(folder)[0], folder) for folder in images)
-
-    if source.label_file:
-        label_role = choose_label(spellings, source.label_file, root)
-    else:
-        label_role = choose_label(_usual_label_roles(images), None, root)
-    mask_role = min((role for role in spellings if is_brain_mask(role) and role != label_role), default=None)
-    usual_channels = _usual_channel_roles(spellings, label_role, images, root)
+    roles = _assign_roles(images, spellings, source)
 
     subjects = {}
     skipped_folders = []
     for folder in splits:
-        roles = images.get(folder, {})
-        if label_role in roles or any(role in roles for role in usual_channels):
-            subjects[folder] = roles
-        elif roles or _may_lack_its_scans(folder):
+        files = images.get(folder, {})
+        if roles.label in files or any(role in files for role in roles.usual_channels):
+            subjects[folder] = files
+        elif files or _may_lack_its_scans(folder):
             skipped_folders.append(folder)
     # An unreadable folder stays a case, so that reading it reports the fault.
     for folder, split in _unreadable_subject_splits(root).items():
         subjects[folder] = {}
         splits[folder] = split
-    present_roles = {role for roles in subjects.values() for role in roles if role in spellings}
-    channel_roles = sorted(present_roles - {label_role, mask_role})
+    channels = _channel_roles(subjects, roles)
 
     cases = []
     test_cases = []
-    for folder, roles in subjects.items():
-        case = Case(
-            name=split_name(folder)[0],
-            images=tuple(roles.get(role, folder / spellings[role]) for role in channel_roles),
-            label=roles.get(label_role or ""),
-            mask=roles.get(mask_role or ""),
-            is_validation=splits[folder] == "validation",
-        )
+    for folder, files in subjects.items():
+        case = _build_case(folder, files, splits[folder], channels, roles)
         if splits[folder] == "test":
             test_cases.append(case)
         else:
             cases.append(case)
 
-    channel_names = tuple(spellings[role] for role in channel_roles)
-    label_name = spellings.get(label_role or "")
-    mask_name = spellings.get(mask_role or "")
+    channel_names = tuple(spellings[role] for role in channels)
+    skipped_files: list[Path] = []
+    for folder in skipped_folders:
+        skipped_files += images.get(folder, {}).values()
     return Dataset(
         cases=tuple(cases),
         test_cases=tuple(test_cases),
         channel_names=channel_names,
         channel_files="named",
-        spare_channels=tuple(spellings[role] for role in channel_roles if role not in usual_channels),
+        spare_channels=tuple(spellings[role] for role in channels if role not in roles.usual_channels),
         label_names=description.label_names,
         ignore_label=description.ignore_label,
         faults=tuple(faults),
         doubts=_skipped_folder_doubts(skipped_folders),
-        set_aside=tuple(path for folder in skipped_folders for path in images.get(folder, {}).values()),
+        set_aside=tuple(skipped_files),
         folder=root,
-        label_home=_describe_label_home(label_name, channel_names),
-        reading=_describe_roles(label_name, mask_name),
+        label_home=_describe_label_home(roles, channel_names),
+        reading=_describe_roles(roles),
     )
 
 
@@ -252,21 +251,33 @@ def _find_images(folders: Iterable[Path], faults: list[str]) -> tuple[_SubjectIm
     return images, spellings
 
 
+def _assign_roles(images: _SubjectImages, spellings: Mapping[str, str], source: DatasetSource) -> _Roles:
+    if source.label_file:
+        label = choose_label(spellings, source.label_file, source.path)
+    else:
+        label = choose_label(_usual_label_roles(images), None, source.path)
+    masks = [role for role in spellings if is_brain_mask(role) and role != label]
+    usual_channels = _usual_channel_roles(spellings, label, images, source.path)
+    return _Roles(label, min(masks, default=None), usual_channels, spellings)
+
+
 def _usual_label_roles(images: _SubjectImages) -> list[str]:
     """Return the roles that look like label maps, less rare ones such as one subject's draft."""
-    counts = Counter(role for roles in images.values() for role in roles if is_label_map(role))
+    counts: Counter[str] = Counter()
+    for files in images.values():
+        counts.update(role for role in files if is_label_map(role))
     return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
 
 
 def _usual_channel_roles(roles: Iterable[str], label_role: str | None, images: _SubjectImages, root: Path) -> list[str]:
     """Return the roles that at least half of the labelled subjects have, less those that look like label maps."""
-    subjects = [subject_roles for subject_roles in images.values() if label_role in subject_roles]
+    subjects = [files for files in images.values() if label_role in files]
     if not subjects:
         subjects = list(images.values())
     counts = {}
     for role in roles:
         if role != label_role and not is_label_like(role):
-            counts[role] = sum(role in subject_roles for subject_roles in subjects)
+            counts[role] = sum(role in files for files in subjects)
     if not counts:
         return []
 
@@ -281,7 +292,27 @@ def _usual_channel_roles(roles: Iterable[str], label_role: str | None, images: _
     return usual_roles
 
 
-# Messages
+def _channel_roles(subjects: _SubjectImages, roles: _Roles) -> list[str]:
+    """Return every role that may be a channel, the rare ones too, in alphabetical order."""
+    present_roles: set[str] = set()
+    for files in subjects.values():
+        present_roles.update(role for role in files if role in roles.spellings)
+    return sorted(present_roles - {roles.label, roles.mask})
+
+
+# Cases and messages
+
+
+def _build_case(folder: Path, files: Mapping[str, Path], split: Split, channels: list[str], roles: _Roles) -> Case:
+    """Make a subject's case. A channel that it lacks gets the path at which it was expected."""
+    label = None
+    if roles.label:
+        label = files.get(roles.label)
+    mask = None
+    if roles.mask:
+        mask = files.get(roles.mask)
+    images = tuple(files.get(role, folder / roles.spellings[role]) for role in channels)
+    return Case(split_name(folder)[0], images, label, mask, is_validation=split == "validation")
 
 
 def _skipped_folder_doubts(folders: list[Path]) -> tuple[str, ...]:
@@ -291,16 +322,16 @@ def _skipped_folder_doubts(folders: list[Path]) -> tuple[str, ...]:
     return (f"These folders hold none of the channels, and are left out: {first_few(names)}.",)
 
 
-def _describe_label_home(label_name: str | None, channel_names: tuple[str, ...]) -> str:
-    if label_name:
-        return f"each subject's folder, as {label_name}"
+def _describe_label_home(roles: _Roles, channel_names: tuple[str, ...]) -> str:
+    if roles.label:
+        return f"each subject's folder, as {roles.spellings[roles.label]}"
     return f"each subject's folder: name one of its files ({first_few(channel_names)}) with --label-file"
 
 
-def _describe_roles(label_name: str | None, mask_name: str | None) -> str:
+def _describe_roles(roles: _Roles) -> str:
     parts = []
-    if label_name:
-        parts.append(f"label maps from {label_name}")
-    if mask_name:
-        parts.append(f"brain masks from {mask_name}")
+    if roles.label:
+        parts.append(f"label maps from {roles.spellings[roles.label]}")
+    if roles.mask:
+        parts.append(f"brain masks from {roles.spellings[roles.mask]}")
     return "; ".join(parts)
