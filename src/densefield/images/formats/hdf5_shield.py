@@ -8,14 +8,14 @@ from typing import Any
 
 from densefield.images.formats.signals import signals_deferred
 
-Run = Callable[[Callable[[Any], object]], None]
+RunStep = Callable[[Callable[[Any], object]], None]
 
 
 @contextmanager
-def shielded_file(path: Path) -> Iterator[Run]:
-    """Create an HDF5 file, and yield a function that runs a step on it and then raises what the disk refused.
+def shielded_file(path: Path) -> Iterator[RunStep]:
+    """Create an HDF5 file, and yield a function that runs a step on it and then raises any error from the disk.
 
-    Signals wait, because Ctrl+C would raise inside the Python code that HDF5 calls to write, and so fail that write.
+    Signals are deferred during a step: Ctrl+C would raise inside the Python code that HDF5 calls, and fail its write.
     """
     import h5py
 
@@ -38,7 +38,10 @@ def shielded_file(path: Path) -> Iterator[Run]:
 
 
 class _UnfailingFile(io.FileIO):
-    """After a failure, writes go to memory, where HDF5 can read them back until it has closed the file."""
+    """A file that hides its first failure from HDF5, and keeps it for `raise_failure`.
+
+    Later writes go to memory, where HDF5 can read them back until it has closed the file.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, "w+")
@@ -50,26 +53,31 @@ class _UnfailingFile(io.FileIO):
             raise self._failure
 
     def write(self, content: Any) -> int:
-        start, content = self.tell(), memoryview(content).cast("B")
+        content = memoryview(content).cast("B")
+        start = self.tell()
+        end = start + len(content)
         try:
-            while not self._failure and (done := self.tell() - start) < len(content):
-                super().write(content[done:])
+            while not self._failure and self.tell() < end:
+                super().write(content[self.tell() - start :])
         except OSError as error:
             self._failure = OSError(*error.args)  # without the traceback, which holds HDF5's buffer
         if self._failure:
             self._unwritten.append((start, bytes(content)))
-            self.seek(start + len(content))
+            self.seek(end)
         return len(content)
 
     def readinto(self, buffer: Any) -> int:
-        start, buffer = self.tell(), memoryview(buffer).cast("B")
+        buffer = memoryview(buffer).cast("B")
+        start = self.tell()
+        end = start + len(buffer)
         count = super().readinto(buffer) or 0
         buffer[count:] = bytes(len(buffer) - count)
         for offset, content in self._unwritten:
-            first, stop = max(offset, start), min(offset + len(content), start + len(buffer))
+            first = max(offset, start)
+            stop = min(offset + len(content), end)
             if first < stop:
                 buffer[first - start : stop - start] = content[first - offset : stop - offset]
-        self.seek(start + len(buffer))
+        self.seek(end)
         return len(buffer)
 
     def truncate(self, size: int | None = None) -> int:

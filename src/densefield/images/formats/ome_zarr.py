@@ -1,4 +1,4 @@
-"""Find the image in a Zarr store, and its geometry."""
+"""OME-Zarr images at full resolution, and plain Zarr arrays, in local folders. The zarr package is optional."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -25,14 +25,16 @@ from densefield.images.image import RGB, Image, UnorientedHeader, spacing_in_mil
 from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
 
-_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-_VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
-AXIS_TYPES = {"t": "time", "c": "channel"}
+_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
+_OME_VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
+_NON_SPATIAL_TYPES = {"t": "time", "c": "channel"}
+_RGB_CODES = ("FF0000", "00FF00", "0000FF")
+_CHUNK_SIDES = {2: 1024, 3: 128}
 
 
 @dataclass(frozen=True)
 class OmeZarrHeader(UnorientedHeader):
-    """`steps` and `translation` are in the file's own units, and `spacing` is what was made of them."""
+    """The geometry that outputs keep. `steps` and `translation` are in the file's units, and `spacing` in ours."""
 
     zarr_format: int = 2
     steps: Steps = field(default_factory=dict)
@@ -42,6 +44,8 @@ class OmeZarrHeader(UnorientedHeader):
 
 @dataclass(frozen=True)
 class PlainZarrHeader(UnorientedHeader):
+    """`array` is the array's path in its store, which outputs keep."""
+
     zarr_format: int = 2
     array: str = ""
 
@@ -51,124 +55,41 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     zarr = import_extra("zarr", str(path))
     if not is_store(path):
         raise ValueError(
-            f"{path} is not a Zarr store: a folder with one of {', '.join(_MARKERS)} was expected. "
+            f"{path} is not a Zarr store: a folder with one of {', '.join(_METADATA_FILES)} was expected. "
             "Unpack it if it is an archive, or copy it again with its hidden files."
         )
     # Zarr warns of every file in a store that is not its own.
     with decoding(path), without_warnings():
-        found = dict(_contents(zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")))
-        images = {name: node for name, node in found.items() if isinstance(node, zarr.Group)}
-        if as_labels and len(images) == 1 and "labels" in (image := next(iter(images.values()))):
-            images = dict(_contents(image["labels"])) or images
+        root = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        nodes = dict(_find_nodes(root))
+        images = {name: node for name, node in nodes.items() if isinstance(node, zarr.Group)}
+        if as_labels and len(images) == 1:
+            (group,) = images.values()
+            if "labels" in group:
+                images = dict(_find_nodes(group["labels"])) or images
     if len(images) > 1:
+        kind = "label maps" if as_labels else "images"
         raise ValueError(
-            f"{path} holds {len(images)} {'label maps' if as_labels else 'images'} ({first_few(sorted(images))}), "
+            f"{path} holds {len(images)} {kind} ({first_few(sorted(images))}), "
             "but one was expected. Copy or link the folder of the one to use to a name that ends in .ome.zarr."
         )
     if images:
-        return _ome_image(next(iter(images.values())), path, as_labels=as_labels, axes=axes)
-    name = choose_array({name: name for name in found}, path, as_labels=as_labels)
-    return _plain_array(found[name], path, as_labels=as_labels, axes=axes)
-
-
-def _guarded(array: Any, path: Path) -> StoredArray:
-    from densefield.images.formats.zarr_chunks import guarded
-
-    with decoding(path), without_warnings():
-        return guarded(array, path)
-
-
-def is_store(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in _MARKERS)
-
-
-def _ome(group: Any) -> Mapping[str, Any]:
-    """Version 0.5 moved everything under one key."""
-    return group.attrs.get("ome", group.attrs)
-
-
-def _contents(node: Any) -> Iterator[tuple[str, Any]]:
-    """The OME images, and the arrays outside them. Plates and bioformats2raw keep their images in subgroups."""
-    if hasattr(node, "shape"):
-        if node.ndim > 1 or not node.path:
-            yield node.path, node
-    elif "multiscales" in _ome(node):
-        yield node.path, node
-    else:
-        for _, member in node.members():
-            yield from _contents(member)
-
-
-def _plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    check_numbers(array.shape, array.dtype, path)
-    with decoding(path):
-        stated = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
-        names = [str(name) for name in stated]
-    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
-    warn_of_unclear_spacing(array.attrs, path, advice="Convert it to OME-Zarr.")
-    header = PlainZarrHeader(layout=layout, zarr_format=array.metadata.zarr_format, array=array.path)
-    return stored_image(path, _guarded(array, path), header)
-
-
-def _ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    with decoding(path):
-        ome = _ome(group)
-        multiscale = ome["multiscales"][0]
-        version = str(ome.get("version") or multiscale.get("version") or "0.4")
-    if not version.startswith(_VERSIONS):
-        raise ValueError(f"{path} is OME-Zarr {version}, but versions up to 0.5 are read. Export it as 0.5 or 0.4.")
-    with decoding(path):
-        level = multiscale["datasets"][0]
-        array = group[level["path"]]
-        # Axes were bare names in 0.3, and fixed before that.
-        stated = multiscale.get("axes", "tczyx" if array.ndim == 5 else "")
-        described = [axis if isinstance(axis, dict) else {"name": axis} for axis in stated]
-        names = [str(axis["type"] if axis.get("type") in AXIS_TYPES.values() else axis["name"]) for axis in described]
-        units = [str(axis.get("unit", "")) for axis in described] + [""] * array.ndim
-        scale, shift = _composed(
-            [step for owner in (level, multiscale) for step in owner.get("coordinateTransformations") or ()], array.ndim
-        )
-        channels = tuple(str(one.get("label")).lower() for one in (ome.get("omero") or {}).get("channels", ()))
-    check_numbers(array.shape, array.dtype, path)
-    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
-    spatial = [(axis, letter) for axis, letter in enumerate(layout.upper()) if letter in "ZYX"]
-    steps = {letter: (scale[axis], units[axis] if millimetres(units[axis]) else "") for axis, letter in spatial}
-    spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice="Give each spatial axis a scale and a unit.")
-    header = OmeZarrHeader(
-        layout=layout,
-        zarr_format=array.metadata.zarr_format,
-        steps=steps,
-        translation={letter: shift[axis] for axis, letter in spatial},
-        spacing=spacing,
-    )
-    return stored_image(path, _guarded(array, path), header, spacing, unit, is_named_rgb=channels == RGB)
-
-
-def _composed(transformations: list[dict[str, Any]], axes: int) -> tuple[list[float], list[float]]:
-    """One scale and one translation that do what these do in turn."""
-    scale, shift = np.ones(axes), np.zeros(axes)
-    for step in transformations:
-        if step["type"] == "scale":
-            scale, shift = scale * step["scale"], shift * step["scale"]
-        elif step["type"] == "translation":
-            shift = shift + step["translation"]
-        elif step["type"] != "identity":
-            raise ValueError(f"it has a transformation of type {step['type']}, not a scale or a translation")
-    return scale.tolist(), shift.tolist()
-
-
-_COLOURS = ("FF0000", "00FF00", "0000FF")
-_CHUNK_SIDES = {2: 1024, 3: 128}
-
-
-def check_zarr(path: Path) -> None:
-    import_extra("zarr", str(path))
-    _check_replaceable(path)
+        (group,) = images.values()
+        return _open_ome_image(group, path, as_labels=as_labels, axes=axes)
+    name = choose_array({name: name for name in nodes}, path, as_labels=as_labels)
+    return _open_plain_array(nodes[name], path, as_labels=as_labels, axes=axes)
 
 
 def write_ome_zarr(path: Path, image: LazyImage, job: Job) -> None:
+    """Write OME-Zarr of one level or, to a name without .ome, a plain array if the source was one."""
     check_zarr(path)
-    write_folder(path, _files(path, image, job), job.scratch)
+    write_folder(path, _encode_files(path, image, job), job.scratch)
+
+
+def check_zarr(path: Path) -> None:
+    """Check that a store can be written at `path`."""
+    import_extra("zarr", str(path))
+    _check_replaceable(path)
 
 
 def remove_zarr(path: Path) -> None:
@@ -177,13 +98,132 @@ def remove_zarr(path: Path) -> None:
         remove_folder(path)
 
 
+def is_store(path: Path) -> bool:
+    return any((path / name).is_file() for name in _METADATA_FILES)
+
+
+# Reading
+
+
+def _find_nodes(node: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the OME images, and the arrays outside them. Plates and bioformats2raw keep their images in subgroups."""
+    is_array = hasattr(node, "shape")
+    if is_array:
+        is_root = not node.path
+        if node.ndim > 1 or is_root:
+            yield node.path, node
+    elif "multiscales" in _ome_attributes(node):
+        yield node.path, node
+    else:
+        for _, member in node.members():
+            yield from _find_nodes(member)
+
+
+def _ome_attributes(group: Any) -> Mapping[str, Any]:
+    # Version 0.5 moved everything under one key.
+    return group.attrs.get("ome", group.attrs)
+
+
+def _open_plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
+    check_numbers(array.shape, array.dtype, path)
+    with decoding(path):
+        dimensions = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
+        names = [str(name) for name in dimensions]
+    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
+    warn_of_unclear_spacing(array.attrs, path, advice="Convert it to OME-Zarr.")
+    header = PlainZarrHeader(layout=layout, zarr_format=array.metadata.zarr_format, array=array.path)
+    return stored_image(path, _stored_array(array, path), header)
+
+
+def _open_ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
+    with decoding(path):
+        ome = _ome_attributes(group)
+        multiscale = ome["multiscales"][0]
+        version = str(ome.get("version") or multiscale.get("version") or "0.4")
+    if not version.startswith(_OME_VERSIONS):
+        raise ValueError(f"{path} is OME-Zarr {version}, but versions up to 0.5 are read. Export it as 0.5 or 0.4.")
+    with decoding(path):
+        level = multiscale["datasets"][0]
+        array = group[level["path"]]
+        names, units = _read_axes(multiscale, array.ndim)
+        scale, shift = _read_transformation(level, multiscale, array.ndim)
+        omero = ome.get("omero") or {}
+        channel_names = tuple(str(channel.get("label")).lower() for channel in omero.get("channels", ()))
+    check_numbers(array.shape, array.dtype, path)
+    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
+
+    steps = {}
+    translation = {}
+    for axis, letter in enumerate(layout.upper()):
+        if letter in "ZYX":
+            steps[letter] = (scale[axis], units.get(axis, ""))
+            translation[letter] = shift[axis]
+    spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice="Give each spatial axis a scale and a unit.")
+    header = OmeZarrHeader(
+        layout=layout, zarr_format=array.metadata.zarr_format, steps=steps, translation=translation, spacing=spacing
+    )
+    return stored_image(path, _stored_array(array, path), header, spacing, unit, is_named_rgb=channel_names == RGB)
+
+
+def _read_axes(multiscale: Mapping[str, Any], ndim: int) -> tuple[list[str], dict[int, str]]:
+    """Return the names of the axes, and the unit of each axis that is measured in a known unit of length."""
+    # Axes were bare names in version 0.3, and always these five before that.
+    default_axes = "tczyx" if ndim == 5 else ""
+    names = []
+    units = {}
+    for index, axis in enumerate(multiscale.get("axes", default_axes)):
+        if not isinstance(axis, dict):
+            axis = {"name": axis}
+        if axis.get("type") in _NON_SPATIAL_TYPES.values():
+            names.append(str(axis["type"]))
+        else:
+            names.append(str(axis["name"]))
+        unit = str(axis.get("unit", ""))
+        if millimetres(unit):
+            units[index] = unit
+    return names, units
+
+
+def _read_transformation(
+    level: Mapping[str, Any], multiscale: Mapping[str, Any], ndim: int
+) -> tuple[list[float], list[float]]:
+    """Compose the level's transformations, and then the image's, into one scale and one translation."""
+    scale = np.ones(ndim)
+    shift = np.zeros(ndim)
+    for owner in (level, multiscale):
+        for step in owner.get("coordinateTransformations") or ():
+            if step["type"] == "scale":
+                scale = scale * step["scale"]
+                shift = shift * step["scale"]
+            elif step["type"] == "translation":
+                shift = shift + step["translation"]
+            elif step["type"] != "identity":
+                raise ValueError(f"it has a transformation of type {step['type']}, not a scale or a translation")
+    return scale.tolist(), shift.tolist()
+
+
+def _stored_array(array: Any, path: Path) -> StoredArray:
+    from densefield.images.formats.zarr_chunks import open_checked
+
+    with decoding(path), without_warnings():
+        return open_checked(array, path)
+
+
+# Writing
+
+
 def _check_replaceable(path: Path) -> None:
-    if path.exists() and not is_store(path) and (path.is_file() or any(path.iterdir())):
+    if not path.exists() or is_store(path):
+        return
+    if path.is_file() or any(path.iterdir()):
         raise FileExistsError(f"cannot write {path}: it exists and is not a Zarr store. Choose another name.")
 
 
-def _files(path: Path, image: LazyImage, job: Job) -> Iterator[tuple[str, bytes]]:
-    """Zarr writes each piece to memory, because its threads go on writing after one of them has failed."""
+def _encode_files(path: Path, image: LazyImage, job: Job) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and content of each file of the store.
+
+    Zarr writes each piece to memory and not to the disk, because its threads go on writing after one has failed.
+    """
     store: dict[str, Any] = {}
     array, layout = _create_array(store, path, image.grid)
     for box, values in stored_pieces(image, layout, array.chunks, job):
@@ -194,18 +234,33 @@ def _files(path: Path, image: LazyImage, job: Job) -> Iterator[tuple[str, bytes]
 
 
 def _create_array(store: dict[str, Any], path: Path, image: Image) -> tuple[Any, str]:
-    zarr, header = import_extra("zarr", str(path)), image.header
-    zarr_format = header.zarr_format if isinstance(header, OmeZarrHeader | PlainZarrHeader) else 2
-    if isinstance(header, PlainZarrHeader) and not (path.name.lower().endswith(".ome.zarr") or image.spacing):
-        name, layout = header.array, output_layout(image)
+    """Put the metadata in `store`, and return the empty array and its layout."""
+    zarr = import_extra("zarr", str(path))
+    header = image.header
+    zarr_format = 2
+    if isinstance(header, OmeZarrHeader | PlainZarrHeader):
+        zarr_format = header.zarr_format
+
+    needs_ome = path.name.lower().endswith(".ome.zarr") or image.spacing
+    if isinstance(header, PlainZarrHeader) and not needs_ome:
+        name = header.array
+        layout = output_layout(image)
     else:
-        source = header if isinstance(header, OmeZarrHeader) else OmeZarrHeader()
-        name, layout = "0", result_layout(source.layout.replace("q", ""), image.data.shape)
-        zarr.create_group(store, zarr_format=zarr_format, attributes=_ome_metadata(image, source, layout, zarr_format))
-    names = list(layout.lower())
-    version_2 = {"attributes": {"_ARRAY_DIMENSIONS": names}, "chunk_key_encoding": {"name": "v2", "separator": "/"}}
-    # Stated, because Zarr's default has changed between releases and viewers of version 2 expect Blosc.
-    version_2["compressors"] = {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 1}
+        if not isinstance(header, OmeZarrHeader):
+            header = OmeZarrHeader()
+        name = "0"
+        layout = result_layout(header.layout.replace("q", ""), image.data.shape)
+        zarr.create_group(store, zarr_format=zarr_format, attributes=_ome_metadata(image, header, layout, zarr_format))
+
+    axis_names = list(layout.lower())
+    options: dict[str, Any] = {"dimension_names": axis_names}
+    if zarr_format == 2:
+        options = {
+            "attributes": {"_ARRAY_DIMENSIONS": axis_names},
+            "chunk_key_encoding": {"name": "v2", "separator": "/"},
+            # Zarr's default has changed between releases, and viewers of version 2 expect Blosc.
+            "compressors": {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 1},
+        }
     array = zarr.create_array(
         store,
         name=name,
@@ -213,32 +268,54 @@ def _create_array(store: dict[str, Any], path: Path, image: Image) -> tuple[Any,
         dtype=portable_type(image.data.dtype),
         chunks=cubic_chunks(image, layout, _CHUNK_SIDES[image.data.ndim - 1]),
         zarr_format=zarr_format,
-        **(version_2 if zarr_format == 2 else {"dimension_names": names}),
+        **options,
     )
     return array, layout
 
 
 def _ome_metadata(image: Image, source: OmeZarrHeader, layout: str, zarr_format: int) -> dict[str, Any]:
-    steps, translation = source.steps, source.translation
-    if not steps or source.spacing != image.spacing:
-        factor, unit = (1000, "micrometer") if spacing_in_millimetres(image) else (1, "")
-        sizes = zip(spatial_axes(layout), image.spacing or (), strict=False)
-        steps, translation = {letter: (float(f"{size * factor:.9g}"), unit) for letter, size in sizes}, {}
-    letters = layout.upper()
-    scale, units = zip(*(steps.get(letter, (1.0, "")) for letter in letters), strict=True)
-    axes = [
-        {"name": name, "type": AXIS_TYPES.get(name, "space")} | ({"unit": unit} if unit else {})
-        for name, unit in zip(layout.lower(), units, strict=True)
-    ]
-    transformations = [{"type": "scale", "scale": list(scale)}]
-    if any(translation.values()):
-        transformations.append({"type": "translation", "translation": [translation.get(one, 0.0) for one in letters]})
-    multiscale = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transformations}]}
-    ome: dict[str, Any] = {"multiscales": [multiscale | {"version": "0.4"} if zarr_format == 2 else multiscale]}
+    """Return the group's attributes: OME-Zarr 0.4 in version 2 of Zarr, and 0.5 in version 3."""
+    if source.steps and source.spacing == image.spacing:
+        multiscale = _multiscale(layout, source.steps, source.translation)
+    else:
+        multiscale = _multiscale(layout, _steps_from_spacing(image, layout), translation={})
+    ome: dict[str, Any] = {"multiscales": [multiscale]}
     if is_colour(image):
         window = {"min": 0, "max": 255, "start": 0, "end": 255}
-        colours = zip(RGB, _COLOURS, strict=True)
-        ome["omero"] = {
-            "channels": [{"label": name, "color": colour, "active": True, "window": window} for name, colour in colours]
-        }
-    return ome if zarr_format == 2 else {"ome": {"version": "0.5", **ome}}
+        channels = [
+            {"label": name, "color": code, "active": True, "window": window}
+            for name, code in zip(RGB, _RGB_CODES, strict=True)
+        ]
+        ome["omero"] = {"channels": channels}
+    if zarr_format == 2:
+        multiscale["version"] = "0.4"
+        return ome
+    return {"ome": {"version": "0.5", **ome}}
+
+
+def _steps_from_spacing(image: Image, layout: str) -> Steps:
+    factor = 1
+    unit = ""
+    if spacing_in_millimetres(image):
+        factor = 1000
+        unit = "micrometer"
+    sizes = zip(spatial_axes(layout), image.spacing or (), strict=False)
+    return {letter: (float(f"{size * factor:.9g}"), unit) for letter, size in sizes}
+
+
+def _multiscale(layout: str, steps: Steps, translation: Mapping[str, float]) -> dict[str, Any]:
+    axes = []
+    scale = []
+    for letter in layout.upper():
+        name = letter.lower()
+        step, unit = steps.get(letter, (1.0, ""))
+        axis = {"name": name, "type": _NON_SPATIAL_TYPES.get(name, "space")}
+        if unit:
+            axis["unit"] = unit
+        axes.append(axis)
+        scale.append(step)
+    transformations = [{"type": "scale", "scale": scale}]
+    if any(translation.values()):
+        shift = [translation.get(letter, 0.0) for letter in layout.upper()]
+        transformations.append({"type": "translation", "translation": shift})
+    return {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": transformations}]}

@@ -1,6 +1,6 @@
 """Read boxes of a Zarr array, and let no chunk that was cut short reach its decoder.
 
-Importing this needs the zarr package.
+This is apart from `ome_zarr` because importing it needs the optional zarr package.
 """
 
 import math
@@ -16,13 +16,16 @@ from zarr.storage import LocalStore, StorePath
 from densefield.images.formats.stamp import Stamp, stamp_of
 from densefield.images.lazy import Window
 
-_BLOSC_HEADER = 16
-_NO_CHUNK = 2**64 - 1
+_BLOSC_HEADER_BYTES = 16  # the last four hold the length of the whole chunk
+_NO_CHUNK = 2**64 - 1  # the offset that a shard's index gives for a chunk that it lacks
 
 
 @dataclass(frozen=True)
 class ZarrArray:
-    """Zarr takes absent chunks for empty ones, so `metadata` shows that the store as a whole is still there."""
+    """An array in a store.
+
+    Zarr takes absent chunks for empty ones, so each read checks the `metadata` file to see that the store is there.
+    """
 
     array: Any
     metadata: Stamp
@@ -38,46 +41,53 @@ class ZarrArray:
     @property
     def block(self) -> tuple[int, ...]:
         # A codec around the shards makes Zarr decode each of them whole.
-        is_wrapped = self.array.shards and len(self.array.metadata.codecs) > 1
-        return self.array.shards if is_wrapped else self.array.chunks
+        if self.array.shards and len(self.array.metadata.codecs) > 1:
+            return self.array.shards
+        return self.array.chunks
 
     def read(self, box: Window) -> np.ndarray:
         self.metadata.check()
         return self.array[box]
 
 
-def guarded(array: Any, path: Path) -> ZarrArray:
-    """`array` was found in the store at `path`."""
+def open_checked(array: Any, path: Path) -> ZarrArray:
+    """Open `array`, which was found in the store at `path`, again through a store that checks each chunk's length."""
     store = _CheckedStore(path.absolute(), read_only=True)
-    if not array.shards:
-        store.is_blosc = bool(array.compressors) and "blosc" in type(array.compressors[-1]).__name__.lower()
-    elif array.metadata.codecs[0].index_location.value == "start":
-        store.leading_entries = math.prod(array.shards) // math.prod(array.chunks)
-    metadata = path / array.path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
-    return ZarrArray(zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path))), stamp_of(metadata))
+    if array.shards:
+        sharding = array.metadata.codecs[0]
+        if sharding.index_location.value == "start":
+            store.leading_index_entries = math.prod(array.shards) // math.prod(array.chunks)
+    elif array.compressors:
+        store.is_blosc = "blosc" in type(array.compressors[-1]).__name__.lower()
+    checked_array = zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
+    metadata_name = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+    return ZarrArray(checked_array, stamp_of(path / array.path / metadata_name))
 
 
 class _CheckedStore(LocalStore):
-    """Blosc trusts the length in its header, and decodes whatever lies in memory after a chunk that was cut short.
+    """A store that refuses a chunk or shard that is cut short.
 
-    A shard whose index comes last loses that first. `leading_entries` is the length of an index that comes first.
+    Blosc trusts the length in its header, and would decode whatever lies in memory after such a chunk. A shard needs
+    checking only if its index comes first, since an index that comes last is the first thing to be lost.
     """
 
     is_blosc = False
-    leading_entries = 0
+    leading_index_entries = 0
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
-        found = await super().get(key, prototype, byte_range)
-        if found is not None and len(found) < self._least_length(found.as_numpy_array(), byte_range):
+        buffer = await super().get(key, prototype, byte_range)
+        if buffer is not None and len(buffer) < self._minimum_length(buffer.as_numpy_array(), byte_range):
             raise EOFError(f"its chunk {key} is cut short")
-        return found
+        return buffer
 
-    def _least_length(self, content: np.ndarray, byte_range: Any) -> int:
+    def _minimum_length(self, content: np.ndarray, byte_range: Any) -> int:
         if isinstance(byte_range, RangeByteRequest):
             return byte_range.end - byte_range.start
         if self.is_blosc:
-            return max(_BLOSC_HEADER, int.from_bytes(content[12:_BLOSC_HEADER].tobytes(), "little"))
-        if self.leading_entries and byte_range is None:
-            entries = np.frombuffer(content, "<u8", 2 * self.leading_entries).reshape(-1, 2)
-            return int(entries[entries[:, 0] != _NO_CHUNK].sum(axis=1).max(initial=1))
+            stated_length = int.from_bytes(content[12:_BLOSC_HEADER_BYTES].tobytes(), "little")
+            return max(_BLOSC_HEADER_BYTES, stated_length)
+        if self.leading_index_entries and byte_range is None:
+            offsets, lengths = np.frombuffer(content, "<u8", 2 * self.leading_index_entries).reshape(-1, 2).T
+            ends = (offsets + lengths)[offsets != _NO_CHUNK]
+            return int(ends.max(initial=1))
         return 1

@@ -1,4 +1,4 @@
-"""Read a box of a TIFF from the strips or tiles that it touches.
+"""Read a box of a TIFF from the segments, which are strips or tiles, that it touches.
 
 tifffile's own way to do so needs Zarr, and parses every page again in each process that opens the file.
 """
@@ -21,52 +21,96 @@ from densefield.images.formats.stored import StoredArray
 from densefield.images.lazy import Window
 from densefield.images.windows import sizes_of, split, tile_counts, within
 
-_STRIP_TABLES, _TILE_TABLES, _JPEG_TABLES = (273, 279), (324, 325), 347
+# The tags that list the offsets of a page's segments, and their lengths.
+_STRIP_TAGS = (273, 279)
+_TILE_TAGS = (324, 325)
+_JPEG_TABLES_TAG = 347
 _TAG_TYPES = {1: "u1", 3: "u2", 4: "u4", 7: "u1", 16: "u8"}
 
 
-def stored_array(tiff: TiffFile, found: list[TiffPageSeries], shape: tuple[int, ...], path: Path) -> StoredArray | None:
-    """The pixels as an array of `shape`, or None for a variant that only tifffile can put together."""
-    series, key = found[0], found[0].keyframe
-    if any(one.transform or one.keyframe.parent is not tiff or one.keyframe.hash != key.hash for one in found):
+def stored_array(
+    tiff: TiffFile, all_series: list[TiffPageSeries], shape: tuple[int, ...], path: Path
+) -> StoredArray | None:
+    """Return the pixels as an array of `shape`, or None for a variant that only tifffile can put together."""
+    first = all_series[0]
+    keyframe = first.keyframe
+    for series in all_series:
+        if series.transform or series.keyframe.parent is not tiff or series.keyframe.hash != keyframe.hash:
+            return None
+    # tifffile gives a series an offset only if its pixels are uncompressed and contiguous.
+    if len(all_series) == 1 and not first.is_multifile and first.dataoffset is not None:
+        return FlatArray(stamp_of(path), first.dataoffset, shape, first.dtype.newbyteorder(tiff.byteorder))
+
+    pages: list[Any] = [page for series in all_series for page in series]
+    grid_of_pages = _grid_of_pages(shape, keyframe.shaped)
+    if grid_of_pages is None or math.prod(grid_of_pages) != len(pages):
         return None
-    if len(found) == 1 and not series.is_multifile and series.dataoffset is not None:
-        return FlatArray(stamp_of(path), series.dataoffset, shape, series.dtype.newbyteorder(tiff.byteorder))
-    pages: list[Any] = [page for one in found for page in one]
-    sizes, in_page = ([size for size in one if size > 1] for one in (shape, key.shaped))
-    over_pages, segment = sizes[: len(sizes) - len(in_page)], _segment_shape(key)
-    count = math.prod(tile_counts(key.shaped, segment))
-    if (
-        sizes != over_pages + in_page
-        or math.prod(over_pages) != len(pages)
-        # tifffile mends the offsets of these as it parses them.
-        or tiff.is_lsm
-        or tiff.is_ndpi
-        or any(page.parent is not tiff or page.is_virtual or len(page.dataoffsets) != count for page in pages)
-        or any(page.keyframe.hash != key.hash for page in pages)
-        or any(code not in key.tags for code in (_TILE_TABLES if key.is_tiled else _STRIP_TABLES))
-    ):
+    if not _has_usual_segments(tiff, pages, keyframe):
         return None
-    is_plain = key.compression == COMPRESSION.NONE and key.predictor == key.fillorder == 1
-    return SegmentedArray(
+
+    offsets = [page.offset for page in pages]
+    is_uncompressed = keyframe.compression == COMPRESSION.NONE and keyframe.predictor == keyframe.fillorder == 1
+    has_whole_bytes = keyframe.bitspersample == 8 * first.dtype.itemsize
+    return _SegmentedArray(
         file=stamp_of(path),
         shape=shape,
-        dtype=series.dtype,
-        directories=_narrow([page.offset for page in pages]).reshape(over_pages),
-        page_shape=key.shaped,
-        segment=segment,
-        encoding=_Encoding((key.hash, key.is_jfif), path.absolute(), key.offset),
+        dtype=first.dtype,
+        directories=np.array(offsets, np.min_scalar_type(max(offsets))).reshape(grid_of_pages),
+        page_shape=keyframe.shaped,
+        segment_shape=_segment_shape(keyframe),
+        encoding=_PageEncoding((keyframe.hash, keyframe.is_jfif), path.absolute(), keyframe.offset),
         byte_order=tiff.byteorder,
-        is_big=tiff.is_bigtiff,
-        is_tiled=key.is_tiled,
-        has_flat_rows=is_plain and not key.is_tiled and key.bitspersample == 8 * series.dtype.itemsize,
-        fill=key.nodata,
+        is_bigtiff=tiff.is_bigtiff,
+        segment_tags=_segment_tags(keyframe),
+        has_raw_strips=is_uncompressed and has_whole_bytes and not keyframe.is_tiled,
+        fill=keyframe.nodata,
     )
 
 
+def _grid_of_pages(shape: tuple[int, ...], page_shape: tuple[int, ...]) -> list[int] | None:
+    """Return the axes of `shape` that come before a page's, or None if it does not end with those.
+
+    Axes of length 1 are left out.
+    """
+    sizes = [size for size in shape if size > 1]
+    page_sizes = [size for size in page_shape if size > 1]
+    leading_sizes = sizes[: len(sizes) - len(page_sizes)]
+    if sizes != leading_sizes + page_sizes:
+        return None
+    return leading_sizes
+
+
+def _has_usual_segments(tiff: TiffFile, pages: list[Any], keyframe: TiffPage) -> bool:
+    """Tell whether all pages are in this file, are encoded alike, and list each of their segments in the usual tags."""
+    if tiff.is_lsm or tiff.is_ndpi:  # tifffile mends the offsets of these as it parses them
+        return False
+    segment_count = math.prod(tile_counts(keyframe.shaped, _segment_shape(keyframe)))
+    for page in pages:
+        if page.parent is not tiff or page.is_virtual or len(page.dataoffsets) != segment_count:
+            return False
+        if page.keyframe.hash != keyframe.hash:
+            return False
+    return all(code in keyframe.tags for code in _segment_tags(keyframe))
+
+
+def _segment_tags(page: TiffPage) -> tuple[int, int]:
+    if page.is_tiled:
+        return _TILE_TAGS
+    return _STRIP_TAGS
+
+
+def _segment_shape(page: TiffPage) -> tuple[int, ...]:
+    if page.is_tiled:
+        sides = (page.tiledepth, page.tilelength, page.tilewidth)
+    else:
+        sides = (1, page.rowsperstrip, page.imagewidth)
+    samples = page.shaped[-1]
+    return (1, *(max(side, 1) for side in sides), samples)
+
+
 @dataclass(frozen=True)
-class _Encoding:
-    """Files that are encoded alike, as the slices in a folder are, share a decoder."""
+class _PageEncoding:
+    """The key to a decoder, and a page to make it from. Files that are encoded alike, as slices are, share one."""
 
     key: tuple[int, bool]
     path: Path = field(compare=False)
@@ -74,20 +118,22 @@ class _Encoding:
 
 
 @lru_cache(maxsize=8)
-def _decoder(encoding: _Encoding) -> Callable[..., Any]:
+def _decoder(encoding: _PageEncoding) -> Callable[..., Any]:
     with TiffFile(encoding.path) as tiff:
         tiff.filehandle.seek(encoding.directory)
         return TiffPage(tiff, index=0).decode
 
 
 @dataclass(frozen=True, eq=False)
-class SegmentedArray:
-    """Holds only where each page's directory is. The tables of its strips or tiles, which are long, stay in the file.
+class _SegmentedArray:
+    """The pages of a TIFF, as one array. The tables of their segments are long, so they stay in the file.
 
     Attributes:
+        directories: the offset of each page's directory of tags, along the axes that run over pages.
         page_shape: tifffile's planes, depth, rows, columns and samples.
-        segment: the shape of a strip or tile, along the same axes.
-        has_flat_rows: whether a part of a strip can be read without the rest.
+        segment_shape: the shape of a strip or tile, along the same axes.
+        segment_tags: the codes of the tags with the segments' offsets and lengths.
+        has_raw_strips: whether a part of a strip can be read without the rest.
         fill: the value of a segment that a sparse file leaves out.
     """
 
@@ -96,115 +142,151 @@ class SegmentedArray:
     dtype: np.dtype
     directories: np.ndarray
     page_shape: tuple[int, ...]
-    segment: tuple[int, ...]
-    encoding: _Encoding
+    segment_shape: tuple[int, ...]
+    encoding: _PageEncoding
     byte_order: Literal["<", ">"]
-    is_big: bool
-    is_tiled: bool
-    has_flat_rows: bool
+    is_bigtiff: bool
+    segment_tags: tuple[int, int]
+    has_raw_strips: bool
     fill: float
 
     @property
     def block(self) -> tuple[int, ...]:
-        if self.has_flat_rows:
+        if self.has_raw_strips:
             return (1,) * len(self.shape)
-        return _along((1,) * self.directories.ndim + self.segment, self._paged_shape, self.shape, 1)
+        paged_block = (1,) * self.directories.ndim + self.segment_shape
+        return _match_axes(paged_block, self._paged_shape, self.shape, filler=1)
 
     def read(self, box: Window) -> np.ndarray:
         self.file.check()
-        paged = _along(box, self.shape, self._paged_shape, slice(0, 1))
-        over_pages, in_page = paged[: self.directories.ndim], paged[self.directories.ndim :]
-        directories = np.ravel(self.directories[over_pages]).tolist()
-        pages = np.empty((len(directories), *sizes_of(in_page)), self.dtype)
-        parts = split(in_page, self.segment)
-        cells = np.array([[side.start for side in part] for part in parts]) // self.segment
-        numbers = np.ravel_multi_index(tuple(cells.T), tile_counts(self.page_shape, self.segment))
+        paged_box = _match_axes(box, self.shape, self._paged_shape, filler=slice(0, 1))
+        directories = np.ravel(self.directories[paged_box[: self.directories.ndim]]).tolist()
+        page_box = paged_box[self.directories.ndim :]
+
+        parts = split(page_box, self.segment_shape)
+        corners = np.array([[side.start for side in part] for part in parts])
+        cells = corners // self.segment_shape
+        indices = np.ravel_multi_index(tuple(cells.T), tile_counts(self.page_shape, self.segment_shape))
+
+        pages = np.empty((len(directories), *sizes_of(page_box)), self.dtype)
         with self.file.path.open("rb", buffering=0) as stream:
             for page, directory in zip(pages, directories, strict=True):
-                self._read_page(stream, directory, in_page, parts, numbers, page)
+                self._read_page(stream, directory, page_box, parts, indices, out=page)
         return pages.reshape(sizes_of(box))
 
     @property
     def _paged_shape(self) -> tuple[int, ...]:
+        """The axes that run over pages, then all five of a page. It differs from `shape` only in axes of length 1."""
         return self.directories.shape + self.page_shape
 
     def _read_page(
-        self, stream: RawIOBase, directory: int, box: Window, parts: list[Window], numbers: np.ndarray, out: np.ndarray
+        self, stream: RawIOBase, directory: int, box: Window, parts: list[Window], indices: np.ndarray, out: np.ndarray
     ) -> None:
-        """`parts` are those of `box` in each segment, and `numbers` count those segments."""
-        tags = _Directory(stream, directory, self.byte_order, is_big=self.is_big)
-        offsets, lengths = (tags.values(code, numbers) for code in (_TILE_TABLES if self.is_tiled else _STRIP_TABLES))
-        if self.has_flat_rows and self._read_adjoining(stream, box, offsets, lengths, out):
+        """Read `box` of one page. `parts` are its parts in each segment, and `indices` say which segments those are."""
+        tags = _TagDirectory(stream, directory, self.byte_order, is_bigtiff=self.is_bigtiff)
+        offsets_tag, lengths_tag = self.segment_tags
+        offsets = tags.read_values(offsets_tag, indices)
+        lengths = tags.read_values(lengths_tag, indices)
+        if self._can_read_directly(box, offsets, lengths):
+            out[0, 0] = self._read_directly(stream, box, int(offsets[0]))
             return
-        jpeg_tables = tags.content(_JPEG_TABLES)
-        for part, number, offset, length in zip(
-            parts, *(one.tolist() for one in (numbers, offsets, lengths)), strict=True
-        ):
-            place = within(part, box)
-            if not (offset and length):
-                out[place] = self.fill
-            elif not (self.has_flat_rows and self._read_adjoining(stream, part, [offset], [length], out[place])):
-                encoded = _bytes_at(stream, offset, length)
-                decoded = _decoder(self.encoding)(encoded, number, jpegtables=jpeg_tables)[0]
-                starts = [side.start % size for side, size in zip(part, self.segment, strict=True)]
-                own = (slice(start, start + size) for start, size in zip(starts, sizes_of(part), strict=True))
-                out[place] = decoded[None][tuple(own)].reshape(sizes_of(part))
 
-    def _read_adjoining(self, stream: RawIOBase, box: Window, offsets: Any, lengths: Any, out: np.ndarray) -> bool:
-        """Read uncompressed strips as one array, if they are whole and follow each other in one plane."""
-        strip, row = self.segment[2], math.prod(self.page_shape[3:]) * self.dtype.itemsize
-        top = box[2].start - box[2].start % strip
-        rows = box[2].stop - top
-        # As in tifffile, the length of a page's only strip does not count: writers get it wrong.
-        is_only_strip = self.segment == self.page_shape
-        is_short = (lengths < np.minimum(strip, rows - strip * np.arange(len(offsets))) * row).any()
-        if (
-            sizes_of(box[:2]) != (1, 1)
-            or not offsets[0]
-            or (np.diff(offsets) != strip * row).any()
-            or (is_short and not is_only_strip)
-        ):
+        jpeg_tables = tags.read_bytes(_JPEG_TABLES_TAG)
+        segments = zip(parts, indices.tolist(), offsets.tolist(), lengths.tolist(), strict=True)
+        for part, index, offset, length in segments:
+            target = out[within(part, box)]
+            if offset == 0 or length == 0:
+                target[...] = self.fill
+            elif self._can_read_directly(part, [offset], [length]):
+                target[0, 0] = self._read_directly(stream, part, offset)
+            else:
+                decode = _decoder(self.encoding)
+                segment = decode(_bytes_at(stream, offset, length), index, jpegtables=jpeg_tables)[0]
+                # The decoder leaves out the axis of planes.
+                target[...] = segment[None][self._within_segment(part)].reshape(target.shape)
+
+    def _within_segment(self, part: Window) -> Window:
+        sides = []
+        for side, size in zip(part, self.segment_shape, strict=True):
+            corner = side.start - side.start % size
+            sides.append(slice(side.start - corner, side.stop - corner))
+        return tuple(sides)
+
+    def _can_read_directly(self, box: Window, offsets: Any, lengths: Any) -> bool:
+        """Tell whether the strips under `box` are uncompressed and whole, and follow each other in one plane."""
+        if not self.has_raw_strips or sizes_of(box[:2]) != (1, 1) or offsets[0] == 0:
             return False
-        inner = (slice(box[2].start - top, rows), *box[3:])
-        stored = self.dtype.newbyteorder(self.byte_order)
-        out[0, 0] = read_box(stream, int(offsets[0]), (rows, *self.page_shape[3:]), stored, inner)
-        return True
+        strip_rows = self.segment_shape[2]
+        row_bytes = math.prod(self.page_shape[3:]) * self.dtype.itemsize
+        if (np.diff(offsets) != strip_rows * row_bytes).any():
+            return False
+        # As in tifffile, the length of a page's only strip does not count: writers get it wrong.
+        if self.segment_shape == self.page_shape:
+            return True
+        rows_from_each_strip = self._rows_in_strips(box).stop - strip_rows * np.arange(len(offsets))
+        needed_bytes = np.minimum(strip_rows, rows_from_each_strip) * row_bytes
+        return bool((lengths >= needed_bytes).all())
+
+    def _read_directly(self, stream: RawIOBase, box: Window, offset: int) -> np.ndarray:
+        """Read `box` from adjoining strips, of which the first is at `offset`, as if they were one array."""
+        rows = self._rows_in_strips(box)
+        shape = (rows.stop, *self.page_shape[3:])
+        return read_box(stream, offset, shape, self.dtype.newbyteorder(self.byte_order), (rows, *box[3:]))
+
+    def _rows_in_strips(self, box: Window) -> slice:
+        """Return the rows of `box`, counted from the top of the first strip that it touches."""
+        rows = box[2]
+        top = rows.start - rows.start % self.segment_shape[2]
+        return slice(rows.start - top, rows.stop - top)
 
 
-class _Directory:
-    """A page's tags, of whose values only those asked for are read."""
+class _TagDirectory:
+    """A page's tags. Only the values that are asked for are read."""
 
-    def __init__(self, stream: RawIOBase, offset: int, byte_order: str, *, is_big: bool) -> None:
-        self._stream, self._byte_order = stream, byte_order
-        counter, entry = (struct.Struct(byte_order + one) for one in (("Q", "HHQQ") if is_big else ("H", "HHII")))
-        (count,) = counter.unpack(_bytes_at(stream, offset, counter.size))
-        first, self._room = offset + counter.size, 8 if is_big else 4
-        self._tags = {
-            code: (kind, length, pointer, first + (index + 1) * entry.size - self._room)
-            for index, (code, kind, length, pointer) in enumerate(
-                entry.iter_unpack(_bytes_at(stream, first, count * entry.size))
-            )
-        }
+    def __init__(self, stream: RawIOBase, offset: int, byte_order: str, *, is_bigtiff: bool) -> None:
+        self._stream = stream
+        self._byte_order = byte_order
+        if is_bigtiff:
+            count_format = struct.Struct(byte_order + "Q")
+            entry_format = struct.Struct(byte_order + "HHQQ")
+            self._field_bytes = 8
+        else:
+            count_format = struct.Struct(byte_order + "H")
+            entry_format = struct.Struct(byte_order + "HHII")
+            self._field_bytes = 4
 
-    def values(self, code: int, indices: np.ndarray) -> np.ndarray:
-        """`indices` rise."""
+        (count,) = count_format.unpack(_bytes_at(stream, offset, count_format.size))
+        position = offset + count_format.size
+        entries = _bytes_at(stream, position, count * entry_format.size)
+        self._entries = {}
+        for code, type_code, length, pointer in entry_format.iter_unpack(entries):
+            position += entry_format.size
+            self._entries[code] = (type_code, length, pointer, position - self._field_bytes)
+
+    def read_values(self, code: int, indices: np.ndarray) -> np.ndarray:
+        """Read a tag's values at `indices`, which must be in rising order."""
         dtype, length, start = self._locate(code)
-        first, last = int(indices[0]), int(indices[-1])
+        first = int(indices[0])
+        last = int(indices[-1])
         if last >= length:
             raise ValueError("some of its pixels are missing")
         table = _bytes_at(self._stream, start + first * dtype.itemsize, (last + 1 - first) * dtype.itemsize)
         return np.frombuffer(table, dtype)[indices - first].astype(np.int64)
 
-    def content(self, code: int) -> bytes | None:
-        if code not in self._tags:
+    def read_bytes(self, code: int) -> bytes | None:
+        if code not in self._entries:
             return None
         dtype, length, start = self._locate(code)
         return _bytes_at(self._stream, start, length * dtype.itemsize)
 
     def _locate(self, code: int) -> tuple[np.dtype, int, int]:
-        kind, length, pointer, inline = self._tags[code]
-        dtype = np.dtype(self._byte_order + _TAG_TYPES[kind])
-        return dtype, length, inline if length * dtype.itemsize <= self._room else pointer
+        """Return the type of a tag's values, their number, and their offset in the file."""
+        type_code, length, pointer, field_offset = self._entries[code]
+        dtype = np.dtype(self._byte_order + _TAG_TYPES[type_code])
+        # Values that fit in the entry's last field are stored there, in place of a pointer.
+        if length * dtype.itemsize <= self._field_bytes:
+            return dtype, length, field_offset
+        return dtype, length, pointer
 
 
 def _bytes_at(stream: RawIOBase, offset: int, length: int) -> bytes:
@@ -213,18 +295,15 @@ def _bytes_at(stream: RawIOBase, offset: int, length: int) -> bytes:
     return bytes(content)
 
 
-def _segment_shape(page: TiffPage) -> tuple[int, ...]:
-    sides = (
-        (page.tiledepth, page.tilelength, page.tilewidth) if page.is_tiled else (1, page.rowsperstrip, page.imagewidth)
-    )
-    return (1, *(max(side, 1) for side in sides), page.shaped[-1])
-
-
-def _along(values: tuple[Any, ...], shape: tuple[int, ...], other: tuple[int, ...], filler: Any) -> tuple[Any, ...]:
-    """Move a value for each axis to another shape, which differs only in its axes of length 1."""
-    kept = (value for value, size in zip(values, shape, strict=True) if size > 1)
-    return tuple(next(kept) if size > 1 else filler for size in other)
-
-
-def _narrow(offsets: list[int]) -> np.ndarray:
-    return np.array(offsets, np.min_scalar_type(max(offsets)))
+def _match_axes(
+    values: tuple[Any, ...], shape: tuple[int, ...], new_shape: tuple[int, ...], *, filler: Any
+) -> tuple[Any, ...]:
+    """Move a value for each axis of `shape` to `new_shape`, which differs only in its axes of length 1."""
+    long_axis_values = [value for value, size in zip(values, shape, strict=True) if size > 1]
+    new_values = []
+    for size in new_shape:
+        if size > 1:
+            new_values.append(long_axis_values.pop(0))
+        else:
+            new_values.append(filler)
+    return tuple(new_values)

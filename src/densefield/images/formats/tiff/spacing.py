@@ -1,14 +1,19 @@
-"""Find a TIFF's voxel size, and tell a calibration from a printer's dots per inch."""
+"""Read a TIFF's voxel size, telling a calibration from a printer's dots per inch, and state it in an output.
+
+An output states it so that both ImageJ, which reads the description, and ITK, which reads only the tags, find it.
+ITK knows no unit but inches and centimetres, and takes any other pixel for 1 mm. An output must be misread in the same
+way as its source, or it would not overlay it.
+"""
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 from tifffile import RESUNIT, TiffFile, TiffPage
 
-from densefield.images.formats.tiff.series import SOFTWARE
+from densefield.images.formats.tiff.series import SLICE_AXES, SOFTWARE
 from densefield.images.guards import decoding, without_warnings
 from densefield.images.image import Image, Resolution, unoriented_header
 from densefield.images.units import INCH, Steps, millimetres, spacing_from
@@ -17,158 +22,225 @@ _TAG_UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER
 _USUAL_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200, 2400)
 # What tifffile and ITK write for no calibration: a pixel an inch, and a pixel a millimetre.
 _DEFAULT_DPI = (1, INCH)
-_COARSEST_PRINT = 60  # dpi
-_ITK = "InsightToolkit"
+_COARSEST_PRINT_DPI = 60
+_ITK_SOFTWARE = "InsightToolkit"
+
+_DESCRIPTION_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
+_MICROSCOPIC_MILLIMETRES = 0.1
+_FINEST_MILLIMETRES_IN_TAGS = 1e-8  # the pixels in a centimetre must fit in 32 bits
 
 
-def read_spacing(tiff: TiffFile, page: TiffPage, axes: str, path: Path) -> tuple[tuple[float, ...] | None, str | None]:
-    """Return the spacing, slowest axis first, and its unit."""
+# Reading
+
+
+def read_spacing(
+    tiff: TiffFile, page: TiffPage, letters: str, path: Path
+) -> tuple[tuple[float, ...] | None, str | None]:
+    """Return the spacing of an image whose axes have these letters, slowest axis first, and its unit."""
     with decoding(path):
-        steps = _ome_steps(tiff.ome_metadata) if tiff.ome_metadata else _tag_steps(tiff, page)
-    if "T" in axes:
+        if tiff.ome_metadata:
+            steps = _read_ome_steps(tiff.ome_metadata)
+        else:
+            steps = _read_tag_steps(tiff, page)
+    if "T" in letters:  # a distance between slices says nothing of frames
         steps = {axis: step for axis, step in steps.items() if axis != "Z"}
+    is_stack = any(letter in SLICE_AXES for letter in letters)
+    axes = "ZYX" if is_stack else "YX"
     advice = "Set all of them, for example in ImageJ's Image > Properties, and save it again."
-    return spacing_from(steps, "ZYX" if set(axes) & set("ZTIQ") else "YX", path, advice=advice)
+    return spacing_from(steps, axes, path, advice=advice)
 
 
 def read_stack_spacing(path: Path) -> tuple[float, ...] | None:
-    """The spacing of the volume that this file is one slice of, if it states the distance between slices."""
+    """Return the spacing of the volume that this file is one slice of, if it states the distance between slices."""
     with decoding(path), TiffFile(path) as tiff:
         # ImageJ writes `spacing` only for stacks, so in a single slice its absence does not mean 1.
-        if "spacing" not in _description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
+        if "spacing" not in _read_description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
             return None
         with without_warnings():  # the caller warns once for all slices
-            return read_spacing(tiff, tiff.pages.first, "ZYX", path)[0]
+            spacing, _ = read_spacing(tiff, tiff.pages.first, "ZYX", path)
+        return spacing
 
 
 def read_resolution(page: TiffPage) -> Resolution | None:
-    """None if the tags are unusable. Where they are missing, they are those that ITK assumes."""
-    x, y = (tuple(page.tags.valueof(f"{axis}Resolution", (1, 1))[:2]) for axis in "XY")
+    """Return the resolution tags, or None if they are unusable. Missing ones get the values that ITK assumes."""
+    x = tuple(page.tags.valueof("XResolution", (1, 1))[:2])
+    y = tuple(page.tags.valueof("YResolution", (1, 1))[:2])
+    if not min(*x, *y) > 0:
+        return None
     unit = page.tags.valueof("ResolutionUnit", RESUNIT.NONE)
-    return Resolution(x, y, int(unit) if unit in _TAG_UNITS else RESUNIT.NONE) if min(*x, *y) > 0 else None
+    if unit not in _TAG_UNITS:
+        return Resolution(x, y, RESUNIT.NONE)
+    return Resolution(x, y, int(unit))
 
 
-def _description(tiff: TiffFile) -> dict[str, Any]:
-    """The fields of ImageJ's description, or of tifffile's."""
-    return tiff.imagej_metadata or next(iter(tiff.shaped_metadata or ()), {})
+def _read_description(tiff: TiffFile) -> dict[str, Any]:
+    """Return the fields of ImageJ's description, or of tifffile's."""
+    if tiff.imagej_metadata:
+        return tiff.imagej_metadata
+    if tiff.shaped_metadata:
+        return tiff.shaped_metadata[0]
+    return {}
 
 
-def _ome_steps(xml: str) -> Steps:
+def _read_ome_steps(xml: str) -> Steps:
     pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
-    stated = {} if pixels is None else pixels.attrib
-    return {
-        axis: (float(stated[f"PhysicalSize{axis}"]), stated.get(f"PhysicalSize{axis}Unit", "µm"))
-        for axis in "ZYX"
-        if f"PhysicalSize{axis}" in stated
-    }
-
-
-def _tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
-    """ImageJ keeps x and y in the resolution tags, and z and the unit in its description. Others copy it."""
-    described = _description(tiff)
-    tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
-    unit = str(described.get("unit", tag_unit))
-    if not (tags := read_resolution(page)):
+    if pixels is None:
         return {}
-    resolutions = [pixels / length for pixels, length in (tags.x, tags.y)]
-    if page.software == SOFTWARE:  # which also passes on tags that are no calibration, but then names no unit
-        if "unit" not in described:
-            return {}
-    elif _is_print_setting(resolutions, unit, page.software, is_named="unit" in described):
-        return {}
-    steps = {"X": (1 / resolutions[0], unit), "Y": (1 / resolutions[1], str(described.get("yunit", unit)))}
-    # ImageJ leaves out a spacing of 1. Slices that it took for channels or frames never had one.
-    has_slices = "slices" in described or not described.keys() & {"channels", "frames"}
-    depth = described.get("spacing", 1 if tiff.is_imagej and has_slices else None)
-    if isinstance(depth, int | float):
-        steps["Z"] = (abs(depth), str(described.get("zunit", unit)))
+    steps = {}
+    for axis in "ZYX":
+        size = pixels.get(f"PhysicalSize{axis}")
+        if size is not None:
+            steps[axis] = (float(size), pixels.get(f"PhysicalSize{axis}Unit", "µm"))
     return steps
 
 
-def _is_print_setting(resolutions: list[float], unit: str, software: str, *, is_named: bool) -> bool:
-    length = millimetres(unit)
-    if length == INCH:
-        return max(resolutions) <= max(_USUAL_DPI) and not _is_measured(resolutions, software)
-    if is_named or length not in (None, 10.0):
-        return False
-    if length is None:
-        return all(resolution in _USUAL_DPI for resolution in resolutions)
-    return all(resolution == 1 or _is_among(resolution * 2.54, _USUAL_DPI) for resolution in resolutions)
-
-
-def _is_measured(dpi: list[float], software: str) -> bool:
-    """Photo editors leave any dpi behind, and scanners unequal whole ones, so being unusual is not enough."""
-    if all(_is_among(one, (*_USUAL_DPI, *_DEFAULT_DPI)) for one in dpi):
-        return False
-    if software == _ITK:  # which states every spacing in inches
-        return True
-    is_whole = all(math.isclose(one, round(one), abs_tol=0.02) for one in dpi)
-    return not is_whole and (max(dpi) < _COARSEST_PRINT or not math.isclose(*dpi, rel_tol=0.01))
-
-
-def _is_among(dpi: float, usual: tuple[float, ...]) -> bool:
-    return any(math.isclose(dpi, one, rel_tol=0.005) for one in usual)
-
-
-_DESCRIBED_UNITS = ("nm", "micron", "mm", "cm", "inch", "meter")  # the description is ASCII
-_MICROSCOPIC_MILLIMETRES = 0.1
-_FINEST_IN_TAGS = 1e-8  # mm; the pixels in a centimetre must fit in 32 bits
-
-Fields = dict[str, Any]
-
-
-def imagej_calibration(image: Image) -> tuple[Fields, Fields]:
-    """The fields of the description, and tifffile's options for the tags."""
-    source = unoriented_header(image).tiff_resolution
-    if image.spacing is None:
-        return {}, _as_options(source)
-    if source and (unit := _unit_of(source, image)):
-        options = _as_options(source)
+def _read_tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
+    """Read ImageJ's convention, which others copy: x and y in the tags, and z and the unit in the description."""
+    description = _read_description(tiff)
+    tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
+    unit = str(description.get("unit", tag_unit))
+    tags = read_resolution(page)
+    if tags is None:
+        return {}
+    resolutions = [pixels / length for pixels, length in (tags.x, tags.y)]
+    names_unit = "unit" in description
+    if page.software == SOFTWARE:
+        # Our outputs also keep a source's tags that are no calibration, but then name no unit.
+        is_calibrated = names_unit
     else:
-        is_for_itk = _fits_centimetres(image) and not (source and source.unit == RESUNIT.NONE)
-        unit = "cm" if is_for_itk else _handy_unit(image)
-        options = _options_in(unit, image)
-    depth = _steps(image, unit).get("Z")
-    return {"unit": unit} | ({"spacing": depth} if depth else {}), options
+        is_calibrated = not _is_print_setting(resolutions, unit, page.software, names_unit=names_unit)
+    if not is_calibrated:
+        return {}
+
+    steps = {"X": (1 / resolutions[0], unit), "Y": (1 / resolutions[1], str(description.get("yunit", unit)))}
+    # ImageJ leaves out a spacing of 1. Slices that it took for channels or frames never had one.
+    has_slices = "slices" in description or not ("channels" in description or "frames" in description)
+    default_z_step = 1 if tiff.is_imagej and has_slices else None
+    z_step = description.get("spacing", default_z_step)
+    if isinstance(z_step, int | float):
+        steps["Z"] = (abs(z_step), str(description.get("zunit", unit)))
+    return steps
 
 
-def ome_calibration(image: Image) -> tuple[Fields, Fields]:
-    """The attributes of the pixels, and tifffile's options for the tags."""
-    source, unit = unoriented_header(image).tiff_resolution, _handy_unit(image)
-    fields: Fields = {}
-    for axis, step in _steps(image, unit).items():
-        fields |= {f"PhysicalSize{axis}": step, f"PhysicalSize{axis}Unit": unit.replace("micron", "µm")}
-    return fields, _options_in("cm", image) if not source and _fits_centimetres(image) else _as_options(source)
+def _is_print_setting(resolutions: list[float], unit: str, software: str, *, names_unit: bool) -> bool:
+    """Tell whether these pixels per `unit` are meant for a printer. `names_unit` says if the description has a unit."""
+    unit_length = millimetres(unit)
+    if unit_length == INCH:
+        return max(resolutions) <= max(_USUAL_DPI) and not _is_measured_dpi(resolutions, software)
+    if names_unit:
+        return False
+    if unit_length is None:
+        return all(resolution in _USUAL_DPI for resolution in resolutions)
+    if unit_length == millimetres("cm"):
+        return all(resolution == 1 or _is_near_any(resolution * 2.54, _USUAL_DPI) for resolution in resolutions)
+    return False
 
 
-def _unit_of(tags: Resolution, image: Image) -> str | None:
-    """The unit in which the tags give the image's pixel size, if there is one."""
-    stated = [length / pixels for pixels, length in (tags.x, tags.y)]
-    for unit in _DESCRIBED_UNITS if image.unit == "mm" else (_handy_unit(image),):
-        if np.allclose(list(_steps(image, unit).values())[:2], stated, rtol=1e-6, atol=0):
+def _is_measured_dpi(resolutions: list[float], software: str) -> bool:
+    """Tell whether dots per inch are a calibration.
+
+    Being unusual is not enough: photo editors leave any value behind, and scanners unequal whole ones.
+    """
+    if all(_is_near_any(dpi, (*_USUAL_DPI, *_DEFAULT_DPI)) for dpi in resolutions):
+        return False
+    if software == _ITK_SOFTWARE:  # ITK states every spacing in inches
+        return True
+    if all(math.isclose(dpi, round(dpi), abs_tol=0.02) for dpi in resolutions):
+        return False
+    x_dpi, y_dpi = resolutions
+    return max(x_dpi, y_dpi) < _COARSEST_PRINT_DPI or not math.isclose(x_dpi, y_dpi, rel_tol=0.01)
+
+
+def _is_near_any(dpi: float, candidates: tuple[float, ...]) -> bool:
+    return any(math.isclose(dpi, candidate, rel_tol=0.005) for candidate in candidates)
+
+
+# Writing
+
+
+class TiffCalibration(NamedTuple):
+    """A spacing as tifffile's writer takes it: `metadata` for the description, and options for the resolution tags."""
+
+    metadata: dict[str, Any]
+    tag_options: dict[str, Any]
+
+
+def imagej_calibration(image: Image) -> TiffCalibration:
+    source_tags = unoriented_header(image).tiff_resolution
+    if image.spacing is None:
+        return TiffCalibration({}, _copy_tags(source_tags))
+
+    unit = _unit_of_tags(source_tags, image)
+    if unit:
+        tag_options = _copy_tags(source_tags)
+    else:
+        source_has_no_unit = source_tags is not None and source_tags.unit == RESUNIT.NONE
+        if _fits_centimetres(image) and not source_has_no_unit:
+            unit = "cm"  # which ITK understands
+        else:
+            unit = _natural_unit(image)
+        tag_options = _tags_in_unit(image, unit)
+
+    metadata: dict[str, Any] = {"unit": unit}
+    z_step = _steps_in_unit(image, unit).get("Z")
+    if z_step:
+        metadata["spacing"] = z_step
+    return TiffCalibration(metadata, tag_options)
+
+
+def ome_calibration(image: Image) -> TiffCalibration:
+    unit = _natural_unit(image)
+    metadata: dict[str, Any] = {}
+    for axis, step in _steps_in_unit(image, unit).items():
+        metadata[f"PhysicalSize{axis}"] = step
+        metadata[f"PhysicalSize{axis}Unit"] = unit.replace("micron", "µm")
+    source_tags = unoriented_header(image).tiff_resolution
+    if source_tags is None and _fits_centimetres(image):
+        return TiffCalibration(metadata, _tags_in_unit(image, "cm"))
+    return TiffCalibration(metadata, _copy_tags(source_tags))
+
+
+def _unit_of_tags(tags: Resolution | None, image: Image) -> str | None:
+    """Return the unit in which the tags give the image's pixel size, if there is one."""
+    if tags is None:
+        return None
+    tag_steps = [length / pixels for pixels, length in (tags.x, tags.y)]
+    units = _DESCRIPTION_UNITS if image.unit == "mm" else (_natural_unit(image),)
+    for unit in units:
+        steps = _steps_in_unit(image, unit)
+        if np.allclose([steps["X"], steps["Y"]], tag_steps, rtol=1e-6, atol=0):
             return unit
     return None
 
 
-def _handy_unit(image: Image) -> str:
-    is_microscopic = image.unit == "mm" and image.spacing and min(image.spacing) < _MICROSCOPIC_MILLIMETRES
-    return "micron" if is_microscopic else image.unit or "pixel"
+def _natural_unit(image: Image) -> str:
+    if image.unit == "mm" and image.spacing and min(image.spacing) < _MICROSCOPIC_MILLIMETRES:
+        return "micron"
+    return image.unit or "pixel"
 
 
 def _fits_centimetres(image: Image) -> bool:
-    return image.unit == "mm" and min(image.spacing or (0,)) >= _FINEST_IN_TAGS
+    if image.unit != "mm" or not image.spacing:
+        return False
+    return min(image.spacing) >= _FINEST_MILLIMETRES_IN_TAGS
 
 
-def _steps(image: Image, unit: str) -> dict[str, float]:
-    length = (millimetres(unit) if image.unit == "mm" else None) or 1.0
-    return {axis: float(f"{step / length:.9g}") for axis, step in zip("XYZ", (image.spacing or ())[::-1], strict=False)}
+def _steps_in_unit(image: Image, unit: str) -> dict[str, float]:
+    """Return the spacing along X, Y and perhaps Z. Only a spacing in millimetres is converted."""
+    unit_length = 1.0
+    if image.unit == "mm":
+        unit_length = millimetres(unit) or 1.0
+    steps = zip("XYZ", reversed(image.spacing or ()), strict=False)
+    return {axis: float(f"{step / unit_length:.9g}") for axis, step in steps}
 
 
-def _options_in(unit: str, image: Image) -> Fields:
-    steps = _steps(image, unit)
+def _tags_in_unit(image: Image, unit: str) -> dict[str, Any]:
+    steps = _steps_in_unit(image, unit)
     code = RESUNIT.CENTIMETER if unit == "cm" else RESUNIT.NONE
     return {"resolution": (1 / steps["X"], 1 / steps["Y"]), "resolutionunit": code}
 
 
-def _as_options(tags: Resolution | None) -> Fields:
-    return {"resolution": (tags.x, tags.y), "resolutionunit": tags.unit} if tags else {}
+def _copy_tags(tags: Resolution | None) -> dict[str, Any]:
+    if tags is None:
+        return {}
+    return {"resolution": (tags.x, tags.y), "resolutionunit": tags.unit}
