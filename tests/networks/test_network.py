@@ -1,5 +1,6 @@
 import sys
 from itertools import product
+from typing import get_args
 
 import monai
 import pytest
@@ -10,6 +11,7 @@ from monai.networks.nets import DynUNet
 from safetensors.torch import save_file
 
 from densefield import DenseCRF, Network, WithCRF, segmentation_loss
+from densefield.options.base import Loss
 
 
 @pytest.fixture(autouse=True)
@@ -157,6 +159,16 @@ def test_each_loss_matches_a_hand_worked_value_and_ignored_voxels_get_no_gradien
     loss.backward()
     assert logits.grad[0, 0].ne(0).tolist() == [True, True, True, False]
     assert segmentation_loss(logits, torch.full((1, 4), 255), kind, ignore_label=255).isfinite()
+
+
+@pytest.mark.parametrize("kind", get_args(Loss))
+def test_every_loss_that_can_be_chosen_is_lower_for_the_truth_and_skips_ignored_voxels(kind):
+    classes = torch.tensor([[0, 1, 2, 255]])
+    right = torch.eye(3, 4).unsqueeze(0).requires_grad_()
+    loss = segmentation_loss(right, classes, kind, ignore_label=255)
+    assert loss < segmentation_loss(-right, classes, kind, ignore_label=255)
+    loss.backward()
+    assert right.grad[0].any(0).tolist() == [True, True, True, False]
 
 
 def test_a_label_beyond_the_classes_is_an_error():

@@ -3,9 +3,8 @@
 from densefield.networks.blocks import ConvBlock, Pointwise, Pool, ResidualBlock, Style, Upsample
 from densefield.networks.decoders import FCN8Decoder, UNetDecoder
 from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
-from densefield.networks.initialization import he_initialize
 from densefield.networks.loss import segmentation_loss
-from densefield.networks.network import Network
+from densefield.networks.network import Network, he_initialize
 from densefield.networks.timm_encoder import TimmEncoder
 from densefield.networks.with_crf import WithCRF
 

@@ -13,8 +13,8 @@ from densefield.options.network import Activation, Norm, Pooling, Upsampling
 Sizes = tuple[int, ...]
 """One number for each axis of space."""
 
-CONVOLUTIONS: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
-TRANSPOSED: dict[int, Any] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+_CONVOLUTIONS: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
+TRANSPOSED_CONVOLUTIONS: dict[int, Any] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 BATCH_NORMS: dict[int, Any] = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 _POOLS: dict[tuple[str, int], Any] = {
     ("max", 2): nn.functional.max_pool2d,
@@ -22,12 +22,13 @@ _POOLS: dict[tuple[str, int], Any] = {
     ("average", 2): nn.functional.avg_pool2d,
     ("average", 3): nn.functional.avg_pool3d,
 }
-_LEAK = 0.01
+_LINEAR_MODES = {2: "bilinear", 3: "trilinear"}
+_NEGATIVE_SLOPE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class Style(Options):
-    """What follows each convolution."""
+    """The normalisation and activation that follow each convolution."""
 
     norm: Norm = "instance"
     activation: Activation = "relu"
@@ -36,27 +37,36 @@ class Style(Options):
     def layers(
         self, in_channels: int, out_channels: int, kernel_size: Sizes, stride: Sizes | int = 1, *, activate: bool = True
     ) -> list[nn.Module]:
-        """A convolution that gives ⌈size / stride⌉ voxels, with its normalisation and activation."""
-        axes, norm_last = len(kernel_size), activate and self.norm_after_activation
-        # A normalisation that follows at once has a bias of its own.
-        bias = self.norm == "none" or norm_last
+        """Return a convolution that gives ⌈size / stride⌉ voxels, with its normalisation and activation."""
+        axes = len(kernel_size)
         padding = tuple(size // 2 for size in kernel_size)
-        following: list[nn.Module] = []
-        if self.norm == "batch":
-            following.append(BATCH_NORMS[axes](out_channels))
-        elif self.norm != "none":
-            following.append(nn.GroupNorm(out_channels if self.norm == "instance" else 1, out_channels))
-        if activate:
-            following.insert(0 if norm_last else len(following), self.nonlinearity())
-        before: list[nn.Module] = []
+        layers: list[nn.Module] = []
         if axes == 3 and padding[0] > 1:
             # Left to pad 5 to 7 slices itself, torch's CPU backward pass of a strided 7³ kernel corrupts memory.
-            before, padding = [nn.ZeroPad3d((0, 0, 0, 0, padding[0], padding[0]))], (0, *padding[1:])
-        convolution = CONVOLUTIONS[axes](in_channels, out_channels, kernel_size, stride, padding, bias=bias)
-        return [*before, convolution, *following]
+            layers.append(nn.ZeroPad3d((0, 0, 0, 0, padding[0], padding[0])))
+            padding = (0, *padding[1:])
+
+        activates_first = activate and self.norm_after_activation
+        # A normalisation that follows at once has a bias of its own.
+        bias = self.norm == "none" or activates_first
+        layers.append(_CONVOLUTIONS[axes](in_channels, out_channels, kernel_size, stride, padding, bias=bias))
+
+        if activates_first:
+            layers.append(self.nonlinearity())
+        if self.norm == "batch":
+            layers.append(BATCH_NORMS[axes](out_channels))
+        elif self.norm == "instance":
+            layers.append(nn.GroupNorm(out_channels, out_channels))
+        elif self.norm == "group":
+            layers.append(nn.GroupNorm(1, out_channels))
+        if activate and not activates_first:
+            layers.append(self.nonlinearity())
+        return layers
 
     def nonlinearity(self) -> nn.Module:
-        return nn.ReLU(inplace=True) if self.activation == "relu" else nn.LeakyReLU(_LEAK, inplace=True)
+        if self.activation == "relu":
+            return nn.ReLU(inplace=True)
+        return nn.LeakyReLU(_NEGATIVE_SLOPE, inplace=True)
 
 
 DEFAULT_STYLE = Style()
@@ -75,8 +85,9 @@ class ConvBlock(nn.Sequential):
         convolutions: int = 2,
     ) -> None:
         super().__init__()
-        for index in range(convolutions):
-            self.extend(style.layers(out_channels if index else in_channels, out_channels, kernel_size))
+        for _ in range(convolutions):
+            self.extend(style.layers(in_channels, out_channels, kernel_size))
+            in_channels = out_channels
 
 
 class ResidualBlock(nn.Module):
@@ -93,17 +104,24 @@ class ResidualBlock(nn.Module):
         bottleneck: bool = False,
     ) -> None:
         super().__init__()
-        one = (1,) * len(kernel_size)
-        stride = stride or one
-        self.out_channels = 4 * width if bottleneck else width
-        self.branch = nn.Sequential(
-            *(style.layers(in_channels, width, one) if bottleneck else ()),
-            *style.layers(width if bottleneck else in_channels, width, kernel_size, stride),
-            *style.layers(width, self.out_channels, one if bottleneck else kernel_size, activate=False),
-        )
+        ones = (1,) * len(kernel_size)
+        stride = stride or ones
+        if bottleneck:
+            self.out_channels = 4 * width
+            self.branch = nn.Sequential(
+                *style.layers(in_channels, width, ones),
+                *style.layers(width, width, kernel_size, stride),
+                *style.layers(width, self.out_channels, ones, activate=False),
+            )
+        else:
+            self.out_channels = width
+            self.branch = nn.Sequential(
+                *style.layers(in_channels, width, kernel_size, stride),
+                *style.layers(width, width, kernel_size, activate=False),
+            )
         self.shortcut = nn.Sequential()
-        if (in_channels, stride) != (self.out_channels, one):
-            self.shortcut.extend(style.layers(in_channels, self.out_channels, one, stride, activate=False))
+        if in_channels != self.out_channels or stride != ones:
+            self.shortcut.extend(style.layers(in_channels, self.out_channels, ones, stride, activate=False))
         self.activation = style.nonlinearity()
 
     def forward(self, features: Tensor) -> Tensor:
@@ -122,7 +140,8 @@ class Pool(nn.Module):
 
     def __init__(self, stride: Sizes, kind: Pooling = "max") -> None:
         super().__init__()
-        self.stride, self.kind = stride, kind
+        self.stride = stride
+        self.kind = kind
 
     def forward(self, features: Tensor) -> Tensor:
         # Average pooling in 3D refuses a window that is longer than the image.
@@ -138,10 +157,13 @@ class Upsample(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int | None, factor: Sizes, kind: Upsampling = "nearest") -> None:
         super().__init__()
-        self.factor, self.kind, self.out_channels = factor, kind, out_channels or in_channels
+        self.factor = factor
+        self.kind = kind
+        self.out_channels = out_channels or in_channels
         self.project: nn.Module = nn.Identity()
         if kind == "transposed":
-            self.project = TRANSPOSED[len(factor)](in_channels, self.out_channels, factor, factor, bias=False)
+            convolution_type = TRANSPOSED_CONVOLUTIONS[len(factor)]
+            self.project = convolution_type(in_channels, self.out_channels, factor, factor, bias=False)
         elif out_channels is not None:
             # Narrowing first does the work on a quarter or an eighth of the voxels.
             self.project = Pointwise(in_channels, out_channels, bias=False)
@@ -150,7 +172,9 @@ class Upsample(nn.Module):
         features = self.project(features)
         if self.kind == "transposed":
             return features
-        mode = "nearest" if self.kind == "nearest" else "bilinear" if len(self.factor) == 2 else "trilinear"
+        mode = "nearest"
+        if self.kind != "nearest":
+            mode = _LINEAR_MODES[len(self.factor)]
         return nn.functional.interpolate(features, scale_factor=self.factor, mode=mode)
 
     def extra_repr(self) -> str:
@@ -161,16 +185,22 @@ def crop(features: Tensor, shape: Sequence[int]) -> Tensor:
     """Drop what upsampling or padding has added at the far end of each axis."""
     if features.shape[2:] == tuple(shape):
         return features
-    return features[:, :, *map(slice, shape)].contiguous(memory_format=channels_last(len(shape)))
+    window = [slice(size) for size in shape]
+    return features[:, :, *window].contiguous(memory_format=channels_last(len(shape)))
 
 
 def pad(image: Tensor, shape: Sequence[int]) -> Tensor:
     """Add zeros at the far end of each axis, up to `shape`."""
-    margins = [wanted - size for size, wanted in zip(image.shape[2:], shape, strict=True)]
+    margins = [new_size - size for size, new_size in zip(image.shape[2:], shape, strict=True)]
     if not any(margins):
         return image
-    return nn.functional.pad(image, [side for margin in reversed(margins) for side in (0, margin)])
+    padding = []
+    for margin in reversed(margins):  # torch lists the last axis first
+        padding += [0, margin]
+    return nn.functional.pad(image, padding)
 
 
 def channels_last(axes: int) -> torch.memory_format:
-    return torch.channels_last_3d if axes == 3 else torch.channels_last
+    if axes == 3:
+        return torch.channels_last_3d
+    return torch.channels_last

@@ -1,7 +1,6 @@
 """Decoders, which read an encoder's channels and reductions and fit themselves to them."""
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from densefield.networks.blocks import (
     DEFAULT_STYLE,
-    TRANSPOSED,
+    TRANSPOSED_CONVOLUTIONS,
     ConvBlock,
     Pointwise,
     Pool,
@@ -18,22 +17,22 @@ from densefield.networks.blocks import (
     Upsample,
     crop,
 )
-from densefield.networks.encoders import Encoder
-from densefield.options.network import Upsampling
+from densefield.networks.encoders import Encoder, reduced_further
+from densefield.options.network import Activation, Upsampling
 
 _FUSED_LEVELS = 3
 _DROPOUT = 0.5
 
 
 class UNetDecoder(nn.Module):
-    """From the deepest map up to the image's size: upsample, join the encoder's map of that scale, and convolve.
+    """Climbs from the deepest map to the image's size. Each step upsamples, joins the encoder's map, and convolves.
 
     At a scale finer than the encoder's first level, the image itself is joined. The result is the map of each
     scale, the finest first, with `channels` and `reductions` as an encoder has.
 
     Args:
-        filters: At the finest scale, doubling from there. By default each scale mirrors the encoder's.
-        kernel_sizes: For each scale, the finest first. By default 3 along every axis.
+        filters: The width at the finest scale, doubling from there. By default each scale mirrors the encoder's.
+        kernel_sizes: A size for each scale, the finest first. By default 3 along every axis.
         wide: Interpolate every channel, without narrowing them first.
     """
 
@@ -48,35 +47,54 @@ class UNetDecoder(nn.Module):
         wide: bool = False,
     ) -> None:
         super().__init__()
-        reductions, skips = list(encoder.reductions), list(encoder.channels)
+        reductions = list(encoder.reductions)
+        skip_channels = list(encoder.channels)
+        widths = list(encoder.channels)
+        # Add the scales that are finer than the encoder's first level. `pools` bring the image to each of them.
         self.pools = nn.ModuleList()
         while max(reductions[0]) > 1:
-            reductions.insert(0, tuple(1 if step % 2 else step // 2 for step in reductions[0]))
-            skips.insert(0, encoder.in_channels)
-            self.pools.insert(0, Pool(reductions[0], "average") if max(reductions[0]) > 1 else nn.Identity())
-        mirrored = [encoder.channels[0]] * len(self.pools) + list(encoder.channels)
-        widths = [filters << scale if filters else width for scale, width in enumerate(mirrored[:-1])]
-        widths.append(skips[-1])
+            reduction = _next_finer(reductions[0])
+            reductions.insert(0, reduction)
+            skip_channels.insert(0, encoder.in_channels)
+            widths.insert(0, encoder.channels[0])
+            if max(reduction) > 1:
+                self.pools.insert(0, Pool(reduction, "average"))
+            else:
+                self.pools.insert(0, nn.Identity())
+        if filters:
+            # The last width is that of the encoder's deepest map, which is the decoder's input.
+            widths[:-1] = [filters * 2**scale for scale in range(len(widths) - 1)]
 
-        self.upsamplers, self.blocks = nn.ModuleList(), nn.ModuleList()
-        for scale, (width, coarser) in enumerate(pairwise(widths)):
-            keeps_all = wide and upsampling != "transposed"
+        keeps_channels = wide and upsampling != "transposed"
+        self.upsamplers = nn.ModuleList()
+        self.blocks = nn.ModuleList()
+        for scale, (width, coarser_width) in enumerate(pairwise(widths)):
             factor = _ratio(reductions[scale + 1], reductions[scale])
-            upsampler = Upsample(coarser, None if keeps_all else width, factor, upsampling)
-            size = kernel_sizes[scale] if kernel_sizes else (3,) * len(factor)
+            narrowed_width = None if keeps_channels else width
+            upsampler = Upsample(coarser_width, narrowed_width, factor, upsampling)
+            kernel_size = (3,) * len(factor)
+            if kernel_sizes:
+                kernel_size = kernel_sizes[scale]
             self.upsamplers.append(upsampler)
-            self.blocks.append(ConvBlock(skips[scale] + upsampler.out_channels, width, size, style))
-        # An encoder of one level leaves nothing to decode.
-        self.channels, self.reductions = tuple(widths[:-1] or widths), tuple(reductions[:-1] or reductions)
+            self.blocks.append(ConvBlock(skip_channels[scale] + upsampler.out_channels, width, kernel_size, style))
+
+        # An encoder of one level leaves nothing to decode, and its one map is passed on.
+        map_count = max(len(self.blocks), 1)
+        self.channels = tuple(widths[:map_count])
+        self.reductions = tuple(reductions[:map_count])
 
     def forward(self, image: Tensor, maps: Sequence[Tensor]) -> list[Tensor]:
-        *skips, features = [pool(image) for pool in self.pools] + list(maps)
+        skips = [pool(image) for pool in self.pools] + list(maps)
+        features = skips.pop()
+        if not skips:
+            return [features]
         decoded = []
-        for scale, skip in reversed(list(enumerate(skips))):
-            fine = crop(self.upsamplers[scale](features), skip.shape[2:])
-            features = self.blocks[scale](torch.cat([skip, fine], dim=1))
+        for scale in reversed(range(len(skips))):
+            skip = skips[scale]
+            upsampled = crop(self.upsamplers[scale](features), skip.shape[2:])
+            features = self.blocks[scale](torch.cat([skip, upsampled], dim=1))
             decoded.append(features)
-        return decoded[::-1] or [features]
+        return decoded[::-1]
 
 
 class FCN8Decoder(nn.Module):
@@ -102,37 +120,39 @@ class FCN8Decoder(nn.Module):
         super().__init__()
         if len(encoder.channels) < _FUSED_LEVELS:
             raise ValueError(f"FCN-8 fuses {_FUSED_LEVELS} levels, but the encoder has {len(encoder.channels)}.")
-        channels, reductions = encoder.channels[-_FUSED_LEVELS:], encoder.reductions[-_FUSED_LEVELS:]
-        one = (1,) * len(reductions[0])
+        channels = list(encoder.channels[-_FUSED_LEVELS:])
+        reductions = list(encoder.reductions[-_FUSED_LEVELS:])
+        axes = len(reductions[0])
         scorers = [nn.Sequential() for _ in channels]
         self.scorers = nn.ModuleList(scorers)
         if pooled:
+            # Each map is pooled to the scale of the next, and the deepest by the same stride as the one before it.
             strides = [_ratio(coarse, fine) for fine, coarse in pairwise(reductions)]
-            for scorer, stride in zip(scorers, (*strides, strides[-1]), strict=True):
-                scorer.append(Pool(stride))
-            last = tuple(total * step for total, step in zip(reductions[-1], strides[-1], strict=True))
-            reductions = (*reductions[1:], last)
+            strides.append(strides[-1])
+            for level, stride in enumerate(strides):
+                scorers[level].append(Pool(stride))
+                reductions[level] = reduced_further(reductions[level], stride)
         if dense:
-            # In 3D, a first layer 7 voxels wide would have 719 million weights.
-            size, width = (7, 7) if len(one) == 2 else (3, 3, 3), 8 * channels[-1]
-            bare = Style(norm="none", activation=style.activation)
-            scorers[-1].extend([*bare.layers(channels[-1], width, size), nn.Dropout(_DROPOUT)])
-            scorers[-1].extend([*bare.layers(width, width, one), nn.Dropout(_DROPOUT)])
-            channels = (*channels[:-1], width)
+            width = 8 * channels[-1]
+            scorers[-1].extend(_dense_layers(channels[-1], width, axes, style.activation))
+            channels[-1] = width
+
         self.upsamplers = nn.ModuleList()
-        for scorer, given, (fine, coarse) in zip(scorers, channels, pairwise((one, *reductions)), strict=True):
-            scorer.append(Pointwise(given, num_classes, bias=False))
-            factor = _ratio(coarse, fine)
-            self.upsamplers.append(
-                LearnedInterpolation(num_classes, factor)
-                if upsampling == "transposed"
-                else Upsample(num_classes, None, factor, upsampling)
-            )
+        finer_reduction = (1,) * axes
+        for scorer, in_channels, reduction in zip(scorers, channels, reductions, strict=True):
+            scorer.append(Pointwise(in_channels, num_classes, bias=False))
+            factor = _ratio(reduction, finer_reduction)
+            if upsampling == "transposed":
+                self.upsamplers.append(LearnedInterpolation(num_classes, factor))
+            else:
+                self.upsamplers.append(Upsample(num_classes, None, factor, upsampling))
+            finer_reduction = reduction
 
     def forward(self, image: Tensor, maps: Sequence[Tensor]) -> list[Tensor]:
         scores = [scorer(features) for scorer, features in zip(self.scorers, maps[-_FUSED_LEVELS:], strict=True)]
         fused = scores.pop()
-        for level, finer in reversed(list(enumerate(scores, start=1))):
+        for level in reversed(range(1, _FUSED_LEVELS)):
+            finer = scores[level - 1]
             fused = finer + crop(self.upsamplers[level](fused), finer.shape[2:])
         return [crop(self.upsamplers[0](fused), image.shape[2:])]
 
@@ -142,14 +162,45 @@ class LearnedInterpolation(nn.Module):
 
     def __init__(self, channels: int, factor: Sizes) -> None:
         super().__init__()
-        size, padding = [2 * step - step % 2 for step in factor], [step // 2 for step in factor]
-        self.convolution = TRANSPOSED[len(factor)](channels, channels, size, factor, padding, bias=False)
-        tents = [1 - (torch.arange(n) - (n - 1) / 2).abs() / step for n, step in zip(size, factor, strict=True)]
+        kernel_size = [2 * step - step % 2 for step in factor]
+        padding = [step // 2 for step in factor]
+        convolution_type = TRANSPOSED_CONVOLUTIONS[len(factor)]
+        self.convolution = convolution_type(channels, channels, kernel_size, factor, padding, bias=False)
+
+        # The weights are the outer product of an identity over channels and a triangle along each axis.
+        weight = torch.eye(channels)
+        for size, step in zip(kernel_size, factor, strict=True):
+            distance_from_centre = (torch.arange(size) - (size - 1) / 2).abs()
+            weight = weight.unsqueeze(-1) * (1 - distance_from_centre / step)
         with torch.no_grad():
-            self.convolution.weight.copy_(reduce(lambda a, b: a.unsqueeze(-1) * b, tents, torch.eye(channels)))
+            self.convolution.weight.copy_(weight)
 
     def forward(self, scores: Tensor) -> Tensor:
         return self.convolution(scores)
+
+
+def _dense_layers(in_channels: int, width: int, axes: int, activation: Activation) -> list[nn.Module]:
+    """Return VGG's two dense layers, as convolutions with dropout."""
+    # In 3D, a first layer 7 voxels wide would have 719 million weights.
+    kernel_size = (7, 7) if axes == 2 else (3, 3, 3)
+    style = Style(norm="none", activation=activation)
+    return [
+        *style.layers(in_channels, width, kernel_size),
+        nn.Dropout(_DROPOUT),
+        *style.layers(width, width, (1,) * axes),
+        nn.Dropout(_DROPOUT),
+    ]
+
+
+def _next_finer(reduction: Sizes) -> Sizes:
+    """Halve the reduction along each axis. An odd one cannot be halved, and goes straight to 1."""
+    finer = []
+    for step in reduction:
+        if step % 2 == 0:
+            finer.append(step // 2)
+        else:
+            finer.append(1)
+    return tuple(finer)
 
 
 def _ratio(coarse: Sizes, fine: Sizes) -> Sizes:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from operator import mul
 
 from torch import Tensor, nn
 
@@ -24,13 +23,17 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.stages = nn.ModuleList(stages)
-        self.in_channels, self.channels, self.reductions = in_channels, tuple(channels), tuple(reductions)
+        self.in_channels = in_channels
+        self.channels = tuple(channels)
+        self.reductions = tuple(reductions)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        maps = [image]
+        maps = []
+        features = image
         for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
+            features = stage(features)
+            maps.append(features)
+        return maps
 
 
 class PlainEncoder(Encoder):
@@ -50,12 +53,19 @@ class PlainEncoder(Encoder):
         convolutions: Sequence[int] | None = None,
         pooling: Pooling = "max",
     ) -> None:
+        convolutions = convolutions or (2,) * len(filters)
         stages = []
-        for level, (given, made) in enumerate(zip((in_channels, *filters), filters, strict=False)):
-            count = convolutions[level] if convolutions else 2
-            block = ConvBlock(given, made, kernel_sizes[level], style, convolutions=count)
-            stages.append(nn.Sequential(Pool(strides[level - 1], pooling) if level else nn.Identity(), block))
-        super().__init__(in_channels, stages, filters, _accumulated([(1,) * len(kernel_sizes[0]), *strides]))
+        channels = in_channels
+        for level, width in enumerate(filters):
+            pool: nn.Module = nn.Identity()
+            if level > 0:
+                pool = Pool(strides[level - 1], pooling)
+            block = ConvBlock(channels, width, kernel_sizes[level], style, convolutions=convolutions[level])
+            stages.append(nn.Sequential(pool, block))
+            channels = width
+        full_size = (1,) * len(kernel_sizes[0])
+        reductions = list(accumulate(strides, reduced_further, initial=full_size))
+        super().__init__(in_channels, stages, filters, reductions)
 
 
 class ResNetEncoder(Encoder):
@@ -76,30 +86,45 @@ class ResNetEncoder(Encoder):
         blocks: Sequence[int] = (3, 4, 6, 3),
         bottleneck: bool = False,
     ) -> None:
-        stem_size = tuple(_STEM_SIZE if size > 1 else 1 for size in kernel_sizes[0])
+        stem_size = _along_used_axes(kernel_sizes[0], _STEM_SIZE)
         stages = [nn.Sequential(*style.layers(in_channels, filters[0], stem_size, strides[0]))]
         channels = [filters[0]]
         for level, width in enumerate(filters[1:], start=1):
-            stage, given = nn.Sequential(), channels[-1]
+            stage = nn.Sequential()
+            # The level after the stem shrinks by pooling, and each later one by the stride of its first block.
             stride: Sizes | None = strides[level]
             if level == 1:
                 stage.append(_overlapping_pool(strides[level]))
                 stride = None
+            block_channels = channels[-1]
+            kernel_size = kernel_sizes[level + 1]
             for _ in range(blocks[level - 1]):
-                block = ResidualBlock(
-                    given, width, kernel_sizes[level + 1], style, stride=stride, bottleneck=bottleneck
-                )
+                block = ResidualBlock(block_channels, width, kernel_size, style, stride=stride, bottleneck=bottleneck)
                 stage.append(block)
-                given, stride = block.out_channels, None
+                block_channels = block.out_channels
+                stride = None
             stages.append(stage)
-            channels.append(given)
-        super().__init__(in_channels, stages, channels, _accumulated(strides))
+            channels.append(block_channels)
+        super().__init__(in_channels, stages, channels, list(accumulate(strides, reduced_further)))
+
+
+def reduced_further(reduction: Sizes, stride: Sizes) -> Sizes:
+    """Return the reduction of a map after one more `stride`."""
+    return tuple(total * step for total, step in zip(reduction, stride, strict=True))
 
 
 def _overlapping_pool(stride: Sizes) -> nn.Module:
-    window, padding = (tuple(wide if step > 1 else flat for step in stride) for wide, flat in ((3, 1), (1, 0)))
-    return (nn.MaxPool2d if len(stride) == 2 else nn.MaxPool3d)(window, stride, padding)
+    window = _along_used_axes(stride, 3)
+    padding = tuple(size // 2 for size in window)
+    if len(stride) == 2:
+        return nn.MaxPool2d(window, stride, padding)
+    return nn.MaxPool3d(window, stride, padding)
 
 
-def _accumulated(strides: Sequence[Sizes]) -> list[Sizes]:
-    return list(accumulate(strides, lambda total, stride: tuple(map(mul, total, stride))))
+def _along_used_axes(sizes: Sizes, width: int) -> Sizes:
+    """Return a window that is `width` wide along each axis whose size is above 1, and 1 wide along the others."""
+    window = [1] * len(sizes)
+    for axis, size in enumerate(sizes):
+        if size > 1:
+            window[axis] = width
+    return tuple(window)

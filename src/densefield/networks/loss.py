@@ -1,6 +1,11 @@
-"""The training losses."""
+"""The training losses.
 
-from typing import get_args
+To add one, write a function of a `_LossInputs`, enter it in `_LOSSES` at the end of this file, and add its name to
+`Loss` in options/base.py. Training, validation and the command line need no change.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -28,32 +33,80 @@ def segmentation_loss(
     tensor(0.5000)
     """
     check_choice("kind", kind, get_args(Loss))
-    if classes.shape not in ((len(logits), *logits.shape[2:]), (len(logits), 1, *logits.shape[2:])):
+    inputs = _prepare_inputs(logits, classes, ignore_label)
+    return _LOSSES[kind](inputs)
+
+
+class _LossInputs(NamedTuple):
+    """What every loss is computed from. Space is flattened to N voxels, and C is at least 2."""
+
+    log_probabilities: Tensor  # (B, C, N), in float32 or wider
+    one_hot: Tensor  # (B, C, N), and zero for every class at an ignored voxel
+    is_counted: Tensor  # (B, 1, N), and False at an ignored voxel
+
+
+def _prepare_inputs(logits: Tensor, classes: Tensor, ignore_label: int | None) -> _LossInputs:
+    batch = len(logits)
+    spatial_shape = logits.shape[2:]
+    if classes.shape not in ((batch, *spatial_shape), (batch, 1, *spatial_shape)):
         raise ValueError(
             f"logits has shape {tuple(logits.shape)} and classes {tuple(classes.shape)}; "
             "expected (B, C, *S) and class numbers (B, *S)."
         )
-    scores = logits.flatten(2).to(torch.promote_types(logits.dtype, torch.float32))  # (B, C, N)
-    if scores.shape[1] == 1:
-        scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
-    flat = classes.reshape(len(classes), 1, -1)
-    flat = flat if flat.is_floating_point() else flat.long()
-    counted = torch.ones_like(flat, dtype=torch.bool) if ignore_label is None else flat != ignore_label
-    members = (flat == torch.arange(scores.shape[1], device=scores.device).unsqueeze(1)) & counted
-    if members.count_nonzero() != counted.count_nonzero():
-        stray = flat[counted & ~members.any(1, keepdim=True)][0].item()
+    logits = logits.flatten(2).to(torch.promote_types(logits.dtype, torch.float32))
+    if logits.shape[1] == 1:  # the log-odds of class 1 against class 0
+        logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
+    num_classes = logits.shape[1]
+
+    classes = classes.reshape(batch, 1, -1)
+    if not classes.is_floating_point():
+        classes = classes.long()
+    if ignore_label is None:
+        is_counted = torch.ones_like(classes, dtype=torch.bool)
+    else:
+        is_counted = classes != ignore_label
+    class_numbers = torch.arange(num_classes, device=logits.device).unsqueeze(1)
+    one_hot = (classes == class_numbers) & is_counted
+    if one_hot.count_nonzero() != is_counted.count_nonzero():
+        unknown_classes = classes[is_counted & ~one_hot.any(1, keepdim=True)]
         raise ValueError(
-            f"classes holds {stray}, but the logits have classes 0 to {scores.shape[1] - 1}. "
+            f"classes holds {unknown_classes[0].item()}, but the logits have classes 0 to {num_classes - 1}. "
             "Renumber the labels, or pass that value as ignore_label."
         )
-    log_probabilities, truth = scores.log_softmax(1), members.to(scores.dtype)
+    return _LossInputs(logits.log_softmax(1), one_hot.to(logits.dtype), is_counted)
 
-    loss = scores.new_zeros(())
-    if kind != "dice":
-        loss = -(log_probabilities * truth).sum() / counted.sum().clamp(min=1)
-    if kind == "ce":
-        return loss
-    first, above, below = (1, 1.0, 1.0) if kind == "foreground-dice+ce" else (0, 0.0, _EPSILON)
-    predicted, truth = log_probabilities[:, first:].exp() * counted, truth[:, first:]
-    dice = (2 * (predicted * truth).sum((0, 2)) + above) / (predicted.sum((0, 2)) + truth.sum((0, 2)) + below)
-    return loss + 1 - dice.mean()
+
+def _mean_dice(inputs: _LossInputs, *, first_class: int = 0, smoothing: float = 0.0) -> Tensor:
+    """Return the mean soft Dice score of the classes from `first_class` on.
+
+    `smoothing` is added to both sides of the fraction.
+    """
+    probabilities = inputs.log_probabilities[:, first_class:].exp() * inputs.is_counted
+    one_hot = inputs.one_hot[:, first_class:]
+    numerator = 2 * (probabilities * one_hot).sum((0, 2)) + smoothing
+    denominator = probabilities.sum((0, 2)) + one_hot.sum((0, 2)) + max(smoothing, _EPSILON)
+    return (numerator / denominator).mean()
+
+
+def _cross_entropy(inputs: _LossInputs) -> Tensor:
+    return -(inputs.log_probabilities * inputs.one_hot).sum() / inputs.is_counted.sum().clamp(min=1)
+
+
+def _dice(inputs: _LossInputs) -> Tensor:
+    return 1 - _mean_dice(inputs)
+
+
+def _dice_and_cross_entropy(inputs: _LossInputs) -> Tensor:
+    return _cross_entropy(inputs) + 1 - _mean_dice(inputs)
+
+
+def _foreground_dice_and_cross_entropy(inputs: _LossInputs) -> Tensor:
+    return _cross_entropy(inputs) + 1 - _mean_dice(inputs, first_class=1, smoothing=1.0)
+
+
+_LOSSES: dict[Loss, Callable[[_LossInputs], Tensor]] = {
+    "ce": _cross_entropy,
+    "dice": _dice,
+    "dice+ce": _dice_and_cross_entropy,
+    "foreground-dice+ce": _foreground_dice_and_cross_entropy,
+}

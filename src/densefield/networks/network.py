@@ -1,4 +1,4 @@
-"""An encoder and a decoder, put together from their options."""
+"""An encoder and a decoder, put together from their options and initialised."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, channels_last, crop, pad
-from densefield.networks.decoders import FCN8Decoder, UNetDecoder
+from densefield.networks.decoders import FCN8Decoder, LearnedInterpolation, UNetDecoder
 from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
-from densefield.networks.initialization import he_initialize
 from densefield.networks.settings import NetworkSettings
 from densefield.networks.timm_encoder import TimmEncoder
 from densefield.options.network import FeatureLevel
@@ -36,45 +35,55 @@ class Network(nn.Module):
         self, in_channels: int, num_classes: int, *, axes: int, pretrained: bool | str | Path = False, **options: Any
     ) -> None:
         super().__init__()
-        known = [field.name for field in fields(NetworkSettings)]
-        if unknown := sorted(options.keys() - known):
-            raise ValueError(f"A network has no option {unknown[0]!r}. The options are {', '.join(known)}.")
+        option_names = [field.name for field in fields(NetworkSettings)]
+        unknown = sorted(options.keys() - option_names)
+        if unknown:
+            raise ValueError(f"A network has no option {unknown[0]!r}. The options are {', '.join(option_names)}.")
         options |= {"in_channels": in_channels, "num_classes": num_classes, "axes": axes}
-        self.settings = settings = NetworkSettings(**options)
+        settings = NetworkSettings(**options)
         style = Style(**{field.name: getattr(settings, field.name) for field in fields(Style)})
-        self.encoder = _encoder(settings, style, pretrained)
-        self.decoder = _decoder(settings, style, self.encoder)
-        self.head = _head(settings, self.decoder)
+        self.settings = settings
+        self.encoder = _build_encoder(settings, style, pretrained)
+        self.decoder = _build_decoder(settings, style, self.encoder)
+        self.head = _build_head(settings, self.decoder)
         if settings.initialization == "he":
             he_initialize(self)
 
-        # Last, so that a seed gives the rest the same weights with it as without.
+        # This is built last, so that a seed gives the other layers the same weights with it as without.
         self.feature_head: Pointwise | None = None
         if settings.feature_level:
             self._add_feature_head(settings.feature_level)
 
     def _add_feature_head(self, level: FeatureLevel) -> None:
-        part = self.encoder if level.startswith("e") else self.decoder
-        self._feature_index = index = int(level[1]) - 1
-        if isinstance(part, FCN8Decoder):
+        index = int(level[1]) - 1
+        part: Encoder | UNetDecoder
+        if level.startswith("e"):
+            part = self.encoder
+            count = len(part.channels)
+        elif isinstance(self.decoder, UNetDecoder):
+            part = self.decoder
+            count = len(part.blocks)
+        else:
             raise ValueError(f"FCN-8 has no level {level} for an FL-CRF. Choose an encoder level, e1 to e5.")
-        count = len(part.blocks if isinstance(part, UNetDecoder) else part.channels)
         if index >= count:
             raise ValueError(
                 f"An FL-CRF at {level} needs a deeper network: this one ends at {level[0]}{count}. "
                 "Raise levels, or choose another FL-CRF level."
             )
         self.feature_head = Pointwise(part.channels[index], self.settings.num_classes)
+        self._feature_index = index
         self._feature_reduction = part.reductions[index]
         if self.settings.initialization == "he":
             he_initialize(self.feature_head)
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.with_auxiliary(image)[0]
+        logits, _ = self.with_auxiliary(image)
+        return logits
 
     def with_auxiliary(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits and, with a `feature_level`, that level's own logits at the image's size."""
-        settings, shape = self.settings, image.shape[2:]
+        """Return the logits and, with a `feature_level`, that level's own logits at the image's size."""
+        settings = self.settings
+        shape = image.shape[2:]
         if image.ndim != settings.axes + 2 or image.shape[1] != settings.in_channels:
             space = "height, width" if settings.axes == 2 else "depth, height, width"
             raise ValueError(
@@ -84,8 +93,8 @@ class Network(nn.Module):
         deepest = self.encoder.reductions[-1]
         if all(size <= step for size, step in zip(shape, deepest, strict=True)):
             # One voxel would be left at the deepest level, and normalisation needs several.
-            image = pad(image, (*shape[:-2], *(2 * step for step in deepest[-2:])))
-        # Unlike `contiguous`, `clone` also restrides one channel, which is how convolutions tell the layout.
+            image = pad(image, (*shape[:-2], 2 * deepest[-2], 2 * deepest[-1]))
+        # Convolutions tell the layout from the strides, which `contiguous` leaves alone if there is only one channel.
         image = image.clone(memory_format=channels_last(settings.axes))
         encoded = self.encoder(image)
         decoded = self.decoder(image, encoded)
@@ -93,17 +102,40 @@ class Network(nn.Module):
         if self.feature_head is None:
             return logits, None
         maps = encoded if str(settings.feature_level).startswith("e") else decoded
-        coarse = self.feature_head(maps[self._feature_index])
-        return logits, crop(nn.functional.interpolate(coarse, scale_factor=self._feature_reduction), shape).contiguous()
+        coarse_logits = self.feature_head(maps[self._feature_index])
+        auxiliary = nn.functional.interpolate(coarse_logits, scale_factor=self._feature_reduction)
+        return logits, crop(auxiliary, shape).contiguous()
 
     @torch.no_grad()
     def favour_first_class(self, log_odds: float) -> None:
+        """Add `log_odds` to the bias of class 0, in the logits and in those of a feature level."""
         for layer in (self.head[-1], self.feature_head):
             if layer is not None:
                 layer.get_parameter("bias")[0] += log_odds
 
 
+def he_initialize(module: nn.Module) -> None:
+    """Draw each convolution's weights from N(0, 2 / fan-in), and zero its bias.
+
+    A timm encoder, which may be pretrained, and FCN-8's interpolation keep their own starting weights.
+    """
+    if isinstance(module, TimmEncoder | LearnedInterpolation):
+        return
+    if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        fan_in = module.weight[0].numel()
+        if isinstance(module, nn.ConvTranspose2d | nn.ConvTranspose3d):
+            # Its windows do not overlap, so each output takes one voxel of each input channel.
+            fan_in = module.in_channels
+        nn.init.normal_(module.weight, std=(2 / fan_in) ** 0.5)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+    for child in module.children():
+        he_initialize(child)
+
+
 class _Bias(nn.Module):
+    """Adds a learned number to each channel."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(channels))
@@ -112,7 +144,7 @@ class _Bias(nn.Module):
         return (scores.movedim(1, -1) + self.bias).movedim(-1, 1)
 
 
-def _encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | Path) -> Encoder:
+def _build_encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | Path) -> Encoder:
     if settings.timm_name:
         return TimmEncoder(settings.timm_name, settings.in_channels, levels=settings.levels, pretrained=pretrained)
     settings.check_pretrained(pretrained)
@@ -124,7 +156,7 @@ def _encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | P
     return ResNetEncoder(*layout, style, blocks=blocks, bottleneck=settings.encoder != "resnet34")
 
 
-def _decoder(settings: NetworkSettings, style: Style, encoder: Encoder) -> UNetDecoder | FCN8Decoder:
+def _build_decoder(settings: NetworkSettings, style: Style, encoder: Encoder) -> UNetDecoder | FCN8Decoder:
     assert settings.upsampling is not None  # the settings fill it in
     if settings.decoder == "fcn8":
         return FCN8Decoder(
@@ -145,8 +177,8 @@ def _decoder(settings: NetworkSettings, style: Style, encoder: Encoder) -> UNetD
     )
 
 
-def _head(settings: NetworkSettings, decoder: UNetDecoder | FCN8Decoder) -> nn.Sequential:
-    """From the decoder's finest map to logits. The last layer holds their bias."""
+def _build_head(settings: NetworkSettings, decoder: UNetDecoder | FCN8Decoder) -> nn.Sequential:
+    """Return the layers that turn the decoder's finest map into logits. The last of them holds the bias."""
     head = nn.Sequential()
     if isinstance(decoder, UNetDecoder):
         head.append(Pointwise(decoder.channels[0], settings.num_classes, bias=not settings.normalize_logits))

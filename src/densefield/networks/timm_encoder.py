@@ -28,59 +28,75 @@ class TimmEncoder(Encoder):
     def __init__(
         self, name: str, in_channels: int, *, levels: int | None = None, pretrained: bool | str | Path = False
     ) -> None:
-        config = published_config(name)  # first, as it checks the name
-        model = _create(name, in_channels, levels, pretrained)
+        config = published_config(name)  # this comes first because it checks the name
+        model = _create_model(name, in_channels, levels, pretrained)
         reductions = [(step, step) for step in model.feature_info.reduction()]
         super().__init__(in_channels, [model], model.feature_info.channels(), reductions)
-        self._fixed_size = tuple(config.input_size[1:]) if config.fixed_input_size else None
-        self._smallest_side = 2 * reductions[-1][0]
-        if self._fixed_size is None and not _keeps_two_voxels(model, in_channels, self._smallest_side):
-            self._smallest_side = max((*(config.min_input_size or ())[1:], _SMALLEST_UNPADDED_SIDE))
         self._channels_last = getattr(model, "output_fmt", None) == "NHWC"
+        self._smallest_side = 2 * reductions[-1][0]
+        self._fixed_size: tuple[int, ...] | None = None
+        if config.fixed_input_size:
+            self._fixed_size = tuple(config.input_size[1:])
+        elif not _keeps_two_voxels(model, in_channels, self._smallest_side):
+            self._smallest_side = _SMALLEST_UNPADDED_SIDE
+            if config.min_input_size:
+                self._smallest_side = max(self._smallest_side, *config.min_input_size[1:])
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        shape, step = image.shape[2:], self.reductions[-1][0]
-        padded = [-(-max(size, self._smallest_side) // step) * step for size in shape]
-        given = pad(image, padded)
-        maps = self.stages[0](given if self._fixed_size is None else _resized(given, self._fixed_size))
-        fitted = []
-        for features, (reduction, _) in zip(maps, self.reductions, strict=True):
-            features = features.movedim(-1, 1) if self._channels_last else features
-            features = _resized(features, tuple(size // reduction for size in padded))
-            fitted.append(crop(features, [-(-size // reduction) for size in shape]))
-        return fitted
+        shape = image.shape[2:]
+        deepest_reduction = self.reductions[-1][0]
+        padded_shape = []
+        for size in shape:
+            side = max(size, self._smallest_side)
+            padded_shape.append(_divide_up(side, deepest_reduction) * deepest_reduction)
+        image = pad(image, padded_shape)
+        if self._fixed_size is not None:
+            image = _resize(image, self._fixed_size)
+
+        maps = []
+        for features, (reduction, _) in zip(self.stages[0](image), self.reductions, strict=True):
+            if self._channels_last:
+                features = features.movedim(-1, 1)
+            features = _resize(features, tuple(size // reduction for size in padded_shape))
+            maps.append(crop(features, [_divide_up(size, reduction) for size in shape]))
+        return maps
 
 
 def published_config(name: str) -> Any:
-    """timm's record of how the model was trained: its input size, and the `mean` and `std` of its 0–1 pixels."""
+    """Return timm's record of how the model was trained: its input size, and the `mean` and `std` of 0–1 pixels."""
     timm = _import_timm()
-    # Only names in timm's own registry: with a prefix such as hf-hub:, opening a saved model would go online.
+    # Only names in timm's own registry pass: with a prefix such as hf-hub:, opening a saved model would go online.
     if not timm.is_model(name):
-        close = get_close_matches(name.partition(".")[0].lower(), timm.list_models())
-        advice = f"Did you mean {' or '.join(close)}?" if close else "timm.list_models() gives the names."
+        similar_names = get_close_matches(name.partition(".")[0].lower(), timm.list_models())
+        advice = "timm.list_models() gives the names."
+        if similar_names:
+            advice = f"Did you mean {' or '.join(similar_names)}?"
         raise ValueError(f"timm has no model {name!r}. {advice}")
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError as error:
-        known = timm.list_pretrained(name.partition(".")[0] + ".*")
-        raise ValueError(f"timm has no weights named {name!r}. It has {', '.join(known) or 'none'}.") from error
+        available = ", ".join(timm.list_pretrained(name.partition(".")[0] + ".*")) or "none"
+        raise ValueError(f"timm has no weights named {name!r}. It has {available}.") from error
 
 
-def _create(name: str, in_channels: int, levels: int | None, pretrained: bool | str | Path) -> Any:
+def _create_model(name: str, in_channels: int, levels: int | None, pretrained: bool | str | Path) -> Any:
     create = partial(_import_timm().create_model, name, features_only=True, in_chans=in_channels)
     try:
         if levels is not None:
-            offered = create().feature_info.out_indices
-            if levels > len(offered):
-                raise ValueError(f"levels is {levels}, but timm's {name} has {len(offered)}.")
-            create = partial(create, out_indices=tuple(offered[:levels]))
-        return _with_weights(create, name, pretrained) if pretrained else create()
+            level_indices = create().feature_info.out_indices
+            if levels > len(level_indices):
+                raise ValueError(f"levels is {levels}, but timm's {name} has {len(level_indices)}.")
+            create = partial(create, out_indices=tuple(level_indices[:levels]))
+        if pretrained:
+            return _create_pretrained(create, name, pretrained)
+        return create()
     except (RuntimeError, AssertionError, TypeError, AttributeError) as error:
         raise ValueError(f"timm's {name} cannot be an encoder of {in_channels} channel(s): {error}") from error
 
 
-def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Path) -> Any:
-    from safetensors import SafetensorError  # here, as `WithCRF` loads this module and must run without it
+def _create_pretrained(create: Callable[..., Any], name: str, source: bool | str | Path) -> Any:
+    # This is imported here because `WithCRF` loads this module, and must run without safetensors.
+    from safetensors import SafetensorError
 
     overlay = None
     if isinstance(source, str | Path):
@@ -93,9 +109,10 @@ def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Pa
         untrained = create()
     try:
         model = create(pretrained=True, pretrained_cfg_overlay=overlay)
-        # For some models timm skips weights that do not fit. Those are left as the same random numbers made them.
-        for (key, loaded), random in zip(model.named_parameters(), untrained.parameters(), strict=True):
-            if loaded.ndim > 1 and loaded.min() < loaded.max() and torch.equal(loaded, random):
+        # For some models timm skips weights that do not fit. Both models start from the same random numbers, so a
+        # skipped weight is equal in both.
+        for (key, loaded), initial in zip(model.named_parameters(), untrained.parameters(), strict=True):
+            if loaded.ndim > 1 and loaded.min() < loaded.max() and torch.equal(loaded, initial):
                 raise RuntimeError(f"they lack {key}, so they are another model's.")
     except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
         advice = "Without access to Hugging Face, fetch" if overlay is None else "Fetch"
@@ -108,8 +125,11 @@ def _with_weights(create: Callable[..., Any], name: str, source: bool | str | Pa
 
 @torch.no_grad()
 def _keeps_two_voxels(model: nn.Module, in_channels: int, side: int) -> bool:
+    """Tell whether the deepest map of a square image is at least two voxels wide, as normalisation needs."""
+    model.eval()
     try:
-        return min(model.eval()(torch.zeros(1, in_channels, side, side))[-1].shape[1:]) >= 2
+        maps = model(torch.zeros(1, in_channels, side, side))
+        return min(maps[-1].shape[1:]) >= 2
     except RuntimeError:
         return False
     finally:
@@ -120,5 +140,11 @@ def _import_timm() -> ModuleType:
     return import_extra("timm", "A timm encoder")
 
 
-def _resized(features: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return features if features.shape[2:] == shape else nn.functional.interpolate(features, shape, mode="bilinear")
+def _resize(features: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if features.shape[2:] == shape:
+        return features
+    return nn.functional.interpolate(features, shape, mode="bilinear")
+
+
+def _divide_up(size: int, step: int) -> int:
+    return (size + step - 1) // step

@@ -18,7 +18,9 @@ class WithCRF(nn.Module):
 
     def __init__(self, network: nn.Module, crf: DenseCRF | None, *, spacing: Sequence[float] | None = None) -> None:
         super().__init__()
-        self.network, self.crf, self.spacing = network, crf, spacing
+        self.network = network
+        self.crf = crf
+        self.spacing = spacing
         self._has_feature_head = isinstance(network, Network) and network.feature_head is not None
         wants_features = crf is not None and any(kernel.reference == "features" for kernel in crf.kernels)
         if wants_features and not self._has_feature_head:
@@ -30,17 +32,18 @@ class WithCRF(nn.Module):
             raise ValueError('The network has a feature_level that no kernel uses: give the CRF reference="features".')
 
     def forward(self, image: Tensor, *, spacing: Sequence[float] | None = None, mask: Tensor | None = None) -> Tensor:
-        return self.with_auxiliary(image, spacing=spacing, mask=mask)[0]
+        refined, _ = self.with_auxiliary(image, spacing=spacing, mask=mask)
+        return refined
 
     def with_auxiliary(
         self, image: Tensor, *, spacing: Sequence[float] | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The refined logits and, for an FL-CRF, the logits of its feature level, which need a loss of their own."""
+        """Return the refined logits and, for an FL-CRF, those of its feature level, which need a loss of their own."""
         logits, auxiliary = self.unaries(image)
         return self.refine(logits, image, auxiliary, spacing=spacing, mask=mask), auxiliary
 
     def unaries(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
-        """As `with_auxiliary`, but stopping before the CRF."""
+        """Run the network alone, and return its logits and, for an FL-CRF, those of its feature level."""
         if self._has_feature_head:
             assert isinstance(self.network, Network)
             return self.network.with_auxiliary(image)
@@ -67,11 +70,15 @@ class WithCRF(nn.Module):
         origin: Sequence[float] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """What `unaries` gave, after the CRF."""
+        """Run the CRF, if there is one, on the `logits` and `auxiliary` logits that `unaries` returned."""
         if self.crf is None:
             return logits
-        features = None
-        if auxiliary is not None:
-            features = auxiliary.softmax(1) if auxiliary.shape[1] > 1 else auxiliary.sigmoid()
-        spacing = self.spacing if spacing is None else spacing
+        if auxiliary is None:
+            features = None
+        elif auxiliary.shape[1] == 1:
+            features = auxiliary.sigmoid()
+        else:
+            features = auxiliary.softmax(1)
+        if spacing is None:
+            spacing = self.spacing
         return self.crf(logits, image, features=features, spacing=spacing, origin=origin, mask=mask)
