@@ -1,4 +1,4 @@
-"""Write a file so that it appears whole or not at all."""
+"""Write files and folders so that they appear whole or not at all."""
 
 import errno
 import os
@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_NAME_KEPT = 60  # characters of up to four bytes, since a name may have 255
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A temporary name ends with this many characters of the real one. Each takes up to 4 bytes, and a name may have 255.
+_NAME_CHARACTERS = 60
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -20,7 +21,7 @@ def atomic_write(path: str | Path, scratch: Path | None = None) -> Iterator[Path
     `path`, or in `scratch`, which must be on the same file system.
     """
     path = Path(path)
-    with _hidden_twin(path, scratch) as temporary, reported_as(path, temporary):
+    with _temporary_file(path, scratch) as temporary, _errors_naming(path, temporary):
         yield temporary
         _flush(temporary)
         temporary.replace(path)
@@ -34,72 +35,28 @@ def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
     """
     header, *others = writers
     with ExitStack() as stack:
-        temporaries = {path: stack.enter_context(_hidden_twin(path)) for path in writers}
+        temporaries = {path: stack.enter_context(_temporary_file(path)) for path in writers}
         for path, temporary in temporaries.items():
-            with reported_as(path, temporary):
+            with _errors_naming(path, temporary):
                 writers[path](temporary)
                 _flush(temporary)
         if others:
             header.unlink(missing_ok=True)
         for path in (*others, header):
-            with reported_as(path, temporaries[path]):
+            with _errors_naming(path, temporaries[path]):
                 temporaries[path].replace(path)
 
 
-def check_folder(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
-
-
-def check_not_folder(path: Path) -> None:
-    if path.is_dir():
-        raise FileExistsError(f"cannot write {path}: it is a folder. Choose another name.")
-
-
-def hidden_name(path: Path, scratch: Path | None = None) -> Path:
-    """An unused path in `scratch`, or else beside `path`, whose folder must exist."""
-    check_folder(path)
-    # Not tempfile: its files are private to their owner, whatever the umask says.
-    return (scratch or path.parent) / f".{secrets.token_hex(4)}-{path.name[-_NAME_KEPT:]}"
-
-
-@contextmanager
-def _hidden_twin(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    check_not_folder(path)
-    temporary = hidden_name(path, scratch)
-    try:
-        yield temporary
-    finally:
-        with suppress(OSError):  # a read-only disk refuses this too, which would hide the first error
-            temporary.unlink()
-
-
-@contextmanager
-def reported_as(path: Path, temporary: Path) -> Iterator[None]:
-    """A failed write names the hidden file, which the user never asked for, or no file at all."""
-    try:
-        yield
-    except OSError as error:
-        if error.filename is not None and temporary.name not in str(error.filename):
-            raise
-        reason = os.strerror(error.errno) if error.errno else str(error).replace(temporary.name, path.name)
-        advice = " Free some space, or write to another disk." if error.errno in _NO_ROOM else ""
-        named = type(error)(f"cannot write {path}: {reason.rstrip('.')}.{advice}")
-        named.errno = error.errno
-        raise named from error
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb+") as written:
-        os.fsync(written.fileno())
-
-
 def write_folder(path: Path, files: Iterable[tuple[str, bytes]], scratch: Path | None = None) -> None:
-    """Write `files`, named relative to `path`, in place of whatever is there: the caller checks that it may go."""
-    hidden = hidden_name(path, scratch)
-    new, old = hidden / "new", hidden / "old"
+    """Write a folder of `files`, which are named relative to `path`.
+
+    Whatever is at `path` is replaced, so the caller must check that it may go.
+    """
+    temporary = _temporary_path(path, scratch)
+    new = temporary / "new"
+    old = temporary / "old"
     try:
-        with reported_as(path, hidden):
+        with _errors_naming(path, temporary):
             for name, contents in files:
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
                 with (new / name).open("wb") as stream:
@@ -113,12 +70,65 @@ def write_folder(path: Path, files: Iterable[tuple[str, bytes]], scratch: Path |
     finally:
         if os.path.lexists(old) and not os.path.lexists(path):
             old.rename(path)
-        shutil.rmtree(hidden, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    """Of a link, only the link goes."""
+    """Remove a folder, so that no half of it is ever seen. If `path` is a link, only the link is removed."""
     if path.is_symlink():
         path.unlink()
     else:
-        shutil.rmtree(path.rename(hidden_name(path)))
+        shutil.rmtree(path.rename(_temporary_path(path)))
+
+
+def check_folder(path: Path) -> None:
+    """Refuse to write `path` if the folder that should hold it does not exist."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}. Create it first.")
+
+
+def check_not_folder(path: Path) -> None:
+    if path.is_dir():
+        raise FileExistsError(f"cannot write {path}: it is a folder. Choose another name.")
+
+
+def _temporary_path(path: Path, scratch: Path | None = None) -> Path:
+    """Return an unused, hidden path in `scratch`, or else beside `path`."""
+    check_folder(path)
+    # Not tempfile: its files are private to their owner, whatever the umask says.
+    return (scratch or path.parent) / f".{secrets.token_hex(4)}-{path.name[-_NAME_CHARACTERS:]}"
+
+
+@contextmanager
+def _temporary_file(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    check_not_folder(path)
+    temporary = _temporary_path(path, scratch)
+    try:
+        yield temporary
+    finally:
+        with suppress(OSError):  # a read-only disk refuses this too, which would hide the first error
+            temporary.unlink()
+
+
+@contextmanager
+def _errors_naming(path: Path, temporary: Path) -> Iterator[None]:
+    """Make a failed write name `path`. It would name the hidden file, which the user never asked for, or no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and temporary.name not in str(error.filename):
+            raise
+        reason = str(error).replace(temporary.name, path.name)
+        if error.errno:
+            reason = os.strerror(error.errno)
+        message = f"cannot write {path}: {reason.rstrip('.')}."
+        if error.errno in _DISK_FULL:
+            message += " Free some space, or write to another disk."
+        reworded = type(error)(message)
+        reworded.errno = error.errno
+        raise reworded from error
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as stream:
+        os.fsync(stream.fileno())

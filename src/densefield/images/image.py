@@ -1,4 +1,8 @@
-"""Voxels together with their place in the world."""
+"""An image: its voxels, and where they lie in the world.
+
+Scans state their orientation. Photos, TIFFs and bare arrays do not, so they are "unoriented": they get an affine by
+convention, and an `UnorientedHeader` that says so.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,17 +21,26 @@ Colour = tuple[int, int, int]
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """A 2D or 3D image with any number of channels.
+    """A 2D or 3D image with any number of channels, and its geometry.
+
+    Get one from `read_image` or `Image.from_array`, and save it with `write_image`. Its fields cannot be set. To put
+    other voxels on the same grid, use `dataclasses.replace`:
+
+    >>> from dataclasses import replace
+    >>> scan = Image.from_array(np.ones((1, 4, 8, 8)), spacing=(3, 1, 1))
+    >>> mask = replace(scan, data=scan.data > 0)
+    >>> mask.data.shape, mask.spacing, mask.unit
+    ((1, 4, 8, 8), (3.0, 1.0, 1.0), 'mm')
 
     Attributes:
-        data: `(C, *S)`, where `S` is slowest-first: `(z, y, x)` or `(y, x)`.
-        spacing: the size of a voxel along each axis of `S`, or None if unknown.
-        unit: the unit of `spacing` and `affine`, or None if the file states none.
-        affine: `(4, len(S) + 1)`; maps a homogeneous index in `S` to RAS+ world coordinates.
-        header: the source file's own description of its grid. Only that format's writer reads it.
-        channel_names: as read: `RGB` for colour, `GREY` for a grey photo, and otherwise empty.
-        label_names: the name of each value of a label map, where its file gives one.
-        palette: likewise, the colour in which each value is shown, from 0 to 255.
+        data: The voxels, of shape `(C, *S)`. The spatial shape `S` is `(z, y, x)` or `(y, x)`.
+        spacing: The size of a voxel along each axis of `S`, or None if it is unknown.
+        unit: The unit of `spacing` and `affine`, or None if the file states none.
+        affine: A `(4, len(S) + 1)` matrix that maps a homogeneous index in `S` to RAS+ world coordinates.
+        header: The source file's own description of its grid, from which that format's writer restores it.
+        channel_names: `("red", "green", "blue")` for colour, `("grey",)` for a grey photo, and otherwise empty.
+        label_names: The name of each value of a label map, where its file gives one.
+        palette: The colour of each value of a label map, as three levels from 0 to 255, where its file gives one.
     """
 
     data: np.ndarray = field(repr=False)
@@ -52,7 +65,11 @@ class Image:
 
     @staticmethod
     def from_array(array: ArrayLike, spacing: Sequence[float] | None = None) -> "Image":
-        """An image of a `(C, z, y, x)` or `(C, y, x)` array, with a voxel size in millimetres if it is known.
+        """Make an image of an array. It shares the array's memory where it can.
+
+        Args:
+            array: The voxels, of shape `(C, z, y, x)` or `(C, y, x)`. `array[None]` adds the channel axis.
+            spacing: The size of a voxel along each spatial axis, in millimetres, if it is known.
 
         >>> Image.from_array(np.zeros((1, 4, 8, 8)), spacing=(3, 1, 1)).spacing
         (3.0, 1.0, 1.0)
@@ -70,21 +87,20 @@ class Image:
         return unoriented_image(data, UnorientedHeader(), spacing=_checked_spacing(spacing, data.shape), unit="mm")
 
     def picture(self, index: int) -> "Image":
-        """One slice of a volume as a 2D image, in the plane of the first."""
-        return replace(
-            self, data=self.data[:, index], spacing=self.spacing and self.spacing[1:], affine=self.affine[:, 1:]
-        )
+        """Return one slice of a volume as a 2D image. Every slice is placed in the plane of the first."""
+        spacing = None if self.spacing is None else self.spacing[1:]
+        return replace(self, data=self.data[:, index], spacing=spacing, affine=self.affine[:, 1:])
 
     def on_grid_of(self, other: "Image") -> "Image":
-        """These voxels and what they mean, with the geometry and header of `other`."""
+        """Return this image with the spacing, unit, affine and header of `other`. The voxels are not resampled."""
         return replace(self, spacing=other.spacing, unit=other.unit, affine=other.affine, header=other.header)
 
 
 def _checked_spacing(spacing: Sequence[float], shape: tuple[int, ...]) -> tuple[float, ...]:
     sizes = np.asarray(spacing)
     axes = len(shape) - 1
-    is_one_for_each_axis = sizes.dtype.kind in "uif" and sizes.shape == (axes,)
-    if not is_one_for_each_axis or not np.all(np.isfinite(sizes) & (sizes > 0)):
+    has_a_number_per_axis = sizes.dtype.kind in "uif" and sizes.shape == (axes,)
+    if not has_a_number_per_axis or not np.all(np.isfinite(sizes) & (sizes > 0)):
         raise ValueError(
             f"the voxel size is {spacing!r}, but an array of shape {shape} is {axes}D, with its channels first. "
             f"Expected {axes} sizes above zero, in millimetres, slowest axis first."
@@ -92,12 +108,8 @@ def _checked_spacing(spacing: Sequence[float], shape: tuple[int, ...]) -> tuple[
     return tuple(sizes.astype(float).tolist())
 
 
-def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
 class Resolution(NamedTuple):
-    """Pixels and the length that they cover, along x and y, and the code of that length's unit."""
+    """A TIFF's resolution tags: `(pixels, length)` along x and along y, and the code of the length's unit."""
 
     x: tuple[int, int]
     y: tuple[int, int]
@@ -106,14 +118,14 @@ class Resolution(NamedTuple):
 
 @dataclass(frozen=True)
 class UnorientedHeader:
-    """The header of an image whose affine is our convention and not the file's statement.
+    """The header of an image whose file states no orientation, so that its affine is only our convention.
 
     Attributes:
-        turned: whether an EXIF orientation was applied on reading.
-        tiff_orientation: a TIFF's Orientation tag, which is not applied but passed on to outputs.
-        tiff_order: the stored order of a TIFF's spatial axes, if that is not ours.
-        tiff_resolution: a TIFF's resolution tags, which outputs keep because ITK reads nothing else.
-        layout: how an HDF5, Zarr or .npy file stores its axes, in the letters of `axes.py`.
+        turned: Whether an EXIF orientation was applied on reading.
+        tiff_orientation: A TIFF's Orientation tag, which is not applied but passed on to outputs.
+        tiff_order: The stored order of a TIFF's spatial axes, if that is not ours.
+        tiff_resolution: A TIFF's resolution tags, which outputs keep because ITK reads nothing else.
+        layout: How an HDF5, Zarr or .npy file stores its axes, in the letters of `axes.py`.
     """
 
     turned: bool = False
@@ -131,10 +143,12 @@ def unoriented_image(
     unit: str | None = None,
     channel_names: tuple[str, ...] = (),
 ) -> Image:
-    # A copy of a read-only or reversed view: torch warns of the one and refuses the other.
+    """Make an image of `data`, which is `(C, *S)`, with the affine of `unoriented_affine`."""
+    # Read-only and reversed views are copied, because torch warns of the first and refuses the second.
     data = np.require(data, data.dtype.newbyteorder("="), ["C", "W"])
-    grid = unoriented_grid(data.shape, data.dtype, header, spacing=spacing, unit=unit, channel_names=channel_names)
-    return replace(grid, data=data.copy() if min(data.strides) < 0 else data)
+    if min(data.strides) < 0:
+        data = data.copy()
+    return Image(data, spacing, unit, unoriented_affine(data.ndim - 1, spacing), header, channel_names)
 
 
 def unoriented_grid(
@@ -146,21 +160,40 @@ def unoriented_grid(
     unit: str | None = None,
     channel_names: tuple[str, ...] = (),
 ) -> Image:
-    """Let x, y and z run along the world's axes from its origin, so that `canonical` changes nothing."""
-    axes = len(shape) - 1
-    affine = np.zeros((4, axes + 1))
-    affine[:axes, :axes] = np.diag(spacing or (1.0,) * axes)[::-1]
-    affine[3, axes] = 1
+    """Like `unoriented_image`, but with a placeholder for voxels that have not been read."""
+    affine = unoriented_affine(len(shape) - 1, spacing)
     return Image(placeholder(shape, dtype), spacing, unit, affine, header, channel_names)
 
 
-def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
-    """For formats with a fixed unit. Scans that state none are in millimetres in practice; others could be in any."""
-    is_scan = image.header is not None and not isinstance(image.header, UnorientedHeader)
-    scale = millimetres(image.unit or ("mm" if is_scan else ""))
-    return tuple(step * scale for step in image.spacing) if image.spacing and scale else None
+def unoriented_affine(axes: int, spacing: tuple[float, ...] | None = None) -> np.ndarray:
+    """Let x, y and z run along the world's axes from its origin, so that `canonical` changes nothing."""
+    affine = np.zeros((4, axes + 1))
+    affine[:axes, :axes] = np.diag(spacing or (1.0,) * axes)[::-1]
+    affine[3, axes] = 1
+    return affine
 
 
 def unoriented_header(image: Image) -> UnorientedHeader:
-    """The image's own or, if it is placed in the world, one that states nothing."""
-    return image.header if isinstance(image.header, UnorientedHeader) else UnorientedHeader()
+    """Return the header of an unoriented image, or an empty one for any other image."""
+    if isinstance(image.header, UnorientedHeader):
+        return image.header
+    return UnorientedHeader()
+
+
+def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return a read-only array of zeros that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
+    """Return the spacing in millimetres, or None if it or its unit is unknown."""
+    is_scan = image.header is not None and not isinstance(image.header, UnorientedHeader)
+    if image.unit:
+        scale = millimetres(image.unit)
+    elif is_scan:
+        scale = 1.0  # scans that state no unit are in millimetres in practice; other images could be in any
+    else:
+        scale = None
+    if not image.spacing or scale is None:
+        return None
+    return tuple(step * scale for step in image.spacing)

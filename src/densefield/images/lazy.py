@@ -1,4 +1,4 @@
-"""An image whose voxels stay where they are until a part of them is asked for."""
+"""Images whose voxels stay in their file until a window of them is read."""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -8,38 +8,44 @@ import numpy as np
 from densefield.images.image import Image, placeholder
 
 Window = tuple[slice, ...]
-"""A box of voxels: a slice with a start and a stop for each axis of S."""
+"""A box of voxels: a slice with a start and a stop for each spatial axis."""
 
 
 class Voxels(Protocol):
-    """Several threads may read at once, and a pickled copy reads the same voxels in another process."""
+    """A source of voxels. Several threads may read at once, and a pickled copy works in another process."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(C, *S)"""
+        """The shape of the whole image, `(C, *S)`."""
 
     @property
     def block(self) -> tuple[int, ...]:
-        """Along each axis of S, how many voxels must be decoded to get one: a chunk, a strip or a page."""
+        """The spatial shape of what must be decoded to get one voxel: a chunk, a strip or a page."""
 
     def read(self, window: Window) -> np.ndarray:
-        """(C, *window), contiguous, in the machine's byte order, and the caller's to change."""
+        """Return all channels of `window`, as a contiguous array in native byte order that the caller may change."""
 
 
 @dataclass(frozen=True)
 class LazyImage:
-    """`grid` is the image but for its voxels: its data has their shape and type, and takes no memory."""
+    """An image that is read on demand.
+
+    Attributes:
+        grid: The image's geometry. Its data is a placeholder with the voxels' shape and type, and takes no memory.
+        voxels: Reads the voxels.
+    """
 
     grid: Image
     voxels: Voxels
 
     def read(self) -> Image:
+        """Read the whole image into memory."""
         return replace(self.grid, data=self.voxels.read(whole(self.voxels.shape[1:])))
 
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """The voxels of an array (C, *S)."""
+    """The `Voxels` of an array of shape `(C, *S)`."""
 
     data: np.ndarray
 
@@ -56,9 +62,11 @@ class InMemory:
 
 
 def lazy_of(image: Image) -> LazyImage:
-    data = image.data
-    return LazyImage(replace(image, data=placeholder(data.shape, data.dtype.newbyteorder("="))), InMemory(data))
+    """Wrap an image that is already in memory, without copying it."""
+    no_voxels = placeholder(image.data.shape, image.data.dtype.newbyteorder("="))
+    return LazyImage(replace(image, data=no_voxels), InMemory(image.data))
 
 
 def whole(shape: tuple[int, ...]) -> Window:
+    """Return the window that covers all of `shape`."""
     return tuple(slice(0, size) for size in shape)

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import psutil
 
-_CONTROL_GROUPS = Path("/sys/fs/cgroup")
-
 
 @cache
 def memory_limit() -> int:
-    """In bytes: the machine's memory or, if it is less, what a container or a cluster's job allows."""
+    """Return the machine's memory in bytes or, if it is less, what a container or a cluster's job allows."""
     limits = [psutil.virtual_memory().total]
     for path in _limit_files():
         with suppress(OSError, ValueError):  # a group with no limit has no such file, or says "max"
@@ -20,12 +18,20 @@ def memory_limit() -> int:
 
 
 def _limit_files() -> list[Path]:
-    """Of the process's Linux control groups, version 2 or 1, and of the groups above them."""
+    """List the files that may limit the memory of this process's Linux control groups and of their parents."""
     membership = Path("/proc/self/cgroup")
+    if not membership.exists():
+        return []
     files = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, group = line.split(":", 2)
-        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
-            own = Path(group.lstrip("/"))
-            files += [_CONTROL_GROUPS / controller / folder / name for folder in (own, *own.parents)]
+    for line in membership.read_text().splitlines():
+        _, controller, group_name = line.split(":", 2)
+        if controller == "":  # version 2
+            file_name = "memory.max"
+        elif controller == "memory":  # version 1
+            file_name = "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(group_name.lstrip("/"))
+        for folder in (group, *group.parents):
+            files.append(Path("/sys/fs/cgroup", controller, folder, file_name))
     return files
