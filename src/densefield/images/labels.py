@@ -1,10 +1,15 @@
-"""Read label maps, which other programs store in any numeric type or in colour."""
+"""Read label maps, which other programs store in any numeric type or in colour.
+
+Every label becomes an integer: a whole number stays itself, and a colour or a fraction gets a code from `label_codes`.
+Floating-point values that are whole numbers but for rounding count as whole numbers.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 from uuid import UUID, uuid4
 
 import numpy as np
@@ -13,124 +18,99 @@ from densefield.images.files import open_image, read_file
 from densefield.images.image import RGB, Colour, Image, placeholder
 from densefield.images.label_codes import Label, colour_codes, fraction_codes
 from densefield.images.lazy import LazyImage, Voxels, Window, whole
-from densefield.images.rounding import MOST_SCALED_LABELS, Survey, fractions_among
 from densefield.images.windows import batch_of_blocks, grown, split
 
 # Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
 MOST_LABELS = 200
+# A map with fractions and more values than this holds probabilities or blurred edges.
+_MOST_LABELS_WITH_FRACTIONS = 32
 # No wider unsigned types: torch supports few operations on them.
-_DTYPES = (np.uint8, np.int16, np.int32, np.int64)
+_LABEL_DTYPES = (np.uint8, np.int16, np.int32, np.int64)
+
+# Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
+_MAX_ROUNDING = 0.01
+# Below a 255th, so that labels which were divided by 255 do not all become 0.
+_SMALL_ROUNDING = 1e-3
+_FLOAT_NOISE = 1e-6
+
 _VOXELS_AT_ONCE = 2**22
-_SURVEYING = threading.Lock()
+_STATISTICS_LOCK = threading.Lock()
+
+
+class _ValueStatistics(NamedTuple):
+    """What a whole map of floating-point labels holds, which tells its rounding errors from its fractions.
+
+    Attributes:
+        largest: The largest absolute value.
+        solid: The `solid_values`, or none if the map has too many values to have fractions as labels.
+    """
+
+    largest: float
+    solid: set[int]
 
 
 def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = True) -> Image:
-    """Read a label map as one channel of `label_codes`, in the smallest of uint8, int16, int32 and int64."""
+    """Read a label map as one channel of codes, in the smallest of uint8, int16, int32 and int64.
+
+    Args:
+        axes: The order of the stored axes, as for `read_image`.
+        fractions: Whether a few fractions, such as 0.5, may be labels. If not, they are an error.
+    """
     image = read_file(Path(path), as_labels=True, axes=axes)
-    values = _from_colours(image.data, path) if image.channel_names == RGB else image.data
+    values = image.data
+    if image.channel_names == RGB:
+        values = _codes_of_colours(values, path)
     return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=())
 
 
 def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) -> LazyImage | None:
-    """`read_labels`, window by window. Each window has its own smallest type, and the grid's type holds them all."""
-    if not (image := open_image(path, as_labels=True, axes=axes)):
+    """Open a label map to be read window by window, or return None if its format can only be read whole.
+
+    Each window has its own smallest type, and the grid's type holds them all.
+    """
+    image = open_image(path, as_labels=True, axes=axes)
+    if image is None:
         return None
-    is_colour, stored = image.grid.channel_names == RGB, image.grid.data.dtype
+    is_colour = image.grid.channel_names == RGB
     if not is_colour:
         _check_one_channel(image.grid.data, path)
-    voxels = _Labels(image.voxels, path, is_colour, fractions, uuid4())
-    is_coded = is_colour and stored == np.uint8
-    dtype = np.int32 if is_coded else next((one for one in _DTYPES if np.can_cast(stored, one)), np.int64)
-    return LazyImage(replace(image.grid, data=placeholder(voxels.shape, dtype), channel_names=()), voxels)
-
-
-@dataclass(frozen=True)
-class _Labels:
-    """Copies are equal by `identity`, so that a process surveys the file once however often it unpickles it."""
-
-    stored: Voxels = field(compare=False)
-    path: Path
-    is_colour: bool
-    fractions: bool
-    identity: UUID
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (1, *self.stored.shape[1:])
-
-    @property
-    def block(self) -> tuple[int, ...]:
-        return self.stored.block
-
-    def read(self, window: Window) -> np.ndarray:
-        return _as_codes(self.values(window), self.path, self.fractions, self._whole_survey)
-
-    def values(self, window: Window) -> np.ndarray:
-        values = self.stored.read(window)
-        return _from_colours(values, self.path) if self.is_colour else values
-
-    def _whole_survey(self) -> Survey:
-        with _SURVEYING:
-            return _survey_of(self)
-
-
-@lru_cache(maxsize=16)
-def _survey_of(labels: _Labels) -> Survey:
-    return _survey_in_parts(labels.values, labels.shape[1:], labels.block)
+    voxels = _LabelVoxels(image.voxels, path, is_colour, fractions, uuid4())
+    no_voxels = placeholder(voxels.shape, _dtype_for_any_codes(image.grid.data.dtype, is_colour))
+    return LazyImage(replace(image.grid, data=no_voxels, channel_names=()), voxels)
 
 
 def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fractions: bool = True) -> np.ndarray:
-    """The values of the file `path` as labels. With `channels`, their first axis is one of channels."""
+    """Turn values that were read from `path` into codes. With `channels`, their first axis is a channel axis."""
     if channels:
         _check_one_channel(values, path)
     return _as_codes(values, path, fractions)
 
 
-def _check_one_channel(values: np.ndarray, path: str | Path) -> None:
-    if len(values) != 1:
-        raise ValueError(
-            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel "
-            "or, if they are slices, pass --axes ZYX."
-        )
-
-
-def _as_codes(
-    values: np.ndarray, path: str | Path, fractions: bool, survey: Callable[[], Survey] | None = None
-) -> np.ndarray:
-    """`survey` describes the whole file, if `values` are only a part of it."""
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise ValueError(
-            f"{path} holds NaN or infinite values, but labels are whole numbers. "
-            "Set those voxels to the background label."
-        )
-    if (lowest := int(values.min())) < -(2**63) or (highest := int(values.max())) >= 2**63:
-        raise ValueError(
-            f"{path} holds values from {lowest:g} to {values.max():g}, too large for labels. Renumber them."
-        )
-    if values.dtype.kind == "f":
-        values = _from_floats(values, path, MOST_SCALED_LABELS if fractions else 0, survey)
-        lowest, highest = int(values.min()), int(values.max())
-    dtype = next(dtype for dtype in _DTYPES if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max)
-    return values.astype(dtype, copy=False)
-
-
 def solid_values(labels: np.ndarray) -> set[int]:
-    """The values that fill a region somewhere. Those made by blurring an edge only ever form a rim."""
+    """Return the values that fill a region somewhere. Those made by blurring an edge only ever form a rim."""
     axes = [axis for axis, size in enumerate(labels.shape) if size > 2]
-    inner = tuple(slice(1, -1) if axis in axes else slice(None) for axis in range(labels.ndim))
-    is_solid = np.ones(labels[inner].shape, bool)
+    interior = [slice(None)] * labels.ndim
     for axis in axes:
-        for side in (slice(None, -2), slice(2, None)):
-            is_solid &= labels[inner] == labels[(*inner[:axis], side, *inner[axis + 1 :])]
-    return set(np.unique(labels[inner][is_solid]).tolist())
+        interior[axis] = slice(1, -1)
+    centres = labels[*interior]
+    is_solid = np.ones(centres.shape, bool)
+    for axis in axes:
+        for shifted in (slice(None, -2), slice(2, None)):
+            neighbours = labels[*interior[:axis], shifted, *interior[axis + 1 :]]
+            is_solid &= centres == neighbours
+    return set(np.unique(centres[is_solid]).tolist())
 
 
-def renumbered_colour(one: Mapping[int, Colour], other: Mapping[int, Colour]) -> tuple[int, int] | None:
-    """Two indices that stand for one colour, as when a program has given each file a palette of its own."""
-    for index, colour in one.items():
-        twins = [twin for twin, shown in other.items() if shown == colour]
-        if twins and index not in twins:
-            return index, twins[0]
+def renumbered_colour(palette: Mapping[int, Colour], other: Mapping[int, Colour]) -> tuple[int, int] | None:
+    """Find a colour with different indices in two palettes, as when a program has given each file its own.
+
+    Returns:
+        The index in `palette` and the index in `other`, or None if the palettes agree.
+    """
+    for index, colour in palette.items():
+        other_indices = [other_index for other_index in other if other[other_index] == colour]
+        if other_indices and index not in other_indices:
+            return index, other_indices[0]
     return None
 
 
@@ -149,38 +129,157 @@ def fractions_error(holder: str | Path, example: Label) -> ValueError:
     )
 
 
-def _from_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
-    if (colours[1:] == colours[0]).all():
+@dataclass(frozen=True)
+class _LabelVoxels:
+    """The `Voxels` of a label map, as codes.
+
+    Pickled copies are equal by their `identity`, so that a process measures the file only once.
+    """
+
+    stored: Voxels = field(compare=False)
+    path: Path
+    is_colour: bool
+    fractions: bool
+    identity: UUID
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.stored.shape[1:])
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.stored.block
+
+    def read(self, window: Window) -> np.ndarray:
+        return _as_codes(self.read_values(window), self.path, self.fractions, self._measure_file)
+
+    def read_values(self, window: Window) -> np.ndarray:
+        values = self.stored.read(window)
+        if self.is_colour:
+            return _codes_of_colours(values, self.path)
+        return values
+
+    def _measure_file(self) -> _ValueStatistics:
+        with _STATISTICS_LOCK:
+            return _measure_in_windows(self)
+
+
+def _check_one_channel(values: np.ndarray, path: str | Path) -> None:
+    if len(values) != 1:
+        raise ValueError(
+            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel "
+            "or, if they are slices, pass --axes ZYX."
+        )
+
+
+def _dtype_for_any_codes(stored: np.dtype, is_colour: bool) -> type:
+    if is_colour and stored == np.uint8:
+        return np.int32
+    for dtype in _LABEL_DTYPES:
+        if np.can_cast(stored, dtype):
+            return dtype
+    return np.int64
+
+
+def _smallest_dtype(lowest: int, highest: int) -> type:
+    for dtype in _LABEL_DTYPES:
+        if np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max:
+            return dtype
+    return np.int64
+
+
+def _as_codes(
+    values: np.ndarray, path: str | Path, fractions: bool, measure_file: Callable[[], _ValueStatistics] | None = None
+) -> np.ndarray:
+    """Turn values into codes. Give `measure_file` if they are only a window of their file."""
+    is_float = values.dtype.kind == "f"
+    if is_float and not np.isfinite(values).all():
+        raise ValueError(
+            f"{path} holds NaN or infinite values, but labels are whole numbers. "
+            "Set those voxels to the background label."
+        )
+    lowest = int(values.min())
+    highest = int(values.max())
+    if lowest < -(2**63) or highest >= 2**63:
+        raise ValueError(
+            f"{path} holds values from {lowest:g} to {values.max():g}, too large for labels. Renumber them."
+        )
+    if is_float:
+        values = _codes_of_floats(values, path, fractions, measure_file)
+        lowest = int(values.min())
+        highest = int(values.max())
+    return values.astype(_smallest_dtype(lowest, highest), copy=False)
+
+
+def _codes_of_colours(colours: np.ndarray, path: str | Path) -> np.ndarray:
+    is_grey = (colours[1:] == colours[0]).all()
+    if is_grey:
         return colours[:1].copy()
     if colours.dtype != np.uint8:
         raise ValueError(f"{path} is a colour mask of {colours.dtype}, but 8 bits were expected. Save it as 8-bit RGB.")
     return colour_codes(colours)[None]
 
 
-def _from_floats(
-    values: np.ndarray, path: str | Path, most_with_fractions: int, survey: Callable[[], Survey] | None
+def _codes_of_floats(
+    values: np.ndarray, path: str | Path, allow_fractions: bool, measure_file: Callable[[], _ValueStatistics] | None
 ) -> np.ndarray:
-    rounded, distinct = np.rint(values), np.unique(values)
-    fractions = fractions_among(distinct, survey or partial(_survey_at_once, values, distinct))
-    if not fractions.size:
+    rounded = np.rint(values)
+    distinct = np.unique(values)
+    if measure_file is None:
+        measure_file = partial(_measure_array, values, distinct)
+    fractions = _find_fractions(distinct, measure_file)
+    if fractions.size == 0:
         return rounded
-    if len(distinct) > most_with_fractions:
+    if not allow_fractions or len(distinct) > _MOST_LABELS_WITH_FRACTIONS:
         raise fractions_error(path, fractions[len(fractions) // 2])
     return np.where(np.isin(values, fractions), fraction_codes(values), rounded.astype(np.int64))
 
 
-def _survey_at_once(values: np.ndarray, distinct: np.ndarray) -> Survey:
-    return Survey(float(np.abs(distinct).max()), solid_values(values) if len(distinct) <= MOST_SCALED_LABELS else set())
+def _find_fractions(distinct: np.ndarray, measure_file: Callable[[], _ValueStatistics]) -> np.ndarray:
+    """Return those of the `distinct` values that are true fractions, and not whole numbers with a rounding error.
+
+    The file is measured only if some value could be either, such as 254/255.
+    """
+    nearest = np.rint(distinct)
+    offsets = np.abs(distinct - nearest)
+    is_fraction = offsets > _MAX_ROUNDING
+    is_whole = offsets <= np.where(nearest == 0, _FLOAT_NOISE, _SMALL_ROUNDING)
+    if (is_fraction | is_whole).all():
+        return distinct[is_fraction]
+
+    statistics = measure_file()
+    tolerance_at_zero = np.clip(_SMALL_ROUNDING * statistics.largest, _FLOAT_NOISE, _MAX_ROUNDING)
+    is_fraction |= (nearest == 0) & (offsets > tolerance_at_zero)
+    # Rounding must not merge two regions, such as 254/255 and 1.
+    solid = np.array(list(statistics.solid), distinct.dtype)
+    whole_numbers, counts = np.unique(np.rint(solid), return_counts=True)
+    would_merge = np.isin(distinct, solid) & np.isin(nearest, whole_numbers[counts > 1])
+    is_fraction |= would_merge & (offsets > _SMALL_ROUNDING)
+    return distinct[is_fraction]
 
 
-def _survey_in_parts(read: Callable[[Window], np.ndarray], shape: tuple[int, ...], block: tuple[int, ...]) -> Survey:
-    largest, distinct, solid = 0.0, set[float](), set[int]()
-    # A halo of two gives even the thinnest part an inside.
-    for window in split(whole(shape), batch_of_blocks(shape, [max(side, 16) for side in block], _VOXELS_AT_ONCE)):
-        values = read(grown(window, [2] * len(shape), shape))
-        found = np.unique(values)
-        largest = max(largest, float(np.abs(found).max()))
-        if len(distinct) <= MOST_SCALED_LABELS:
-            distinct.update(found[: MOST_SCALED_LABELS + 1].tolist())
+def _measure_array(values: np.ndarray, distinct: np.ndarray) -> _ValueStatistics:
+    largest = float(np.abs(distinct).max())
+    if len(distinct) > _MOST_LABELS_WITH_FRACTIONS:
+        return _ValueStatistics(largest, set())
+    return _ValueStatistics(largest, solid_values(values))
+
+
+@lru_cache(maxsize=16)
+def _measure_in_windows(labels: _LabelVoxels) -> _ValueStatistics:
+    shape = labels.shape[1:]
+    block = [max(side, 16) for side in labels.block]
+    halo = [2] * len(shape)  # which gives even the thinnest window an interior
+    largest = 0.0
+    distinct: set[float] = set()
+    solid: set[int] = set()
+    for window in split(whole(shape), batch_of_blocks(shape, block, _VOXELS_AT_ONCE)):
+        values = labels.read_values(grown(window, halo, shape))
+        distinct_in_window = np.unique(values)
+        largest = max(largest, float(np.abs(distinct_in_window).max()))
+        if len(distinct) <= _MOST_LABELS_WITH_FRACTIONS:
+            distinct.update(distinct_in_window[: _MOST_LABELS_WITH_FRACTIONS + 1].tolist())
             solid |= solid_values(values)
-    return Survey(largest, solid if len(distinct) <= MOST_SCALED_LABELS else set())
+    if len(distinct) > _MOST_LABELS_WITH_FRACTIONS:
+        return _ValueStatistics(largest, set())
+    return _ValueStatistics(largest, solid)
