@@ -1,23 +1,26 @@
-"""Hand each image to its format."""
+"""Read and write image files, by handing each to its format.
+
+To add a format, write its module in `formats/`, list its suffixes in `names.py`, and give it a row in `FILE_FORMATS`.
+"""
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from densefield.images import names
 from densefield.images.axes import USUAL_CHANNELS, checked_axes
 from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
-from densefield.images.formats.arrays import open_npy, read_npy, write_npy
+from densefield.images.formats.arrays import check_npy, open_npy, read_npy, write_npy
 from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
 from densefield.images.formats.hdf5 import open_hdf5, write_hdf5
 from densefield.images.formats.metaimage import metaimage_files, metaimage_sources, read_metaimage, write_metaimage
-from densefield.images.formats.mrc import read_mrc, write_mrc
+from densefield.images.formats.mrc import check_mrc_channels, read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
-from densefield.images.formats.ome_zarr import open_zarr, remove_zarr, write_ome_zarr
-from densefield.images.formats.photo import read_photo, write_png
+from densefield.images.formats.ome_zarr import check_zarr, open_zarr, remove_zarr, write_ome_zarr
+from densefield.images.formats.photo import check_png_grid, read_photo, write_png
 from densefield.images.formats.pieces import Job
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
@@ -26,173 +29,298 @@ from densefield.images.image import Image, UnorientedHeader
 from densefield.images.lazy import LazyImage, lazy_of
 from densefield.images.names import split_name, suffix_of
 
-_READERS_WITHOUT_OPTIONS = {
-    **dict.fromkeys(names.NIFTI, read_nifti),
-    **dict.fromkeys(names.ANALYZE, read_analyze),
-    **dict.fromkeys(names.METAIMAGE, read_metaimage),
-    **dict.fromkeys(names.MRC, read_mrc),
-}
-_WHOLE_WRITERS: dict[str, Callable[[Path, Image], None]] = {
-    **dict.fromkeys(names.NIFTI, write_nifti),
-    **dict.fromkeys(names.ANALYZE, write_analyze),
-    **dict.fromkeys(names.NRRD, write_nrrd),
-    **dict.fromkeys(names.METAIMAGE, write_metaimage),
-    ".png": write_png,
-    **dict.fromkeys(names.MRC, write_mrc),
-}
-PIECEWISE_WRITERS: dict[str, Callable[[Path, LazyImage, Job], None]] = {
-    **dict.fromkeys(names.OME_TIFF, write_ome_tiff),
-    **dict.fromkeys(names.TIFF, write_tiff),
-    **dict.fromkeys(names.HDF5, write_hdf5),
-    **dict.fromkeys(names.NUMPY, write_npy),
-    **dict.fromkeys(names.ZARR, write_ome_zarr),
-}
-WRITABLE = tuple(suffix for suffix in names.SUFFIXES if suffix in _WHOLE_WRITERS | PIECEWISE_WRITERS)
+
+class ImageReader(Protocol):
+    """Reads a whole image. The options are those of `read_file`, and a format ignores any that it has no use for."""
+
+    def __call__(self, path: Path, *, as_labels: bool, axes: str | None) -> Image: ...
+
+
+class ImageOpener(Protocol):
+    """Opens an image to be read in windows, or returns None if this file can only be read whole."""
+
+    def __call__(self, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage | None: ...
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """What can be done with a format. It needs its suffixes, and `read` or `open`.
+
+    Attributes:
+        suffixes: The endings of its files' names, from `names.py`.
+        read: Reads an image whole. Without it, the image is opened and then read.
+        open: Opens an image without reading its voxels.
+        write: Writes an image that is in memory.
+        write_pieces: Takes the place of `write` in a format that can be written without holding the whole image.
+        check_output: Refuses a path or a grid that the writer would, before the voxels have been computed.
+        sources: Lists the files beside a path that are read with it.
+        written_files: Lists the files that the writer writes, the header first, if they can be several.
+        remove_folder: Removes an image, if the format is a folder and not a file.
+        labels_suffix: The suffix of a label map made from such a file, if this format could not hold it.
+        probabilities_suffix: The same for probabilities, if it differs.
+    """
+
+    suffixes: tuple[str, ...]
+    read: ImageReader | None = None
+    open: ImageOpener | None = None
+    write: Callable[[Path, Image], None] | None = None
+    write_pieces: Callable[[Path, LazyImage, Job], None] | None = None
+    check_output: Callable[[Path, Image], None] | None = None
+    sources: Callable[[Path], list[Path]] | None = None
+    written_files: Callable[[Path], list[Path]] | None = None
+    remove_folder: Callable[[Path], None] | None = None
+    labels_suffix: str | None = None
+    probabilities_suffix: str | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.remove_folder is not None
+
+    @property
+    def is_writable(self) -> bool:
+        return self.write is not None or self.write_pieces is not None
+
+
+def _read_picture(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+    """Read a TIFF, PNG or JPEG by what it holds, since each is often named as another."""
+    if is_tiff(path):
+        return read_tiff(path, as_labels=as_labels, axes=axes)
+    return read_photo(path, as_labels=as_labels)
+
+
+def _open_picture(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage | None:
+    if is_tiff(path):
+        return open_tiff(path, as_labels=as_labels, axes=axes)
+    return None
+
+
+FILE_FORMATS = (
+    FileFormat(names.NIFTI, read=read_nifti, write=write_nifti),
+    FileFormat(
+        names.ANALYZE, read=read_analyze, write=write_analyze, sources=analyze_sources, written_files=analyze_files
+    ),
+    FileFormat(names.SLICER, read=read_nrrd, write=write_nrrd, sources=nrrd_sources, probabilities_suffix=".nrrd"),
+    FileFormat(names.NRRD, read=read_nrrd, write=write_nrrd, sources=nrrd_sources, written_files=nrrd_files),
+    FileFormat(
+        names.METAIMAGE,
+        read=read_metaimage,
+        write=write_metaimage,
+        sources=metaimage_sources,
+        written_files=metaimage_files,
+    ),
+    FileFormat(
+        names.DICOM, read=lambda path, as_labels, axes: read_dicom(path, as_labels=as_labels), labels_suffix=".nii.gz"
+    ),
+    FileFormat(names.OME_TIFF, read=_read_picture, open=_open_picture, write_pieces=write_ome_tiff),
+    FileFormat(names.TIFF, read=_read_picture, open=_open_picture, write_pieces=write_tiff),
+    FileFormat(
+        names.PNG,
+        read=_read_picture,
+        open=_open_picture,
+        write=write_png,
+        check_output=check_png_grid,
+        labels_suffix=".png",
+        probabilities_suffix=".tif",
+    ),
+    FileFormat(names.JPEG, read=_read_picture, open=_open_picture, labels_suffix=".png", probabilities_suffix=".tif"),
+    FileFormat(names.HDF5, open=open_hdf5, write_pieces=write_hdf5),
+    FileFormat(
+        names.MRC, read=read_mrc, write=write_mrc, check_output=check_mrc_channels, probabilities_suffix=".ome.tif"
+    ),
+    FileFormat(names.NUMPY, read=read_npy, open=open_npy, write_pieces=write_npy, check_output=check_npy),
+    FileFormat(
+        names.ZARR,
+        open=open_zarr,
+        write_pieces=write_ome_zarr,
+        check_output=lambda path, grid: check_zarr(path),
+        remove_folder=remove_zarr,
+    ),
+)
+_FORMATS_BY_SUFFIX = {suffix: file_format for file_format in FILE_FORMATS for suffix in file_format.suffixes}
+_UNKNOWN_FORMAT = FileFormat(suffixes=())
+WRITABLE = tuple(suffix for suffix, file_format in _FORMATS_BY_SUFFIX.items() if file_format.is_writable)
+
+
+def format_of(path: Path) -> FileFormat:
+    """Return the format that the suffix of `path` names. An unknown one can be neither read nor written."""
+    return _FORMATS_BY_SUFFIX.get(suffix_of(path), _UNKNOWN_FORMAT)
+
+
+# Reading
 
 
 def read_image(path: str | Path, *, axes: str | None = None) -> Image:
-    """Read a 2D or 3D image from a file, a DICOM series or a folder of slices.
+    """Read a 2D or 3D image from a file, a folder with a DICOM series, or a folder of slices.
+
+    The format is told by the suffix: NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, MRC, .npy or
+    OME-Zarr.
 
     Args:
-        axes: For an array that does not name its axes, their order as stored, such as "CZYX" or "YXC".
+        path: The file or folder.
+        axes: The order of the stored axes, such as "CZYX" or "YXC", for a file that does not name them.
+
+    Returns:
+        The image, whose `data` has the shape `(C, z, y, x)` or `(C, y, x)`. A volume of one slice is 2D.
+
+    Raises:
+        FileNotFoundError: If there is nothing at `path`.
+        ValueError: If the file is damaged, too large for the memory or in no known format, or if it needs `axes`.
     """
     return read_file(Path(path), as_labels=False, axes=axes)
 
 
 def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
-    """With `as_labels`, palettes give their indices and lossy files are refused."""
-    axes, suffix = checked_axes(axes), suffix_of(path)
+    """Read as `read_image` does. With `as_labels`, palettes give their indices and lossy files are refused."""
+    axes = checked_axes(axes)
     check_exists(path)
-    if suffix in names.ZARR:
-        return open_zarr(path, as_labels=as_labels, axes=axes).read()
-    if path.is_dir():
+    file_format = format_of(path)
+    if path.is_dir() and not file_format.is_folder:
         if holds_dicom(path):
             return read_dicom(path, as_labels=as_labels)
-        return read_stack(path, _SliceReader(as_labels, axes or "YX").read)
-    if suffix in _READERS_WITHOUT_OPTIONS:
-        return _READERS_WITHOUT_OPTIONS[suffix](path)
-    if suffix in names.NRRD:
-        return read_nrrd(path, as_labels=as_labels, axes=axes)
-    if suffix in names.HDF5:
-        return open_hdf5(path, as_labels=as_labels, axes=axes).read()
-    if suffix in names.NUMPY:
-        return read_npy(path, as_labels=as_labels, axes=axes)
-    if suffix in names.PICTURES and is_tiff(path):
-        return read_tiff(path, as_labels=as_labels, axes=axes)
-    if suffix in names.PICTURES:
-        return read_photo(path, as_labels=as_labels)
-    if suffix in names.DICOM or is_dicom(path):
+        return read_stack(path, _FolderSliceReader(as_labels, axes or "YX").read)
+    if file_format.read:
+        return file_format.read(path, as_labels=as_labels, axes=axes)
+    if file_format.open:
+        image = file_format.open(path, as_labels=as_labels, axes=axes)
+        if image is not None:
+            return image.read()
+    if is_dicom(path):  # which often has no suffix
         return read_dicom(path, as_labels=as_labels)
     raise ValueError(f"{path} is not in a supported format. Use {names.FORMATS}.")
 
 
 def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) -> LazyImage | None:
-    """What `read_file` gives, but with the voxels left in the file. None if that can only be read whole.
+    """Open the image that `read_file` would read, to be read in windows. Return None if it can only be read whole.
 
-    The image is always `UnorientedHeader`. One that states directions may have to be turned, which windows are not.
+    That is so of every image that states its orientation: it may have to be turned, and windows are not.
     """
-    axes, suffix = checked_axes(axes), suffix_of(path)
+    axes = checked_axes(axes)
     check_exists(path)
-    if suffix in names.ZARR:
-        return open_zarr(path, as_labels=as_labels, axes=axes)
-    if path.is_dir():
-        return None if holds_dicom(path) else open_stack(path, _SliceReader(as_labels, axes or "YX"))
-    if suffix in names.HDF5:
-        image = open_hdf5(path, as_labels=as_labels, axes=axes)
-        return image if isinstance(image.grid.header, UnorientedHeader) else None
-    if suffix in names.NUMPY:
-        return open_npy(path, as_labels=as_labels, axes=axes)
-    if suffix in names.PICTURES and is_tiff(path):
-        return open_tiff(path, as_labels=as_labels, axes=axes)
-    return None
+    file_format = format_of(path)
+    if path.is_dir() and not file_format.is_folder:
+        if holds_dicom(path):
+            return None
+        return open_stack(path, _FolderSliceReader(as_labels, axes or "YX"))
+    if file_format.open is None:
+        return None
+    image = file_format.open(path, as_labels=as_labels, axes=axes)
+    if image is None or not isinstance(image.grid.header, UnorientedHeader):
+        return None
+    return image
+
+
+def source_files(path: Path) -> list[Path]:
+    """List `path` and the files beside it that hold its voxels, header or placement. No voxels are read."""
+    list_sources = format_of(path).sources
+    try:
+        if list_sources and path.is_file():
+            return [path] + [source for source in list_sources(path) if source != path]
+    except (OSError, ValueError):
+        pass  # reading the image will say what is wrong with it
+    return [path]
 
 
 @dataclass(frozen=True)
-class _SliceReader:
-    """The folder's files are the Z of `axes`. What is left of it must not make channels of a whole volume's slices."""
+class _FolderSliceReader:
+    """Reads the files in a folder of slices. They are the Z of `axes`, so each is read with the other letters."""
 
     as_labels: bool
     axes: str
 
     def read(self, path: Path) -> Image:
-        image = read_file(path, as_labels=self.as_labels, axes=self._own_axes)
-        return read_file(path, as_labels=self.as_labels) if self._may_be_one_channel(image) else image
+        image = read_file(path, as_labels=self.as_labels, axes=self._slice_axes())
+        if self._may_be_a_volume(image):
+            return read_file(path, as_labels=self.as_labels)
+        return image
 
     def open(self, path: Path) -> LazyImage | None:
-        image = open_image(path, as_labels=self.as_labels, axes=self._own_axes)
-        return open_image(path, as_labels=self.as_labels) if image and self._may_be_one_channel(image.grid) else image
+        image = open_image(path, as_labels=self.as_labels, axes=self._slice_axes())
+        if image is not None and self._may_be_a_volume(image.grid):
+            return open_image(path, as_labels=self.as_labels)
+        return image
 
-    @property
-    def _own_axes(self) -> str | None:
-        own = self.axes.replace("Z", "")
-        return None if own == "YX" else own
+    def _slice_axes(self) -> str | None:
+        letters = self.axes.replace("Z", "")
+        if letters == "YX":
+            return None
+        return letters
 
-    def _may_be_one_channel(self, image: Image) -> bool:
+    def _may_be_a_volume(self, image: Image) -> bool:
+        """Under CZYX, a file of many planes may be the volume of one channel, whose slices must not become channels."""
         return self.axes.startswith("CZ") and len(image.data) > max(USUAL_CHANNELS)
 
 
+# Writing
+
+
 def write_image(path: str | Path, image: Image) -> None:
-    """Write `image` in the format that the suffix names. An existing file is replaced in one step."""
-    path, suffix = Path(path), suffix_of(path)
+    """Write an image in the format that the suffix of `path` names, with as much of its geometry as that can hold.
+
+    An existing file is replaced, but only once the new one is complete, so a failure leaves it as it was.
+
+    Args:
+        path: The file to write, in a folder that exists. Every format that `read_image` reads can be written, except
+            DICOM and JPEG.
+        image: An image from `read_image`, from a prediction, or from `Image.from_array`.
+
+    Raises:
+        TypeError: If `image` is not an `Image`.
+        ValueError: If the suffix is unknown, or its format cannot hold the image.
+        FileNotFoundError: If the folder does not exist.
+        FileExistsError: If `path` is a folder, other than a Zarr store that is being replaced by another.
+    """
+    if not isinstance(image, Image):
+        raise TypeError(
+            f"write_image takes a path and then an Image, but got {type(path).__name__} and {type(image).__name__}. "
+            "To write an array of shape (channels, z, y, x) or (channels, y, x), pass "
+            "Image.from_array(array, spacing). array[None] adds a channel axis."
+        )
+    path = Path(path)
     check_writable(path, image)
-    if suffix in PIECEWISE_WRITERS:
-        PIECEWISE_WRITERS[suffix](path, lazy_of(image), Job())
-    else:
-        _WHOLE_WRITERS[suffix](path, image)
+    file_format = format_of(path)
+    if file_format.write:
+        file_format.write(path, image)
+    elif file_format.write_pieces:
+        file_format.write_pieces(path, lazy_of(image), Job())
 
 
 def check_writable(path: Path, image: Image) -> None:
-    suffix = suffix_of(path)
-    if suffix in names.PHOTOS and suffix not in WRITABLE:
+    """Refuse a suffix that cannot be written, or voxels that no format holds."""
+    if suffix_of(path) in names.JPEG:
         raise ValueError(f"cannot write {path}: JPEG changes pixel values. Write a .png or .tif file instead.")
-    if suffix not in WRITABLE:
+    if not format_of(path).is_writable:
         raise ValueError(f"cannot write {path}: it is not in a supported format. Use one of: {', '.join(WRITABLE)}.")
     if image.data.dtype.kind not in "biuf":
         raise ValueError(f"cannot write {path}: the voxels are {image.data.dtype}, not real numbers.")
 
 
-def source_files(path: Path) -> list[Path]:
-    """`path`, and the files beside it that hold its voxels, header or placement. Reads no voxels, and never raises."""
-    for suffixes, sources in (
-        (names.ANALYZE, analyze_sources),
-        (names.NRRD, nrrd_sources),
-        (names.METAIMAGE, metaimage_sources),
-    ):
-        with suppress(OSError, ValueError):  # reading the image will say what is wrong with it
-            if suffix_of(path) in suffixes and path.is_file():
-                return list(dict.fromkeys([path, *sources(path)]))
-    return [path]
-
-
 def written_files(path: Path) -> list[Path]:
-    """Every file that `write_image(path, ...)` writes: some formats keep the voxels apart from the header."""
-    for suffixes, files in (
-        (names.ANALYZE, analyze_files),
-        (names.NRRD, nrrd_files),
-        (names.METAIMAGE, metaimage_files),
-    ):
-        if suffix_of(path) in suffixes:
-            return files(path)
+    """List every file that `write_image(path, ...)` writes: some formats keep the voxels apart from the header."""
+    list_files = format_of(path).written_files
+    if list_files:
+        return list_files(path)
     return [path]
 
 
 def remove_image(path: Path) -> None:
     """Remove what `write_image` wrote, if it is there: the header first, so that no part passes for the whole."""
-    if suffix_of(path) in names.ZARR:
-        remove_zarr(path)
+    remove_folder = format_of(path).remove_folder
+    if remove_folder:
+        remove_folder(path)
     for file in written_files(path):
         file.unlink(missing_ok=True)
 
 
 def output_suffix(source: Path, *, probabilities: bool = False) -> str:
     """Return the suffix for a result made from `source`: its own, unless that format could not hold the result."""
-    suffix = split_name(source)[1]
-    if suffix.lower() in names.ZARR:
-        return suffix
-    if not suffix and os.path.isdir(source):  # noqa: PTH112 (Path's raises in a closed folder)
-        return ".nii.gz" if holds_dicom(source) else ".tif"
-    if suffix.lower() in names.PHOTOS:
-        return ".tif" if probabilities else ".png"
-    if probabilities and suffix.lower() in (*names.MRC, ".seg.nrrd"):
-        return ".ome.tif" if suffix.lower() in names.MRC else ".nrrd"
-    return ".nii.gz" if suffix.lower() in ("", *names.DICOM) else suffix
+    _, suffix = split_name(source)
+    if not suffix:
+        # Not Path.is_dir, which raises in a folder that may not be read.
+        is_folder_of_slices = os.path.isdir(source) and not holds_dicom(source)  # noqa: PTH112
+        if is_folder_of_slices:
+            return ".tif"
+        return ".nii.gz"  # for DICOM
+    file_format = format_of(source)
+    if probabilities and file_format.probabilities_suffix:
+        return file_format.probabilities_suffix
+    return file_format.labels_suffix or suffix

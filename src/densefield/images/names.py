@@ -1,30 +1,53 @@
-"""What a file's name says: its case and its format."""
+"""What a file's name says: its case and its format.
+
+The suffixes are listed here, and not beside the readers in `files.py`, because the readers of folders need them too.
+"""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 NIFTI = (".nii", ".nii.gz")
 ANALYZE = (".hdr", ".img", ".hdr.gz", ".img.gz")
-NRRD = (".seg.nrrd", ".nrrd", ".nhdr")
+SLICER = (".seg.nrrd",)
+NRRD = (".nrrd", ".nhdr")
 METAIMAGE = (".mha", ".mhd")
 DICOM = (".dcm", ".dicom", ".ima")
 OME_TIFF = (".ome.tif", ".ome.tiff", ".ome.btf")
 TIFF = (".tif", ".tiff", ".btf")
-PHOTOS = (".png", ".jpg", ".jpeg")
-PICTURES = (*OME_TIFF, *TIFF, *PHOTOS)  # each is often named as another
+PNG = (".png",)
+JPEG = (".jpg", ".jpeg")
 HDF5 = (".h5", ".hdf5")
 MRC = (".mrc", ".map", ".rec", ".mrc.gz", ".map.gz")
 NUMPY = (".npy",)
 ZARR = (".ome.zarr", ".zarr")
-# The first match counts, so .ome.tif precedes .tif.
-SUFFIXES = (*NIFTI, *ANALYZE, *NRRD, *METAIMAGE, *DICOM, *OME_TIFF, *TIFF, *PHOTOS, *HDF5, *MRC, *NUMPY, *ZARR)
-FORMATS = "NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, MRC, .npy or OME-Zarr"
 
-_SCANS = (*NIFTI, *ANALYZE, *NRRD, *METAIMAGE, *DICOM, *MRC)
+# Every format, by its name in messages. The first suffix that matches counts, so .ome.tif precedes .tif.
+_SUFFIXES_BY_FORMAT = {
+    "NIfTI": NIFTI,
+    "Analyze": ANALYZE,
+    "NRRD": SLICER + NRRD,
+    "MetaImage": METAIMAGE,
+    "DICOM": DICOM,
+    "TIFF": OME_TIFF + TIFF,
+    "PNG": PNG,
+    "JPEG": JPEG,
+    "HDF5": HDF5,
+    "MRC": MRC,
+    ".npy": NUMPY,
+    "OME-Zarr": ZARR,
+}
+SUFFIXES = tuple(chain.from_iterable(_SUFFIXES_BY_FORMAT.values()))
+*_OTHER_NAMES, _LAST_NAME = _SUFFIXES_BY_FORMAT
+FORMATS = f"{', '.join(_OTHER_NAMES)} or {_LAST_NAME}"
+
+PHOTOS = PNG + JPEG
+PICTURES = OME_TIFF + TIFF + PHOTOS  # each is often named as another
+_SCANS = NIFTI + ANALYZE + SLICER + NRRD + METAIMAGE + DICOM + MRC
 # What operating systems, archivers and network drives leave behind, apart from names that start with a dot.
-_LITTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini")
 
 
 def split_name(path: str | Path) -> tuple[str, str]:
@@ -41,12 +64,13 @@ def split_name(path: str | Path) -> tuple[str, str]:
 
 
 def suffix_of(path: str | Path) -> str:
+    """Return the image suffix in lower case, or "" if the name has none."""
     return split_name(path)[1].lower()
 
 
 def is_hidden(path: str | Path) -> bool:
     name = Path(path).name
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def is_image(path: str | Path) -> bool:
@@ -55,18 +79,22 @@ def is_image(path: str | Path) -> bool:
 
 
 def natural_order(path: str | Path) -> list[str | int]:
-    """A sort key that puts slice_2 before slice_10."""
+    """Return a sort key that puts slice_2 before slice_10."""
     parts = re.split(r"([0-9]+)", Path(path).name.casefold())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    parts[1::2] = [int(digits) for digits in parts[1::2]]
+    return parts
 
 
 def without_extras(paths: Sequence[Path]) -> list[Path]:
     """Leave out the .img of each .hdr, and the PNGs and JPEGs among scans, which are pictures of them."""
     has_scans = any(suffix_of(path) in _SCANS for path in paths)
-    headers = {(path.parent, split_name(path)[0]) for path in paths if suffix_of(path).startswith(".hdr")}
-    return [
-        path
-        for path in paths
-        if not (has_scans and suffix_of(path) in PHOTOS)
-        and not (suffix_of(path).startswith(".img") and (path.parent, split_name(path)[0]) in headers)
-    ]
+    header_stems = {(path.parent, split_name(path)[0]) for path in paths if suffix_of(path).startswith(".hdr")}
+    images = []
+    for path in paths:
+        suffix = suffix_of(path)
+        if has_scans and suffix in PHOTOS:
+            continue
+        if suffix.startswith(".img") and (path.parent, split_name(path)[0]) in header_stems:
+            continue
+        images.append(path)
+    return images

@@ -1,4 +1,7 @@
-"""Pairs of .hdr and .img, which are either NIfTI or Analyze 7.5. Analyze is placed in the world as SPM places it."""
+"""Pairs of .hdr and .img, which are either NIfTI or Analyze 7.5.
+
+Analyze is placed in the world as SPM places it: by a .mat file of the same name, or else by the header's origin.
+"""
 
 import io
 import warnings
@@ -15,7 +18,7 @@ from nibabel.spm2analyze import Spm2AnalyzeHeader
 
 from densefield.images.atomic import write_together
 from densefield.images.formats import nifti
-from densefield.images.formats.text_headers import find_file
+from densefield.images.formats.raw import find_file
 from densefield.images.formats.voxel_types import portable_type
 from densefield.images.image import Image
 from densefield.images.names import suffix_of
@@ -23,142 +26,198 @@ from densefield.images.stated_grid import check_affine
 from densefield.images.units import millimetres_or_one
 
 _UNITS = ("mm", "um", "cm", "m")
+# How the files of other formats that are named .hdr start.
 _OTHER_FORMATS = {b"ENVI": "an ENVI header", b"#?": "a Radiance picture", b"!INTERFILE": "an Interfile header"}
 _ORIENT_CODES = {1: "coronal", 2: "sagittal", 3: "flipped transverse", 4: "flipped coronal", 5: "flipped sagittal"}
-_MIRROR = np.diag([-1.0, 1, 1, 1])
-_TO_MATLAB_INDICES = np.eye(4) + np.outer([1, 1, 1, 0], [0, 0, 0, 1])
+_MIRROR_X = np.diag([-1.0, 1, 1, 1])
+_TO_MATLAB_INDICES = np.array([[1.0, 0, 0, 1], [0, 1, 0, 1], [0, 0, 1, 1], [0, 0, 0, 1]])
 
 
 @dataclass(frozen=True, eq=False)
-class _Source:
-    """`placement` maps (x, y, z, 1) to RAS+ in the file's unit. `has_mat` if it came from a .mat file."""
+class _AnalyzeGrid:
+    """The `Image.header` of an Analyze 7.5 image.
+
+    Attributes:
+        header: The file's header, without repairs.
+        xyz_affine: Maps (x, y, z, 1) to RAS+ in the file's unit.
+        has_mat: Whether `xyz_affine` came from a .mat file.
+    """
 
     header: Spm2AnalyzeHeader
-    placement: np.ndarray
+    xyz_affine: np.ndarray
     has_mat: bool
 
     @property
     def unit(self) -> str | None:
-        name = self.header["vox_units"].item().decode("latin-1").partition("\0")[0].strip(" .").lower()
-        return name if name in _UNITS else None
+        text = self.header["vox_units"].item().decode("latin-1")
+        name = text.partition("\0")[0].strip(" .").lower()
+        if name not in _UNITS:
+            return None
+        return name
 
     @property
     def affine(self) -> np.ndarray:
-        affine = self.placement[:, [*reversed(range(len(nifti.spatial_shape(self.header)))), 3]]
-        affine[:3] *= millimetres_or_one(self.unit)
-        return affine
+        return nifti.image_affine(self.xyz_affine, self.header, millimetres_or_one(self.unit))
+
+    def describes(self, image: Image) -> bool:
+        return nifti.spatial_shape(self.header) == image.data.shape[1:] and np.array_equal(self.affine, image.affine)
 
 
-def read_analyze(path: Path) -> Image:
-    header_path = _partner(path, ".hdr")
-    with nifti.opened(header_path) as stream:
+def read_analyze(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+    header_path = _require_sibling(path, ".hdr")
+    with nifti.open_stream(header_path) as stream:
         block = stream.read(nifti.HEADER_BYTES)
-    if (header := nifti.nifti_header(block)) is not None:
-        return nifti.nifti_image(header, header_path, _partner(path, ".img"))
+    nifti_header = nifti.parse_header(block)
+    if nifti_header is not None:
+        return nifti.read_with_header(nifti_header, header_path, _require_sibling(path, ".img"))
     if not Spm2AnalyzeHeader.may_contain_header(block):
-        found = next((name for start, name in _OTHER_FORMATS.items() if block.startswith(start)), None)
         raise ValueError(
-            f"{header_path} is {found or 'empty, truncated or in another format'}, but an Analyze or NIfTI header "
+            f"{header_path} is {_describe_other_format(block)}, but an Analyze or NIfTI header "
             "was expected. Export the image as NIfTI or TIFF."
         )
-    return _analyze_image(block[: Spm2AnalyzeHeader.sizeof_hdr], header_path, _partner(path, ".img"))
+    return _read_analyze_75(block[: Spm2AnalyzeHeader.sizeof_hdr], header_path, _require_sibling(path, ".img"))
 
 
 def write_analyze(path: Path, image: Image) -> None:
-    """Analyze cannot hold every grid, so an image on any but an Analyze file's own becomes a NIfTI pair."""
-    source = image.header
+    """Write Analyze if the image lies on the grid of an Analyze file, and else a NIfTI pair, which holds any grid."""
+    grid = image.header
     header: AnalyzeHeader
-    mat: dict[Path, Callable[[Path], None]] = {}
-    if (
-        isinstance(source, _Source)
-        and nifti.spatial_shape(source.header) == image.data.shape[1:]
-        and np.array_equal(source.affine, image.affine)
-    ):
-        header, voxels = _analyze_parts(image, source, path)
-        if older := _find(path, ".mat"):
-            _read_mat(older)  # refuses one that holds the user's own variables
-        if older or source.has_mat:
-            mat[older or _named(path, ".mat")] = partial(_write_mat, placement=source.placement)
+    mat_writer: dict[Path, Callable[[Path], None]] = {}
+    if isinstance(grid, _AnalyzeGrid) and grid.describes(image):
+        header, voxels = _encode_analyze_75(image, grid, path)
+        existing_mat = _find_sibling(path, ".mat")
+        if existing_mat:
+            _read_mat(existing_mat)  # refuses one that holds the user's own variables
+        if existing_mat or grid.has_mat:
+            mat_path = existing_mat or _sibling(path, ".mat")
+            mat_writer[mat_path] = partial(_write_mat, xyz_affine=grid.xyz_affine)
     else:
-        header, voxels = nifti.nifti_parts(image, is_pair=True)
+        header, voxels = nifti.encode(image, is_pair=True)
     write_together(
         {
-            _named(path, ".hdr"): partial(nifti.write_parts, header=header),
-            _named(path, ".img"): partial(nifti.write_parts, voxels=voxels),
-            **mat,
+            _sibling(path, ".hdr"): partial(nifti.write_parts, header=header),
+            _sibling(path, ".img"): partial(nifti.write_parts, voxels=voxels),
+            **mat_writer,
         }
     )
 
 
-def analyze_files(path: Path) -> list[Path]:
-    """A .mat is listed only if there is one to replace: whether a new one is written depends on the image."""
-    return [_named(path, ".hdr"), _named(path, ".img"), *filter(None, [_find(path, ".mat")])]
-
-
 def analyze_sources(path: Path) -> list[Path]:
-    return [found for suffix in (".hdr", ".img", ".mat") if (found := _find(path, suffix))]
+    """List the files that hold the header, the voxels and the placement of `path`."""
+    siblings = [_find_sibling(path, suffix) for suffix in (".hdr", ".img", ".mat")]
+    return [sibling for sibling in siblings if sibling]
 
 
-def _named(path: Path, suffix: str) -> Path:
-    """The file of this pair that has `suffix`, in the letter case and compression of `path`."""
-    start = len(path.name) - len(suffix_of(path))
-    stem, own, compression = path.name[:start], path.name[start : start + 4], path.name[start + 4 :]
-    if own.lower() == suffix:
+def analyze_files(path: Path) -> list[Path]:
+    """List the files that `write_analyze` writes.
+
+    A .mat is listed only if there is one to replace: whether a new one is written depends on the image.
+    """
+    files = [_sibling(path, ".hdr"), _sibling(path, ".img")]
+    existing_mat = _find_sibling(path, ".mat")
+    if existing_mat:
+        files.append(existing_mat)
+    return files
+
+
+# The files of a pair
+
+
+def _sibling(path: Path, suffix: str) -> Path:
+    """Return the path of this pair's file with `suffix`, in the letter case and compression of `path`."""
+    stem_length = len(path.name) - len(suffix_of(path))
+    stem = path.name[:stem_length]
+    own_suffix = path.name[stem_length : stem_length + 4]
+    compression = path.name[stem_length + 4 :]
+    if own_suffix.lower() == suffix:
         return path
-    return path.with_name(stem + (suffix.upper() if own.isupper() else suffix) + compression)
+    if own_suffix.isupper():
+        suffix = suffix.upper()
+    return path.with_name(stem + suffix + compression)
 
 
-def _find(path: Path, suffix: str) -> Path | None:
-    twin = _named(path, suffix)
-    other = twin.stem if twin.suffix.lower() == ".gz" else f"{twin.name}.gz"
-    return find_file(path.parent, twin.name, other) if path.parent.is_dir() else None
+def _find_sibling(path: Path, suffix: str) -> Path | None:
+    """Find this pair's file with `suffix`, whether or not it is compressed as `path` is."""
+    if not path.parent.is_dir():
+        return None
+    sibling = _sibling(path, suffix)
+    if sibling.suffix.lower() == ".gz":
+        return find_file(path.parent, sibling.name, sibling.stem)
+    return find_file(path.parent, sibling.name, f"{sibling.name}.gz")
 
 
-def _partner(path: Path, suffix: str) -> Path:
-    if found := _find(path, suffix):
-        return found
-    raise ValueError(
-        f"{path} is half of a pair, and {_named(path, suffix).name} is missing. Copy that file into the same folder."
-    )
+def _require_sibling(path: Path, suffix: str) -> Path:
+    sibling = _find_sibling(path, suffix)
+    if sibling is None:
+        raise ValueError(
+            f"{path} is half of a pair, and {_sibling(path, suffix).name} is missing. "
+            "Copy that file into the same folder."
+        )
+    return sibling
 
 
-def _analyze_image(block: bytes, path: Path, voxels_path: Path) -> Image:
+def _describe_other_format(block: bytes) -> str:
+    for start, description in _OTHER_FORMATS.items():
+        if block.startswith(start):
+            return description
+    return "empty, truncated or in another format"
+
+
+# Analyze 7.5
+
+
+def _read_analyze_75(block: bytes, path: Path, voxels_path: Path) -> Image:
     stored = Spm2AnalyzeHeader(block, check=False)
     # Nibabel would make a scale factor of the display range, which only some versions of SPM meant as one.
-    stored["cal_min"] = stored["cal_max"] = stored["glmin"] = stored["glmax"] = 0
-    header = cast(Spm2AnalyzeHeader, nifti.checked(stored, path))
-    mat = _find(path, ".mat")
+    for name in ("cal_min", "cal_max", "glmin", "glmax"):
+        stored[name] = 0
+    header = cast(Spm2AnalyzeHeader, nifti.repaired_header(stored, path))
+
+    mat_path = _find_sibling(path, ".mat")
     with np.errstate(invalid="ignore", over="ignore"):  # reported with the affine
-        # On a copy, because nibabel subtracts 1 from the header's origin each time.
-        source = _Source(stored, _read_mat(mat) if mat else header.copy().get_origin_affine(), mat is not None)
-    check_affine(source.affine, mat or path, "Correct it, or export the image as NIfTI.")
-    if not mat and (orient := _ORIENT_CODES.get(ord(stored["orient"].item() or b"\0"))):
+        if mat_path:
+            grid = _AnalyzeGrid(stored, _read_mat(mat_path), has_mat=True)
+        else:
+            # On a copy, because nibabel subtracts 1 from the header's origin each time.
+            grid = _AnalyzeGrid(stored, header.copy().get_origin_affine(), has_mat=False)
+    check_affine(grid.affine, mat_path or path, "Correct it, or export the image as NIfTI.")
+    orient_code = int.from_bytes(stored["orient"].item())
+    if not grid.has_mat and orient_code in _ORIENT_CODES:
         warnings.warn(
-            f"{path} calls its slices {orient}. As in SPM, that is ignored and its axes are taken as LAS. "
-            "Check that the files of its case store their voxels in the same order.",
+            f"{path} calls its slices {_ORIENT_CODES[orient_code]}. As in SPM, that is ignored and its axes are taken "
+            "as LAS. Check that the files of its case store their voxels in the same order.",
             stacklevel=2,
         )
-    spacing = nifti.spacing_of(source.affine) if mat or nifti.has_pixdim(stored) else None
+
+    spacing = None
+    unit = None
+    if grid.has_mat or nifti.has_pixdim(stored):
+        spacing = nifti.spacing_of(grid.affine)
+        if grid.unit:
+            unit = "mm"
     data, channel_names = nifti.read_voxels(header, voxels_path)
-    return Image(data, spacing, "mm" if spacing and source.unit else None, source.affine, source, channel_names)
+    return Image(data, spacing, unit, grid.affine, grid, channel_names)
 
 
-def _analyze_parts(image: Image, source: _Source, path: Path) -> tuple[Spm2AnalyzeHeader, np.ndarray]:
+def _encode_analyze_75(image: Image, grid: _AnalyzeGrid, path: Path) -> tuple[Spm2AnalyzeHeader, np.ndarray]:
     header = Spm2AnalyzeHeader(endianness="<")
-    voxels = nifti.describe_voxels(header, image, source.header, _storable(image.data, path))
-    header["origin"][:3] = source.header["origin"][:3]
-    header["orient"] = source.header["orient"]
-    header["vox_units"] = source.unit or ""
-    header["regular"], header["extents"] = b"r", 16384  # the format's fixed values, which some readers check
+    voxels = nifti.encode_voxels(header, image, grid.header, _storable_type(image.data, path))
+    header["origin"][:3] = grid.header["origin"][:3]
+    header["orient"] = grid.header["orient"]
+    header["vox_units"] = grid.unit or ""
+    # The format's fixed values, which some readers check.
+    header["regular"] = b"r"
+    header["extents"] = 16384
     return header, voxels
 
 
-def _storable(data: np.ndarray, path: Path) -> np.dtype:
-    """Analyze's only integers are uint8, int16 and int32."""
+def _storable_type(data: np.ndarray, path: Path) -> np.dtype:
+    """Choose a type that holds `data` exactly. Analyze's only integers are uint8, int16 and int32."""
     dtype = portable_type(data.dtype)
     if dtype.kind == "f" or dtype.name in ("uint8", "int16", "int32"):
         return dtype
-    lowest, highest = int(data.min()), int(data.max())
+    lowest = int(data.min())
+    highest = int(data.max())
     for code, limit in (("<i2", 2**15), ("<i4", 2**31), ("<f8", 2**53)):
         if -limit <= lowest and highest < limit:
             return np.dtype(code)
@@ -166,16 +225,18 @@ def _storable(data: np.ndarray, path: Path) -> np.dtype:
 
 
 def _read_mat(path: Path) -> np.ndarray:
+    """Read the affine of (x, y, z, 1) from SPM's .mat file, which may repeat it for each volume."""
     from scipy.io import loadmat
 
-    with nifti.opened(path) as stream:
+    with nifti.open_stream(path) as stream:
         content = io.BytesIO(stream.read())
     try:
-        found = loadmat(content, variable_names=["mat", "M"])
-        # The older M leaves out the mirroring of x.
-        matrices = np.atleast_3d(found["mat"] if "mat" in found else _MIRROR @ found["M"]).astype(np.float64)
+        variables = loadmat(content, variable_names=["mat", "M"])
+        if "mat" not in variables:
+            variables["mat"] = _MIRROR_X @ variables["M"]  # the older M leaves out the mirroring of x
+        matrices = np.atleast_3d(variables["mat"]).astype(np.float64)
         if matrices.shape[:2] != (4, 4) or not np.allclose(matrices, matrices[..., :1]):
-            raise ValueError
+            raise ValueError("not one 4×4 matrix")
     except Exception as error:  # on bad bytes, SciPy raises almost any type
         raise ValueError(
             f"{path} shares its name with an Analyze image, so it should place that image, but it does not hold "
@@ -184,10 +245,11 @@ def _read_mat(path: Path) -> np.ndarray:
     return matrices[..., 0] @ _TO_MATLAB_INDICES
 
 
-def _write_mat(path: Path, placement: np.ndarray) -> None:
+def _write_mat(path: Path, xyz_affine: np.ndarray) -> None:
     from scipy.io import savemat
 
-    matrix, content = placement @ np.linalg.inv(_TO_MATLAB_INDICES), io.BytesIO()
-    savemat(content, {"M": _MIRROR @ matrix, "mat": matrix}, format="4")
+    matrix = xyz_affine @ np.linalg.inv(_TO_MATLAB_INDICES)
+    content = io.BytesIO()
+    savemat(content, {"M": _MIRROR_X @ matrix, "mat": matrix}, format="4")
     with Opener(str(path), "wb") as stream:
         stream.write(content.getvalue())

@@ -19,50 +19,29 @@ from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import Image, UnorientedHeader, unoriented_header
 from densefield.images.lazy import LazyImage
 
-ARRAY_SUFFIXES = (".npy", ".npz")
 _NNUNET_KEY = "probabilities.npy"
 _OLD_NNUNET_KEY = "softmax.npy"
 _LONGEST_ROW = 2**14
 
 
-def is_array(path: Path) -> bool:
-    return not path.name.startswith(".") and path.suffix.lower() in ARRAY_SUFFIXES
-
-
-def read_array(path: Path) -> np.ndarray:
-    """From a .npz, the array that nnU-Net names `probabilities`, or else the only one."""
-    with path.open("rb") as stream:
-        if path.suffix.lower() == ".npy":
-            return _read(stream, path)
-        with decoding(path):
-            archive = zipfile.ZipFile(stream)
-        name = _member(archive.namelist(), path)
-        with decoding(path):
-            member = archive.open(name)
-        return _read(member, path)
-
-
-def write_array(path: Path, array: np.ndarray) -> None:
-    array = np.ascontiguousarray(array)
-    with atomic_write(path) as temporary, temporary.open("wb") as stream:
-        # Not np.save: it writes through a buffer of its own, and misses a disk that fills as that is flushed.
-        npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
-        stream.write(array.reshape(-1).view(np.uint8).data)
+# A .npy file as an image
 
 
 def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
-    return _image(_flat_array(path), path, as_labels=as_labels, axes=axes).read()
+    # Not through open_npy, so that a header that claims too many voxels is reported as that.
+    return _as_image(_open_array(path), path, as_labels=as_labels, axes=axes).read()
 
 
 def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    array = _flat_array(path)
-    image = _image(array, path, as_labels=as_labels, axes=axes)
+    array = _open_array(path)
+    image = _as_image(array, path, as_labels=as_labels, axes=axes)
     if array.offset + math.prod(array.shape) * array.dtype.itemsize > array.file.size:
         raise damaged(path, "it ends before its voxels do")
     return image
 
 
 def check_npy(path: Path, image: Image) -> None:
+    """Refuse to write a colour image, unless its source was an array that had the colours last too."""
     if is_colour(image) and not unoriented_header(image).layout.endswith("C"):
         raise ValueError(
             f"cannot write {path}: the image is in colour, but a .npy file cannot say so and would be read back as "
@@ -73,20 +52,74 @@ def check_npy(path: Path, image: Image) -> None:
 def write_npy(path: Path, image: LazyImage, job: Job) -> None:
     check_npy(path, image.grid)
     layout = output_layout(image.grid)
-    shape, dtype = stored_shape(image.grid, layout), image.grid.data.dtype
-    # Pieces of long rows take few writes.
-    last, length = max(map(layout.find, "ZYX")), min(_LONGEST_ROW, voxels_in_a_piece(image.grid))
-    row = tuple(length if axis == last else 1 for axis in range(len(shape)))
+    shape = stored_shape(image.grid, layout)
+    dtype = image.grid.data.dtype
+    # Pieces are made of long rows, which take few writes.
+    last_spatial_axis = max(layout.find(letter) for letter in "ZYX")
+    row_shape = [1] * len(shape)
+    row_shape[last_spatial_axis] = min(_LONGEST_ROW, voxels_in_a_piece(image.grid))
     with atomic_write(path, job.scratch) as temporary, temporary.open("wb") as stream:
         npy.write_array_header_1_0(stream, {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape})
         start = stream.tell()
-        for box, values in stored_pieces(image, layout, row, job):
+        for box, values in stored_pieces(image, layout, tuple(row_shape), job):
             for offset, run in runs_of(np.asarray(values, dtype), shape, box):
                 stream.seek(start + offset)
                 stream.write(run.data)
 
 
-def _member(names: list[str], path: Path) -> str:
+def _open_array(path: Path) -> FlatArray:
+    with path.open("rb") as stream:
+        shape, is_fortran, dtype = _read_header(stream, path)
+        return FlatArray(stamp_of(path), stream.tell(), shape, dtype, is_fortran)
+
+
+def _as_image(array: FlatArray, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
+    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes)
+    return stored_image(path, array, UnorientedHeader(layout=layout))
+
+
+def _read_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape, whether the order is Fortran's, and the type."""
+    with decoding(path):
+        if npy.read_magic(stream) == (1, 0):
+            shape, is_fortran, dtype = npy.read_array_header_1_0(stream)
+        else:
+            shape, is_fortran, dtype = npy.read_array_header_2_0(stream)
+    if any(size < 0 for size in shape):
+        raise damaged(path, f"its shape is {shape}")
+    check_numbers(shape, dtype, path)
+    return shape, is_fortran, dtype
+
+
+# A .npy or .npz file as an array, in its stored order
+
+
+def is_array(path: Path) -> bool:
+    return not path.name.startswith(".") and path.suffix.lower() in (".npy", ".npz")
+
+
+def read_array(path: Path) -> np.ndarray:
+    """Read a .npy file or, from a .npz file, the array that nnU-Net names `probabilities` or else the only one."""
+    with path.open("rb") as stream:
+        if path.suffix.lower() == ".npy":
+            return _read_whole(stream, path)
+        with decoding(path):
+            archive = zipfile.ZipFile(stream)
+        name = _choose_member(archive.namelist(), path)
+        with decoding(path):
+            member = archive.open(name)
+        return _read_whole(member, path)
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    array = np.ascontiguousarray(array)
+    with atomic_write(path) as temporary, temporary.open("wb") as stream:
+        # Not np.save: it writes through a buffer of its own, and misses a disk that fills as that is flushed.
+        npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
+        stream.write(array.reshape(-1).view(np.uint8).data)
+
+
+def _choose_member(names: list[str], path: Path) -> str:
     if _NNUNET_KEY in names:
         return _NNUNET_KEY
     if _OLD_NNUNET_KEY in names:
@@ -95,35 +128,13 @@ def _member(names: list[str], path: Path) -> str:
             "Paste it into the whole image and save that as 'probabilities', or predict with nnU-Net 2."
         )
     if len(names) != 1:
-        found = ", ".join(name.removesuffix(".npy") for name in names) or "nothing"
-        raise ValueError(f"{path} holds {found}; expected one array, or one named 'probabilities'.")
+        contents = ", ".join(name.removesuffix(".npy") for name in names) or "nothing"
+        raise ValueError(f"{path} holds {contents}; expected one array, or one named 'probabilities'.")
     return names[0]
 
 
-def _image(array: FlatArray, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    return stored_image(
-        path, array, UnorientedHeader(layout=find_layout(array.shape, path, as_labels=as_labels, axes=axes))
-    )
-
-
-def _flat_array(path: Path) -> FlatArray:
-    with path.open("rb") as stream:
-        shape, is_fortran, dtype = _header(stream, path)
-        return FlatArray(stamp_of(path), stream.tell(), shape, dtype, is_fortran)
-
-
-def _header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
-    with decoding(path):
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(stream)
-    if min(shape, default=0) < 0:
-        raise damaged(path, f"its shape is {shape}")
-    check_numbers(shape, dtype, path)
-    return shape, is_fortran, dtype
-
-
-def _read(stream: IO[bytes], path: Path) -> np.ndarray:
-    shape, _, dtype = _header(stream, path)
+def _read_whole(stream: IO[bytes], path: Path) -> np.ndarray:
+    shape, _, dtype = _read_header(stream, path)
     check_size(shape, path, itemsize=dtype.itemsize)
     with decoding(path):
         stream.seek(0)

@@ -28,44 +28,47 @@ from densefield.images.formats import raw
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged, lacks_header
 from densefield.images.image import RGB, Image
-from densefield.images.stated_grid import check_affine, normal, placement, stated_grid
+from densefield.images.stated_grid import check_affine, normal, stated_grid, steps_and_origin_in_ras, stored_sizes
 from densefield.images.units import shortest_decimal
 
 HEADER_BYTES = Nifti2Header.sizeof_hdr
 _RGB24 = np.dtype([("R", "u1"), ("G", "u1"), ("B", "u1")])
 # Nibabel would print each repair of a header, without saying of which file.
-_UNHEARD = logging.Logger(__name__, logging.CRITICAL + 1)
+_SILENT_LOGGER = logging.Logger(__name__, logging.CRITICAL + 1)
 _MILLIMETRES_PER_UNIT_CODE = {1: 1000.0, 2: 1.0, 3: 0.001}
 _VECTOR_INTENTS = (1007, 2003)  # any vector, and one of red, green and blue
 _ALIGNED_CODE = 2  # the codes above it are those of templates
 # By how much a sform's voxel sizes may differ from the qform's: through rounding, and when fitted to another head.
-_ROUNDING_RATIO, _REGISTRATION_RATIO = 1.01, 1.5
+_ROUNDING_RATIO = 1.01
+_REGISTRATION_RATIO = 1.5
 # Only these pass from a source to an output. Free text and extensions can identify a patient.
-_GRID_FIELDS = (
-    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
-    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
-)
+_QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
+_SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
+_GRID_FIELDS = (*_QFORM_FIELDS, *_SFORM_FIELDS, "xyzt_units")
 
 
-def read_nifti(path: Path) -> Image:
-    with opened(path) as stream:
-        header = nifti_header(stream.read(HEADER_BYTES))
+def read_nifti(path: Path, *, as_labels: bool, axes: str | None) -> Image:
+    with open_stream(path) as stream:
+        header = parse_header(stream.read(HEADER_BYTES))
     if header is None:
         raise lacks_header(path, "a NIfTI header", export_as="NIfTI")
     # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
     header["vox_offset"] = np.fmax(header["vox_offset"], header.single_vox_offset)
-    return nifti_image(header, path, path)
+    return read_with_header(header, path, path)
 
 
 def write_nifti(path: Path, image: Image) -> None:
-    header, voxels = nifti_parts(image, is_pair=False)
+    header, voxels = encode(image, is_pair=False)
     with atomic_write(path) as temporary:
         write_parts(temporary, header, voxels)
 
 
+# Reading
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Read a file that may be gzipped, and blame it for what goes wrong."""
+def open_stream(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that may be gzipped, and report a failure to read it as damage."""
     try:
         with Opener(str(path)) as stream:
             yield cast(IO[bytes], stream.fobj)
@@ -79,149 +82,98 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
         raise damaged(path, str(error)) from error
 
 
-def nifti_header(block: bytes) -> Nifti1Header | None:
-    """As it is stored, or None if these bytes are not NIfTI's."""
-    for kind in (Nifti2Header, Nifti1Header):
-        if kind.may_contain_header(block):
-            return kind(block[: kind.sizeof_hdr], check=False)
+def parse_header(block: bytes) -> Nifti1Header | None:
+    """Return the header as it is stored, without repairs, or None if these bytes are not a NIfTI header."""
+    for header_class in (Nifti2Header, Nifti1Header):
+        if header_class.may_contain_header(block):
+            return header_class(block[: header_class.sizeof_hdr], check=False)
     return None
 
 
-def nifti_image(stored: Nifti1Header, path: Path, voxels_path: Path) -> Image:
-    header = cast(Nifti1Header, checked(stored, path))
+def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path) -> Image:
+    """Read the image that the header of `path` describes. Its voxels are in `voxels_path`."""
+    header = cast(Nifti1Header, repaired_header(stored, path))
     advice = "Repair the header's sform or qform, or export the image again."
     try:
         affine = _affine(header)
     except ValueError as error:
         raise ValueError(f"{path} has an invalid qform ({error}). {advice}") from error
     check_affine(affine, path, advice)
-    has_spacing = bool(header["sform_code"]) or has_pixdim(stored)
     if header["sform_code"] and header["qform_code"] and has_pixdim(stored):
         _warn_of_conflict(header, path)
-    unit = "mm" if has_spacing and _millimetres(header) else None
+
+    spacing = None
+    unit = None
+    if header["sform_code"] or has_pixdim(stored):
+        spacing = spacing_of(affine)
+        if _millimetres_per_unit(header):
+            unit = "mm"
     data, channel_names = read_voxels(header, voxels_path)
     # SimpleITK calls every voxel of several values a vector.
     if header["intent_code"] in _VECTOR_INTENTS and len(data) == 3 and data.dtype == np.uint8:
         channel_names = RGB
-    return Image(data, spacing_of(affine) if has_spacing else None, unit, affine, header, channel_names)
+    return Image(data, spacing, unit, affine, header, channel_names)
 
 
-def checked(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
-    """A copy with nibabel's usual repairs, if it describes an image that can be read."""
+def repaired_header(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
+    """Return a copy with nibabel's usual repairs, after checking that it describes an image that can be read."""
     header = stored.copy()
     try:
-        header.check_fix(_UNHEARD)
-        shape, dtype = header.get_data_shape(), header.get_data_dtype()
-        is_scaled = _scaling(header) != (1, 0)
+        header.check_fix(_SILENT_LOGGER)
+        shape = header.get_data_shape()
+        dtype = header.get_data_dtype()
+        is_scaled = _slope_and_intercept(header) != (1, 0)
         if header.get_data_offset() < 0:
             raise HeaderDataError("its voxels start before the file does")
     except (HeaderDataError, ValueError, OverflowError) as error:
         raise damaged(path, str(error)) from error
-    raw.check_shape(list(shape), list(range(len(shape)))[:3], path)
+    raw.check_shape(list(shape), _spatial_axes(shape), path)
     if dtype.kind not in "iuf" and not dtype.names:
         raise ValueError(
             f"{path} holds {dtype.name} voxels, but real numbers were expected. Save its magnitude instead."
         )
-    check_size(shape, path, itemsize=8 if is_scaled else dtype.itemsize)
+    itemsize = 8 if is_scaled else dtype.itemsize
+    check_size(shape, path, itemsize=itemsize)
     return header
 
 
 def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
-    """`(C, *S)`, scaled, and the names of the channels."""
-    shape, dtype = header.get_data_shape(), header.get_data_dtype()
+    """Return the scaled voxels as `(C, *S)`, and the names of the channels."""
+    shape = header.get_data_shape()
+    dtype = header.get_data_dtype()
     size = math.prod(shape) * dtype.itemsize
-    with opened(path) as stream:
+    with open_stream(path) as stream:
         stream.seek(min(header.get_data_offset(), 2**62))
         content = raw.read_bytes(stream, size)
         stream.read(1)  # gzip checks its checksum only on reaching the end
     if len(content) < size:
         raise damaged(path, f"the header describes {size:,} bytes of voxels, but there are {len(content):,}")
-    voxels, spatial = np.frombuffer(content, dtype).reshape(shape[::-1]), list(range(len(shape)))[:3]
+    voxels = np.frombuffer(content, dtype).reshape(shape[::-1])
     if not dtype.names:
-        return raw.channels_first(apply_read_scaling(voxels, *_scaling(header)), spatial), ()
-    colours = raw.channels_first(np.moveaxis(structured_to_unstructured(voxels)[..., :3], -1, 0), spatial)
-    return colours, RGB if len(colours) == 3 else ()
+        scaled = apply_read_scaling(voxels, *_slope_and_intercept(header))
+        return raw.channels_first(scaled, _spatial_axes(shape)), ()
 
-
-def nifti_parts(image: Image, *, is_pair: bool) -> tuple[Nifti1Header, np.ndarray]:
-    """The header and the voxels to write."""
-    source = image.header
-    if not (isinstance(source, Nifti1Header) and _describes(source, image)):
-        source = _header_from_affine(image)
-    kinds = (Nifti1PairHeader, Nifti2PairHeader) if is_pair else (Nifti1Header, Nifti2Header)
-    header = kinds[isinstance(source, Nifti2Header)](endianness="<")
-    voxels = describe_voxels(header, image, source, portable_type(image.data.dtype))
-    for name in _GRID_FIELDS:
-        header[name] = source[name]
-    return header, voxels
-
-
-def describe_voxels(header: AnalyzeHeader, image: Image, source: AnalyzeHeader, dtype: np.dtype) -> np.ndarray:
-    """Give `header` the shape, type and voxel size of an output on the grid of `source`, and return its voxels."""
-    shape = _grid_shape(source)[: len(source.get_data_shape())]
-    if is_colour(image):
-        voxels = raw.interleaved(image).view(_RGB24)
-    else:
-        voxels = np.ascontiguousarray(image.data, dtype)
-        shape = (*_grid_shape(source), len(voxels)) if len(voxels) > 1 else shape
-    header.set_data_dtype(voxels.dtype)
-    header.set_data_shape(shape)
-    header["pixdim"][:4] = source["pixdim"][:4]
-    return voxels
-
-
-def write_parts(path: Path, header: AnalyzeHeader | None = None, voxels: np.ndarray | None = None) -> None:
-    with Opener(str(path), "wb") as stream:
-        if header is not None:
-            header.write_to(stream)
-        if voxels is not None:
-            stream.write(cast(bytes, voxels.reshape(-1).view(np.uint8).data))
-
-
-def spatial_shape(header: AnalyzeHeader) -> tuple[int, ...]:
-    x, y, z = _grid_shape(header)
-    return (y, x) if z == 1 else (z, y, x)
-
-
-def has_pixdim(stored: AnalyzeHeader) -> bool:
-    """Nibabel's repairs turn a voxel size of 0 into 1."""
-    return bool(stored["pixdim"][1 : len(spatial_shape(stored)) + 1].all())
-
-
-def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
-    return tuple(map(shortest_decimal, np.linalg.norm(affine[:3, :-1], axis=0)))
-
-
-def _scaling(header: AnalyzeHeader) -> tuple[float, float]:
-    slope, intercept = header.get_slope_inter()
-    return slope or 1.0, intercept or 0.0
-
-
-def _grid_shape(header: AnalyzeHeader) -> tuple[int, ...]:
-    """(x, y, z), even for a 2D file."""
-    return (*header.get_data_shape(), 1)[:3]
-
-
-def _millimetres(header: Nifti1Header) -> float | None:
-    return _MILLIMETRES_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8)  # the higher bits are time's
-
-
-def _affine(header: Nifti1Header) -> np.ndarray:
-    axes = len(spatial_shape(header))
-    affine = header.get_best_affine()[:, [*reversed(range(axes)), 3]]
-    affine[:3] *= _millimetres(header) or 1.0
-    return affine
+    # A type with named fields is RGB or RGBA.
+    without_alpha = structured_to_unstructured(voxels)[..., :3]
+    colours = raw.channels_first(np.moveaxis(without_alpha, -1, 0), _spatial_axes(shape))
+    channel_names = RGB if len(colours) == 3 else ()
+    return colours, channel_names
 
 
 def _warn_of_conflict(header: Nifti1Header, path: Path) -> None:
-    axes, code = len(spatial_shape(header)), header["sform_code"]
-    sform, stated = header.get_sform()[:3, :3], header["pixdim"][1 : axes + 1]
-    sizes = np.linalg.norm(sform[:, :axes], axis=0)
+    """Warn if the sform and the qform disagree on the size of a voxel, or on left and right."""
+    axes = len(spatial_shape(header))
+    sform = header.get_sform()[:3, :3]
+    sform_sizes = np.linalg.norm(sform[:, :axes], axis=0)
+    qform_sizes = header["pixdim"][1 : axes + 1]
     # Nibabel calls any affine aligned, but a fitted one is never parallel to the world's axes.
-    is_registered = code > _ALIGNED_CODE or (code == _ALIGNED_CODE and np.count_nonzero(sform.round(6)) > 3)
-    if np.maximum(sizes / stated, stated / sizes).max() > (_REGISTRATION_RATIO if is_registered else _ROUNDING_RATIO):
-        found = ["×".join(f"{size:.4g}" for size in voxel) for voxel in (sizes, stated)]
-        conflict = f"has voxels of {found[0]} by its sform but of {found[1]} by its qform"
+    is_oblique = np.count_nonzero(sform.round(6)) > 3
+    is_registered = header["sform_code"] > _ALIGNED_CODE or (header["sform_code"] == _ALIGNED_CODE and is_oblique)
+    allowed_ratio = _REGISTRATION_RATIO if is_registered else _ROUNDING_RATIO
+    if np.maximum(sform_sizes / qform_sizes, qform_sizes / sform_sizes).max() > allowed_ratio:
+        by_sform = "×".join(f"{size:.4g}" for size in sform_sizes)
+        by_qform = "×".join(f"{size:.4g}" for size in qform_sizes)
+        conflict = f"has voxels of {by_sform} by its sform but of {by_qform} by its qform"
     elif axes == 3 and np.linalg.det(sform) * header["pixdim"][0] < 0:
         conflict = "has a sform and a qform that are mirror images, so left and right are in doubt"
     else:
@@ -233,40 +185,144 @@ def _warn_of_conflict(header: Nifti1Header, path: Path) -> None:
     )
 
 
-def _describes(header: Nifti1Header, image: Image) -> bool:
+# What a header says
+
+
+def spatial_shape(header: AnalyzeHeader) -> tuple[int, ...]:
+    """Return the image's spatial shape in our order. A volume of one slice is 2D."""
+    x, y, z = _xyz_sizes(header)
+    if z == 1:
+        return y, x
+    return z, y, x
+
+
+def has_pixdim(stored: AnalyzeHeader) -> bool:
+    """Tell whether a header states a voxel size. It must not have been repaired, which turns a size of 0 into 1."""
+    return bool(stored["pixdim"][1 : len(spatial_shape(stored)) + 1].all())
+
+
+def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
+    return tuple(shortest_decimal(length) for length in np.linalg.norm(affine[:3, :-1], axis=0))
+
+
+def image_affine(xyz_affine: np.ndarray, header: AnalyzeHeader, millimetres_per_unit: float) -> np.ndarray:
+    """Turn a file's affine of (x, y, z, 1) into an `Image`'s: slowest axis first, in millimetres."""
+    axes = len(spatial_shape(header))
+    affine = xyz_affine[:, [*reversed(range(axes)), 3]]
+    affine[:3] *= millimetres_per_unit
+    return affine
+
+
+def _affine(header: Nifti1Header) -> np.ndarray:
+    return image_affine(header.get_best_affine(), header, _millimetres_per_unit(header) or 1.0)
+
+
+def _millimetres_per_unit(header: Nifti1Header) -> float | None:
+    return _MILLIMETRES_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8)  # the higher bits are the unit of time
+
+
+def _slope_and_intercept(header: AnalyzeHeader) -> tuple[float, float]:
+    slope, intercept = header.get_slope_inter()
+    return slope or 1.0, intercept or 0.0
+
+
+def _xyz_sizes(header: AnalyzeHeader) -> tuple[int, ...]:
+    """Return the sizes along x, y and z, even for a 2D file."""
+    return (*header.get_data_shape(), 1)[:3]
+
+
+def _spatial_axes(shape: tuple[int, ...]) -> list[int]:
+    return [0, 1, 2][: len(shape)]
+
+
+# Writing
+
+
+def encode(image: Image, *, is_pair: bool) -> tuple[Nifti1Header, np.ndarray]:
+    """Return the header and the voxels to write, for one file or for a pair of .hdr and .img."""
+    source = image.header
+    if not isinstance(source, Nifti1Header) or not _describes_grid(source, image):
+        source = _header_from_affine(image)
+    header_class: type[Nifti1Header]
+    if isinstance(source, Nifti2Header):
+        header_class = Nifti2PairHeader if is_pair else Nifti2Header
+    else:
+        header_class = Nifti1PairHeader if is_pair else Nifti1Header
+    header = header_class(endianness="<")
+    voxels = encode_voxels(header, image, source, portable_type(image.data.dtype))
+    for name in _GRID_FIELDS:
+        header[name] = source[name]
+    return header, voxels
+
+
+def encode_voxels(header: AnalyzeHeader, image: Image, source: AnalyzeHeader, dtype: np.dtype) -> np.ndarray:
+    """Return the voxels to write, and give `header` their shape and type, and the voxel size of `source`."""
+    shape = source.get_data_shape()[:3]
+    if is_colour(image):
+        voxels = raw.interleaved(image).view(_RGB24)
+    else:
+        voxels = np.ascontiguousarray(image.data, dtype)
+        if len(voxels) > 1:
+            shape = (*_xyz_sizes(source), len(voxels))
+    header.set_data_dtype(voxels.dtype)
+    header.set_data_shape(shape)
+    header["pixdim"][:4] = source["pixdim"][:4]
+    return voxels
+
+
+def write_parts(path: Path, header: AnalyzeHeader | None = None, voxels: np.ndarray | None = None) -> None:
+    """Write a header, voxels or both. They are gzipped if the name says so."""
+    with Opener(str(path), "wb") as stream:
+        if header is not None:
+            header.write_to(stream)
+        if voxels is not None:
+            stream.write(cast(bytes, voxels.reshape(-1).view(np.uint8).data))
+
+
+def _describes_grid(header: Nifti1Header, image: Image) -> bool:
     return spatial_shape(header) == image.data.shape[1:] and np.array_equal(_affine(header), image.affine)
 
 
 def _header_from_affine(image: Image) -> Nifti1Header:
     """Describe a grid that no file has: an image made in memory, or one turned or cropped since reading."""
-    source = image.header if isinstance(image.header, Nifti1Header) else None
+    source = image.header
     too_long_for_nifti1 = max(image.data.shape) > np.iinfo(np.int16).max
-    header = Nifti2Header() if too_long_for_nifti1 or isinstance(source, Nifti2Header) else Nifti1Header()
+    needs_nifti2 = too_long_for_nifti1 or isinstance(source, Nifti2Header)
+    header = Nifti2Header() if needs_nifti2 else Nifti1Header()
 
     grid = stated_grid(image)
-    if source is not None and _grid_shape(source)[2] == 1 and len(source.get_data_shape()) > 2:
-        grid = replace(grid, slice_step=tuple(source.get_best_affine()[:3, 2] * (_millimetres(source) or 1.0)))
-    *steps, origin = placement(image, grid)
-    # ITK drops all that lies outside the plane z = 0 from a file of two axes.
-    header.set_data_shape((*image.data.shape[:0:-1], 1)[: len(steps)])
-    affine = np.eye(4)
-    affine[:3] = np.column_stack([*steps, normal(image.affine), origin] if len(steps) == 2 else [*steps, origin])
-
-    code: int | str = "aligned"
-    if source is not None:
-        code = int(source["sform_code"]) or int(source["qform_code"]) or code
+    scale = 1.0
+    code = _ALIGNED_CODE
+    if isinstance(source, Nifti1Header):
+        scale = _millimetres_per_unit(source) or 1.0
+        code = int(source["sform_code"]) or int(source["qform_code"]) or _ALIGNED_CODE
         header["xyzt_units"] = source["xyzt_units"]
-        affine[:3] /= _millimetres(source) or 1.0
+        is_one_slice = source.get_data_shape()[2:3] == (1,)
+        if is_one_slice:
+            grid = replace(grid, slice_step=tuple(source.get_best_affine()[:3, 2] * scale))
     elif image.unit == "mm":
         header.set_xyzt_units("mm")
+
+    steps, origin = steps_and_origin_in_ras(image, grid)
+    # ITK drops all that lies outside the plane z = 0 from a file of two axes.
+    header.set_data_shape(stored_sizes(image, len(steps)))
+    columns = list(steps)
+    if len(columns) == 2:
+        columns.append(normal(image.affine))
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([*columns, origin]) / scale
     header.set_sform(affine, code)
     header.set_qform(_without_shear(affine), code)
     return header
 
 
 def _without_shear(affine: np.ndarray) -> np.ndarray:
-    """A qform has no shear. As in ITK's reading of a tilted series, the slices keep their plane and z is its normal."""
-    across, step = normal(affine[:, 1::-1]), affine[:3, 2]
-    upright = affine.copy()
-    upright[:3, 2] = across * math.copysign(np.linalg.norm(step), across @ step)
-    return upright
+    """Remove the shear, which a qform cannot hold.
+
+    As in ITK's reading of a tilted series, the slices keep their plane and z becomes its normal.
+    """
+    slice_normal = normal(affine[:, [1, 0]])
+    slice_step = affine[:3, 2]
+    unsheared = affine.copy()
+    unsheared[:3, 2] = slice_normal * math.copysign(np.linalg.norm(slice_step), slice_normal @ slice_step)
+    return unsheared

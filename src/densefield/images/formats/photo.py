@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -17,71 +17,87 @@ from densefield.images.guards import check_size, decoding, lacks_header, lossy_l
 from densefield.images.image import GREY, RGB, Colour, Image, UnorientedHeader, unoriented_image
 
 # Not PIL.Image.open: its limit on pixels is far below ours, and can be lifted only for the whole process.
-_DECODERS: dict[bytes, Callable[[BinaryIO], ImageFile]] = {
+_DECODERS_BY_SIGNATURE: dict[bytes, Callable[[BinaryIO], ImageFile]] = {
     rb"\x89PNG": PngImagePlugin.PngImageFile,
     rb"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     rb"GIF8": GifImagePlugin.GifImageFile,
     rb"BM": BmpImagePlugin.BmpImageFile,
     rb"RIFF....WEBP": WebPImagePlugin.WebPImageFile,
 }
-_PNG_BIT_DEPTH, _PNG_COLOUR_TYPE = 24, 25  # offsets in the file; Pillow exposes neither
-_PNG_IS_COLOUR = 2
-# For each EXIF orientation: whether to swap y and x, and then the steps along y and x.
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
+_FIRST_BYTES = 32
+# Pillow exposes neither the bit depth of a PNG nor its colour type, so they are read from the first bytes.
+_PNG_BIT_DEPTH_OFFSET = 24
+_PNG_COLOUR_TYPE_OFFSET = 25
+_PNG_COLOUR_BIT = 2
+
+
+class _ExifTurn(NamedTuple):
+    """How to make a photo upright: swap y and x if `transpose`, and then reverse each axis whose step is -1."""
+
+    transpose: bool
+    y_step: int
+    x_step: int
+
+
+_TURNS_BY_ORIENTATION = {
+    2: _ExifTurn(False, 1, -1),
+    3: _ExifTurn(False, -1, -1),
+    4: _ExifTurn(False, -1, 1),
+    5: _ExifTurn(True, 1, 1),
+    6: _ExifTurn(True, 1, -1),
+    7: _ExifTurn(True, -1, -1),
+    8: _ExifTurn(True, -1, 1),
 }
 
 
 def read_photo(path: Path, *, as_labels: bool) -> Image:
     """Read a photo upright and without alpha. With `as_labels`, a palette's indices are not looked up."""
     with path.open("rb") as stream:
-        start = stream.read(32)
-        photo = _open(stream, start, path)
+        first_bytes = stream.read(_FIRST_BYTES)
+        photo = _open_photo(stream, first_bytes, path)
         if as_labels and photo.format in ("JPEG", "WEBP"):
             raise lossy_labels(path, str(photo.format))
-        is_grey = _is_grey(photo, start) or (as_labels and photo.mode == "P")
-        check_size((photo.height, photo.width, 1 if is_grey else 3), path, itemsize=2)
-        with decoding(path):
-            frames = getattr(photo, "n_frames", 1)
-        if frames > 1:
-            raise ValueError(f"{path} is an animation of {frames} frames, not one picture. Save a stack as TIFF.")
+        keeps_indices = as_labels and photo.mode == "P"
+        is_grey = _is_grey(photo, first_bytes) or keeps_indices
+        channel_names = GREY if is_grey else RGB
+        check_size((photo.height, photo.width, len(channel_names)), path, itemsize=2)
+        _check_one_frame(photo, path)
         with decoding(path):
             if photo.format == "PNG":
                 photo.verify()  # decoding alone skips the checksums
                 stream.seek(0)
                 photo = PngImagePlugin.PngImageFile(stream)
-            pixels = _decode(photo, start, path, as_labels=as_labels)
-            palette = _palette(photo) if as_labels and photo.mode == "P" else {}
-        turn = _TURNS.get(_exif_orientation(photo))
+            pixels = _decode(photo, first_bytes, path, as_labels=as_labels)
+            palette = {}
+            if keeps_indices:
+                palette = _palette(photo)
+        turn = _TURNS_BY_ORIENTATION.get(_exif_orientation(photo))
 
-    data, alpha = np.split(np.atleast_3d(pixels).transpose(2, 0, 1), [1 if is_grey else 3])
-    if as_labels and alpha.size and np.ptp(alpha) and _hides_a_class(data, alpha[0]):
-        raise ValueError(
-            f"{path} has one colour both clear and opaque, so its mask is partly drawn in its transparency. "
-            "Flatten it onto a background of another colour, or save the alpha channel as a grey image."
-        )
+    samples = np.atleast_3d(pixels).transpose(2, 0, 1)
+    data, alpha = np.split(samples, [len(channel_names)])
+    if as_labels and alpha.size:
+        _check_alpha_hides_no_label(data, alpha[0], path)
     if turn:
-        swap, down, across = turn
-        data = (data.swapaxes(1, 2) if swap else data)[:, ::down, ::across]
-    image = unoriented_image(data, UnorientedHeader(turned=turn is not None), channel_names=GREY if is_grey else RGB)
+        if turn.transpose:
+            data = data.swapaxes(1, 2)
+        data = data[:, :: turn.y_step, :: turn.x_step]
+    image = unoriented_image(data, UnorientedHeader(turned=turn is not None), channel_names=channel_names)
     return replace(image, palette=palette)
 
 
 def photo_header(path: Path) -> object:
-    """Equal for photos of one format, size, type and palette. Decodes no pixels."""
+    """Return a value that is equal for photos of one format, size, type and palette. No pixels are decoded."""
     with path.open("rb") as stream:
-        start = stream.read(32)
-        photo = _open(stream, start, path)
-    return photo.format, photo.size, photo.mode, _bit_depth(photo, start), photo.palette and photo.palette.getdata()
+        first_bytes = stream.read(_FIRST_BYTES)
+        photo = _open_photo(stream, first_bytes, path)
+    palette = None
+    if photo.palette:
+        palette = photo.palette.getdata()
+    return photo.format, photo.size, photo.mode, _bit_depth(photo, first_bytes), palette
 
 
 def check_png_grid(path: Path, image: Image) -> None:
+    """Refuse an image whose shape or type PNG cannot hold."""
     data = image.data
     if data.ndim != 3 or len(data) not in (1, 3):
         raise ValueError(
@@ -103,49 +119,66 @@ def write_png(path: Path, image: Image) -> None:
             f"cannot write {path}: the pixels are {data.dtype} from {data.min():g} to {data.max():g}, "
             "but PNG holds integers from 0 to 65535. Write a .tif file instead."
         )
-    is_deep = data.dtype.name == "uint16" or data.max() > np.iinfo(np.uint8).max
-    pixels = data.transpose(1, 2, 0).astype(np.uint16 if is_deep else np.uint8, order="C")
+    has_16_bits = data.dtype.name == "uint16" or data.max() > np.iinfo(np.uint8).max
+    dtype = np.uint16 if has_16_bits else np.uint8
+    pixels = data.transpose(1, 2, 0).astype(dtype, order="C")
     with atomic_write(path) as temporary:
-        if image.palette and len(data) == 1 and not is_deep:
+        if image.palette and len(data) == 1 and not has_16_bits:
+            levels: list[int] = []
+            for index in range(256):
+                levels.extend(image.palette.get(index, (0, 0, 0)))
             indexed = PIL.Image.fromarray(pixels[..., 0])
-            indexed.putpalette([level for index in range(256) for level in image.palette.get(index, (0, 0, 0))])
+            indexed.putpalette(levels)
             indexed.save(temporary, "PNG")
         else:
             temporary.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
 
 
-def _hides_a_class(data: np.ndarray, alpha: np.ndarray) -> bool:
-    colours = np.ravel_multi_index(tuple(data), (2**16,) * len(data))
-    return bool(np.intersect1d(colours[alpha == alpha.min()], colours[alpha == alpha.max()]).size)
-
-
-def _palette(photo: ImageFile) -> dict[int, Colour]:
-    levels = photo.getpalette() or []
-    return dict(enumerate(zip(levels[::3], levels[1::3], levels[2::3], strict=True)))
-
-
-def _open(stream: BinaryIO, start: bytes, path: Path) -> ImageFile:
-    for signature, decoder in _DECODERS.items():
-        if re.match(signature, start, re.DOTALL):
+def _open_photo(stream: BinaryIO, first_bytes: bytes, path: Path) -> ImageFile:
+    for signature, decoder in _DECODERS_BY_SIGNATURE.items():
+        if re.match(signature, first_bytes, re.DOTALL):
             stream.seek(0)
-            with decoding(path), without_warnings():  # of bad EXIF
+            with decoding(path), without_warnings():  # Pillow warns of bad EXIF
                 return decoder(stream)
     raise lacks_header(path, "a TIFF, PNG or JPEG header", export_as="one of those")
 
 
-def _bit_depth(photo: ImageFile, start: bytes) -> int:
-    return start[_PNG_BIT_DEPTH] if photo.format == "PNG" else 8
+def _check_one_frame(photo: ImageFile, path: Path) -> None:
+    with decoding(path):
+        frames = getattr(photo, "n_frames", 1)
+    if frames > 1:
+        raise ValueError(f"{path} is an animation of {frames} frames, not one picture. Save a stack as TIFF.")
 
 
-def _is_grey(photo: ImageFile, start: bytes) -> bool:
+def _check_alpha_hides_no_label(data: np.ndarray, alpha: np.ndarray, path: Path) -> None:
+    """Refuse a mask in which two regions differ only in their transparency, which is dropped."""
+    if alpha.min() == alpha.max():
+        return
+    colours = np.ravel_multi_index(tuple(data), (2**16,) * len(data))  # one number for each colour
+    clear_colours = colours[alpha == alpha.min()]
+    opaque_colours = colours[alpha == alpha.max()]
+    if np.intersect1d(clear_colours, opaque_colours).size:
+        raise ValueError(
+            f"{path} has one colour both clear and opaque, so its mask is partly drawn in its transparency. "
+            "Flatten it onto a background of another colour, or save the alpha channel as a grey image."
+        )
+
+
+def _bit_depth(photo: ImageFile, first_bytes: bytes) -> int:
+    if photo.format == "PNG":
+        return first_bytes[_PNG_BIT_DEPTH_OFFSET]
+    return 8
+
+
+def _is_grey(photo: ImageFile, first_bytes: bytes) -> bool:
     if photo.format == "PNG":  # Pillow calls 16-bit grey with alpha RGBA
-        return not start[_PNG_COLOUR_TYPE] & _PNG_IS_COLOUR
+        return not first_bytes[_PNG_COLOUR_TYPE_OFFSET] & _PNG_COLOUR_BIT
     return photo.mode in ("1", "L", "LA")
 
 
-def _decode(photo: ImageFile, start: bytes, path: Path, *, as_labels: bool) -> np.ndarray:
-    """Return (y, x) or (y, x, samples), with alpha last if there is any."""
-    bits = _bit_depth(photo, start)
+def _decode(photo: ImageFile, first_bytes: bytes, path: Path, *, as_labels: bool) -> np.ndarray:
+    """Return the pixels as (y, x) or (y, x, samples), with alpha last if there is any."""
+    bits = _bit_depth(photo, first_bytes)
     if bits == 16 and photo.mode in ("RGB", "RGBA"):  # Pillow would cut these to 8 bits
         return imagecodecs.png_decode(path.read_bytes())
     if photo.mode == "CMYK" or (photo.mode == "P" and not as_labels):
@@ -154,13 +187,20 @@ def _decode(photo: ImageFile, start: bytes, path: Path, *, as_labels: bool) -> n
     pixels = np.asarray(photo)
     if as_labels and photo.mode == "L" and bits < 8:  # Pillow stretches these to 0..255
         return pixels // (255 // (2**bits - 1))
-    return pixels.astype(np.uint8) if photo.mode == "1" else pixels
+    if photo.mode == "1":
+        return pixels.astype(np.uint8)
+    return pixels
+
+
+def _palette(photo: ImageFile) -> dict[int, Colour]:
+    levels = photo.getpalette() or []
+    colours = zip(levels[::3], levels[1::3], levels[2::3], strict=True)
+    return dict(enumerate(colours))
 
 
 def _exif_orientation(photo: ImageFile) -> int:
-    """Unreadable EXIF leaves a photo as stored, as it does in viewers."""
     try:
         with without_warnings():
             return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
-        return 1
+        return 1  # unreadable EXIF leaves a photo as stored, as it does in viewers

@@ -8,15 +8,19 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [one for one in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(one))]
-    caught: set[int] = set()
+    """Handle an interrupt or a request to terminate only when the block has ended."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python runs signal handlers only in the main thread
+        return
+    deferred: set[int] = set()
     try:
-        with ExitStack() as handlers:
-            for number in numbers:
-                handlers.callback(signal.signal, number, signal.getsignal(number))
-                signal.signal(number, lambda number, _: caught.add(number))
+        with ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handler = signal.getsignal(number)
+                if callable(handler):
+                    restore.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda received, frame: deferred.add(received))
             yield
     finally:
-        for missed in caught:
-            signal.raise_signal(missed)
+        for received in deferred:
+            signal.raise_signal(received)

@@ -3,13 +3,13 @@
 import colorsys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import Colour, Image
+from densefield.images.stated_grid import stored_sizes
 
 # Slicer renamed this key, and each version must find its own.
 _REPRESENTATION_KEYS = ("Segmentation_SourceRepresentation", "Segmentation_MasterRepresentation")
@@ -18,11 +18,11 @@ _GOLDEN_RATIO = 0.618034
 
 
 @dataclass(frozen=True)
-class _Segment:
+class _SlicerSegment:
     name: str
     colour: Colour | None
     layer: int
-    value: int | None  # None in old files, which give each segment a whole layer
+    value: int | None  # its value in its layer; None in old files, which give each segment a whole layer
 
 
 def as_label_map(image: Image, keys: Mapping[str, str], path: Path) -> Image:
@@ -33,78 +33,93 @@ def as_label_map(image: Image, keys: Mapping[str, str], path: Path) -> Image:
             "In Slicer, export the segmentation to a binary label map."
         )
     with decoding(path):
-        segments = _segments(keys)
+        segments = _assign_labels(_parse_segments(keys))
     if not segments:
         return image
-    values = _distinct_values(segments)
-    return replace(
-        image,
-        data=image.data if len(image.data) == 1 else _merged(image.data, segments, values, path)[None],
-        label_names={value: segment.name for value, segment in zip(values, segments, strict=True)},
-        palette={value: segment.colour for value, segment in zip(values, segments, strict=True) if segment.colour},
-    )
+    data = image.data
+    if len(data) > 1:
+        data = _merge_layers(data, segments, path)[None]
+    names = {label: segment.name for label, segment in segments.items()}
+    palette = {label: segment.colour for label, segment in segments.items() if segment.colour}
+    return replace(image, data=data, label_names=names, palette=palette)
 
 
 def segment_keys(image: Image) -> dict[str, str]:
-    """A segment for each label that is named or present. Empty if `image` is not a label map."""
+    """Return the keys for a segment of each label that is named or present, or none if `image` is not a label map."""
     if len(image.data) > 1:
         return {}
-    present = np.unique(image.data)
-    if present.dtype.kind == "f" and not (np.isfinite(present).all() and (present == np.rint(present)).all()):
+    values = np.unique(image.data)
+    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values == np.rint(values)).all()):
         return {}
-    extent = " ".join(f"0 {size - 1}" for size in (*image.data.shape[:0:-1], 1)[:3])
+    labels = {int(value) for value in values} | set(image.label_names)
+    labels.discard(0)
+
+    extent = " ".join(f"0 {size - 1}" for size in stored_sizes(image, axes=3))
     keys = dict.fromkeys(_REPRESENTATION_KEYS, _BINARY)
     keys["Segmentation_ContainedRepresentationNames"] = f"{_BINARY}|"
     keys["Segmentation_ReferenceImageExtentOffset"] = "0 0 0"
-    for index, value in enumerate(sorted({*map(int, present), *image.label_names} - {0})):
-        colour = image.palette.get(value) or _colour_for(value)
-        fields = {
-            "ID": f"Segment_{value}",
-            "Name": image.label_names.get(value, f"Segment_{value}"),
-            "Color": " ".join(f"{part / 255:.6g}" for part in colour),
-            "LabelValue": str(value),
-            "Layer": "0",
-            "Extent": extent,
-        }
-        keys |= {f"Segment{index}_{name}": text for name, text in fields.items()}
+    for index, label in enumerate(sorted(labels)):
+        colour = image.palette.get(label) or _default_colour(label)
+        keys[f"Segment{index}_ID"] = f"Segment_{label}"
+        keys[f"Segment{index}_Name"] = image.label_names.get(label, f"Segment_{label}")
+        keys[f"Segment{index}_Color"] = " ".join(f"{level / 255:.6g}" for level in colour)
+        keys[f"Segment{index}_LabelValue"] = str(label)
+        keys[f"Segment{index}_Layer"] = "0"
+        keys[f"Segment{index}_Extent"] = extent
     return keys
 
 
-def _segments(keys: Mapping[str, str]) -> list[_Segment]:
-    segments = []
-    for index in takewhile(lambda n: f"Segment{n}_ID" in keys or f"Segment{n}_Name" in keys, count()):
+def _parse_segments(keys: Mapping[str, str]) -> list[_SlicerSegment]:
+    segments: list[_SlicerSegment] = []
+    while True:
+        index = len(segments)
         prefix = f"Segment{index}_"
-        colour = None
-        if text := keys.get(prefix + "Color"):
-            red, green, blue = (round(255 * min(max(float(part), 0), 1)) for part in text.split()[:3])
-            colour = red, green, blue
-        value = keys.get(prefix + "LabelValue")
+        if prefix + "ID" not in keys and prefix + "Name" not in keys:
+            return segments
         name = keys.get(prefix + "Name") or keys.get(prefix + "ID", "")
-        segments.append(_Segment(name, colour, int(keys.get(prefix + "Layer", index)), int(value) if value else None))
-    return segments
+        colour = _parse_colour(keys.get(prefix + "Color"))
+        layer = int(keys.get(prefix + "Layer", index))
+        value_text = keys.get(prefix + "LabelValue")
+        value = int(value_text) if value_text else None
+        segments.append(_SlicerSegment(name, colour, layer, value))
 
 
-def _distinct_values(segments: list[_Segment]) -> list[int]:
-    """Each layer counts from 1. The first segment with a value keeps it, and the others follow the highest."""
-    unused = count(max(0, *(segment.value or 0 for segment in segments)) + 1)
-    values: list[int] = []
+def _parse_colour(text: str | None) -> Colour | None:
+    if not text:
+        return None
+    fractions = [min(max(float(word), 0), 1) for word in text.split()[:3]]
+    red, green, blue = (round(255 * fraction) for fraction in fractions)
+    return red, green, blue
+
+
+def _assign_labels(segments: list[_SlicerSegment]) -> dict[int, _SlicerSegment]:
+    """Give each segment a label of its own, since values count from 1 in every layer.
+
+    The first segment with a value keeps it, and the others are numbered on from the highest.
+    """
+    highest = max([0] + [segment.value for segment in segments if segment.value])
+    by_label = {}
     for segment in segments:
-        values.append(segment.value if segment.value and segment.value not in values else next(unused))
-    return values
+        if segment.value and segment.value not in by_label:
+            by_label[segment.value] = segment
+        else:
+            highest += 1
+            by_label[highest] = segment
+    return by_label
 
 
-def _merged(layers: np.ndarray, segments: list[_Segment], values: list[int], path: Path) -> np.ndarray:
-    merged = np.zeros(layers.shape[1:], np.result_type(*map(np.min_scalar_type, values)))
-    names = {value: segment.name for value, segment in zip(values, segments, strict=True)}
+def _merge_layers(layers: np.ndarray, segments: Mapping[int, _SlicerSegment], path: Path) -> np.ndarray:
+    dtype = np.result_type(*[np.min_scalar_type(label) for label in segments])
+    merged = np.zeros(layers.shape[1:], dtype)
     overlaps = []
-    for value, segment in zip(values, segments, strict=True):
+    for label, segment in segments.items():
         if not 0 <= segment.layer < len(layers):
             raise damaged(path, f"{segment.name!r} is in layer {segment.layer}, but there are {len(layers)} layers")
-        layer = layers[segment.layer]
-        inside = layer != 0 if segment.value is None else layer == segment.value
-        if others := [repr(names[other]) for other in np.unique(merged[inside]).tolist() if other]:
-            overlaps.append(f"{segment.name!r} overlaps {', '.join(others)}")
-        merged[inside] = value
+        inside = _segment_mask(layers[segment.layer], segment.value)
+        overlapped = [repr(segments[other].name) for other in np.unique(merged[inside]).tolist() if other != 0]
+        if overlapped:
+            overlaps.append(f"{segment.name!r} overlaps {', '.join(overlapped)}")
+        merged[inside] = label
     if overlaps:
         raise ValueError(
             f"{path} has overlapping segments ({'; '.join(overlaps)}), but a label map has one label a voxel. "
@@ -115,7 +130,14 @@ def _merged(layers: np.ndarray, segments: list[_Segment], values: list[int], pat
     return merged
 
 
-def _colour_for(value: int) -> Colour:
-    """Hues that stay far apart, however many labels there are."""
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(value * _GOLDEN_RATIO % 1, 0.65, 0.9))
+def _segment_mask(layer: np.ndarray, value: int | None) -> np.ndarray:
+    if value is None:
+        return layer != 0
+    return layer == value
+
+
+def _default_colour(label: int) -> Colour:
+    """Step round the hues by the golden ratio, which keeps them far apart however many labels there are."""
+    hue = label * _GOLDEN_RATIO % 1
+    red, green, blue = (round(255 * fraction) for fraction in colorsys.hsv_to_rgb(hue, 0.65, 0.9))
     return red, green, blue

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """`path` is absolute, because a worker may have another working folder."""
+    """A file's size and modification time. `path` is absolute, because a worker may have another working folder."""
 
     path: Path
     size: int
     modified: int
 
     def check(self) -> None:
-        """Call within `decoding`. What was learnt from the old header would make garbage of a new file."""
+        """Refuse a file that has changed, of which the old header would make garbage. Call this within `decoding`."""
         if stamp_of(self.path) != self:
             raise ValueError(f"{self.path.name} has changed since it was opened")
 

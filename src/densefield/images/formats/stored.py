@@ -1,4 +1,4 @@
-"""What HDF5, Zarr and .npy share: an array that is found and described first, and read afterwards."""
+"""Arrays that are found and described when their file is opened, and read afterwards, as in HDF5, Zarr and .npy."""
 
 import warnings
 from collections.abc import Container, Hashable, Mapping
@@ -34,12 +34,12 @@ class StoredArray(Protocol):
         """The shape of what must be decoded to get one value."""
 
     def read(self, box: Window) -> np.ndarray:
-        """`box` has a slice for each stored axis."""
+        """Return the values in `box`, which has a slice for each stored axis."""
 
 
 @dataclass(frozen=True)
 class StoredVoxels:
-    """`layout` names the axes of `array`."""
+    """The `Voxels` of a stored array, whose axes `layout` names."""
 
     path: Path
     array: StoredArray
@@ -55,15 +55,18 @@ class StoredVoxels:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.uint8) if self.array.dtype == np.bool_ else self.array.dtype.newbyteorder("=")
+        if self.array.dtype == np.bool_:
+            return np.dtype(np.uint8)
+        return self.array.dtype.newbyteorder("=")
 
     @property
     def block(self) -> tuple[int, ...]:
-        sides = dict(zip(self.layout, map(min, self.array.block, self.array.shape), strict=True))
-        return tuple(sides[letter] for letter in spatial_axes(self.layout))
+        axes = [self.layout.index(letter) for letter in spatial_axes(self.layout)]
+        return tuple(min(self.array.block[axis], self.array.shape[axis]) for axis in axes)
 
     def read(self, window: Window) -> np.ndarray:
-        stored = read_stored(self.array, stored_box(window, self.layout, self.shape[0]), self.path)
+        box = stored_box(window, self.layout, channels=self.shape[0])
+        stored = read_stored(self.array, box, self.path)
         return np.require(to_image_order(stored, self.layout), self.dtype, ["C", "W"])
 
 
@@ -76,22 +79,27 @@ def stored_image(
     *,
     is_named_rgb: bool = False,
 ) -> LazyImage:
+    """Make a lazy image of `array`. Three channels of bytes are colours if they come last or the file names them so."""
     voxels = StoredVoxels(path, array, header.layout)
     has_three_bytes = voxels.shape[0] == 3 and array.dtype == np.uint8
-    names = RGB if has_three_bytes and (is_named_rgb or header.layout.rstrip("qzt").endswith("C")) else ()
+    has_channels_last = header.layout.rstrip("qzt").endswith("C")
+    is_rgb = has_three_bytes and (is_named_rgb or has_channels_last)
+    names = RGB if is_rgb else ()
     grid = unoriented_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=names)
     return LazyImage(grid, voxels)
 
 
-def check_stored(array: StoredArray, path: Path) -> None:
-    check_extent(array.shape, path)
-    check_block(array.block, path, itemsize=array.dtype.itemsize)
-
-
 def read_stored(array: StoredArray, box: Window, path: Path) -> np.ndarray:
+    """Read `box` if it fits in memory, and report a failure as damage to `path`."""
     check_size(sizes_of(box), path, itemsize=array.dtype.itemsize)
     with decoding(path):
         return array.read(box)
+
+
+def check_stored(array: StoredArray, path: Path) -> None:
+    """Refuse an array that is too large even to be read in windows."""
+    check_extent(array.shape, path)
+    check_block(array.block, path, itemsize=array.dtype.itemsize)
 
 
 def check_numbers(shape: tuple[int, ...], dtype: np.dtype, path: Path) -> None:
@@ -100,31 +108,52 @@ def check_numbers(shape: tuple[int, ...], dtype: np.dtype, path: Path) -> None:
 
 
 def choose_array(arrays: Mapping[str, Hashable], path: Path, *, as_labels: bool) -> str:
-    """The name of the only array, or of the only one with a usual name. Links give one array several names."""
-    labels = [name for name in arrays if set(name.lower().split("/")) & set(_LABEL_NAMES)]
-    images = [name for name in arrays if name.lower().rpartition("/")[2] in _IMAGE_NAMES and name not in labels]
-    for names in (labels if as_labels else images, list(arrays)):
-        if len({arrays[name] for name in names}) == 1:
-            return names[0]
+    """Return the name of the only array with a usual name, or else of the only array.
+
+    Args:
+        arrays: The identity of each array in the file, by its name. Links give one array several names.
+    """
     if not arrays:
         raise ValueError(f"{path} holds no array of real numbers with two or more axes, but an image was expected.")
-    kind, usual = ("label map", _LABEL_NAMES) if as_labels else ("image", _IMAGE_NAMES)
+    if as_labels:
+        kind = "label map"
+        usual_names: tuple[str, ...] = _LABEL_NAMES
+        likely = [name for name in arrays if _has_label_name(name)]
+    else:
+        kind = "image"
+        usual_names = _IMAGE_NAMES
+        likely = [name for name in arrays if _has_image_name(name)]
+    for candidates in (likely, list(arrays)):
+        if len({arrays[name] for name in candidates}) == 1:
+            return candidates[0]
     raise ValueError(
         f"{path} holds {len(arrays)} arrays ({first_few(sorted(arrays))}), and their names do not single out the "
-        f"{kind}. Save it as a file of its own, or give it alone one of these names: {', '.join(usual)}."
+        f"{kind}. Save it as a file of its own, or give it alone one of these names: {', '.join(usual_names)}."
     )
 
 
+def _has_label_name(name: str) -> bool:
+    return any(part in _LABEL_NAMES for part in name.lower().split("/"))
+
+
+def _has_image_name(name: str) -> bool:
+    return name.lower().split("/")[-1] in _IMAGE_NAMES and not _has_label_name(name)
+
+
 def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: str) -> None:
-    if name := next((name for name in _UNCLEAR_SPACINGS if name in attributes), None):
+    """Warn if one of the file's attributes looks like a voxel size that cannot be relied on."""
+    names = [name for name in _UNCLEAR_SPACINGS if name in attributes]
+    if names:
         warnings.warn(
-            f"{path} has an attribute {name!r}, whose unit or order is uncertain, "
+            f"{path} has an attribute {names[0]!r}, whose unit or order is uncertain, "
             f"so it is read as having no voxel size. {advice}",
             stacklevel=2,
         )
 
 
 def output_layout(image: Image) -> str:
-    """The layout of the image's source, but with colours last, which is what marks them as colours."""
+    """Return the layout to write: that of the image's source, but with colours last, which marks them as colours."""
     layout = result_layout(unoriented_header(image).layout, image.data.shape)
-    return layout.replace("C", "") + "C" if is_colour(image) else layout
+    if is_colour(image):
+        return layout.replace("C", "") + "C"
+    return layout

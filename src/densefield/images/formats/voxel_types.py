@@ -6,17 +6,24 @@ from densefield.images.image import RGB, Image
 
 
 def portable_type(dtype: np.dtype) -> np.dtype:
-    """The nearest little-endian type that other programs read: few know booleans, half precision or long doubles."""
+    """Return the nearest little-endian type that other programs read. Few know booleans, halves or long doubles."""
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    if dtype.kind == "f" and dtype.itemsize <= 4:
+        return np.dtype("<f4")
     if dtype.kind == "f":
-        return np.dtype("<f4" if dtype.itemsize <= 4 else "<f8")
-    return np.dtype(np.uint8) if dtype.kind == "b" else dtype.newbyteorder("<")
+        return np.dtype("<f8")
+    return dtype.newbyteorder("<")
 
 
 def is_colour(image: Image, types: tuple[str, ...] = ("uint8",)) -> bool:
-    """Probabilities of three classes can inherit the channel names of their photo."""
+    """Tell whether `image` holds colours in one of `types`."""
+    # The names alone do not tell: a result can inherit them from its photo.
     return image.channel_names == RGB and len(image.data) == 3 and image.data.dtype.name in types
 
 
 def palette_bytes(entries: np.ndarray) -> np.ndarray:
-    """Entries of 16 bits hold the colour in their high byte or, from some programs, the low."""
-    return (entries >> 8 if entries.max() > 255 else entries).astype(np.uint8)
+    """Reduce a palette to 8 bits. Entries of 16 bits hold the colour in their high byte, or sometimes the low."""
+    if entries.max() > 255:
+        entries = entries >> 8
+    return entries.astype(np.uint8)
