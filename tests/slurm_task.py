@@ -23,10 +23,10 @@ from spies import listening, spying
 
 import densefield
 from densefield.outputs.checks import locked
-from densefield.training import crf_history, loop, records
-from densefield.training import volumes as preparation
+from densefield.training import cache, crf_history, loop, records
 from densefield.training.distributed.group import Ranks
 from densefield.training.objective import Objective
+from densefield.training.volumes import Preparation
 
 OPTIONS = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "norm": "batch", "batch_size": 3, "device": "cpu"}
 STEPS = 24
@@ -65,9 +65,9 @@ def main(data, folder, rank):
         patch.object(records, "plot_curves"),
         patch.object(crf_history, "plot_crf_curves"),
         spying(Objective, "forward", on_forward),
-        spying(loop, "write_checkpoint", on_checkpoint),
+        spying(records, "write_checkpoint", on_checkpoint),
         spying(loop, "validate", on_validation),
-        spying(preparation, "prepare", lambda _, case, __: seen["prepared"].append(case.name)),
+        spying(Preparation, "prepare", lambda _, __, case: seen["prepared"].append(case.name)),
     ):
         train("whole", steps=STEPS, warm_up=0.8, validation_share=0.34, progress=True)
     save_file(models[-1].state_dict(), folder / f"{rank}.safetensors")
@@ -80,7 +80,7 @@ def main(data, folder, rank):
     seen["other count"] = failure("other", steps=1, devices=3)
     seen["other folders"] = failure(f"own{rank}", steps=1)
     fault = OSError(errno.ENOSPC, "No space left") if rank == 1 else None
-    with patch.object(preparation, "write_volume", side_effect=fault, wraps=preparation.write_volume):
+    with patch.object(cache, "write_volume", side_effect=fault, wraps=cache.write_volume):
         seen["full disk"] = failure("full", steps=1)
     overflow = (lambda *_: (torch.tensor(torch.inf), None)) if rank == 1 else Objective._unaries
     with patch.object(Objective, "_unaries", overflow):
@@ -91,12 +91,11 @@ def main(data, folder, rank):
     clock = SimpleNamespace(monotonic=lambda: start + next(ticks) * (rank == 0))
     with (
         patch.object(loop, "time", clock),
-        patch.object(loop, "write_records"),
-        patch("densefield.training.train.load"),
+        patch.object(records.RunRecorder, "write_records"),
         spying(loop.Trainer, "fit", lambda _, trainer, *__, **___: trainers.append(trainer)),
     ):
         train("timed", minutes=1.5)
-    seen["timed"] = {name: getattr(trainers[0]._progress, name) for name in ("step", "crf_steps", "history")}
+    seen["timed"] = {name: getattr(trainers[0].run.progress, name) for name in ("step", "crf_steps", "history")}
     (folder / f"{rank}.json").write_text(json.dumps(seen))
 
 

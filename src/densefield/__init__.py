@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from densefield.refinement.refine import refine
     from densefield.refinement.refine_files import refine_files
     from densefield.simulation.simulate import simulate
+    from densefield.training.fit import fit
     from densefield.training.train import train
     from densefield.tuning.tune import tune
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
-_HOMES = {
+_MODULE_OF = {
     "DenseCRF": "crf.layer",
     "Image": "images.image",
     "Kernel": "crf.kernel",
@@ -36,6 +37,7 @@ _HOMES = {
     "check": "checking.check",
     "compare": "comparison.compare",
     "evaluate": "evaluation.evaluate",
+    "fit": "training.fit",
     "gaussian_filter": "filtering.function",
     "load": "model.model",
     "predict": "prediction.predict",
@@ -59,6 +61,7 @@ __all__ = [
     "check",
     "compare",
     "evaluate",
+    "fit",
     "gaussian_filter",
     "load",
     "predict",
@@ -76,10 +79,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("densefield")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'densefield' has no attribute {name!r}")
     with full_install(f"densefield.{name}"):
-        return getattr(import_module(f"densefield.{_HOMES[name]}"), name)
+        module = import_module(f"densefield.{_MODULE_OF[name]}")
+        return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -53,10 +53,10 @@ def compared(data):
     batches, starts, tuned, current = defaultdict(list), {}, [], []
     real_fit = loop.Trainer.fit
 
-    def fit(trainer, *arguments):
-        current[:] = [trainer._folder.relative_to(data.parent / "out").as_posix()]
-        starts[current[0]] = {name: value.clone() for name, value in trainer._model.network.state_dict().items()}
-        real_fit(trainer, *arguments)
+    def fit(trainer, volumes, recorder):
+        current[:] = [recorder._folder.relative_to(data.parent / "out").as_posix()]
+        starts[current[0]] = {name: value.clone() for name, value in trainer.model.network.state_dict().items()}
+        real_fit(trainer, volumes, recorder)
 
     with (
         patch.object(loop.Trainer, "fit", fit),

@@ -14,6 +14,7 @@ from densefield.outputs.progress import TrainingDisplay
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.distributed.group import Ranks
 from densefield.training.loop import Trainer
+from densefield.training.records import RunRecorder
 from densefield.training.snapshots import as_evolution
 
 TINY = {"filters": 2, "device": "cpu", "progress": False}
@@ -66,9 +67,11 @@ def test_a_replaced_runs_page_is_gone_before_its_model_is(phantom, run, tmp_path
 def test_a_trainer_that_keeps_no_records_draws_nothing(run, tmp_path):
     stored, tensors = read_checkpoint(run)
     display = TrainingDisplay(show=False)
-    trainer = Trainer(stored, tmp_path, Ranks(), torch.device("cpu"), display, 0, keeps_records=False)
+    trainer = Trainer(stored, Ranks(), torch.device("cpu"), display, 0)
+    recorder = RunRecorder(tmp_path, trainer, checkpoints_only=True)
     trainer.restore(tensors)
-    trainer.write_records()
+    recorder.restore(tensors)
+    recorder.write_records()
     written = {path.name for path in tmp_path.iterdir()}
     assert written == {"model.json", "weights.safetensors", "history.csv", "crf.csv", "training.json"}
 

@@ -14,11 +14,10 @@ import densefield
 from densefield.checking import fingerprint
 from densefield.checking.findings import examine
 from densefield.datasets.layouts import open_dataset
-from densefield.training import fit as stages
-from densefield.training import loop, objective, records, volumes
-from densefield.training import volumes as preparation
-from densefield.training.cache import StoredVolumes, read_volume, write_volume
+from densefield.training import cache, fit, loop, objective, records
+from densefield.training.cache import Cache, StoredVolumes, read_volume, write_volume
 from densefield.training.patches import IGNORED, PatchSampler, Volume
+from densefield.training.volumes import Preparation
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +33,7 @@ def data(tmp_path):
 def prepared_by(data, run, **options):
     """Trains for a step, and names the cases that had to be prepared."""
     names = []
-    with spying(preparation, "prepare", lambda _, case, __: names.append(case.name)):
+    with spying(Preparation, "prepare", lambda _, __, case: names.append(case.name)):
         densefield.train(data, run, **{"steps": 1, "cache": "keep"} | BRIEFLY | options)
     return names
 
@@ -50,7 +49,7 @@ def test_the_cache_gives_the_same_model_and_goes_when_the_run_ends(phantom, tmp_
 
 def test_only_a_large_data_set_is_cached_unasked(data, tmp_path, monkeypatch):
     assert prepared_by(data, tmp_path / "small", cache="auto") == []
-    monkeypatch.setattr(volumes, "memory_limit", lambda: 400_000)
+    monkeypatch.setattr(cache, "memory_limit", lambda: 400_000)
     assert len(prepared_by(data, tmp_path / "large", cache="auto")) == 4
 
 
@@ -91,12 +90,12 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("meanwhile", ["plan_lines", "prepare_volumes"])
+@pytest.mark.parametrize("meanwhile", [(fit, "plan_lines"), (Cache, "prepare")])
 def test_a_run_that_began_in_the_folder_meanwhile_is_kept_with_its_cache(data, tmp_path, meanwhile):
     rival, run = tmp_path / "rival", tmp_path / "run"
     prepared_by(data, rival)
     with (
-        spying(stages, meanwhile, lambda *_: shutil.copytree(rival, run, dirs_exist_ok=True)),
+        spying(*meanwhile, lambda *_: shutil.copytree(rival, run, dirs_exist_ok=True)),
         pytest.raises(FileExistsError, match="Another run has begun"),
     ):
         prepared_by(data, run, seed=1)
@@ -108,7 +107,7 @@ def test_a_run_that_is_still_going_is_not_resumed(data, tmp_path):
     prepared_by(data, run)
     prepared_by(data, shutil.copytree(run, later), resume=True, steps=2)
     with (
-        spying(stages, "prepare_volumes", lambda *_: shutil.copytree(later, run, dirs_exist_ok=True)),
+        spying(Cache, "prepare", lambda *_: shutil.copytree(later, run, dirs_exist_ok=True)),
         pytest.raises(FileExistsError, match="Another process is training"),
     ):
         prepared_by(data, run, resume=True, steps=3)

@@ -12,8 +12,8 @@ from spies import spying
 
 import densefield
 from densefield.datasets import write_phantom_dataset
-from densefield.training import fit as stages
 from densefield.training import loop, objective
+from densefield.training.cache import Cache
 from densefield.training.checkpoint import read_checkpoint
 
 TINY = {"filters": 4, "levels": 2, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
@@ -135,7 +135,7 @@ def test_a_folder_takes_one_command_at_a_time_and_keeps_no_lock(phantom, tmp_pat
             densefield.train(phantom, tmp_path, steps=1, seed=1, **second, **TINY)
 
     # No checkpoint shows yet that the folder is in use.
-    with spying(stages, "prepare_volumes", intrude):
+    with spying(Cache, "prepare", intrude):
         densefield.train(phantom, tmp_path, steps=1, **TINY)
     assert read_checkpoint(tmp_path)[0].settings.seed == 0
     assert not list(tmp_path.glob(".*"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from densefield.checking.fingerprint import Fingerprint, Fingerprints, fingerprint
 from densefield.checking.images import image_problems
@@ -12,16 +13,41 @@ from densefield.checking.problem import Problem
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.loading import CaseError, LoadedCase, load_case
 
-_Reading = tuple[Fingerprint | None, list[Problem]]
+
+class CaseLoader:
+    """Gives the voxels of a data set's cases. This class reads their files, and `fit` has one for arrays."""
+
+    def listing_problems(self, dataset: Dataset) -> list[Problem]:
+        """What is wrong with the data set before any case is loaded."""
+        return list(listing_problems(dataset))
+
+    def can_load(self, case: Case) -> bool:
+        """Whether the case has an image. One that has none is among the listing's problems."""
+        return bool(case.images)
+
+    def load(self, case: Case) -> LoadedCase:
+        return load_case(case)
+
+    def reword(self, message: str) -> str:
+        """A message about the cases, which is written for files, as this loader's user should read it."""
+        return message
+
+
+FROM_FILES = CaseLoader()
 
 
 @dataclass(frozen=True)
 class Findings:
-    """`cases` are those that could be read. `label_values` start with the background."""
+    """What the checks found in a data set."""
 
-    cases: list[Fingerprint]
-    label_values: tuple[int, ...]
+    cases: list[Fingerprint]  # those that could be read
+    label_values: tuple[int, ...]  # the background first
     label_names: dict[int, str]
+    problems: list[Problem]  # the errors first
+
+
+class _CaseFindings(NamedTuple):
+    fingerprint: Fingerprint | None  # None if the image could not be read
     problems: list[Problem]
 
 
@@ -29,39 +55,52 @@ def examine(
     dataset: Dataset,
     cases: Iterable[Case],
     *,
+    loader: CaseLoader = FROM_FILES,
     ignore_label: int | None = None,
     in_voxels: bool = False,
     slices: bool = False,
     on_loaded: Callable[[Case, LoadedCase], None] | None = None,
-    map_cases: Callable[[Callable[[Case], _Reading], Iterable[Case]], Iterable[_Reading]] = map,
+    map_cases: Callable[[Callable[[Case], _CaseFindings], Iterable[Case]], Iterable[_CaseFindings]] = map,
 ) -> Findings:
-    """`cases` are the ones of `dataset` to read, one in memory at a time. `map_cases` may share out the reading."""
+    """Check `dataset` and those of its cases that are given, with one of them in memory at a time.
 
-    def read_files(case: Case, files: Case) -> Fingerprint:
-        loaded = load_case(files).for_model(slices=slices)
-        found = fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels)
+    Args:
+        on_loaded: Sees each case while it is in memory.
+        map_cases: Works as `map` does, and may share out the cases between processes.
+    """
+
+    def take_fingerprint(case: Case, parts_to_load: Case) -> Fingerprint:
+        loaded = loader.load(parts_to_load).for_model(slices=slices)
+        result = fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels)
         if on_loaded:
             on_loaded(case, loaded)
-        return found
+        return result
 
-    def read_case(case: Case) -> _Reading:
+    def examine_case(case: Case) -> _CaseFindings:
         try:
-            return read_files(case, case), []
+            return _CaseFindings(take_fingerprint(case, case), [])
         except CaseError as error:
             faults = [Problem("unusable file", text, (case.name,)) for text in error.faults]
-        with suppress(CaseError):  # if only its label map is at fault, its image may have problems of its own
-            return read_files(case, replace(case, label=None, mask=None)), faults
-        return None, faults
+        # If only its label map is at fault, its image may have problems of its own.
+        image_alone = replace(case, label=None, mask=None)
+        with suppress(CaseError):
+            return _CaseFindings(take_fingerprint(case, image_alone), faults)
+        return _CaseFindings(None, faults)
 
-    problems, collected = list(listing_problems(dataset)), Fingerprints()
-    for found, faults in map_cases(read_case, filter(lambda case: case.images, cases)):
-        problems += faults
-        if found:
-            collected.add(found)
-    read = collected.cases
-    names = named_labels(read, dataset)
-    values = label_order(read, names)
-    if read:
+    problems = loader.listing_problems(dataset)
+    collected = Fingerprints()
+    for case_findings in map_cases(examine_case, filter(loader.can_load, cases)):
+        problems += case_findings.problems
+        if case_findings.fingerprint is not None:
+            collected.add(case_findings.fingerprint)
+
+    fingerprints = collected.cases
+    label_names = named_labels(fingerprints, dataset)
+    label_values = label_order(fingerprints, label_names)
+    if fingerprints:
         is_whole = not any(problem.is_error for problem in problems)
-        problems += [*image_problems(read, dataset), *label_problems(read, dataset, values, is_whole=is_whole)]
-    return Findings(read, values, names, sorted(problems, key=lambda problem: not problem.is_error))
+        problems += image_problems(fingerprints, dataset)
+        problems += label_problems(fingerprints, dataset, label_values, is_whole=is_whole)
+    errors = [problem for problem in problems if problem.is_error]
+    doubts = [problem for problem in problems if not problem.is_error]
+    return Findings(fingerprints, label_values, label_names, errors + doubts)

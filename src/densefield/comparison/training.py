@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+from densefield.checking.findings import FROM_FILES
 from densefield.comparison.arms import Arm
 from densefield.comparison.plan import Plan
 from densefield.comparison.schedule import ArmSchedule, WarmUpSchedule, end_of_warm_up
@@ -17,23 +17,28 @@ from densefield.training.cache import Cache
 from densefield.training.checkpoint import CHECKPOINT_FILE, Tensors, TrainingState, read_checkpoint
 from densefield.training.distributed.group import Ranks
 from densefield.training.loop import Trainer
-from densefield.training.records import RECORD_FILE
+from densefield.training.records import RECORD_FILE, RunRecorder
 from densefield.training.schedule import Progress, Schedule
 from densefield.training.settings import TrainingSettings
-from densefield.training.volumes import Volumes, prepare_volumes
+from densefield.training.volumes import Preparation, Volumes
 
 
 def is_trained(folder: Path) -> bool:
-    """That file is the last one written."""
+    """Whether the run in `folder` has written its last file."""
     return (folder / RECORD_FILE).exists()
 
 
 class ArmTrainer:
-    """It holds the prepared cases of the latest run, which the next one usually needs too. Large ones go in `work`."""
+    """Trains the runs of a comparison, one after another.
+
+    It holds the prepared cases of the latest run, which the next one usually needs too. Large ones go in `work`.
+    """
 
     def __init__(self, plan: Plan, work: Path) -> None:
-        self._plan, self._cache = plan, Cache(work)
-        self._held: tuple[object, Volumes] | None = None
+        self._plan = plan
+        self._cache = Cache(work)
+        self._volumes: Volumes | None = None
+        self._volumes_key: object = None  # all that decided them
 
     def __enter__(self) -> Self:
         return self
@@ -42,16 +47,23 @@ class ArmTrainer:
         self._cache.remove()
 
     def warm_up(self, split: Split, cnn: Arm, display: TrainingDisplay) -> None:
-        plan, folder = self._plan, self._plan.warm_up_folder(split, cnn)
+        """Train a CNN's warm-up. That of the first arm decides the timetable, which all the other runs follow."""
+        plan = self._plan
+        folder = plan.warm_up_folder(split, cnn)
         if cnn == plan.arms[0]:
-            self._train(plan.new_run(split, cnn, plan.steps), WarmUpSchedule, folder, None, display)
+            run = plan.new_run(split, cnn, plan.steps)
+            self._finish_run(run, WarmUpSchedule, folder, display, warm_up=None)
         else:
-            self._follow(split, cnn, plan.timetable(split).turn, folder, None, display)
+            self._follow_timetable(split, cnn, folder, display, until=plan.timetable(split).turn, warm_up=None)
 
     def arm(self, split: Split, arm: Arm, display: TrainingDisplay) -> None:
+        """Train an arm to the end, from its CNN's warm-up if it shares that."""
         plan = self._plan
-        warm_up = plan.warm_up_folder(split, arm) if plan.shares_warm_up(arm) else None
-        self._follow(split, arm, plan.timetable(split).steps, plan.folder_of(split, arm), warm_up, display)
+        warm_up = None
+        if plan.shares_warm_up(arm):
+            warm_up = plan.warm_up_folder(split, arm)
+        folder = plan.folder_of(split, arm)
+        self._follow_timetable(split, arm, folder, display, until=plan.timetable(split).steps, warm_up=warm_up)
 
     def fit(
         self,
@@ -60,51 +72,61 @@ class ArmTrainer:
         folder: Path,
         display: TrainingDisplay,
         tensors: Tensors | None = None,
-    ) -> Trainer:
-        volumes = self._volumes(run)
-        trainer = Trainer(
-            run, folder, Ranks(), self._plan.device, display, time.monotonic(), schedule=schedule, keeps_records=False
-        )
+    ) -> RunRecorder:
+        """Train `run`, from any `tensors`, with only checkpoints in `folder`. The result can write the other files."""
+        volumes = self._prepare(run)
+        trainer = Trainer(run, Ranks(), self._plan.device, display, time.monotonic(), schedule=schedule)
+        recorder = RunRecorder(folder, trainer, checkpoints_only=True)
         if tensors:
             trainer.branch_from(tensors)
+            recorder.restore(tensors)
         folder.mkdir(parents=True, exist_ok=True)
-        trainer.fit(volumes, nullcontext())
-        return trainer
+        trainer.fit(volumes, recorder)
+        return recorder
 
-    def _follow(
-        self, split: Split, arm: Arm, until: int, folder: Path, warm_up: Path | None, display: TrainingDisplay
+    def _follow_timetable(
+        self, split: Split, arm: Arm, folder: Path, display: TrainingDisplay, *, until: int, warm_up: Path | None
     ) -> None:
-        timetable, share = self._plan.timetable(split), arm.settings.warm_up
-        is_usual = 0 < share == self._plan.settings.warm_up
-        attach = timetable.turn if is_usual else end_of_warm_up(share, timetable.steps)
+        timetable = self._plan.timetable(split)
+        share = arm.settings.warm_up
+        if share > 0 and share == self._plan.settings.warm_up:
+            attach = timetable.turn
+        else:
+            attach = end_of_warm_up(share, timetable.steps)
         run = self._plan.new_run(split, arm, timetable.steps)
-        self._train(
-            run, partial(ArmSchedule, timetable=timetable, attach=attach, until=until), folder, warm_up, display
-        )
+        make_schedule = partial(ArmSchedule, timetable=timetable, attach=attach, until=until)
+        self._finish_run(run, make_schedule, folder, display, warm_up=warm_up)
 
-    def _train(
+    def _finish_run(
         self,
         run: TrainingState,
-        schedule: Callable[[TrainingSettings, Progress], Schedule],
+        make_schedule: Callable[[TrainingSettings, Progress], Schedule],
         folder: Path,
-        warm_up: Path | None,
         display: TrainingDisplay,
+        *,
+        warm_up: Path | None,
     ) -> None:
+        """Train what is left of a run: from its own checkpoint, or else from `warm_up`, or else from the start."""
         if is_trained(folder):
             return
+        source = folder if (folder / CHECKPOINT_FILE).exists() else warm_up
         tensors = None
-        if source := folder if (folder / CHECKPOINT_FILE).exists() else warm_up:
+        if source is not None:
             stored, tensors = read_checkpoint(source)
             run = replace(run, progress=stored.progress)
-        self.fit(run, schedule(run.settings, run.progress), folder, display, tensors).write_records()
+        recorder = self.fit(run, make_schedule(run.settings, run.progress), folder, display, tensors)
+        recorder.write_records()
 
-    def _volumes(self, run: TrainingState) -> Volumes:
+    def _prepare(self, run: TrainingState) -> Volumes:
         key = (tuple(run.checksums), run.validation_cases, run.description.preprocessing)
-        if self._held is None or self._held[0] != key:
-            self._held, plan = None, self._plan
-            self._cache.remove()
-            names = sorted(run.checksums)
-            cases, found = [plan.cases[name] for name in names], [plan.fingerprints[name] for name in names]
-            quiet = TrainingDisplay(show=False)
-            self._held = key, prepare_volumes(cases, found, run, self._cache, "auto", Ranks(), quiet)
-        return self._held[1]
+        if self._volumes is not None and self._volumes_key == key:
+            return self._volumes
+        self._volumes = None  # to free their memory first
+        self._cache.remove()
+        names = sorted(run.checksums)
+        cases = [self._plan.cases[name] for name in names]
+        fingerprints = [self._plan.fingerprints[name] for name in names]
+        preparation = Preparation(run, cases, fingerprints, FROM_FILES, TrainingDisplay(show=False))
+        self._volumes = self._cache.prepare(preparation, "auto", Ranks())
+        self._volumes_key = key
+        return self._volumes

@@ -1,4 +1,7 @@
-"""The one file that a run resumes from. It is replaced in one move, so a kill leaves the last one whole."""
+"""The state of a run, and the one file that it resumes from.
+
+That file is replaced in one move, so a kill leaves the last one whole.
+"""
 
 import json
 from dataclasses import dataclass
@@ -29,6 +32,8 @@ Tensors = dict[str, dict[str, Tensor]]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingState:
+    """Everything about a run but its tensors: what was planned, on which cases, and how far it has come."""
+
     format_version: int = FORMAT_VERSION
     settings: TrainingSettings
     description: ModelConfig
@@ -39,33 +44,39 @@ class TrainingState:
     precision: Precision | None = None  # if the user chose one
 
 
-_RUN = TypeAdapter(TrainingState)
+_STATE_ADAPTER = TypeAdapter(TrainingState)
 
 
 def write_checkpoint(folder: Path, run: TrainingState, tensors: Tensors) -> None:
-    flat = {f"{group}/{name}": tensor for group, named in tensors.items() for name, tensor in named.items()}
-    write_tensors(folder / CHECKPOINT_FILE, flat, {"run": json.dumps(_RUN.dump_python(run))})
+    by_full_name = {}
+    for group, members in tensors.items():
+        for name, tensor in members.items():
+            by_full_name[f"{group}/{name}"] = tensor
+    metadata = {"run": json.dumps(_STATE_ADAPTER.dump_python(run))}
+    write_tensors(folder / CHECKPOINT_FILE, by_full_name, metadata)
 
 
 def read_checkpoint(folder: Path) -> tuple[TrainingState, Tensors]:
-    tensors: Tensors = {}
-    with reading(folder / CHECKPOINT_FILE):
-        flat, metadata = read_tensors(folder / CHECKPOINT_FILE)
+    path = folder / CHECKPOINT_FILE
+    with reading(path):
+        by_full_name, metadata = read_tensors(path)
         content = json.loads(metadata["run"])
-        for key, tensor in current_names(flat, stored_version(content)).items():
-            group, name = key.split("/", 1)
+        version = stored_version(content)
+        tensors: Tensors = {}
+        for full_name, tensor in current_names(by_full_name, version).items():
+            group, name = full_name.split("/", 1)
             tensors.setdefault(group, {})[name] = tensor
         if "model" not in tensors:
             raise KeyError("model")
-        if stored_version(content) == 1:
+        if version == 1:
             _migrate_version_1(content)
-        return _RUN.validate_python(content), tensors
+        return _STATE_ADAPTER.validate_python(content), tensors
 
 
 def _migrate_version_1(content: dict[str, Any]) -> None:
     content["format_version"] = FORMAT_VERSION
     content["description"] = current_description(content["description"])
-    content["settings"]["crf_learning_rate"] = 0.01  # which was no option then
+    content["settings"]["crf_learning_rate"] = 0.01  # it was fixed then
     content["settings"] = TrainingSettings.with_tuples(content["settings"])
-    history = content["progress"]["history"]
-    history[:] = [{"epoch": epoch, **row} for epoch, row in enumerate(history, start=1)]
+    progress = content["progress"]
+    progress["history"] = [{"epoch": epoch, **row} for epoch, row in enumerate(progress["history"], start=1)]

@@ -1,104 +1,217 @@
-"""What each rank does with a job: check the cases, plan, prepare them and fit."""
+"""Fit a network and its CRF to labelled cases: check them, split them, plan, prepare them and run the loop.
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+`fit` does so for arrays. `train` calls the same `fit_cases`, with a loader that reads files and a storage that
+writes them.
+"""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 
-from densefield.checking.findings import Findings
+from densefield.checking.findings import CaseLoader, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Case, Dataset
-from densefield.outputs.checks import locked
+from densefield.devices import choose_device
+from densefield.model.model import Model
+from densefield.options.base import check_choice
 from densefield.outputs.progress import TrainingDisplay
-from densefield.reports.pages import PAGE_FILE
-from densefield.training.cache import Cache
-from densefield.training.cases import check_same_cases, checked_cases
-from densefield.training.checkpoint import Tensors, TrainingState, read_checkpoint
+from densefield.training.cases import check_encoder, checked_cases
+from densefield.training.checkpoint import TrainingState
 from densefield.training.distributed.group import Ranks
-from densefield.training.loop import Trainer
+from densefield.training.loop import Recorder, StepCallback, Trainer
+from densefield.training.options import Precision
+from densefield.training.pairs import Pair, PairLoader, VoxelSize
 from densefield.training.planning import aligned, plan, plan_lines
-from densefield.training.run_config import RunConfig
 from densefield.training.schedule import Progress
-from densefield.training.settings import TrainingSettings
+from densefield.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.training.sizing import batch_size
 from densefield.training.splits import choose_test, choose_validation
-from densefield.training.volumes import prepare_volumes
+from densefield.training.volumes import Preparation, Volumes
 
 _Named = TypeVar("_Named", Case, Fingerprint)
 
-
-def run_job(job: RunConfig, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> None:
-    """`started` is on the monotonic clock."""
-    display, cache, lock = TrainingDisplay(show=progress and ranks.is_first), Cache(job.folder), ExitStack()
-
-    def undo() -> None:
-        if not job.is_forestalled:  # a run that came first may be reading the same files of the cache
-            cache.withdraw()
-        lock.close()  # now, as a launcher may kill this rank once another has ended
-
-    with lock, ranks.failing_together(undo):
-        ranks.from_first(lambda: lock.enter_context(locked(job.folder)))
-        if job.data.reading:
-            display.note(f"Taking {job.data.reading}.")
-        findings = checked_cases(job.data, job.data.cases, job.settings, ranks, display.show)
-        if job.resumed:
-            check_same_cases(job.resumed.checksums, findings.cases, "run")
-        # The plan depends on the device, so only one rank may make it.
-        run = job.resumed or ranks.from_first(lambda: _new_run(findings, job.data, job.settings, device))
-        run = replace(run, precision=job.precision)
-        display.note(aligned(plan_lines(run.description)))
-        trainer = Trainer(run, job.folder, ranks, device, display, started)
-        ranks.from_first(lambda: _check_not_forestalled(job))
-        files, cases = _without(job.data.cases, run.test_cases), _without(findings.cases, run.test_cases)
-        volumes = prepare_volumes(files, cases, run, cache, job.cache, ranks, display)
-        if job.resumed:
-            trainer.restore(_tensors_of(run, job))
-            display.note(f"Resuming at step {run.progress.step}.")
-        trainer.fit(volumes, around_first_checkpoint=_taking_folder(job, cache))
-        display.note(f"The report is {job.folder / PAGE_FILE}")
-        if job.cache == "keep":
-            display.note(f"{cache.folder} holds copies of the scans. Delete it before you share the run.")
-        else:
-            ranks.from_first(cache.remove)
+# The options of `train` that need files, and what to do instead.
+_FILE_OPTIONS = {
+    "out": "Call model.save(folder) on the result.",
+    "overwrite": "Call model.save(folder) on the result.",
+    "resume": "For a run that can be resumed, use densefield.train.",
+    "cache": "fit holds the cases in memory. For a cache on disk, use densefield.train.",
+    "devices": "fit uses one device, which `device` chooses. For several, use densefield.train.",
+    "label_file": "Give each case's labels as the second item of its pair.",
+    "channels": "Pick channels by indexing each image, as in image[[0, 2]], and name them with channel_names.",
+    "axes": "Transpose each image to (channels, z, y, x) or (channels, y, x).",
+    "test_share": "Leave the test cases out of the pairs, and score model.predict on them.",
+}
 
 
-@contextmanager
-def _taking_folder(job: RunConfig, cache: Cache) -> Iterator[None]:
-    _check_not_forestalled(job)
-    yield
-    cache.commit()
+def fit(
+    pairs: Iterable[Pair],
+    *,
+    voxel_size: VoxelSize | Sequence[VoxelSize | None] | None = None,
+    on_step: StepCallback | None = None,
+    channel_names: Sequence[str] | None = None,
+    label_names: Mapping[int, str] | None = None,
+    config: str | Path | None = None,
+    device: str | torch.device | None = None,
+    precision: Precision | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> Model:
+    """Train a network and its CRF on images in memory, and return the best validated model, in eval mode.
 
+    It checks, plans and validates as `train` does, and with the same cases, seed and `steps` it gives the same
+    weights. It writes no files, changes none of the arrays, and can run in any thread. `Model.save` keeps the result.
 
-def _check_not_forestalled(job: RunConfig) -> None:
-    """The job was opened before the lock was taken, and on some shared disks a lock holds within one machine."""
-    if job.is_forestalled:
-        raise FileExistsError(f"Another run has begun in {job.folder} since this one started. Choose another --out.")
+    Args:
+        pairs: An (image, labels) pair for each case, as NumPy arrays, tensors or `Image`s. An image is (C, z, y, x)
+            or (C, y, x), and cases may differ in size. Its labels are whole numbers of any type, with the image's
+            shape less the channel axis, or with one channel. A uint8 array of (3, y, x) is taken for an RGB photo.
+            An `Image` counts as its file would: it is turned by its orientation, and labels are aligned to it.
+        voxel_size: The size of a voxel in millimetres, slowest axis first: one for all the pairs, or a list with
+            one for each. An `Image` that states its own must agree with it. Without any, distances are in voxels.
+            The option `spacing` is something else: the size that the cases are resampled to.
+        on_step: Called after every step with a `StepProgress`, which has `step`, `loss`, `done` (the share of the
+            budget), `seconds`, `seconds_left`, `validation_dice` and `best_dice`. If it returns False, the steps so
+            far are validated and the best model is returned. One from the warm-up keeps its CRF's starting values,
+            with which it was validated.
+        channel_names: A name for each channel, as in a dataset.json. A channel named "CT" is scaled as CT.
+        label_names: The names of label values, likewise. The one named "background" is the background, and
+            otherwise 0 is.
+        config: A TOML file of settings. Keywords override it, and it overrides a preset.
+        device: By default a CUDA GPU if there is one, and else the CPU.
+        precision: "float32", "bf16" or "fp16" for the network. By default it is mixed on a CUDA GPU.
+        progress: Show the plan and the scores on standard error.
+        settings: The options of `train`, such as `steps=200`, `minutes=5` or `crf="intensity"`. The budget is
+            30 minutes by default. Options that need files, such as `resume` and `test_share`, are refused.
 
+    Raises:
+        ValueError: If a pair or an option cannot be used. Pairs are named by their index, from 0.
 
-def _tensors_of(run: TrainingState, job: RunConfig) -> Tensors:
-    """They are read long after the run's progress was, and must be of the same step."""
-    stored, tensors = read_checkpoint(job.folder)
-    if (stored.progress.step, stored.progress.seconds) != (run.progress.step, run.progress.seconds):
-        raise FileExistsError(f"Another process is training in {job.folder}. Resume when it has ended.")
-    return tensors
+    >>> import numpy as np
+    >>> labels = np.zeros((16, 16), np.uint8)
+    >>> labels[4:12, 4:12] = 1
+    >>> image = labels[None] + np.random.default_rng(0).normal(0, 0.1, (1, 16, 16))
+    >>> model = fit([(image, labels)], voxel_size=(0.5, 0.5), steps=2, filters=4, crf="none")
+    >>> model.description.label_values, model.description.preprocessing.spacing
+    ((0, 1), (0.5, 0.5))
+    """
+    started = time.monotonic()
+    if on_step is not None and not callable(on_step):
+        raise ValueError(f"on_step is {on_step!r}; expected a function that takes the progress.")
+    if precision is not None:
+        check_choice("precision", precision, get_args(Precision))
+    target = choose_device(device)
+    options = combine_options(config, settings)
+    _refuse_file_options(options)
+    parsed = parse_settings(options)
+    check_encoder(parsed)
 
-
-def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
-    left_out = set(names)
-    return [case for case in cases if case.name not in left_out]
-
-
-def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> TrainingState:
-    own = tuple(case.name for case in data.cases if case.is_validation)
-    test = choose_test(_without(findings.cases, own), settings)
-    cases = _without(findings.cases, test)
-    validation = own or choose_validation(cases, settings)
-    training = _without(cases, validation)
-    description = plan(
-        training, findings.label_values, replace(data, label_names=findings.label_names), settings, device
+    loader = PairLoader(pairs, voxel_size, channel_names, label_names)
+    if parsed.spacing and not loader.knows_voxel_size:
+        raise ValueError(
+            "spacing is the voxel size to resample to, but the images' own is not known. Give that as voxel_size."
+        )
+    display = TrainingDisplay(show=progress)
+    result = fit_cases(
+        loader.dataset,
+        loader,
+        parsed,
+        device=target,
+        precision=precision,
+        started=started,
+        display=display,
+        storage=Storage(),
+        ranks=Ranks(),
+        on_step=on_step,
     )
+    display.note(f"{result.summary}.")
+    return result.model
+
+
+def combine_options(config: str | Path | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in any TOML file, overridden by the keywords."""
+    if not config:
+        return dict(keywords)
+    return read_config(Path(config)) | dict(keywords)
+
+
+def _refuse_file_options(options: Mapping[str, Any]) -> None:
+    for name, advice in _FILE_OPTIONS.items():
+        # A setting at its default asks for nothing.
+        if name in options and options[name] != getattr(TrainingSettings, name, None):
+            raise ValueError(f"fit works without files, so it cannot take {name}={options[name]!r}. {advice}")
+
+
+class Storage:
+    """Where a run is kept. This base class keeps it in memory alone, and `RunFolder` keeps it on disk."""
+
+    def run_to_resume(self, findings: Findings) -> TrainingState | None:
+        """An earlier run on these cases to go on with, if there is one."""
+        return None
+
+    def prepare(self, preparation: Preparation) -> Volumes:
+        """Preprocess the cases, and keep them while the run lasts."""
+        return preparation.in_memory()
+
+    def attach(self, trainer: Trainer) -> Recorder:
+        """Give the trainer the tensors of any run that it resumes, and return what will save its progress."""
+        return Recorder()
+
+
+class FitResult(NamedTuple):
+    model: Model
+    summary: str  # a few words on which model that is
+
+
+def fit_cases(
+    data: Dataset,
+    loader: CaseLoader,
+    settings: TrainingSettings,
+    *,
+    device: torch.device,
+    precision: Precision | None,
+    started: float,
+    display: TrainingDisplay,
+    storage: Storage,
+    ranks: Ranks,
+    on_step: StepCallback | None = None,
+) -> FitResult:
+    """Train on the cases that `data` lists and `loader` loads. `started` is on the monotonic clock."""
+    findings = checked_cases(data, data.cases, settings, ranks, display.show, loader)
+    run = storage.run_to_resume(findings)
+    if run is None:
+        # The plan depends on the device, so only one rank may make it.
+        run = ranks.from_first(lambda: _plan_run(findings, data, settings, device))
+    run = replace(run, precision=precision)
+    display.note(aligned(plan_lines(run.description)))
+
+    # The caller may have turned gradients off, in either way.
+    with torch.inference_mode(False), torch.enable_grad():
+        # The model is built first, so that one that cannot be is refused before the cases are prepared.
+        trainer = Trainer(run, ranks, device, display, started)
+        cases = _without(data.cases, run.test_cases)
+        fingerprints = _without(findings.cases, run.test_cases)
+        volumes = storage.prepare(Preparation(run, cases, fingerprints, loader, display))
+        recorder = storage.attach(trainer)
+        trainer.fit(volumes, recorder, on_step)
+        model = trainer.best_model()
+    progress = run.progress
+    return FitResult(model, f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}")
+
+
+def _plan_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> TrainingState:
+    """Split the cases, and plan the model from the training ones."""
+    listed_validation = tuple(case.name for case in data.cases if case.is_validation)
+    test = choose_test(_without(findings.cases, listed_validation), settings)
+    remaining = _without(findings.cases, test)
+    validation = listed_validation or choose_validation(remaining, settings)
+    training = _without(remaining, validation)
+    named_data = replace(data, label_names=findings.label_names)
+    description = plan(training, findings.label_values, named_data, settings, device)
     return TrainingState(
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,
@@ -107,3 +220,8 @@ def _new_run(findings: Findings, data: Dataset, settings: TrainingSettings, devi
         test_cases=test,
         progress=Progress(),
     )
+
+
+def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
+    excluded = set(names)
+    return [case for case in cases if case.name not in excluded]

@@ -21,7 +21,7 @@ from densefield.tiling.runner import Runner
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.records import TEST_FILE
 from densefield.training.report import write_run_page
-from densefield.training.run_config import RunConfig
+from densefield.training.run_folder import RunConfig
 
 _CHUNK = 256
 _SIDES = ("the model's output", "the data set")

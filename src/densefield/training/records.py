@@ -1,56 +1,132 @@
-"""The files that are made from a checkpoint: the best model, and the account of the run."""
+"""Writes a run to its folder as it goes: the checkpoint, the best model, and the tables and pictures of the run."""
 
-from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from densefield.model.storage import save_model
 from densefield.outputs.tables import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
-from densefield.training.checkpoint import TrainingState
+from densefield.training.checkpoint import Tensors, write_checkpoint
 from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
 from densefield.training.curves import plot_curves
+from densefield.training.loop import Recorder, Trainer
 from densefield.training.report import CURVES_FILE, write_run_page
 from densefield.training.schedule import Schedule
+from densefield.training.snapshots import Snapshots
 
 HISTORY_FILE = "history.csv"
 RECORD_FILE = "training.json"
 TEST_FILE = "test_metrics.csv"
 RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
+_SECONDS_BETWEEN_CHECKPOINTS = 60
 
-def write_records(
-    folder: Path,
-    run: TrainingState,
-    weights: Mapping[str, Tensor],
-    crf_history: CRFHistory,
-    snapshots: Mapping[str, Tensor],
-    hardware: Mapping[str, Any],
-    *,
-    draws: bool,
-) -> None:
-    """If it `draws`, there are also pictures and, once the run is over, a page."""
-    is_over = Schedule(run.settings, run.progress).is_over
-    # They would describe another model: that of a run which this one replaces, or goes on from.
-    for stale in (PAGE_FILE, TEST_FILE):
-        (folder / stale).unlink(missing_ok=True)
-    save_model(folder, run.description, weights)
-    write_csv(folder / HISTORY_FILE, run.progress.history)
-    crf_history.write(folder, run.description, is_last=is_over or not draws, draws=draws)
-    record = {
-        "settings": asdict(run.settings),
-        "validation_cases": run.validation_cases,
-        "test_cases": run.test_cases,
-        **hardware,
-    }
-    for name in ("step", "crf_steps", "seconds", "best_step", "best_dice"):
-        record[name] = getattr(run.progress, name)
-    write_json(folder / RECORD_FILE, record)
-    if draws:
-        attached = run.progress.step - run.progress.crf_steps if run.progress.crf_steps else None
-        plot_curves(folder / CURVES_FILE, run.progress.history, attached)
+
+class RunRecorder(Recorder):
+    """Saves the run of `trainer` in `folder`. Only the first rank writes.
+
+    Args:
+        checkpoints_only: Write nothing else until `write_records` is called, and then no pictures or page.
+        around_first_checkpoint: A context in which to write the first checkpoint.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        trainer: Trainer,
+        *,
+        checkpoints_only: bool = False,
+        around_first_checkpoint: AbstractContextManager[None] | None = None,
+    ) -> None:
+        self._folder = folder
+        self._trainer = trainer
+        self._progress = trainer.run.progress
+        self._checkpoints_only = checkpoints_only
+        self._around_checkpoint = around_first_checkpoint or nullcontext()
+        self._saved_at = self._progress.seconds
+        self._crf_history = CRFHistory()
+        self._snapshots = Snapshots()
+
+    def restore(self, tensors: Tensors) -> None:
+        """Take up the records of the earlier epochs from a checkpoint."""
+        self._crf_history = CRFHistory(tensors.get("crf history", {}))
+        self._snapshots = Snapshots(tensors.get("snapshots", {}))
+
+    def on_start(self) -> None:
+        if not self._crf_history.tensors:
+            self._record_crf()
+        # A new run writes nothing before one step has worked, so one that cannot start replaces nothing.
+        if self._progress.step > 0:
+            self._save()
+
+    def on_step(self) -> None:
+        is_due = self._progress.seconds - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        if is_due or self._progress.step == 1:
+            self._write_checkpoint()
+
+    def on_first_batch(self, classes: Tensor, logits: Tensor, refined: Tensor) -> None:
+        self._snapshots.record(self._progress.step, classes, logits, refined)
+
+    def on_validation(self) -> None:
+        self._record_crf()
+        self._save()
+
+    def write_records(self) -> None:
+        """Write the files that are made from a checkpoint. The page waits until the run is over."""
+        folder = self._folder
+        run = self._trainer.run
+        is_over = Schedule(run.settings, run.progress).is_over
+        draws = not self._checkpoints_only
+        # They would describe another model: that of a run which this one replaces, or goes on from.
+        for stale in (PAGE_FILE, TEST_FILE):
+            (folder / stale).unlink(missing_ok=True)
+        save_model(folder, run.description, self._trainer.best_weights)
+        write_csv(folder / HISTORY_FILE, run.progress.history)
+        self._crf_history.write(folder, run.description, is_last=is_over or self._checkpoints_only, draws=draws)
+        write_json(folder / RECORD_FILE, self._summary())
+        if not draws:
+            return
+        crf_attached_at = None
+        if run.progress.crf_steps:
+            crf_attached_at = run.progress.step - run.progress.crf_steps
+        plot_curves(folder / CURVES_FILE, run.progress.history, crf_attached_at)
         if is_over:
-            write_run_page(folder, run, snapshots)
+            write_run_page(folder, run, self._snapshots.tensors)
+
+    def _summary(self) -> dict[str, object]:
+        run = self._trainer.run
+        return {
+            "settings": asdict(run.settings),
+            "validation_cases": run.validation_cases,
+            "test_cases": run.test_cases,
+            "devices": self._trainer.ranks.count,
+            "precision": self._trainer.precision,
+            "step": run.progress.step,
+            "crf_steps": run.progress.crf_steps,
+            "seconds": run.progress.seconds,
+            "best_step": run.progress.best_step,
+            "best_dice": run.progress.best_dice,
+        }
+
+    def _record_crf(self) -> None:
+        crf = self._trainer.model.crf
+        if crf is not None:
+            self._crf_history.record(crf, len(self._progress.history), self._progress.step)
+
+    def _save(self) -> None:
+        # The checkpoint goes first: the other files are made from it, and made again on resuming.
+        self._write_checkpoint()
+        if self._trainer.ranks.is_first and self._trainer.best_weights and not self._checkpoints_only:
+            self.write_records()
+
+    def _write_checkpoint(self) -> None:
+        self._saved_at = self._progress.seconds
+        if not self._trainer.ranks.is_first:
+            return
+        records = {"crf history": self._crf_history.tensors, "snapshots": self._snapshots.tensors}
+        with self._around_checkpoint:
+            write_checkpoint(self._folder, self._trainer.run, self._trainer.state() | records)
+        self._around_checkpoint = nullcontext()

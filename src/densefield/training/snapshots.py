@@ -16,7 +16,7 @@ _LONGEST_SIDE = 128
 
 @dataclass
 class Snapshots:
-    """They hold no intensities, so that a run's folder can be shared without a part of a scan in it.
+    """The predictions for one slice. They hold no intensities, so that a run's folder shows no part of a scan.
 
     `tensors` has the "truth" (y, x) as class indices, and for each epoch its "step" and the "cnn"'s and "crf"'s
     (2, y, x): the likeliest foreground class, and the probability of any foreground, from 0 to 255.
@@ -25,37 +25,49 @@ class Snapshots:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def record(self, step: int, classes: Tensor, logits: Tensor, refined: Tensor) -> None:
-        """From a batch that is the same each time. Its slice with the most foreground is kept."""
-        planes = classes.flatten(0, -3)
-        index = int(((planes != 0) & (planes != IGNORED)).sum((1, 2)).argmax())
-        patch, depth = divmod(index, len(planes) // len(classes))
-        kept = slice(None, None, math.ceil(max(planes.shape[1:]) / _LONGEST_SIDE))
-        now = {"step": torch.tensor(step)}
+        """Add an epoch, from the slice with the most foreground in a batch that is the same each time."""
+        slices = classes.flatten(0, -3)  # (patches * depth, y, x)
+        slice_shape = slices.shape[1:]
+        is_foreground = (slices != 0) & (slices != IGNORED)
+        index = int(is_foreground.sum((1, 2)).argmax())
+        patch, depth = divmod(index, len(slices) // len(classes))
+        stride = math.ceil(max(slice_shape) / _LONGEST_SIDE)
+
+        self._append("step", torch.tensor(step))
         for name, scores in (("cnn", logits), ("crf", refined)):
-            plane = scores[patch].reshape(scores.shape[1], -1, *planes.shape[1:])[:, depth, kept, kept].softmax(0)
-            now[name] = torch.stack([plane[1:].argmax(0) + 1, (255 * (1 - plane[0])).round()]).byte().cpu()
-        for name, value in now.items():
-            self.tensors[name] = torch.cat([self.tensors.get(name, value[None][:0]), value[None]])
-        self.tensors["truth"] = planes[index, kept, kept].byte().cpu()
+            volume = scores[patch].reshape(scores.shape[1], -1, *slice_shape)  # (classes, depth, y, x)
+            probabilities = volume[:, depth, ::stride, ::stride].softmax(0)
+            likeliest_foreground = probabilities[1:].argmax(0) + 1
+            any_foreground = (255 * (1 - probabilities[0])).round()
+            self._append(name, torch.stack([likeliest_foreground, any_foreground]).byte().cpu())
+        self.tensors["truth"] = slices[index, ::stride, ::stride].byte().cpu()
+
+    def _append(self, name: str, value: Tensor) -> None:
+        if name in self.tensors:
+            self.tensors[name] = torch.cat([self.tensors[name], value[None]])
+        else:
+            self.tensors[name] = value[None]
 
 
 def as_evolution(tensors: Mapping[str, Tensor], run: TrainingState) -> Evolution | None:
-    """Of `Snapshots.tensors`. A run that began under an older version has none for its first epochs."""
+    """Arrange `Snapshots.tensors` for a page. A run that began under an older version lacks its first epochs."""
     if not tensors:
         return None
-    description, steps = run.description, tensors["step"].tolist()
-    with_crf = {row["step"] for row in run.progress.history if row["crf_attached"]}
-    *_, down, across = description.preprocessing.spacing or (1.0, 1.0)
-    # As in the overlays, anterior or superior goes to the top of a volume's slice.
-    rows = slice(None, None, -1 if description.network.axes == 3 or description.preprocessing.slices else 1)
-    truth, cnn, crf = (tensors[name].numpy()[..., rows, :] for name in ("truth", "cnn", "crf"))
+    description = run.description
+    steps = tensors["step"].tolist()
+    steps_with_crf = {row["step"] for row in run.progress.history if row["crf_attached"]}
+    *_, row_spacing, column_spacing = description.preprocessing.spacing or (1.0, 1.0)
+    pictures = {name: tensors[name].numpy() for name in ("truth", "cnn", "crf")}
+    if description.network.axes == 3 or description.preprocessing.slices:
+        # As in the overlays, anterior or superior goes to the top of a volume's slice.
+        pictures = {name: picture[..., ::-1, :] for name, picture in pictures.items()}
     return Evolution(
-        truth=truth,
+        truth=pictures["truth"],
         steps=steps,
-        cnn=cnn,
-        crf=crf,
-        crf_attached=[step in with_crf for step in steps],
+        cnn=pictures["cnn"],
+        crf=pictures["crf"],
+        crf_attached=[step in steps_with_crf for step in steps],
         label_values=description.label_values,
         label_names=description.label_names,
-        aspect=down / across,
+        aspect=row_spacing / column_spacing,
     )

@@ -1,7 +1,6 @@
-"""Train a network and its CRF on a data set."""
+"""Train a network and its CRF on a data set of files, in one process or several."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,9 @@ from densefield.training.distributed.hardware import check_device_count, take_de
 from densefield.training.distributed.launcher import launch
 from densefield.training.distributed.placement import Placement, outside_placement
 from densefield.training.distributed.rendezvous import meet
-from densefield.training.fit import run_job
 from densefield.training.held_out import score_held_out
 from densefield.training.options import CacheMode, Precision
-from densefield.training.run_config import RunConfig, open_job
+from densefield.training.run_folder import RunConfig, fit_in_folder, open_run
 
 
 def train(
@@ -37,7 +35,8 @@ def train(
 ) -> Model:
     """Train on the labelled cases of `dataset`, keep the best model in the folder `out`, and return it.
 
-    Under torchrun or srun, every process makes the same call and gets the same model.
+    This is `fit` with files around it. Under torchrun or srun, every process makes the same call and gets the
+    same model.
 
     Args:
         config: A TOML file of settings. Keywords override it, and it overrides a preset.
@@ -49,57 +48,64 @@ def train(
             "keep" leaves them there.
         settings: The command's options, such as `crf="intensity"` or `minutes=20`, and `kernels`.
     """
-    run, folder = partial(run_job, started=time.monotonic(), progress=progress), Path(out)
-    opened = partial(
-        open_job,
-        Path(dataset),
-        folder,
-        settings,
-        config=config,
-        resume=resume,
-        overwrite=overwrite,
-        cache=cache,
-        precision=precision,
-    )
-    if placement := outside_placement():
+    started = time.monotonic()
+    folder = Path(out)
+
+    def open_job() -> RunConfig:
+        return open_run(
+            Path(dataset),
+            folder,
+            settings,
+            config=config,
+            resume=resume,
+            overwrite=overwrite,
+            cache=cache,
+            precision=precision,
+        )
+
+    placement = outside_placement()
+    if placement is not None:
         ranks = meet(placement)
         with ranks.failing_together():
-            _check_one_run(placement, ranks, folder, devices)
-            target, job = take_device(device, placement, ranks), ranks.from_first(opened)
-        run(job, ranks, target)
-        # The first rank's caller may go on to move the folder.
-        with ranks.failing_together():
-            model = load(folder, device=target)
+            _check_same_command(placement, ranks, folder, devices)
+            target = take_device(device, placement, ranks)
+            job = ranks.from_first(open_job)
+        model = fit_in_folder(job, ranks, target, started=started, progress=progress)
         if ranks.is_first:  # alone, as the others would give up waiting for a long test
             score_held_out(job, model, progress=progress)
         return model
 
-    target, count = choose_device(device), 1 if devices is None else devices
+    target = choose_device(device)
+    count = 1 if devices is None else devices
     check_device_count(count, device)
-    job = opened()
+    job = open_job()
     if count == 1:
-        run(job, Ranks(), target)
+        model = fit_in_folder(job, Ranks(), target, started=started, progress=progress)
     else:
-        launch(partial(_as_rank, run, job, device), count, torch.get_num_threads())
-    model = load(folder, device=target)
+        work = partial(_train_as_rank, job, device, started, progress)
+        launch(work, count, torch.get_num_threads())
+        model = load(folder, device=target)
     score_held_out(job, model, progress=progress)
     return model
 
 
-def _as_rank(run: Callable[..., None], job: RunConfig, device: str | None, placement: Placement) -> None:
+def _train_as_rank(job: RunConfig, device: str | None, started: float, progress: bool, placement: Placement) -> None:
+    """The work of each process that `train` launches."""
     ranks = meet(placement)
     with ranks.failing_together():
         target = take_device(device, placement, ranks)
-    run(job, ranks, target)
+    fit_in_folder(job, ranks, target, started=started, progress=progress)
 
 
-def _check_one_run(placement: Placement, ranks: Ranks, folder: Path, devices: int | None) -> None:
-    started = f"{placement.launcher} started {ranks.count} processes"
+def _check_same_command(placement: Placement, ranks: Ranks, folder: Path, devices: int | None) -> None:
+    """Check that the processes of torchrun or srun were all asked for one run, with a device each."""
+    situation = f"{placement.launcher} started {ranks.count} processes"
     if devices not in (None, ranks.count):
-        raise ValueError(f"--devices is {devices}, but {started}, each with one device. Leave --devices out.")
-    first, *others = dict.fromkeys(ranks.gather(folder))
-    if others:
-        raise ValueError(
-            f"{started}, which train one model, but one has --out {first} and another {others[0]}. Give all the "
-            f"same command, or start each run with its own {placement.launcher}."
-        )
+        raise ValueError(f"--devices is {devices}, but {situation}, each with one device. Leave --devices out.")
+    first_folder, *other_folders = ranks.gather(folder)
+    for other in other_folders:
+        if other != first_folder:
+            raise ValueError(
+                f"{situation}, which train one model, but one has --out {first_folder} and another {other}. Give "
+                f"all the same command, or start each run with its own {placement.launcher}."
+            )

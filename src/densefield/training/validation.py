@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,55 +15,68 @@ from densefield.options.base import Loss
 from densefield.training.distributed.group import Ranks
 from densefield.training.patches import IGNORED, Batch
 
-_Overlaps = Mapping[int, Overlap]
+
+class _BatchScores(NamedTuple):
+    """The loss of one batch, and the overlap of each class before and after the CRF."""
+
+    loss: float
+    before_crf: Mapping[int, Overlap]
+    after_crf: Mapping[int, Overlap]
 
 
 @torch.no_grad()
 def validate(
     model: Model, batches: Sequence[Batch], loss: Loss, ranks: Ranks, on_first: Callable[[Tensor, Tensor, Tensor], None]
 ) -> dict[str, float | None]:
-    """The CRF is on even during the warm-up, and all is float32, so that a saved model was scored as it will run.
+    """Return the loss, and the Dice after and before the CRF, named as in a run's history.
 
+    The CRF is on even during the warm-up, and all is float32, so that a saved model was scored as it will run.
     Each whole batch goes to one rank, so the scores do not depend on how many there are. `on_first` sees the
     first batch's classes, and its logits before and after the CRF.
     """
     model.eval()
-    losses: list[float] = []
-    before_crf: _Overlaps = {}
-    after_crf: _Overlaps = {}
+    rank_scores = []
     for index in range(ranks.rank, len(batches), ranks.count):
         images, classes, inside = batches[index].on(model.device)
         logits, auxiliary = model.unaries(images)
         refined = model.refine(logits, images, auxiliary, mask=inside)
         if index == 0:
             on_first(classes, logits, refined)
-        losses.append(segmentation_loss(refined, classes, loss, ignore_label=IGNORED).item())
-        before_crf = _pooled([before_crf, _overlaps(logits, classes)])
-        after_crf = _pooled([after_crf, _overlaps(refined, classes)])
-    all_losses, all_before, all_after = zip(*ranks.gather((losses, before_crf, after_crf)), strict=True)
+        batch_loss = segmentation_loss(refined, classes, loss, ignore_label=IGNORED).item()
+        rank_scores.append(_BatchScores(batch_loss, _overlaps(logits, classes), _overlaps(refined, classes)))
+
+    scores: list[_BatchScores] = []
+    for part in ranks.gather(rank_scores):
+        scores += part
+    dice_before_crf = None
+    if model.crf is not None:
+        dice_before_crf = _pooled_dice(batch.before_crf for batch in scores)
     return {
-        "validation_loss": fmean(value for own in all_losses for value in own),
-        "validation_dice": _dice(_pooled(all_after)),
-        "validation_dice_cnn": None if model.crf is None else _dice(_pooled(all_before)),
+        "validation_loss": fmean(batch.loss for batch in scores),
+        "validation_dice": _pooled_dice(batch.after_crf for batch in scores),
+        "validation_dice_cnn": dice_before_crf,
     }
 
 
-def _overlaps(logits: Tensor, classes: Tensor) -> _Overlaps:
-    counted = classes != IGNORED
-    if not counted.any():
+def _overlaps(logits: Tensor, classes: Tensor) -> Mapping[int, Overlap]:
+    """The overlap of the likeliest class with the true one, over the voxels that are not ignored."""
+    is_counted = classes != IGNORED
+    if not is_counted.any():
         return {}
-    return count_overlap(*(labels[counted].byte()[None].cpu().numpy() for labels in (logits.max(1).indices, classes)))
+    predicted = logits.max(1).indices[is_counted].byte().cpu().numpy()
+    truth = classes[is_counted].byte().cpu().numpy()
+    return count_overlap(predicted[None], truth[None])
 
 
-def _pooled(parts: Iterable[_Overlaps]) -> _Overlaps:
-    total: dict[int, Overlap] = defaultdict(Overlap)
-    for part in parts:
-        for index, overlap in part.items():
-            total[index] += overlap
-    return total
-
-
-def _dice(overlaps: _Overlaps) -> float:
-    if not overlaps:
+def _pooled_dice(batches: Iterable[Mapping[int, Overlap]]) -> float:
+    """The mean Dice of the foreground classes, over all the batches together. It is 1 if there is no foreground."""
+    totals: dict[int, Overlap] = defaultdict(Overlap)
+    for overlaps in batches:
+        for index, overlap in overlaps.items():
+            totals[index] += overlap
+    if not totals:
         raise ValueError("The validation cases hold nothing but the ignore label. Validate on cases with labels.")
-    return fmean([overlap.dice or 0.0 for index, overlap in overlaps.items() if index != 0] or [1.0])
+    foreground_dice = [overlap.dice or 0.0 for index, overlap in totals.items() if index != 0]
+    if not foreground_dice:
+        return 1.0
+    return fmean(foreground_dice)

@@ -1,171 +1,187 @@
-"""One case, as the model will see it."""
+"""Preprocesses a run's cases into the volumes that patches are cut from, and checks what that leaves of the labels."""
 
 import math
-import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from densefield.checking.findings import CaseLoader
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Case
-from densefield.datasets.loading import load_case, naming_case
+from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
 from densefield.images.label_codes import as_label
-from densefield.images.memory import memory_limit
 from densefield.outputs.progress import TrainingDisplay, counted
 from densefield.preprocessing.resampling import resample_classes, resample_sparse_classes
-from densefield.training.cache import Cache, StoredVolumes, cached_name, read_volume, write_volume
+from densefield.training.cases import warn_user
 from densefield.training.checkpoint import TrainingState
-from densefield.training.distributed.group import Ranks
-from densefield.training.options import CacheMode
 from densefield.training.patches import IGNORED, Volume
 from densefield.training.planning import resampled_shapes
 
 _COUNTED_AT_ONCE = 2**20  # bincount widens what it counts to eight bytes
-
-
-class Tally(NamedTuple):
-    voxels: np.ndarray  # of each class
-    loses_foreground: bool  # to the crop
-
-
-def prepare_on_disk(case: Case, run: TrainingState, path: Path) -> Tally:
-    """A sound file is used again."""
-    with suppress(FileNotFoundError, ValueError):
-        notes = read_volume(path, verify=True)[1]
-        return Tally(notes[:-1], bool(notes[-1]))
-    volume, tally = prepare(case, run)
-    write_volume(path, volume, np.append(tally.voxels, tally.loses_foreground))
-    return tally
-
-
-def prepare(case: Case, run: TrainingState) -> tuple[Volume, Tally]:
-    preprocessing, values = run.description.preprocessing, run.description.label_values
-    loaded = load_case(case).for_model(slices=preprocessing.slices)
-    assert loaded.labels is not None
-    image, labels = loaded.image, loaded.labels.data[0]
-    if loaded.mask is not None:
-        image = replace(image, data=image.data * loaded.mask)
-        labels = np.where(loaded.mask, labels, np.int64(values[0]))
-    with naming_case(case.name):
-        prepared = preprocessing(preprocessing.channels_of(image), image.spacing)
-    known, indices = list(values), list(range(len(values)))
-    if run.settings.ignored_code is not None:
-        known, indices = [*known, run.settings.ignored_code], [*indices, IGNORED]
-    whole = np.array(indices, np.uint8)[np.argsort(known)][np.searchsorted(np.sort(known), labels)]
-    kept = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
-    before, after = (np.count_nonzero((part != 0) & (part != IGNORED)) for part in (whole, kept))
-    if (kept == IGNORED).any():
-        classes = resample_sparse_classes(kept, len(values), prepared.shape[1:], IGNORED)
-    else:
-        classes = resample_classes(kept, len(values), prepared.shape[1:])
-    parts = np.array_split(classes.ravel(), classes.size // _COUNTED_AT_ONCE + 1)
-    voxels = np.sum([np.bincount(part, minlength=IGNORED + 1)[: len(values)] for part in parts], axis=0)
-    return Volume.of(prepared, classes), Tally(voxels, bool(after < before))
-
-
-# Up to both of these, a data set stays in memory.
-_MOST_BYTES_HELD, _MOST_SHARE_HELD = 2 * 10**9, 0.25
-_SMALLER = "Check the spacings in the headers, or pass a coarser --spacing or a smaller --resize."
+_SHRINKING_ADVICE = "Check the spacings in the headers, or pass a coarser --spacing or a smaller --resize."
 
 
 @dataclass(frozen=True)
 class Volumes:
-    """With no validation cases, the training ones serve as both."""
+    """A run's preprocessed cases. With no validation cases, the training ones serve as both."""
 
     training: Sequence[Volume]
     validation: Sequence[Volume]
-    voxels: list[int]  # of each class, in the training cases
+    class_voxels: list[int]  # in the training cases
 
 
-def prepare_volumes(
-    files: Sequence[Case],
-    cases: Sequence[Fingerprint],
-    run: TrainingState,
-    cache: Cache,
-    mode: CacheMode,
-    ranks: Ranks,
-    display: TrainingDisplay,
-) -> Volumes:
-    """`cases` are the fingerprints of `files`, in the same order."""
-    sizes, held_out = _sizes(cases, run), set(run.validation_cases)
-    parts = [[case for case in cases if (case.name in held_out) == wanted] for wanted in (False, True)]
-    training: Sequence[Volume]
-    validation: Sequence[Volume]
-    if ranks.from_first(lambda: _wants_disk(mode, sum(sizes), ranks)):
-        # The first rank's names, so that ranks cannot differ by a version of a library.
-        names = ranks.from_first(lambda: {case.name: cached_name(case, run) for case in cases})
-        ranks.from_first(lambda: cache.reserve(dict(zip(names.values(), sizes, strict=True))))
-        until = "" if mode == "keep" else " until the run finishes"
-        display.note(f"Keeping {_amount(sum(sizes))} of preprocessed cases in {cache.folder}{until}.")
-        if not cache.folder.is_dir():
-            raise FileNotFoundError(
-                f"Rank {ranks.rank} cannot see {cache.folder}. Choose an --out that all the machines share."
-            )
-        listed = counted(files, "Preparing cases", show=display.show)
-        tallies = ranks.map(lambda case: prepare_on_disk(case, run, cache.folder / names[case.name]), listed)
-        voxels = _checked_total(tallies, cases, run)
-        training, validation = (StoredVolumes(cache.folder, [names[case.name] for case in part]) for part in parts)
-    else:
-        require_memory([[sum(sizes)]], 1, "The data set", f"Pass --cache disk. {_SMALLER}")
-        held: dict[str, Volume] = {}
+class Tally(NamedTuple):
+    """What preprocessing left of one case's labels."""
 
-        def hold(case: Case) -> Tally:
-            held[case.name], tally = prepare(case, run)
-            return tally
-
-        voxels = _checked_total(map(hold, counted(files, "Preparing cases", show=display.show)), cases, run)
-        training, validation = ([held[case.name] for case in part] for part in parts)
-    if not validation:
-        display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
-    else:
-        display.note(f"Training on {len(training)} cases and validating on {len(validation)}.")
-    return Volumes(training, validation or training, voxels)
+    class_voxels: np.ndarray
+    loses_foreground: bool  # to the crop
 
 
-def _sizes(cases: Sequence[Fingerprint], run: TrainingState) -> list[int]:
-    """Each prepared case's bytes. One that would not fit in memory is refused."""
-    preprocessing, sizes = run.description.preprocessing, []
-    at = f"At a spacing of {preprocessing.spacing}, case" if preprocessing.spacing else "Case"
-    for case, shape in zip(cases, resampled_shapes(cases, preprocessing), strict=True):
-        sizes.append(Volume.bytes_for(shape, len(preprocessing.normalization), len(case.structures)))
-        require_memory([sizes[-1:]], 1, f"{at} {case.name}", _SMALLER)
-    return sizes
+class Preparation:
+    """The work of preprocessing a run's cases. `in_memory` does it all, and `Cache.prepare` may use the disk.
 
+    Args:
+        cases: The training and validation cases.
+        fingerprints: Theirs, in the same order.
+    """
 
-def _wants_disk(mode: CacheMode, size: int, ranks: Ranks) -> bool:
-    if mode == "auto":
-        return ranks.count > 1 or size > min(_MOST_BYTES_HELD, _MOST_SHARE_HELD * memory_limit())
-    return mode != "memory"
+    def __init__(
+        self,
+        run: TrainingState,
+        cases: Sequence[Case],
+        fingerprints: Sequence[Fingerprint],
+        loader: CaseLoader,
+        display: TrainingDisplay,
+    ) -> None:
+        self.run = run
+        self.cases = cases
+        self.fingerprints = fingerprints
+        self.display = display
+        self._loader = loader
+        self._validation_names = set(run.validation_cases)
+        self.training_cases = [case for case in cases if case.name not in self._validation_names]
+        self.validation_cases = [case for case in cases if case.name in self._validation_names]
+        self.sizes = self._checked_sizes()
 
+    def in_memory(self) -> Volumes:
+        advice = self._loader.reword(f"Pass --cache disk. {_SHRINKING_ADVICE}")
+        require_memory([[sum(self.sizes)]], 1, "The data set", advice)
+        volumes = {}
+        tallies = []
+        for case in counted(self.cases, "Preparing cases", show=self.display.show):
+            volumes[case.name], tally = self.prepare(case)
+            tallies.append(tally)
+        training = [volumes[case.name] for case in self.training_cases]
+        validation = [volumes[case.name] for case in self.validation_cases]
+        return self.finish(training, validation, tallies)
 
-def _amount(size: int) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
+    def prepare(self, case: Case) -> tuple[Volume, Tally]:
+        """Load one case, and bring it to the model's grid, intensities and class indices."""
+        preprocessing = self.run.description.preprocessing
+        label_values = self.run.description.label_values
+        loaded = self._loader.load(case).for_model(slices=preprocessing.slices)
+        assert loaded.labels is not None
+        image = loaded.image
+        labels = loaded.labels.data[0]
+        if loaded.mask is not None:
+            image = replace(image, data=image.data * loaded.mask)
+            labels = np.where(loaded.mask, labels, np.int64(label_values[0]))
+        with naming_case(case.name):
+            intensities = preprocessing(preprocessing.channels_of(image), image.spacing)
 
+        whole = _class_indices(labels, label_values, self.run.settings.ignored_code)
+        cropped = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
+        loses_foreground = _count_foreground(cropped) < _count_foreground(whole)
+        if (cropped == IGNORED).any():
+            classes = resample_sparse_classes(cropped, len(label_values), intensities.shape[1:], IGNORED)
+        else:
+            classes = resample_classes(cropped, len(label_values), intensities.shape[1:])
+        tally = Tally(_count_classes(classes, len(label_values)), loses_foreground)
+        return Volume.of(intensities, classes), tally
 
-def _checked_total(tallies: Iterable[Tally], cases: Sequence[Fingerprint], run: TrainingState) -> list[int]:
-    """The training cases' voxels of each class."""
-    preprocessing, values = run.description.preprocessing, run.description.label_values
-    voxels, cut, held_out = np.zeros(len(values), np.int64), [], set(run.validation_cases)
-    for case, tally in zip(cases, tallies, strict=True):
-        cut += [case.name] * tally.loses_foreground
-        voxels += tally.voxels * (case.name not in held_out)
-    if lost := [value for value, count in zip(values, voxels, strict=True) if count == 0]:
-        raise ValueError(
-            f"After cropping and resampling, no training voxel is left of label {as_label(lost[0])}. "
-            "Pass a finer --spacing, or a larger --resize or --crop."
+    def finish(self, training: Sequence[Volume], validation: Sequence[Volume], tallies: Sequence[Tally]) -> Volumes:
+        """Check the prepared cases as a whole. There is a tally for each of `cases`, in their order."""
+        class_voxels = self._training_voxels(tallies)
+        self._warn_of_unused_ignore_label()
+        self._warn_of_cropped_foreground(tallies)
+        if not validation:
+            self.display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
+            return Volumes(training, training, class_voxels)
+        self.display.note(f"Training on {len(training)} cases and validating on {len(validation)}.")
+        return Volumes(training, validation, class_voxels)
+
+    def _checked_sizes(self) -> list[int]:
+        """The bytes of each case once prepared. One that would not fit in memory is refused."""
+        preprocessing = self.run.description.preprocessing
+        shapes = resampled_shapes(self.fingerprints, preprocessing)
+        advice = self._loader.reword(_SHRINKING_ADVICE)
+        sizes = []
+        for case, shape in zip(self.fingerprints, shapes, strict=True):
+            size = Volume.bytes_for(shape, len(preprocessing.normalization), len(case.structures))
+            subject = f"Case {case.name}"
+            if preprocessing.spacing:
+                subject = f"At a spacing of {preprocessing.spacing}, case {case.name}"
+            require_memory([[size]], 1, self._loader.reword(subject), advice)
+            sizes.append(size)
+        return sizes
+
+    def _training_voxels(self, tallies: Sequence[Tally]) -> list[int]:
+        """The voxels of each class in the training cases. A class that has none left is refused."""
+        label_values = self.run.description.label_values
+        class_voxels = np.zeros(len(label_values), np.int64)
+        for case, tally in zip(self.cases, tallies, strict=True):
+            if case.name not in self._validation_names:
+                class_voxels += tally.class_voxels
+        for value, count in zip(label_values, class_voxels, strict=True):
+            if count == 0:
+                message = (
+                    f"After cropping and resampling, no training voxel is left of label {as_label(value)}. "
+                    "Pass a finer --spacing, or a larger --resize or --crop."
+                )
+                raise ValueError(self._loader.reword(message))
+        return class_voxels.tolist()
+
+    def _warn_of_unused_ignore_label(self) -> None:
+        ignore_label = self.run.settings.ignore_label
+        if ignore_label is None:
+            return
+        for case in self.fingerprints:
+            labelled_voxels = sum(structure.voxels for structure in case.structures.values())
+            if labelled_voxels < math.prod(case.shape):
+                return
+        warn_user(f"no label map holds the ignore label {ignore_label}.")
+
+    def _warn_of_cropped_foreground(self, tallies: Sequence[Tally]) -> None:
+        names = [case.name for case, tally in zip(self.cases, tallies, strict=True) if tally.loses_foreground]
+        if not names:
+            return
+        message = (
+            f"the central crop of {self.run.description.preprocessing.crop} cuts off foreground in {len(names)} "
+            f"case(s), among them {', '.join(names[:5])}. The model will call everything beyond it background: "
+            "pass a larger --crop."
         )
-    labelled = (sum(structure.voxels for structure in case.structures.values()) for case in cases)
-    if run.settings.ignore_label is not None and sum(labelled) == sum(math.prod(case.shape) for case in cases):
-        warnings.warn(f"no label map holds the ignore label {run.settings.ignore_label}.", stacklevel=5)
-    if cut:
-        warnings.warn(
-            f"the central crop of {preprocessing.crop} cuts off foreground in {len(cut)} case(s), among them "
-            f"{', '.join(cut[:5])}. The model will call everything beyond it background: pass a larger --crop.",
-            stacklevel=5,
-        )
-    return voxels.tolist()
+        warn_user(self._loader.reword(message))
+
+
+def _class_indices(labels: np.ndarray, label_values: Sequence[int], ignored_code: int | None) -> np.ndarray:
+    """Replace each label value by its place in `label_values`, and the ignore label by `IGNORED`."""
+    index_of = {value: index for index, value in enumerate(label_values)}
+    if ignored_code is not None:
+        index_of[ignored_code] = IGNORED
+    sorted_values = sorted(index_of)
+    indices = np.array([index_of[value] for value in sorted_values], np.uint8)
+    return indices[np.searchsorted(sorted_values, labels)]
+
+
+def _count_foreground(classes: np.ndarray) -> int:
+    return int(np.count_nonzero((classes != 0) & (classes != IGNORED)))
+
+
+def _count_classes(classes: np.ndarray, class_count: int) -> np.ndarray:
+    counts = np.zeros(IGNORED + 1, np.int64)
+    for part in np.array_split(classes.ravel(), classes.size // _COUNTED_AT_ONCE + 1):
+        counts += np.bincount(part, minlength=len(counts))
+    return counts[:class_count]

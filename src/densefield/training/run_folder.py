@@ -1,0 +1,200 @@
+"""The files around `fit_cases`: opening a run's folder, locking it, resuming from it, and saving in it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from densefield.checking.findings import FROM_FILES, Findings
+from densefield.datasets.cases import Dataset
+from densefield.model.model import Model
+from densefield.model.storage import DESCRIPTION_FILE, WEIGHTS_FILE
+from densefield.options.base import check_choice
+from densefield.outputs.checks import check_resumable, locked
+from densefield.outputs.progress import TrainingDisplay
+from densefield.reports.pages import PAGE_FILE
+from densefield.training.cache import Cache
+from densefield.training.cases import check_same_cases, open_for, with_ignore_label
+from densefield.training.checkpoint import CHECKPOINT_FILE, TrainingState, read_checkpoint
+from densefield.training.distributed.group import Ranks
+from densefield.training.fit import Storage, combine_options, fit_cases
+from densefield.training.loop import Recorder, Trainer
+from densefield.training.options import CacheMode, Precision
+from densefield.training.records import RECORD_FILES, RunRecorder
+from densefield.training.settings import TrainingSettings, parse_settings
+from densefield.training.volumes import Preparation, Volumes
+
+_RUN_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
+_BUDGET_OPTIONS = ("minutes", "steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """What to train and where. It is settled once, before any scan is read, so that every rank has the same."""
+
+    data: Dataset
+    folder: Path
+    settings: TrainingSettings
+    resumed: TrainingState | None  # the run to go on with
+    overwrite: bool
+    cache: CacheMode
+    precision: Precision | None
+
+
+def open_run(
+    dataset: Path,
+    folder: Path,
+    options: Mapping[str, Any],
+    *,
+    config: str | Path | None,
+    resume: bool,
+    overwrite: bool,
+    cache: CacheMode,
+    precision: Precision | None,
+) -> RunConfig:
+    """Check the arguments of `train`, list the data set, and find any run to resume. Nothing is written."""
+    check_choice("cache", cache, get_args(CacheMode))
+    if precision is not None:
+        check_choice("precision", precision, get_args(Precision))
+    options = combine_options(config, options)
+    resumed = None
+    if resume and (folder / CHECKPOINT_FILE).exists():
+        stored, _ = read_checkpoint(folder)
+        resumed = _with_new_budget(stored, options)
+        settings = resumed.settings
+        precision = precision or resumed.precision
+    else:
+        settings = parse_settings(options)
+    data = open_for(dataset, [settings])
+    settings = with_ignore_label(settings, data)
+    inputs = [dataset, *data.files]
+    outputs = [folder / name for name in _RUN_FILES]
+    check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
+    return RunConfig(
+        data=data,
+        folder=folder,
+        settings=settings,
+        resumed=resumed,
+        overwrite=overwrite,
+        cache=cache,
+        precision=precision,
+    )
+
+
+def _with_new_budget(run: TrainingState, options: Mapping[str, Any]) -> TrainingState:
+    """The run with any budget that `options` give. Any other change would make it another run, and is refused."""
+    requested = parse_settings(options, base=run.settings)
+    for name in options:
+        old_value = getattr(run.settings, name)
+        new_value = getattr(requested, name)
+        if name not in _BUDGET_OPTIONS and new_value != old_value:
+            raise ValueError(
+                f"This run began with {name}={old_value!r} and cannot resume with {new_value!r}. "
+                "Leave the option out, or start a new run."
+            )
+    # A new budget replaces both of the old limits.
+    minutes = requested.minutes if "minutes" in options else None
+    steps = requested.steps if "steps" in options else None
+    settings = replace(run.settings, minutes=minutes, steps=steps)
+    if settings == run.settings or not (minutes or steps):
+        return run
+    return replace(run, settings=settings, progress=replace(run.progress, validated_at=0, stale_validations=0))
+
+
+def fit_in_folder(job: RunConfig, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> Model:
+    """Do one rank's part of a run, with its folder locked. `started` is on the monotonic clock."""
+    display = TrainingDisplay(show=progress and ranks.is_first)
+    storage = RunFolder(job, ranks, display)
+    lock = ExitStack()
+
+    def undo() -> None:
+        storage.withdraw()
+        lock.close()  # now, as a launcher may kill this rank once another has ended
+
+    with lock, ranks.failing_together(undo):
+        ranks.from_first(lambda: lock.enter_context(locked(job.folder)))
+        if job.data.reading:
+            display.note(f"Taking {job.data.reading}.")
+        result = fit_cases(
+            job.data,
+            FROM_FILES,
+            job.settings,
+            device=device,
+            precision=job.precision,
+            started=started,
+            display=display,
+            storage=storage,
+            ranks=ranks,
+        )
+        display.note(f"{result.summary}, in {job.folder}")
+        display.note(f"The report is {job.folder / PAGE_FILE}")
+        storage.finish()
+    return result.model
+
+
+class RunFolder(Storage):
+    """Keeps a run's cache, checkpoints and records in its folder."""
+
+    def __init__(self, job: RunConfig, ranks: Ranks, display: TrainingDisplay) -> None:
+        self._job = job
+        self._ranks = ranks
+        self._display = display
+        self._cache = Cache(job.folder)
+
+    def run_to_resume(self, findings: Findings) -> TrainingState | None:
+        if self._job.resumed:
+            check_same_cases(self._job.resumed.checksums, findings.cases, "run")
+        return self._job.resumed
+
+    def prepare(self, preparation: Preparation) -> Volumes:
+        self._ranks.from_first(self._check_no_other_run)
+        return self._cache.prepare(preparation, self._job.cache, self._ranks)
+
+    def attach(self, trainer: Trainer) -> Recorder:
+        folder = self._job.folder
+        recorder = RunRecorder(folder, trainer, around_first_checkpoint=self._taking_folder())
+        if self._job.resumed:
+            # The tensors are read long after the run's progress was, and must be of the same step.
+            stored, tensors = read_checkpoint(folder)
+            progress = trainer.run.progress
+            if stored.progress.step != progress.step or stored.progress.seconds != progress.seconds:
+                raise FileExistsError(f"Another process is training in {folder}. Resume when it has ended.")
+            trainer.restore(tensors)
+            recorder.restore(tensors)
+            self._display.note(f"Resuming at step {progress.step}.")
+        return recorder
+
+    def finish(self) -> None:
+        """Delete the cache of a run that is over, unless the user wants it kept."""
+        if self._job.cache == "keep":
+            self._display.note(f"{self._cache.folder} holds copies of the scans. Delete it before you share the run.")
+        else:
+            self._ranks.from_first(self._cache.remove)
+
+    def withdraw(self) -> None:
+        """Take back what a run that could not start has put in the cache."""
+        if not self._holds_other_run():  # which may be reading the same files
+            self._cache.withdraw()
+
+    @contextmanager
+    def _taking_folder(self) -> Iterator[None]:
+        """The context of the first checkpoint, with which the folder becomes this run's."""
+        self._check_no_other_run()
+        yield
+        self._cache.commit()
+
+    def _check_no_other_run(self) -> None:
+        # The run was opened before the lock was taken, and on some shared disks a lock holds within one machine.
+        if self._holds_other_run():
+            raise FileExistsError(
+                f"Another run has begun in {self._job.folder} since this one started. Choose another --out."
+            )
+
+    def _holds_other_run(self) -> bool:
+        """Whether a run that this one may not replace has appeared. Ask only before this one's first checkpoint."""
+        if self._job.resumed or self._job.overwrite:
+            return False
+        return (self._job.folder / CHECKPOINT_FILE).exists()
