@@ -10,7 +10,7 @@ import numpy as np
 
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import CaseError, LoadedCase
-from densefield.images.image import GREY, Colour
+from densefield.images.image import GREY, Colour, Image
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
 from densefield.preprocessing.intensities import is_eight_bit
 from densefield.preprocessing.pipeline import is_grey_picture
@@ -26,19 +26,21 @@ class Structure:
     intensities: np.ndarray  # (C, samples)
     radius: float  # of the ball with the same ratio of volume to surface
     voxels: int
-    is_solid: bool = True  # anywhere, and not just a rim or a line
-    beyond_mask: int = 0  # voxels
+    is_solid: bool = True  # whether it fills a region anywhere, and is not just a rim or a line
+    beyond_mask: int = 0  # its voxels outside the brain mask
 
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
+    """A summary of one case, turned as the model will see it."""
+
     name: str
     shape: tuple[int, ...]
     spacing: tuple[float, ...] | None
     unit: str | None
     minima: np.ndarray  # (C,)
     structures: dict[int, Structure]  # by label value, background included; empty without a label map
-    checksum: int
+    checksum: int  # of all that training sees, to notice a change on resuming
     channel_names: tuple[str, ...] = ()  # as the file gives them
     is_eight_bit: bool = False
     blank_channels: tuple[int, ...] = ()
@@ -49,82 +51,124 @@ class Fingerprint:
     palette: Mapping[int, Colour] = field(default_factory=dict)
 
 
-class Fingerprints:
-    """Collects them, and bounds their intensity samples: the label that holds most has those of every case halved."""
-
-    def __init__(self) -> None:
-        self.cases: list[Fingerprint] = []
-        self._samples: dict[int, int] = {}  # that a case keeps of each label
-        self._bytes: Counter[int] = Counter()
-
-    def add(self, case: Fingerprint) -> None:
-        self.cases.append(case)
-        for value in case.structures:
-            self._samples.setdefault(value, _SAMPLES_PER_LABEL)
-            self._bytes[value] += self._thin(case, value)
-        while self._bytes.total() > _MOST_SAMPLED_BYTES:
-            ((value, _),) = self._bytes.most_common(1)
-            if self._samples[value] == 1:
-                break
-            self._samples[value] //= 2
-            self._bytes[value] = sum(self._thin(held, value) for held in self.cases if value in held.structures)
-
-    def _thin(self, case: Fingerprint, value: int) -> int:
-        """The samples were drawn at random, so the first few are as good as any. Returns their bytes."""
-        kept = case.structures[value].intensities[:, : self._samples[value]].copy()
-        case.structures[value] = replace(case.structures[value], intensities=kept)
-        return kept.nbytes
-
-
 def fingerprint(
     case: Case, loaded: LoadedCase, *, ignore_label: int | None = None, in_voxels: bool = False
 ) -> Fingerprint:
-    """`loaded` is turned for the model. With `in_voxels`, the case is described as if its file gave no spacing."""
-    image, labels = loaded.image, loaded.labels
-    stated, unit = (None, None) if in_voxels else (image.spacing, image.unit)
-    spacing = stated or (1.0,) * (image.data.ndim - 1)
+    """Summarise a case that is turned for the model. With `in_voxels`, any spacing that it states is left out."""
+    image = loaded.image
+    if in_voxels:
+        image = replace(image, spacing=None, unit=None)
+    spacing = image.spacing or (1.0,) * (image.data.ndim - 1)
     intensities = image.data.reshape(len(image.data), -1)
-    values = [value for value in np.unique(labels.data).tolist() if value != ignore_label] if labels else []
-    if len(values) > MOST_LABELS:
-        raise CaseError(case.name, too_many_values(case.label or "", f"{len(values):,}"))
-    checksum = 0
-    for part in (np.array(spacing), image.data, labels.data if labels else None, loaded.mask):
-        checksum = checksum if part is None else zlib.crc32(part.data, checksum)
     minima = intensities.min(1)
+    channel_names = GREY if is_grey_picture(image) else image.channel_names
+
+    structures: dict[int, Structure] = {}
+    label_names: dict[int, str] = {}
+    palette: dict[int, Colour] = {}
+    labels = loaded.labels
+    if labels is not None:
+        values = _label_values(case, labels, ignore_label)
+        structures = _structures(values, labels.data[0], intensities, spacing, loaded.mask)
+        label_names = {value: labels.label_names[value] for value in values if value in labels.label_names}
+        palette = {value: labels.palette[value] for value in values if value in labels.palette}
     return Fingerprint(
         name=case.name,
         shape=image.data.shape[1:],
-        spacing=stated,
-        unit=unit,
+        spacing=image.spacing,
+        unit=image.unit,
         minima=minima,
-        structures=_structures(values, labels.data[0], intensities, spacing, loaded.mask) if labels else {},
-        checksum=checksum,
-        channel_names=GREY if is_grey_picture(image) else image.channel_names,
+        structures=structures,
+        checksum=_checksum(loaded, spacing),
+        channel_names=channel_names,
         is_eight_bit=is_eight_bit(intensities),
         blank_channels=tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
         digest=hashlib.sha256(image.data.data).digest(),
         subject=case.subject,
         has_mask=case.mask is not None,
-        label_names={value: labels.label_names[value] for value in values if labels and value in labels.label_names},
-        palette={value: labels.palette[value] for value in values if labels and value in labels.palette},
+        label_names=label_names,
+        palette=palette,
     )
+
+
+def _label_values(case: Case, labels: Image, ignore_label: int | None) -> list[int]:
+    values = [value for value in np.unique(labels.data).tolist() if value != ignore_label]
+    if len(values) > MOST_LABELS:
+        raise CaseError(case.name, too_many_values(case.label or "the label map", f"{len(values):,}"))
+    return values
+
+
+def _checksum(loaded: LoadedCase, spacing: tuple[float, ...]) -> int:
+    arrays = [np.array(spacing), loaded.image.data]
+    if loaded.labels is not None:
+        arrays.append(loaded.labels.data)
+    if loaded.mask is not None:
+        arrays.append(loaded.mask)
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(array.data, checksum)
+    return checksum
 
 
 def _structures(
     values: list[int], labels: np.ndarray, intensities: np.ndarray, spacing: tuple[float, ...], mask: np.ndarray | None
 ) -> dict[int, Structure]:
-    generator, solid = np.random.default_rng(0), solid_values(labels)
+    generator = np.random.default_rng(0)
+    solid = solid_values(labels)
     structures = {}
     for value in values:
         inside = labels == value
         voxels = np.flatnonzero(inside)
-        # Surface over volume, from the faces across each axis.
-        faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
+        beyond_mask = 0
+        if mask is not None:
+            beyond_mask = int(np.count_nonzero(inside & ~mask))
         structures[value] = Structure(
             intensities=intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)],
-            radius=labels.ndim * len(voxels) / faces if faces else np.inf,
+            radius=_radius(inside, len(voxels), spacing),
             voxels=len(voxels),
             is_solid=value in solid,
-            beyond_mask=0 if mask is None else int(np.count_nonzero(inside & ~mask)),
+            beyond_mask=beyond_mask,
         )
     return structures
+
+
+def _radius(inside: np.ndarray, voxel_count: int, spacing: tuple[float, ...]) -> float:
+    """The radius of the ball that has the same ratio of volume to surface as the region `inside`."""
+    # Both are in units of a voxel's volume. The surface is that of the voxel faces across each axis.
+    surface = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
+    if surface == 0:
+        return np.inf
+    return inside.ndim * voxel_count / surface
+
+
+class Fingerprints:
+    """Collects fingerprints, and bounds the memory of their intensity samples.
+
+    Whenever those grow too large, the label that has the most keeps only half as many in every case.
+    """
+
+    def __init__(self) -> None:
+        self.cases: list[Fingerprint] = []
+        self._samples_per_case: dict[int, int] = {}  # by label value
+        self._bytes: Counter[int] = Counter()  # by label value
+
+    def add(self, case: Fingerprint) -> None:
+        self.cases.append(case)
+        for value in case.structures:
+            self._samples_per_case.setdefault(value, _SAMPLES_PER_LABEL)
+            self._bytes[value] += self._thin(case, value)
+        while self._bytes.total() > _MOST_SAMPLED_BYTES:
+            largest = max(self._bytes, key=lambda value: self._bytes[value])
+            if self._samples_per_case[largest] == 1:
+                break
+            self._samples_per_case[largest] //= 2
+            holders = [other for other in self.cases if largest in other.structures]
+            self._bytes[largest] = sum(self._thin(holder, largest) for holder in holders)
+
+    def _thin(self, case: Fingerprint, value: int) -> int:
+        """Drop the samples of one label that a case may not keep, and return the bytes of the rest."""
+        structure = case.structures[value]
+        # They were drawn at random, so the first few are as good as any.
+        samples = structure.intensities[:, : self._samples_per_case[value]].copy()
+        case.structures[value] = replace(structure, intensities=samples)
+        return samples.nbytes

@@ -20,15 +20,21 @@ def _console(show: bool) -> Console:
 
 
 def counted(items: Sequence[_Item], task: str, *, show: bool) -> Iterable[_Item]:
+    """The items, with a bar that advances as they are used. A log gets one line with their number."""
     console = _console(show)
     if not console.is_terminal:
         console.print(f"{task}: {len(items)}")
-    return track(items, task, console=console, transient=True, disable=not (show and console.is_terminal))
+    has_bar = show and console.is_terminal
+    return track(items, task, console=console, transient=True, disable=not has_bar)
 
 
 class _Display:
+    """A bar that is live inside a `with` block, and notes above it. Without `show` it prints nothing."""
+
     def __init__(self, *, show: bool) -> None:
-        self.show, self._console = show, _console(show)
+        self.show = show
+        self._console = _console(show)
+        has_bar = show and self._console.is_terminal
         self._bar = Progress(
             BarColumn(),
             TaskProgressColumn(),
@@ -36,7 +42,7 @@ class _Display:
             console=self._console,
             transient=True,
             refresh_per_second=2,
-            disable=not (show and self._console.is_terminal),
+            disable=not has_bar,
         )
         self._task = self._bar.add_task("", total=1)
 
@@ -50,15 +56,22 @@ class _Display:
     def note(self, text: str) -> None:
         self._console.print(text)
 
+    def _move_bar(self, share: float, text: str) -> None:
+        self._bar.update(self._task, completed=share, description=escape(text))
+
 
 class TrainingDisplay(_Display):
+    """A bar for a run's budget, and a line for each validation."""
+
     def step(self, step: int, done: float, seconds_left: float) -> None:
-        self._bar.update(self._task, completed=done, description=f"step {step}, {_clock(seconds_left)} left")
+        self._move_bar(done, f"step {step}, {_clock(seconds_left)} left")
 
     def validation(self, row: Mapping[str, Any], seconds_left: float, *, is_best: bool) -> None:
+        """Show a row of the run's history."""
+        mark = "(best)" if is_best else ""
         self.note(
-            f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation Dice {row['validation_dice']:.4f}"
-            f"{' (best)' if is_best else ' ' * 7}  {_clock(seconds_left)} left"
+            f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation Dice {row['validation_dice']:.4f} "
+            f"{mark:<6}  {_clock(seconds_left)} left"
         )
 
 
@@ -67,33 +80,42 @@ class ArmDisplay(TrainingDisplay):
 
     def __init__(self, title: str, *, show: bool, has_bar: bool) -> None:
         super().__init__(show=show and has_bar)
-        self._title, self._lines, self._started = title, _console(show), time.monotonic()
+        self._title = title
+        self._outcome_console = _console(show)
+        self._started = time.monotonic()
 
     def step(self, step: int, done: float, seconds_left: float) -> None:
-        self._bar.update(self._task, completed=done, description=escape(f"{self._title}: step {step}"))
+        self._move_bar(done, f"{self._title}: step {step}")
 
     def note(self, text: str) -> None:
-        """The account of an arm's training is in its folder."""
+        """Show nothing, as the account of an arm's training is in its folder."""
 
     def finish(self, outcome: str) -> None:
-        self._lines.print(f"{self._title}: {outcome} ({_clock(time.monotonic() - self._started)})")
+        elapsed = time.monotonic() - self._started
+        self._outcome_console.print(f"{self._title}: {outcome} ({_clock(elapsed)})")
 
 
 class SearchDisplay(_Display):
+    """A bar for the trials of a search, with the best score so far. A log gets a line for each tenth of them."""
+
     def __init__(self, metric: str, trials: int, no_crf: float, *, show: bool) -> None:
         super().__init__(show=show)
-        self._metric, self._trials, self._no_crf, self._tenths = metric, trials, no_crf, 0
+        self._metric = metric
+        self._trials = trials
+        self._no_crf = no_crf
+        self._tenths_logged = 0
 
     def advance(self, done: int, best: float) -> None:
         text = f"trial {done} of {self._trials}: best {self._metric} {best:.4f}, no CRF {self._no_crf:.4f}"
-        self._bar.update(self._task, completed=done / self._trials, description=text)
-        if not self._console.is_terminal and 10 * done // self._trials > self._tenths:
-            self._tenths = 10 * done // self._trials
+        self._move_bar(done / self._trials, text)
+        tenths = 10 * done // self._trials
+        if not self._console.is_terminal and tenths > self._tenths_logged:
+            self._tenths_logged = tenths
             self.note(text)
 
 
 class CountDisplay(_Display):
-    """Of `total` items, `done` were finished before this run.
+    """A bar for `total` items, of which `done` were finished before this run.
 
     Without `counts` it shows only their share, and without `estimates` no time left.
     """
@@ -102,26 +124,38 @@ class CountDisplay(_Display):
         self, task: str, total: int, done: int, *, show: bool, counts: bool = True, estimates: bool = True
     ) -> None:
         super().__init__(show=show)
-        self._title, self._total, self._counts, self._estimates = task, total, counts, estimates
-        self._before = self._done = done
-        self._started = self._logged = time.monotonic()
-        self._bar.update(self._task, completed=done / total, description=escape(task))
+        self._title = task
+        self._total = total
+        self._done = done
+        self._done_at_start = done
+        self._shows_counts = counts
+        self._shows_estimate = estimates
+        self._started = time.monotonic()
+        self._logged_at = self._started
+        self._move_bar(done / total, task)
         if done:
             self.note(f"{task}: resuming after {done:,} of {total:,}")
         elif not self._console.is_terminal:
-            self.note(f"{task}: {total:,}" if counts else task)
+            heading = f"{task}: {total:,}" if counts else task
+            self.note(heading)
 
     def advance(self, count: int = 1) -> None:
         self._done += count
+        share = self._done / self._total
         now = time.monotonic()
-        left = (now - self._started) * (self._total - self._done) / (self._done - self._before)
-        state = f"{self._done:,} of {self._total:,}" if self._counts else f"{self._done / self._total:.0%}"
-        text = f"{self._title}: {state}" + f", {_clock(left)} left" * self._estimates
-        self._bar.update(self._task, completed=self._done / self._total, description=escape(text))
-        if not self._console.is_terminal and now - self._logged > _SECONDS_BETWEEN_LINES:
-            self._logged = now
+        if self._shows_counts:
+            text = f"{self._title}: {self._done:,} of {self._total:,}"
+        else:
+            text = f"{self._title}: {share:.0%}"
+        if self._shows_estimate:
+            seconds_per_item = (now - self._started) / (self._done - self._done_at_start)
+            text += f", {_clock(seconds_per_item * (self._total - self._done))} left"
+        self._move_bar(share, text)
+        if not self._console.is_terminal and now - self._logged_at > _SECONDS_BETWEEN_LINES:
+            self._logged_at = now
             self.note(text)
 
 
 def _clock(seconds: float) -> str:
+    """The seconds as H:MM:SS."""
     return str(timedelta(seconds=round(max(seconds, 0))))

@@ -1,6 +1,5 @@
 """Scores the finished model on the cases that `test_share` kept from it."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +17,18 @@ from densefield.prediction.predict import Predictor
 from densefield.prediction.shared_model import SharedModel
 from densefield.reports.tables import print_table
 from densefield.tiling.runner import Runner
+from densefield.training.cases import warn_user
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.records import TEST_FILE
 from densefield.training.report import write_run_page
 from densefield.training.run_folder import RunConfig
 
-_CHUNK = 256
+_TILE = 256
 _SIDES = ("the model's output", "the data set")
 
 
 def score_held_out(job: RunConfig, model: Model, *, progress: bool) -> None:
-    """As `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
+    """Score the test cases as `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
     if not job.settings.test_share:
         return
     with locked(job.folder), TemporaryDirectory() as scratch:
@@ -36,27 +36,34 @@ def score_held_out(job: RunConfig, model: Model, *, progress: bool) -> None:
         by_name = {case.name: case for case in job.data.cases}
         cases = [by_name[name] for name in run.test_cases]
         try:
-            tested = _scores(job, model, cases, _predicted(job, model, cases, Path(scratch), progress))
+            predictions = _predict(job, model, cases, Path(scratch), progress)
+            evaluation = _evaluate(job, model, cases, predictions)
         except (ValueError, OSError) as error:
             raise ValueError(f"The model is saved in {job.folder}, but testing it failed: {error}") from error
-        write_csv(job.folder / TEST_FILE, tested.rows, columns=COLUMNS)
-        write_run_page(job.folder, run, tensors["snapshots"], tested)
+        write_csv(job.folder / TEST_FILE, evaluation.rows, columns=COLUMNS)
+        write_run_page(job.folder, run, tensors["snapshots"], evaluation)
     if progress:
-        print_table(means_table(tested.summary, "unseen case"))
+        print_table(means_table(evaluation.summary, "unseen case"))
 
 
-def _predicted(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
-    device, values = str(model.device), model.description.label_values
+def _predict(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
+    """Write a label map for each case in the folder `out`, and return their paths."""
+    device = str(model.device)
     runner = Runner(None, None, device, progress=progress)
     predictor = Predictor(SharedModel(model, job.folder, device), runner, probabilities=False, crf=True)
-    files = [ResultFiles.in_folder(out, case.name, case.images[0], False, values) for case in cases]
-    predictor.run(cases, [predictor.record(*pair, overwrite=False) for pair in zip(cases, files, strict=True)], out)
-    return [one.labels for one in files]
+    manifests = []
+    label_maps = []
+    for case in cases:
+        files = ResultFiles.in_folder(out, case.name, case.images[0], False, model.description.label_values)
+        manifests.append(predictor.record(case, files, overwrite=False))
+        label_maps.append(files.labels)
+    predictor.run(cases, manifests, out)
+    return label_maps
 
 
-def _scores(job: RunConfig, model: Model, cases: Sequence[Case], predicted: Sequence[Path]) -> Evaluation:
+def _evaluate(job: RunConfig, model: Model, cases: Sequence[Case], predictions: Sequence[Path]) -> Evaluation:
     background, *foreground = model.description.label_values
-    score = Scorer(
+    scorer = Scorer(
         labels=foreground,
         background=background,
         ignore_label=job.settings.ignored_code,
@@ -65,11 +72,13 @@ def _scores(job: RunConfig, model: Model, cases: Sequence[Case], predicted: Sequ
         tile=None,
         progress=False,
     )
-    pairs = [(case.name, path, case.label or Path()) for case, path in zip(cases, predicted, strict=True)]
+    pairs = []
+    for case, prediction in zip(cases, predictions, strict=True):
+        assert case.label is not None
+        pairs.append((case.name, prediction, case.label))
     try:
-        return score_pairs(score, pairs, None, *_SIDES)
+        return score_pairs(scorer, pairs, None, *_SIDES)
     except MixedUnitsError:
-        warnings.warn(
-            "The test cases differ in their unit of length, so they get no H95 or lesion metrics.", stacklevel=4
-        )
-        return score_pairs(replace(score, tile=_CHUNK), pairs, None, *_SIDES)
+        warn_user("The test cases differ in their unit of length, so they get no H95 or lesion metrics.")
+        # Scoring by tiles counts overlaps alone, which need no unit.
+        return score_pairs(replace(scorer, tile=_TILE), pairs, None, *_SIDES)

@@ -194,7 +194,7 @@ class RunFolder(Storage):
             )
 
     def _holds_other_run(self) -> bool:
-        """Whether a run that this one may not replace has appeared. Ask only before this one's first checkpoint."""
+        """Whether a run that this one may not replace has appeared, if this one has no checkpoint yet."""
         if self._job.resumed or self._job.overwrite:
             return False
         return (self._job.folder / CHECKPOINT_FILE).exists()
