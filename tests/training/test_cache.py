@@ -48,9 +48,13 @@ def test_the_cache_gives_the_same_model_and_goes_when_the_run_ends(phantom, tmp_
 
 
 def test_only_a_large_data_set_is_cached_unasked(data, tmp_path, monkeypatch):
-    assert prepared_by(data, tmp_path / "small", cache="auto") == []
-    monkeypatch.setattr(cache, "memory_limit", lambda: 400_000)
-    assert len(prepared_by(data, tmp_path / "large", cache="auto")) == 4
+    written = []
+    with spying(cache, "write_volume", lambda _, path, *__: written.append(path)):
+        prepared_by(data, tmp_path / "small", cache="auto")
+        assert written == []
+        monkeypatch.setattr(cache, "memory_limit", lambda: 400_000)
+        prepared_by(data, tmp_path / "large", cache="auto")
+    assert len(written) == 4
 
 
 def test_an_interrupted_run_prepares_only_what_is_missing_or_damaged(data, tmp_path, monkeypatch):
