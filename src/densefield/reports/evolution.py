@@ -47,12 +47,18 @@ def draw_evolution(evolution: Evolution) -> Frames:
     palette = np.array([(0, 0, 0), *(colour[:3] for colour in colours.values()), to_rgb(GREY)])
 
     def frame(classes: np.ndarray, certainty: np.ndarray) -> str:
-        return as_png_url(np.rint(palette.take(classes, axis=0, mode="clip") * certainty[..., None]).astype(np.uint8))
+        shaded = palette.take(classes, axis=0, mode="clip") * certainty[..., None]
+        return as_png_url(np.rint(shaded).astype(np.uint8))
 
-    epochs = _telling_epochs(evolution.crf_attached)
+    epochs = _epochs_to_show(evolution.crf_attached)
     rows: dict[str, list[str | None]] = {"CNN": [frame(*evolution.cnn[epoch]) for epoch in epochs]}
     if any(evolution.crf_attached):
-        rows["CRF"] = [frame(*evolution.crf[epoch]) if evolution.crf_attached[epoch] else None for epoch in epochs]
+        rows["CRF"] = []
+        for epoch in epochs:
+            url = None
+            if evolution.crf_attached[epoch]:
+                url = frame(*evolution.crf[epoch])
+            rows["CRF"].append(url)
     height, width = evolution.truth.shape
     return Frames(
         truth=frame(evolution.truth, np.array(255)),
@@ -63,9 +69,10 @@ def draw_evolution(evolution: Evolution) -> Frames:
     )
 
 
-def _telling_epochs(attached: Sequence[bool]) -> list[int]:
+def _epochs_to_show(attached: Sequence[bool]) -> list[int]:
     """The first, the first with the CRF, the last, and some between."""
-    first = next((epoch for epoch, is_attached in enumerate(attached) if is_attached), 0)
-    with_crf = range(first, len(attached))
-    before = evenly(range(first), max(_MOST_EPOCHS // 2, _MOST_EPOCHS - len(with_crf)))
+    first_with_crf = int(np.argmax(attached))
+    with_crf = range(first_with_crf, len(attached))
+    most_before = max(_MOST_EPOCHS // 2, _MOST_EPOCHS - len(with_crf))
+    before = evenly(range(first_with_crf), most_before)
     return before + evenly(with_crf, _MOST_EPOCHS - len(before))

@@ -31,13 +31,14 @@ _MARKS = {
     "false": (VERMILION, 1.0),
     "missed": (SKY, 1.0),
 }
-_, _IGNORED, _CORRECT, _SKIPPED, _WRONG, _FALSE, _MISSED = range(len(_MARKS))
+_BACKGROUND, _IGNORED, _CORRECT, _SKIPPED, _WRONG, _FALSE, _MISSED = range(len(_MARKS))
 _MARK_COLOURS = to_rgba_array(list(_MARKS.values()))
 _TRUTH_OPACITY = 0.65
 _MOST_LABELS = 254
 
 _LONGEST_SIDE = 320  # a phone shows as many pixels
-_FEWEST_SLICES, _MOST_SLICES = 8, 48
+_FEWEST_SLICES = 8
+_MOST_SLICES = 48
 _PIXELS_A_CASE = 20_000_000
 _MOST_LOSSLESS_PIXELS = 300_000
 
@@ -83,55 +84,76 @@ class Overlays:
 
 
 def draw_overlays(view: CaseView) -> Overlays:
-    stack = _Stack(view)
-    labels = sorted({*view.label_names, *np.unique(stack.shown_truth).tolist()} - {view.background, view.ignore_label})
+    stack = _SliceStack(view)
+    present = {*view.label_names, *np.unique(stack.shown_truth).tolist()}
+    labels = sorted(present - {view.background, view.ignore_label})
     colours = label_colours(labels, PAGE_PALETTE)
-    tints = [(*colour[:3], _TRUTH_OPACITY) for colour in colours.values()][:_MOST_LABELS]
-    panels = [("Truth", as_png_url(stack.truth_strip(labels), np.vstack([_MARK_COLOURS[:_CORRECT], *tints])))]
-    used = {_CORRECT, _FALSE, _MISSED}
+    tints = [(*colour[:3], _TRUTH_OPACITY) for colour in colours.values()]
+    truth_palette = np.vstack([_MARK_COLOURS[:_CORRECT], *tints[:_MOST_LABELS]])
+    panels = [("Truth", as_png_url(stack.truth_strip(labels), truth_palette))]
+
+    used_marks = {_CORRECT, _FALSE, _MISSED}
     for title, predicted in view.predictions.items():
         strip = stack.mark_strip(predicted)
-        used |= {mark for mark in (_IGNORED, _SKIPPED, _WRONG) if (strip == mark).any()}
+        used_marks |= {mark for mark in (_IGNORED, _SKIPPED, _WRONG) if (strip == mark).any()}
         panels.append((title, as_png_url(strip, _MARK_COLOURS)))
+    mark_legend = [(name, colour) for name, (colour, _) in _MARKS.items()]
+
+    scan = None
+    if view.image is not None:
+        scan = _scan_url(stack.scan_strip(view.image))
     return Overlays(
         caption=view.caption,
-        scan=None if view.image is None else _scan_url(stack.scan_strip(view.image)),
+        scan=scan,
         panels=panels,
         height=stack.height,
         width=stack.width,
         shape=stack.shape,
         slices=[f"{'zyx'[stack.axis]} = {index}" for index in stack.shown],
         start=stack.start,
-        marks=[(name, colour) for mark, (name, (colour, _)) in enumerate(_MARKS.items()) if mark in used][::-1],
+        marks=[mark_legend[mark] for mark in sorted(used_marks, reverse=True)],
         labels=page_legend(colours, view.label_names),
         note=stack.note,
     )
 
 
-class _Stack:
+class _SliceStack:
     """A case as slices: which of them are shown, and how small."""
 
     def __init__(self, view: CaseView) -> None:
         self._view = view
-        steps = np.array(view.spacing if view.spacing is not None else [1.0] * view.truth.ndim)
-        self.axis = coarsest_axis(steps) if view.truth.ndim == 3 else 0
+        voxel_size = np.ones(view.truth.ndim)
+        if view.spacing is not None:
+            voxel_size = np.array(view.spacing)
+        self.axis = 0
+        if view.truth.ndim == 3:
+            self.axis = coarsest_axis(voxel_size)
+            voxel_size = np.delete(voxel_size, self.axis)
         self._truth = self._sliced(view.truth)
-        plane = self._truth.shape[1:]
-        down, across = (np.delete(steps, self.axis) if view.truth.ndim == 3 else steps) * plane
-        self.shape = float(across / down)
-        self.height, self.width = (min(side, _LONGEST_SIDE) for side in plane)
+        _, rows, columns = self._truth.shape
+        true_height, true_width = voxel_size * (rows, columns)
+        self.shape = float(true_width / true_height)
+        self.height = min(rows, _LONGEST_SIDE)
+        self.width = min(columns, _LONGEST_SIDE)
 
         errors, foreground = self._counts()
-        affordable = _PIXELS_A_CASE // (self.height * self.width * (len(view.predictions) + 2))
-        self._slabs = _slabs(errors + foreground, min(max(affordable, _FEWEST_SLICES), _MOST_SLICES))
+        panels = len(view.predictions) + 2  # with the scan and the truth
+        affordable = _PIXELS_A_CASE // (self.height * self.width * panels)
+        most_slices = min(max(affordable, _FEWEST_SLICES), _MOST_SLICES)
+        self._slabs = _slabs(errors + foreground, most_slices)
+        # The foreground only breaks ties between slices with equally many errors.
         merit = errors + foreground / (foreground.max() + 1)
         self.shown = [slab.start + int(merit[slab].argmax()) for slab in self._slabs]
-        self.start = int(merit[self.shown].argmax()) if merit.any() else len(self.shown) // 2
         self.shown_truth = self._truth[self.shown]
+        if merit.any():
+            self.start = int(merit[self.shown].argmax())
+        else:
+            self.start = len(self.shown) // 2
 
     @property
     def note(self) -> str:
-        (depth, rows, columns), notes = self._truth.shape, []
+        depth, rows, columns = self._truth.shape
+        notes = []
         if len(self.shown) < depth:
             notes.append(f"{len(self.shown)} of {depth} slices are shown; any errors in the others are marked white.")
         if (rows, columns) != (self.height, self.width):
@@ -145,53 +167,78 @@ class _Stack:
         """0 for the background and 1 for ignored voxels, as in the marks, and then a number for each label."""
         truth = self.shown_truth
         numbers = (_CORRECT + np.searchsorted(labels, truth) % _MOST_LABELS).astype(np.uint8)
-        numbers[truth == self._view.background] = 0
+        numbers[truth == self._view.background] = _BACKGROUND
         numbers[truth == self._view.ignore_label] = _IGNORED
         return np.vstack([self._shrunk(plane) for plane in numbers])
 
     def mark_strip(self, prediction: np.ndarray) -> np.ndarray:
-        predicted, planes = self._sliced(prediction), []
+        predicted = self._sliced(prediction)
+        planes = []
         for slab, index, truth in zip(self._slabs, self.shown, self.shown_truth, strict=True):
-            errors, is_background = self._errors(predicted[slab], self._truth[slab]), truth == self._view.background
-            wrong = errors[index - slab.start]
-            marks = ~is_background * np.uint8(_CORRECT)
+            errors = self._errors(predicted[slab], self._truth[slab])
+            is_wrong = errors[index - slab.start]
+            is_background = truth == self._view.background
+            marks = np.where(is_background, np.uint8(_BACKGROUND), np.uint8(_CORRECT))
             marks[truth == self._view.ignore_label] = _IGNORED
             marks[errors.any(0)] = _SKIPPED
-            marks[wrong] = _WRONG
-            marks[wrong & is_background] = _FALSE
-            marks[wrong & (predicted[index] == self._view.background)] = _MISSED
+            marks[is_wrong] = _WRONG
+            marks[is_wrong & is_background] = _FALSE
+            marks[is_wrong & (predicted[index] == self._view.background)] = _MISSED
             planes.append(self._shrunk(marks))
         return np.vstack(planes)
 
     def scan_strip(self, image: np.ndarray) -> np.ndarray:
-        """uint8, in colour or of the first channel."""
-        channels = [self._sliced(channel) for channel in image[: 3 if self._view.is_colour else 1]]
-        strip = np.dstack([np.vstack([self._averaged(channel[index]) for index in self.shown]) for channel in channels])
+        """The scan as uint8, in colour or else of its first channel."""
+        channel_count = 3 if self._view.is_colour else 1
+        channel_strips = []
+        for channel in image[:channel_count]:
+            slices = self._sliced(channel)
+            channel_strips.append(np.vstack([self._averaged(slices[index]) for index in self.shown]))
+        strip = np.dstack(channel_strips)
         shades = np.interp(np.nan_to_num(strip, nan=-np.inf), grey_window([strip]), (0, 255)).astype(np.uint8)
-        return shades if len(channels) == 3 else shades[..., 0]
+        if len(channel_strips) == 3:
+            return shades
+        return shades[..., 0]
 
     def _sliced(self, array: np.ndarray) -> np.ndarray:
-        slices = np.moveaxis(array, self.axis, 0) if array.ndim == 3 else array[None]
-        is_placed = array.ndim == 3 if self._view.is_placed is None else self._view.is_placed
-        return slices[:, ::-1] if is_placed else slices
+        """The array as (slices, rows, columns), the way up that a page shows it."""
+        is_volume = array.ndim == 3
+        if is_volume:
+            slices = np.moveaxis(array, self.axis, 0)
+        else:
+            slices = array[None]
+        is_placed = self._view.is_placed
+        if is_placed is None:
+            is_placed = is_volume
+        if is_placed:
+            return slices[:, ::-1]
+        return slices
 
     def _errors(self, predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
         errors = predicted != truth
-        return errors if self._view.ignore_label is None else errors & (truth != self._view.ignore_label)
+        if self._view.ignore_label is not None:
+            errors &= truth != self._view.ignore_label
+        return errors
 
     def _counts(self) -> tuple[np.ndarray, np.ndarray]:
         """In each slice: the errors of all predictions together, and the voxels that are not background."""
         errors = np.zeros(len(self._truth), int)
-        for predicted in map(self._sliced, self._view.predictions.values()):
-            errors += [np.count_nonzero(self._errors(*planes)) for planes in zip(predicted, self._truth, strict=True)]
-        return errors, np.array([np.count_nonzero(plane != self._view.background) for plane in self._truth])
+        for prediction in self._view.predictions.values():
+            for index, plane in enumerate(self._sliced(prediction)):
+                errors[index] += np.count_nonzero(self._errors(plane, self._truth[index]))
+        foreground = np.array([np.count_nonzero(plane != self._view.background) for plane in self._truth])
+        return errors, foreground
 
     def _shrunk(self, marks: np.ndarray) -> np.ndarray:
         """Each pixel takes the highest mark among its voxels, so that a lone error survives."""
+        # The first pass shrinks the rows. It ends with a transpose, so the second shrinks the columns.
         for size in (self.height, self.width):
             edges = np.arange(size + 1) * len(marks) // size
+            first_rows = edges[:-1]
+            last_rows = edges[1:] - 1
             offsets = range(math.ceil(len(marks) / size))
-            marks = np.max([marks[np.minimum(edges[:-1] + offset, edges[1:] - 1)] for offset in offsets], axis=0).T
+            rows = [marks[np.minimum(first_rows + offset, last_rows)] for offset in offsets]
+            marks = np.max(rows, axis=0).T
         return marks
 
     def _averaged(self, plane: np.ndarray) -> np.ndarray:
@@ -201,11 +248,15 @@ class _Stack:
 
 def _slabs(content: np.ndarray, most: int) -> list[slice]:
     """Runs of slices that one slice each will stand for. If there are too many, the empty ends go first."""
-    first, last = np.flatnonzero(content)[[0, -1]] if len(content) > most and content.any() else (0, len(content) - 1)
-    runs = np.array_split(np.arange(first, last + 1), min(most, last + 1 - first))
+    indices = np.arange(len(content))
+    if len(content) > most and content.any():
+        occupied = np.flatnonzero(content)
+        indices = indices[occupied[0] : occupied[-1] + 1]
+    runs = np.array_split(indices, min(most, len(indices)))
     return [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
 
 
 def _scan_url(strip: np.ndarray) -> str:
-    """JPEG's blocks would show in a small scan, which is enlarged."""
-    return as_png_url(strip) if strip.size <= _MOST_LOSSLESS_PIXELS else as_jpeg_url(strip)
+    if strip.size <= _MOST_LOSSLESS_PIXELS:  # a small scan is enlarged, and JPEG's blocks would show
+        return as_png_url(strip)
+    return as_jpeg_url(strip)

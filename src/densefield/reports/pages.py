@@ -48,17 +48,19 @@ def write_page(path: Path, template: str, **content: Any) -> None:
 
 
 def as_jpeg_url(picture: np.ndarray) -> str:
-    """Of uint8 (y, x[, 3]). JPEG, since a page may hold thousands; with full colour, for labels of a few pixels."""
+    """A data URL of a uint8 (y, x[, 3]) picture, small enough for a page to hold thousands."""
     stream = io.BytesIO()
+    # Colour is not subsampled, or it would blur labels of a few pixels.
     PIL.Image.fromarray(picture).save(stream, "JPEG", quality=80, subsampling=0)
     return _data_url(stream.getvalue(), "jpeg")
 
 
 def as_png_url(picture: np.ndarray, palette: np.ndarray | None = None) -> str:
-    """Of uint8 (y, x[, 3]), or of indices into a `palette` of RGBA from 0 to 1."""
-    image, stream = PIL.Image.fromarray(picture), io.BytesIO()
+    """A data URL of a uint8 (y, x[, 3]) picture, or of indices into a `palette` of RGBA from 0 to 1."""
+    image = PIL.Image.fromarray(picture)
     if palette is not None:
         image.putpalette(np.rint(255 * palette).astype(np.uint8).tobytes(), "RGBA")
+    stream = io.BytesIO()
     image.save(stream, "PNG")
     return _data_url(stream.getvalue(), "png")
 

@@ -1,8 +1,12 @@
-"""A point for each case, laid out for an SVG panel. Fifty of these cost less than one figure of matplotlib's."""
+"""Plots with a point for each case: ranked scores, and paired changes.
+
+They are laid out for SVG panels, fifty of which cost less than one figure of matplotlib's.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean, median
 
 import numpy as np
@@ -22,10 +26,13 @@ class Scale:
 
     @classmethod
     def covering(cls, values: Iterable[float], *, is_whole: bool = False) -> "Scale":
-        every = list(values)
-        low, high = min(every), max(every)
+        values = list(values)
+        low = min(values)
+        high = max(values)
+        span = high - low
         # Values that differ only by rounding would get ticks that cannot be told apart.
-        span = high - low if high - low > 1e-9 * abs(high) else abs(high) or 0.1
+        if span <= 1e-9 * abs(high):
+            span = abs(high) or 0.1
         return cls(low - _MARGIN * span, high + _MARGIN * span, is_whole)
 
     @property
@@ -53,7 +60,10 @@ class Scatter:
     marks_zero: bool = False
 
     # The frame, in a panel of 320 by 230.
-    left, right, top, bottom = 66, 310, 6, 190
+    left = 66
+    right = 310
+    top = 6
+    bottom = 190
 
     def x(self, value: float) -> float:
         return self.x_scale.place(value, self.left, self.right)
@@ -63,12 +73,16 @@ class Scatter:
 
     @property
     def dot_size(self) -> int:
-        return 6 if sum(map(len, self.points.values())) <= _MOST_LARGE_DOTS else 3
+        count = sum(len(points) for points in self.points.values())
+        if count <= _MOST_LARGE_DOTS:
+            return 6
+        return 3
 
     def dots(self, colour: str) -> str:
         """A path of strokes with no length. Those on one pixel are merged, which bounds its size."""
-        places = np.unique(np.rint([(self.x(x), self.y(y)) for x, y in self.points[colour]]).astype(int), axis=0)
-        return "".join(f"M{x} {y}h0" for x, y in places.tolist())
+        places = [(self.x(x), self.y(y)) for x, y in self.points[colour]]
+        pixels = np.unique(np.rint(places).astype(int), axis=0)
+        return "".join(f"M{x} {y}h0" for x, y in pixels.tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,27 +113,37 @@ def draw_pairs(pairs: Sequence[Paired]) -> dict[str, list[Scatter]]:
             by_metric.setdefault(pair.metric, []).append(pair)
     panels = {}
     for metric, group in by_metric.items():
-        scores = Scale.covering(score for pair in group for score in pair.before)
-        changes = Scale.covering(value for pair in group for value in (0, *pair.changes, *(pair.interval or ())))
-        panels[metric] = [_panel(pair, scores, changes) for pair in group]
+        scores: list[float] = []
+        changes = [0.0]
+        for pair in group:
+            scores.extend(pair.before)
+            changes.extend(pair.changes)
+            changes.extend(pair.interval or ())
+        score_scale = Scale.covering(scores)
+        change_scale = Scale.covering(changes)
+        panels[metric] = [_paired_panel(pair, score_scale, change_scale) for pair in group]
     return panels
 
 
-def _panel(pair: Paired, scores: Scale, changes: Scale) -> Scatter:
-    gains, mean = pair.changes * (-1 if pair.lower_is_better else 1), float(pair.changes.mean())
+def _paired_panel(pair: Paired, score_scale: Scale, change_scale: Scale) -> Scatter:
+    gains = pair.changes
+    better_direction = "up"
+    if pair.lower_is_better:
+        gains = -gains
+        better_direction = "down"
     points = np.column_stack([pair.before, pair.changes])
-    same, worse, better = (points[chosen].tolist() for chosen in (gains == 0, gains < 0, gains > 0))
-    # One number of decimals for all three, and no exponent on an end that is nearly zero.
-    largest = max(map(abs, (mean, *(pair.interval or ())))) or 1.0
-    form = f"+.{max(1 - math.floor(math.log10(largest)), 0)}f"
-    interval = f" (95%: {pair.interval[0]:{form}} to {pair.interval[1]:{form}})" if pair.interval else ""
+    same = points[gains == 0].tolist()
+    worse = points[gains < 0].tolist()
+    better = points[gains > 0].tolist()
+    mean = float(pair.changes.mean())
+    counts = f"{len(better):,} better, {len(worse):,} worse, {len(same):,} the same"
     return Scatter(
         title=f"{pair.arm} against {pair.baseline}",
-        caption=f"Mean {mean:{form}}{interval}. {len(better):,} better, {len(worse):,} worse, {len(same):,} the same.",
+        caption=f"Mean {_mean_with_interval(mean, pair.interval)}. {counts}.",
         x_title=f"{pair.metric} of {pair.baseline}",
-        y_title=f"change ({'down' if pair.lower_is_better else 'up'} is better)",
-        x_scale=scores,
-        y_scale=changes,
+        y_title=f"change ({better_direction} is better)",
+        x_scale=score_scale,
+        y_scale=change_scale,
         points={GREY: same, VERMILION: worse, BLUE: better},
         mean=mean,
         interval=pair.interval,
@@ -127,36 +151,55 @@ def _panel(pair: Paired, scores: Scale, changes: Scale) -> Scatter:
     )
 
 
+def _mean_with_interval(mean: float, interval: tuple[float, float] | None) -> str:
+    """All three numbers get the same decimals, so that an end that is nearly zero gets no exponent."""
+    numbers = (mean, *(interval or ()))
+    largest = max(abs(number) for number in numbers) or 1.0
+    decimals = max(1 - math.floor(math.log10(largest)), 0)
+    text = f"{mean:+.{decimals}f}"
+    if interval:
+        low, high = interval
+        text += f" (95%: {low:+.{decimals}f} to {high:+.{decimals}f})"
+    return text
+
+
 def draw_ranked(
     metric: str, scores: Mapping[str, Sequence[float | None]], *, lower_is_better: bool = False
 ) -> list[Scatter]:
     """A panel under each title, all on one scale, with the cases from worst to best. Undefined ones are left out."""
-    ranked = {
-        title: sorted(defined, reverse=lower_is_better)
-        for title, values in scores.items()
-        if (defined := [value for value in values if value is not None])
-    }
+    ranked = {}
+    for title, values in scores.items():
+        defined = [value for value in values if value is not None]
+        if defined:
+            ranked[title] = sorted(defined, reverse=lower_is_better)
     if not ranked:
         return []
-    scale = Scale.covering(value for values in ranked.values() for value in values)
-    return [
-        Scatter(
-            title=title,
-            caption=f"Mean {fmean(values):.3g}, median {median(values):.3g}, in {len(values):,} case(s).",
-            x_title="cases, from worst to best",
-            y_title=metric,
-            x_scale=Scale.covering((0.6, len(values) + 0.4), is_whole=True),
-            y_scale=scale,
-            points={BLUE: list(enumerate(values, 1))},
-            mean=fmean(values),
-        )
-        for title, values in ranked.items()
-    ]
+    scale = Scale.covering(chain.from_iterable(ranked.values()))
+    return [_ranked_panel(title, metric, values, scale) for title, values in ranked.items()]
+
+
+def _ranked_panel(title: str, metric: str, values: Sequence[float], scale: Scale) -> Scatter:
+    return Scatter(
+        title=title,
+        caption=f"Mean {fmean(values):.3g}, median {median(values):.3g}, in {len(values):,} case(s).",
+        x_title="cases, from worst to best",
+        y_title=metric,
+        x_scale=Scale.covering((0.6, len(values) + 0.4), is_whole=True),
+        y_scale=scale,
+        points={BLUE: list(enumerate(values, 1))},
+        mean=fmean(values),
+    )
 
 
 def best_median_worst(scores: Mapping[str, float | None], *, lower_is_better: bool = False) -> dict[str, str]:
     """The cases' names under "Best", "Median" and "Worst". None is named twice, nor one whose score is undefined."""
     defined = {name: score for name, score in scores.items() if score is not None and not math.isnan(score)}
-    ranked = sorted(defined, key=defined.__getitem__, reverse=not lower_is_better)
-    places = {"Best": (0, 1), "Median": (len(ranked) // 2, 3), "Worst": (-1, 2)}
-    return {title: ranked[place] for title, (place, needed) in places.items() if len(ranked) >= needed}
+    ranked = sorted(defined, key=lambda name: defined[name], reverse=not lower_is_better)
+    cases = {}
+    if len(ranked) >= 1:
+        cases["Best"] = ranked[0]
+    if len(ranked) >= 3:
+        cases["Median"] = ranked[len(ranked) // 2]
+    if len(ranked) >= 2:
+        cases["Worst"] = ranked[-1]
+    return cases

@@ -28,6 +28,10 @@ def write_report(
 
     `ranked` is by metric, `pictures` by the heading of their section, and `evolutions` by a title, which may be empty.
     """
+    frames = {}
+    for name, evolution in (evolutions or {}).items():
+        if len(evolution.steps):
+            frames[name] = draw_evolution(evolution)
     write_page(
         path,
         "report.html",
@@ -37,8 +41,8 @@ def write_report(
         tables=tables,
         pairs=draw_pairs(pairs),
         ranked={metric: panels for metric, panels in (ranked or {}).items() if panels},
-        cases=list(map(draw_overlays, cases)),
+        cases=[draw_overlays(case) for case in cases],
         pictures=pictures or {},
-        evolutions={name: draw_evolution(one) for name, one in (evolutions or {}).items() if len(one.steps)},
+        evolutions=frames,
         details=details,
     )

@@ -33,17 +33,24 @@ class TextTable:
 
 
 def as_cell(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    if value is None:
+        return "-"
+    return format(value, form)
 
 
 def as_markdown(paragraphs: Iterable[str], tables: Iterable[TextTable]) -> str:
     """Whatever is filled in is escaped, so that a name stays text."""
     blocks = list(map(_escaped, paragraphs))
     for table in tables:
-        lines = [f"| {' | '.join(map(_escaped, row))} |" for row in (table.columns, *table.rows)]
-        lines.insert(1, "|---" * len(table.columns) + "|")
+        lines = [_markdown_row(table.columns), "|---" * len(table.columns) + "|"]
+        lines += [_markdown_row(row) for row in table.rows]
         blocks += [f"## {_escaped(table.title)}", "\n".join(lines), _escaped(table.note)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _markdown_row(cells: Sequence[str]) -> str:
+    joined = " | ".join(_escaped(cell) for cell in cells)
+    return f"| {joined} |"
 
 
 def _escaped(text: str) -> str:
@@ -59,8 +66,10 @@ def print_table(content: TextTable) -> None:
         show_edge=False,
         collapse_padding=True,
     )
-    for index, heading in enumerate(content.columns):
-        table.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+    name_heading, *number_headings = content.columns
+    table.add_column(Text(name_heading), overflow="fold")
+    for heading in number_headings:
+        table.add_column(Text(heading), justify="right", overflow="fold")
     for row in content.rows:
         table.add_row(*map(Text, row))
     Console().print(table)

@@ -69,10 +69,11 @@ def draw_curves(history: History, attached: int | None) -> Figure:
 def draw_arm_curves(histories: Mapping[str, Sequence[History]]) -> Iterator[Figure]:
     """A curve for each arm and split, with no more arms in a figure than can be told apart."""
     arms = [arm for arm, splits in histories.items() if any(splits)]
-    count = math.ceil(len(arms) / len(_ARM_COLOURS))
-    for number in range(count):
-        group = arms[number * len(arms) // count : (number + 1) * len(arms) // count]
-        yield _draw_arms({arm: histories[arm] for arm in group})
+    figures = math.ceil(len(arms) / len(_ARM_COLOURS))
+    for number in range(figures):
+        start = number * len(arms) // figures
+        stop = (number + 1) * len(arms) // figures
+        yield _draw_arms({arm: histories[arm] for arm in arms[start:stop]})
 
 
 def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
@@ -82,26 +83,37 @@ def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
     warm_ups: list[History] = []
     for arm, colour in legend:
         for split, history in enumerate(histories[arm]):
-            others = [other for name, splits in histories.items() if name != arm for other in splits[split : split + 1]]
-            shared = max((_rows_in_common(history, other) for other in others), default=0)
+            shared = _shared_epochs(histories, arm, split)
             if shared and history[:shared] not in warm_ups:
                 warm_ups.append(history[:shared])
+            branch = history[max(shared - 1, 0) :]  # it starts where the warm-up ends
             for key, panel in panels.items():
-                _draw_series(panel, history[max(shared - 1, 0) :], key, colour, width=1)
+                _draw_series(panel, branch, key, colour, width=1)
     for key, panel in panels.items():
         for warm_up in warm_ups:
             _draw_series(panel, warm_up, key, GREY, width=1)
         panel.set_title(_ARM_PANELS[key])
         mark_steps(panel, 4)
-    legend += [("shared warm-up", GREY)] * bool(warm_ups)
+    if warm_ups:
+        legend.append(("shared warm-up", GREY))
     lines = [Line2D([], [], color=colour, linewidth=2) for _, colour in legend]
     add_names(figure, lines, [name for name, _ in legend], loc="outside lower center", ncols=3)
     return figure
 
 
-def _rows_in_common(one: History, other: History) -> int:
-    differing = (index for index, (row, twin) in enumerate(zip(one, other, strict=False)) if row != twin)
-    return next(differing, min(len(one), len(other)))
+def _shared_epochs(histories: Mapping[str, Sequence[History]], arm: str, split: int) -> int:
+    """How many of its first epochs an arm has in common with another arm of the same split."""
+    most = 0
+    for other_arm, splits in histories.items():
+        if other_arm == arm or split >= len(splits):
+            continue
+        shared = 0
+        for row, other_row in zip(histories[arm][split], splits[split], strict=False):
+            if row != other_row:
+                break
+            shared += 1
+        most = max(most, shared)
+    return most
 
 
 def _draw_series(
@@ -109,10 +121,16 @@ def _draw_series(
 ) -> None:
     if key == "training_loss" and len(history) > 1 and _steps_in_last_epoch(history) < _FEWEST_STEPS:
         history = history[:-1]
-    points = [(row["step"], value) for row in history if (value := row.get(key)) is not None and math.isfinite(value)]
-    if points:
+    steps = []
+    values = []
+    for row in history:
+        value = row.get(key)
+        if value is not None and math.isfinite(value):
+            steps.append(row["step"] or 0)
+            values.append(value)
+    if values:
         # Without markers a single row would draw nothing.
-        panel.plot(*zip(*points, strict=True), ls=style, lw=width, marker=".", ms=4 * width, color=colour, label=name)
+        panel.plot(steps, values, ls=style, lw=width, marker=".", ms=4 * width, color=colour, label=name)
 
 
 def _steps_in_last_epoch(history: History) -> float:

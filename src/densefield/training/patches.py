@@ -33,7 +33,8 @@ class Batch(NamedTuple):
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The images, their classes with IGNORED wherever there is none, and which voxels lie inside the image."""
-        images, classes = self.images.to(device), self.classes.to(device)
+        images = self.images.to(device)
+        classes = self.classes.to(device)
         inside = classes != OUTSIDE
         return images, classes.where(inside, IGNORED), inside
 
@@ -49,15 +50,17 @@ class Volume:
 
     @classmethod
     def of(cls, image: np.ndarray, classes: np.ndarray) -> Self:
-        counted = classes != IGNORED
-        foreground = np.flatnonzero((classes != 0) & counted)
-        found = classes.ravel()[foreground]
-        members = (foreground[found == index] for index in np.flatnonzero(np.bincount(found)))
+        is_labelled = classes != IGNORED
+        foreground = np.flatnonzero((classes != 0) & is_labelled)
+        foreground_classes = classes.ravel()[foreground]
         generator = np.random.default_rng(0)
-        landmarks = tuple(generator.choice(voxels, _LANDMARKS_PER_CLASS) for voxels in members)
-        if counted.all() or not counted.any():
-            return cls(image, classes, landmarks)
-        return cls(image, classes, landmarks, generator.choice(np.flatnonzero(counted), _LANDMARKS_PER_CLASS))
+        landmarks = []
+        for index in np.flatnonzero(np.bincount(foreground_classes)):
+            landmarks.append(generator.choice(foreground[foreground_classes == index], _LANDMARKS_PER_CLASS))
+        labelled = None
+        if is_labelled.any() and not is_labelled.all():
+            labelled = generator.choice(np.flatnonzero(is_labelled), _LANDMARKS_PER_CLASS)
+        return cls(image, classes, tuple(landmarks), labelled)
 
     @staticmethod
     def bytes_for(shape: Sequence[int], channels: int, classes: int) -> int:
@@ -66,7 +69,7 @@ class Volume:
 
 @dataclass(frozen=True, kw_only=True)
 class PatchSampler:
-    """A 2D `patch_size` draws from the slices of a 3D volume."""
+    """Cuts patches from volumes. A 2D `patch_size` draws from the slices of a 3D volume."""
 
     patch_size: tuple[int, ...]
     spacing: tuple[float, ...]
@@ -79,18 +82,21 @@ class PatchSampler:
         """Augmented patches from the cases in shuffled rounds."""
         patches = []
         for number in range(step * self.batch_size, (step + 1) * self.batch_size):
-            round_, place = divmod(number, len(volumes))
-            volume = volumes[np.random.default_rng([self.seed, 0, round_]).permutation(len(volumes))[place]]
+            round_number, place = divmod(number, len(volumes))
+            order = np.random.default_rng([self.seed, 0, round_number]).permutation(len(volumes))
+            volume = volumes[order[place]]
             generator = np.random.default_rng([self.seed, 1, number])
             if self.augmentation == "standard":
-                image, classes = self._standard_patch(volume, number % _FOREGROUND_EVERY == 0, generator)
+                on_foreground = number % _FOREGROUND_EVERY == 0
+                image, classes = self._standard_patch(volume, on_foreground, generator)
             elif self.augmentation == "posterior-crf":
                 image, classes = self._paper_patch(volume, generator)
             else:
                 image, classes = self.cut(volume, self._corner(volume, False, generator))
             if self.mirror:
                 axes = [axis for axis in range(-classes.ndim, 0) if generator.random() < 0.5]
-                image, classes = image.flip(axes), classes.flip(axes)
+                image = image.flip(axes)
+                classes = classes.flip(axes)
             patches.append((image, classes))
         return _stack(patches)
 
@@ -100,21 +106,27 @@ class PatchSampler:
         places = []
         for index, volume in enumerate(volumes):
             to_cover = math.ceil(volume.classes.size / math.prod(self.patch_size))
-            for number in range(max(1, min(to_cover, _VALIDATION_PATCHES // len(volumes)))):
-                places.append((index, *self._corner(volume, number % 2 == 0, generator).tolist()))
+            count = max(1, min(to_cover, _VALIDATION_PATCHES // len(volumes)))
+            for number in range(count):
+                on_foreground = number % 2 == 0
+                corner = self._corner(volume, on_foreground, generator)
+                places.append((index, *corner.tolist()))
         return _FixedBatches(self, volumes, np.array(places))
 
     def cut(self, volume: Volume, corner: np.ndarray) -> _Patch:
-        return _crop(*self._in_own_axes(volume, corner), self.patch_size)
+        source, corner = self._slice_if_2d(volume, corner)
+        return _crop(source, corner, self.patch_size)
 
     def _standard_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
-        source, corner = self._in_own_axes(volume, self._corner(volume, on_foreground, generator))
+        corner = self._corner(volume, on_foreground, generator)
+        source, corner = self._slice_if_2d(volume, corner)
         pose = random_pose(self.spacing, generator)
         if pose is None:
             image, classes = _crop(source, corner, self.patch_size)
         else:
             image, classes = _warp(source, corner, self.patch_size, pose)
-        return random_intensity(image, generator) * (classes != OUTSIDE), classes
+        inside = classes != OUTSIDE
+        return random_intensity(image, generator) * inside, classes
 
     def _paper_patch(self, volume: Volume, generator: np.random.Generator) -> _Patch:
         """One of a grid of overlapping patches, or the centred one, then rotated, shifted and flipped sideways."""
@@ -122,60 +134,76 @@ class PatchSampler:
         slack = volume.classes.shape - size
         stride = np.maximum(np.rint(size * (1 - _PAPER_OVERLAP)).astype(int), 1)
         on_grid = stride * generator.integers(np.maximum(slack, 0) // stride, endpoint=True)
-        source, corner = self._in_own_axes(volume, np.where(slack > 0, on_grid, slack // 2))
+        corner = np.where(slack > 0, on_grid, slack // 2)
+        source, corner = self._slice_if_2d(volume, corner)
         pose, shift = paper_pose(self.spacing, generator)
         # The paper's shifts would carry a smaller patch than its own off the image.
-        most = (np.array(self.patch_size) - 1) // 2
-        shift = shift.clip(-most, most)
+        longest_shift = (np.array(self.patch_size) - 1) // 2
+        shift = shift.clip(-longest_shift, longest_shift)
         image, classes = _warp(source, corner + shift, self.patch_size, pose)
-        return (image.flip(-1), classes.flip(-1)) if generator.random() < 0.5 else (image, classes)
+        if generator.random() < 0.5:
+            return image.flip(-1), classes.flip(-1)
+        return image, classes
 
     def _corner(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> np.ndarray:
         """Where to cut. A patch stays inside a larger image, and holds all of a smaller one."""
         size = self._size_in(volume)
         slack = volume.classes.shape - size
-        lowest, highest = np.minimum(slack, 0), np.maximum(slack, 0)
+        lowest = np.minimum(slack, 0)
+        highest = np.maximum(slack, 0)
         if on_foreground and volume.landmarks:
-            landmark = generator.choice(volume.landmarks[generator.integers(len(volume.landmarks))])
+            class_landmarks = volume.landmarks[generator.integers(len(volume.landmarks))]
+            landmark = generator.choice(class_landmarks)
         elif volume.labelled is not None:
             # With a few labelled slices or scribbles, a patch placed at random would teach nothing.
             landmark = generator.choice(volume.labelled)
         else:
             return generator.integers(lowest, highest, endpoint=True)
         # Off centre, or the network would learn that foreground lies in the middle of a patch.
-        within = generator.integers(size // 8, size - size // 8)
-        return np.clip(np.unravel_index(landmark, volume.classes.shape) - within, lowest, highest)
+        offset = generator.integers(size // 8, size - size // 8)
+        position = np.unravel_index(landmark, volume.classes.shape)
+        return np.clip(position - offset, lowest, highest)
 
     def _size_in(self, volume: Volume) -> np.ndarray:
-        return np.array((1, *self.patch_size)[-volume.classes.ndim :])
+        """The patch's size along each of the volume's axes."""
+        if volume.classes.ndim > len(self.patch_size):
+            return np.array((1, *self.patch_size))
+        return np.array(self.patch_size)
 
-    def _in_own_axes(self, volume: Volume, corner: np.ndarray) -> tuple[Volume, np.ndarray]:
+    def _slice_if_2d(self, volume: Volume, corner: np.ndarray) -> tuple[Volume, np.ndarray]:
+        """For a 2D patch of a volume, the slice at the corner and the corner within it."""
         if len(corner) == len(self.patch_size):
             return volume, corner
         return Volume(volume.image[:, corner[0]], volume.classes[corner[0]]), corner[1:]
 
 
 class _FixedBatches(Sequence[Batch]):
-    """Cut when they are asked for, since a data set may have thousands of validation cases."""
+    """Batches that are cut when they are asked for, since a data set may have thousands of validation cases."""
 
     def __init__(self, sampler: PatchSampler, volumes: Sequence[Volume], places: np.ndarray) -> None:
-        self._sampler, self._volumes, self._places = sampler, volumes, places  # rows of a volume's index and a corner
+        self._sampler = sampler
+        self._volumes = volumes
+        self._places = places  # rows of a volume's index and a corner
         self._starts = range(0, len(places), sampler.batch_size)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: Any) -> Any:
-        places = self._places[self._starts[index] :][: self._sampler.batch_size]
+        start = self._starts[index]
+        places = self._places[start : start + self._sampler.batch_size]
         return _stack([self._sampler.cut(self._volumes[place[0]], place[1:]) for place in places])
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:
     start = np.maximum(corner, 0)
     stop = np.maximum(np.minimum(corner + size, volume.classes.shape), start)
-    source, target = tuple(map(slice, start, stop)), tuple(map(slice, start - corner, stop - corner))
-    image, classes = np.zeros((len(volume.image), *size), np.float32), np.full(size, OUTSIDE, np.int16)
-    image[:, *target], classes[target] = volume.image[:, *source], volume.classes[source]
+    source = tuple(map(slice, start, stop))
+    target = tuple(map(slice, start - corner, stop - corner))
+    image = np.zeros((len(volume.image), *size), np.float32)
+    image[:, *target] = volume.image[:, *source]
+    classes = np.full(size, OUTSIDE, np.int16)
+    classes[target] = volume.classes[source]
     return torch.from_numpy(image), torch.from_numpy(classes)
 
 
@@ -185,8 +213,9 @@ def _warp(volume: Volume, corner: np.ndarray, size: Sequence[int], pose: np.ndar
     around = size + 2 * margin
     image, classes = _crop(volume, corner - margin, around.tolist())
     # The grid spans −1…1 on both sides, and lists its axes fastest first.
-    matrix = np.pad((pose * size / around[:, None])[::-1, ::-1], ((0, 0), (0, 1)))
-    grid = torch.nn.functional.affine_grid(torch.tensor(matrix[None]).float(), [1, 1, *size], False)
+    scaled_pose = (pose * size / around[:, None])[::-1, ::-1]
+    matrix = np.column_stack([scaled_pose, np.zeros(len(size))])
+    grid = torch.nn.functional.affine_grid(torch.tensor(matrix[None]).float(), [1, 1, *size], align_corners=False)
     image = torch.nn.functional.grid_sample(image[None], grid, align_corners=False)
     classes = torch.nn.functional.grid_sample(classes[None, None].float(), grid, "nearest", align_corners=False)
     return image[0], classes[0, 0].short()

@@ -65,33 +65,40 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def is_chens(name: str | None) -> bool:
+def is_posterior_crf_preset(name: str | None) -> bool:
     """Whether this is one of the Posterior-CRF paper's experiments."""
     return name is not None and PRESETS[name]["crf"] == "posterior"
 
 
 def preset_options(name: str, given: dict[str, Any]) -> dict[str, Any]:
     """The preset's values, less those that have no meaning beside what the user has `given`."""
-    preset, dropped = PRESETS[name], list[str]()
+    preset = PRESETS[name]
+    dropped: list[str] = []
     if given.get("encoder", "unet") != "unet":
         dropped += ["filters", "levels", "pooling"]
     if given.get("filters") and len(given["filters"]) > 1:
-        dropped += ["levels"]
+        dropped.append("levels")
     if given.get("kernels"):
         dropped += KERNEL_OPTIONS
     if given.get("spacing"):
         dropped += ["in_voxels", "resize"]
     if given.get("spacing") or given.get("in_voxels") is False:
         dropped += ["position_sigma", "smoothness_sigma"]  # they are in voxels
+
     # The first paper gives the image's θβ to probabilities too. The second's is in grey levels alone.
-    if given.get("crf", preset["crf"]) != "intensity":
-        dropped += ["feature_sigma"] * (preset["crf"] == "intensity")
-    elif given.get("intensities", preset["intensities"]) != preset["intensities"]:
-        dropped += ["feature_sigma"]
-    if tuned := given.get("tuned"):
-        dropped += [name for name in ("position_sigma", "smoothness_sigma") if getattr(tuned, name)]
-        to_image = given.get("crf", preset["crf"]) == "intensity"
-        dropped += ["feature_sigma"] * carries_feature_sigma(tuned, to_image=to_image, as_in_paper=is_chens(name))
+    to_image = given.get("crf", preset["crf"]) == "intensity"
+    has_other_intensities = given.get("intensities", preset["intensities"]) != preset["intensities"]
+    if to_image and has_other_intensities:
+        dropped.append("feature_sigma")
+    if not to_image and preset["crf"] == "intensity":
+        dropped.append("feature_sigma")
+
+    tuned = given.get("tuned")
+    if tuned:
+        dropped += [sigma for sigma in ("position_sigma", "smoothness_sigma") if getattr(tuned, sigma)]
+        if carries_feature_sigma(tuned, to_image=to_image, as_in_paper=is_posterior_crf_preset(name)):
+            dropped.append("feature_sigma")
+
     options = {key: value for key, value in preset.items() if key not in dropped}
     if "resize" in options and given.get("resize"):
         options["patch_size"] = given["resize"]

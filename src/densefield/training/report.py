@@ -29,33 +29,37 @@ def write_run_page(
     folder: Path, run: TrainingState, snapshots: Mapping[str, Tensor], tested: Evaluation | None = None
 ) -> None:
     progress = run.progress
-    kept = (
+    best_model = (
         f"The model of step {progress.best_step} of {progress.step} was kept, "
         f"with a validation Dice of {progress.best_dice:.4f}."
     )
-    measured = (
+    caveat = (
         f"That Dice is of patches from {len(run.validation_cases)} case(s), which also chose the model, so it can "
         "flatter."
     )
+    tables = []
+    ranked = {}
     if tested is None:
-        verdict = kept
-        remarks = [f"{measured} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
+        verdict = best_model
+        remarks = [f"{caveat} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
     else:
         dice = as_cell(tested.summary["mean"]["dice"], ".3f")
         verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {dice}."
-        remarks = [f"{kept} {measured}", MEANS_EXPLAINED]
+        remarks = [f"{best_model} {caveat}", MEANS_EXPLAINED]
+        tables.append(means_table(tested.summary, "unseen case"))
+        scores = list(dice_by_case(tested.rows).values())
+        ranked["Dice"] = draw_ranked("Dice", {"unseen cases": scores})
     if run.description.crf is not None:
-        crf_steps = (progress.best_step or 0) - (progress.step - progress.crf_steps)
+        warm_up_steps = progress.step - progress.crf_steps
+        crf_steps = (progress.best_step or 0) - warm_up_steps
         remarks.append(f"The kept model's CRF had trained for {crf_steps:,} step(s). {JOINT_TRAINING_CAVEAT}")
     write_report(
         folder / PAGE_FILE,
         title="Training",
         verdict=verdict,
         remarks=remarks,
-        tables=[means_table(tested.summary, "unseen case")] if tested else [],
-        ranked={"Dice": draw_ranked("Dice", {"unseen cases": list(dice_by_case(tested.rows).values())})}
-        if tested
-        else {},
+        tables=tables,
+        ranked=ranked,
         pictures=run_pictures(folder),
         evolutions=run_evolutions(snapshots, run),
         details=[TextTable("The plan", ("", ""), list(plan_lines(run.description).items()))],
@@ -63,12 +67,20 @@ def write_run_page(
 
 
 def run_pictures(folder: Path) -> dict[str, list[Picture]]:
-    """Those that the run has drawn, by their heading."""
-    of_crf = folder / CRF_CURVES_FILE
-    drawn = [(CURVES_HEADING, folder / CURVES_FILE, WARM_UP_NOTE * of_crf.exists()), (CRF_HEADING, of_crf, CRF_NOTE)]
-    return {heading: [Picture(file.read_bytes(), note=note)] for heading, file, note in drawn if file.exists()}
+    """The pictures that the run has drawn, by their heading."""
+    curves_file = folder / CURVES_FILE
+    crf_file = folder / CRF_CURVES_FILE
+    pictures = {}
+    if curves_file.exists():
+        note = WARM_UP_NOTE if crf_file.exists() else ""
+        pictures[CURVES_HEADING] = [Picture(curves_file.read_bytes(), note=note)]
+    if crf_file.exists():
+        pictures[CRF_HEADING] = [Picture(crf_file.read_bytes(), note=CRF_NOTE)]
+    return pictures
 
 
 def run_evolutions(snapshots: Mapping[str, Tensor], run: TrainingState) -> dict[str, Evolution]:
     evolution = as_evolution(snapshots, run)
-    return {"": evolution} if evolution else {}
+    if evolution is None:
+        return {}
+    return {"": evolution}

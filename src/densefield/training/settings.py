@@ -48,20 +48,26 @@ class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptio
     def _check_kernels(self, kernels: tuple[Kernel, ...]) -> None:
         if self.tuned:
             raise ValueError("kernels and a file of tune's both give the CRF's starting values. Leave one out.")
-        if clashes := [name for name in KERNEL_OPTIONS if getattr(self, name) != getattr(TrainingCRFOptions, name)]:
-            raise ValueError(f"kernels replaces {clashes[0]}: set it in each kernel.")
+        for name in KERNEL_OPTIONS:
+            if getattr(self, name) != getattr(TrainingCRFOptions, name):
+                raise ValueError(f"kernels replaces {name}: set it in each kernel.")
         if not kernels or self.crf == "none":
             raise ValueError('kernels needs at least one kernel, and cannot go with crf="none".')
-        if any(kernel.reference == "features" for kernel in kernels) != bool(self.feature_level):
+        compares_features = any(kernel.reference == "features" for kernel in kernels)
+        if compares_features != bool(self.feature_level):
             raise ValueError('A kernel with reference "features" and an FL-CRF level, such as crf="e1", go together.')
 
     @property
     def feature_level(self) -> Any:
-        return self.crf if self.crf in get_args(FeatureLevel) else None
+        if self.crf in get_args(FeatureLevel):
+            return self.crf
+        return None
 
     @property
     def ignored_code(self) -> int | None:
-        return None if self.ignore_label is None else as_code(self.ignore_label)
+        if self.ignore_label is None:
+            return None
+        return as_code(self.ignore_label)
 
     @property
     def starting_weights(self) -> bool | str:
@@ -71,9 +77,11 @@ class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptio
     @property
     def seconds(self) -> float:
         """The time limit, which is infinite when only steps are given."""
-        if self.minutes is None:
-            return math.inf if self.steps else 60 * DEFAULT_MINUTES
-        return 60 * self.minutes
+        if self.minutes is not None:
+            return 60 * self.minutes
+        if self.steps:
+            return math.inf
+        return 60 * DEFAULT_MINUTES
 
 
 _SETTINGS = TypeAdapter(TrainingSettings)
@@ -96,29 +104,34 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
     """Check what is `given`, and fill in the rest from `base`, or else from the preset and the defaults."""
     _check_names(given)
     options = TrainingSettings.with_tuples(dict(given))
-    if isinstance(file := options.get("encoder_weights"), str | Path):
-        options["encoder_weights"] = str(Path(file).resolve())
+    weights_file = options.get("encoder_weights")
+    if isinstance(weights_file, str | Path):
+        options["encoder_weights"] = str(Path(weights_file).resolve())
     if options.get("kernels") and options.get("crf") in ("posterior", "intensity", "spatial"):
         raise ValueError(f"crf={options['crf']!r} and kernels both say what the CRF compares. Leave one out.")
     _warn_of_idle(options)
+    preset = options.get("preset")
     if base is not None:
         options = vars(base) | options
-    elif isinstance(name := options.get("preset"), str) and name in PRESETS:
-        options = TrainingSettings.with_tuples(preset_options(name, options)) | options
+    elif isinstance(preset, str) and preset in PRESETS:
+        options = TrainingSettings.with_tuples(preset_options(preset, options)) | options
     return validated(_SETTINGS, options)
 
 
 def _warn_of_idle(given: Mapping[str, Any]) -> None:
-    """Not an error, so that one command or file can serve every arm of a comparison."""
+    """Warn of options that this kind of CRF ignores. It is no error, so that one command can serve every arm."""
     idle = IDLE_WITH.get(str(given.get("crf")), ())
-    if named := [name for name in idle if given.get(name) not in (None, getattr(TrainingCRFOptions, name))]:
+    named = [name for name in idle if given.get(name) not in (None, getattr(TrainingCRFOptions, name))]
+    if named:
         warnings.warn(f"with crf={given['crf']!r}, these have no effect: {', '.join(named)}.", stacklevel=4)
 
 
 def _check_names(given: Mapping[str, Any]) -> None:
     check_names(given, TrainingSettings)
     kernels = given.get("kernels")
-    for kernel in kernels if isinstance(kernels, list | tuple) else ():
+    if not isinstance(kernels, list | tuple):
+        return
+    for kernel in kernels:
         if isinstance(kernel, Mapping):
             check_names(kernel, Kernel, what="kernel setting")
             if "feature_sigma" in kernel and not kernel.get("reference"):

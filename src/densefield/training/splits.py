@@ -1,7 +1,8 @@
-"""Holds some cases out of training."""
+"""Chooses the validation and test cases. The cases of one subject stay together."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -15,27 +16,26 @@ _MOST_VALIDATION_CASES = {2: 64, 3: 32}
 def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
     if settings.validation_share == 0:
         return ()
-    wanted, groups = validation_count(cases, settings), subjects_of(cases)
-    order = np.random.default_rng(settings.seed).permutation(len(groups))
-    return tuple(sorted(hold_out(cases, [groups[index] for index in order], wanted, max(wanted, len(cases) // 2))))
+    return _draw(cases, validation_count(cases, settings), np.random.default_rng(settings.seed))
 
 
 def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
     if settings.test_share == 0:
         return ()
-    wanted, groups = max(1, round(settings.test_share * len(cases))), subjects_of(cases)
-    order = np.random.default_rng([settings.seed, 4]).permutation(len(groups))
-    chosen = hold_out(cases, [groups[index] for index in order], wanted, max(wanted, len(cases) // 2))
-    if not chosen:
+    wanted = max(1, round(settings.test_share * len(cases)))
+    names = _draw(cases, wanted, np.random.default_rng([settings.seed, 4]))
+    if not names:
         raise ValueError(
             f"None of the {len(cases)} case(s) can be kept for testing, as subjects stay whole and training needs "
             "every label. Leave --test-share out, or add cases."
         )
-    return tuple(sorted(chosen))
+    return names
 
 
 def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -> int:
-    return min(max(1, round(settings.validation_share * len(cases))), _MOST_VALIDATION_CASES[len(cases[0].shape)])
+    wanted = max(1, round(settings.validation_share * len(cases)))
+    axes = len(cases[0].shape)
+    return min(wanted, _MOST_VALIDATION_CASES[axes])
 
 
 def subjects_of(cases: Sequence[Fingerprint]) -> list[list[str]]:
@@ -48,14 +48,27 @@ def hold_out(
 ) -> list[str]:
     """Take whole groups, in their order, but never a label's last case."""
     labels = {case.name: case.structures.keys() for case in cases}
-    cases_left = Counter(value for values in labels.values() for value in values)
-    chosen: list[str] = []
+    training_cases_with = Counter(chain.from_iterable(labels.values()))
+    held_out: list[str] = []
     for group in groups:
-        held = Counter(value for name in group for value in labels[name])
+        if len(held_out) >= wanted:
+            break
+        if len(held_out) + len(group) > most:
+            continue
+        group_cases_with = Counter(chain.from_iterable(labels[name] for name in group))
         # The first must hold foreground, since Dice on empty cases alone cannot rank models.
-        informative = bool(chosen) or len(held) > 1 or not to_validate
-        fits = len(chosen) < wanted and len(chosen) + len(group) <= most
-        if fits and informative and all(cases_left[value] > count for value, count in held.items()):
-            chosen += group
-            cases_left -= held
-    return chosen
+        has_foreground = len(group_cases_with) > 1
+        if to_validate and not held_out and not has_foreground:
+            continue
+        if all(training_cases_with[label] > count for label, count in group_cases_with.items()):
+            held_out += group
+            training_cases_with -= group_cases_with
+    return held_out
+
+
+def _draw(cases: Sequence[Fingerprint], wanted: int, generator: np.random.Generator) -> tuple[str, ...]:
+    """The names of about `wanted` cases, from subjects in a random order."""
+    subjects = subjects_of(cases)
+    shuffled = [subjects[index] for index in generator.permutation(len(subjects))]
+    most = max(wanted, len(cases) // 2)
+    return tuple(sorted(hold_out(cases, shuffled, wanted, most)))

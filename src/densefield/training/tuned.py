@@ -16,26 +16,38 @@ from densefield.refinement.settings import stored_settings
 
 def starting_options(content: Mapping[str, Any]) -> dict[str, Any]:
     """A file of `tune`'s as options of `train`. The sigmas wait in `tuned` until the model's units are known."""
-    own = {"format_version", *(field.name for field in fields(RefineSettings))}
-    tuned = stored_settings({name: value for name, value in content.items() if name in own})
+    tuned_names = {"format_version", *(field.name for field in fields(RefineSettings))}
+    tuned = stored_settings({name: value for name, value in content.items() if name in tuned_names})
     if tuned.normalize != "mean":
         raise ValueError(f"normalize is {tuned.normalize!r}, but train's CRF uses 'mean'. Tune with that.")
-    carried = {name: getattr(tuned, name) for name in ("appearance_weight", "smoothness_weight")}
-    options = {name: value for name, value in carried.items() if value is not None}
-    options |= {"iterations": tuned.iterations} if tuned.iterations else {}
-    return options | {"tuned": tuned} | {name: value for name, value in content.items() if name not in own}
+    options: dict[str, Any] = {"tuned": tuned}
+    if tuned.appearance_weight is not None:
+        options["appearance_weight"] = tuned.appearance_weight
+    if tuned.smoothness_weight is not None:
+        options["smoothness_weight"] = tuned.smoothness_weight
+    if tuned.iterations:
+        options["iterations"] = tuned.iterations
+    training_options = {name: value for name, value in content.items() if name not in tuned_names}
+    return options | training_options
 
 
 def carries_feature_sigma(tuned: RefineSettings, *, to_image: bool, as_in_paper: bool) -> bool:
-    """A width in intensity says nothing about probabilities, though Posterior-CRF's authors used it for both."""
+    """Whether the tuned feature sigma suits the CRF that is trained.
+
+    A width in intensity says nothing about probabilities, though Posterior-CRF's authors used it for both.
+    """
     if tuned.feature_sigma is None or tuned.reference in ("auto", "none"):
         return False
-    return (tuned.reference == "image") == to_image or (as_in_paper and not to_image)
+    if to_image:
+        return tuned.reference == "image"
+    return tuned.reference == "posterior" or as_in_paper
 
 
 def position_sigmas(tuned: RefineSettings, preprocessing: Preprocessing, voxel: np.ndarray) -> dict[str, Any]:
-    """`voxel` is the size of a scan's own voxel in the model's unit of length, along each of the model's axes."""
-    sigmas = {"position_sigma": tuned.position_sigma, "smoothness_sigma": tuned.smoothness_sigma}
+    """The tuned position and smoothness sigmas, in the model's unit of length.
+
+    `voxel` is the size of a scan's own voxel in that unit, along each of the model's axes.
+    """
     axes = _model_axes(tuned, len(voxel))
     if tuned.position_unit == "voxels":
         factor = voxel
@@ -47,42 +59,65 @@ def position_sigmas(tuned: RefineSettings, preprocessing: Preprocessing, voxel: 
         raise ValueError(
             'The tuned sigmas are in mm, but this model works in voxels. Tune with position_unit "voxels".'
         )
-    return {
-        name: _shortest((np.array(values)[axes] if len(values) > len(voxel) else np.array(values)) * factor)
-        for name, values in sigmas.items()
-        if values
-    }
+    converted = {}
+    for name in ("position_sigma", "smoothness_sigma"):
+        if not getattr(tuned, name):
+            continue
+        sigmas = np.array(getattr(tuned, name))
+        if len(sigmas) > len(voxel):
+            sigmas = sigmas[axes]
+        converted[name] = _shortest(sigmas * factor)
+    return converted
 
 
 def feature_sigmas(tuned: RefineSettings, preprocessing: Preprocessing, *, to_image: bool) -> tuple[float, ...]:
+    """The tuned feature sigmas, in the unit of what the model's CRF compares."""
     assert tuned.feature_sigma is not None
     if tuned.reference != "image":
         return tuned.feature_sigma
     channels = preprocessing.normalization
     widths = one_each("The tuned feature_sigma", tuned.feature_sigma, len(channels), "channel of the data set")
     scales = one_each("intensity_scales", tuned.intensity_scales or 1.0, len(channels), "channel of the data set")
+    tuned_in_deviations = tuned.feature_unit == "sd"
     converted = []
     for width, scale, channel in zip(widths, scales, channels, strict=True):
         unit = _raw_unit(channel)
-        if not tuned.intensity_scales and (unit is None) != (tuned.feature_unit == "sd"):
+        model_in_deviations = unit is None
+        if not tuned.intensity_scales and model_in_deviations != tuned_in_deviations:
             raise ValueError("The tuned feature_sigma cannot be converted without its intensity_scales. Tune again.")
-        converted.append(width * (scale if tuned.feature_unit == "sd" else 1) / (unit or scale))
-    return _shortest(np.array(converted) if to_image else np.mean(converted, keepdims=True))
+        raw_width = width
+        if tuned_in_deviations:
+            raw_width = width * scale
+        converted.append(raw_width / (unit or scale))
+    if to_image:
+        return _shortest(np.array(converted))
+    return (float(np.mean(converted)),)
 
 
 def _raw_unit(channel: Normalization) -> float | None:
     """One unit of what the CRF compares, in the file's own values, unless that is each image's standard deviation."""
     if isinstance(channel, Clipped):
         return channel.deviation
-    return 1.0 if isinstance(channel, EightBit | Raw) else None
+    if isinstance(channel, EightBit | Raw):
+        return 1.0
+    return None
 
 
 def _model_axes(tuned: RefineSettings, count: int) -> list[int]:
-    """A 2D model of volumes lacks the axis of their thick slices, or else the first."""
+    """Which of the tuned axes a model has. A 2D model of volumes lacks that of the thick slices, or else the first."""
     sizes = tuned.voxel_size or (1.0,) * 3
-    dropped = int(np.argmax(sizes)) if max(sizes) > THICK_SLICE_RATIO * np.median(sizes) else 0
-    return [axis for axis in range(len(sizes)) if axis != dropped or len(sizes) == count]
+    axes = list(range(len(sizes)))
+    if len(sizes) == count:
+        return axes
+    if max(sizes) > THICK_SLICE_RATIO * np.median(sizes):
+        axes.remove(int(np.argmax(sizes)))
+    else:
+        axes.remove(0)
+    return axes
 
 
 def _shortest(sigmas: np.ndarray) -> tuple[float, ...]:
-    return tuple(sigmas[:1].tolist() if np.ptp(sigmas) == 0 else sigmas.tolist())
+    """Equal sigmas become one."""
+    if np.ptp(sigmas) == 0:
+        sigmas = sigmas[:1]
+    return tuple(sigmas.tolist())
