@@ -1,41 +1,49 @@
-"""What a label map is made of: specks, thin structures or thick ones."""
+"""Measure what a label map is made of: specks, thin structures or thick ones."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
 
-from densefield.images.lazy import Window
+from densefield.images.lazy import Window, whole
+from densefield.images.windows import tile_counts
 
-# A speck is a connected piece of one label, no larger than a cube of this side.
+THICK_RADIUS = 8.0
+
+# A speck is a connected component of one label, no larger than a cube of this side.
 _SPECK_SIDE = 3
 _VOXELS_IN_BLOCK = 4096
 # The share of neighbours with different labels from which, in 3D, specks touch at their corners and join up.
 _CROWDED = 0.2
-THICK_RADIUS = 8.0
 
 
 @dataclass(frozen=True)
 class ComponentStatistics:
-    """What decides the defaults.
+    """The properties of a label map that decide the defaults.
 
     Attributes:
-        specks: How many other specks there are for each voxel, in the block around a typical one. So empty
+        speck_density: How many other specks there are for each voxel, in the block around a typical one. So empty
             space elsewhere does not count. It is None if there is no speck at all.
-        radius: In voxels, of the thinnest foreground label or the smallest piece of one.
-        is_crowded: Whether it is so full of specks that they join up.
+        radius: That of the thinnest foreground label or of the smallest component of one, in voxels.
+        is_crowded: Whether the map is so full of specks that they join up.
     """
 
-    specks: float | None
+    speck_density: float | None
     radius: float
     is_crowded: bool
 
 
 @dataclass(frozen=True)
 class Extent:
-    """One label's voxels, the faces that they show to others, and the voxels of its smallest piece. Parts add up."""
+    """The size of one label. Those of an image's parts add up to the whole image's.
+
+    Attributes:
+        faces: How many faces its voxels show to other labels, or to the image's edge.
+        smallest: The voxels of its smallest component.
+    """
 
     voxels: int = 0
     faces: int = 0
@@ -45,86 +53,135 @@ class Extent:
         return Extent(self.voxels + other.voxels, self.faces + other.faces, min(self.smallest, other.smallest))
 
     def radius(self, axes: int) -> float:
-        return min(axes * self.voxels / max(self.faces, 1), self.smallest ** (1 / axes) / 2)
+        by_surface = axes * self.voxels / max(self.faces, 1)
+        of_smallest = self.smallest ** (1 / axes) / 2
+        return min(by_surface, of_smallest)
 
 
-def survey(labels: np.ndarray, share: float = 1.0) -> ComponentStatistics:
-    """`labels` are class numbers, of which 0 is the background. Beyond this `share`, their image is empty."""
-    axes = _long_axes(labels)
-    differing = [share * np.count_nonzero(np.diff(labels, axis=axis)) / labels.size for axis in range(labels.ndim)]
-    # Otherwise corners must count as joined, or every oblique sheet and line would fall into specks.
-    is_crowded = bool(sorted(differing)[-axes] > _CROWDED)
-    corners, radii = [], []
-    for index, box, inside, pieces, sizes in _pieces(labels, through_corners=not is_crowded):
-        anywhere = np.empty(len(sizes), np.intp)
-        anywhere[pieces] = np.flatnonzero(inside)
-        places = np.unravel_index(anywhere[sizes <= _SPECK_SIDE**axes], inside.shape)
-        corners.append(np.transpose(places) + [side.start for side in box])
-        if index:
-            faces = _exposed_faces(inside, inside, labels.shape)
-            radii.append(Extent(len(pieces), faces, float(sizes.min())).radius(axes))
-    return ComponentStatistics(
-        _density(np.concatenate(corners), labels.shape, axes), min(radii, default=0.0), is_crowded
-    )
+class _Components(NamedTuple):
+    """The connected components of one class."""
+
+    class_number: int
+    box: Window  # the class's bounding box
+    mask: np.ndarray  # where the class is, within the box
+    numbers: np.ndarray  # the component of each voxel of the mask
+    sizes: np.ndarray  # of each component
 
 
-def extents(labels: np.ndarray, core: Window) -> dict[int, Extent]:
-    """Of each foreground label in the `core` of a tile, whose halo is at least twice `THICK_RADIUS`.
+def component_statistics(classes: np.ndarray, share: float = 1.0) -> ComponentStatistics:
+    """Measure a map of class numbers, of which 0 is the background.
 
-    A piece that the tile's edge cuts counts with the voxels that are seen of it, unless those already make it thick.
+    The map may be only that `share` of its image which is not empty.
     """
-    in_core, on_cut = np.zeros((2, *labels.shape), bool)
+    axes = _count_long_axes(classes)
+    differing_shares = [
+        share * np.count_nonzero(np.diff(classes, axis=axis)) / classes.size for axis in range(classes.ndim)
+    ]
+    # An axis of length 1 has no neighbours, so this is the least share along the others.
+    is_crowded = bool(sorted(differing_shares)[-axes] > _CROWDED)
+
+    speck_positions = []
+    radii = []
+    # Unless the map is crowded, corners must count as joined, or every oblique sheet and line would fall into specks.
+    for components in _components_by_class(classes, through_corners=not is_crowded):
+        speck_positions.append(_speck_positions(components, axes))
+        if components.class_number != 0:
+            faces = _exposed_faces(components.mask, components.mask, classes.shape)
+            extent = Extent(len(components.numbers), faces, float(components.sizes.min()))
+            radii.append(extent.radius(axes))
+    density = _density(np.concatenate(speck_positions), classes.shape, axes)
+    return ComponentStatistics(density, min(radii, default=0.0), is_crowded)
+
+
+def speck_mask(classes: np.ndarray, *, through_corners: bool) -> np.ndarray:
+    """Which voxels lie in specks."""
+    largest_speck = _SPECK_SIDE ** _count_long_axes(classes)
+    in_speck = np.zeros(classes.shape, bool)
+    for components in _components_by_class(classes, through_corners=through_corners):
+        is_speck = components.sizes <= largest_speck
+        in_speck[components.box][components.mask] = is_speck[components.numbers]
+    return in_speck
+
+
+def extents(classes: np.ndarray, core: Window) -> dict[int, Extent]:
+    """The extent of each foreground class in the `core` of a tile, whose halo is at least twice `THICK_RADIUS`.
+
+    A component that the tile's edge cuts counts with the voxels that are seen of it, unless those make it thick.
+    """
+    in_core = np.zeros(classes.shape, bool)
     in_core[core] = True
+    on_cut = np.zeros(classes.shape, bool)
     for axis, side in enumerate(core):
-        on_cut.swapaxes(0, axis)[0] |= side.start > 0
-        on_cut.swapaxes(0, axis)[-1] |= side.stop < labels.shape[axis]
-    found = {}
-    for index, box, inside, pieces, sizes in _pieces(labels, through_corners=True):
-        own = inside & in_core[box]
-        if index and own.any():
-            is_met, is_cut = (np.bincount(pieces, where[box][inside]) > 0 for where in (in_core, on_cut))
-            counted = sizes[is_met & ~(is_cut & (sizes >= (2 * THICK_RADIUS) ** _long_axes(labels)))]
-            faces = _exposed_faces(own, inside, labels.shape)
-            found[index] = Extent(int(own.sum()), faces, float(counted.min()) if len(counted) else math.inf)
-    return found
+        if side.start > 0:
+            on_cut.swapaxes(0, axis)[0] = True
+        if side.stop < classes.shape[axis]:
+            on_cut.swapaxes(0, axis)[-1] = True
+    thick_size = (2 * THICK_RADIUS) ** _count_long_axes(classes)
+
+    extent_of_class = {}
+    for components in _components_by_class(classes, through_corners=True):
+        core_mask = components.mask & in_core[components.box]
+        if components.class_number == 0 or not core_mask.any():
+            continue
+        is_thick_and_cut = _touches(components, on_cut) & (components.sizes >= thick_size)
+        sizes = components.sizes[_touches(components, in_core) & ~is_thick_and_cut]
+        smallest = math.inf
+        if len(sizes):
+            smallest = float(sizes.min())
+        faces = _exposed_faces(core_mask, components.mask, classes.shape)
+        extent_of_class[components.class_number] = Extent(int(core_mask.sum()), faces, smallest)
+    return extent_of_class
 
 
-def _exposed_faces(voxels: np.ndarray, inside: np.ndarray, shape: Sequence[int]) -> int:
-    """The faces of `voxels` that have no neighbour in `inside`, along the long axes of an image of this shape."""
+def _count_long_axes(classes: np.ndarray) -> int:
+    """How many axes are longer than one voxel, but at least one."""
+    return max(sum(size > 1 for size in classes.shape), 1)
+
+
+def _components_by_class(classes: np.ndarray, *, through_corners: bool) -> Iterator[_Components]:
+    connectivity = classes.ndim if through_corners else 1
+    structure = ndimage.generate_binary_structure(classes.ndim, connectivity)
+    boxes = [whole(classes.shape), *ndimage.find_objects(classes)]  # which finds no box for the background
+    for class_number, box in enumerate(boxes):
+        if box is None:
+            continue
+        mask = classes[box] == class_number
+        numbers = ndimage.label(mask, structure)[0][mask] - 1
+        yield _Components(class_number, box, mask, numbers, np.bincount(numbers))
+
+
+def _touches(components: _Components, region: np.ndarray) -> np.ndarray:
+    """Whether each component has a voxel in `region`, a mask of the whole map."""
+    return np.bincount(components.numbers, region[components.box][components.mask]) > 0
+
+
+def _speck_positions(components: _Components, axes: int) -> np.ndarray:
+    """The coordinates of one voxel of each speck, (specks, ndim)."""
+    any_voxel = np.empty(len(components.sizes), np.intp)
+    any_voxel[components.numbers] = np.flatnonzero(components.mask)
+    is_speck = components.sizes <= _SPECK_SIDE**axes
+    within_box = np.unravel_index(any_voxel[is_speck], components.mask.shape)
+    return np.transpose(within_box) + [side.start for side in components.box]
+
+
+def _exposed_faces(voxels: np.ndarray, mask: np.ndarray, shape: Sequence[int]) -> int:
+    """How many faces of `voxels` have no neighbour in `mask`, along the long axes of an image of this shape."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     faces = 2 * len(axes) * np.count_nonzero(voxels)
     for axis in axes:
-        own, others = voxels.swapaxes(0, axis), inside.swapaxes(0, axis)
-        faces -= np.count_nonzero(own[1:] & others[:-1]) + np.count_nonzero(own[:-1] & others[1:])
+        centres = voxels.swapaxes(0, axis)
+        neighbours = mask.swapaxes(0, axis)
+        faces -= np.count_nonzero(centres[1:] & neighbours[:-1])
+        faces -= np.count_nonzero(centres[:-1] & neighbours[1:])
     return int(faces)
 
 
-def in_specks(labels: np.ndarray, *, through_corners: bool) -> np.ndarray:
-    found = np.zeros(labels.shape, bool)
-    for _, box, inside, pieces, sizes in _pieces(labels, through_corners=through_corners):
-        found[box][inside] = (sizes <= _SPECK_SIDE ** _long_axes(labels))[pieces]
-    return found
-
-
-def _long_axes(labels: np.ndarray) -> int:
-    return max(sum(size > 1 for size in labels.shape), 1)
-
-
-def _pieces(
-    labels: np.ndarray, *, through_corners: bool
-) -> Iterator[tuple[int, tuple[slice, ...], np.ndarray, np.ndarray, np.ndarray]]:
-    """For each label: its box, its mask there, the piece of each of its voxels, and the size of each piece."""
-    structure = ndimage.generate_binary_structure(labels.ndim, labels.ndim if through_corners else 1)
-    for index, box in enumerate([tuple(slice(0, size) for size in labels.shape), *ndimage.find_objects(labels)]):
-        if box is not None:
-            inside = labels[box] == index
-            pieces = ndimage.label(inside, structure)[0][inside] - 1
-            yield index, box, inside, pieces, np.bincount(pieces)
-
-
-def _density(places: np.ndarray, shape: tuple[int, ...], axes: int) -> float | None:
-    if not len(places):
+def _density(positions: np.ndarray, shape: tuple[int, ...], axes: int) -> float | None:
+    """The mean number of other specks in a speck's block, for each voxel of a block."""
+    if len(positions) == 0:
         return None
     side = round(_VOXELS_IN_BLOCK ** (1 / axes))
-    counts = np.bincount(np.ravel_multi_index(tuple((places // side).T), [-(-size // side) for size in shape]))
-    return float(counts @ (counts - 1) / len(places) / math.prod(min(size, side) for size in shape))
+    blocks = np.ravel_multi_index(tuple((positions // side).T), tile_counts(shape, [side] * len(shape)))
+    counts = np.bincount(blocks)
+    voxels_in_block = math.prod(min(size, side) for size in shape)
+    return float(counts @ (counts - 1) / len(positions) / voxels_in_block)

@@ -12,7 +12,8 @@ PositionUnit = Literal["mm", "voxels"]
 FeatureUnit = Literal["raw", "sd"]
 
 # Far above any useful value, and far below what overflows a logit.
-_HEAVIEST, _MOST_ITERATIONS = 1e6, 1000
+_HEAVIEST = 1e6
+_MOST_ITERATIONS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +43,14 @@ class UnaryOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("confidence", "threshold"):
-            if (getattr(self, name) or 0) >= 1:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; expected a probability between 0 and 1.")
+            probability = getattr(self, name)
+            if probability is not None and probability >= 1:
+                raise ValueError(f"{name} is {probability!r}; expected a probability between 0 and 1.")
         values = self.label_values
-        if values and (len(set(values)) < max(len(values), 2) or self.unknown in values):
+        if not values:
+            return
+        has_repeats = len(set(values)) < len(values)
+        if len(values) < 2 or has_repeats or self.unknown in values:
             raise ValueError(
                 f"label_values is {list(values)}; expected two or more different labels, none of them the unknown one."
             )
@@ -81,8 +86,9 @@ class RefineCRFOptions(KernelOptions):
         super().__post_init__()
         limits = {"appearance_weight": _HEAVIEST, "smoothness_weight": _HEAVIEST, "iterations": _MOST_ITERATIONS}
         for name, limit in limits.items():
-            if (getattr(self, name) or 0) > limit:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; expected at most {limit:,.0f}.")
+            value = getattr(self, name)
+            if value is not None and value > limit:
+                raise ValueError(f"{name} is {value!r}; expected at most {limit:,.0f}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,10 +106,14 @@ class RefineSettings(RefineCRFOptions, UnaryOptions):
     intensity_scales: tuple[float, ...] | None = None
 
     def check_channel_order(self, names: Sequence[str]) -> None:
-        """Each channel has a sigma of its own, by position. Other names may mean anything, so they pass."""
-        tuned, given = ([name.lower() for name in group] for group in (self.channel_names or (), names))
-        if tuned != given and sorted(tuned) == sorted(given):
+        """Refuse the tuned channels in another order, since each has a sigma of its own, by position.
+
+        Other names may mean anything, so they pass.
+        """
+        tuned = [name.lower() for name in self.channel_names or ()]
+        names = [name.lower() for name in names]
+        if tuned != names and sorted(tuned) == sorted(names):
             raise ValueError(
                 f"The settings were tuned on the channels {', '.join(tuned)}, in that order, but these are "
-                f"{', '.join(given)}. Reorder the images, or the file's channel_names and its numbers for each."
+                f"{', '.join(names)}. Reorder the images, or the file's channel_names and its numbers for each."
             )

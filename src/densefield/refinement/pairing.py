@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.channels import choose_channels, places_of
@@ -31,11 +31,16 @@ _Partner = TypeVar("_Partner")
 
 @dataclass(frozen=True)
 class Predictions:
-    """`protected` are the files that no result may replace. `channel_names` are the data set's, or each source's."""
+    """The cases to refine, the names of their image channels, and the files that no result may replace."""
 
     cases: list[PredictedCase]
     channel_names: list[str]
     protected: list[Path]
+
+
+class _PredictionFiles(NamedTuple):
+    prediction: Path
+    sibling: Path | None = None  # see `PredictedCase`
 
 
 def find_predictions(
@@ -48,83 +53,122 @@ def find_predictions(
     label_file: str | None = None,
     axes: str | None = None,
 ) -> Predictions:
-    """For one file or a folder. Each of `images` adds channels, and may hold more cases than were predicted.
+    """Find the cases of one file or a folder.
 
+    Each of `images` adds channels, and may hold more cases than were predicted.
     Without `channels`, a data set that has the `tuned_channels` gives those.
     """
-    chosen = _in_file(predictions) if is_one_image(predictions) else _in_folder(predictions, is_labels)
-    files: dict[str, tuple[Path, ...]] = dict.fromkeys(chosen, ())
-    names: list[str] = []
+    if is_one_image(predictions):
+        predicted = _in_file(predictions)
+    else:
+        predicted = _in_folder(predictions, is_labels)
+
+    image_paths: dict[str, tuple[Path, ...]] = dict.fromkeys(predicted, ())
+    channel_names: list[str] = []
     protected: list[Path] = []
     for source in images:
-        dataset = sound_dataset(source, label_file=label_file) or _of_files(chosen, source, predictions)
-        has_tuned = dataset.channel_files != "one" and places_of(tuned_channels or (), dataset.channel_names)
-        dataset = choose_channels(dataset, channels or (tuned_channels if has_tuned else None), source)
+        dataset = sound_dataset(source, label_file=label_file) or _as_dataset(source, predicted, predictions)
+        dataset = choose_channels(dataset, channels or _tuned_channels_in(dataset, tuned_channels), source)
         scans = {case.name: case.images for case in dataset.every_case if case.images}
-        for name, paths in _partners(chosen, scans, source, predictions).items():
-            files[name] += paths
-        # One channel needs its name only where it was picked by it.
-        if len(images) > 1 or len(dataset.channel_names) > 1 or dataset.channel_files != "one":
-            names += dataset.channel_names or [split_name(source)[0]] * (len(images) > 1)
+        for name, paths in _partners(predicted, scans, source, predictions).items():
+            image_paths[name] += paths
+        channel_names += _channel_names(dataset, source, is_only_source=len(images) == 1)
         protected += dataset.set_aside
-    cases = [
-        PredictedCase(name, prediction, files[name], sibling=sibling, axes=axes)
-        for name, (prediction, sibling) in sorted(chosen.items())
-    ]
-    protected += [path for case in cases for path in case.files]
-    return Predictions(cases, [name.strip().lower() for name in names], protected)
+
+    cases = []
+    for name, files in sorted(predicted.items()):
+        case = PredictedCase(name, files.prediction, image_paths[name], sibling=files.sibling, axes=axes)
+        cases.append(case)
+        protected += case.files
+    return Predictions(cases, [name.strip().lower() for name in channel_names], protected)
 
 
 def find_references(
     names: Collection[str], source: Path, predictions: Path, *, label_file: str | None = None
 ) -> tuple[dict[str, Case], Dataset]:
-    """Each name's labelled case, and the data set that they are from."""
-    dataset = None if _is_archive(source) else open_references(source, label_file=label_file)
+    """Find the labelled case for each of the predicted `names`, and the data set that they are from."""
+    dataset = None
+    if not _is_archive(source):
+        dataset = open_references(source, label_file=label_file)
     if dataset is None or _is_one_volume(source, names, predictions):
-        dataset = Dataset(tuple(Case(name, (), _only_file(source, predictions)) for name in names))
+        label = _only_file(source, predictions)
+        dataset = Dataset(tuple(Case(name, (), label) for name in names))
     labelled = {case.name: case for case in dataset.every_case if case.label}
     return _partners(names, labelled, source, predictions), dataset
 
 
-def _in_file(prediction: Path) -> dict[str, tuple[Path, Path | None]]:
-    """As `_in_folder`, for one case."""
-    name = split_name(_checked(prediction))[0]
-    beside = image_files(prediction.parent) if _is_archive(prediction) else []
-    sibling = next((path for path in beside if split_name(path)[0] == name and not is_array(path)), None)
-    return {name: (prediction, sibling)}
+def _in_file(prediction: Path) -> dict[str, _PredictionFiles]:
+    name, _ = split_name(_checked(prediction))
+    if _is_archive(prediction):
+        for path in image_files(prediction.parent):
+            if split_name(path)[0] == name and not is_array(path):
+                return {name: _PredictionFiles(prediction, sibling=path)}
+    return {name: _PredictionFiles(prediction)}
 
 
-def _in_folder(folder: Path, is_labels: bool) -> dict[str, tuple[Path, Path | None]]:
-    """Each case's prediction and its sibling. nnU-Net writes a label map and a .npz for each, and `kind` picks one."""
-    archives = by_case_name(filter(_is_archive, entries(folder)))
-    others = by_case_name(image_files(folder)) if archives else predictions_in(folder)
+def _in_folder(folder: Path, is_labels: bool) -> dict[str, _PredictionFiles]:
+    """nnU-Net writes both a label map and a .npz for each case, and the kind of prediction picks one."""
+    archives = by_case_name(_archives_in(folder))
+    if archives:
+        others = by_case_name(image_files(folder))
+    else:
+        others = predictions_in(folder)
     if is_labels or not archives:
-        return {name: (path, None) for name, path in (archives | others).items()}
-    arrays = [(name, path) for name, path in others.items() if is_array(path)]  # which are rivals, and no siblings
+        return {name: _PredictionFiles(path) for name, path in (archives | others).items()}
+
+    # A .npy beside a .npz of its name is a rival prediction, and no sibling.
+    arrays = [(name, path) for name, path in others.items() if is_array(path)]
     raise_faults(name_clashes([*archives.items(), *arrays]))
-    alone: dict[str, tuple[Path, Path | None]] = {name: (path, None) for name, path in others.items()}
-    return alone | {name: (path, others.get(name)) for name, path in archives.items()}
+    predicted = {name: _PredictionFiles(path) for name, path in others.items()}
+    for name, path in archives.items():
+        predicted[name] = _PredictionFiles(path, sibling=others.get(name))
+    return predicted
 
 
-def _of_files(names: Collection[str], source: Path, predictions: Path) -> Dataset:
+def _as_dataset(source: Path, names: Collection[str], predictions: Path) -> Dataset:
+    """A plain file or folder of images, as a data set for the predicted `names`."""
     if is_one_image(source) or _is_one_volume(source, names, predictions):
-        return Dataset(tuple(Case(name, (_only_file(source, predictions),)) for name in names))
+        image = _only_file(source, predictions)
+        return Dataset(tuple(Case(name, (image,)) for name in names))
     files = by_case_name(_files_in(source))
-    numbered, described = are_numbered(files, names), description_above(source)
+    numbered = are_numbered(files, names)
+    description = description_above(source)
     cases = tuple(Case(name, paths) for name, paths in as_channels(files, numbered=numbered).items())
-    return Dataset(cases, described.channel_names if described else (), channel_files="numbered" if numbered else "one")
+    channel_names = description.channel_names if description else ()
+    if numbered:
+        return Dataset(cases, channel_names, channel_files="numbered")
+    return Dataset(cases, channel_names, channel_files="one")
+
+
+def _tuned_channels_in(dataset: Dataset, tuned_channels: Sequence[str] | None) -> Sequence[str] | None:
+    """The tuned channels, if the data set has a file for each of them."""
+    if dataset.channel_files != "one" and places_of(tuned_channels or (), dataset.channel_names):
+        return tuned_channels
+    return None
+
+
+def _channel_names(dataset: Dataset, source: Path, *, is_only_source: bool) -> Sequence[str]:
+    """The data set's names for its channels or, where several sources must be told apart, that of its file."""
+    if not is_only_source:
+        return dataset.channel_names or [split_name(source)[0]]
+    # One channel needs its name only where it was picked by it.
+    if len(dataset.channel_names) > 1 or dataset.channel_files != "one":
+        return dataset.channel_names
+    return []
 
 
 def _partners(
-    names: Collection[str], found: Mapping[str, _Partner], source: Path, predictions: Path
+    names: Collection[str], candidates: Mapping[str, _Partner], source: Path, predictions: Path
 ) -> dict[str, _Partner]:
-    partners = match_predictions(names, found)
-    if faults := without_partner(set(names) - partners.keys(), predictions, source):
-        one_case = ["For the files of one scan, repeat --image, or give the data set that holds it."] * (
-            len(names) == 1
-        )
-        raise ValueError("\n".join([*faults, ADVICE, *one_case]))
-    return {name: found[partner] for name, partner in partners.items()}
+    """The candidate that goes with each of the predicted `names`. It is an error if one has none."""
+    partner_names = match_predictions(names, candidates)
+    faults = without_partner(set(names) - partner_names.keys(), predictions, source)
+    if faults:
+        lines = [*faults, ADVICE]
+        if len(names) == 1:
+            lines.append("For the files of one scan, repeat --image, or give the data set that holds it.")
+        raise ValueError("\n".join(lines))
+    return {name: candidates[partner] for name, partner in partner_names.items()}
 
 
 def _is_one_volume(source: Path, names: Collection[str], predictions: Path) -> bool:
@@ -136,16 +180,23 @@ def _is_one_volume(source: Path, names: Collection[str], predictions: Path) -> b
 
 
 def _only_file(source: Path, predictions: Path) -> Path:
-    if source.is_dir() and is_one_image(predictions):
-        return source
+    """`source`, as the one image that goes with one prediction. It may be a folder of slices."""
     if not is_one_image(predictions):
         raise ValueError(f"{predictions} is a folder but {_checked(source)} is a file. Give a folder for each.")
+    if source.is_dir():
+        return source
     return _checked(source)
 
 
 def _files_in(folder: Path) -> list[Path]:
-    archives = [path for path in entries(folder) if _is_archive(path)]
-    return [*image_files(folder), *archives] if archives else images_in(folder)
+    archives = _archives_in(folder)
+    if archives:
+        return [*image_files(folder), *archives]
+    return images_in(folder)
+
+
+def _archives_in(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if _is_archive(path)]
 
 
 def _is_archive(path: Path) -> bool:
@@ -153,4 +204,6 @@ def _is_archive(path: Path) -> bool:
 
 
 def _checked(path: Path) -> Path:
-    return path if is_array(path) and path.exists() else checked_image(path)
+    if is_array(path) and path.exists():
+        return path
+    return checked_image(path)

@@ -19,33 +19,43 @@ _ONLY_FOR = {"confidence": "labels", "unknown": "labels", "full_scale": "probabi
 SettingsSource = str | Path | Mapping[str, Any] | RefineSettings | None
 
 
-def choose_settings(source: SettingsSource, given: Mapping[str, Any], kind: Kind) -> RefineSettings:
-    """What is `given` overrides the file."""
-    check_names(given, RefineSettings)
-    options = plain_numbers(given)
-    if options.get("reference", "") is None:  # as the layer spells it
+def choose_settings(source: SettingsSource, overrides: Mapping[str, Any], kind: Kind) -> RefineSettings:
+    """The settings of `source`, with the caller's `overrides` on top."""
+    check_names(overrides, RefineSettings)
+    options = plain_numbers(overrides)
+    if "reference" in options and options["reference"] is None:  # as the layer spells it
         options["reference"] = "none"
-    for name, only in _ONLY_FOR.items():
-        if options.get(name) is not None and kind != only:
-            raise ValueError(f"{name} is for {only}, but kind is {kind!r}. Set kind to {only}, or leave {name} out.")
+    for name, its_kind in _ONLY_FOR.items():
+        if options.get(name) is not None and kind != its_kind:
+            raise ValueError(
+                f"{name} is for {its_kind}, but kind is {kind!r}. Set kind to {its_kind}, or leave {name} out."
+            )
+
     if isinstance(source, Mapping):
-        source = stored_settings(plain_numbers(source))
-    stored = read_settings(Path(source)) if isinstance(source, str | Path) else source or RefineSettings()
-    if stored.reference != "auto" and options.get("reference", "auto") not in (stored.reference, "auto"):
+        base = stored_settings(plain_numbers(source))
+    elif isinstance(source, str | Path):
+        base = read_settings(Path(source))
+    else:
+        base = source or RefineSettings()
+    reference = options.get("reference", "auto")
+    if "auto" not in (base.reference, reference) and reference != base.reference:
         # A width in intensity means nothing in probability, nor the other way round.
-        options = {"feature_sigma": None, "feature_unit": None} | options
-    return parse_settings(vars(stored) | options)
+        options.setdefault("feature_sigma", None)
+        options.setdefault("feature_unit", None)
+    return parse_settings(vars(base) | options)
 
 
 def plain_numbers(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays, tensors and NumPy's numbers become Python's."""
+    """The options with arrays, tensors and NumPy's numbers turned into Python's lists and numbers."""
+    return {name: _plain(value) for name, value in options.items()}
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        return value.tolist() if hasattr(value, "tolist") else value
 
-    return {name: plain(value) for name, value in options.items()}
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
 
 
 def parse_settings(options: Mapping[str, Any]) -> RefineSettings:
@@ -53,7 +63,8 @@ def parse_settings(options: Mapping[str, Any]) -> RefineSettings:
 
 
 def read_settings(path: Path) -> RefineSettings:
-    if not (options := read_toml(path)):
+    options = read_toml(path)
+    if not options:
         raise ValueError(f"{path} holds no settings. Check that it is the right file, or leave it out.")
     try:
         return stored_settings(options)
@@ -62,15 +73,17 @@ def read_settings(path: Path) -> RefineSettings:
 
 
 def stored_settings(content: Mapping[str, Any]) -> RefineSettings:
+    """The settings in the content of a settings file."""
     options = dict(content)
-    if (version := options.pop("format_version", FORMAT_VERSION)) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+    version = options.pop("format_version", FORMAT_VERSION)
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(f"it has format version {version!r}, and this densefield reads {FORMAT_VERSION}. Upgrade it.")
     check_names(options, RefineSettings)
     return parse_settings(options)
 
 
 def write_settings(path: Path, settings: RefineSettings) -> None:
-    """Defaults are written too, so that a later change to them leaves the file's meaning alone."""
+    """Write a settings file, defaults included, so that a later change to them leaves its meaning alone."""
     content = {"format_version": FORMAT_VERSION} | vars(settings)
     # Finite numbers, lists of them, booleans and strings are spelled alike in JSON and TOML.
     lines = [
@@ -81,22 +94,27 @@ def write_settings(path: Path, settings: RefineSettings) -> None:
 
 
 def describe(settings: RefineSettings) -> str:
-    """Complete settings, in a line for people."""
-
-    def listed(numbers: tuple[float, ...] | None) -> str:
-        return " ".join(f"{number:.3g}" for number in numbers or ())
-
+    """Describe complete settings in one line, for people."""
     unit = f" {settings.position_unit}" if settings.position_unit else ""
     parts = []
     if settings.appearance_weight and settings.reference != "none":
-        width = listed(settings.feature_sigma) + " SD" * (settings.feature_unit == "sd")
+        feature_sigma = _listed(settings.feature_sigma)
+        if settings.feature_unit == "sd":
+            feature_sigma += " SD"
         parts.append(
             f"{settings.reference} kernel of weight {settings.appearance_weight:.3g}, "
-            f"position sigma {listed(settings.position_sigma)}{unit} and feature sigma {width}"
+            f"position sigma {_listed(settings.position_sigma)}{unit} and feature sigma {feature_sigma}"
         )
     if settings.smoothness_weight:
-        reach = listed(settings.smoothness_sigma) + unit
-        parts.append(f"smoothness kernel of weight {settings.smoothness_weight:.3g} and sigma {reach}")
+        sigma = _listed(settings.smoothness_sigma) + unit
+        parts.append(f"smoothness kernel of weight {settings.smoothness_weight:.3g} and sigma {sigma}")
+    parts.append(f"{settings.iterations} iteration(s)")
+
     start = "CRF" if settings.use_crf else "The CRF is off (use_crf = false). It would be"
-    start = f"Threshold {settings.threshold:.7g}. " * (settings.threshold != RefineSettings.threshold) + start
-    return f"{start}: {'; '.join([*parts, f'{settings.iterations} iteration(s)'])}."
+    if settings.threshold != RefineSettings.threshold:
+        start = f"Threshold {settings.threshold:.7g}. {start}"
+    return f"{start}: {'; '.join(parts)}."
+
+
+def _listed(numbers: tuple[float, ...] | None) -> str:
+    return " ".join(f"{number:.3g}" for number in numbers or ())
