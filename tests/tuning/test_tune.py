@@ -19,8 +19,8 @@ from densefield.outputs.checks import locked
 from densefield.refinement.settings import read_settings
 from densefield.tuning import explanation
 from densefield.tuning import tune as workflow
-from densefield.tuning.samplers import Trial
-from densefield.tuning.verdict import Arms, judge
+from densefield.tuning.space import Trial
+from densefield.tuning.verdict import CandidateScores, judge
 
 TRUTH = ball((28, 32))
 
@@ -294,8 +294,8 @@ def test_the_verdict_follows_the_unseen_cases(metric, after, interval, start, us
     goal = TargetMetric(metric, (0, 1), (1,))
     verdict = judge(
         goal,
-        Arms(("a",), 0.5, None, 0.5 + 0.2 * goal.sign),
-        Arms(("b",), 0.5, None, after),
+        CandidateScores(("a",), 0.5, None, 0.5 + 0.2 * goal.sign),
+        CandidateScores(("b",), 0.5, None, after),
         interval,
         dice={"no_crf": 0.5, "crf": 0.5},
     )
@@ -333,7 +333,7 @@ def test_mirrored_predictions_are_pointed_out(tmp_path):
 
 
 def test_a_thresholds_slight_lead_stays_out_of_the_headline():
-    arms, dice = Arms(("a",), 0.9794, 0.9801, 0.9796), dict.fromkeys(("no_crf", "threshold", "crf"))
+    arms, dice = CandidateScores(("a",), 0.9794, 0.9801, 0.9796), dict.fromkeys(("no_crf", "threshold", "crf"))
     text = judge(TargetMetric("dice", (0, 1), (1,), None, "standard"), arms, arms, None, dice=dice, threshold=0.44).text
     assert "threshold" not in text.partition(". ")[0]
     assert "does better, with 0.9801" in text

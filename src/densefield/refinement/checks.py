@@ -215,7 +215,8 @@ def _check_logits(summary: ValueSummary, shape: tuple[int, ...]) -> None:
 
 
 def _check_foreground(summary: ValueSummary, full_scale: float | None) -> None:
-    low, high = float(summary.low), float(summary.high)
+    low = float(summary.low)
+    high = float(summary.high)
     scale = full_scale_of(summary.dtype, full_scale)
     is_out_of_range = low < -ROUNDING * scale or high > (1 + ROUNDING) * scale
     # On the type's own scale, labels or percentages would all come out as background.

@@ -43,7 +43,8 @@ IsLarge = Callable[[tuple[int, ...], int], bool]
 """Tells from a prediction's shape, (C, *S), and the number of image channels whether it must be refined in tiles."""
 
 # The axes of a stack, (1, z, y, x), along which people save a picture's classes.
-_PAGES, _COLUMNS = 1, 3
+_PAGES = 1
+_COLUMNS = 3
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def _open_with_axes(case: PredictedCase, kind: Kind, grid: Image | None, opener:
         return labels
     if case.axes:
         image = opener.image(path, case.axes)
-        return _on(image.grid, image.voxels)
+        return _prediction_on(image.grid, image.voxels)
 
     shape = unnamed_shape(path)
     if kind == "logits" and grid is None and len(shape) == 4 and shape[-1] <= min(FEW_CLASSES, *shape[1:-1]):
@@ -195,7 +196,7 @@ def _open_with_axes(case: PredictedCase, kind: Kind, grid: Image | None, opener:
     return image
 
 
-def _on(grid: Image, voxels: Voxels) -> LazyImage:
+def _prediction_on(grid: Image, voxels: Voxels) -> LazyImage:
     """A prediction's voxels with the geometry and the data type of `grid`. Its channels are classes, not colours."""
     return LazyImage(replace(grid, data=placeholder(voxels.shape, grid.data.dtype), channel_names=()), voxels)
 
@@ -204,14 +205,14 @@ def _without_repeated_colours(image: LazyImage) -> LazyImage:
     """One channel is often saved as a colour picture with three equal ones."""
     voxels = image.voxels
     if image.grid.channel_names != RGB:
-        return _on(image.grid, voxels)
+        return _prediction_on(image.grid, voxels)
     for window in batches_of(voxels):
         colours = view(voxels, window)
         if not (colours == colours[:1]).all():
-            return _on(image.grid, voxels)
+            return _prediction_on(image.grid, voxels)
     if isinstance(voxels, InMemory):
-        return _on(image.grid, InMemory(voxels.data[:1]))
-    return _on(image.grid, _FirstChannel(voxels))
+        return _prediction_on(image.grid, InMemory(voxels.data[:1]))
+    return _prediction_on(image.grid, _FirstChannel(voxels))
 
 
 @dataclass(frozen=True)
@@ -249,7 +250,7 @@ def _stack_or_picture(stack: LazyImage, path: Path, kind: Kind, grid: Image | No
         voxels = _as_classes(stack.voxels, _COLUMNS)
         return LazyImage(unoriented_grid(voxels.shape, stack.grid.data.dtype, UnorientedHeader()), voxels)
     if grid or has_classes_along(_PAGES):
-        return _on(stack.grid.picture(0), _as_classes(stack.voxels, _PAGES))
+        return _prediction_on(stack.grid.picture(0), _as_classes(stack.voxels, _PAGES))
     if kind == "logits" and not names_axes:
         raise ValueError(
             f"{path} does not say whether its {pages} pages are slices or classes. Give the image, or save it "
@@ -316,7 +317,7 @@ def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image |
     name = str(array.path)
     if grid is not None:
         image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
-        return _on(replace(grid, data=image.grid.data), image.voxels)
+        return _prediction_on(replace(grid, data=image.grid.data), image.voxels)
     is_labels = kind == "labels"
     channels_last = not is_labels and _has_classes_last(array)
     return array.open(layout_without_grid(array.shape, name, is_labels=is_labels, channels_last=channels_last))
@@ -327,14 +328,16 @@ def _has_classes_last(array: _BareArray | _UnnamedTiff) -> bool:
     if len(array.shape) not in (3, 4) or array.shape[-1] == 1:
         return False
     # Every window holds all the channels, so the array is opened with its shorter end as those.
-    first, last = array.shape[0], array.shape[-1]
+    first, *_, last = array.shape
     last_is_shorter = last <= max(first, FEW_CLASSES)
     layout = layout_without_grid(array.shape, str(array.path), is_labels=False, channels_last=last_is_shorter)
     voxels = array.open(layout).voxels
     if last_is_shorter:
-        first_axis, last_axis = 1, 0
+        first_axis = 1
+        last_axis = 0
     else:
-        first_axis, last_axis = 0, len(voxels.shape) - 1
+        first_axis = 0
+        last_axis = len(voxels.shape) - 1
     if first > 1 and sums_to_one(voxels, first_axis):
         return False
     return holds_classes(voxels, last_axis)
@@ -364,7 +367,7 @@ def _with_spacing_of(prediction: LazyImage, images: Iterable[LazyImage]) -> Lazy
     for image in images:
         if image.grid.spacing and image.voxels.shape[1:] == prediction.voxels.shape[1:]:
             with suppress(ValueError):  # a mismatch is reported, with both files' names, when the image is aligned
-                return _on(align(prediction.grid, like=image.grid), prediction.voxels)
+                return _prediction_on(align(prediction.grid, like=image.grid), prediction.voxels)
     return prediction
 
 

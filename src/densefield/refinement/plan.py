@@ -114,7 +114,9 @@ def plan_refinement(
     `typical_part`.
     """
     check_choice("kind", inputs.kind, get_args(Kind))
-    step = _sample_step(inputs.shape) if in_tiles else None
+    step = None
+    if in_tiles:
+        step = _sample_step(inputs.shape)
     parts = scan(partial(_look_at_part, inputs, step), inputs.prediction, whole(inputs.shape))
     summary = merged([summary for summary, _ in parts])
     label_values = check_prediction(summary, inputs.prediction.shape, inputs.kind, inputs.settings)
@@ -140,7 +142,8 @@ def typical_part(
 
     Otherwise it is blocks from where the prediction is not empty, with what they cannot tell of the whole.
     """
-    inputs, shape = plan.input, plan.input.shape
+    inputs = plan.input
+    shape = inputs.shape
     classes = len(plan.label_values)
     channels = len(plan.statistics)
     if usual_bytes(shape, classes, channels) <= _TYPICAL_BYTES:

@@ -1,26 +1,34 @@
-"""The labelled cases of a search: in memory, and numbered alike."""
+"""The labelled cases of a search: read them, number their labels alike, and hold some out."""
 
+import warnings
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 import torch
 
 from densefield.datasets.loading import naming_case
-from densefield.images.guards import require_memory
-from densefield.images.image import RGB, UnorientedHeader
+from densefield.datasets.splits import kept_together
+from densefield.images.guards import first_few, require_memory
+from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
 from densefield.preprocessing.resampling import as_label_values, most_likely
 from densefield.refinement.axes import MOST_CLASSES
 from densefield.refinement.cases import open_upright
-from densefield.refinement.inputs import PredictedCase
+from densefield.refinement.inputs import PredictedCase, is_oriented
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.refiner import Refiner
 from densefield.refinement.unary import logit
 from densefield.tuning.options import SearchOptions
+
+# Anatomy is roughly symmetric, so a poor model's mirror image can be a little ahead by chance.
+_LEAST_MIRRORED_FACTOR = 1.5
+_LEAST_MIRRORED_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,26 +36,21 @@ class LabelledCase:
     name: str
     refiner: Refiner
     truth: np.ndarray
-    label_values: tuple[int, ...]  # of the prediction's classes
+    label_values: tuple[int, ...]  # the label that each of the prediction's classes stands for
     subject: str | None = None
-    is_placed: bool = False  # its file states directions
+    is_placed: bool = False  # whether its file states directions
 
     def labels(self, logits: np.ndarray) -> np.ndarray:
         return as_label_values(most_likely(logits), self.label_values)
 
-    def thresholded(self, threshold: float, now: float) -> np.ndarray:
-        """The logits with no CRF, moved from being undecided at the foreground probability `now` to `threshold`."""
+    def thresholded(self, threshold: float, current: float) -> np.ndarray:
+        """The logits with no CRF, moved from being undecided at the probability `current` to `threshold`."""
         logits = self.refiner.unary.logits.copy()
-        logits[0] += logit(threshold) - logit(now)
+        logits[0] += logit(threshold) - logit(current)
         return logits
 
     def checksum(self) -> int:
         return zlib.crc32(self.truth.data, self.refiner.checksum())
-
-
-def bytes_held(classes: int, channels: int) -> int:
-    """For each voxel of a case, throughout a search."""
-    return 8 * classes + 4 * channels + 1
 
 
 def load_cases(
@@ -57,69 +60,199 @@ def load_cases(
     spacing: Sequence[float] | None,
     device: torch.device,
 ) -> list[LabelledCase]:
+    """Read all the cases into memory, and check that one set of settings can serve them."""
     cases: list[LabelledCase] = []
-    grey = []
+    grey_photos = []
     for file in files:
         with naming_case(file.name):
-            opened = open_upright(file, kind, spacing)
-            refiner, truth = opened.refiner(kind, settings, device), opened.labels
+            upright = open_upright(file, kind, spacing)
+            refiner = upright.refiner(kind, settings, device)
+        truth = upright.labels
         assert truth is not None
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
-        is_placed = not isinstance(opened.stored.header, UnorientedHeader)
-        cases.append(LabelledCase(file.name, refiner, truth, refiner.unary.label_values, file.subject, is_placed))
-        grey += [refiner] * opened.is_grey_photo
-        held = bytes_held(len(refiner.unary.logits), len(refiner.scales))
-        require_memory([case.truth.shape for case in cases], held, f"Holding {len(cases)} cases", "Tune on fewer.")
+        label_values = refiner.unary.label_values
+        cases.append(LabelledCase(file.name, refiner, truth, label_values, file.subject, is_oriented(upright.stored)))
+        if upright.is_grey_photo:
+            grey_photos.append(refiner)
+        shapes = [case.truth.shape for case in cases]
+        bytes_a_voxel = bytes_held(len(label_values), len(refiner.scales))
+        require_memory(shapes, bytes_a_voxel, f"Holding {len(cases)} cases", "Tune on fewer.")
+
     if any(len(case.refiner.scales) == len(RGB) for case in cases):
-        for refiner in grey:
+        for refiner in grey_photos:
             refiner.turn_to_colour()
-    for case in cases:
-        if (found := _describe(case, kind)) != (expected := _describe(cases[0], kind)):
-            raise ValueError(f"case {case.name} is {found}, but {cases[0].name} is {expected}. Tune them apart.")
+    _check_alike(cases, kind)
     return cases
 
 
+def bytes_held(classes: int, channels: int) -> int:
+    """The memory that each voxel of a case takes throughout a search."""
+    return 8 * classes + 4 * channels + 1
+
+
+def _check_alike(cases: Sequence[LabelledCase], kind: Kind) -> None:
+    for case in cases:
+        description = _describe(case, kind)
+        expected = _describe(cases[0], kind)
+        if description != expected:
+            raise ValueError(f"case {case.name} is {description}, but {cases[0].name} is {expected}. Tune them apart.")
+
+
 def _describe(case: LabelledCase, kind: Kind) -> str:
-    classes = "" if kind == "labels" else f"{len(case.label_values)} classes and "
-    return f"{case.truth.ndim}D with {classes}{len(case.refiner.scales)} image channel(s)"
+    channels = f"{len(case.refiner.scales)} image channel(s)"
+    if kind == "labels":  # a label map need not hold every label
+        return f"{case.truth.ndim}D with {channels}"
+    return f"{case.truth.ndim}D with {len(case.label_values)} classes and {channels}"
 
 
 def ignored_code(options: SearchOptions) -> int | None:
-    return None if options.ignore_label is None else as_code(options.ignore_label)
+    if options.ignore_label is None:
+        return None
+    return as_code(options.ignore_label)
 
 
 def numbered_alike(
     cases: Sequence[LabelledCase], kind: Kind, settings: RefineSettings, options: SearchOptions
 ) -> tuple[list[LabelledCase], tuple[int, ...]]:
-    """The cases with the references' label values, and every such value."""
-    unscored = {ignored_code(options), WMH_OTHER_PATHOLOGY if options.protocol == "wmh" else None}
-    true = {value for case in cases for value in np.unique(case.truth).tolist()} - unscored
-    predicted = {value for case in cases for value in case.label_values}
-    if not true - {BACKGROUND}:
+    """Give the predictions' classes the references' label values. Returns the cases, and every such value."""
+    unscored = {ignored_code(options)}
+    if options.protocol == "wmh":
+        unscored.add(WMH_OTHER_PATHOLOGY)
+    true_values: set[int] = set()
+    predicted_values: set[int] = set()
+    for case in cases:
+        true_values.update(np.unique(case.truth).tolist())
+        predicted_values.update(case.label_values)
+    true_values -= unscored
+    if true_values <= {BACKGROUND}:
         raise ValueError("The reference labels hold nothing but background, so no setting can be scored against them.")
+
     if kind == "labels":
-        matches = bool(true & predicted - {BACKGROUND}) or predicted == {BACKGROUND}
+        shared_foreground = (true_values & predicted_values) - {BACKGROUND}
+        matches = bool(shared_foreground) or predicted_values == {BACKGROUND}
     else:
-        matches = true <= predicted
-        if not (matches or settings.label_values) and len(true) == len(predicted) and min(true) == BACKGROUND:
-            cases = [replace(case, label_values=tuple(sorted(true))) for case in cases]  # such as 0 and 255
-            predicted, matches = true, True
+        matches = true_values <= predicted_values
+        has_label_for_each_class = len(true_values) == len(predicted_values) and min(true_values) == BACKGROUND
+        if not matches and not settings.label_values and has_label_for_each_class:  # such as 0 and 255
+            cases = [replace(case, label_values=tuple(sorted(true_values))) for case in cases]
+            predicted_values = true_values
+            matches = True
     # References that count from 1 would otherwise pass, each matched with the class after its own.
-    is_shifted = BACKGROUND in predicted - true - unscored and not settings.label_values
+    is_shifted = BACKGROUND in predicted_values - true_values - unscored and not settings.label_values
     if is_shifted or not matches:
         advice = "Renumber them" if kind == "labels" else "List the label of each channel as label_values"
         raise ValueError(
-            f"The reference labels hold {listed(sorted(true))}, but the predictions stand for "
-            f"{listed(sorted(predicted))}. {advice}. A value that marks unlabelled voxels is the ignore_label."
+            f"The reference labels hold {listed(sorted(true_values))}, but the predictions stand for "
+            f"{listed(sorted(predicted_values))}. {advice}. A value that marks unlabelled voxels is the ignore_label."
         )
-    return list(cases), tuple(sorted((true | predicted) - unscored))
+    return list(cases), tuple(sorted((true_values | predicted_values) - unscored))
 
 
 def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, ...]:
-    chosen = set(map(as_code, options.score_labels or ()))
-    if strays := sorted(chosen - set(classes)):
+    """The labels that the user named or else all but the background."""
+    if not options.score_labels:
+        return tuple(sorted(set(classes) - {BACKGROUND}))
+    named = {as_code(label) for label in options.score_labels}
+    missing = sorted(named - set(classes))
+    if missing:
         raise ValueError(
-            f"score_labels names {listed(strays)}, but the labels that can be scored are {listed(classes)}."
+            f"score_labels names {listed(missing)}, but the labels that can be scored are {listed(classes)}."
         )
-    return tuple(sorted(chosen or set(classes) - {BACKGROUND}))
+    return tuple(sorted(named))
+
+
+def warn_if_mirrored(cases: Sequence[LabelledCase]) -> None:
+    """Warn of predictions that were saved the other way round than their labels, which would spoil every score."""
+    overlaps: Counter[tuple[int, ...]] = Counter()  # for each set of flipped axes
+    foreground_voxels = 1
+    for case in cases:
+        predicted = most_likely(case.refiner.unary.logits) > 0
+        true = np.isin(case.truth, case.label_values[1:])
+        foreground_voxels += int(np.count_nonzero(predicted) + np.count_nonzero(true))
+        for count in range(true.ndim + 1):
+            for axes in combinations(range(true.ndim), count):
+                overlaps[axes] += int(np.count_nonzero(np.flip(predicted, axes) & true))
+    dice = 2 * overlaps[()] / foreground_voxels
+    best_dice = 2 * max(overlaps.values()) / foreground_voxels
+    if best_dice > max(_LEAST_MIRRORED_FACTOR * dice, dice + _LEAST_MIRRORED_GAIN):
+        warnings.warn(
+            f"The predictions' foreground has Dice {dice:.2f}, but {best_dice:.2f} when mirrored. If they were "
+            "reoriented, undo that or save them with their geometry, as NIfTI: otherwise this search means nothing.",
+            stacklevel=3,
+        )
+
+
+def split_cases(
+    cases: Sequence[LabelledCase], foreground: Sequence[int], options: SearchOptions
+) -> tuple[list[LabelledCase], list[LabelledCase]]:
+    """Return the cases to search on, and those that are held out to measure the gain on."""
+    if not options.test_cases and not options.held_out:
+        return list(cases), []
+    if not options.test_cases and len(cases) == 1:
+        first, second = _halves(cases[0], foreground)
+        return [first], [second]
+
+    with_foreground = [case.name for case in cases if np.isin(case.truth, foreground).any()]
+    subjects = kept_together({case.name: [case.subject] for case in cases})
+    if options.test_cases:
+        held_out = set(options.test_cases)
+        _check_test_cases(held_out, [case.name for case in cases], subjects)
+    else:
+        held_out = _draw_held_out(subjects, set(with_foreground), options)
+    if held_out.isdisjoint(with_foreground) or held_out.issuperset(with_foreground):
+        raise ValueError(
+            f"The searched and the held-out cases each need a subject with foreground, and only these have any: "
+            f"{first_few(with_foreground)}. Add cases, choose other test_cases, or set held_out to 0."
+        )
+    searched = [case for case in cases if case.name not in held_out]
+    return searched, [case for case in cases if case.name in held_out]
+
+
+def _check_test_cases(test_cases: set[str], names: Sequence[str], subjects: Sequence[Sequence[str]]) -> None:
+    unknown = sorted(test_cases - set(names))
+    if unknown:
+        raise ValueError(f"test_cases names {first_few(unknown)}, but the cases are {first_few(names)}.")
+    for subject in subjects:
+        if not test_cases.isdisjoint(subject) and not test_cases.issuperset(subject):
+            raise ValueError(f"test_cases parts the cases of one subject: {first_few(subject)}. Name all or none.")
+
+
+def _draw_held_out(subjects: Sequence[Sequence[str]], with_foreground: set[str], options: SearchOptions) -> set[str]:
+    """Draw the subjects with and without foreground apart, so that each side gets its share of both."""
+    generator = np.random.default_rng(options.seed)
+
+    def draw(pool: Sequence[Sequence[str]], count: int) -> set[str]:
+        names: set[str] = set()
+        for index in generator.permutation(len(pool))[:count]:
+            names.update(pool[index])
+        return names
+
+    filled = [subject for subject in subjects if not with_foreground.isdisjoint(subject)]
+    empty = [subject for subject in subjects if with_foreground.isdisjoint(subject)]
+    filled_count = max(1, min(round(options.held_out * len(filled)), len(filled) - 1))
+    empty_count = round(options.held_out * len(empty))
+    return draw(filled, filled_count) | draw(empty, empty_count)
+
+
+def _halves(case: LabelledCase, foreground: Sequence[int]) -> list[LabelledCase]:
+    """Cut a case across its foreground's longest side, where the halves have least in common."""
+    is_foreground = np.isin(case.truth, foreground)
+    axes = range(case.truth.ndim)
+    occupied = []  # along each axis, the indices that have any foreground
+    for axis in axes:
+        other_axes = tuple(other for other in axes if other != axis)
+        occupied.append(np.flatnonzero(is_foreground.any(other_axes)))
+    lengths = np.array([np.ptp(indices) for indices in occupied])
+    axis = int(np.argmax(lengths * case.refiner.spacing))
+    if lengths[axis] == 0:
+        raise ValueError(f"{case.name} has one voxel of foreground, so it cannot be cut in two. Set held_out to 0.")
+    middle = int(occupied[axis][0] + occupied[axis][-1] + 1) // 2
+
+    axis_name = "zyx"[axis - case.truth.ndim]
+    halves = []
+    for ordinal, side in (("first", slice(middle)), ("second", slice(middle, None))):
+        window = (slice(None),) * axis + (side,)
+        name = f"{case.name}, {ordinal} half along {axis_name}"
+        halves.append(replace(case, name=name, refiner=case.refiner.part(window), truth=case.truth[window].copy()))
+    return halves

@@ -1,7 +1,7 @@
-"""The page of a search."""
+"""The page of a search, and the table of scores that the command prints too."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from densefield.reports.tables import TextTable, as_cell
 from densefield.tuning.cases import LabelledCase
 from densefield.tuning.search import CaseChanges
 
+_CANDIDATE_TITLES = {"no_crf": "no CRF", "threshold": "best threshold", "crf": "best CRF"}
+_OTHER_METRICS = ("dice", "h95", "lesion_recall")
+
 
 def write_tuning_page(
     path: Path,
@@ -29,21 +32,15 @@ def write_tuning_page(
     label_names: Mapping[int, str],
     shap_picture: Path,
 ) -> None:
-    """`changes` are of those `cases` that the verdict rests on."""
+    """Write the page. `changes` are of those `cases` that the verdict rests on."""
     headline, _, evidence = summary["verdict"].partition(". ")
     shown = "held-out cases" if summary["held_out"] else "searched cases, as none was held out"
     remarks = [evidence, f"The plot and the overlays are of the {shown}."]
+    pictures = {}
     if summary["unexplained"]:
         remarks.append(f"There is no SHAP plot: {summary['unexplained']}.")
-    by_name = {case.name: case for case in cases}
-    ranks = best_median_worst(
-        {name: after - before for name, (before, after) in changes.items()}, lower_is_better=goal.sign < 0
-    )
-
-    def caption(rank: str, name: str) -> str:
-        before, after = changes[name]
-        return f"{rank} change: " * (len(ranks) > 1) + f"{name}, {goal.name} from {before:.4f} to {after:.4f}"
-
+    else:
+        pictures["Which settings mattered"] = [Picture(shap_picture.read_bytes())]
     write_report(
         path,
         title="Tuning a CRF",
@@ -51,16 +48,42 @@ def write_tuning_page(
         remarks=remarks,
         tables=[candidates_table(summary)],
         pairs=[_paired(changes, goal, summary["held_out"])],
-        cases=(_view(caption(rank, name), by_name[name], settings, goal, label_names) for rank, name in ranks.items()),
-        pictures={} if summary["unexplained"] else {"Which settings mattered": [Picture(shap_picture.read_bytes())]},
+        cases=_best_median_worst_views(cases, changes, settings, goal, label_names),
+        pictures=pictures,
         details=[TextTable("The chosen settings", ("", ""), [("settings.toml", describe(settings))])],
     )
 
 
+def candidates_table(summary: Mapping[str, Any]) -> TextTable:
+    """Tabulate each candidate's score in a search's summary and, on the held-out cases, its other metrics."""
+    goal = summary["metric"]
+    held_out = summary["held_out"]
+    other_metrics = [metric for metric in _OTHER_METRICS if metric != goal]
+    columns = ["", f"searched\n{goal}"]
+    if held_out:
+        columns += [f"held-out\n{metric}" for metric in (goal, *other_metrics)]
+
+    rows = []
+    for candidate, title in _CANDIDATE_TITLES.items():
+        searched_score = summary["searched"][candidate]
+        if searched_score is None:  # label maps have no threshold
+            continue
+        values = [searched_score]
+        if held_out:
+            values.append(held_out[candidate])
+            values += [held_out["metrics"][candidate].get(metric) for metric in other_metrics]
+        rows.append([title, *(as_cell(value, ".4f") for value in values)])
+    labels = ", ".join(str(label) for label in summary["labels"])
+    return TextTable("Scores", columns, rows, f"Scored labels: {labels}")
+
+
 def _paired(changes: CaseChanges, goal: TargetMetric, held_out: Mapping[str, Any] | None) -> Paired:
-    before, after = ([scores[side] for scores in changes.values()] for side in (0, 1))
+    before = [score for score, _ in changes.values()]
+    after = [score for _, score in changes.values()]
     # The verdict's interval is of the pooled score, which for some goals is not the mean over the cases.
-    is_of_mean = held_out and math.isclose(held_out["change"] * len(changes), sum(after) - sum(before), rel_tol=1e-6)
+    interval = None
+    if held_out and math.isclose(held_out["change"] * len(changes), sum(after) - sum(before), rel_tol=1e-6):
+        interval = held_out["interval"]
     return Paired(
         arm="Best CRF",
         baseline="no CRF",
@@ -68,8 +91,27 @@ def _paired(changes: CaseChanges, goal: TargetMetric, held_out: Mapping[str, Any
         before=before,
         after=after,
         lower_is_better=goal.sign < 0,
-        interval=held_out["interval"] if held_out and is_of_mean else None,
+        interval=interval,
     )
+
+
+def _best_median_worst_views(
+    cases: Sequence[LabelledCase],
+    changes: CaseChanges,
+    settings: RefineSettings,
+    goal: TargetMetric,
+    label_names: Mapping[int, str],
+) -> Iterator[CaseView]:
+    """Refine the cases with the best, the median and the worst change, one at a time."""
+    cases_by_name = {case.name: case for case in cases}
+    gains = {name: after - before for name, (before, after) in changes.items()}
+    names_by_rank = best_median_worst(gains, lower_is_better=goal.sign < 0)
+    for rank, name in names_by_rank.items():
+        before, after = changes[name]
+        caption = f"{name}, {goal.name} from {before:.4f} to {after:.4f}"
+        if len(names_by_rank) > 1:
+            caption = f"{rank} change: {caption}"
+        yield _view(caption, cases_by_name[name], settings, goal, label_names)
 
 
 def _view(
@@ -87,17 +129,3 @@ def _view(
         is_placed=case.is_placed,
     )
     return with_only_scored(view, goal.labels, goal.protocol)
-
-
-def candidates_table(summary: Mapping[str, Any]) -> TextTable:
-    """Of a search's summary: the goal for each candidate and, on the held-out cases, the other metrics beside it."""
-    sets = {name.replace("_", "-"): summary[name] for name in ("searched", "held_out") if summary[name]}
-    others = summary["held_out"]["metrics"] if summary["held_out"] else {}
-    extra = [metric for metric in ("dice", "h95", "lesion_recall") if others and metric != summary["metric"]]
-    columns = ["", *(f"{name}\n{summary['metric']}" for name in sets), *(f"held-out\n{metric}" for metric in extra)]
-    rows = []
-    for arm, title in (("no_crf", "no CRF"), ("threshold", "best threshold"), ("crf", "best CRF")):
-        values = [scores[arm] for scores in sets.values()] + [others.get(arm, {}).get(metric) for metric in extra]
-        if values[0] is not None:
-            rows.append([title, *(as_cell(value, ".4f") for value in values)])
-    return TextTable("Scores", columns, rows, f"Scored labels: {', '.join(map(str, summary['labels']))}")

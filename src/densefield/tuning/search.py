@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit
@@ -14,9 +14,8 @@ from densefield.metrics.target import TargetMetric, gain_interval, pooled
 from densefield.refinement.options import RefineSettings
 from densefield.tuning.cases import LabelledCase
 from densefield.tuning.options import SearchOptions
-from densefield.tuning.samplers import Trial, optuna_batch, paper_batch
-from densefield.tuning.space import Space
-from densefield.tuning.verdict import Arms
+from densefield.tuning.space import Space, Trial, optuna_batch, paper_batch
+from densefield.tuning.verdict import CandidateScores
 from densefield.tuning.workers import Workers
 
 # Even in logits, since a network's probabilities crowd at the ends. The nearest to a half comes first, to win a tie.
@@ -24,6 +23,14 @@ _THRESHOLD_LOGITS = sorted([*np.arange(-4, 4.1, 0.25).tolist(), *range(-15, -4),
 
 CaseChanges = dict[str, tuple[float, float]]
 """The score without and with the CRF, for each case that has both."""
+
+
+class CandidateResults(NamedTuple):
+    """How the three candidates do on one set of cases."""
+
+    scores: CandidateScores
+    interval: tuple[float, float] | None  # of the CRF's gain
+    changes: CaseChanges
 
 
 @dataclass(frozen=True)
@@ -36,14 +43,19 @@ class Search:
     def run(
         self, options: SearchOptions, done: Sequence[Trial], after_batch: Callable[[list[Trial]], None]
     ) -> list[Trial]:
+        """Add trials to those `done` until there are enough. `after_batch` is given all the trials so far."""
         trials = list(done)
-        while missing := max(options.trial_count - len(trials), 0):
+        while len(trials) < options.trial_count:
             if options.search == "paper":
-                batch = paper_batch(self.space, trials, options.seed)[:missing]
+                batch = paper_batch(self.space, trials, options.seed)
             else:
-                batch = optuna_batch(self.space, trials, options.seed, self.goal.sign)[:missing]
-            tallies = self.workers.refine(self.cases, [self.space.settings(parameters) for parameters in batch])
-            trials += map(Trial, batch, map(self._score, tallies))
+                batch = optuna_batch(self.space, trials, options.seed, self.goal.sign)
+            batch = batch[: options.trial_count - len(trials)]
+            tallies_by_trial = self.workers.refine(
+                self.cases, [self.space.settings(parameters) for parameters in batch]
+            )
+            for parameters, tallies in zip(batch, tallies_by_trial, strict=True):
+                trials.append(Trial(parameters, self._score(tallies)))
             after_batch(trials)
         return trials
 
@@ -51,58 +63,70 @@ class Search:
         return max(trials, key=lambda trial: self.goal.sign * trial.score)
 
     def without_crf(self) -> float:
-        now = self.space.base.threshold
-        return self._score(self.workers.threshold(self.cases, [now], now)[0])
+        return self._score(self._at_threshold(self.cases, self.space.base.threshold))
 
     def best_threshold(self) -> float:
-        values = [round(float(expit(x)), 2 + int(abs(x) / math.log(10))) for x in _THRESHOLD_LOGITS]
-        tallies = self.workers.threshold(self.cases, values, self.space.base.threshold)
-        return values[int(np.argmax([self.goal.sign * self._score(one) for one in tallies]))]
+        thresholds = [_short_probability(logit) for logit in _THRESHOLD_LOGITS]
+        tallies_by_threshold = self.workers.threshold(self.cases, thresholds, self.space.base.threshold)
+        merits = [self.goal.sign * self._score(tallies) for tallies in tallies_by_threshold]
+        return thresholds[int(np.argmax(merits))]
 
-    def compare(
-        self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
-    ) -> tuple[Arms, tuple[float, float] | None, CaseChanges]:
-        """The three scores on these cases, the interval of the CRF's gain, and what it does to each case."""
-        (plain,) = self.workers.threshold(cases, [best.threshold], best.threshold)
+    def compare(self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None) -> CandidateResults:
+        """Score no CRF, the `best` CRF and the `threshold` on these cases."""
+        plain = self._at_threshold(cases, best.threshold)
         (refined,) = self.workers.refine(cases, [best])
-        rival = threshold and self._score(self.workers.threshold(cases, [threshold], best.threshold)[0])
-        arms = Arms(tuple(case.name for case in cases), self._score(plain), rival, self._score(refined))
-        each = {
-            case.name: (pooled([one]), pooled([other])) for case, one, other in zip(cases, plain, refined, strict=True)
-        }
-        return (
-            arms,
-            gain_interval(plain, refined),
-            {name: both for name, both in each.items() if np.isfinite(both).all()},
-        )
+        threshold_score = None
+        if threshold is not None:
+            threshold_score = self._score(self._at_threshold(cases, threshold))
+        names = tuple(case.name for case in cases)
+        scores = CandidateScores(names, self._score(plain), threshold_score, self._score(refined))
+
+        changes = {}
+        for name, plain_tally, refined_tally in zip(names, plain, refined, strict=True):
+            before = pooled([plain_tally])
+            after = pooled([refined_tally])
+            if math.isfinite(before) and math.isfinite(after):
+                changes[name] = (before, after)
+        return CandidateResults(scores, gain_interval(plain, refined), changes)
 
     def every_metric(
         self, cases: Sequence[LabelledCase], best: RefineSettings, threshold: float | None
     ) -> dict[str, Any]:
-        """Each candidate's means, as a gain in the goal can be a loss elsewhere."""
-        arms: dict[str, Callable[[LabelledCase], np.ndarray]] = {
-            "no_crf": lambda case: case.refiner.unary.logits,
-            "crf": lambda case: case.refiner.logits(best),
+        """Each candidate's mean of every metric, as a gain in the goal can be a loss elsewhere."""
+        means = {
+            "no_crf": self._means(cases, lambda case: case.refiner.unary.logits),
+            "crf": self._means(cases, lambda case: case.refiner.logits(best)),
         }
-        if threshold:
-            arms["threshold"] = lambda case: case.thresholded(threshold, best.threshold)
-        goal, means = self.goal, {}
-        for arm, logits in arms.items():
-            scores = [
-                score_case(
-                    case.labels(logits(case)),
-                    case.truth,
-                    spacing=self.workers.spacing(case),
-                    labels=goal.labels,
-                    ignore_label=goal.ignore_label,
-                    protocol=goal.protocol,
-                )
-                for case in cases
-            ]
-            means[arm] = summarize(scores, goal.labels)["mean"]
+        if threshold is not None:
+            means["threshold"] = self._means(cases, lambda case: case.thresholded(threshold, best.threshold))
         return means
 
+    def _means(self, cases: Sequence[LabelledCase], logits_of: Callable[[LabelledCase], np.ndarray]) -> dict[str, Any]:
+        scores = [
+            score_case(
+                case.labels(logits_of(case)),
+                case.truth,
+                spacing=self.workers.spacing(case),
+                labels=self.goal.labels,
+                ignore_label=self.goal.ignore_label,
+                protocol=self.goal.protocol,
+            )
+            for case in cases
+        ]
+        return summarize(scores, self.goal.labels)["mean"]
+
+    def _at_threshold(self, cases: Sequence[LabelledCase], threshold: float) -> list[np.ndarray]:
+        (tallies,) = self.workers.threshold(cases, [threshold], self.space.base.threshold)
+        return tallies
+
     def _score(self, tallies: Sequence[np.ndarray]) -> float:
-        if math.isnan(score := pooled(tallies)):
+        score = pooled(tallies)
+        if math.isnan(score):
             raise ValueError(f"{self.goal.name} is undefined or not finite for every case. Choose another metric.")
         return score
+
+
+def _short_probability(logit: float) -> float:
+    """A logit's probability, with only the digits that tell it from 0 or 1."""
+    digits = 2 + int(abs(logit) / math.log(10))
+    return round(float(expit(logit)), digits)

@@ -1,14 +1,19 @@
-"""What the search may vary, and between which bounds. Whatever the user has set stays as it is."""
+"""What the search may vary, between which bounds, and which settings it tries next.
+
+Whatever the user has set stays as it is. A batch of trials depends only on the seed and the trials before it, so a
+search can resume.
+"""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from densefield.refinement.defaults import typical_voxel
-from densefield.refinement.options import RefineSettings
+from densefield.refinement.options import FeatureUnit, PositionUnit, RefineSettings
 from densefield.refinement.refiner import Refiner
 
 Parameters = dict[str, float]
@@ -22,9 +27,10 @@ class Range(NamedTuple):
         return Range(self.low * factor, self.high * factor)
 
 
-_PAPER, _PAPER_ITERATIONS = Range(0.1, 10), Range(1, 5)
+_PAPER_RANGE = Range(0.1, 10)
+_PAPER_ITERATIONS = Range(1, 5)
 # Searched on a logarithmic scale. Position sigmas are in typical voxels, and θβ in probability or standard deviations.
-_WIDE = {
+_OPTUNA_RANGES = {
     "appearance_weight": Range(0.03, 30),
     "position_sigma": Range(0.5, 20),
     "feature_sigma": Range(0.05, 10),
@@ -32,6 +38,19 @@ _WIDE = {
     "smoothness_sigma": Range(0.3, 12),
     "iterations": Range(1, 10),
 }
+
+# Building a lattice costs about as much as using it once. More trials on each would leave the sigmas too few.
+_PAPER_TRIALS_ON_LATTICE = 5
+_OPTUNA_TRIALS_ON_LATTICE = 2
+_PAPER_BATCH = 20
+_OPTUNA_BATCH = 8
+_RANDOM_AT_FIRST = 32
+
+
+@dataclass(frozen=True)
+class Trial:
+    parameters: Parameters
+    score: float
 
 
 @dataclass(frozen=True)
@@ -43,66 +62,158 @@ class Space:
 
     @property
     def lattice_names(self) -> list[str]:
-        """Trials that agree on these can share a lattice."""
+        """The parameters on which trials must agree to share a lattice."""
         return [name for name in self.ranges if name.startswith(("position_sigma", "feature_sigma"))]
 
     def settings(self, parameters: Parameters) -> RefineSettings:
         values: dict = {name: value for name, value in parameters.items() if not name.startswith("feature_sigma")}
-        if widths := [parameters[name] for name in self.ranges if name.startswith("feature_sigma")]:
-            values["feature_sigma"] = tuple(widths)
+        feature_sigmas = tuple(parameters[name] for name in self.ranges if name.startswith("feature_sigma"))
+        if feature_sigmas:
+            values["feature_sigma"] = feature_sigmas
         return replace(self.base, **values)
 
 
 def plan_space(
-    refiners: Sequence[Refiner], given: RefineSettings, fixed: Collection[str], in_millimetres: bool, *, paper: bool
+    refiners: Sequence[Refiner], settings: RefineSettings, fixed: Collection[str], in_millimetres: bool, *, paper: bool
 ) -> Space:
-    if not given.use_crf:
+    """The space of all that acts on these cases and is not `fixed`, with the `paper`'s ranges or with ours."""
+    if not settings.use_crf:
         raise ValueError("use_crf is what tune finds out. Leave it out.")
-    base = _with_units(refiners, given, in_millimetres, paper)
-    channels = len(refiners[0].scales) if base.reference == "image" else 1
+    base = _with_units(refiners, settings, in_millimetres, paper)
     voxel = 1.0
     if base.position_unit == "mm":
         voxel = float(np.median([typical_voxel(refiner.shape, refiner.spacing) for refiner in refiners]))
-    idle = ["smoothness_sigma"] * (base.smoothness_weight == 0)
-    if base.reference == "none" or base.appearance_weight == 0:
-        idle += ["appearance_weight", "position_sigma", "feature_sigma"]
+    left_out = {*fixed, *_without_effect(base)}
+
     ranges = {}
-    for name, wide in _WIDE.items():
-        if name in fixed or name in idle:
+    for name, bounds in _OPTUNA_RANGES.items():
+        if name in left_out:
             continue
         if name == "feature_sigma":
-            units = base.intensity_scales if base.feature_unit == "raw" and base.intensity_scales else [1] * channels
+            units = _feature_units(base)
             for channel, unit in enumerate(units):
-                ranges[f"{name}_{channel}"] = _PAPER if paper else wide.times(unit * math.sqrt(channels))
-        elif paper:
-            ranges[name] = _PAPER_ITERATIONS if name == "iterations" else _PAPER
+                ranges[f"{name}_{channel}"] = bounds.times(unit * math.sqrt(len(units)))
+        elif name.endswith("sigma"):
+            ranges[name] = bounds.times(voxel)
         else:
-            ranges[name] = wide.times(voxel) if name.endswith("sigma") else wide
+            ranges[name] = bounds
     if not ranges:
         raise ValueError("Every setting of the CRF was given, so there is nothing to search. Leave some out.")
+    if paper:
+        for name in ranges:
+            ranges[name] = _PAPER_ITERATIONS if name == "iterations" else _PAPER_RANGE
     return Space(base, ranges)
 
 
 def _with_units(
-    refiners: Sequence[Refiner], given: RefineSettings, in_millimetres: bool, paper: bool
+    refiners: Sequence[Refiner], settings: RefineSettings, in_millimetres: bool, paper: bool
 ) -> RefineSettings:
-    """Nothing may be left for `refine` to choose, as it would choose for each case anew."""
-    reference = refiners[0].reference(given)
-    on_image = reference == "image"
-    return replace(
-        given,
-        reference=reference,
-        position_unit=given.position_unit or ("mm" if in_millimetres and not paper else "voxels"),
-        feature_unit=(given.feature_unit or ("raw" if given.feature_sigma else "sd")) if on_image else None,
-        voxel_size=_medians([refiner.spacing for refiner in refiners]) if in_millimetres else None,
-        intensity_scales=_medians([refiner.scales for refiner in refiners]) if on_image else None,
+    """Settle the reference and the units, which `refine` would otherwise choose for each case anew."""
+    default_position_unit: PositionUnit = "mm" if in_millimetres and not paper else "voxels"
+    base = replace(
+        settings,
+        reference=refiners[0].reference(settings),
+        position_unit=settings.position_unit or default_position_unit,
+        feature_unit=None,
+        voxel_size=None,
+        intensity_scales=None,
     )
+    if in_millimetres:
+        base = replace(base, voxel_size=_medians([refiner.spacing for refiner in refiners]))
+    if base.reference == "image":
+        default_feature_unit: FeatureUnit = "raw" if settings.feature_sigma else "sd"
+        scales = _medians([refiner.scales for refiner in refiners])
+        base = replace(base, feature_unit=settings.feature_unit or default_feature_unit, intensity_scales=scales)
+    return base
+
+
+def _without_effect(settings: RefineSettings) -> list[str]:
+    """The parameters of the kernels that the user has turned off."""
+    names = []
+    if settings.smoothness_weight == 0:
+        names.append("smoothness_sigma")
+    if settings.reference == "none" or settings.appearance_weight == 0:
+        names += ["appearance_weight", "position_sigma", "feature_sigma"]
+    return names
+
+
+def _feature_units(base: RefineSettings) -> Sequence[float]:
+    """For each θβ, the size of a standard deviation in its unit. The posterior has one θβ for all its classes."""
+    if not base.intensity_scales:
+        return [1]
+    if base.feature_unit == "raw":
+        return base.intensity_scales
+    return [1] * len(base.intensity_scales)
 
 
 def _medians(rows: Sequence[np.ndarray]) -> tuple[float, ...]:
-    return tuple(map(rounded, np.median(rows, axis=0).tolist()))
+    return tuple(rounded(median) for median in np.median(rows, axis=0).tolist())
 
 
 def rounded(value: float) -> float:
-    """To the digits that a person reading the settings can use."""
+    """Round to the digits that a person reading the settings can use."""
     return float(f"{value:.4g}")
+
+
+def paper_batch(space: Space, done: Sequence[Trial], seed: int) -> list[Parameters]:
+    """Draw the next trials uniformly. The paper calls its search a grid, but values like its 6.39 lie on none."""
+    batch = []
+    for number in range(len(done), len(done) + _PAPER_BATCH):
+        trial_generator = np.random.default_rng([seed, number, 0])
+        lattice_generator = np.random.default_rng([seed, number // _PAPER_TRIALS_ON_LATTICE, 1])
+        parameters: Parameters = {}
+        for name, (low, high) in space.ranges.items():
+            if name == "iterations":
+                parameters[name] = int(trial_generator.integers(int(low), int(high), endpoint=True))
+            elif name in space.lattice_names:
+                parameters[name] = rounded(lattice_generator.uniform(low, high))
+            else:
+                parameters[name] = rounded(trial_generator.uniform(low, high))
+        batch.append(parameters)
+    return batch
+
+
+def optuna_batch(space: Space, done: Sequence[Trial], seed: int, sign: int) -> list[Parameters]:
+    """Ask Optuna's tree-structured Parzen estimator for the next trials. Times `sign`, a higher score is better."""
+    import optuna
+
+    distributions: dict[str, optuna.distributions.BaseDistribution] = {}
+    for name, (low, high) in space.ranges.items():
+        if name == "iterations":
+            distributions[name] = optuna.distributions.IntDistribution(int(low), int(high), log=True)
+        else:
+            distributions[name] = optuna.distributions.FloatDistribution(rounded(low), rounded(high), log=True)
+
+    # A batch that was cut short is drawn again from its start, so that more trials only add to fewer.
+    done_in_batch = len(done) % _OPTUNA_BATCH
+    earlier = done[: len(done) - done_in_batch]
+    batch_seed = int(np.random.SeedSequence([seed, len(earlier)]).generate_state(1)[0])
+    sampler = optuna.samplers.TPESampler(seed=batch_seed, n_startup_trials=_RANDOM_AT_FIRST)
+    with _quiet_optuna():
+        study = optuna.create_study(sampler=sampler, direction="maximize")
+        for trial in earlier:
+            study.add_trial(
+                optuna.create_trial(params=trial.parameters, distributions=distributions, value=sign * trial.score)
+            )
+        batch: list[Parameters] = []
+        for number in range(_OPTUNA_BATCH):
+            if number % _OPTUNA_TRIALS_ON_LATTICE != 0:
+                study.enqueue_trial({name: batch[-1][name] for name in space.lattice_names})
+            suggestion = study.ask(distributions).params
+            parameters = {name: rounded(suggestion[name]) for name in space.ranges}
+            if "iterations" in parameters:
+                parameters["iterations"] = suggestion["iterations"]  # which must stay an integer
+            batch.append(parameters)
+    return batch[done_in_batch:]
+
+
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -1,4 +1,4 @@
-"""The file that a search resumes from. It is replaced in one move after each batch of trials."""
+"""The stored trials of a search: the record that it resumes from, and a table of them for people."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,38 +7,48 @@ from pathlib import Path
 from typing import Any
 
 from densefield.outputs.tables import write_csv, write_json
-from densefield.tuning.samplers import Trial
+from densefield.tuning.space import Trial
 
-RECORD_FILE, TRIALS_FILE = "search.json", "trials.csv"
+RECORD_FILE = "search.json"
+TRIALS_FILE = "trials.csv"
 _FORMAT_VERSION = 1
 
 
 def write_record(folder: Path, identity: Mapping[str, Any], trials: Sequence[Trial]) -> None:
-    """`identity` is all that the scores depend on."""
+    """Replace the record in one move. `identity` is all that the scores depend on."""
     content = {"format_version": _FORMAT_VERSION, "identity": identity, "trials": [asdict(trial) for trial in trials]}
     write_json(folder / RECORD_FILE, content)
 
 
 def write_trials(path: Path, trials: Sequence[Trial], metric: str, no_crf: float) -> None:
-    """The same trials as a table for people."""
+    """Write the table, which begins with a row for no CRF."""
     rows = [{"trial": number, **trial.parameters, metric: trial.score} for number, trial in enumerate(trials, 1)]
     write_csv(path, [{"trial": "no CRF", metric: no_crf}, *rows], columns=list(rows[0]))
 
 
 def read_record(folder: Path, identity: Mapping[str, Any]) -> list[Trial]:
+    """The trials so far, of a search that must have begun with this `identity`."""
     path = folder / RECORD_FILE
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) != _FORMAT_VERSION:
+        version = content["format_version"]
+        if version != _FORMAT_VERSION:
             raise ValueError(f"it has format version {version}, and this densefield reads {_FORMAT_VERSION}")
-        began, trials = dict(content["identity"]), [Trial(**trial) for trial in content["trials"]]
+        stored_identity = dict(content["identity"])
+        trials = [Trial(**trial) for trial in content["trials"]]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} cannot be resumed from ({error}). Start again with --overwrite.") from error
-    for name, value in json.loads(json.dumps(identity)).items():
-        if began.get(name) != value:
-            change = f"other {name}" if isinstance(value, dict) else f"{name}={began.get(name)!r}, not {value!r}"
-            raise ValueError(
-                f"The search in {folder} began with {change}. Resume with the same files and options, apart from "
-                "trials and jobs, or start again with --overwrite."
-            )
+
+    identity_as_stored = json.loads(json.dumps(identity))  # in which tuples have become lists
+    for name, value in identity_as_stored.items():
+        stored_value = stored_identity.get(name)
+        if stored_value == value:
+            continue
+        change = f"{name}={stored_value!r}, not {value!r}"
+        if isinstance(value, dict):  # which is too long to show
+            change = f"other {name}"
+        raise ValueError(
+            f"The search in {folder} began with {change}. Resume with the same files and options, apart from "
+            "trials and jobs, or start again with --overwrite."
+        )
     return trials

@@ -15,26 +15,32 @@ from densefield.outputs.checks import check_resumable, locked
 from densefield.outputs.progress import SearchDisplay, counted
 from densefield.outputs.result_files import Paths, as_paths
 from densefield.outputs.tables import write_csv, write_json
+from densefield.refinement.inputs import PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions, find_references
 from densefield.refinement.settings import choose_settings, plain_numbers, write_settings
 from densefield.reports.pages import PAGE_FILE
-from densefield.tuning.cases import LabelledCase, ignored_code, load_cases, numbered_alike, scored_labels
-from densefield.tuning.explanation import explain, why_unexplained
-from densefield.tuning.held_out import split_cases
-from densefield.tuning.mirrors import warn_if_mirrored
+from densefield.tuning.cases import (
+    LabelledCase,
+    ignored_code,
+    load_cases,
+    numbered_alike,
+    scored_labels,
+    split_cases,
+    warn_if_mirrored,
+)
+from densefield.tuning.explanation import draw_explanation, explain, why_unexplained
 from densefield.tuning.options import Metric, SearchOptions
 from densefield.tuning.report import write_tuning_page
-from densefield.tuning.samplers import Trial
 from densefield.tuning.search import CaseChanges, Search
-from densefield.tuning.shap_plot import draw_explanation
-from densefield.tuning.space import plan_space, rounded
+from densefield.tuning.space import Space, Trial, plan_space, rounded
 from densefield.tuning.state import RECORD_FILE, TRIALS_FILE, read_record, write_record, write_trials
 from densefield.tuning.verdict import judge
 from densefield.tuning.workers import Workers, usual_jobs
 
 SUMMARY_FILE = "summary.json"
-SHAP_TABLE, SHAP_PICTURE = "shap.csv", "shap.png"
+SHAP_TABLE = "shap.csv"
+SHAP_PICTURE = "shap.png"
 _RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE, PAGE_FILE)
 
 
@@ -77,57 +83,56 @@ def tune(
         options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
     """
     check_names(options, SearchOptions, RefineSettings)
-    options = plain_numbers(options)
-    of_search = {field.name: options.pop(field.name) for field in fields(SearchOptions) if field.name in options}
-    how = SearchOptions(**of_search, metric="dice" if callable(metric) else metric)
-    given, folder, target = choose_settings(None, options, kind), Path(out), choose_device(device)
+    search_options, refine_options = _split_options(plain_numbers(options), metric)
+    settings = choose_settings(None, refine_options, kind)
+    folder = Path(out)
+    torch_device = choose_device(device)
+
     source = Path(predictions)
-    found = find_predictions(
+    predicted = find_predictions(
         source, as_paths(images), is_labels=kind == "labels", channels=channels, label_file=label_file, axes=axes
     )
-    references, dataset = find_references(
-        [case.name for case in found.cases], Path(labels), source, label_file=label_file
-    )
-    files = [
-        replace(case, label=references[case.name].label, subject=references[case.name].subject) for case in found.cases
-    ]
-    unused = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
-    if background_of(dataset.label_names) and kind != "labels" and not given.label_values:
+    names = [case.name for case in predicted.cases]
+    references, dataset = find_references(names, Path(labels), source, label_file=label_file)
+    if background_of(dataset.label_names) and kind != "labels" and not settings.label_values:
         raise ValueError(
             f"The background of {labels} is not 0, so it is unclear which label each channel of the predictions stands "
             "for. List them as label_values: for densefield's own, those in the run's model.json."
         )
-    how = _as_the_data_set_says(how, references, dataset)
-    outputs, inputs = (folder / name for name in (RECORD_FILE, *_RESULTS)), [*found.protected, *dataset.files]
+    search_options = _with_dataset_defaults(search_options, references, dataset)
+    outputs = [folder / name for name in (RECORD_FILE, *_RESULTS)]
+    inputs = [*predicted.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
 
     with locked(folder):
-        cases = load_cases(counted(files, "Reading cases", show=progress), kind, given, spacing, target)
-        cases, classes = numbered_alike(cases, kind, given, how)
+        files = [_with_reference(case, references[case.name]) for case in predicted.cases]
+        cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, torch_device)
+        cases, classes = numbered_alike(cases, kind, settings, search_options)
         warn_if_mirrored(cases)
-        given = _with_what_was_found(given, cases[0], found.channel_names)
-        goal = TargetMetric(metric, classes, scored_labels(classes, how), ignored_code(how), how.protocol)
-        searched, unseen = split_cases(cases, goal.labels, how)
-        cases = [*searched, *unseen]
-        in_millimetres = all(case.refiner.in_millimetres for case in cases)
-        fixed = [name for name, value in options.items() if value is not None]
-        space = plan_space(
-            [case.refiner for case in searched], given, fixed, in_millimetres, paper=how.search == "paper"
-        )
+        settings = _with_labels_and_channels(settings, cases[0], predicted.channel_names)
+        scored = scored_labels(classes, search_options)
+        goal = TargetMetric(metric, classes, scored, ignored_code(search_options), search_options.protocol)
+        searched, unseen = split_cases(cases, goal.labels, search_options)
+        cases = [*searched, *unseen]  # a single case has been cut in two
 
-        identity = {name: value for name, value in vars(how).items() if name not in ("trials", "jobs")}
-        identity |= {"metric": goal.name, "kind": kind, **vars(given)}
-        identity |= {"cases": {case.name: case.checksum() for case in cases}, "ranges": space.ranges}
-        with Workers(
-            goal, how.jobs or usual_jobs(searched, space.base, target), in_millimetres=in_millimetres
-        ) as workers:
+        in_millimetres = all(case.refiner.in_millimetres for case in cases)
+        fixed = [name for name, value in refine_options.items() if value is not None]
+        refiners = [case.refiner for case in searched]
+        space = plan_space(refiners, settings, fixed, in_millimetres, paper=search_options.search == "paper")
+        identity = _identity(search_options, goal, kind, settings, cases, space)
+        notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
+        unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
+        if unpredicted:
+            notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unpredicted)}")
+
+        jobs = search_options.jobs or usual_jobs(searched, space.base, torch_device)
+        with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
             search = Search(goal, space, searched, workers)
-            notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
-            if unused:
-                notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unused)}")
-            trials = _run_recorded(search, how, folder, identity, notes, resume=resume, progress=progress)
+            trials = _run_recorded(search, search_options, folder, identity, notes, resume=resume, progress=progress)
             tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
-        tuning = _write_results(folder, tuning, trials, goal)
+        _write_results(folder, tuning, trials, goal)
+        if not tuning.summary["unexplained"]:
+            tuning = _write_explanation(folder, tuning, trials, goal)
         write_tuning_page(
             folder / PAGE_FILE,
             tuning.summary,
@@ -141,31 +146,68 @@ def tune(
     return tuning
 
 
-def _as_the_data_set_says(how: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
-    """Its ignore label and background. Its test cases are held out, so that no setting is chosen on them."""
+def _split_options(options: Mapping[str, Any], metric: Metric | OwnMetric) -> tuple[SearchOptions, dict[str, Any]]:
+    """Separate the search's options from the others, which are `refine`'s."""
+    search_names = {field.name for field in fields(SearchOptions)}
+    search_options = {name: value for name, value in options.items() if name in search_names}
+    refine_options = {name: value for name, value in options.items() if name not in search_names}
+    if not callable(metric):
+        search_options["metric"] = metric
+    return SearchOptions(**search_options), refine_options
+
+
+def _with_reference(case: PredictedCase, reference: Case) -> PredictedCase:
+    return replace(case, label=reference.label, subject=reference.subject)
+
+
+def _with_dataset_defaults(options: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
+    """Follow the data set's ignore label and background, and hold out its test cases, which must choose no setting."""
     test_cases = set(dataset.test_cases)
-    tests = tuple(name for name, case in references.items() if case in test_cases)
-    if 0 < len(tests) < len(references) and how.held_out and not how.test_cases:
-        how = replace(how, test_cases=tests)
-    if how.ignore_label is None and dataset.ignore_label is not None:
-        how = replace(how, ignore_label=as_label(dataset.ignore_label))
-    if (background := background_of(dataset.label_names)) and not how.score_labels:
-        others = dataset.label_names.keys() - {background, ignored_code(how)}
-        how = replace(how, score_labels=tuple(map(as_label, sorted(others))) or None)
-    return how
+    test_names = tuple(name for name, case in references.items() if case in test_cases)
+    if 0 < len(test_names) < len(references) and options.held_out and not options.test_cases:
+        options = replace(options, test_cases=test_names)
+    if options.ignore_label is None and dataset.ignore_label is not None:
+        options = replace(options, ignore_label=as_label(dataset.ignore_label))
+    background = background_of(dataset.label_names)
+    if background and not options.score_labels:
+        foreground = sorted(dataset.label_names.keys() - {background, ignored_code(options)})
+        options = replace(options, score_labels=tuple(as_label(code) for code in foreground) or None)
+    return options
 
 
-def _with_what_was_found(given: RefineSettings, case: LabelledCase, sources: Sequence[str]) -> RefineSettings:
-    """The labels that the references gave the classes, and the channels' names where each has one."""
+def _with_labels_and_channels(
+    settings: RefineSettings, case: LabelledCase, channel_names: Sequence[str]
+) -> RefineSettings:
+    """Record the labels that the references gave the classes, and the channels' names if each has its own."""
     if case.label_values != case.refiner.unary.label_values:
-        given = replace(given, label_values=tuple(map(as_label, case.label_values)))
-    is_named = len(set(sources)) == len(sources) == len(case.refiner.scales) > 0
-    return replace(given, channel_names=tuple(sources)) if is_named else given
+        settings = replace(settings, label_values=tuple(as_label(code) for code in case.label_values))
+    are_distinct = len(set(channel_names)) == len(channel_names)
+    if channel_names and are_distinct and len(channel_names) == len(case.refiner.scales):
+        settings = replace(settings, channel_names=tuple(channel_names))
+    return settings
+
+
+def _identity(
+    options: SearchOptions,
+    goal: TargetMetric,
+    kind: Kind,
+    settings: RefineSettings,
+    cases: Sequence[LabelledCase],
+    space: Space,
+) -> dict[str, Any]:
+    """All that the scores depend on, which must be the same for a search to be resumed."""
+    identity = {name: value for name, value in vars(options).items() if name not in ("trials", "jobs")}
+    identity["metric"] = goal.name
+    identity["kind"] = kind
+    identity.update(vars(settings))
+    identity["cases"] = {case.name: case.checksum() for case in cases}
+    identity["ranges"] = space.ranges
+    return identity
 
 
 def _run_recorded(
     search: Search,
-    how: SearchOptions,
+    options: SearchOptions,
     folder: Path,
     identity: Mapping[str, Any],
     notes: Sequence[str],
@@ -173,70 +215,78 @@ def _run_recorded(
     resume: bool,
     progress: bool,
 ) -> list[Trial]:
-    """With a record in `folder` after each batch. `identity` is all that the scores depend on."""
-    no_crf, resuming = search.without_crf(), resume and (folder / RECORD_FILE).exists()
-    # It tells apart two of the caller's own metrics that have one name.
+    """Run the search, with a record in `folder` after each batch."""
+    no_crf = search.without_crf()
+    # The score tells apart two of the caller's own metrics that have one name.
     identity = {**identity, "the score with no CRF": rounded(no_crf)}
-    done = read_record(folder, identity) if resuming else []
-    with SearchDisplay(search.goal.name, how.trial_count, no_crf, show=progress) as display:
+    is_resuming = resume and (folder / RECORD_FILE).exists()
+    done = []
+    if is_resuming:
+        done = read_record(folder, identity)
+    with SearchDisplay(search.goal.name, options.trial_count, no_crf, show=progress) as display:
         for note in notes:
             display.note(note)
 
         def after_batch(trials: list[Trial]) -> None:
-            for name in () if resuming else _RESULTS:
-                (folder / name).unlink(missing_ok=True)  # another search's would pass for this one's
+            if not is_resuming:
+                _remove(folder, _RESULTS)  # another search's would pass for this one's
             write_record(folder, identity, trials)
             display.advance(len(trials), search.best(trials).score)
 
-        return search.run(how, done, after_batch)
+        return search.run(options, done, after_batch)
 
 
 def _conclude(
     search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool
 ) -> tuple[Tuning, CaseChanges]:
+    """Judge the best trial on the unseen cases or, if there are none, on the searched ones."""
     best = search.space.settings(search.best(trials).parameters)
-    threshold = search.best_threshold() if has_threshold else None
-    on_searched, _, changes = search.compare(search.cases, best, threshold)
-    on_unseen, interval, changes = search.compare(unseen, best, threshold) if unseen else (None, None, changes)
+    threshold = None
+    if has_threshold:
+        threshold = search.best_threshold()
     metrics = search.every_metric(unseen or search.cases, best, threshold)
-    dice = {arm: means["dice"] for arm, means in metrics.items()}
-    verdict = judge(search.goal, on_searched, on_unseen, interval, dice=dice, threshold=threshold, start=best.threshold)
-    held_out = on_unseen and {
-        **asdict(on_unseen),
-        "change": on_unseen.crf - on_unseen.no_crf,
-        "interval": interval,
-        "metrics": metrics,
-    }
+    searched_scores, _, changes = search.compare(search.cases, best, threshold)
+    unseen_scores = interval = held_out = None
+    if unseen:
+        unseen_scores, interval, changes = search.compare(unseen, best, threshold)
+        change = unseen_scores.crf - unseen_scores.no_crf
+        held_out = {**asdict(unseen_scores), "change": change, "interval": interval, "metrics": metrics}
+
+    dice = {candidate: means["dice"] for candidate, means in metrics.items()}
+    verdict = judge(
+        search.goal, searched_scores, unseen_scores, interval, dice=dice, threshold=threshold, start=best.threshold
+    )
     summary = {
         "verdict": verdict.text,
         "use_crf": verdict.use_crf,
         "metric": search.goal.name,
-        "labels": tuple(map(as_label, search.goal.labels)),
+        "labels": tuple(as_label(code) for code in search.goal.labels),
         "trials": len(trials),
         "unexplained": why_unexplained(trials),
         "threshold": threshold,
-        "searched": asdict(on_searched),
+        "searched": asdict(searched_scores),
         "held_out": held_out,
     }
     return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary), changes
 
 
-def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: TargetMetric) -> Tuning:
-    """Returns the tuning with its explanation."""
-    (folder / PAGE_FILE).unlink(missing_ok=True)  # it would pass for that of the new results
-    no_crf = tuning.summary["searched"]["no_crf"]
-    write_trials(folder / TRIALS_FILE, trials, goal.name, no_crf)
+def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: TargetMetric) -> None:
+    """Write all that needs no XGBoost, which beside torch can end the process on macOS."""
+    _remove(folder, [PAGE_FILE, SHAP_TABLE, SHAP_PICTURE])  # they would pass for those of the new results
+    write_trials(folder / TRIALS_FILE, trials, goal.name, tuning.summary["searched"]["no_crf"])
     write_settings(folder / SETTINGS_FILE, tuning.settings)
-    # Before XGBoost is loaded, which beside torch can end the process on macOS.
     write_json(folder / SUMMARY_FILE, tuning.summary)
-    for name in (SHAP_TABLE, SHAP_PICTURE):
-        (folder / name).unlink(missing_ok=True)
-    if tuning.summary["unexplained"]:
-        return tuning
+
+
+def _write_explanation(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: TargetMetric) -> Tuning:
+    """Write the SHAP values and their picture, and return the tuning with them in its summary."""
     explanation = explain(trials, _channel_titles(tuning.settings), goal.sign)
-    names = list(trials[0].parameters)
-    shares = (dict(zip(names, row, strict=True)) for row in explanation.contributions.tolist())
-    write_csv(folder / SHAP_TABLE, ({"trial": n, "base": explanation.base, **row} for n, row in enumerate(shares, 1)))
+    rows = []
+    for number, contributions in enumerate(explanation.contributions.tolist(), 1):
+        by_parameter = dict(zip(trials[0].parameters, contributions, strict=True))
+        rows.append({"trial": number, "base": explanation.base, **by_parameter})
+    write_csv(folder / SHAP_TABLE, rows)
+    no_crf = tuning.summary["searched"]["no_crf"]
     draw_explanation(folder / SHAP_PICTURE, explanation, goal.name, sign=goal.sign, no_crf=no_crf)
     summary = tuning.summary | {"shap": {"importance": explanation.importance, "r2": explanation.fit}}
     write_json(folder / SUMMARY_FILE, summary)
@@ -248,3 +298,8 @@ def _channel_titles(settings: RefineSettings) -> Sequence[str]:
     if channels < 2:
         return [settings.reference]
     return settings.channel_names or [f"channel {index}" for index in range(channels)]
+
+
+def _remove(folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Scores many settings on many cases, side by side.
+"""Score many settings on many cases, side by side.
 
 One refinement on each core is faster than all cores on one, as the metrics use a single core.
 """
@@ -6,7 +6,7 @@ One refinement on each core is faster than all cores on one, as the metrics use 
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from threading import Event
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +14,22 @@ import torch
 from densefield.devices import SharedCores, affordable_jobs
 from densefield.metrics.target import TargetMetric
 from densefield.refinement.options import RefineSettings
+from densefield.refinement.refiner import FilterCache
 from densefield.tuning.cases import LabelledCase
 
 # A batch has at least this many lattices for each case, so this many workers can always be kept busy.
 _LATTICES_IN_BATCH = 4
 
+_Task = TypeVar("_Task")
+
 
 class Workers:
+    """A pool of threads that turn settings into tallies, from which the goal's score is pooled over the cases."""
+
     def __init__(self, goal: TargetMetric, jobs: int, *, in_millimetres: bool) -> None:
-        self._goal, self._in_millimetres, self._pool = goal, in_millimetres, SharedCores(jobs)
+        self._goal = goal
+        self._in_millimetres = in_millimetres
+        self._pool = SharedCores(jobs)
         self._stopped = Event()
 
     def __enter__(self) -> Self:
@@ -33,39 +40,62 @@ class Workers:
         self._pool.__exit__()
 
     def spacing(self, case: LabelledCase) -> list[float] | None:
-        """Distances are in one unit for all the cases."""
-        return case.refiner.spacing.tolist() if self._in_millimetres else None
+        """The spacing for a case's distances, which must be in one unit for all the cases."""
+        if not self._in_millimetres:
+            return None
+        return case.refiner.spacing.tolist()
 
     def refine(self, cases: Sequence[LabelledCase], trials: Sequence[RefineSettings]) -> list[list[np.ndarray]]:
         """For each trial, each case's tally. Neighbouring trials with the same θα and θβ share a lattice."""
+        groups = [
+            list(group) for _, group in groupby(trials, lambda trial: (trial.position_sigma, trial.feature_sigma))
+        ]
+        if len(groups) == 1:  # which would leave workers idle
+            groups = [[trial] for trial in trials]
+        return self._run(self._refine_on_one_lattice, cases, groups)
 
-        def on_one_lattice(case: LabelledCase, group: list[RefineSettings]) -> list[np.ndarray]:
-            filters: dict = {}
-            running = (trial for trial in group if not self._stopped.is_set())
-            return [self._tally(case, case.refiner.logits(case.refiner.complete(trial), filters)) for trial in running]
+    def threshold(
+        self, cases: Sequence[LabelledCase], thresholds: Sequence[float], current: float
+    ) -> list[list[np.ndarray]]:
+        """For each plain threshold, each case's tally. The cases' logits are undecided at the `current` one."""
 
-        groups = [list(group) for _, group in groupby(trials, lambda one: (one.position_sigma, one.feature_sigma))]
-        return self._each(on_one_lattice, cases, groups if len(groups) > 1 else [[trial] for trial in trials])
+        def apply_threshold(case: LabelledCase, threshold: float) -> list[np.ndarray]:
+            return [self._tally(case, case.thresholded(threshold, current))]
 
-    def threshold(self, cases: Sequence[LabelledCase], values: Sequence[float], now: float) -> list[list[np.ndarray]]:
-        """The same for plain thresholds. The cases' logits are undecided at the threshold `now`."""
-        return self._each(lambda case, value: [self._tally(case, case.thresholded(value, now))], cases, values)
+        return self._run(apply_threshold, cases, thresholds)
+
+    def _refine_on_one_lattice(self, case: LabelledCase, trials: list[RefineSettings]) -> list[np.ndarray]:
+        cache: FilterCache = {}
+        tallies = []
+        for trial in trials:
+            if self._stopped.is_set():
+                break
+            settings = case.refiner.complete(trial)
+            tallies.append(self._tally(case, case.refiner.logits(settings, cache)))
+        return tallies
 
     def _tally(self, case: LabelledCase, logits: np.ndarray) -> np.ndarray:
         return self._goal.tally(case.labels(logits), case.truth, self.spacing(case))
 
-    def _each(
+    def _run(
         self,
-        work: Callable[[LabelledCase, Any], list[np.ndarray]],
+        work: Callable[[LabelledCase, _Task], list[np.ndarray]],
         cases: Sequence[LabelledCase],
-        groups: Sequence[Any],
+        tasks: Sequence[_Task],
     ) -> list[list[np.ndarray]]:
-        futures = [[self._pool.submit(work, case, group) for case in cases] for group in groups]
-        return [list(tallies) for row in futures for tallies in zip(*(one.result() for one in row), strict=True)]
+        """Run each task on each case. A task gives a tally for each of its trials, and the result is by trial."""
+        futures_by_task = []
+        for task in tasks:
+            futures_by_task.append([self._pool.submit(work, case, task) for case in cases])
+        tallies_by_trial = []
+        for futures in futures_by_task:
+            tallies_by_case = [future.result() for future in futures]
+            tallies_by_trial += [list(tallies) for tallies in zip(*tallies_by_case, strict=True)]
+        return tallies_by_trial
 
 
 def usual_jobs(cases: Sequence[LabelledCase], settings: RefineSettings, device: torch.device) -> int:
-    """One for each core, as far as there is work for them and memory for their largest lattices."""
+    """One worker for each core, as far as there is work for them and memory for their largest lattices."""
     if device.type != "cpu":
         return 1
     largest = max(case.refiner.worst_bytes(settings.reference) for case in cases)
