@@ -192,7 +192,7 @@ def _summarize_probabilities(summary: ValueSummary, probabilities: np.ndarray) -
     is_positive = probabilities > 0
     if np.count_nonzero(is_positive) > np.count_nonzero(is_positive.any(0)):  # some voxel has two possible classes
         return summary
-    return _as_certain(summary, is_positive[1:].any(0))
+    return _as_certain(summary, np.logical_or.reduce(is_positive[1:]))
 
 
 def _as_certain(summary: ValueSummary, is_foreground: np.ndarray) -> ValueSummary:

@@ -61,7 +61,9 @@ def refine_tiles(
     label_store, probability_store = job.outputs(inputs.shape, tile, label_voxel, probability_voxel)
 
     complete_settings = parse_settings(decisions["settings"])
-    work = _Tile(plan, complete_settings, halo, job.runner.worker_device, header, label_store, probability_store)
+    work = _TileRefinement(
+        plan, complete_settings, halo, job.runner.worker_device, header, label_store, probability_store
+    )
     job.fill(work, footprint(tile).memory)
 
 
@@ -100,7 +102,7 @@ def _decide(job: TiledJob, inputs: RefinementInput) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _TileRefinement:
     """A worker's task: refine one tile with its halo, store the tile, and return how many of its voxels changed."""
 
     plan: RefinementPlan
