@@ -1,4 +1,4 @@
-"""The cases of one command, any of which may be tiled, finished already, or fail."""
+"""Check and run the cases of one command, any of which may be tiled, be finished already, or fail."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -19,12 +19,15 @@ _Result = TypeVar("_Result")
 
 
 def check_records(records: Sequence[TileManifest], *, inputs: Iterable[Path], overwrite: bool) -> None:
-    """As `check_outputs`, for jobs that may have been begun."""
+    """Refuse outputs as `check_outputs` does, but allow those that an earlier run of the same jobs wrote."""
+    outputs: list[Path] = []
+    written: set[Path] = set()
     for record in records:
         record.read()
-    outputs, own = (path for one in records for path in one.files.paths), [one.written for one in records]
+        outputs += record.files.paths
+        written.update(record.written)
     try:
-        check_outputs(outputs, inputs=inputs, overwrite=overwrite, own=set().union(*own))
+        check_outputs(outputs, inputs=inputs, overwrite=overwrite, own=written)
     except FileExistsError as error:
         if any(record.is_begun for record in records):
             raise FileExistsError(f"{error} With --overwrite, this job's finished tiles are still used.") from error
@@ -34,8 +37,14 @@ def check_records(records: Sequence[TileManifest], *, inputs: Iterable[Path], ov
 def run_batch(
     work: Callable[[_Case, TileManifest], _Result], jobs: Iterable[tuple[_Case, TileManifest]], out: Path
 ) -> list[_Result]:
-    """A case that fails does not stop the others: all failures are raised together, and the records then stay."""
-    results, records, failures, stopped = [], [], [], ""
+    """Call `work` on each case, and remove the manifests once all have succeeded.
+
+    A case that fails does not stop the others: all failures are raised together at the end.
+    """
+    results = []
+    records = []
+    failures = []
+    is_cluster_lost = False
     for case, record in jobs:
         records.append(record)
         try:
@@ -43,13 +52,19 @@ def run_batch(
                 results.append(work(case, record))
         except (ValueError, OSError) as error:
             failures.append(with_notes(error))
-            if isinstance(error, ConnectionError):  # a lost cluster would fail every other case too
-                stopped = " Any others were not tried."
+            is_cluster_lost = isinstance(error, ConnectionError)
+            if is_cluster_lost:  # every other case would fail too
                 break
-    if failures:
-        done = f" The other results are in {out}." if results else ""
-        count = f"{len(failures)} of {len(records)} scans failed.{done}{stopped}"
-        raise ValueError("\n".join([count] * (len(records) > 1) + failures))
-    for record in records:
-        record.tidy()
-    return results
+    if not failures:
+        for record in records:
+            record.tidy()
+        return results
+
+    if len(records) == 1:
+        raise ValueError(failures[0])
+    summary = f"{len(failures)} of {len(records)} scans failed."
+    if results:
+        summary += f" The other results are in {out}."
+    if is_cluster_lost:
+        summary += " Any others were not tried."
+    raise ValueError("\n".join([summary, *failures]))

@@ -23,6 +23,7 @@ Work = Callable[[Window], Result]
 
 
 def run_here(work: Work[Result], windows: Sequence[Window], jobs: int, advance: Callable[[], None]) -> list[Result]:
+    """Call `work` on each window, on `jobs` threads of this process. `advance` is called after each."""
     import dask.threaded
     from dask.callbacks import Callback
 
@@ -44,7 +45,8 @@ class Cluster:
 
         distributed = import_extra("distributed", "--scheduler")
         self._address = address
-        # With a deadline of our own, as Dask waits for ever on a port that is open but no scheduler's.
+        # The connection is made on a thread with our own deadline, as Dask waits for ever on a port that is
+        # open but is not a scheduler's.
         connecting: Future[Any] = Future()
 
         def connect() -> None:
@@ -60,11 +62,13 @@ class Cluster:
         try:
             self._client = connecting.result(parse_timedelta(config.get("distributed.comm.timeouts.connect")))
         except Exception as error:
-            certificates = " For tls://, Dask's configuration must name the certificates." * address.startswith("tls")
-            raise ValueError(
+            message = (
                 f"No Dask scheduler answers at {address!r}. Give the address that `dask scheduler` printed, such as "
-                f"tcp://127.0.0.1:8786, or leave --scheduler out to run on this machine.{certificates}"
-            ) from error
+                "tcp://127.0.0.1:8786, or leave --scheduler out to run on this machine."
+            )
+            if address.startswith("tls"):
+                message += " For tls://, Dask's configuration must name the certificates."
+            raise ValueError(message) from error
 
     def close(self) -> None:
         self._client.close()
@@ -74,18 +78,18 @@ class Cluster:
         with suppress(OSError):
             if self._client.status == "running":
                 return bool(self._client.nthreads())
-        raise self._gone()
+        raise self._connection_lost()
 
     def run(
         self, work: Work[Result], windows: Sequence[Window], folder: Path, advance: Callable[[], None]
     ) -> list[Result]:
-        """The scheduler gives a lost worker's tasks to the others."""
+        """Call `work` on each window, on workers that can see `folder`. A lost worker's tasks go to the others."""
         from distributed import KilledWorker, as_completed
 
         # As bytes, or the scheduler would import torch to unpack the task.
         task = partial(_on_worker, pickle.dumps(work), folder, version("densefield"))
         results: list[Any] = [None] * len(windows)
-        futures = self._client.map(task, [tuple(map(_ends, window)) for window in windows], key="tile", pure=False)
+        futures = self._client.map(task, [_as_bounds(window) for window in windows], key="tile", pure=False)
         places = {future: place for place, future in enumerate(futures)}
         try:
             for future in as_completed(futures, loop=self._client.loop):
@@ -98,26 +102,30 @@ class Cluster:
                 "Give each more memory or fewer threads, or start again with a smaller --tile."
             ) from error
         except CancelledError as error:
-            raise self._gone() from error
+            raise self._connection_lost() from error
         finally:
             for future in places:
                 future.release()
         return results
 
-    def _gone(self) -> ConnectionError:
+    def _connection_lost(self) -> ConnectionError:
         return ConnectionError(f"The scheduler at {self._address} has gone, or has cancelled the job.")
 
 
-def _ends(side: slice) -> tuple[int, int]:
-    return side.start, side.stop
+def _as_bounds(window: Window) -> tuple[tuple[int, int], ...]:
+    return tuple((side.start, side.stop) for side in window)
 
 
-def _on_worker(work: bytes, folder: Path, expected: str, ends: Sequence[tuple[int, int]]) -> Any:
-    if (found := version("densefield")) != expected:
-        raise ValueError(f"A worker has densefield {found}, but this is {expected}. Install one version everywhere.")
+def _on_worker(work: bytes, folder: Path, expected_version: str, bounds: Sequence[tuple[int, int]]) -> Any:
+    worker_version = version("densefield")
+    if worker_version != expected_version:
+        raise ValueError(
+            f"A worker has densefield {worker_version}, but this is {expected_version}. Install one version everywhere."
+        )
     if not folder.is_dir():
         raise FileNotFoundError(
             f"A worker cannot see {folder}. The inputs, the model and --out must lie on a file system that all the "
             "workers share, under the same paths."
         )
-    return pickle.loads(work)(tuple(slice(*pair) for pair in ends))
+    window = tuple(slice(start, stop) for start, stop in bounds)
+    return pickle.loads(work)(window)

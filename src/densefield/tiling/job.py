@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,79 +31,99 @@ _BATCH_BYTES = 24 * _VALUES_IN_BATCH
 _WORST_READING = 6
 
 
+class _Output(NamedTuple):
+    """A file to write, its image but for the voxels, and the store in which its tiles gather."""
+
+    path: Path
+    grid: Image
+    store: TileStore
+
+
 class TiledJob:
-    """One case, for use inside `record.begun()`."""
+    """The tiled work on one case, for use inside `record.begun()`.
+
+    Args:
+        stored: The grid of the input as it is stored, which the results must have.
+    """
 
     def __init__(self, record: TileManifest, runner: Runner, stored: Image) -> None:
-        """`stored` is the grid that the results must have."""
-        self.record, self.runner, self._stored = record, runner, stored
-        self._outputs: list[tuple[Path, Image, TileStore]] = []
+        self.record = record
+        self.runner = runner
+        self._stored = stored
+        self._outputs: list[_Output] = []
+
+    def tile(self, name: str, sides: Sides, footprint: Footprint) -> tuple[int, ...]:
+        """Choose the shape of one kind of tile. A resumed job keeps its shape, whatever the memory is now."""
+        return tuple(self.record.remembered(f"{name} tile", lambda: choose_tile(sides, footprint, self.runner)))
 
     def outputs(
         self, shape: tuple[int, ...], tile: tuple[int, ...], labels: Image, probabilities: Image | None
     ) -> tuple[TileStore, TileStore | None]:
-        """Where the tiles write results of `shape`, given one voxel of each. What could not be written is refused."""
+        """Return the stores for results of `shape`, given one voxel of each. What could not be written is refused."""
         files = self.record.files
-        pieces = self._output("labels", files.labels, labels, shape, tile)
-        if files.probabilities and probabilities:
-            return pieces, self._output("probabilities", files.probabilities, probabilities, shape, tile)
-        return pieces, None
-
-    def tile(self, name: str, sides: Sides, footprint: Footprint) -> tuple[int, ...]:
-        """A resumed job keeps its tiles' shape, whatever the memory is now."""
-        return tuple(self.record.remembered(f"{name} tile", lambda: choose_tile(sides, footprint, self.runner)))
+        label_store = self._add_output("labels", files.labels, labels, shape, tile)
+        if files.probabilities is None or probabilities is None:
+            return label_store, None
+        return label_store, self._add_output("probabilities", files.probabilities, probabilities, shape, tile)
 
     def readable(self, name: str, voxels: Voxels, dtype: np.dtype, reads: Sequence[int]) -> Voxels:
-        """`voxels` or, if workers could not read windows of the shape `reads` from them cheaply, a copy."""
-        shape = voxels.shape[1:]
-        sides = zip(np.minimum(reads, shape).tolist(), voxels.block, shape, strict=True)
-        reading = math.prod(min(read + block - 1, size) / read for read, block, size in sides)
+        """Return `voxels` or, if workers could not read windows of the shape `reads` from them cheaply, a copy."""
         in_memory = isinstance(voxels, InMemory)
-        if reading <= _WORST_READING and not in_memory:
+        if not in_memory and _decoded_per_voxel(voxels, reads) <= _WORST_READING:
             return voxels
-        copy = TileStore(self.record.scratch, name, voxels.shape, _batch(voxels))
-        step, blocks = copying(voxels, dtype, copy, _BATCH_BYTES), split(whole(shape), copy.tile)
-        left = step.left(blocks)
-        self._require_disk(math.prod(voxels.shape) * dtype.itemsize * len(left) // len(blocks))
-        if in_memory:  # which no worker can see
-            for block in left:
+        copy = TileStore(self.record.scratch, name, voxels.shape, _batch_shape(voxels))
+        step = copying(voxels, dtype, copy, _BATCH_BYTES)
+        blocks = split(whole(voxels.shape[1:]), copy.tile)
+        pending = step.pending(blocks)
+        self._require_disk(math.prod(voxels.shape) * dtype.itemsize * len(pending) // len(blocks))
+        if in_memory:  # no worker can see this process's memory
+            for block in pending:
                 step(block)
         else:
-            with self._display("Copying the input", len(blocks), len(left)) as display:
-                self._take(step, left, display)
+            with self._display("Copying the input", len(blocks), len(pending)) as display:
+                self._run_step(step, pending, display)
         return copy
 
     def scan(self, work: Work[Result], voxels: Voxels, window: Window) -> list[Result]:
-        """`work` on each part of `window`, in the order in which `voxels` are cheapest to read."""
+        """Call `work` on each part of `window`, in the order in which `voxels` are cheapest to read."""
         return self.run("Measuring", work, batches(voxels, window))
 
     def run(self, task: str, work: Work[Result], windows: Sequence[Window]) -> list[Result]:
+        """Call `work` on each window, under a progress display named `task`. Nothing is kept for resuming."""
         with self._display(task, len(windows), len(windows)) as display:
             return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=_BATCH_BYTES)
 
-    def fill(self, work: Work[int], bytes_each: int, feed: LogitCache | None = None) -> None:
-        """Run the tiles, join their pieces into the outputs, and record the sum of their counts as "finished"."""
-        (_, _, first), *_ = self._outputs
-        step, tiles = Step(self.record.scratch, TILES, work, bytes_each), split(whole(first.shape[1:]), first.tile)
-        left = step.left(tiles)
-        size = sum(grid.data.nbytes for _, grid, _ in self._outputs) * len(left) // len(tiles)
-        with self._display("Tiles", len(tiles), len(left), estimates=feed is None) as display:
-            if feed is None:
-                self._require_disk(size)
-                self._take(step, left, display)
+    def fill(self, work: Work[int], bytes_each: int, logits: LogitCache | None = None) -> None:
+        """Run the tiles, join them into the outputs, and record the sum of their counts as "finished".
+
+        Args:
+            logits: The network's logits, if `work` reads them. They are made as the tiles come to need them.
+        """
+        labels = self._outputs[0].store
+        tiles = split(whole(labels.shape[1:]), labels.tile)
+        step = Step(self.record.scratch, TILES, work, bytes_each)
+        pending = step.pending(tiles)
+        pending_bytes = sum(output.grid.data.nbytes for output in self._outputs) * len(pending) // len(tiles)
+        with self._display("Tiles", len(tiles), len(pending), estimates=logits is None) as display:
+            if logits is None:
+                self._require_disk(pending_bytes)
+                self._run_step(step, pending, display)
             else:
-                self._take_fed(step, feed, tiles, left, size, display)
+                self._run_in_rounds(step, logits, tiles, pending, pending_bytes, display)
         total = step.total(tiles)
-        for path, grid, pieces in self._outputs:
-            self.record.write(path, partial(self._write, path, LazyImage(grid, pieces)))
+        for output in self._outputs:
+            self.record.write(output.path, partial(self._write, output))
         self.record.remembered("finished", lambda: total)
         shutil.rmtree(self.record.scratch, ignore_errors=True)
 
     @property
     def _must_turn(self) -> bool:
+        """Whether the results must be turned back to the input's orientation, which is done in memory."""
         return not isinstance(self._stored.header, UnorientedHeader)
 
-    def _output(self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]) -> TileStore:
+    def _add_output(
+        self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]
+    ) -> TileStore:
         grid = replace(voxel, data=placeholder((len(voxel.data), *shape), voxel.data.dtype))
         if self._must_turn:
             check_size(grid.data.shape, path, itemsize=grid.data.itemsize)
@@ -110,54 +131,77 @@ class TiledJob:
             grid = grid.on_grid_of(self._stored)
         path.parent.mkdir(exist_ok=True)
         check_lazy_output(path, grid)
-        pieces = TileStore(self.record.scratch, name, grid.data.shape, tile)
-        self._outputs.append((path, grid, pieces))
-        return pieces
+        store = TileStore(self.record.scratch, name, grid.data.shape, tile)
+        self._outputs.append(_Output(path, grid, store))
+        return store
 
-    def _write(self, path: Path, image: LazyImage) -> None:
-        files, scratch = self.record.files, self.record.scratch / "output"
-        if path == files.labels and files.probabilities:
+    def _write(self, output: _Output) -> None:
+        files = self.record.files
+        if output.path == files.labels and files.probabilities:
             remove_image(files.probabilities)  # they would pass for the new label map's
+        image = LazyImage(output.grid, output.store)
         if self._must_turn:
             image = lazy_of(align(image.read(), like=self._stored))
+        scratch = self.record.scratch / "output"
         shutil.rmtree(scratch, ignore_errors=True)  # what a killed run had begun to write
         scratch.mkdir()
         voxels = math.prod(image.voxels.shape[1:])
-        with CountDisplay(f"Writing {path}", voxels, 0, show=self.runner.progress, counts=False) as display:
-            write_lazy(path, image, scratch=scratch, advance=display.advance)
+        with CountDisplay(f"Writing {output.path}", voxels, 0, show=self.runner.progress, counts=False) as display:
+            write_lazy(output.path, image, scratch=scratch, advance=display.advance)
 
-    def _take_fed(
-        self, step: Step, feed: LogitCache, tiles: list[Window], left: list[Window], size: int, display: CountDisplay
+    def _run_in_rounds(
+        self,
+        step: Step,
+        logits: LogitCache,
+        tiles: list[Window],
+        pending: list[Window],
+        pending_bytes: int,
+        display: CountDisplay,
     ) -> None:
-        """The results of the tiles that are `left` will take `size` bytes."""
-        rounds, held = list(feed.rounds(left)), feed.tiles_for(tiles)
-        self._require_disk(size + max((feed.bytes_of(feed.step.left(logits)) for _, logits in rounds), default=0))
-        with self._display("Network", len(held), len(feed.step.left(feed.tiles_for(left)))) as feeding:
-            for group, logits in rounds:
-                if logits:
-                    feed.drop_before(logits[0], held)
-                    self._take(feed.step, feed.step.left(logits), feeding)
-                    held = logits
-                self._take(step, group, display)
+        """In each round, drop the logits that are used up, make the next ones, and run the tiles that read them."""
+        rounds = list(logits.rounds(pending))
+        round_bytes = [logits.bytes_of(logits.step.pending(logit_tiles)) for _, logit_tiles in rounds]
+        self._require_disk(pending_bytes + max(round_bytes, default=0))
+        all_logits = logits.tiles_for(tiles)
+        pending_logits = logits.step.pending(logits.tiles_for(pending))
+        maybe_on_disk = all_logits  # a stopped run may have left any of them
+        with self._display("Network", len(all_logits), len(pending_logits)) as network_display:
+            for result_tiles, logit_tiles in rounds:
+                if logit_tiles:
+                    logits.drop_before(logit_tiles[0], maybe_on_disk)
+                    self._run_step(logits.step, logits.step.pending(logit_tiles), network_display)
+                    maybe_on_disk = logit_tiles
+                self._run_step(step, result_tiles, display)
 
-    def _take(self, step: Step, windows: Sequence[Window], display: CountDisplay) -> None:
+    def _run_step(self, step: Step, windows: Sequence[Window], display: CountDisplay) -> None:
         self.runner.run(step, windows, display, folder=self.record.scratch, bytes_each=step.bytes_each)
 
     def _require_disk(self, needed: int) -> None:
-        if needed > (free := shutil.disk_usage(self.record.scratch).free):
+        free = shutil.disk_usage(self.record.scratch).free
+        if needed > free:
             raise OSError(
                 f"The tiles of {self.record.files.labels} need {needed / 1e9:,.1f} GB more on its disk, which has "
                 f"{free / 1e9:,.1f} GB free. Free some space, or write to another disk."
             )
 
-    def _display(self, task: str, total: int, left: int, *, estimates: bool = True) -> CountDisplay:
+    def _display(self, task: str, total: int, pending: int, *, estimates: bool = True) -> CountDisplay:
         title = f"{self.record.files.labels.name}: {task}"
-        return CountDisplay(title, total, total - left, show=self.runner.progress, estimates=estimates)
+        return CountDisplay(title, total, total - pending, show=self.runner.progress, estimates=estimates)
 
 
 def batches(voxels: Voxels, window: Window) -> list[Window]:
-    return split(window, _batch(voxels))
+    """Split `window` into parts of a bounded size that are cheap to read from `voxels`."""
+    return split(window, _batch_shape(voxels))
 
 
-def _batch(voxels: Voxels) -> tuple[int, ...]:
+def _batch_shape(voxels: Voxels) -> tuple[int, ...]:
     return batch_of_blocks(voxels.shape[1:], voxels.block, _VALUES_IN_BATCH // voxels.shape[0])
+
+
+def _decoded_per_voxel(voxels: Voxels, reads: Sequence[int]) -> float:
+    """Return how many voxels are decoded, on average, for each one of a window of the shape `reads`."""
+    ratio = 1.0
+    for read, block, size in zip(reads, voxels.block, voxels.shape[1:], strict=True):
+        wanted = min(read, size)
+        ratio *= min(wanted + block - 1, size) / wanted
+    return ratio

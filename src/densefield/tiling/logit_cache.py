@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from densefield.images.lazy import Window
 from densefield.images.windows import split
@@ -17,36 +18,62 @@ from densefield.tiling.store import Step, TileStore
 _BYTES_IN_ROUND = 16e9
 
 
+class Round(NamedTuple):
+    """Tiles of the result that are made together, and the tiles of logits that they read."""
+
+    result_tiles: list[Window]
+    logit_tiles: list[Window]
+
+
 @dataclass(frozen=True)
 class LogitCache:
-    """`step` writes the `pieces`, of float32. `needs` gives the window of them that a tile of the result reads."""
+    """Which tiles of logits to make, and which to drop, as the tiles of the result advance.
+
+    Attributes:
+        step: Writes one tile of `store`.
+        store: The logits, as float32.
+        needs: Gives the window of logits that a tile of the result reads, or None if it reads none.
+    """
 
     step: Step
-    pieces: TileStore
+    store: TileStore
     needs: Callable[[Window], Window | None]
 
-    def tiles_for(self, tiles: Iterable[Window]) -> list[Window]:
-        parts = (part for window in filter(None, map(self.needs, tiles)) for part in split(window, self.pieces.tile))
-        found = {tuple(side.start for side in tile): tile for tile in map(self.pieces.tile_of, parts)}
-        return [found[start] for start in sorted(found)]
+    def tiles_for(self, result_tiles: Iterable[Window]) -> list[Window]:
+        """Return the tiles of logits that these tiles of the result read, in order."""
+        by_start = {}
+        for result_tile in result_tiles:
+            window = self.needs(result_tile)
+            if window is None:
+                continue
+            for part in split(window, self.store.tile):
+                tile = self.store.tile_of(part)
+                by_start[_start_of(tile)] = tile
+        return [by_start[start] for start in sorted(by_start)]
 
     def bytes_of(self, tiles: Sized) -> int:
-        return 4 * self.pieces.shape[0] * math.prod(self.pieces.tile) * len(tiles)
+        return 4 * self.store.shape[0] * math.prod(self.store.tile) * len(tiles)
 
-    def rounds(self, tiles: Sequence[Window]) -> Iterator[tuple[list[Window], list[Window]]]:
-        """Whole layers of the result's `tiles`, in order, each time with the tiles of logits that they read."""
+    def rounds(self, result_tiles: Sequence[Window]) -> Iterator[Round]:
+        """Group the tiles into rounds of whole layers along the first axis, each with as many logits as is allowed."""
         group: list[Window] = []
-        starts: set[tuple[int, ...]] = set()
-        for _, layer in groupby(tiles, lambda tile: tile[0].start):
-            group += (added := list(layer))
-            starts |= {tuple(side.start for side in tile) for tile in self.tiles_for(added)}
-            if self.bytes_of(starts) >= _BYTES_IN_ROUND or group[-1] == tiles[-1]:
-                yield group, self.tiles_for(group)
-                group, starts = [], set()
+        logit_starts: set[tuple[int, ...]] = set()
+        for _, tiles in groupby(result_tiles, lambda tile: tile[0].start):
+            layer = list(tiles)
+            group += layer
+            logit_starts.update(_start_of(tile) for tile in self.tiles_for(layer))
+            if self.bytes_of(logit_starts) >= _BYTES_IN_ROUND or layer[-1] == result_tiles[-1]:
+                yield Round(group, self.tiles_for(group))
+                group = []
+                logit_starts = set()
 
-    def drop_before(self, first: Window, held: Iterable[Window]) -> None:
-        """Of the tiles `held`, those in layers before that of `first`."""
-        for tile in held:
+    def drop_before(self, first: Window, tiles: Iterable[Window]) -> None:
+        """Delete those of the logits' `tiles` that lie in layers before that of `first`."""
+        for tile in tiles:
             if tile[0].start < first[0].start:
                 self.step.marker(tile).unlink(missing_ok=True)
-                self.pieces.remove(tile)
+                self.store.remove(tile)
+
+
+def _start_of(tile: Window) -> tuple[int, ...]:
+    return tuple(side.start for side in tile)

@@ -30,15 +30,24 @@ _FIRST_ENTRIES = {"recipe", "scratch", "tile", "written"}
 
 
 class TileManifest:
-    """`recipe` has all that decides the result, apart from the inputs, under names that a message can use."""
+    """The record of one case's job, which lets a stopped job go on, and keeps any other from using its tiles.
+
+    Args:
+        recipe: All that decides the result, apart from the inputs, under names that a message can use.
+        tile: The side that the user gave, if any.
+    """
 
     def __init__(
         self, files: ResultFiles, inputs: Iterable[Path], recipe: Mapping[str, Any], tile: int | None, overwrite: bool
     ) -> None:
-        self.files, self._overwrite = files, overwrite
-        self._inputs, self._given, self._tile = list(inputs), recipe, tile
+        self.files = files
+        self._inputs = list(inputs)
+        self._recipe = recipe
+        self._tile = tile
+        self._overwrite = overwrite
         name = files.labels.name
-        name = name if len(os.fsencode(name)) <= _LONGEST_NAME else _digest(name)
+        if len(os.fsencode(name)) > _LONGEST_NAME:
+            name = _digest(name)
         self.folder = files.labels.absolute().with_name(f".{name}{_SUFFIX}")
         self._file = self.folder / "job.json"
         self._stored: dict[str, Any] = {}
@@ -48,12 +57,14 @@ class TileManifest:
 
     @cached_property
     def recipe(self) -> dict[str, str]:
+        """A digest of each thing that decides the result."""
         inputs = [(os.path.realpath(path), _stamp(path)) for path in self._inputs]
-        parts = {**self._given, "input": inputs, "densefield version": version("densefield")}
+        parts = {**self._recipe, "input": inputs, "densefield version": version("densefield")}
         return {name: _digest(part) for name, part in parts.items()}
 
     @property
     def scratch(self) -> Path:
+        """The folder of this job's tiles."""
         return self.folder / self["scratch"]
 
     @property
@@ -63,46 +74,53 @@ class TileManifest:
 
     @property
     def has_tiles(self) -> bool:
-        return any(self.folder.glob(f"{self._stored.get('scratch', '*')}/{TILES}-*.json"))
+        """Whether a tile is finished: one of this job's or, if this job is not begun, one of any."""
+        scratch = self._stored.get("scratch", "*")
+        return any(self.folder.glob(f"{scratch}/{TILES}-*.json"))
 
     @property
     def has_progress(self) -> bool:
+        """Whether any step has finished a part, be it only a copy of the input."""
         return any(self.scratch.glob("*.json"))
 
     @property
     def is_finished(self) -> bool:
-        return "finished" in self._stored and all(map(self._wrote, self["written"]))
+        return "finished" in self._stored and all(self._wrote(name) for name in self["written"])
 
     @property
     def written(self) -> list[Path]:
         """The outputs that this job has written, and that are still as it left them."""
-        names = filter(self._wrote, self._stored.get("written", ()))
-        return [file for name in names for file in written_files(self.files.labels.parent / name)]
+        files = []
+        for name in self._stored.get("written", ()):
+            if self._wrote(name):
+                files += written_files(self.files.labels.parent / name)
+        return files
 
     def read(self) -> None:
         """Take up what an earlier run of this job left. Another job's tiles are refused, or else will be dropped."""
-        self._stored = self._on_disk()
-        differing = []
+        self._stored = self._read_stored()
         if self._stored:
-            differing = [name for name, digest in self.recipe.items() if self["recipe"].get(name) != digest]
-            differing += ["tile size"] * (self._tile not in (None, self["tile"]))
-        if (differing or not self._stored) and not self._overwrite and self.has_tiles:
-            cause = f"differs in its {' and '.join(differing)}" if differing else "has lost its record"
+            differences = self._differences()
+            if not differences:
+                return
+            cause = f"differs in its {' and '.join(differences)}"
+        else:
+            cause = "has lost its record"
+        if not self._overwrite and self.has_tiles:
             raise FileExistsError(
                 f"{self.files.labels} was begun by a job that {cause}, so its tiles cannot be used. Run the first "
                 f"command again to finish it, pass --overwrite to drop the tiles in {self.folder}, or choose another "
                 "--out."
             )
-        if differing:
-            self._stored = {}
+        self._stored = {}
 
     def check_outputs(self) -> None:
-        """Again, as another command may have written them in the hours since this one began."""
+        """Check the outputs again, as another command may have written them in the hours since this one began."""
         check_outputs(self.files.paths, inputs=(), overwrite=self._overwrite, own=self.written)
 
     @contextmanager
     def begun(self) -> Iterator[None]:
-        """This command alone may use the folder inside the block. After an error, only what is of use stays."""
+        """Begin or resume the job, with the folder locked. After an error, only what a later run can use stays."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._locked():
             self.read()
@@ -122,12 +140,13 @@ class TileManifest:
                 raise
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Computed once in the job's life. The value is what JSON makes of it, on the first run too."""
+        """Return a value that is computed once in the job's life. It has been through JSON, on the first run too."""
         if name not in self._stored:
             self._store(**{name: json.loads(json.dumps(compute()))})
         return self[name]
 
     def write(self, path: Path, write: Callable[[], None]) -> None:
+        """Call `write` to make the output `path`, unless this job has made it already."""
         name = path.relative_to(self.files.labels.parent).as_posix()
         if not self._wrote(name):
             self.check_outputs()
@@ -135,7 +154,7 @@ class TileManifest:
             self._store(written=self["written"] | {name: _stamp(path)})
 
     def tidy(self) -> None:
-        """Once the whole batch is done, no record is needed. Another job's tiles go only with `overwrite`."""
+        """Remove the folder once the whole batch is done. Another job's tiles go only with `overwrite`."""
         if self.folder.exists():
             with suppress(FileExistsError), self._locked():
                 self.read()
@@ -146,33 +165,46 @@ class TileManifest:
         from filelock import FileLock, Timeout  # which imports asyncio
 
         try:
-            held = FileLock(self.folder / "lock", blocking=False).acquire()
+            lock = FileLock(self.folder / "lock", blocking=False).acquire()
         except Timeout as error:
             raise FileExistsError(
                 f"Another command is making {self.files.labels}. Wait for it, stop it, or choose another --out."
             ) from error
-        with held:
+        with lock:
             yield
 
+    def _differences(self) -> list[str]:
+        """Return the names of what differs between this job and the stored one."""
+        differences = [name for name, digest in self.recipe.items() if self["recipe"].get(name) != digest]
+        if self._tile is not None and self._tile != self["tile"]:
+            differences.append("tile size")
+        return differences
+
     def _drop_tiles(self) -> None:
-        for folder in filter(Path.is_dir, self.folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)  # a cluster's workers may still be writing
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)  # a cluster's workers may still be writing
 
     def _remove(self) -> None:
         self._drop_tiles()  # first, since without their record they would stop the next run
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _wrote(self, name: str) -> bool:
+        """Tell whether this job wrote the output, and nothing has changed it since."""
         path = self.files.labels.parent / name
         return path.exists() and self["written"].get(name) == _stamp(path)
 
-    def _on_disk(self) -> dict[str, Any]:
+    def _read_stored(self) -> dict[str, Any]:
+        """Return the content of job.json, or nothing if it is missing or damaged."""
         try:
             stored = json.loads(self._file.read_bytes())
         except (OSError, ValueError):
             return {}
-        is_whole = isinstance(stored, dict) and stored.keys() >= _FIRST_ENTRIES
-        return stored if is_whole and str(stored["scratch"]).isalnum() else {}  # that folder will be deleted
+        if not isinstance(stored, dict) or not stored.keys() >= _FIRST_ENTRIES:
+            return {}
+        if not str(stored["scratch"]).isalnum():  # that folder will be deleted, so it must be no path
+            return {}
+        return stored
 
     def _store(self, **entries: Any) -> None:
         self._stored |= entries
@@ -184,11 +216,17 @@ def _digest(value: Any) -> str:
 
 
 def _stamp(path: Path) -> str:
-    """Sizes and times of change, which stand in for contents that would take hours to read."""
+    """Return a digest of the files' sizes and times of change, since their contents could take hours to read."""
     files = source_files(path)
     for folder, subfolders, names in os.walk(path, followlinks=True):
         subfolders[:] = sorted(name for name in subfolders if not name.endswith(_SUFFIX))
-        # File managers leave hidden files of their own, which change. Those of Zarr start with ".z".
-        files += [Path(folder, name) for name in sorted(names) if name[0] != "." or name[1] == "z"]
-    statuses = ((file.name, file.stat()) for file in files if file.is_file())
-    return _digest([(name, status.st_size, status.st_mtime_ns) for name, status in statuses])
+        for name in sorted(names):
+            # File managers leave hidden files of their own, which change. Those of Zarr start with ".z".
+            if name.startswith(".z") or not name.startswith("."):
+                files.append(Path(folder, name))
+    stamps = []
+    for file in files:
+        if file.is_file():
+            status = file.stat()
+            stamps.append((file.name, status.st_size, status.st_mtime_ns))
+    return _digest(stamps)

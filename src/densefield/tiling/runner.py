@@ -14,23 +14,27 @@ from densefield.outputs.progress import CountDisplay
 from densefield.tiling.cluster import Cluster, Result, Work, run_here
 from densefield.tiling.limits import checked_tile
 
-# For all the tiles that are in work at once.
+# The memory for all the tiles that are in work at once.
 USUAL_BYTES = 1.5e9
 # A fifth of a tile's work is serial, so more threads than this would mostly wait.
 _MOST_THREADS_A_TILE = 4
 
 
 class Runner:
-    """Connected to its cluster, if it has one, inside its block.
+    """Runs tiles on this machine or, inside its `with` block, on a cluster.
 
     Attributes:
-        device: This process's. With a cluster it is the CPU, as the machine that submits may have no GPU.
-        worker_device: As the user named it. Each worker resolves it for itself.
+        device: The device of this process. With a cluster it is the CPU, as the machine that submits may have no GPU.
+        worker_device: The device as the user named it. Each worker resolves it for itself.
     """
 
     def __init__(self, tile: int | None, scheduler: str | None, device: str | None, *, progress: bool) -> None:
-        self.tile, self.worker_device, self.progress = checked_tile(tile), device, progress
-        self.device = choose_device(device if scheduler is None else "cpu")
+        self.tile = checked_tile(tile)
+        self.worker_device = device
+        self.progress = progress
+        if scheduler is not None:
+            device = "cpu"
+        self.device = choose_device(device)
         self._scheduler = scheduler
         self._cluster: Cluster | None = None
 
@@ -45,23 +49,28 @@ class Runner:
 
     @property
     def is_forced(self) -> bool:
+        """Whether the options ask for tiles, even for an image that would fit in memory."""
         return self.tile is not None or self._scheduler is not None
 
     @property
     def memory(self) -> int:
         """The most that a whole image, or one tile, should be planned to take. Estimates are rough."""
-        on_gpu = torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else None
-        return min(memory_limit(), on_gpu or memory_limit()) // 2
+        limit = memory_limit()
+        if self.device.type == "cuda":
+            limit = min(limit, torch.cuda.get_device_properties(self.device).total_memory)
+        return limit // 2
 
     @property
     def tiles_at_once(self) -> int:
-        """If memory allows. A cluster's workers are unknown, and may come and go."""
-        return torch.get_num_threads() if self.device.type == "cpu" and self._scheduler is None else 1
+        """How many tiles can be in work, if memory allows. A cluster's workers are unknown, and count as one."""
+        if self.device.type == "cpu" and self._scheduler is None:
+            return torch.get_num_threads()
+        return 1
 
     def run(
         self, work: Work[Result], windows: Sequence[Window], display: CountDisplay, *, folder: Path, bytes_each: int
     ) -> list[Result]:
-        """`work` for each window, in their order. Workers must be able to see `folder`."""
+        """Return the result of `work` for each window, in their order. Workers must be able to see `folder`."""
         if not windows:
             return []
         if self._cluster is None:
@@ -71,7 +80,9 @@ class Runner:
         return self._cluster.run(work, windows, folder, display.advance)
 
     def _jobs(self, tasks: int, bytes_each: int) -> int:
-        """Tiles at once. Where they outgrow the usual memory, several threads share each, as few as will use all."""
+        """Return how many tiles to run at once. Where they outgrow the usual memory, several threads share each."""
         cores = self.tiles_at_once
         wanted = max(round(USUAL_BYTES / bytes_each), math.ceil(cores / _MOST_THREADS_A_TILE))
-        return cores // math.ceil(cores / affordable_jobs(min(tasks, cores, wanted), bytes_each))
+        affordable = affordable_jobs(min(tasks, cores, wanted), bytes_each)
+        threads_a_tile = math.ceil(cores / affordable)
+        return cores // threads_a_tile

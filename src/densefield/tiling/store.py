@@ -1,4 +1,4 @@
-"""An array kept as one .npy file for each tile.
+"""An array kept as one .npy file for each tile, and the resumable steps that write such tiles.
 
 Each file appears whole or not at all, so workers need no locks. Nothing is compressed, so a window of any shape costs
 only its own voxels: tiles are cubes, but TIFF wants pages.
@@ -19,6 +19,8 @@ from densefield.images.windows import sizes_of, split, within
 
 @dataclass(frozen=True)
 class TileStore:
+    """The `Voxels` of a (C, *S) array of `shape`, in files of the shape `tile` whose names start with `name`."""
+
     folder: Path
     name: str
     shape: tuple[int, ...]
@@ -51,21 +53,29 @@ class TileStore:
         self._path(tile).unlink(missing_ok=True)
 
     def tile_of(self, part: Window) -> Window:
-        starts = (side.start - side.start % size for side, size in zip(part, self.tile, strict=True))
-        sides = zip(starts, self.tile, self.shape[1:], strict=True)
-        return tuple(slice(start, min(start + side, size)) for start, side, size in sides)
+        """Return the whole tile in which `part` starts."""
+        tile = []
+        for side, length, size in zip(part, self.tile, self.shape[1:], strict=True):
+            start = side.start - side.start % length
+            tile.append(slice(start, min(start + length, size)))
+        return tuple(tile)
 
     def _path(self, tile: Window) -> Path:
-        return self.folder / f"{tile_name(self.name, tile)}.npy"
+        return self.folder / f"{_tile_name(self.name, tile)}.npy"
 
 
-def tile_name(prefix: str, tile: Window) -> str:
+def _tile_name(prefix: str, tile: Window) -> str:
     return "-".join([prefix, *(str(side.start) for side in tile)])
 
 
 @dataclass(frozen=True)
 class Step:
-    """When `work` has written its window, the count that it returns goes into a marker in `folder`."""
+    """Work that is done once for each window, however often the job is stopped.
+
+    Attributes:
+        work: Writes a window, and returns a count. That goes into a marker file in `folder`, which shows it is done.
+        bytes_each: The memory that one call takes.
+    """
 
     folder: Path
     name: str
@@ -80,16 +90,18 @@ class Step:
                 temporary.write_text(str(count))
 
     def marker(self, window: Window) -> Path:
-        return self.folder / f"{tile_name(self.name, window)}.json"
+        return self.folder / f"{_tile_name(self.name, window)}.json"
 
-    def left(self, windows: Iterable[Window]) -> list[Window]:
+    def pending(self, windows: Iterable[Window]) -> list[Window]:
         return [window for window in windows if not self.marker(window).exists()]
 
     def total(self, windows: Iterable[Window]) -> int:
+        """Return the sum of the counts of these finished windows."""
         return sum(int(self.marker(window).read_text()) for window in windows)
 
 
 def copying(source: Voxels, dtype: np.dtype, target: TileStore, bytes_each: int) -> Step:
+    """Return the step that copies `source` to `target` as `dtype`."""
     return Step(target.folder, target.name, partial(_copy, source, dtype, target), bytes_each)
 
 
