@@ -6,7 +6,8 @@
 4. `label_image` turns the classes into the user's labels.
 
 `segment` takes a scan in memory through these steps as one tile. `prediction/tiles.py` takes a larger one through the
-same steps, with storage and workers around them.
+same steps, with storage and workers around them. A step that needs the whole label map, such as keeping the largest
+component, belongs in `segment`, between 3 and 4.
 """
 
 from collections.abc import Sequence
@@ -72,9 +73,10 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilit
     scan.check(scan_whole)
     prepared = PreparedInput(scan, [scan.measure(scan_whole, window) for window in scan.normalised_windows()])
 
-    # A 2D model gains nothing from several slices at once, so each slice of a stack is a tile.
-    shape = turned.data.shape[1:]
-    tiles = _slices_of(whole(shape)) if len(shape) > config.network.axes else [whole(shape)]
+    everything = whole(turned.data.shape[1:])
+    tiles = [everything]
+    if len(everything) > config.network.axes:
+        tiles = _slices_of(everything)  # a 2D model gains nothing from several slices at once
     result = _join_slices([segment_tile(model, prepared, tile, probabilities=probabilities, crf=crf) for tile in tiles])
 
     labels = align(label_image(config, turned, result.classes), like=image)
@@ -197,20 +199,17 @@ class PreparedInput:
     scales: Sequence[Scales]
 
     def read(self, window: Window) -> Tensor:
+        """Return a window of the model's grid as (C, *S)."""
+        plan = self.scan.plan
+        prepare = self.scan.config.preprocessing.prepare
+        data = self.scan.read(plan.in_scan(plan.to_model.needed_for(window)))
         if not self.scan.is_pictures:
-            return torch.from_numpy(self._prepare(self._read_needed(window), self.scales[0], window))
-        data = self._read_needed(window)
+            return torch.from_numpy(prepare(data, self.scales[0], plan.to_model, window))
         pictures = []
         for index, picture in enumerate(_slices_of(window)):
-            pictures.append(self._prepare(data[:, index : index + 1], self.scales[picture[0].start], picture))
+            scales = self.scales[picture[0].start]
+            pictures.append(prepare(data[:, index : index + 1], scales, plan.to_model, picture))
         return torch.from_numpy(np.concatenate(pictures, axis=1))
-
-    def _read_needed(self, window: Window) -> np.ndarray:
-        plan = self.scan.plan
-        return self.scan.read(plan.in_scan(plan.to_model.needed_for(window)))
-
-    def _prepare(self, data: np.ndarray, scales: Scales, window: Window) -> np.ndarray:
-        return self.scan.config.preprocessing.prepare(data, scales, self.scan.plan.to_model, window)
 
 
 def segment_tile(
@@ -229,10 +228,10 @@ def segment_tile(
     """
     scan = prepared.scan
     regions = scan.plan.regions(tile)
-    outside = None
+    mask = None
     if scan.mask is not None:
-        outside = scan.mask.read(tile)[0] == 0
-    if regions is None or (outside is not None and outside.all()):
+        mask = scan.mask.read(tile)[0]
+    if regions is None or (mask is not None and not mask.any()):
         return _background(scan.config, tile, probabilities=probabilities)
 
     scores = _refined_scores(model, prepared, regions, crf, logits)
@@ -246,7 +245,8 @@ def segment_tile(
             result.probabilities[index][in_crop] = score
         result.classes[in_crop] = most_likely(result.probabilities[:, *in_crop])
 
-    if outside is not None:
+    if mask is not None:
+        outside = mask == 0
         result.classes[outside] = 0
         if result.probabilities is not None:
             result.probabilities[:, outside] = np.eye(len(result.probabilities), 1)
@@ -255,7 +255,8 @@ def segment_tile(
 
 def network_logits(model: "Model", prepared: PreparedInput, window: Window) -> Tensor:
     """Return the network's logits in a window of the model's grid, followed by those of any feature level."""
-    return _run_network(model, prepared, window)[0]
+    logits, _ = _run_network(model, prepared, window)
+    return logits
 
 
 def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
@@ -317,15 +318,17 @@ def _refined_scores(
 
     origin = [side.start for side in window]
     if len(window) > model.description.network.axes:
-        slices = zip(logits.unbind(1), image.unbind(1), strict=True)
-        scores = _stack_slices([_softmax(model, *pair, crf, origin[1:]) for pair in slices])
+        slices = []
+        for slice_logits, picture in zip(logits.unbind(1), image.unbind(1), strict=True):
+            slices.append(_probabilities(model, slice_logits, picture, crf, origin[1:]))
+        scores = _stack_slices(slices)
     else:
-        scores = _softmax(model, logits, image, crf, origin)
-    return scores.cpu().numpy()[:, *within(regions.scores, window)]
+        scores = _probabilities(model, logits, image, crf, origin)
+    return scores.numpy()[:, *within(regions.scores, window)]
 
 
 @torch.no_grad()
-def _softmax(model: "Model", blended: Tensor, image: Tensor, crf: bool, origin: Sequence[int]) -> Tensor:
+def _probabilities(model: "Model", blended: Tensor, image: Tensor, crf: bool, origin: Sequence[int]) -> Tensor:
     """Return the probabilities for the blended logits of one image or slice, after the CRF if it is wanted."""
     logits, *auxiliary = blended[None].to(model.device).split(model.description.network.num_classes, dim=1)
     if crf:

@@ -49,11 +49,13 @@ class Model(WithCRF):
         origin: Sequence[float] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
+        """Apply the CRF. One whose sigmas are in grey levels sees the image on that scale."""
         if self.description.crf and self.description.crf.image_unit == "grey levels":
             channels = self.description.preprocessing.normalization
             deviations = [channel.deviation for channel in channels if isinstance(channel, EightBit)]
             # The CRF compares differences, so the mean need not be put back.
-            image = image * image.new_tensor(deviations).view(-1, *[1] * (image.ndim - 2))
+            spatial_axes = (1,) * (image.ndim - 2)
+            image = image * image.new_tensor(deviations).view(-1, *spatial_axes)
         return super().refine(logits, image, auxiliary, spacing=spacing, origin=origin, mask=mask)
 
     def predict(

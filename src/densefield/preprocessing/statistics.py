@@ -13,7 +13,7 @@ from densefield.preprocessing.intensities import Moments, NonZero, Normalization
 Scan = Callable[[Callable[[Window], object], Voxels, Window], list]
 """A function that calls the work on parts that together cover the window, and returns the results."""
 
-Sample = tuple[np.ndarray, np.ndarray]
+Sample = tuple[np.ndarray | range, np.ndarray]
 """The places of some voxels in the whole sample, (n,), and their values, (C, n)."""
 
 
@@ -55,9 +55,9 @@ def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window)
 
 def sample_of(values: np.ndarray, part: Window, window: Window, step: int) -> Sample:
     """Of every `step`-th voxel of `window`, return those that lie in `part`, whose `values` are (C, *part)."""
-    if part == window:
+    if part == window:  # an image in memory, for which the arithmetic below would take several times its size
         sampled = values.reshape(len(values), -1)[:, ::step]
-        return np.arange(sampled.shape[1]), np.ascontiguousarray(sampled)  # a view would keep all `values` alive
+        return range(sampled.shape[1]), sampled
     # A row of the part is a run of consecutive voxels in the flattened window.
     *across, along = within(part, window)
     row_indices = np.ix_(*(np.arange(side.start, side.stop) for side in across), [along.start])
