@@ -109,7 +109,9 @@ class ArmTrainer:
         """Train what is left of a run: from its own checkpoint, or else from `warm_up`, or else from the start."""
         if is_trained(folder):
             return
-        source = folder if (folder / CHECKPOINT_FILE).exists() else warm_up
+        source = warm_up
+        if (folder / CHECKPOINT_FILE).exists():
+            source = folder
         tensors = None
         if source is not None:
             stored, tensors = read_checkpoint(source)

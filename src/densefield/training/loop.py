@@ -96,7 +96,9 @@ class Trainer:
         self._time_zero = started - run.progress.seconds
         self._rate_factor = self._schedule.rate_factor  # that the latest step used
 
-        pretrained = run.settings.starting_weights if run.progress.step == 0 else False
+        pretrained = run.settings.starting_weights
+        if run.progress.step > 0:
+            pretrained = False  # the checkpoint has the weights
         with SEEDING_LOCK:
             self.model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
         self.best_weights: dict[str, Tensor] = {}

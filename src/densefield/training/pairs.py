@@ -13,7 +13,7 @@ import torch
 from densefield.checking.findings import CaseLoader
 from densefield.checking.problem import Problem
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.loading import LoadedCase
+from densefield.datasets.loading import LoadedCase, as_finite
 from densefield.images.image import RGB, Image, UnorientedHeader, spacing_in_millimetres
 from densefield.images.label_codes import colour_codes
 from densefield.images.labels import as_labels
@@ -48,8 +48,8 @@ _REWORDINGS = {
 
 
 @dataclass(frozen=True)
-class _HeldPair:
-    """A pair as the caller holds it. It is converted only when it is loaded, so that no second copy is kept."""
+class _CheckedPair:
+    """A pair of the caller's own arrays. They are converted only on loading, so that no second copy is kept."""
 
     image: np.ndarray | Image
     labels: np.ndarray | Image
@@ -71,7 +71,7 @@ class PairLoader(CaseLoader):
     ) -> None:
         items = _list_pairs(pairs)
         voxel_sizes = _one_voxel_size_each(voxel_size, len(items))
-        self._pairs: dict[str, _HeldPair] = {}
+        self._pairs: dict[str, _CheckedPair] = {}
         for index, (item, size) in enumerate(zip(items, voxel_sizes, strict=True)):
             name = f"pair {index}"
             try:
@@ -88,7 +88,7 @@ class PairLoader(CaseLoader):
 
     @property
     def knows_voxel_size(self) -> bool:
-        """Whether any pair has one."""
+        """Whether any pair was given a voxel size, or states one."""
         pairs = self._pairs.values()
         return any(pair.voxel_size is not None or _stated_voxel_size(pair.image) for pair in pairs)
 
@@ -134,7 +134,7 @@ def _one_voxel_size_each(voxel_size: Any, count: int) -> list[Any]:
     """The voxel size of each pair. `Image.from_array` checks the numbers later."""
     if isinstance(voxel_size, torch.Tensor | np.ndarray):
         voxel_size = voxel_size.tolist()
-    is_list_of_sizes = isinstance(voxel_size, list | tuple) and any(map(_is_whole_voxel_size, voxel_size))
+    is_list_of_sizes = isinstance(voxel_size, list | tuple) and any(map(_is_voxel_size_of_pair, voxel_size))
     if not is_list_of_sizes:
         return [voxel_size] * count
     if len(voxel_size) != count:
@@ -145,23 +145,27 @@ def _one_voxel_size_each(voxel_size: Any, count: int) -> list[Any]:
     return list(voxel_size)
 
 
-def _is_whole_voxel_size(item: Any) -> bool:
+def _is_voxel_size_of_pair(item: Any) -> bool:
     """Whether an item of `voxel_size` is that of a pair, and not the size along one axis."""
     if isinstance(item, torch.Tensor | np.ndarray):
         return item.ndim > 0
     return item is None or isinstance(item, list | tuple)
 
 
-def _checked_pair(item: Any, voxel_size: VoxelSize | None) -> _HeldPair:
+def _checked_pair(item: Any, voxel_size: VoxelSize | None) -> _CheckedPair:
     if isinstance(item, Voxels):
         raise ValueError(
             f"found one array of shape {tuple(_data_of(item).shape)}; expected an (image, labels) pair. "
             "A single pair goes in a list too: fit([(image, labels)])."
         )
+    if isinstance(item, str | os.PathLike):
+        raise ValueError(f"found the path {item}; expected an (image, labels) pair of arrays. {_READING_ADVICE}")
     if not isinstance(item, tuple | list):
         raise ValueError(f"found a {type(item).__name__}; expected an (image, labels) pair.")
     if len(item) != 2:
-        raise ValueError(f"found {len(item)} item(s); expected two, an image and its labels.")
+        raise ValueError(
+            f"found {len(item)} item(s); expected two, an image and its labels. zip(images, labels) pairs up two lists."
+        )
     image = _as_array_or_image(item[0], "the image")
     labels = _as_array_or_image(item[1], "the label map")
     # Two Images may store one grid in different orders, so `align` compares those.
@@ -170,7 +174,7 @@ def _checked_pair(item: Any, voxel_size: VoxelSize | None) -> _HeldPair:
         if _is_colour_mask(labels):
             labels_shape = labels_shape[1:]
         _check_shapes(_data_of(image).shape, labels_shape)
-    return _HeldPair(image, labels, voxel_size)
+    return _CheckedPair(image, labels, voxel_size)
 
 
 def _as_array_or_image(voxels: Any, what: str) -> np.ndarray | Image:
@@ -194,6 +198,7 @@ def _as_array_or_image(voxels: Any, what: str) -> np.ndarray | Image:
 
 
 def _data_of(voxels: Any) -> Any:
+    """The array itself, or that of an Image."""
     if isinstance(voxels, Image):
         return voxels.data
     return voxels
@@ -258,14 +263,7 @@ def _checked_label_names(names: Mapping[int, str] | None) -> dict[int, str]:
 
 def _load_image(voxels: np.ndarray | Image, channel_names: tuple[str, ...]) -> Image:
     """The image in float32, which may share its memory with the caller's."""
-    with np.errstate(over="ignore"):  # an overflow becomes infinite and is reported below
-        data = np.ascontiguousarray(_data_of(voxels), np.float32)
-    invalid = data.size - np.count_nonzero(np.isfinite(data))
-    if invalid:
-        raise ValueError(
-            f"the image has NaN or infinite values in {invalid:,} of {data.size:,} voxels, "
-            "but intensities must be finite. Replace them with the background's value."
-        )
+    data = np.ascontiguousarray(as_finite(_data_of(voxels), np.float32, "the image"))
     if isinstance(voxels, Image):
         return replace(voxels, data=data)
     image = Image.from_array(data)
@@ -300,12 +298,12 @@ def _as_integers(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(as_labels(values, "the label map", fractions=False))
 
 
-def _with_voxel_size(image: Image, pair: _HeldPair) -> Image:
+def _with_voxel_size(image: Image, pair: _CheckedPair) -> Image:
     """The image with the pair's voxel size, unless it states that size itself."""
     voxel_size = Image.from_array(image.data, pair.voxel_size).spacing
     assert voxel_size is not None
     stated = _stated_voxel_size(pair.image)
-    # The labels of an oriented image may be stored in another order, and `align` has compared their sizes.
+    # Where both state a size, `align` has compared the two, and the labels may store their axes in another order.
     size_to_match = stated or _stated_voxel_size(pair.labels)
     if size_to_match and not np.allclose(size_to_match, voxel_size, rtol=_VOXEL_SIZE_TOLERANCE, atol=0):
         raise ValueError(
