@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from densefield import DenseCRF
-from densefield.crf.scaling import scale_posterior
+from densefield.crf.sigmas import scale_posterior
 from densefield.filtering.backends import Backend, feature_operator, grid_operator
-from densefield.filtering.keys import plan_keys
-from densefield.filtering.points import Points
+from densefield.filtering.points import Points, plan_lattice
 
 Stages = dict[str, Callable[[], object]]
 
@@ -100,7 +99,7 @@ def filter_stages(workload: Workload, logits: Tensor, image: Tensor | None, back
 
     from densefield.filtering.triton import blur, embedding, slicing, splat
 
-    tables, plan = lattice.tables, plan_keys(points)
+    tables, plan = lattice.tables, plan_lattice(points)
     splatted = splat.splat(tables, values, None)
     return stages | {
         "embedding": lambda: embedding.embed(*plan, values.dtype),

@@ -19,7 +19,7 @@ from solvers import with_densefield
 from timing import median_seconds, ms, parse_options, seconds
 from workloads import Workload, load_workloads
 
-from densefield.filtering.numba import runtime
+from densefield.engine.kernels import runtime
 
 EMBED, NUMBER, FIRST = "embed", "number and link vertices", "normaliser and first splat"
 BLUR, SMOOTH, STEP = "merge and blur", "smoothness kernel", "slice, update and splat"
@@ -37,13 +37,13 @@ KERNELS: dict[str, tuple[str, Callable[..., int]]] = {
     "_count": (NUMBER, size),
     "_renumber": (NUMBER, lambda bitmap, vertices, _: size(bitmap, vertices, vertices)),
     "_link": (NUMBER, size),
-    "splat": (FIRST, lambda values, scale, wiring, sums, *_: size(values, scale, wiring, sums)),
-    "slice_": (FIRST, lambda blurred, wiring, scale, result, *_: size(blurred, wiring, scale, result)),
+    "splat": (FIRST, lambda values, scale, tables, sums, *_: size(values, scale, tables, sums)),
+    "slice_": (FIRST, lambda blurred, tables, scale, result, *_: size(blurred, tables, scale, result)),
     "merge": (BLUR, size),
     "blur": (BLUR, lambda runs, buffers, neighbours, passes, _: len(passes) * size(buffers, neighbours[0])),
-    "_correlate_strip": (SMOOTH, size),
-    "_correlate_bands": (SMOOTH, lambda run, field, before, y, x, after, *rest: size(field, before, after, rest[-1])),
-    "forward_step": (STEP, lambda messages, wiring, scratch, *rest: size(messages, wiring, *rest)),
+    "correlate_strip": (SMOOTH, size),
+    "correlate_bands": (SMOOTH, lambda run, field, before, y, x, after, *rest: size(field, before, after, rest[-1])),
+    "forward_step": (STEP, lambda messages, tables, scratch, *rest: size(messages, tables, *rest)),
 }
 
 
@@ -57,9 +57,9 @@ def one_run(run: Callable[[], object]) -> tuple[Counter, Counter]:
     """Seconds and bytes, by stage."""
     times, moved, run_jobs = Counter(), Counter(), runtime.run_jobs
 
-    def timed(compiled: Any, jobs: int, arguments: tuple[Any, ...]) -> None:
+    def timed(compiled: Any, jobs: int, arguments: tuple[Any, ...], max_threads: int | None) -> None:
         stage, count_bytes = KERNELS[compiled.py_func.__name__]
-        times[stage] += seconds(lambda: run_jobs(compiled, jobs, arguments))
+        times[stage] += seconds(lambda: run_jobs(compiled, jobs, arguments, max_threads))
         moved[stage] += count_bytes(*arguments)
 
     with patch.object(runtime, "run_jobs", timed):

@@ -36,6 +36,30 @@ for needs_more in (lambda: densefield.train, main):
         print(error)
 """
 
+DROP_IN_AND_ENGINE = """
+import numpy as np
+from densefield.engine import mean_field
+from densefield.engine.grid import ArrayGrid
+from densefield.engine.normalization import NormalizedFilter
+from densefield.pydensecrf import densecrf, utils
+
+crf = densecrf.DenseCRF2D(8, 8, 2)
+crf.setUnaryEnergy(utils.unary_from_labels(np.ones((8, 8), int), 2, 0.7, zero_unsure=False))
+crf.addPairwiseGaussian(sxy=1, compat=3)
+Q, *spare = crf.startInference()
+before = crf.klDivergence(Q)
+crf.stepInference(Q, *spare)
+assert crf.klDivergence(Q) < before
+np.testing.assert_allclose(Q, crf.inference(1), atol=1e-6)
+
+# Every message is a mean of halves, and a gradient that all classes share goes straight to the unary.
+unary, mixing = np.zeros((1, 2, 64), np.float32), np.eye(2, dtype=np.float32)[None]
+filters = [NormalizedFilter.build(ArrayGrid((8, 8), [np.array([0.5, 1, 0.5])] * 2), "mean", None, unary)]
+posteriors = [mean_field.first_posterior(unary)]
+np.testing.assert_allclose(mean_field.iterate(unary, posteriors, filters, mixing, 2, keep=True), 0.5, atol=1e-6)
+np.testing.assert_allclose(mean_field.pull_back(np.ones_like(unary), posteriors, filters, mixing)[0], 1, atol=1e-6)
+"""
+
 
 def with_what_they_need(*names):
     found = set(map(canonicalize_name, names))
@@ -46,17 +70,30 @@ def with_what_they_need(*names):
     return found
 
 
-def test_the_layer_and_the_drop_in_need_only_torch_numpy_and_numba():
-    present = with_what_they_need("torch", "numpy", "numba") | {"densefield"}
-    absent = [
+def modules_absent_with_only(*names):
+    present = with_what_they_need(*names) | {"densefield"}
+    return [
         module
         for module, sources in packages_distributions().items()
         if not present & set(map(canonicalize_name, sources)) and module not in sys.stdlib_module_names
     ]
+
+
+def run_without(absent, program):
+    code = f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n{program}"
+    return subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_layer_and_the_drop_in_need_only_torch_numpy_and_numba():
+    absent = modules_absent_with_only("torch", "numpy", "numba")
     assert {"scipy", "safetensors", "monai"} <= set(absent)
-    code = f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n{LAYER_AND_DROP_IN}"
-    said = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert said.count("Add them with: pip install densefield") == 2
+    assert run_without(absent, LAYER_AND_DROP_IN).count("Add them with: pip install densefield") == 2
+
+
+def test_the_drop_in_and_the_engine_need_only_numpy_and_numba():
+    absent = modules_absent_with_only("numpy", "numba")
+    assert {"torch", "scipy"} <= set(absent)
+    run_without(absent, DROP_IN_AND_ENGINE)
 
 
 def test_the_version_is_the_projects():

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 
 import densefield
 from densefield import DenseCRF
-from densefield.filtering.numba import runtime, threads
+from densefield.engine import threads
+from densefield.engine.kernels import runtime
 
 # Large enough for every kernel to have several jobs.
 LOGITS = 2 * torch.randn(2, 3, 12, 60, 50, generator=torch.Generator().manual_seed(0))
@@ -52,7 +53,7 @@ def test_each_job_runs_once_on_no_more_threads_than_torch_has(
     uncached_kernel, count, openmp, thread_count, monkeypatch
 ):
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp", 0)
+        monkeypatch.setattr(threads, "openmp_launcher", lambda: 0)
     thread_count(count)
     visits, taken_by = np.zeros((1001, 65)), np.full(1001, -1)
     uncached_kernel(len(taken_by), visits, taken_by)
@@ -62,9 +63,17 @@ def test_each_job_runs_once_on_no_more_threads_than_torch_has(
     assert torch.get_num_threads() == count
 
 
+def test_no_more_threads_take_jobs_than_have_scratch_memory(uncached_kernel, thread_count):
+    thread_count(3)
+    visits, taken_by = np.zeros((1001, 65)), np.full(1001, -1)
+    uncached_kernel(len(taken_by), visits, taken_by, max_threads=2)
+    assert (visits[:, -1] == 1).all()
+    assert set(taken_by) <= {0, 1}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch may have another runtime")
 def test_torchs_own_threads_are_found():
-    assert threads._openmp != 0
+    assert threads.openmp_launcher() != 0
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
@@ -75,7 +84,7 @@ def test_a_thread_count_gives_the_same_bits_on_every_run_and_either_kind_of_thre
     for found, usual in zip(first, expected, strict=True):
         torch.testing.assert_close(found, usual, rtol=0, atol=1e-5 * usual.abs().max().item())
     assert_same_bits(output_and_gradients(), first)
-    monkeypatch.setattr(threads, "_openmp", 0)
+    monkeypatch.setattr(threads, "openmp_launcher", lambda: 0)
     assert_same_bits(output_and_gradients(), first)
 
 

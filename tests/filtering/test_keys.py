@@ -5,9 +5,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from densefield.filtering.keys import plan_keys
 from densefield.filtering.lattice import embed
-from densefield.filtering.points import Points
+from densefield.filtering.points import Points, plan_lattice
 
 
 def corners_and_neighbours(features, lift):
@@ -35,7 +34,7 @@ def test_no_vertex_or_neighbour_shares_a_vertexs_key(spreads, offset, batch):
     features = torch.rand(batch, len(spreads), 400, generator=generator, dtype=torch.float64)
     features[..., :200].round_()  # the box's own corners
     features = features * torch.tensor(spreads).unsqueeze(1) + offset
-    _, layout = plan_keys(Points(features))
+    _, layout = plan_lattice(Points(features))
     moves = np.concatenate([0 * layout.axis_steps[:1], layout.axis_steps, -layout.axis_steps])
     keys = embed(features, layout)[0].numpy()[None] + moves[:, None, None]
     names = corners_and_neighbours(features, layout.lift)
@@ -56,4 +55,4 @@ def test_no_vertex_or_neighbour_shares_a_vertexs_key(spreads, offset, batch):
 
 def test_keys_fit_an_images_box_tightly():
     points = Points(torch.linspace(0, 30, 60**3).view(1, 1, -1), (60, 60, 60), (0, 0, 0), (0.5, 0.5, 0.5))
-    assert plan_keys(points)[1].size < 2 * 30**4
+    assert plan_lattice(points)[1].size < 2 * 30**4

@@ -5,9 +5,9 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from densefield.engine.kernels import bitmap
+from densefield.filtering.cpu import NumbaLattice
 from densefield.filtering.lattice import TorchLattice
-from densefield.filtering.numba import bitmap
-from densefield.filtering.numba.lattice import NumbaLattice
 from densefield.filtering.points import Points
 
 
@@ -50,4 +50,4 @@ def test_many_threads_do_not_each_get_a_copy_of_the_lattice(thread_count):
     thread_count(16)
     features = 12 * torch.randn(1, 3, 2**18, generator=torch.Generator().manual_seed(0))
     lattice = NumbaLattice.build(Points(features), None, torch.float32)
-    assert lattice.wiring.parts[-1, 2] < 6 * lattice.neighbours.shape[2]
+    assert lattice.on_arrays.tables.parts[-1, 2] < 6 * lattice.on_arrays.vertex_count

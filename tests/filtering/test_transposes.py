@@ -4,11 +4,11 @@ import numba
 import numpy as np
 import pytest
 
-from densefield.filtering.numba import transposes
-from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, STRIP
-from densefield.filtering.numba.moves import at
-from densefield.filtering.numba.transposes import deinterleave, interleave
-from densefield.filtering.numba.vectors import lanes
+from densefield.engine.kernels import transposes
+from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, STRIP
+from densefield.engine.kernels.moves import at
+from densefield.engine.kernels.transposes import deinterleave, interleave
+from densefield.engine.kernels.vectors import lanes
 
 
 @pytest.mark.parametrize(("wide", "channels"), [(True, 8), (True, 32), (False, 24)])

@@ -5,9 +5,8 @@ import torch
 from twins import DEVICE, assert_equal_to_rounding, random
 
 from densefield.filtering.backends import feature_operator, restore_feature_operator
-from densefield.filtering.keys import plan_keys
 from densefield.filtering.operator import Tables
-from densefield.filtering.points import Points
+from densefield.filtering.points import Points, plan_lattice
 
 
 def build_twins(points, mask=None, dtype=torch.float32):
@@ -61,7 +60,7 @@ def test_a_distant_tile_has_its_positions_rounded_as_the_twin_does():
 def test_wide_keys_keep_clusters_apart_and_neighbours_together(dimensions, scale, offset, words):
     centres = (scale * random(2, dimensions, 3, dtype=torch.float64) + offset).repeat_interleave(4, dim=2)
     points = Points(centres + 0.4 * random(*centres.shape))
-    assert len(plan_keys(points)[1].item_step) == words
+    assert len(plan_lattice(points)[1].item_step) == words
     lattices = build_twins(points, mask=random(2, 1, 12) > -1)
     assert lattices[0].tables.neighbours.any()
     assert_same_product(lattices, random(2, 2, 12))

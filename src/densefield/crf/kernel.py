@@ -1,4 +1,4 @@
-"""The settings of one Gaussian kernel of a CRF."""
+"""The settings of a CRF's Gaussian kernels, and the checks on their numbers."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,8 @@ class Kernel:
         check_choice("reference", self.reference, (*get_args(Reference), None))
         for name in ("weight", "position_sigma", "feature_sigma"):
             numbers = as_numbers(name, getattr(self, name), positive=name != "weight")
-            object.__setattr__(self, name, numbers[0] if len(numbers) == 1 else numbers)
+            value = numbers[0] if len(numbers) == 1 else numbers
+            object.__setattr__(self, name, value)
 
 
 def build_kernels(
@@ -62,16 +63,20 @@ def build_kernels(
 
 def as_numbers(name: str, value: Numbers, *, positive: bool) -> tuple[float, ...]:
     """A number, or a sequence, array or tensor of them, as a checked tuple."""
+    # Plain Python, as a tensor made here would break the graph under torch.compile.
+    items: Any = value
+    if isinstance(items, (np.ndarray, torch.Tensor)):
+        items = items.tolist()
+    if not isinstance(items, Sequence):
+        items = [items]
     try:
-        # Plain Python, as a tensor made here would break the graph under torch.compile.
-        given: Any = value.tolist() if isinstance(value, (np.ndarray, torch.Tensor)) else value
-        numbers = tuple(float(number + 0) for number in (given if isinstance(given, Sequence) else [given]))
-        valid = all((0 if positive else -math.inf) < number < math.inf for number in numbers)
+        numbers = tuple(float(item + 0) for item in items)  # the sum refuses text, which `float` would read
     except (TypeError, ValueError):
-        valid = False
-    if not valid or not numbers:
-        rule = "a finite number" + " above zero" * positive + ", or a sequence of them"
-        raise ValueError(f"{name} is {value!r}; expected {rule}.")
+        numbers = ()
+    lower_bound = 0 if positive else -math.inf
+    if not numbers or not all(lower_bound < number < math.inf for number in numbers):
+        expected = "a finite number above zero" if positive else "a finite number"
+        raise ValueError(f"{name} is {value!r}; expected {expected}, or a sequence of them.")
     return numbers
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from densefield.crf.inputs import MeanFieldInputs
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
 from densefield.crf.operation import solve
-from densefield.crf.problem import MeanFieldInputs
-from densefield.crf.sigmas import bounded, current_sigmas, sigma_names, zero_log_factors
+from densefield.crf.sigmas import clamp_log_factor, current_sigmas, sigma_names, zero_log_factors
 from densefield.filtering.backends import Backend, check_backend
 from densefield.filtering.checks import check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
@@ -67,9 +67,8 @@ class DenseCRF(nn.Module):
         backend: Backend | None = None,
     ) -> None:
         super().__init__()
-        for name, count, least in (("num_classes", num_classes, 1), ("iterations", iterations, 0)):
-            if not isinstance(count, Integral) or count < least:
-                raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}.")
+        _check_count("num_classes", num_classes, least=1)
+        _check_count("iterations", iterations, least=0)
         check_normalization(normalize)
         check_choice("compatibility", compatibility, get_args(Compatibility))
         check_choice("weights", weights, get_args(Weights))
@@ -90,21 +89,28 @@ class DenseCRF(nn.Module):
         if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
             raise ValueError(f"kernels is {kernels!r}; expected a list of at least one densefield.Kernel.")
 
-        self.num_classes, self.kernels, self.iterations = int(num_classes), tuple(kernels), int(iterations)
+        self.num_classes = int(num_classes)
+        self.kernels = tuple(kernels)
+        self.iterations = int(iterations)
         self.normalize: Normalization = normalize
         self.backend: Backend | None = backend
         self.reference_gradient = reference_gradient
-        classes = max(num_classes, 2)
-        diagonals = torch.tensor(
+
+        classes = max(num_classes, 2)  # a sigmoid's one channel stands for two classes
+        starting_weights = torch.tensor(
             [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels]
         )
-        self.weights = nn.Parameter(diagonals.diag_embed() if weights == "full" else diagonals)
+        if weights == "full":
+            starting_weights = starting_weights.diag_embed()
+        self.weights = nn.Parameter(starting_weights)
         self.compatibility: Tensor
         if compatibility == "potts":
             self.register_buffer("compatibility", torch.eye(classes))
         else:
             self.compatibility = nn.Parameter(torch.eye(classes))
-        self.log_sigma_factors = zero_log_factors(kernels if learn_sigmas else ())
+        self.log_sigma_factors = nn.ParameterDict()
+        if learn_sigmas:
+            self.log_sigma_factors = zero_log_factors(kernels)
 
     def forward(
         self,
@@ -124,46 +130,55 @@ class DenseCRF(nn.Module):
             origin: The index of the first voxel in a larger volume that this is a tile of.
             mask: (B, *S) or (B, 1, *S), True where valid. Other voxels take no part and keep their logits.
         """
-        self._check(logits)
+        self._check_logits(logits)
         axes = logits.ndim - 2
         unary = logits.to(working_dtype(logits)).contiguous()
         if self.num_classes == 1:
             unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
-        image, features = self._reference("image", image, logits), self._reference("features", features, logits)
+        image = self._flat_reference("image", image, logits)
+        features = self._flat_reference("features", features, logits)
         sigmas, log_factors = self._starting_sigmas(axes, {"posterior": unary, "image": image, "features": features})
         mixing = self._mixing(unary.dtype)
 
-        # Which of the things that the filters are built from need a gradient. An export must serve later inputs too.
+        # Which of the things that the filters are built from need a gradient.
         sources = {"log_factors": log_factors, "image": image, "features": features}
-        tracked = [name for name, source in sources.items() if _is_tracked(source)]
-        keep = _is_tracked(unary) or _is_tracked(mixing) or len(tracked) > 0
-        if self.reference_gradient and self._uses("posterior"):
-            tracked += ["posterior"] * (_is_tracked(unary) or (keep and torch.compiler.is_exporting()))
-        if tracked:  # the backward pass then reads the maps, which the caller may have changed by then
-            image, features = (None if field is None else field.clone() for field in (image, features))
-        problem = MeanFieldInputs(
-            unary,
-            None,
-            mixing,
-            log_factors,
-            image,
-            features,
-            mask=None if mask is None else _flat_mask(mask, logits),
-            spacing=_per_axis("spacing", 1.0 if spacing is None else spacing, axes, positive=True),
-            origin=_per_axis("origin", 0.0 if origin is None else origin, axes, positive=False),
+        tracked_sources = [name for name, source in sources.items() if _is_tracked(source)]
+        needs_backward = _is_tracked(unary) or _is_tracked(mixing) or len(tracked_sources) > 0
+        # An export must also serve later logits, which may need a gradient where these do not.
+        tracks_logits = _is_tracked(unary) or (needs_backward and torch.compiler.is_exporting())
+        if tracks_logits and self.reference_gradient and self._uses("posterior"):
+            tracked_sources.append("posterior")
+        # The backward pass then reads the maps, which the caller may have changed in the meantime.
+        if tracked_sources and image is not None:
+            image = image.clone()
+        if tracked_sources and features is not None:
+            features = features.clone()
+
+        if mask is not None:
+            mask = _flat_mask(mask, logits)
+        inputs = MeanFieldInputs(
+            unary=unary,
+            link=None,
+            mixing=mixing,
+            log_factors=log_factors,
+            image=image,
+            features=features,
+            mask=mask,
+            spacing=_per_axis("spacing", spacing, axes, default=1.0, positive=True),
+            origin=_per_axis("origin", origin, axes, default=0.0, positive=False),
             references=" ".join(kernel.reference or "none" for kernel in self.kernels),
             sigmas=sigmas,
             iterations=self.iterations,
             normalize=self.normalize,
             backend=self.backend,
-            keep=keep,
-            sources=" ".join(tracked),
+            keep=needs_backward,
+            sources=" ".join(tracked_sources),
         )
         if self.iterations == 0:
             if not torch.compiler.is_compiling():
-                problem.check()
+                inputs.check()
             return logits
-        refined = solve(problem)
+        refined = solve(inputs)
         if self.num_classes == 1:
             refined = refined[:, 1:] - refined[:, :1]
         return restore_dtype(refined, logits.dtype)
@@ -177,18 +192,19 @@ class DenseCRF(nn.Module):
         [{'position_sigma': tensor([1., 2.])}]
         """
         dtype = working_dtype(self.weights)
-        return [
-            {
-                name: torch.from_numpy(current_sigmas(getattr(kernel, name), self._log_factor(index, name))).to(dtype)
-                for name in sigma_names(kernel)
-            }
-            for index, kernel in enumerate(self.kernels)
-        ]
+        by_kernel = []
+        for index, kernel in enumerate(self.kernels):
+            by_name = {}
+            for name in sigma_names(kernel):
+                sigmas = current_sigmas(getattr(kernel, name), self._log_factor(index, name))
+                by_name[name] = torch.from_numpy(sigmas).to(dtype)
+            by_kernel.append(by_name)
+        return by_kernel
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}"
 
-    def _check(self, logits: Tensor) -> None:
+    def _check_logits(self, logits: Tensor) -> None:
         check_field("logits", logits)
         if logits.shape[1] != self.num_classes:
             raise ValueError(
@@ -201,19 +217,21 @@ class DenseCRF(nn.Module):
     def _uses(self, reference: Reference) -> bool:
         return any(kernel.reference == reference for kernel in self.kernels)
 
-    def _reference(self, name: Reference, reference: Tensor | None, logits: Tensor) -> Tensor | None:
+    def _flat_reference(self, name: Reference, reference: Tensor | None, logits: Tensor) -> Tensor | None:
         """The map as (B, channels, N) floats, if a kernel needs it."""
         if not self._uses(name):
             return None
         if reference is None:
             raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
         check_field(name, reference, like=logits)
-        reference = reference if self.reference_gradient else reference.detach()
+        if not self.reference_gradient:
+            reference = reference.detach()
         return reference.flatten(2).to(working_dtype(reference, logits))
 
     def _mixing(self, dtype: torch.dtype) -> Tensor:
-        """(kernels, C, C): the compatibility times each kernel's weights."""
-        compatibility, weights = self.compatibility.to(dtype), self.weights.to(dtype)
+        """The compatibility times each kernel's weights, (kernels, C, C)."""
+        compatibility = self.compatibility.to(dtype)
+        weights = self.weights.to(dtype)
         if weights.ndim == 2:
             return compatibility * weights.unsqueeze(1)
         # Not a matrix product, which autocast would round to half precision, forward or backward.
@@ -221,7 +239,9 @@ class DenseCRF(nn.Module):
 
     def _log_factor(self, index: int, name: str) -> Tensor | None:
         key = f"{name}_{index}"
-        return bounded(self.log_sigma_factors[key]) if key in self.log_sigma_factors else None
+        if key not in self.log_sigma_factors:
+            return None
+        return clamp_log_factor(self.log_sigma_factors[key])
 
     def _starting_sigmas(self, axes: int, references: dict[str, Tensor | None]) -> tuple[list[float], Tensor | None]:
         """Every kernel's sigmas, one an axis and one a channel, and the log factors that training has put on them."""
@@ -229,18 +249,28 @@ class DenseCRF(nn.Module):
         log_factors = []
         for index, kernel in enumerate(self.kernels):
             counts = [("position_sigma", axes, "axis")]
-            if (reference := references.get(kernel.reference or "none")) is not None:
+            reference = references.get(kernel.reference or "none")
+            if reference is not None:
                 counts.append(("feature_sigma", int(reference.shape[1]), f"channel of the {kernel.reference}"))
             for name, count, each in counts:
                 sigmas += one_each(name, getattr(kernel, name), count, each)
-                if (log_factor := self._log_factor(index, name)) is not None:
+                log_factor = self._log_factor(index, name)
+                if log_factor is not None:
                     log_factors.append(log_factor.expand(count))
-        return sigmas, torch.cat(log_factors) if log_factors else None
+        if not log_factors:
+            return sigmas, None
+        return sigmas, torch.cat(log_factors)
+
+
+def _check_count(name: str, count: int, least: int) -> None:
+    if not isinstance(count, Integral) or count < least:
+        raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}.")
 
 
 def _refuse_beside_kernels(**options: Any) -> None:
+    """Refuse an option that `kernels` replaces, unless it has its default."""
     defaults = DenseCRF.__init__.__kwdefaults__ or {}
-    if any(np.asarray(given).tolist() != defaults[name] for name, given in options.items()):
+    if any(np.asarray(value).tolist() != defaults[name] for name, value in options.items()):
         raise ValueError("kernels replaces reference, the weights and the sigmas: set those in each Kernel.")
 
 
@@ -248,16 +278,22 @@ def _is_tracked(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _per_axis(name: str, value: Any, axes: int, *, positive: bool) -> Tensor:
+def _per_axis(name: str, value: Any, axes: int, *, default: float, positive: bool) -> Tensor:
+    """One float64 number for each axis, on the CPU."""
+    if value is None:
+        value = default
     if not torch.compiler.is_compiling():
         return torch.tensor(one_each(name, value, axes, "axis", positive=positive), dtype=torch.float64, device="cpu")
     # To read the values here would tie the graph to them. The operation checks them.
+    if not isinstance(value, Sequence):
+        value = [value]
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    numbers = [
-        one * (number if isinstance(number, (int, float)) else torch.as_tensor(number).cpu())
-        for number in (value if isinstance(value, Sequence) else [value])
-    ]
-    return torch.cat([number.flatten() for number in numbers]).detach().expand(axes).contiguous()
+    numbers = []
+    for number in value:
+        if not isinstance(number, (int, float)):
+            number = torch.as_tensor(number).cpu()
+        numbers.append((one * number).flatten())
+    return torch.cat(numbers).detach().expand(axes).contiguous()
 
 
 def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:

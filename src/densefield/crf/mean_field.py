@@ -1,9 +1,9 @@
 """Mean-field inference and its backward pass in plain torch, for any device and dtype.
 
-Fields are (B, C, N), and `mixing` is (K, C, C). `fused.py` is the twin for float32 on the CPU.
+Fields are (B, C, N), and `mixing` is (K, C, C). `cpu.py` is the faster twin for float32 on the CPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,11 +27,14 @@ def iterate(
 
     `posteriors` starts with the first softmax(z). If `keep`, it ends with each one, for `pull_back`.
     """
-    for remaining in reversed(range(iterations)):
-        posterior, logits = posteriors[-1] if keep else posteriors.pop(), unary
+    for iteration in range(iterations):
+        posterior = posteriors[-1]
+        if not keep:
+            posteriors.clear()
+        logits = unary
         for matrix, blur in zip(mixing, filters, strict=True):
             logits = torch.baddbmm(logits, matrix.expand(len(unary), -1, -1), blur(posterior))
-        if remaining:
+        if iteration < iterations - 1:
             posteriors.append(logits.softmax(1))
     return logits
 
@@ -41,25 +44,36 @@ def pull_back(
     posteriors: Sequence[Tensor],
     filters: Sequence[GaussianFilter],
     mixing: Tensor,
-    observe: Callable[[Tensor], None] = lambda cotangent: None,
+    cotangents: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients in the unary and the mixing. `observe` sees that in each iteration's z, the last first."""
-    in_unary, in_mixing = cotangent, torch.zeros_like(mixing)
+    """The gradients in the unary and in the mixing, from the `cotangent` of `iterate`'s result.
+
+    A list given as `cotangents` is filled with the gradient in each iteration's z, in the order of `posteriors`.
+    """
+    unary_gradient = cotangent
+    mixing_gradient = torch.zeros_like(mixing)
     for posterior in reversed(posteriors):
-        observe(cotangent)
+        if cotangents is not None:
+            cotangents.insert(0, cotangent)
         # Mixing classes and filtering commute, so the forward messages need not be kept.
-        returned = [blur(cotangent, adjoint=True) for blur in filters]
-        in_mixing = in_mixing + torch.stack([torch.einsum("bin,bjn->ij", field, posterior) for field in returned])
-        cotangent = through_softmax(torch.stack(list(map(mix, mixing.mT, returned))).sum(0), posterior)
-        in_unary = in_unary + cotangent
-    return in_unary, in_mixing
+        filtered = [blur(cotangent, adjoint=True) for blur in filters]
+        products = [torch.einsum("bin,bjn->ij", field, posterior) for field in filtered]
+        mixing_gradient = mixing_gradient + torch.stack(products)
+        cotangent = through_softmax(_mix_and_sum(mixing.mT, filtered), posterior)
+        unary_gradient = unary_gradient + cotangent
+    return unary_gradient, mixing_gradient
 
 
 def mix(matrix: Tensor, field: Tensor) -> Tensor:
+    """Multiply each point's classes by a (C, C) matrix."""
     return torch.bmm(matrix.expand(len(field), -1, -1), field)
 
 
 def through_softmax(gradient: Tensor, posterior: Tensor) -> Tensor:
-    """A gradient in the posterior, as one in its logits."""
+    """Turn a gradient in the posterior into one in its logits."""
     weighted = gradient * posterior
     return torch.addcmul(weighted, posterior, weighted.sum(1, keepdim=True), value=-1)
+
+
+def _mix_and_sum(matrices: Tensor, fields: Sequence[Tensor]) -> Tensor:
+    return torch.stack([mix(matrix, field) for matrix, field in zip(matrices, fields, strict=True)]).sum(0)

@@ -7,119 +7,135 @@ import torch
 from torch import Tensor
 
 from densefield.crf import mean_field
-from densefield.crf.problem import SCHEMA, MeanFieldInputs
-from densefield.crf.second_derivative import Link, tracked_pull_back
-from densefield.crf.sources import source_gradients
+from densefield.crf.gradients import UnaryLink, source_gradients, tracked_pull_back
+from densefield.crf.inputs import SCHEMA, TENSOR_FIELDS, MeanFieldInputs
 from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
-    kept_for_backward,
-    of_unknown_length,
     refuse_forward_mode,
     refuse_second_derivative,
     register,
     register_gradients,
+    saved_and_inputs,
+    tensors_of_unknown_length,
 )
 
 
-def solve(problem: MeanFieldInputs) -> Tensor:
-    """The refined logits, differentiable in the unary, the mixing and the problem's sources."""
-    refuse_forward_mode(problem.unary, problem.mixing, problem.log_factors, problem.image, problem.features)
-    if problem.keep and not torch.compiler.is_compiling():
-        problem = problem._replace(link=Link.apply(problem.unary))
-    return torch.ops.densefield.mean_field(*problem)[0]
+def solve(inputs: MeanFieldInputs) -> Tensor:
+    """The refined logits, differentiable in the unary, the mixing and `inputs.sources`."""
+    refuse_forward_mode(inputs.unary, inputs.mixing, inputs.log_factors, inputs.image, inputs.features)
+    if inputs.keep and not torch.compiler.is_compiling():
+        inputs = inputs._replace(link=UnaryLink.apply(inputs.unary))
+    refined, _ = torch.ops.densefield.mean_field(*inputs)
+    return refined
 
 
 def fastest_solver(backend: Backend, dtype: torch.dtype) -> ModuleType:
-    """`mean_field` or its fused twin."""
+    """The module `mean_field` or its twin `cpu`. Both have `first_posterior`, `iterate` and `pull_back`."""
     if backend == "numba" and dtype == torch.float32:
-        from densefield.crf import fused
+        from densefield.crf import cpu  # only now, as it loads Numba
 
-        return fused
+        return cpu
     return mean_field
 
 
-def _solver(problem: MeanFieldInputs) -> ModuleType:
-    return mean_field if problem.sources else fastest_solver(problem.chosen_backend, problem.unary.dtype)
+def _choose_solver(inputs: MeanFieldInputs) -> ModuleType:
+    if inputs.sources:  # whose gradients only the plain solver can give
+        return mean_field
+    return fastest_solver(inputs.chosen_backend, inputs.unary.dtype)
 
 
-def _forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
-    problem = MeanFieldInputs(*inputs)
-    problem.check()
-    solver, unary = _solver(problem), problem.unary.contiguous().flatten(2)
+def _forward(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
+    """The refined logits and, for a backward pass, each iteration's posterior and then each filter's tensors."""
+    inputs = MeanFieldInputs(*arguments)
+    inputs.check()
+    solver = _choose_solver(inputs)
+    unary = inputs.unary.contiguous().flatten(2)
     posteriors = [solver.first_posterior(unary)]
-    filters = problem.build_filters(posteriors[0])
-    refined = solver.iterate(unary, posteriors, filters, problem.mixing, problem.iterations, problem.keep)
+    filters = inputs.build_filters(posteriors[0])
+    refined = solver.iterate(unary, posteriors, filters, inputs.mixing, inputs.iterations, inputs.keep)
     saved = []
-    if problem.keep:
+    if inputs.keep:
         saved = [posterior.flatten() for posterior in posteriors]
-        saved += [tensor for blur in filters for tensor in blur.saved(unary, problem.chosen_backend)]
+        for blur in filters:
+            saved += blur.saved(unary, inputs.chosen_backend)
     # Detached, as autograd forbids changing in place an output that is a view.
-    return refined.view(problem.unary.shape).detach(), saved
+    return refined.view(inputs.unary.shape).detach(), saved
 
 
-def _fake_forward(*inputs: Any) -> tuple[Tensor, list[Tensor]]:
-    problem = MeanFieldInputs(*inputs)
-    of_a_filter = saved_dtypes(problem.unary.dtype, problem.backend)
-    dtypes = [problem.unary.dtype] * int(problem.iterations) + of_a_filter * len(problem.references.split())
-    return problem.unary.new_empty(problem.unary.shape), of_unknown_length(problem.unary, dtypes * problem.keep)
+def _fake_forward(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
+    inputs = MeanFieldInputs(*arguments)
+    unary = inputs.unary
+    dtypes = []
+    if inputs.keep:
+        dtypes = [unary.dtype] * int(inputs.iterations)
+        dtypes += saved_dtypes(unary.dtype, inputs.backend) * len(inputs.references.split())
+    return unary.new_empty(unary.shape), tensors_of_unknown_length(unary, dtypes)
 
 
-def _differentiated(problem: MeanFieldInputs) -> list[str]:
-    """The inputs that the backward operation gives a gradient for, in order."""
-    return ["unary", "mixing", *(name for name in problem.sources.split() if name != "posterior")]
+def _differentiated_fields(inputs: MeanFieldInputs) -> list[str]:
+    """The inputs that the backward operation gives a gradient for, in order. The posterior's is part of the unary's."""
+    sources = [name for name in inputs.sources.split() if name != "posterior"]
+    return ["unary", "mixing", *sources]
 
 
-def _backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
-    problem, cotangent = MeanFieldInputs(*inputs), cotangent.contiguous().flatten(2)
+def _backward(cotangent: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
+    inputs = MeanFieldInputs(*arguments)
+    mixing = inputs.mixing
+    cotangent = cotangent.contiguous().flatten(2)
     batch, _, points = cotangent.shape
-    posteriors = [posterior.view(batch, -1, points) for posterior in saved[: problem.iterations]]
-    filters = problem.restore_filters(saved[problem.iterations :])
+    posteriors = [posterior.view(batch, -1, points) for posterior in saved[: inputs.iterations]]
+    filters = inputs.restore_filters(saved[inputs.iterations :])
+
     gradients: dict[str, Tensor] = {}
-    if torch.is_grad_enabled() and problem.link is not None:
-        in_unary, in_mixing = tracked_pull_back(cotangent, posteriors, filters, problem.mixing, problem.link.flatten(2))
-    elif problem.sources:
+    if torch.is_grad_enabled() and inputs.link is not None:
+        link = inputs.link.flatten(2)
+        unary_gradient, mixing_gradient = tracked_pull_back(cotangent, posteriors, filters, mixing, link)
+    elif inputs.sources:
         cotangents: list[Tensor] = []
-        in_unary, in_mixing = mean_field.pull_back(cotangent, posteriors, filters, problem.mixing, cotangents.append)
-        gradients = source_gradients(problem, filters, posteriors, cotangents[::-1])
+        unary_gradient, mixing_gradient = mean_field.pull_back(cotangent, posteriors, filters, mixing, cotangents)
+        gradients = source_gradients(inputs, filters, posteriors, cotangents)
         if "posterior" in gradients:
-            in_unary += mean_field.through_softmax(gradients["posterior"], posteriors[0])
+            unary_gradient += mean_field.through_softmax(gradients["posterior"], posteriors[0])
     else:
-        in_unary, in_mixing = _solver(problem).pull_back(cotangent, posteriors, filters, problem.mixing)
-    gradients |= {"unary": in_unary.reshape(problem.unary.shape), "mixing": in_mixing}
-    return [gradients[name].contiguous() for name in _differentiated(problem)]
+        unary_gradient, mixing_gradient = _choose_solver(inputs).pull_back(cotangent, posteriors, filters, mixing)
+    gradients["unary"] = unary_gradient.reshape(inputs.unary.shape)
+    gradients["mixing"] = mixing_gradient
+    return [gradients[name].contiguous() for name in _differentiated_fields(inputs)]
 
 
-def _fake_backward(cotangent: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
-    problem = MeanFieldInputs(*inputs)
-    fields = [getattr(problem, name) for name in _differentiated(problem)]
+def _fake_backward(cotangent: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
+    inputs = MeanFieldInputs(*arguments)
+    fields = [getattr(inputs, name) for name in _differentiated_fields(inputs)]
     return [field.new_empty(field.shape) for field in fields]
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     if cotangent is None:
         return (None,) * len(MeanFieldInputs._fields)
-    saved, inputs = kept_for_backward(ctx)
-    problem = MeanFieldInputs(*inputs)
-    needed = {
-        name for name, wanted in zip(MeanFieldInputs._fields, ctx.needs_input_grad, strict=True) if wanted is True
-    }
-    if not problem.keep or not needed <= {"link", *_differentiated(problem)}:
+    saved, arguments = saved_and_inputs(ctx)
+    inputs = MeanFieldInputs(*arguments)
+    differentiated = _differentiated_fields(inputs)
+    needed = {name for name, is_needed in zip(TENSOR_FIELDS, ctx.needs_input_grad, strict=False) if is_needed}
+    if not inputs.keep or not needed <= {"link", *differentiated}:
         raise RuntimeError("The CRF was traced without this gradient: export it with inputs that require one.")
+
     if not torch.is_grad_enabled():
-        found = torch.ops.densefield.mean_field_backward(cotangent, saved, *inputs)
-    elif problem.sources or problem.link is None:
+        gradients = torch.ops.densefield.mean_field_backward(cotangent, saved, *arguments)
+    elif inputs.sources or inputs.link is None:
         refuse_second_derivative()
     else:  # outside the operation, so that autograd can follow
         with torch.autocast(cotangent.device.type, enabled=False):
-            found = _backward(cotangent, saved, *inputs)
-    gradients = dict(zip(_differentiated(problem), found, strict=True))
-    return tuple(gradients.get(name) for name in MeanFieldInputs._fields)
+            gradients = _backward(cotangent, saved, *arguments)
+    gradient_by_name = dict(zip(differentiated, gradients, strict=True))
+    return tuple(gradient_by_name.get(name) for name in MeanFieldInputs._fields)
 
 
-def _read_by_backward(*inputs: Any) -> list[bool]:
-    unread = {"unary", "mask"} if MeanFieldInputs(*inputs).sources else {"unary", "mask", "image", "features"}
-    return [name not in unread for name in MeanFieldInputs._fields[: SCHEMA.count("Tensor")]]
+def _read_by_backward(*arguments: Any) -> list[bool]:
+    unread = {"unary", "mask"}
+    if not MeanFieldInputs(*arguments).sources:
+        unread |= {"image", "features"}
+    return [name not in unread for name in TENSOR_FIELDS]
 
 
 register("mean_field", f"({SCHEMA}) -> (Tensor, Tensor[])", _forward, _fake_forward)

@@ -1,7 +1,7 @@
-"""A kernel's sigmas as training moves them: the starting value times a learned, bounded factor.
+"""A kernel's sigmas: how training moves them, and how they turn a reference map into a filter's features.
 
-The parameter is the factor's logarithm. A step then means the same in millimetres as in Hounsfield units,
-and weight decay pulls a sigma towards its starting value.
+A learned sigma is its starting value times a bounded factor, and the parameter is the factor's logarithm. A step then
+means the same in millimetres as in Hounsfield units, and weight decay pulls a sigma towards its starting value.
 """
 
 import math
@@ -21,7 +21,10 @@ _LARGEST_LOG_FACTOR = math.log(1000)
 
 
 def sigma_names(kernel: Kernel) -> tuple[str, ...]:
-    return ("position_sigma", "feature_sigma") if kernel.reference else ("position_sigma",)
+    """The sigmas that the kernel uses."""
+    if kernel.reference is None:
+        return ("position_sigma",)
+    return ("position_sigma", "feature_sigma")
 
 
 def zero_log_factors(kernels: Sequence[Kernel]) -> nn.ParameterDict:
@@ -29,15 +32,46 @@ def zero_log_factors(kernels: Sequence[Kernel]) -> nn.ParameterDict:
     log_factors = nn.ParameterDict()
     for index, kernel in enumerate(kernels):
         for name in sigma_names(kernel):
-            count = torch.tensor(getattr(kernel, name)).numel()
+            count = np.size(getattr(kernel, name))
             log_factors[f"{name}_{index}"] = nn.Parameter(torch.zeros(count))
     return log_factors
 
 
-def bounded(log_factor: Tensor) -> Tensor:
+def clamp_log_factor(log_factor: Tensor) -> Tensor:
     return log_factor.to(working_dtype(log_factor)).clamp(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR)
 
 
-def current_sigmas(starting: float | Sequence[float], bounded_log_factors: Tensor | None) -> np.ndarray:
-    factors = 1 if bounded_log_factors is None else np.exp(bounded_log_factors.tolist())
-    return np.maximum(np.atleast_1d(starting) * factors, _SMALLEST_SIGMA)
+def current_sigmas(starting: float | Sequence[float], clamped_log_factors: Tensor | None = None) -> np.ndarray:
+    """The starting sigmas times their learned factors, if they have any."""
+    sigmas = np.atleast_1d(starting)
+    if clamped_log_factors is not None:
+        sigmas = sigmas * np.exp(clamped_log_factors.tolist())
+    return np.maximum(sigmas, _SMALLEST_SIGMA)
+
+
+def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
+    """Divide each channel of a (B, R, N) map by its sigma."""
+    return reference * _as_tensor_like(reference, 1 / sigmas).unsqueeze(1)
+
+
+def scale_posterior(posterior: Tensor, sigmas: np.ndarray) -> Tensor:
+    """Turn C probabilities over their sigmas into C−1 features with the same distances, for a smaller lattice.
+
+    Probabilities sum to one, so the scaled ones lie in a plane whose normal is `sigmas`. A reflection
+    turns that normal onto the last axis, which is then constant and can go. For the same reason the first
+    class is never read, and `posterior` may leave it out.
+    """
+    identity = np.eye(len(sigmas))
+    mirror = sigmas / np.linalg.norm(sigmas) + identity[-1]
+    reflection = identity - 2 * np.outer(mirror, mirror) / (mirror @ mirror)
+    projection = reflection[:-1] / sigmas
+    # The first probability is one less the others, which makes its column a constant term.
+    projection[:, 1:] -= projection[:, :1]
+    constant, matrix = _as_tensor_like(posterior, projection).tensor_split([1], dim=1)
+    other_classes = posterior[:, 1 - len(sigmas) :]
+    return torch.baddbmm(constant, matrix.expand(len(posterior), -1, -1), other_classes)
+
+
+def _as_tensor_like(field: Tensor, table: np.ndarray) -> Tensor:
+    """A small table with the field's dtype and device. Unlike `new_tensor`, this does not wait for a GPU."""
+    return torch.from_numpy(table).to(field.dtype).to(field.device, non_blocking=field.is_cuda)

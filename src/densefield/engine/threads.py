@@ -51,6 +51,18 @@ def in_parallel(function: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> li
     return [first_result, *(future.result() for future in futures)]
 
 
+def share_work(work: Callable[[], None], threads: int) -> None:
+    """Call `work`, which takes jobs until none are left, on this thread and on `threads − 1` of the pool's."""
+    futures = [_pool.submit(work) for _ in range(threads - 1)]
+    try:
+        work()
+    finally:
+        for future in futures:
+            # A thread that has not started by now would find nothing to do.
+            if not future.cancel():
+                future.result()
+
+
 def avoid_lost_threads() -> None:
     """Keep torch to one thread in a forked process, as its DataLoader does, or its next operation would never return.
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from densefield.filtering.exact import ExactGaussian
-from densefield.filtering.grid import Grid, gaussian_taps
+from densefield.filtering.grid import TorchGrid, gaussian_taps
 from densefield.filtering.lattice import TorchLattice
 from densefield.filtering.operator import FeatureOperator, Tables
 from densefield.filtering.points import Points
@@ -35,7 +35,9 @@ def choose_backend(backend: Backend | None, device: torch.device) -> Backend:
         return backend
     if device.type == "cpu":
         return "numba"
-    return "triton" if device.type == "cuda" and _triton_works(device) else "torch"
+    if device.type == "cuda" and _triton_works(device):
+        return "triton"
+    return "torch"
 
 
 @cache
@@ -53,6 +55,7 @@ def _triton_works(device: torch.device) -> bool:
 
 
 def feature_operator(points: Points, mask: Tensor | None, dtype: torch.dtype, backend: Backend) -> FeatureOperator:
+    """The Gaussian over the points' features."""
     return _feature_class(backend, points.channels.device).build(points, mask, dtype)
 
 
@@ -60,11 +63,13 @@ def restore_feature_operator(tables: Tables, dimensions: int, backend: Backend) 
     return _feature_class(backend, tables.weights.device)(tables, dimensions)
 
 
-def grid_operator(shape: tuple[int, ...], steps: tuple[float, ...], backend: Backend, device: torch.device) -> Grid:
+def grid_operator(
+    shape: tuple[int, ...], steps: tuple[float, ...], backend: Backend, device: torch.device
+) -> TorchGrid:
     """The Gaussian over position alone. `steps` is a voxel's size in sigmas along each axis."""
     taps = gaussian_taps(shape, steps, truncate=backend != "exact")
     if backend == "numba":
-        from densefield.filtering.numba.grid import NumbaGrid
+        from densefield.filtering.cpu import NumbaGrid
 
         return NumbaGrid(shape, taps)
     if backend == "triton":
@@ -73,12 +78,12 @@ def grid_operator(shape: tuple[int, ...], steps: tuple[float, ...], backend: Bac
 
         check_device(device)
         return TritonGrid(shape, taps)
-    return Grid(shape, taps)
+    return TorchGrid(shape, taps)
 
 
 def _feature_class(backend: Backend, device: torch.device) -> type[FeatureOperator]:
     if backend == "numba":
-        from densefield.filtering.numba.lattice import NumbaLattice
+        from densefield.filtering.cpu import NumbaLattice
 
         return NumbaLattice
     if backend == "triton":
@@ -87,4 +92,6 @@ def _feature_class(backend: Backend, device: torch.device) -> type[FeatureOperat
 
         check_device(device)
         return TritonLattice
-    return ExactGaussian if backend == "exact" else TorchLattice
+    if backend == "exact":
+        return ExactGaussian
+    return TorchLattice

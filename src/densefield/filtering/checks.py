@@ -14,18 +14,23 @@ def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None
         raise ValueError(
             f"{name} has shape {tuple(field.shape)}; expected (batch, channels, *space) with no empty axis."
         )
-    if like is None and not field.is_floating_point():
-        raise ValueError(f"{name} has dtype {field.dtype}; expected a floating-point tensor.")
-    if like is not None and (field.shape[0], field.shape[2:]) != (like.shape[0], like.shape[2:]):
+    if like is None:
+        if not field.is_floating_point():
+            raise ValueError(f"{name} has dtype {field.dtype}; expected a floating-point tensor.")
+        return
+    if (field.shape[0], field.shape[2:]) != (like.shape[0], like.shape[2:]):
         expected = ", ".join(map(str, (like.shape[0], "channels", *like.shape[2:])))
         raise ValueError(f"{name} has shape {tuple(field.shape)}; expected ({expected}), channels first.")
-    if like is not None and field.device != like.device:
+    if field.device != like.device:
         raise ValueError(f"{name} is on {field.device}; move it to {like.device}, beside the other input.")
 
 
 def check_finite(fields: Mapping[str, Tensor | None], parameters: Mapping[str, Tensor | None] | None = None) -> None:
     """Refuse NaN and infinity in floating-point tensors on one device, waiting for it only once."""
-    present = {name: field.detach() for name, field in {**fields, **(parameters or {})}.items() if field is not None}
+    tensors = dict(fields)
+    if parameters is not None:
+        tensors.update(parameters)
+    present = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
     # A sum is one pass with no temporary. It can overflow on finite input, hence the second look.
     sums = torch.stack([field.sum(dtype=working_dtype(field)) for field in present.values()])
     for (name, field), finite in zip(present.items(), sums.isfinite().tolist(), strict=True):
@@ -37,8 +42,10 @@ def check_finite(fields: Mapping[str, Tensor | None], parameters: Mapping[str, T
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
-    """Half precision cannot hold sums over many voxels, so nothing runs below float32."""
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    """The dtype to compute in. It is never below float32, as half precision cannot hold sums over many voxels."""
+    if any(tensor.dtype == torch.float64 for tensor in tensors):
+        return torch.float64
+    return torch.float32
 
 
 def restore_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:

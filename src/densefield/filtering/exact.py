@@ -15,14 +15,15 @@ _PAIRS_AT_ONCE = 2**21
 class ExactGaussian(FeatureOperator):
     @classmethod
     def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
-        if (count := points.channels.shape[2]) > MAX_POINTS:
+        count = points.channels.shape[2]
+        if count > MAX_POINTS:
             raise ValueError(
                 f"The exact back end compares every pair of voxels and takes at most {MAX_POINTS:,}; "
                 f"this input has {count:,}. Crop it, or leave the back end at its default."
             )
         features = points.stacked().mT.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-        unused = (features.new_empty(0, dtype=torch.int32) for _ in Tables._fields[1:])
-        return cls(Tables(features.flatten(), *unused), points.dimensions)
+        empty_tables = [features.new_empty(0, dtype=torch.int32) for _ in Tables._fields[1:]]
+        return cls(Tables(features.flatten(), *empty_tables), points.dimensions)
 
     def multiply(
         self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False

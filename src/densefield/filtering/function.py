@@ -17,14 +17,16 @@ from densefield.filtering.gaussian import GaussianFilter, check_normalization, s
 from densefield.filtering.operator import Tables
 from densefield.filtering.points import Points
 from densefield.filtering.registration import (
-    kept_for_backward,
-    of_unknown_length,
     refuse_forward_mode,
     refuse_second_derivative,
     register,
     register_gradients,
+    saved_and_inputs,
+    tensors_of_unknown_length,
 )
 from densefield.options.crf import Normalization
+
+_INPUTS = "Tensor values, Tensor features, str normalize, str? backend"
 
 
 def gaussian_filter(
@@ -63,7 +65,7 @@ def _forward(
 
 
 def _fake_forward(values: Tensor, features: Tensor, normalize: str, backend: str | None) -> tuple[Tensor, list[Tensor]]:
-    return values.new_empty(values.shape), of_unknown_length(values, saved_dtypes(values.dtype, backend))
+    return values.new_empty(values.shape), tensors_of_unknown_length(values, saved_dtypes(values.dtype, backend))
 
 
 def _backward(
@@ -75,31 +77,46 @@ def _backward(
     normalize: Normalization,
     backend: Backend | None,
 ) -> list[Tensor]:
-    operator = restore_feature_operator(Tables(*saved[1:]), features.shape[1], choose_backend(backend, values.device))
-    blur = GaussianFilter.restore(operator, normalize, False, saved[0], len(values))
+    """The gradient in the values and, if `in_features`, the one in the features."""
+    after, *tables = saved
+    backend = choose_backend(backend, values.device)
+    operator = restore_feature_operator(Tables(*tables), features.shape[1], backend)
+    blur = GaussianFilter.restore(operator, normalize, masked=False, after=after, batch=len(values))
     gradients = [blur(cotangent, adjoint=True)]
     if in_features:
         gradients.append(blur.source_gradient(features, values, cotangent).contiguous())
     return gradients
 
 
-def _fake_backward(_: Tensor, saved: list[Tensor], in_features: bool, *inputs: Any) -> list[Tensor]:
-    return [field.new_empty(field.shape) for field in (inputs[:2] if in_features else inputs[:1])]
+def _fake_backward(
+    cotangent: Tensor, saved: list[Tensor], in_features: bool, values: Tensor, features: Tensor, *settings: Any
+) -> list[Tensor]:
+    gradients = [values.new_empty(values.shape)]
+    if in_features:
+        gradients.append(features.new_empty(features.shape))
+    return gradients
 
 
 def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     if cotangent is None:
         return None, None, None, None
-    saved, inputs = kept_for_backward(ctx)
+    saved, inputs = saved_and_inputs(ctx)
     in_features = ctx.needs_input_grad[1]
-    if torch.is_grad_enabled() and in_features:
+    if not torch.is_grad_enabled():
+        gradients = torch.ops.densefield.gaussian_filter_backward(cotangent, saved, in_features, *inputs)
+    elif in_features:
         refuse_second_derivative()
-    backward: Any = _backward if torch.is_grad_enabled() else torch.ops.densefield.gaussian_filter_backward
-    gradients = backward(cotangent, saved, in_features, *inputs)
-    return gradients[0], gradients[1] if in_features else None, None, None
+    else:  # outside the operation, so that autograd can follow
+        gradients = _backward(cotangent, saved, in_features, *inputs)
+    feature_gradient = gradients[1] if in_features else None
+    return gradients[0], feature_gradient, None, None
 
 
-_INPUTS = "Tensor values, Tensor features, str normalize, str? backend"
+def _read_by_backward(values: Tensor, features: Tensor, *settings: Any) -> list[bool]:
+    """Only the gradient in the features reads the two tensors."""
+    return [features.requires_grad, features.requires_grad]
+
+
 register("gaussian_filter", f"({_INPUTS}) -> (Tensor, Tensor[])", _forward, _fake_forward)
 register(
     "gaussian_filter_backward",
@@ -107,4 +124,4 @@ register(
     _backward,
     _fake_backward,
 )
-register_gradients("gaussian_filter", _gradients, reads=lambda values, features, *_: [features.requires_grad] * 2)
+register_gradients("gaussian_filter", _gradients, _read_by_backward)

@@ -23,11 +23,12 @@ def gaussian_taps(shape: Sequence[int], steps: Sequence[float], *, truncate: boo
     return taps
 
 
-class Grid(Operator):
+class TorchGrid(Operator):
     """Correlates each axis with its symmetric taps, with zeros outside. It is its own adjoint."""
 
     def __init__(self, shape: tuple[int, ...], taps: list[np.ndarray]) -> None:
-        self.shape, self.taps = shape, taps
+        self.shape = shape
+        self.taps = taps
 
     def multiply(
         self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
@@ -45,10 +46,12 @@ class Grid(Operator):
         return scaled(field.flatten(2), after).contiguous()
 
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
+        """The gradient in `source`, which is a voxel's size in sigmas along each axis."""
         gradients = []
         for axis, step in enumerate(source.tolist()):
             taps = list(self.taps)
             offsets = np.arange(len(taps[axis])) - len(taps[axis]) // 2
             taps[axis] = -step * offsets**2 * taps[axis]
-            gradients.append((cotangent * type(self)(self.shape, taps).multiply(values)).sum())
+            derivative = type(self)(self.shape, taps)
+            gradients.append((cotangent * derivative.multiply(values)).sum())
         return torch.stack(gradients).to(source.device).to(source.dtype)

@@ -23,7 +23,9 @@ class Operator(ABC):
 
     def row_sums(self, valid: Tensor | None, like: Tensor) -> Tensor:
         """K(`valid`), or K(1), as a new (B, 1, N) tensor. Its values at points that are not valid may be anything."""
-        return self.multiply(like.new_ones(len(like), 1, like.shape[2]) if valid is None else valid)
+        if valid is None:
+            valid = like.new_ones(len(like), 1, like.shape[2])
+        return self.multiply(valid)
 
     @abstractmethod
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
@@ -49,12 +51,13 @@ class FeatureOperator(Operator):
     """K(i, j) = exp(−|fᵢ − fⱼ|² / 2) for (B, D, N) features, or an approximation of it."""
 
     def __init__(self, tables: Tables, dimensions: int) -> None:
-        self.tables, self.dimensions = tables, dimensions
+        self.tables = tables
+        self.dimensions = dimensions
 
     @classmethod
     @abstractmethod
     def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
-        """Where `mask`, (B, 1, N), is False, a lattice makes no vertices. `dtype` is the values', or narrower."""
+        """The operator for values of `dtype`, or wider. A lattice has no vertices where `mask`, (B, 1, N), is False."""
 
     def source_gradient(self, source: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
         # A lattice's output jumps as features move, so its own derivative is useless. The Gaussian's,
@@ -62,7 +65,8 @@ class FeatureOperator(Operator):
         # so `source` may hold only some of them.
         centred = source - source.mean(2, keepdim=True)  # limits cancellation
         if centred.abs().max() > _WIDEST_IN_FLOAT32 and source.device.type != "mps":
-            values, cotangent = values.double(), cotangent.double()
+            values = values.double()
+            cotangent = cotangent.double()
         return self._centred_gradient(centred.to(values.dtype), values, cotangent).to(source.dtype)
 
     def _centred_gradient(self, centred: Tensor, values: Tensor, cotangent: Tensor) -> Tensor:
@@ -76,4 +80,6 @@ class FeatureOperator(Operator):
 
 
 def scaled(values: Tensor, scale: Tensor | None) -> Tensor:
-    return values if scale is None else values * scale
+    if scale is None:
+        return values
+    return values * scale

@@ -6,10 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def float64_device(device: torch.device) -> torch.device:
-    """Where to compute in float64, which Apple's GPUs lack."""
-    return torch.device("cpu") if device.type == "mps" else device
+from densefield.engine.keys import KeyLayout, close_gaps, has_huge_features, plan_keys
 
 
 @dataclass(frozen=True)
@@ -29,22 +26,46 @@ class Points:
     def dimensions(self) -> int:
         return len(self.shape) + self.channels.shape[1]
 
+    @property
+    def grid(self) -> list[tuple[int, float, float]]:
+        """The length, origin and step of each axis."""
+        return list(zip(self.shape, self.origin, self.steps, strict=True))
+
     def stacked(self) -> Tensor:
-        """Every feature, (B, D, N), contiguous."""
+        """Every feature, as a contiguous (B, D, N) tensor."""
         if not self.shape:
             return self.channels.contiguous()
+        axes = len(self.shape)
         features = self.channels.new_empty(len(self.channels), self.dimensions, *self.shape)
-        for axis, (length, first, step) in enumerate(zip(self.shape, self.origin, self.steps, strict=True)):
+        for axis, (length, origin, step) in enumerate(self.grid):
             index = torch.arange(length, dtype=torch.float64, device=float64_device(features.device))
-            position = ((index + first) * step).to(features.dtype).to(features.device)
-            features[:, axis] = position.view(length, *[1] * (len(self.shape) - axis - 1))
-        features[:, len(self.shape) :] = self.channels.unflatten(2, self.shape)
+            position = ((index + origin) * step).to(features.dtype).to(features.device)
+            later_axes = [1] * (axes - axis - 1)
+            features[:, axis] = position.view(length, *later_axes)
+        features[:, axes:] = self.channels.unflatten(2, self.shape)
         return features.flatten(2)
 
     def bounds(self) -> np.ndarray:
-        """(2, D): each feature's least and greatest value."""
-        axes = list(zip(self.shape, self.origin, self.steps, strict=True))
-        ends = [[(index * (length - 1) + first) * step for length, first, step in axes] for index in (0, 1)]
-        positions = torch.tensor(ends, dtype=self.channels.dtype, device="cpu").tolist()
-        channels = torch.stack([self.channels.amin((0, 2)), self.channels.amax((0, 2))]).tolist()
-        return np.array([position + channel for position, channel in zip(positions, channels, strict=True)])
+        """Each feature's least and greatest value, as (2, D)."""
+        starts = [origin * step for _, origin, step in self.grid]
+        ends = [(length - 1 + origin) * step for length, origin, step in self.grid]
+        position_bounds = torch.tensor([starts, ends], dtype=self.channels.dtype, device="cpu").tolist()
+        channel_bounds = torch.stack([self.channels.amin((0, 2)), self.channels.amax((0, 2))]).tolist()
+        return np.concatenate([position_bounds, channel_bounds], axis=1)
+
+
+def plan_lattice(points: Points) -> tuple[Points, KeyLayout]:
+    """The points to embed, which are these unless their features are huge, and the layout of their keys."""
+    bounds = points.bounds()
+    if has_huge_features(bounds):
+        features = close_gaps(points.stacked().numpy(force=True))
+        points = Points(torch.from_numpy(features).to(float64_device(points.channels.device)))
+        bounds = points.bounds()
+    return points, plan_keys(bounds, batch=len(points.channels))
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to compute in float64, which Apple's GPUs lack."""
+    if device.type == "mps":
+        return torch.device("cpu")
+    return device

@@ -17,14 +17,21 @@ def as_real(name: str, values: ArrayLike, axes: int | None = None) -> np.ndarray
     if array.size == 0:
         raise ValueError(f"{name} has shape {array.shape}; expected no empty axis.")
     if axes is not None and array.ndim != axes:
-        raise ValueError(f"{name} has shape {array.shape}; expected {axes} {'axis' if axes == 1 else 'axes'}.")
+        noun = "axis" if axes == 1 else "axes"
+        raise ValueError(f"{name} has shape {array.shape}; expected {axes} {noun}.")
     return array
 
 
 def as_float32(name: str, values: ArrayLike, axes: int | None = None) -> np.ndarray:
-    """Perhaps the caller's own memory. What is too large becomes infinite, for a later check to find."""
+    """The values in float32, perhaps in the caller's memory. Huge ones become infinite, for a later check to find."""
     with np.errstate(over="ignore"):
         return as_real(name, values, axes).astype(np.float32, copy=False)
+
+
+def as_batch_of_one(array: np.ndarray) -> np.ndarray:
+    """A (rows, *points) array as the engine's (1, rows, N), copied only if the kernels could not take it."""
+    # Numba would compile them again for an array that is read-only.
+    return np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"]).reshape(1, len(array), -1)
 
 
 def check_finite(name: str, array: np.ndarray) -> None:
@@ -34,7 +41,8 @@ def check_finite(name: str, array: np.ndarray) -> None:
 
 def as_count(name: str, value: Any, least: int = 1) -> int:
     number = np.asarray(value)
-    if number.ndim or number.dtype.kind not in "buif" or not (number >= least and float(number).is_integer()):
+    is_whole = number.ndim == 0 and number.dtype.kind in "buif" and float(number).is_integer()
+    if not is_whole or number < least:
         raise ValueError(f"{name} is {value!r}; expected a whole number, {least} or more.")
     return int(number)
 
@@ -48,17 +56,22 @@ def as_constant(name: str, value: int, kind: type[_Constant]) -> _Constant:
 def as_sigmas(name: str, value: ArrayLike, count: int, *, forgive: str = "") -> np.ndarray:
     """`count` sigmas, from that many or from one number.
 
-    pydensecrf passes over "too many" in some calls and "too few" in others. Scripts that do so keep their result.
+    pydensecrf passes over "too many" in some calls and "too few" in others. `forgive` names the mistake that gets only
+    a warning, so that such scripts keep their result.
     """
     sigmas = as_real(name, value)
     if sigmas.ndim > 1 or not (sigmas > 0).all():
         raise ValueError(f"{name} is {value!r}; expected a number above zero, or {count} of them.")
     if sigmas.ndim == 0 or len(sigmas) == count:
         return np.broadcast_to(sigmas, count)
-    mistake = "too many" if len(sigmas) > count else "too few"
+    if len(sigmas) > count:
+        mistake = "too many"
+        outcome = "are ignored"
+    else:
+        mistake = "too few"
+        outcome = "are taken as 1"
     message = f"{name} is {value!r}, which is {mistake} sigmas; expected a plain number, or {count} of them."
     if mistake != forgive:
         raise ValueError(message)
-    outcome = "are ignored" if len(sigmas) > count else "are taken as 1"
     warnings.warn(f"{message} The rest {outcome}, as in pydensecrf.", stacklevel=3)
     return np.append(sigmas, np.ones(count))[:count]

@@ -3,19 +3,32 @@
 import math
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
-from densefield.crf import fused
+from densefield.engine import mean_field
+from densefield.engine.lattice import senders_in_reach
 from densefield.engine.threads import avoid_lost_threads
-from densefield.filtering.gaussian import GaussianFilter
-from densefield.filtering.numba.lattice import senders_in_reach
 from densefield.pydensecrf import eigen
-from densefield.pydensecrf.arguments import as_constant, as_count, as_float32, as_real, as_sigmas, check_finite
-from densefield.pydensecrf.features import over_sigmas, positions
-from densefield.pydensecrf.pairwise import KernelType, NormalizationType, build_filter, mixing_matrix
-from densefield.pydensecrf.unary import ConstUnary, LogisticUnary, Unary
+from densefield.pydensecrf.arguments import (
+    as_batch_of_one,
+    as_constant,
+    as_count,
+    as_float32,
+    as_real,
+    as_sigmas,
+    check_finite,
+)
+from densefield.pydensecrf.terms import (
+    ConstUnary,
+    KernelType,
+    LogisticUnary,
+    NormalizationType,
+    Unary,
+    build_filter,
+    divide_by_sigmas,
+    mixing_matrix,
+    positions,
+)
 
 __all__ = [
     "CONST_KERNEL",
@@ -39,6 +52,7 @@ CONST_KERNEL, DIAG_KERNEL, FULL_KERNEL = KernelType
 NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = NormalizationType
 
 _LEAST_PROBABILITY = 1e-20
+_RESIZE_HINT = "Resize it, or make a CRF of its size."
 
 
 class DenseCRF:
@@ -48,22 +62,25 @@ class DenseCRF:
     """
 
     def __init__(self, nvar: int, nlabels: int) -> None:
-        self._points, self._labels = as_count("nvar", nvar), as_count("nlabels", nlabels)
-        self._unary: Tensor | None = None
-        self._filters: list[GaussianFilter] = []
+        self._points = as_count("nvar", nvar)
+        self._labels = as_count("nlabels", nlabels)
+        self._unary: np.ndarray | None = None
+        self._filters: list[mean_field.ArrayFilter] = []
         self._matrices: list[np.ndarray] = []
 
     def setUnary(self, u: Unary) -> None:
         if not isinstance(u, Unary):
             raise TypeError(f"u is a {type(u).__name__}, not a Unary: give an array to setUnaryEnergy.")
-        self._check_shape("The unary energy", tuple(u.logits.shape), self._labels)
-        avoid_lost_threads()
+        self._check_shape("The unary energy", u.logits.shape, self._labels)
         u.check()
-        self._unary = u.logits.view(1, self._labels, self._points)
+        self._unary = u.logits.reshape(1, self._labels, self._points)
 
     def setUnaryEnergy(self, u: ArrayLike, f: ArrayLike | None = None) -> None:
         """`u` is −log p, (labels, points). With features `f`, the energy is `u @ f`."""
-        self.setUnary(ConstUnary(u) if f is None else LogisticUnary(u, f))
+        if f is None:
+            self.setUnary(ConstUnary(u))
+        else:
+            self.setUnary(LogisticUnary(u, f))
 
     def addPairwiseEnergy(
         self,
@@ -87,8 +104,9 @@ class DenseCRF:
 
     def startInference(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The first Q, which is zero without a unary as in pydensecrf, and two arrays for `stepInference` to ignore."""
-        first = np.zeros((self._labels, self._points), np.float32) if self._unary is None else self.inference(0)
-        return first, eigen.MatrixXf(), eigen.MatrixXf()
+        if self._unary is None:
+            return np.zeros((self._labels, self._points), np.float32), eigen.MatrixXf(), eigen.MatrixXf()
+        return self.inference(0), eigen.MatrixXf(), eigen.MatrixXf()
 
     def stepInference(self, Q: np.ndarray, tmp1: object = None, tmp2: object = None) -> None:
         """One step, in place. `Q` need not sum to one."""
@@ -102,11 +120,15 @@ class DenseCRF:
         """Σ Q·(log Q + U + Σ μ·K(Q)). As in pydensecrf, it lacks log Z and counts each pair twice."""
         avoid_lost_threads()
         posterior = self._as_posterior(Q)
-        energy = posterior.clamp(min=_LEAST_PROBABILITY).log_().double().sub_(self._logits())
-        for matrix, blur in zip(self._matrices, self._filters, strict=True):
-            energy -= torch.from_numpy(matrix).double() @ blur(posterior).double()  # which autocast leaves alone
-        # A label that is ruled out costs nothing while it has no probability.
-        return energy.masked_fill_(posterior == 0, 0).mul_(posterior).sum().item()
+        energy = np.log(np.maximum(posterior, _LEAST_PROBABILITY)).astype(np.float64)
+        energy -= self._logits()
+        with np.errstate(all="ignore"):
+            for matrix, blur in zip(self._matrices, self._filters, strict=True):
+                energy -= matrix.astype(np.float64) @ blur(posterior).astype(np.float64)
+            # A label that is ruled out costs nothing while it has no probability.
+            energy[posterior == 0] = 0
+            energy *= posterior
+            return float(energy.sum())
 
     def _add_term(
         self, features: np.ndarray, compat: ArrayLike, kernel: int, normalization: int, most_senders: float
@@ -118,34 +140,38 @@ class DenseCRF:
         self._filters.append(build_filter(features, kind, most_senders))
         self._matrices.append(matrix)
 
-    def _logits(self) -> Tensor:
+    def _logits(self) -> np.ndarray:
         if self._unary is None:
-            return torch.from_numpy(np.zeros((1, self._labels, self._points), np.float32))
+            return np.zeros((1, self._labels, self._points), np.float32)
         return self._unary
 
-    def _as_posterior(self, Q: ArrayLike) -> Tensor:
+    def _as_posterior(self, Q: ArrayLike) -> np.ndarray:
         array = as_float32("Q", Q)
         self._check_shape("Q", array.shape, self._labels)
         check_finite("Q", array)
-        return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]).reshape(1, self._labels, -1))
+        return as_batch_of_one(array)
 
-    def _iterate(self, start: Tensor | None, steps: int) -> np.ndarray:
+    def _iterate(self, start: np.ndarray | None, steps: int) -> np.ndarray:
         avoid_lost_threads()
         logits = self._logits()
         if steps == 0 or not self._filters:
-            return logits[0].softmax(0).numpy()
-        mixing = torch.from_numpy(np.stack(self._matrices))
-        result = fused.infer(logits, self._filters, mixing, steps, start)[0].numpy()
+            return _softmax(logits[0])
+        with np.errstate(over="ignore", invalid="ignore"):  # an overflow is refused below
+            result = mean_field.infer(logits, self._filters, np.stack(self._matrices), steps, start)[0]
         if not np.isfinite(result[0]).all():  # a softmax spreads NaN to every label
             raise ValueError("The energies overflowed float32: use a smaller compat, or a normalised kernel.")
         return result
 
     def _check_shape(self, name: str, shape: tuple[int, ...], rows: int | None) -> None:
         """Require (rows, points), with any number of rows for None."""
-        if len(shape) > 1 and rows in (None, shape[0]) and math.prod(shape[1:]) == self._points:
+
+        def fits(candidate: tuple[int, ...]) -> bool:
+            return len(candidate) > 1 and rows in (None, candidate[0]) and math.prod(candidate[1:]) == self._points
+
+        if fits(shape):
             return
         hint = ""
-        if len(shape) > 1 and rows in (None, shape[-1]) and math.prod(shape[:-1]) == self._points:
+        if fits(shape[::-1]):
             hint = " Its last axis should come first: use np.moveaxis(array, -1, 0)."
         raise ValueError(f"{name} has shape {shape}; expected ({rows or 'D'}, {self._points}), points last.{hint}")
 
@@ -179,27 +205,31 @@ class DenseCRF2D(DenseCRF):
             self._refuse_image(image.shape)
         check_finite("rgbim", image)
         channels = np.moveaxis(np.atleast_3d(image), 2, 0)
-        in_position = as_sigmas("sxy", sxy, 2, forgive="too many")
-        sigmas = np.append(in_position, as_sigmas("srgb", srgb, len(channels), forgive="too many"))
+        position_sigmas = as_sigmas("sxy", sxy, 2, forgive="too many")
+        channel_sigmas = as_sigmas("srgb", srgb, len(channels), forgive="too many")
+        sigmas = np.append(position_sigmas, channel_sigmas)
         self._add_on_grid(list(channels), sigmas, compat, kernel, normalization)
 
     def _add_on_grid(
         self, channels: list[np.ndarray], sigmas: np.ndarray, compat: ArrayLike, kernel: int, normalization: int
     ) -> None:
         # x comes first, as in pydensecrf: the lattice's approximation depends on the features' order.
-        features = over_sigmas([*positions(self._grid)[::-1], *channels], sigmas, self._grid)
-        most_senders = senders_in_reach(self._grid[::-1], (1 / sigmas[:2].astype(float)).tolist())
+        features = divide_by_sigmas([*positions(self._grid)[::-1], *channels], sigmas, self._grid)
+        steps = 1 / sigmas[:2].astype(float)
+        most_senders = senders_in_reach(self._grid[::-1], steps.tolist())
         self._add_term(features, compat, kernel, normalization, most_senders)
 
     def _check_shape(self, name: str, shape: tuple[int, ...], rows: int | None) -> None:
         super()._check_shape(name, shape, rows)
         grid = tuple(length for length in shape[1:] if length > 1)
         if len(grid) > 1 and grid != self._grid:
-            hint = self._swap_hint() if grid == self._grid[::-1] else "Resize it, or make a CRF of its size."
+            hint = _RESIZE_HINT
+            if grid == self._grid[::-1]:
+                hint = self._swap_hint()
             raise ValueError(f"{name} has shape {shape}; expected {(shape[0], *self._grid)}. {hint}")
 
     def _refuse_image(self, shape: tuple[int, ...]) -> None:
-        hint = "Resize it, or make a CRF of its size."
+        hint = _RESIZE_HINT
         if shape[-2:] == self._grid:
             hint = "Its channels should come last: use np.moveaxis(image, 0, -1)."
         elif self._grid[::-1] in (shape[:2], shape[-2:]):
@@ -213,3 +243,12 @@ class DenseCRF2D(DenseCRF):
             "Width and height are swapped: DenseCRF2D takes the width first, "
             f"so use DenseCRF2D({height}, {width}, {self._labels})."
         )
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """The softmax of (labels, points) logits. Unlike the engine's, it keeps the smallest probabilities."""
+    with np.errstate(over="ignore", under="ignore"):
+        result = logits - logits.max(0)
+        np.exp(result, out=result)
+        result /= result.sum(0)
+    return result

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
+from densefield.engine.keys import SUBDIVISIONS, KeyLayout
 from densefield.filtering.points import Points
 from densefield.filtering.triton.runtime import kernel, upload
 
@@ -26,7 +26,8 @@ class Embedding(NamedTuple):
 
 def embed(points: Points, layout: KeyLayout, dtype: torch.dtype) -> Embedding:
     channels = points.channels.contiguous()
-    (batch, _, length), (corners, words) = channels.shape, layout.axis_steps.shape
+    batch, _, length = channels.shape
+    corners, words = layout.axis_steps.shape
     strides = [math.prod(points.shape[axis + 1 :]) for axis in range(len(points.shape))]
     axis_steps, *geometry = _upload_together(
         channels.device,
@@ -36,8 +37,10 @@ def embed(points: Points, layout: KeyLayout, dtype: torch.dtype) -> Embedding:
         np.array([strides, points.shape], np.int64).T,
         np.array([points.origin, points.steps], np.float64).T,
     )
-    narrow = layout.size is not None and layout.size <= 2**31
-    keys = channels.new_empty(words, corners * batch * length, dtype=torch.int32 if narrow else torch.int64)
+    key_dtype = torch.int64
+    if layout.size is not None and layout.size <= 2**31:
+        key_dtype = torch.int32
+    keys = channels.new_empty(words, corners * batch * length, dtype=key_dtype)
     weights = channels.new_empty(keys.shape[1], dtype=dtype)
     sizes = batch * length, length, len(points.shape), corners
     _embed[triton.cdiv(batch * length, _POINTS.value), words](
@@ -47,17 +50,19 @@ def embed(points: Points, layout: KeyLayout, dtype: torch.dtype) -> Embedding:
 
 
 def _upload_together(device: torch.device, *tables: np.ndarray) -> list[Tensor]:
-    """Tables of int64 or float64, flattened, in one copy."""
+    """Upload tables of int64 or float64, flattened, in one copy."""
     # Even lengths keep each table aligned to 16 bytes. A kernel is compiled again for a pointer that is not.
     ends = np.cumsum([table.size + table.size % 2 for table in tables])
     packed = np.zeros(ends[-1], np.int64)
     for table, place in zip(tables, np.split(packed, ends[:-1]), strict=True):
         place[: table.size] = table.ravel().view(np.int64)
     parts = upload(packed, device).tensor_split(ends[:-1].tolist())
-    return [
-        part.view(torch.float64) if table.dtype == np.float64 else part
-        for table, part in zip(tables, parts, strict=True)
-    ]
+    uploaded = []
+    for table, part in zip(tables, parts, strict=True):
+        if table.dtype == np.float64:
+            part = part.view(torch.float64)
+        uploaded.append(part)
+    return uploaded
 
 
 @kernel
@@ -69,7 +74,7 @@ def _embed(
     key_origins: tl.tensor,  # (W, 2): the origin's key and the step between items
     lift: tl.tensor,  # (D, D+1)
     extents: tl.tensor,  # (axes of the image, 2): stride and length
-    rulers: tl.tensor,  # (axes of the image, 2): origin and step
+    origins_and_steps: tl.tensor,  # (axes of the image, 2): origin and step
     total: tl.int32,
     length: tl.int32,
     positions: tl.int32,
@@ -80,16 +85,18 @@ def _embed(
     point = tl.program_id(0) * _POINTS + tl.arange(0, _POINTS)
     word = tl.program_id(1)
     exists = point < total
-    item, index = (point // length).to(tl.int64), point % length
+    item = (point // length).to(tl.int64)
+    index = point % length
     axis = tl.arange(0, AXES)[:, None]
     real = axis < corners
 
     lifted = tl.zeros((AXES, _POINTS), tl.float64)
     for feature in range(corners - 1):
         if feature < positions:
-            stride, extent = tl.load(extents + 2 * feature), tl.load(extents + 2 * feature + 1)
+            stride = tl.load(extents + 2 * feature)
+            extent = tl.load(extents + 2 * feature + 1)
             voxel = (index // stride.to(tl.int32) % extent.to(tl.int32)).to(tl.float64)
-            position = (voxel + tl.load(rulers + 2 * feature)) * tl.load(rulers + 2 * feature + 1)
+            position = (voxel + tl.load(origins_and_steps + 2 * feature)) * tl.load(origins_and_steps + 2 * feature + 1)
             value = position.to(channels.dtype.element_ty)
         else:
             row = item * (corners - 1 - positions) + (feature - positions)

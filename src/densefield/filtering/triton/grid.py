@@ -1,4 +1,4 @@
-"""The separable Gaussian on a GPU, in one launch an axis: the twin of `Grid`."""
+"""The separable Gaussian on a GPU, in one launch an axis: the twin of `TorchGrid`."""
 
 import math
 
@@ -7,14 +7,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from densefield.filtering.grid import Grid
-from densefield.filtering.triton.runtime import MAX_INDEX, kernel, promoted, upload
-from densefield.filtering.triton.tiles import CHANNELS, count_tiles, own_tile
+from densefield.filtering.grid import TorchGrid
+from densefield.filtering.triton.runtime import CHANNELS, MAX_INDEX, count_tiles, kernel, program_tile, promote, upload
 
 _POINTS = tl.constexpr(256)
 
 
-class TritonGrid(Grid):
+class TritonGrid(TorchGrid):
     def __init__(self, shape: tuple[int, ...], taps: list[np.ndarray]) -> None:
         if math.prod(shape) > MAX_INDEX:
             raise ValueError(
@@ -27,26 +26,31 @@ class TritonGrid(Grid):
     def multiply(
         self, values: Tensor, before: Tensor | None = None, after: Tensor | None = None, adjoint: bool = False
     ) -> Tensor:
-        field, before, after = promoted(values, before, after)
+        field, before, after = promote(values, before, after)
         batch, channels, length = field.shape
         launch = _correlate[count_tiles(batch, channels, length, _POINTS.value)]
-        all_taps, first, stride = self._taps_beside(field), 0, length
+        all_taps = self._upload_taps(field)
+        first = 0
+        stride = length
         with torch.cuda.device_of(field):
             for axis, (extent, taps) in enumerate(zip(self.shape, self.taps, strict=True)):
                 stride //= extent
-                scales = before if axis == 0 else None, after if axis == len(self.shape) - 1 else None
-                source, field = field, torch.empty_like(field, memory_format=torch.contiguous_format)
-                launch(source, field, *scales, all_taps, first, len(taps), stride, extent, channels, length)
+                source_scale = before if axis == 0 else None
+                result_scale = after if axis == len(self.shape) - 1 else None
+                source = field
+                field = torch.empty_like(source, memory_format=torch.contiguous_format)
+                sizes = first, len(taps), stride, extent, channels, length
+                launch(source, field, source_scale, result_scale, all_taps, *sizes)
                 first += len(taps)
         return field
 
-    def _taps_beside(self, field: Tensor) -> Tensor:
-        """Every axis's taps, end to end."""
-        kind = field.device, field.dtype
-        if kind not in self._uploaded:
+    def _upload_taps(self, field: Tensor) -> Tensor:
+        """Every axis's taps, end to end, with the field's dtype and device."""
+        key = field.device, field.dtype
+        if key not in self._uploaded:
             dtype = np.float64 if field.dtype == torch.float64 else np.float32
-            self._uploaded[kind] = upload(np.concatenate(self.taps, dtype=dtype), field.device)
-        return self._uploaded[kind]
+            self._uploaded[key] = upload(np.concatenate(self.taps, dtype=dtype), field.device)
+        return self._uploaded[key]
 
 
 @kernel
@@ -63,8 +67,10 @@ def _correlate(
     channels: tl.int32,
     length: tl.int32,
 ) -> None:
-    item, channel, index = own_tile(channels, length, _POINTS)
-    point, exists, is_channel = item * length + index, index < length, (channel < channels)[:, None]
+    item, channel, index = program_tile(channels, length, _POINTS)
+    point = item * length + index
+    exists = index < length
+    is_channel = (channel < channels)[:, None]
     places = (item * channels + channel[:, None]) * length + index[None, :]
     coordinate = index // stride % extent
 

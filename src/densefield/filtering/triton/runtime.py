@@ -1,4 +1,4 @@
-"""What the kernels share: where they can run, how they are compiled, and how their inputs reach them.
+"""What the kernels share: where they run, how they are compiled, and how their inputs are divided among programs.
 
 Sizes and indices are int32. An offset that multiplies two of them is int64, as a field may exceed 2³¹ elements.
 """
@@ -15,6 +15,8 @@ from torch import Tensor
 
 # Short of 2³¹, so that the padding of a last tile does not overflow either.
 MAX_INDEX = 2**31 - 2**16
+# Channels that share one read of a lattice's tables.
+CHANNELS = tl.constexpr(4)
 
 # Triton chooses between compiling and interpreting as each kernel is defined.
 _INTERPRETED = triton.knobs.runtime.interpret
@@ -39,10 +41,35 @@ def upload(table: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(table).to(device, non_blocking=True)
 
 
-def promoted(values: Tensor, before: Tensor | None, after: Tensor | None) -> tuple[Tensor, Any, Any]:
-    """Values and their scales, contiguous and in the dtype of their product."""
+def promote(values: Tensor, before: Tensor | None, after: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Make values and their scales contiguous, in the dtype of their product."""
     dtype = values.dtype
     for scale in (before, after):
-        dtype = dtype if scale is None else torch.promote_types(dtype, scale.dtype)
-    before, after = (None if scale is None else scale.to(dtype).contiguous() for scale in (before, after))
+        if scale is not None:
+            dtype = torch.promote_types(dtype, scale.dtype)
+    if before is not None:
+        before = before.to(dtype).contiguous()
+    if after is not None:
+        after = after.to(dtype).contiguous()
     return values.to(dtype).contiguous(), before, after
+
+
+def count_tiles(groups: int, channels: int, length: int, width: int) -> tuple[int]:
+    """The launch grid for a (groups, channels, length) field. It has one axis, as only the first has no small limit."""
+    # Not `triton.cdiv`, which takes microseconds on the host.
+    channel_tiles = (channels + CHANNELS.value - 1) // CHANNELS.value
+    length_tiles = (length + width - 1) // width
+    return (groups * channel_tiles * length_tiles,)
+
+
+@triton.jit
+def program_tile(channels: tl.int32, length: tl.int32, WIDTH: tl.constexpr) -> tuple:
+    """This program's group and CHANNELS channels, as int64, and its WIDTH indices. The last two may overrun."""
+    channel_tiles = (channels + CHANNELS - 1) // CHANNELS
+    length_tiles = (length + WIDTH - 1) // WIDTH
+    # Channels vary fastest, so programs that read the same tables run together and find them in the cache.
+    program = tl.program_id(0)
+    channel = program % channel_tiles * CHANNELS + tl.arange(0, CHANNELS)
+    index = program // channel_tiles % length_tiles * WIDTH + tl.arange(0, WIDTH)
+    group = program // channel_tiles // length_tiles
+    return group.to(tl.int64), channel.to(tl.int64), index

@@ -5,17 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from densefield.filtering.keys import output_scale
+from densefield.engine.keys import output_scale
 from densefield.filtering.operator import Tables
-from densefield.filtering.triton.runtime import kernel
-from densefield.filtering.triton.tiles import CHANNELS, count_tiles, own_tile
+from densefield.filtering.triton.runtime import CHANNELS, count_tiles, kernel, program_tile
 
 _POINTS = tl.constexpr(256)
 
 
 def slice_values(tables: Tables, dimensions: int, lattice: Tensor, after: Tensor | None, like: Tensor) -> Tensor:
-    """The (C, V+1) lattice as a (B, C, N) field, times `after`."""
-    (batch, channels, length), received = like.shape, torch.empty_like(like, memory_format=torch.contiguous_format)
+    """Read the (C, V+1) lattice back as a (B, C, N) field, times `after`."""
+    batch, channels, length = like.shape
+    received = torch.empty_like(like, memory_format=torch.contiguous_format)
     sizes = channels, batch * length, length, lattice.shape[1], dimensions + 1
     # The scale is a constant of the kernel because a float argument would be rounded to float32.
     _slice[count_tiles(batch, channels, length, _POINTS.value)](
@@ -73,8 +73,10 @@ def _slice(
     corners: tl.int32,
     SCALE: tl.constexpr,
 ) -> None:
-    item, channel, index = own_tile(channels, length, _POINTS)
-    point, exists, is_channel = item * length + index, index < length, channel < channels
+    item, channel, index = program_tile(channels, length, _POINTS)
+    point = item * length + index
+    exists = index < length
+    is_channel = channel < channels
     planes = lattice + channel[:, None] * rows
     sums = _interpolate(planes, vertices + point, weights + point, is_channel, exists, total, corners, SCALE)
     if after is not None:
@@ -101,21 +103,24 @@ def _slice_gradient(
     corners: tl.int32,
     SCALE: tl.constexpr,
 ) -> None:
-    group, lane, index = own_tile(1, length, _POINTS)
-    item, member, exists = group // count, group % count, index < length
+    group, lane, index = program_tile(1, length, _POINTS)
+    item = group // count
+    member = group % count
+    exists = index < length
     vertices += item * length + index
     weights += item * length + index
-    own = (item * feature_count + first + member) * length + index
-    feature = tl.load(features + own, exists, other=0)[None, :]
+    feature_place = (item * feature_count + first + member) * length + index
+    feature = tl.load(features + feature_place, exists, other=0)[None, :]
 
     sums = tl.zeros((CHANNELS, _POINTS), lattice.dtype.element_ty)
     for done in range(0, channels, CHANNELS):
         channel = done + lane
-        is_channel, planes = channel < channels, lattice + channel[:, None] * rows
+        is_channel = channel < channels
+        planes = lattice + channel[:, None] * rows
         plain = _interpolate(planes, vertices, weights, is_channel, exists, total, corners, SCALE)
         planes += (member + 1) * channels * rows
         weighted = _interpolate(planes, vertices, weights, is_channel, exists, total, corners, SCALE)
         places = (item * channels + channel[:, None]) * length + index[None, :]
-        pull = tl.load(received + places, is_channel[:, None] & exists[None, :], other=0)
-        sums += pull * (weighted - feature * plain)
-    tl.store(gradient + own, tl.load(gradient + own, exists, other=0) + tl.sum(sums, 0), exists)
+        cotangent = tl.load(received + places, is_channel[:, None] & exists[None, :], other=0)
+        sums += cotangent * (weighted - feature * plain)
+    tl.store(gradient + feature_place, tl.load(gradient + feature_place, exists, other=0) + tl.sum(sums, 0), exists)

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from densefield.filtering.operator import Tables
-from densefield.filtering.triton.runtime import kernel
-from densefield.filtering.triton.tiles import CHANNELS, count_tiles, own_tile
+from densefield.filtering.triton.runtime import CHANNELS, count_tiles, kernel, program_tile
 
 _CHUNK = tl.constexpr(64)  # senders
 _BLOCK = tl.constexpr(32)  # chunks
@@ -21,8 +20,10 @@ _LANES = tl.constexpr(8)  # that share a vertex, and read one 32-byte sector of 
 
 def splat(tables: Tables, values: Tensor, scales: Tensor | None) -> Tensor:
     """The lattice, (F·C, V+1), of (B, C, N) values times each of (B, F, N) scales. Without scales F is 1."""
-    (batch, channels, length), rows = values.shape, tables.shares.shape[0] - 1
-    factors, blocks = 1 if scales is None else scales.shape[1], _count_blocks(tables)
+    batch, channels, length = values.shape
+    rows = tables.shares.shape[0] - 1
+    factors = 1 if scales is None else scales.shape[1]
+    blocks = _count_blocks(tables)
     partial = values.new_empty(factors * channels, blocks * (_BLOCK.value + 1))
     lattice = values.new_empty(factors * channels, rows)
     inputs = values, scales, tables.weights, tables.senders, tables.shares, partial
@@ -33,22 +34,23 @@ def splat(tables: Tables, values: Tensor, scales: Tensor | None) -> Tensor:
 
 
 def elements_per_channel(tables: Tables) -> int:
-    """How much `splat` allocates."""
+    """How many elements `splat` allocates for each channel."""
     return tables.shares.shape[0] - 1 + _count_blocks(tables) * (_BLOCK.value + 1)
 
 
 def _count_blocks(tables: Tables) -> int:
-    return -(-tables.senders.shape[0] // (_CHUNK.value * _BLOCK.value))
+    block_size = _CHUNK.value * _BLOCK.value
+    return (tables.senders.shape[0] + block_size - 1) // block_size
 
 
 @triton.jit
 def _read_senders(
-    senders: tl.tensor, weights: tl.tensor, place: tl.tensor, wanted: tl.tensor, total: tl.int32, length: tl.int32
+    senders: tl.tensor, weights: tl.tensor, place: tl.tensor, in_range: tl.tensor, total: tl.int32, length: tl.int32
 ) -> tuple:
     """The weight, item and index in its item of the sender at each place."""
-    corner = tl.load(senders + place, wanted, other=0)
+    corner = tl.load(senders + place, in_range, other=0)
     point = corner % total
-    return tl.load(weights + corner, wanted, other=0), (point // length).to(tl.int64), point % length
+    return tl.load(weights + corner, in_range, other=0), (point // length).to(tl.int64), point % length
 
 
 @kernel
@@ -106,11 +108,15 @@ def _sum_vertices(
     blocks: tl.int32,
     rows: tl.int32,
 ) -> None:
-    factor, channel, vertex = own_tile(channels, rows, _VERTICES)
-    is_channel, sends = channel < channels, (vertex > 0) & (vertex < rows)
-    start, stop = tl.load(starts + vertex, sends, other=0), tl.load(starts + vertex + 1, sends, other=0)
-    first_chunk, stop_chunk = (start + _CHUNK - 1) // _CHUNK, (stop + _CHUNK - 1) // _CHUNK
-    first_block, stop_block = (first_chunk + _BLOCK - 1) // _BLOCK, (stop_chunk + _BLOCK - 1) // _BLOCK
+    factor, channel, vertex = program_tile(channels, rows, _VERTICES)
+    is_channel = channel < channels
+    sends = (vertex > 0) & (vertex < rows)
+    start = tl.load(starts + vertex, sends, other=0)
+    stop = tl.load(starts + vertex + 1, sends, other=0)
+    first_chunk = (start + _CHUNK - 1) // _CHUNK
+    stop_chunk = (stop + _CHUNK - 1) // _CHUNK
+    first_block = (first_chunk + _BLOCK - 1) // _BLOCK
+    stop_block = (stop_chunk + _BLOCK - 1) // _BLOCK
     loose = tl.minimum(stop, first_chunk * _CHUNK) - start
     chunks = tl.minimum(stop_chunk, first_block * _BLOCK) - first_chunk
     parts = chunks + stop_block - first_block
@@ -118,13 +124,13 @@ def _sum_vertices(
     lane = tl.arange(0, _LANES)[None, :]
     sums = tl.zeros((CHANNELS, _VERTICES, _LANES), values.dtype.element_ty)
     for done in range(0, tl.max(loose, 0), _LANES):
-        wanted = done + lane < loose[:, None]
-        weight, item, index = _read_senders(senders, weights, start[:, None] + done + lane, wanted, total, length)
+        in_range = done + lane < loose[:, None]
+        weight, item, index = _read_senders(senders, weights, start[:, None] + done + lane, in_range, total, length)
         share = weight.to(sums.dtype)
         if scales is not None:
-            share *= tl.load(scales + (item * factors + factor) * length + index, wanted, other=0)
+            share *= tl.load(scales + (item * factors + factor) * length + index, in_range, other=0)
         sources = values + (item * channels * length + index)[None, :, :] + channel[:, None, None] * length
-        sums += share[None, :, :] * tl.load(sources, is_channel[:, None, None] & wanted[None, :, :], other=0)
+        sums += share[None, :, :] * tl.load(sources, is_channel[:, None, None] & in_range[None, :, :], other=0)
 
     row = factor * channels + channel
     partial += row[:, None, None] * blocks * (_BLOCK + 1)

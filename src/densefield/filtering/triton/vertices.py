@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from densefield.filtering.key_index import KeyIndex
-from densefield.filtering.keys import check_vertex_count
+from densefield.engine.keys import check_vertex_count
+from densefield.filtering.lattice import KeyIndex
 from densefield.filtering.operator import Tables
 from densefield.filtering.triton.embedding import Embedding
 from densefield.filtering.triton.runtime import kernel
@@ -15,12 +15,13 @@ _BLOCK = tl.constexpr(512)
 _MASKED = -1  # sorts before every key of one word
 
 
-def tabulate(embedding: Embedding, mask: Tensor | None, corners: int) -> Tables:
+def build_tables(embedding: Embedding, mask: Tensor | None, corners: int) -> Tables:
     """Number the vertices in the order of their keys, and link them. Masked corners' keys may be overwritten."""
     keys, weights, axis_steps = embedding
     words, entries = keys.shape
-    # The rank of a longer key sorts as the key does.
-    ranks = keys[0] if words == 1 else KeyIndex(keys.T).vertex_of_row.int()
+    ranks = keys[0]
+    if words > 1:  # the rank of a longer key sorts as the key does
+        ranks = KeyIndex(keys.T).vertex_of_row.int()
     if mask is not None:
         ranks.view(corners, -1).masked_fill_(~mask.reshape(1, -1), _MASKED)
     # Stable, which fixes the order of the splat's sums.
@@ -31,7 +32,9 @@ def tabulate(embedding: Embedding, mask: Tensor | None, corners: int) -> Tables:
     check_vertex_count(count)
 
     rows = count + 1
-    vertices, senders, starts = numbers.new_empty(entries), numbers.new_empty(entries), numbers.new_zeros(rows + 1)
+    vertices = numbers.new_empty(entries)
+    senders = numbers.new_empty(entries)
+    starts = numbers.new_zeros(rows + 1)
     vertex_keys = keys.new_empty(words, rows)
     _scatter[(triton.cdiv(entries, _BLOCK.value),)](
         numbers, order, keys, vertices, senders, starts, vertex_keys, entries, rows, words
@@ -58,7 +61,8 @@ def _scatter(
 ) -> None:
     place = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     exists = place < entries
-    vertex, corner = tl.load(numbers + place, exists, other=0), tl.load(order + place, exists, other=0)
+    vertex = tl.load(numbers + place, exists, other=0)
+    corner = tl.load(order + place, exists, other=0)
     tl.store(vertices + corner, vertex, exists)
     tl.store(senders + place, corner.to(tl.int32), exists)
 
@@ -81,7 +85,7 @@ def _link(
     halvings: tl.int32,
     words: tl.int32,
 ) -> None:
-    """Finds the vertex ahead along one axis, by binary search for the last key that is not beyond it."""
+    """Find the vertex ahead along one axis, by binary search for the last key that is not beyond it."""
     vertex = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     axis = tl.program_id(1)
     exists = (vertex > 0) & (vertex < rows)
@@ -94,10 +98,10 @@ def _link(
         for word in range(words):
             column = vertex_keys + rows.to(tl.int64) * word
             step = tl.load(axis_steps + word * corners + axis)
-            wanted = tl.load(column + vertex, exists, other=0).to(tl.int64) + step
-            found = tl.load(column + probe, equal, other=0).to(tl.int64)
-            less |= equal & (found < wanted)
-            equal &= found == wanted
+            neighbour_key = tl.load(column + vertex, exists, other=0).to(tl.int64) + step
+            probed = tl.load(column + probe, equal, other=0).to(tl.int64)
+            less |= equal & (probed < neighbour_key)
+            equal &= probed == neighbour_key
         below = tl.where(less | equal, probe, below)
         ahead = tl.where(equal, probe, ahead)
 

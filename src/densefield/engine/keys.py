@@ -4,6 +4,8 @@ D features are lifted into the plane of D+1 coordinates that sum to zero (Adams,
 The whole parts of a point's coordinates, its cell, are the first corner of its simplex. Lowering them by one,
 from the smallest fraction to the largest, walks round the other corners, and the gaps between the fractions
 are the corners' weights. A key is linear in the cell, so each step through the lattice adds a constant to it.
+
+Every back end plans its keys here, so this module imports neither Numba nor torch.
 """
 
 import math
@@ -11,10 +13,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
-import torch
-from torch import Tensor
-
-from densefield.filtering.points import Points, float64_device
 
 # Grid points often lie exactly between two simplices. Rounding coordinates to this fraction of a cell
 # keeps the last bit of a sum from choosing between them, so that every back end builds the same lattice.
@@ -30,6 +28,7 @@ _WORD_CAPACITY = 2**62
 _LARGEST_FEATURE = 1e9
 # A simplex reaches one layer of vertices beyond a point, along any feature. The rest covers rounding.
 _MARGIN = 1.01
+# Layers and keys are counted in whole parts of this many to one, since floats would lose the last digits.
 _PARTS = 1024
 # In sigmas from the origin. Further out, pydensecrf's 16-bit keys have overflowed, so there is nothing to match.
 _FURTHEST_IN_FLOAT32 = 2**15
@@ -53,8 +52,50 @@ class KeyLayout:
     float32_scales: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
 
+def plan_keys(bounds: np.ndarray, batch: int, classic: bool = False) -> KeyLayout:
+    """Size the keys from `bounds`, (2, D), each feature's least and greatest value. See `has_huge_features` first.
+
+    A `classic` lattice is pydensecrf's, vertex for vertex. It is not narrowed, and its coordinates are rounded as
+    there: the last bit chooses a point's simplex, and even a corner of no weight carries its neighbours' blur.
+    """
+    dimensions = bounds.shape[1]
+    narrowing = 1.0 if classic else _NARROWING
+    lift = _lift(dimensions, narrowing)
+    furthest = np.linalg.norm(np.abs(bounds).max(0))
+    if not classic or furthest >= _FURTHEST_IN_FLOAT32:
+        return _lay_out(lift, bounds, batch)
+
+    # Rounding in float32 can carry a point out of the box.
+    slack = (dimensions + 3) ** 1.5 * float(np.finfo(np.float32).eps) * furthest
+    layout = _lay_out(lift, bounds + np.array([[-slack], [slack]]), batch)
+    return replace(layout, float32_scales=_float32_scales(dimensions))
+
+
+def has_huge_features(bounds: np.ndarray) -> bool:
+    """Whether features within these bounds must go through `close_gaps`. It refuses those that are not finite."""
+    if not np.isfinite(bounds).all():
+        raise ValueError("The features overflow once divided by their sigmas: use larger sigmas.")
+    return bool(np.abs(bounds).max() > _LARGEST_FEATURE)
+
+
+def close_gaps(features: np.ndarray) -> np.ndarray:
+    """Shrink the empty stretches of huge (B, D, N) features to a width that still no weight crosses, in float64."""
+    features = features.astype(np.float64, order="C")
+    # The blur reaches further in more dimensions, about √(D+1) sigmas times a small constant.
+    widest_gap = 16 * math.sqrt(features.shape[1] + 1)
+    for feature in features.reshape(-1, features.shape[2]):
+        if np.abs(feature).max() <= _LARGEST_FEATURE:
+            continue
+        order = feature.argsort()
+        levels = feature[order]
+        with np.errstate(over="ignore"):
+            gaps = np.diff(levels, prepend=levels[0])
+        feature[order] = np.minimum(gaps, widest_gap).cumsum()
+    return features
+
+
 def output_scale(dimensions: int) -> float:
-    """Brings the row sums near a Gaussian's of height one (Krähenbühl and Koltun's constant)."""
+    """The factor that brings the row sums near a Gaussian's of height one (Krähenbühl and Koltun's constant)."""
     return 1 / (1 + 2.0**-dimensions)
 
 
@@ -63,26 +104,6 @@ def check_vertex_count(count: int) -> None:
         raise ValueError(
             f"The lattice needs more than {MAX_VERTICES:,} vertices: use larger sigmas or a smaller image."
         )
-
-
-def plan_keys(points: Points, classic: bool = False) -> tuple[Points, KeyLayout]:
-    """Size the keys from the features' range. Returns the points to embed, too.
-
-    A `classic` lattice is pydensecrf's, vertex for vertex. It is not narrowed, and its coordinates are rounded as
-    there: the last bit chooses a point's simplex, and even a corner of no weight carries its neighbours' blur.
-    """
-    bounds = points.bounds()
-    if not np.isfinite(bounds).all():
-        raise ValueError("The features overflow once divided by their sigmas: use larger sigmas.")
-    if np.abs(bounds).max() > _LARGEST_FEATURE:
-        points = Points(_close_gaps(points.stacked()))
-        bounds = points.bounds()
-    dimensions, furthest = points.dimensions, np.linalg.norm(np.abs(bounds).max(0))
-    lift, in_float32 = _lift(dimensions, 1.0 if classic else _NARROWING), classic and furthest < _FURTHEST_IN_FLOAT32
-    if in_float32:  # whose rounding can carry a point out of the box
-        bounds = bounds + np.array([[-1], [1]]) * (dimensions + 3) ** 1.5 * np.finfo(np.float32).eps * furthest
-    layout = _lay_out(lift, bounds * lift[0] * np.arange(2, dimensions + 2), len(points.channels))
-    return points, replace(layout, float32_scales=_float32_scales(dimensions)) if in_float32 else layout
 
 
 @cache
@@ -96,7 +117,8 @@ def _lift(dimensions: int, narrowing: float) -> np.ndarray:
 
 def _float32_scales(dimensions: int) -> np.ndarray:
     """The lift's first row times D+1, rounded twice as pydensecrf's is."""
-    order, length = np.arange(1, dimensions + 1), float(np.float32(math.sqrt(2 / 3) * (dimensions + 1)))
+    order = np.arange(1, dimensions + 1)
+    length = float(np.float32(math.sqrt(2 / 3) * (dimensions + 1)))
     return (1 / np.sqrt(order * (order + 1)) * length).astype(np.float32)
 
 
@@ -104,47 +126,46 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
     """Mixed-radix keys that fit the features' box tightly, though the lattice's own axes are oblique to it.
 
     The lift is triangular, so vertices that agree in the features before j lie in evenly spaced layers along
-    feature j. `bounds`, (2, D), counts those layers. With the digits yⱼ = cell[j] − cell[j+1], a vertex's
-    layer is uⱼ = yⱼ + uⱼ₋₁ · j/(j+1). So the key Σ strideⱼ · yⱼ is also Σ gainⱼ · uⱼ, and it names one vertex
-    if each gain exceeds all that the later features can add.
+    feature j. With the digits yⱼ = cell[j] − cell[j+1], a vertex's layer is uⱼ = yⱼ + uⱼ₋₁ · j/(j+1). So the key
+    Σ strideⱼ · yⱼ is also Σ gainⱼ · uⱼ, and it names one vertex if each gain exceeds all that the later features
+    can add.
     """
     dimensions = bounds.shape[1]
+    layer_bounds = (bounds * lift[0] * np.arange(2, dimensions + 2)).T.tolist()
     strides = np.zeros((dimensions + 1, dimensions + 2), np.int64)  # by word and digit, with a zero at each end
     word = stride = 0
-    reach = lowest = 0  # in whole parts of a key, rounded outwards, since floats would lose the last digits
-    for feature, (low, high) in reversed(list(enumerate(bounds.T.tolist()))):
-        first = math.floor((low - _MARGIN) * _PARTS)
-        layers = math.ceil((high + _MARGIN + 1) * _PARTS) - first  # one more for a neighbour
+    reach = lowest = 0  # in parts of a key, rounded outwards
+    for feature in reversed(range(dimensions)):
+        low, high = layer_bounds[feature]
+        first_layer = math.floor((low - _MARGIN) * _PARTS)
+        layers = math.ceil((high + _MARGIN + 1) * _PARTS) - first_layer  # one more for a neighbour
         if (reach + _PARTS) * (layers + _PARTS) > _WORD_CAPACITY * _PARTS**2:
-            word, stride, reach = word + 1, 0, 0
-        # The gain is this stride less a share of the last one. Here both are times (feature + 2).
-        carried, divisor = stride * (feature + 1), feature + 2
-        strides[word, feature + 1] = stride = (reach * divisor + carried * _PARTS) // (divisor * _PARTS) + 1
+            word += 1
+            stride = reach = 0
+        # The gain is this stride less a share of the last one. Here both are times the divisor.
+        divisor = feature + 2
+        carried = stride * (feature + 1)
+        stride = (reach * divisor + carried * _PARTS) // (divisor * _PARTS) + 1
+        strides[word, feature + 1] = stride
         gain = stride * divisor - carried
         reach += layers * gain // divisor + 1
-        lowest += first * gain // divisor
+        lowest += first_layer * gain // divisor
     item_stride = reach // _PARTS + 1
     if item_stride * batch > _WORD_CAPACITY:
-        word, item_stride = word + 1, 1
+        word += 1
+        item_stride = 1
 
     # Kernels are compiled for each word count, so it is rounded up to a power of two.
     words = 1 << word.bit_length()
-    axis_steps, (origin_key, item_step) = np.zeros((dimensions + 1, words), np.int64), np.zeros((2, words), np.int64)
+    axis_steps = np.zeros((dimensions + 1, words), np.int64)
     axis_steps[:, : word + 1] = -np.diff(strides[word::-1]).T
+    item_step = np.zeros(words, np.int64)
     item_step[0] = item_stride
+    origin_key = np.zeros(words, np.int64)
     if words > 1:
-        return KeyLayout(lift, origin_key, item_step, axis_steps, None)
+        return KeyLayout(lift, origin_key, item_step, axis_steps, size=None)
+
     longest_step = int(np.abs(axis_steps).max())
-    origin_key[0] = (longest_step - lowest // _PARTS + 2**63) % 2**64 - 2**63
-    return KeyLayout(lift, origin_key, item_step, axis_steps, item_stride * batch + 2 * longest_step + 1, longest_step)
-
-
-def _close_gaps(features: Tensor) -> Tensor:
-    """Shrink the empty stretches of huge features to a width that still no weight crosses."""
-    features = features.to(float64_device(features.device)).double()
-    # The blur reaches further in more dimensions, about √(D+1) sigmas times a small constant.
-    widest_gap = 16 * math.sqrt(features.shape[1] + 1)
-    levels, order = features.sort(dim=2)
-    closed = levels.diff(dim=2, prepend=levels[..., :1]).clamp_(max=widest_gap).cumsum(2)
-    huge = features.abs().amax(2, keepdim=True) > _LARGEST_FEATURE
-    return torch.where(huge, closed.scatter(2, order, closed), features)
+    origin_key[0] = (longest_step - lowest // _PARTS + 2**63) % 2**64 - 2**63  # wrapped round into int64
+    size = item_stride * batch + 2 * longest_step + 1
+    return KeyLayout(lift, origin_key, item_step, axis_steps, size, first_key=longest_step)

@@ -21,7 +21,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 Lanes = tuple[int, ...]
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def lanes(width: int) -> Lanes:
@@ -40,7 +41,8 @@ def has_wide_registers() -> bool:
 
 class Vector(types.Type):
     def __init__(self, dtype: Any, width: int) -> None:
-        self.dtype, self.width = dtype, width
+        self.dtype = dtype
+        self.width = width
         self.piece_width = width & -width  # the largest power of two that divides it
         super().__init__(name=f"Vector({dtype}, {width})")
 
@@ -50,28 +52,36 @@ class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         piece = ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.piece_width)
         count = vector.width // vector.piece_width
-        super().__init__(manager, vector, piece if count == 1 else ir.ArrayType(piece, count))
+        if count == 1:
+            super().__init__(manager, vector, piece)
+        else:
+            super().__init__(manager, vector, ir.ArrayType(piece, count))
 
 
 class Emitter:
     """Writes the LLVM instructions of one call."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
-        self.context, self.builder, self.values = context, builder, values
-        self.types, self.result = signature.args, signature.return_type
+        self.context = context
+        self.builder = builder
+        self.values = values
+        self.types = signature.args
+        self.result = signature.return_type
         self.result_type = context.get_value_type(self.result)
         # This code is unrolled by hand. Left to itself, LLVM unrolls every short loop again, which is slower
         # to run and far slower to compile.
         builder.function.attributes.add("optsize")
 
-    def vector(self, argument: int, wanted: Vector) -> Any:
+    def vector(self, argument: int, vector_type: Vector) -> Any:
         """An argument as a vector; a number fills every lane of one piece."""
-        value, given = self.values[argument], self.types[argument]
-        if isinstance(given, Vector):
+        value = self.values[argument]
+        value_type = self.types[argument]
+        if isinstance(value_type, Vector):
             return value
-        return self.spread(self.context.cast(self.builder, value, given, wanted.dtype), wanted.piece_width)
+        number = self.context.cast(self.builder, value, value_type, vector_type.dtype)
+        return self.broadcast(number, vector_type.piece_width)
 
-    def spread(self, number: Any, width: int) -> Any:
+    def broadcast(self, number: Any, width: int) -> Any:
         single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, I32(0))
         return self.shuffle(single, [0] * width)
 
@@ -90,7 +100,9 @@ class Emitter:
     def address(self, pointee: Any = None) -> Any:
         """The place that the first two arguments, memory and an offset, name."""
         element = self.builder.gep(self.start(), [self.integer(1)])
-        return element if pointee is None else self.builder.bitcast(element, pointee.as_pointer())
+        if pointee is None:
+            return element
+        return self.builder.bitcast(element, pointee.as_pointer())
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -99,10 +111,11 @@ class Emitter:
     def first_lanes(self, count: Any, width: int) -> Any:
         """A mask of the lanes below `count`."""
         order = ir.Constant(ir.VectorType(I32, width), list(range(width)))
-        return self.builder.icmp_signed("<", order, self.spread(self.builder.trunc(count, I32), width))
+        return self.builder.icmp_signed("<", order, self.broadcast(self.builder.trunc(count, I32), width))
 
 
 def typed(result: Any, arguments: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> tuple[Any, Any]:
+    """The signature and the code generator that a Numba intrinsic must return."""
     return result(*arguments), lambda *call: emit(Emitter(*call))
 
 
@@ -111,30 +124,45 @@ def _is_float(vector: Vector) -> bool:
 
 
 def suffix(vector: Vector) -> str:
-    return f"v{vector.width}{'f' if _is_float(vector) else 'i'}{vector.dtype.bitwidth}"
+    """The vector's type as the names of LLVM's intrinsics spell it, such as "v16f32"."""
+    kind = "f" if _is_float(vector) else "i"
+    return f"v{vector.width}{kind}{vector.dtype.bitwidth}"
 
 
 def _vector_among(*arguments: Any) -> Any:
-    return next((argument for argument in arguments if isinstance(argument, Vector)), None)
+    for argument in arguments:
+        if isinstance(argument, Vector):
+            return argument
+    return None
+
+
+def _pieces(code: Emitter, operand: Any) -> list[Any]:
+    """An operand's value for each piece of the result. A number has filled a single piece, which serves for all."""
+    if operand.type == code.result_type:
+        return cgutils.unpack_tuple(code.builder, operand)
+    return [operand] * len(code.result_type)
 
 
 def _define_arithmetic(function: Any, on_floats: str, on_integers: str) -> None:
-    type_callable(function)(lambda _: lambda left, right: _vector_among(left, right))
+    """Teach Numba an operator on vectors, given the names of its LLVM instructions."""
+
+    @type_callable(function)
+    def infer_type(_: Any) -> Any:
+        return lambda left, right: _vector_among(left, right)
 
     def lower(*call: Any) -> Any:
         code = Emitter(*call)
-        builder, operands = code.builder, (code.vector(0, code.result), code.vector(1, code.result))
+        builder = code.builder
+        left = code.vector(0, code.result)
+        right = code.vector(1, code.result)
         if _is_float(code.result):
             operate = partial(getattr(builder, on_floats), flags=["contract"])
         else:
             operate = getattr(builder, on_integers)
         if not isinstance(code.result_type, ir.ArrayType):
-            return operate(*operands)
-        pieces = (
-            cgutils.unpack_tuple(builder, value) if value.type == code.result_type else [value] * len(code.result_type)
-            for value in operands
-        )
-        return cgutils.pack_array(builder, list(map(operate, *pieces)))
+            return operate(left, right)
+        pairs = zip(_pieces(code, left), _pieces(code, right), strict=True)
+        return cgutils.pack_array(builder, [operate(*pair) for pair in pairs])
 
     for operand_types in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *operand_types)(lower)
@@ -167,13 +195,17 @@ def convert(_: Any, vector: Any, memory: Any) -> Any:
     """A vector in the dtype of `memory`. Floats become integers by truncation."""
 
     def emit(code: Emitter) -> Any:
-        casts = {
-            (True, True): "fpext" if memory.dtype.bitwidth > vector.dtype.bitwidth else "fptrunc",
-            (False, False): "sext" if memory.dtype.bitwidth > vector.dtype.bitwidth else "trunc",
-            (True, False): "fptosi",
-            (False, True): "sitofp",
-        }
-        return getattr(code.builder, casts[_is_float(vector), _is_float(code.result)])(code.values[0], code.result_type)
+        builder = code.builder
+        widens = memory.dtype.bitwidth > vector.dtype.bitwidth
+        if _is_float(vector) and _is_float(code.result):
+            cast = builder.fpext if widens else builder.fptrunc
+        elif _is_float(vector):
+            cast = builder.fptosi
+        elif _is_float(code.result):
+            cast = builder.sitofp
+        else:
+            cast = builder.sext if widens else builder.trunc
+        return cast(code.values[0], code.result_type)
 
     return typed(Vector(memory.dtype, vector.width), (vector, memory), emit)
 
@@ -191,8 +223,8 @@ def low_bits(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen if left < right else otherwise`, lane by lane."""
+def where_less(_: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> Any:
+    """`if_less if left < right else otherwise`, lane by lane."""
     compared = _vector_among(left, right)
 
     def emit(code: Emitter) -> Any:
@@ -200,7 +232,7 @@ def where_less(_: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> An
         less = compare("<", code.vector(0, compared), code.vector(1, compared))
         return code.builder.select(less, code.vector(2, code.result), code.vector(3, code.result))
 
-    return typed(_vector_among(chosen, otherwise, compared), (left, right, chosen, otherwise), emit)
+    return typed(_vector_among(if_less, otherwise, compared), (left, right, if_less, otherwise), emit)
 
 
 @intrinsic
@@ -228,8 +260,11 @@ def folded(_: Any, vector: Any, width: Any) -> Any:
 
     def emit(code: Emitter) -> Any:
         value = code.values[0]
-        while (half := value.type.count // 2) >= len(width):
-            value = code.builder.fadd(*(code.shuffle(value, list(range(start, start + half))) for start in (0, half)))
+        while value.type.count // 2 >= len(width):
+            half = value.type.count // 2
+            lower = code.shuffle(value, list(range(half)))
+            upper = code.shuffle(value, list(range(half, 2 * half)))
+            value = code.builder.fadd(lower, upper)
         return value
 
     return typed(Vector(vector.dtype, len(width)), (vector, width), emit)
@@ -238,13 +273,16 @@ def folded(_: Any, vector: Any, width: Any) -> Any:
 @intrinsic
 def power_of_two(_: Any, exponent: Any) -> Any:
     """2 to the power of whole float32 numbers from −126 to 127, written straight into the exponent bits."""
+    if exponent.dtype != types.float32:
+        return None  # which Numba reports as a typing error
 
     def emit(code: Emitter) -> Any:
-        builder, integers = code.builder, ir.VectorType(I32, exponent.width)
+        builder = code.builder
+        integers = ir.VectorType(I32, exponent.width)
         biased = builder.add(builder.fptosi(code.values[0], integers), integers([127] * exponent.width))
         return builder.bitcast(builder.shl(biased, integers([23] * exponent.width)), code.result_type)
 
-    return typed(exponent, (exponent,), emit) if exponent.dtype == types.float32 else None
+    return typed(exponent, (exponent,), emit)
 
 
 @intrinsic
@@ -264,13 +302,17 @@ def outer_columns(_: Any, vector: Any, width: Any) -> Any:
     columns = np.arange(vector.width).reshape(-1, len(width)).T[[0, -1]].tolist()
 
     def emit(code: Emitter) -> Any:
-        return code.context.make_tuple(code.builder, code.result, [code.shuffle(code.values[0], c) for c in columns])
+        vectors = [code.shuffle(code.values[0], column) for column in columns]
+        return code.context.make_tuple(code.builder, code.result, vectors)
 
     return typed(types.UniTuple(Vector(vector.dtype, len(columns[0])), 2), (vector, width), emit)
 
 
 @intrinsic
 def bit_count(_: Any, bits: Any) -> Any:
-    """Of an integer, or of each lane."""
-    name = f"llvm.ctpop.{suffix(bits) if isinstance(bits, Vector) else f'i{bits.bitwidth}'}"
+    """The number of bits that are set in an integer, or in each lane of a vector."""
+    if isinstance(bits, Vector):
+        name = f"llvm.ctpop.{suffix(bits)}"
+    else:
+        name = f"llvm.ctpop.i{bits.bitwidth}"
     return typed(bits, (bits,), lambda code: code.call(name, code.result_type, *code.values))

@@ -7,17 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from densefield.filtering.keys import KeyLayout, check_vertex_count
-from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
-from densefield.filtering.numba.moves import AHEAD, at, gather, load, prefetch, store
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.threads import in_parallel
-from densefield.filtering.numba.vectors import ONE_LANE, Emitter, Lanes, differing_lanes, lanes, typed, where_less
+from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, CHUNK, PointArrays, locate
+from densefield.engine.kernels.moves import AHEAD, at, gather, load, prefetch, store
+from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.vectors import ONE_LANE, Emitter, Lanes, differing_lanes, lanes, typed, where_less
+from densefield.engine.keys import KeyLayout, check_vertex_count
+from densefield.engine.threads import in_parallel, thread_count
 
 # A mostly empty table nearly always answers at the first slot, which keeps the branch predictable.
 _SLOTS_PER_VERTEX = 4
@@ -25,23 +24,25 @@ _LOOK_AHEAD = 16
 
 
 def number_vertices(
-    source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
+    source: PointArrays, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fill the last three, and return the neighbours and islands. `NumbaLattice` gives their shapes."""
-    threads = min(torch.get_num_threads(), len(extents))
-    runs = list(pairwise(len(extents) * thread // threads for thread in range(threads + 1)))
+    """Fill `vertices`, `weights` and `extents`, and return the neighbours and islands. See `ArrayLattice.build`."""
+    chunks = len(extents)
+    threads = min(thread_count(), chunks)
+    runs = list(pairwise(chunks * thread // threads for thread in range(threads + 1)))
     tables = in_parallel(lambda run: _fill(source, layout, *run, vertices, weights), runs)
-    whole = tables[0]
-    for start, stop in runs:
-        table = tables.pop(0)
-        numbers = np.arange(table.count, dtype=np.int32) if table is whole else whole.absorb(table)
+    merged = tables.pop(0)
+    numbers = np.arange(merged.count, dtype=np.int32)  # the first run's vertices keep theirs
+    for index, (start, stop) in enumerate(runs):
+        if index > 0:
+            numbers = merged.absorb(tables.pop(0))  # taken from the list, so that its memory is freed
         _renumber(stop - start, numbers, vertices[start * CHUNK :], extents[start:])
-    neighbours = np.zeros((vertices.shape[1], 2, whole.count), np.int32)
-    _link(len(neighbours), whole.slots, whole.keys, layout.axis_steps, neighbours, whole.words)
-    return neighbours, np.array([0, whole.count])
+    neighbours = np.zeros((vertices.shape[1], 2, merged.count), np.int32)
+    _link(len(neighbours), merged.slots, merged.keys, layout.axis_steps, neighbours, merged.words)
+    return neighbours, np.array([0, merged.count])
 
 
-class _Table:
+class _HashTable:
     """Vertices count from 1, in order of arrival. 0 marks an empty slot, and so a missing vertex."""
 
     def __init__(self, words: int) -> None:
@@ -55,41 +56,46 @@ class _Table:
         if self.count + more <= len(self.keys):
             return
         check_vertex_count(self.count + more)
-        known = self.keys[: self.count]
+        known_keys = self.keys[: self.count]
         capacity = 1 << (self.count + more - 1).bit_length()
         self.keys = np.empty((capacity, len(self.words)), np.int64)
         self.slots = np.zeros(_SLOTS_PER_VERTEX * capacity, np.int32)
         self.count = 1
-        self._insert(known)
+        self._insert(known_keys)
 
-    def absorb(self, other: "_Table") -> np.ndarray:
+    def absorb(self, other: "_HashTable") -> np.ndarray:
         """Add the other table's vertices, and return their numbers here."""
         self.reserve(other.count)
         return self._insert(other.keys[: other.count])
 
     def _insert(self, keys: np.ndarray) -> np.ndarray:
-        numbers, count = np.zeros(len(keys), np.int32), np.array([self.count])
+        numbers = np.zeros(len(keys), np.int32)
+        count = np.array([self.count])
         _insert_all(1, self.slots, self.keys, count, keys, numbers, self.words)
         self.count = count.item()
         return numbers
 
 
 def _fill(
-    source: Source, layout: KeyLayout, first_chunk: int, last_chunk: int, vertices: np.ndarray, weights: np.ndarray
-) -> _Table:
-    corners, table = vertices.shape[1], _Table(len(layout.item_step))
-    axes, cells = np.arange(corners, dtype=np.int32), np.empty((corners, BLOCK))
+    source: PointArrays, layout: KeyLayout, first_chunk: int, stop_chunk: int, vertices: np.ndarray, weights: np.ndarray
+) -> _HashTable:
+    """Embed a run of chunks, with vertices that are numbered by a new table."""
+    corners = vertices.shape[1]
+    table = _HashTable(len(layout.item_step))
+    axes = np.arange(corners, dtype=np.int32)
+    cells = np.empty((corners, BLOCK))
     integers = np.empty((2, corners, BLOCK), np.int32)
     corner_keys = np.empty((corners, BLOCK, len(table.words)), np.int64)
-    done, stop = first_chunk * CHUNK, min(last_chunk * CHUNK, len(vertices))
-    while done < stop:
+    next_block = first_chunk * CHUNK
+    stop = min(stop_chunk * CHUNK, len(vertices))
+    while next_block < stop:
         table.reserve(max(table.count // 2, 4096, corners * BLOCK))
-        progress = np.array([done, table.count])
+        progress = np.array([next_block, table.count])
         _embed(
             1, source, layout.item_step, layout.axis_steps, progress, stop, vertices, weights, table.slots, table.keys,
             table.words, axes, cells, integers, corner_keys,
         )  # fmt: skip
-        done, table.count = progress.tolist()
+        next_block, table.count = progress.tolist()
     return table
 
 
@@ -98,8 +104,10 @@ def _hash(_: Any, key: Any) -> Any:
     """A 32-bit multiplicative hash of int64 lanes. Its high bits are the well-mixed ones."""
 
     def emit(code: Emitter) -> Any:
-        builder, word_type = code.builder, code.result_type
-        mixed, golden = word_type(0), word_type(0x9E3779B97F4A7C15 - 2**64)
+        builder = code.builder
+        word_type = code.result_type
+        golden = word_type(0x9E3779B97F4A7C15 - 2**64)
+        mixed = word_type(0)
         for lane in range(key.width):
             word = builder.extract_element(code.values[0], ir.IntType(32)(lane))
             mixed = builder.mul(builder.add(mixed, word), golden)
@@ -116,7 +124,7 @@ def _home_slot(slots: np.ndarray, key: Any) -> Any:
 
 
 @inlined
-def _expect(slots: np.ndarray, key: Any) -> None:
+def _prefetch_slot(slots: np.ndarray, key: Any) -> None:
     """A large table misses the cache on most look-ups. Announcing them lets the misses overlap."""
     prefetch(slots, _home_slot(slots, key), ONE_LANE)
 
@@ -145,7 +153,7 @@ def _insert(slots: np.ndarray, keys: np.ndarray, count: int, key: Any, words: La
 def _embed(
     job: int,
     thread: int,
-    source: Source,
+    source: PointArrays,
     item_step: np.ndarray,
     axis_steps: np.ndarray,
     progress: np.ndarray,
@@ -161,8 +169,11 @@ def _embed(
     corner_keys: np.ndarray,
 ) -> None:
     """Embed blocks until the table may fill. `progress` holds the next block and the count of vertices."""
-    size, (block, count) = len(axes) * BLOCK, progress
-    cells, spare, order = at(floats, 0), at(integers, 0), at(integers, size)
+    block, count = progress
+    size = len(axes) * BLOCK
+    cells = at(floats, 0)
+    spare = at(integers, 0)  # scratch for `locate`, and then which of the block's points count
+    order = at(integers, size)
     vertex = count - 1  # masked points repeat the last one, which keeps a chunk's vertices close together
     while block < stop and count + size <= len(keys):
         store(spare, 0, locate(source, block, at(axes, 0), cells, spare, order, at(weights, block * size)))
@@ -171,16 +182,17 @@ def _embed(
             for axis in range(len(axes)):
                 key = key - load(axis_steps, axis * len(words), words) * np.int64(cells[axis * BLOCK + lane])
             for place in range(lane, size, BLOCK):
-                _expect(slots, key)
+                _prefetch_slot(slots, key)
                 store(corner_keys, place * len(words), key)
                 key = key + load(axis_steps, order[place] * len(words), words)
-        found = at(vertices, block * size)
+        corners = at(vertices, block * size)
         for place in range(size):
             if spare[place & (BLOCK - 1)]:
                 vertex, count = _insert(slots, keys, count, load(corner_keys, place * len(words), words), words)
-            found[place] = vertex
+            corners[place] = vertex
         block += 1
-    progress[0], progress[1] = block, count
+    progress[0] = block
+    progress[1] = count
 
 
 @kernel
@@ -196,33 +208,40 @@ def _insert_all(
 ) -> None:
     total = count[0]
     for row in range(1, len(new_keys)):
-        _expect(slots, load(new_keys, min(row + _LOOK_AHEAD, len(new_keys) - 1) * len(words), words))
+        _prefetch_slot(slots, load(new_keys, min(row + _LOOK_AHEAD, len(new_keys) - 1) * len(words), words))
         numbers[row], total = _insert(slots, keys, total, load(new_keys, row * len(words), words), words)
     count[0] = total
 
 
 @kernel
 def _renumber(chunk: int, thread: int, numbers: np.ndarray, vertices: np.ndarray, extents: np.ndarray) -> None:
-    size, number_of = vertices.shape[1] * BLOCK, at(numbers, 0)
+    """Replace one chunk's vertices by their `numbers` in the merged table."""
+    size = vertices.shape[1] * BLOCK
+    number_of = at(numbers, 0)
     corners = at(vertices, chunk * CHUNK * size)
     lowest = highest = gather(number_of, load(corners, 0, BLOCK_LANES))
     for place in range(0, min(CHUNK, len(vertices) - chunk * CHUNK) * size, BLOCK):
         prefetch(corners, place + AHEAD, BLOCK_LANES)
-        found = gather(number_of, load(corners, place, BLOCK_LANES))
-        store(corners, place, found)
-        lowest, highest = where_less(found, lowest, found, lowest), where_less(highest, found, found, highest)
+        vertex = gather(number_of, load(corners, place, BLOCK_LANES))
+        store(corners, place, vertex)
+        lowest = where_less(vertex, lowest, vertex, lowest)
+        highest = where_less(highest, vertex, vertex, highest)
     store(extents, 2 * chunk * BLOCK, lowest)
     store(extents, (2 * chunk + 1) * BLOCK, highest)
 
 
 @kernel
 def _link(
-    axis: int, thread: int, slots: np.ndarray, keys: np.ndarray, steps: np.ndarray, found: np.ndarray, words: Lanes
+    axis: int, thread: int, slots: np.ndarray, keys: np.ndarray, steps: np.ndarray, neighbours: np.ndarray, words: Lanes
 ) -> None:
-    count, step = found.shape[2], load(steps, axis * len(words), words)
-    ahead, behind = at(found, 2 * axis * count), at(found, (2 * axis + 1) * count)
+    """Find each vertex's neighbours along one axis."""
+    count = neighbours.shape[2]
+    step = load(steps, axis * len(words), words)
+    ahead = at(neighbours, 2 * axis * count)
+    behind = at(neighbours, (2 * axis + 1) * count)
     for vertex in range(1, count):
-        _expect(slots, load(keys, min(vertex + _LOOK_AHEAD, count - 1) * len(words), words) + step)
+        _prefetch_slot(slots, load(keys, min(vertex + _LOOK_AHEAD, count - 1) * len(words), words) + step)
         neighbour = slots[_find_slot(slots, keys, load(keys, vertex * len(words), words) + step, words)]
-        ahead[vertex], behind[neighbour] = neighbour, vertex
+        ahead[vertex] = neighbour
+        behind[neighbour] = vertex
     behind[0] = 0

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from densefield.filtering.numba.vectors import I32, I64, Emitter, Vector, suffix, typed
+from densefield.engine.kernels.vectors import I32, I64, Emitter, Vector, suffix, typed
 
 Pointer = Any
 # How many elements ahead to prefetch a stream. Processors follow streams themselves, but too few and too closely.
@@ -37,12 +37,15 @@ def load(_: Any, memory: Any, offset: Any, width: Any) -> Any:
 
 @intrinsic
 def load_like(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
+    """Read as many lanes as `vector` has."""
     return typed(Vector(memory.dtype, vector.width), (memory, offset, vector), _load)
 
 
 @intrinsic
 def store(_: Any, memory: Any, offset: Any, vector: Any) -> Any:
-    return typed(types.void, (memory, offset, vector), _store) if vector.dtype == memory.dtype else None
+    if vector.dtype != memory.dtype:
+        return None  # which Numba reports as a typing error
+    return typed(types.void, (memory, offset, vector), _store)
 
 
 @intrinsic
@@ -50,19 +53,26 @@ def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
     """Read no more than `count` lanes. The rest are zero."""
 
     def emit(code: Emitter) -> Any:
-        builder, count, kind = code.builder, code.integer(3), code.result_type
+        builder = code.builder
+        count = code.integer(3)
+        vector_type = code.result_type
         # Some processors have no masked moves, so whole vectors go without.
-        with builder.if_else(builder.icmp_signed(">=", count, I64(kind.count)), likely=True) as (whole, part):
+        with builder.if_else(builder.icmp_signed(">=", count, I64(vector_type.count)), likely=True) as (whole, part):
             with whole:
-                options = [(_load(code), builder.block)]
+                whole_vector = _load(code)
+                whole_block = builder.block
             with part:
-                operands = code.address(kind), I32(1), code.first_lanes(count, kind.count), kind(None)
-                options.append(
-                    (code.call(f"llvm.masked.load.{suffix(code.result)}.p0", kind, *operands), builder.block)
+                operands = (
+                    code.address(vector_type),
+                    I32(1),
+                    code.first_lanes(count, vector_type.count),
+                    vector_type(None),
                 )
-        vector = builder.phi(kind)
-        for option in options:
-            vector.add_incoming(*option)
+                masked_vector = code.call(f"llvm.masked.load.{suffix(code.result)}.p0", vector_type, *operands)
+                masked_block = builder.block
+        vector = builder.phi(vector_type)
+        vector.add_incoming(whole_vector, whole_block)
+        vector.add_incoming(masked_vector, masked_block)
         return vector
 
     return typed(Vector(memory.dtype, len(width)), (memory, offset, width, count), emit)
@@ -71,9 +81,13 @@ def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
 @intrinsic
 def store_first(_: Any, memory: Any, offset: Any, vector: Any, count: Any) -> Any:
     """Write no more than `count` lanes."""
+    if vector.dtype != memory.dtype:
+        return None
 
     def emit(code: Emitter) -> None:
-        builder, value, count = code.builder, code.values[2], code.integer(3)
+        builder = code.builder
+        value = code.values[2]
+        count = code.integer(3)
         with builder.if_else(builder.icmp_signed(">=", count, I64(vector.width)), likely=True) as (whole, part):
             with whole:
                 _store(code)
@@ -81,7 +95,7 @@ def store_first(_: Any, memory: Any, offset: Any, vector: Any, count: Any) -> An
                 operands = value, code.address(value.type), I32(1), code.first_lanes(count, vector.width)
                 code.call(f"llvm.masked.store.{suffix(vector)}.p0", ir.VoidType(), *operands)
 
-    return typed(types.void, (memory, offset, vector, count), emit) if vector.dtype == memory.dtype else None
+    return typed(types.void, (memory, offset, vector, count), emit)
 
 
 @intrinsic
@@ -98,8 +112,12 @@ def prefetch(_: Any, memory: Any, offset: Any, width: Any) -> Any:
 
 @intrinsic
 def gather(_: Any, memory: Any, offsets: Any) -> Any:
+    """Read one element for each lane of `offsets`."""
+
     def emit(code: Emitter) -> Any:
-        builder, vector, start = code.builder, code.result_type(None), code.start()
+        builder = code.builder
+        start = code.start()
+        vector = code.result_type(None)
         for lane in map(I32, range(offsets.width)):
             element = builder.load(builder.gep(start, [builder.extract_element(code.values[1], lane)]))
             vector = builder.insert_element(vector, element, lane)
@@ -113,16 +131,15 @@ def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
     """The `count` rows that the pointer `rows` names, end to end, of memory that has `width` columns."""
 
     def emit(code: Emitter) -> Any:
-        builder, row_type = code.builder, code.context.get_value_type(Vector(memory.dtype, len(width)))
-        table, whole = (
-            builder.bitcast(code.start(), row_type.as_pointer()),
-            ir.IntType(len(width) * memory.dtype.bitwidth),
-        )
+        builder = code.builder
+        row_type = code.context.get_value_type(Vector(memory.dtype, len(width)))
+        table = builder.bitcast(code.start(), row_type.as_pointer())
         # A row moves as one integer, which LLVM then loads straight into its place in a register.
-        vector = ir.VectorType(whole, len(count))(None)
+        row_as_integer = ir.IntType(len(width) * memory.dtype.bitwidth)
+        vector = ir.VectorType(row_as_integer, len(count))(None)
         for lane in map(I32, range(len(count))):
             row = builder.gep(table, [builder.load(builder.gep(code.values[1], [lane]))])
-            element = builder.load(builder.bitcast(row, whole.as_pointer()), align=1, typ=whole)
+            element = builder.load(builder.bitcast(row, row_as_integer.as_pointer()), align=1, typ=row_as_integer)
             vector = builder.insert_element(vector, element, lane)
         return builder.bitcast(vector, code.result_type)
 
@@ -131,8 +148,11 @@ def gather_rows(_: Any, memory: Any, rows: Any, count: Any, width: Any) -> Any:
 
 @intrinsic
 def scatter(_: Any, memory: Any, offsets: Any, number: Any) -> Any:
+    """Write one number at every lane of `offsets`."""
+
     def emit(code: Emitter) -> None:
-        builder, start = code.builder, code.start()
+        builder = code.builder
+        start = code.start()
         value = code.context.cast(builder, code.values[2], number, memory.dtype)
         for lane in map(I32, range(offsets.width)):
             builder.store(value, builder.gep(start, [builder.extract_element(code.values[1], lane)]))

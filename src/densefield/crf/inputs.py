@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from densefield.crf.kernel import as_numbers
-from densefield.crf.scaling import scale_posterior, scale_reference
-from densefield.crf.sigmas import current_sigmas
+from densefield.crf.sigmas import current_sigmas, scale_posterior, scale_reference
 from densefield.filtering.backends import (
     Backend,
     choose_backend,
@@ -32,7 +31,7 @@ SCHEMA = (
 
 
 @dataclass(frozen=True)
-class Term:
+class PairwiseTerm:
     """One kernel at its current sigmas."""
 
     reference: str | None
@@ -41,7 +40,10 @@ class Term:
 
 
 class MeanFieldInputs(NamedTuple):
-    """An operation takes only tensors, numbers and strings, so lists of names are joined by spaces."""
+    """The arguments of `SCHEMA`.
+
+    An operation takes only tensors, numbers and strings, so lists of names are joined by spaces.
+    """
 
     unary: Tensor  # (B, C, *S), contiguous
     link: Tensor | None  # stands for the unary in a second derivative
@@ -69,55 +71,78 @@ class MeanFieldInputs(NamedTuple):
         return choose_backend(self.backend, self.unary.device)
 
     def check(self) -> None:
-        """The checks that read the data, which `torch.compile` could not trace."""
+        """Run the checks that read the data, which `torch.compile` could not trace."""
         as_numbers("spacing", self.spacing.tolist(), positive=True)
         as_numbers("origin", self.origin.tolist(), positive=False)
         check_finite(
             {"logits": self.unary, "image": self.image, "features": self.features},
             parameters={"The CRF's weights": self.mixing, "The CRF's learned sigmas": self.log_factors},
         )
-        if self.mask is not None and self.mask.dtype != torch.bool and ((self.mask != 0) & (self.mask != 1)).any():
+        if self.mask is None or self.mask.dtype == torch.bool:
+            return
+        if ((self.mask != 0) & (self.mask != 1)).any():
             raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
 
-    def terms(self) -> list[Term]:
-        terms, sigmas, axes = [], current_sigmas(self.sigmas, self.log_factors), len(self.shape)
+    def terms(self) -> list[PairwiseTerm]:
+        sigmas = current_sigmas(self.sigmas, self.log_factors)
+        axes = len(self.shape)
+        terms = []
         for name in self.references.split():
-            channels = 0 if name == "none" else self.reference(name, self.unary).shape[1]
-            in_position, in_features, sigmas = sigmas[:axes], sigmas[axes : axes + channels], sigmas[axes + channels :]
-            terms.append(
-                Term(None if name == "none" else name, tuple(self.spacing.tolist() / in_position), in_features)
-            )
+            reference = None
+            channels = 0
+            if name != "none":
+                reference = name
+                channels = self.reference(name, self.unary).shape[1]
+            steps = tuple(self.spacing.tolist() / sigmas[:axes])
+            terms.append(PairwiseTerm(reference, steps, feature_sigmas=sigmas[axes : axes + channels]))
+            sigmas = sigmas[axes + channels :]
         return terms
 
     def reference(self, name: str, posterior: Tensor) -> Tensor:
-        return posterior if name == "posterior" else getattr(self, name)
+        """The reference map of this name."""
+        if name == "posterior":
+            return posterior
+        return getattr(self, name)
 
-    def points(self, term: Term, channels: Tensor) -> Points:
+    def points(self, term: PairwiseTerm, channels: Tensor) -> Points:
         return Points(channels, self.shape, tuple(self.origin.tolist()), term.steps)
 
     def build_filters(self, posterior: Tensor) -> list[GaussianFilter]:
-        mask = None if self.mask is None else self.mask.bool().contiguous()
-        valid = None if mask is None else mask.to(posterior.dtype)
-        filters, backend = [], self.chosen_backend
+        mask = valid = None
+        if self.mask is not None:
+            mask = self.mask.bool().contiguous()
+            valid = mask.to(posterior.dtype)
+        backend = self.chosen_backend
+        filters = []
         for term in self.terms():
             if term.reference is None:
                 operator: Operator = grid_operator(self.shape, term.steps, backend, posterior.device)
             else:
-                scale = scale_posterior if term.reference == "posterior" else scale_reference
-                channels = scale(self.reference(term.reference, posterior), term.feature_sigmas)
+                if term.reference == "posterior":
+                    channels = scale_posterior(posterior, term.feature_sigmas)
+                else:
+                    channels = scale_reference(getattr(self, term.reference), term.feature_sigmas)
                 operator = feature_operator(self.points(term, channels), mask, posterior.dtype, backend)
             filters.append(GaussianFilter.build(operator, self.normalize, valid, posterior))
         return filters
 
     def restore_filters(self, saved: Sequence[Tensor]) -> list[GaussianFilter]:
         """The filters again, from what each one saved."""
-        filters, backend, batch = [], self.chosen_backend, len(self.unary)
+        backend = self.chosen_backend
+        masked = self.mask is not None
+        filters = []
         for index, term in enumerate(self.terms()):
             after, *tables = saved[index * SAVED_COUNT : (index + 1) * SAVED_COUNT]
             if term.reference is None:
                 operator: Operator = grid_operator(self.shape, term.steps, backend, after.device)
             else:
-                dimensions = len(self.shape) + len(term.feature_sigmas) - (term.reference == "posterior")
+                dimensions = len(self.shape) + len(term.feature_sigmas)
+                if term.reference == "posterior":  # see `scale_posterior`
+                    dimensions -= 1
                 operator = restore_feature_operator(Tables(*tables), dimensions, backend)
-            filters.append(GaussianFilter.restore(operator, self.normalize, self.mask is not None, after, batch))
+            filters.append(GaussianFilter.restore(operator, self.normalize, masked, after, batch=len(self.unary)))
         return filters
+
+
+# The tensors come first.
+TENSOR_FIELDS = MeanFieldInputs._fields[: SCHEMA.count("Tensor")]

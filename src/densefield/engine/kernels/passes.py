@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, BLOCKS_IN_STRIP, STRIP, STRIP_LANES
-from densefield.filtering.numba.moves import (
+from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, BLOCKS_IN_STRIP, STRIP, STRIP_LANES
+from densefield.engine.kernels.moves import (
     AHEAD,
     Pointer,
     at,
@@ -22,9 +22,9 @@ from densefield.filtering.numba.moves import (
     store,
     store_first,
 )
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.transposes import deinterleave, interleave
-from densefield.filtering.numba.vectors import Lanes, convert, outer_columns, zeros
+from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.transposes import deinterleave, interleave
+from densefield.engine.kernels.vectors import Lanes, convert, outer_columns, zeros
 
 # Less than `AHEAD`, as the strips of every channel share the first-level cache.
 _STRIPS_AHEAD = 4
@@ -64,7 +64,7 @@ def read_now(field: np.ndarray, item: int, channel: int, first: int) -> Any:
 
 @inlined
 def read(field: np.ndarray, item: int, channel: int, first: int) -> Any:
-    """One strip of one channel of a (B, C, N) array."""
+    """Read one strip of one channel of a (B, C, N) array, and prefetch a later one."""
     read_ahead(field, item, channel, first, STRIP_LANES)
     return read_now(field, item, channel, first)
 
@@ -79,45 +79,51 @@ def write(field: np.ndarray, item: int, channel: int, first: int, strip: Any) ->
 
 @inlined
 def read_scale(scale: np.ndarray, item: int, first: int) -> Any:
-    return read(scale, item, np.int64(0), first) if scale.size > 0 else zeros(scale, STRIP_LANES) + 1
+    """One strip of a (B, 1, N) scale, or ones if the scale is empty."""
+    if scale.size > 0:
+        return read(scale, item, np.int64(0), first)
+    return zeros(scale, STRIP_LANES) + 1
 
 
 @inlined
-def prefetch_strip(wiring: SplatTables, strip: int) -> None:
-    size = wiring.vertices.shape[1] * STRIP
+def prefetch_strip(tables: SplatTables, strip: int) -> None:
+    size = tables.vertices.shape[1] * STRIP
     for place in range((strip + 2) * size, (strip + 3) * size, STRIP):
-        prefetch(wiring.vertices, place, STRIP_LANES)
-        prefetch(wiring.weights, place, STRIP_LANES)
+        prefetch(tables.vertices, place, STRIP_LANES)
+        prefetch(tables.weights, place, STRIP_LANES)
 
 
 @inlined
-def clear_part(wiring: SplatTables, part: int, sums: np.ndarray) -> None:
+def clear_part(tables: SplatTables, part: int, sums: np.ndarray) -> None:
     groups, rows, width = sums.shape
     for group in range(groups):
-        own = at(sums, group * rows * width)
-        for place in range(wiring.parts[part, 2] * width, wiring.parts[part + 1, 2] * width):
-            own[place] = 0
+        group_sums = at(sums, group * rows * width)
+        for place in range(tables.parts[part, 2] * width, tables.parts[part + 1, 2] * width):
+            group_sums[place] = 0
 
 
 @inlined
 def splat_strip(
-    rows: Pointer, wiring: SplatTables, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
+    rows: Pointer, tables: SplatTables, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
 ) -> None:
     """Add the strip in `rows` to the part's sums. `by_point` has room for W strips."""
-    size, apart = wiring.vertices.shape[1] * BLOCK, len(width) * BLOCK
+    size = tables.vertices.shape[1] * BLOCK
+    block_stride = len(width) * BLOCK
     for group in range(len(sums)):
-        lattice = at(sums, (group * sums.shape[1] + wiring.parts[part, 2] - wiring.parts[part, 1]) * len(width))
+        lattice = at(sums, (group * sums.shape[1] + tables.parts[part, 2] - tables.parts[part, 1]) * len(width))
         for block in range(BLOCKS_IN_STRIP):
             by_channel = at(rows, group * len(width) * STRIP + block * BLOCK)
-            interleave(by_channel, STRIP, at(by_point, block * apart), width, BLOCK_LANES)
+            interleave(by_channel, STRIP, at(by_point, block * block_stride), width, BLOCK_LANES)
         # One point from each of the four blocks at a time: next-door points share most vertices, so each sum
         # would wait for the last.
         for lane in range(BLOCK):
-            vertices = at(wiring.vertices, strip * BLOCKS_IN_STRIP * size + lane)
-            weights = at(wiring.weights, strip * BLOCKS_IN_STRIP * size + lane)
+            vertices = at(tables.vertices, strip * BLOCKS_IN_STRIP * size + lane)
+            weights = at(tables.weights, strip * BLOCKS_IN_STRIP * size + lane)
             points = at(by_point, lane * len(width))
-            a, b = load(points, 0, width), load(points, apart, width)
-            c, d = load(points, 2 * apart, width), load(points, 3 * apart, width)
+            a = load(points, 0, width)
+            b = load(points, block_stride, width)
+            c = load(points, 2 * block_stride, width)
+            d = load(points, 3 * block_stride, width)
             for place in range(0, size, BLOCK):
                 vertex = at(lattice, vertices[place] * len(width))
                 store(vertex, 0, load(vertex, 0, width) + a * weights[place])
@@ -131,22 +137,23 @@ def splat_strip(
 
 @inlined
 def slice_strip(
-    blurred: np.ndarray, wiring: SplatTables, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
+    blurred: np.ndarray, tables: SplatTables, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
 ) -> None:
     """Interpolate the lattice at one strip's points, into `rows`. `by_point` has room for W blocks."""
-    size = wiring.vertices.shape[1] * BLOCK
+    size = tables.vertices.shape[1] * BLOCK
     for group in range(len(blurred)):
         lattice = at(blurred, group * blurred.shape[1] * len(width))
         for block in range(BLOCKS_IN_STRIP):
-            vertices = at(wiring.vertices, (strip * BLOCKS_IN_STRIP + block) * size)
-            weights = at(wiring.weights, (strip * BLOCKS_IN_STRIP + block) * size)
+            vertices = at(tables.vertices, (strip * BLOCKS_IN_STRIP + block) * size)
+            weights = at(tables.weights, (strip * BLOCKS_IN_STRIP + block) * size)
             if len(width) <= _NARROW:
                 first = last = zeros(lattice, BLOCK_LANES)
                 for place in range(0, size, BLOCK):
-                    share = convert(load(weights, place, BLOCK_LANES), lattice)
-                    found = gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW])
-                    in_first, in_last = outer_columns(found, width[:_NARROW])
-                    first, last = first + in_first * share, last + in_last * share
+                    weight = convert(load(weights, place, BLOCK_LANES), lattice)
+                    corner_values = gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW])
+                    first_channel, last_channel = outer_columns(corner_values, width[:_NARROW])
+                    first = first + first_channel * weight
+                    last = last + last_channel * weight
                 store(rows, block * BLOCK, first)
                 store(rows, (len(width) - 1) * STRIP + block * BLOCK, last)
                 continue
@@ -171,21 +178,22 @@ def splat(
     thread: int,
     values: np.ndarray,
     scale: np.ndarray,
-    wiring: SplatTables,
+    tables: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
 ) -> None:
+    """Spread one part's scaled values onto its rows of `sums`."""
     _, channels, points = values.shape
     rows = at(scratch, thread * scratch.shape[1])
-    clear_part(wiring, part, sums)
-    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+    clear_part(tables, part, sums)
+    for strip in range(tables.parts[part, 0], tables.parts[part + 1, 0]):
         item, first = strip_place(strip, points)
         gain = read_scale(scale, item, first)
         for channel in range(channels):
             store(rows, channel * STRIP, read(values, item, channel, first) * gain)
-        prefetch_strip(wiring, strip)
-        splat_strip(rows, wiring, part, strip, sums, at(rows, len(sums) * len(width) * STRIP), width)
+        prefetch_strip(tables, strip)
+        splat_strip(rows, tables, part, strip, sums, at(rows, len(sums) * len(width) * STRIP), width)
 
 
 @kernel
@@ -193,17 +201,18 @@ def slice_(
     part: int,
     thread: int,
     blurred: np.ndarray,
-    wiring: SplatTables,
+    tables: SplatTables,
     scale: np.ndarray,
     result: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
 ) -> None:
+    """Interpolate the blurred lattice at one part's points, and scale the result."""
     _, channels, points = result.shape
     rows = at(scratch, thread * scratch.shape[1])
-    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
-        prefetch_strip(wiring, strip)
-        slice_strip(blurred, wiring, strip, rows, at(rows, len(blurred) * len(width) * STRIP), width)
+    for strip in range(tables.parts[part, 0], tables.parts[part + 1, 0]):
+        prefetch_strip(tables, strip)
+        slice_strip(blurred, tables, strip, rows, at(rows, len(blurred) * len(width) * STRIP), width)
         item, first = strip_place(strip, points)
         gain = read_scale(scale, item, first)
         for channel in range(channels):
@@ -212,22 +221,24 @@ def slice_(
 
 @kernel
 def merge(
-    job: int, thread: int, runs: np.ndarray, sums: np.ndarray, parts: np.ndarray, factor: float, whole: np.ndarray
+    job: int, thread: int, runs: np.ndarray, sums: np.ndarray, parts: np.ndarray, factor: float, merged: np.ndarray
 ) -> None:
     """Add up the parts' sums, always in the same order, for one run of vertices."""
-    groups, count, width = whole.shape
-    start, stop = runs[job], runs[job + 1]
+    groups, count, width = merged.shape
+    start = runs[job]
+    stop = runs[job + 1]
     for group in range(groups):
-        total = at(whole, group * count * width)
+        total = at(merged, group * count * width)
         for place in range(start * width, stop * width):
             total[place] = 0
         for part in range(len(parts) - 1):
-            lowest, row = parts[part, 1], parts[part, 2]
-            own = at(sums, (group * sums.shape[1] + row - lowest) * width)
+            lowest = parts[part, 1]
+            row = parts[part, 2]
+            part_sums = at(sums, (group * sums.shape[1] + row - lowest) * width)
             end = min(stop, lowest + parts[part + 1, 2] - row) * width
             for place in range(max(start, lowest, 1) * width, end, BLOCK):
-                prefetch(own, place + AHEAD, BLOCK_LANES)
-                share = load_first(own, place, BLOCK_LANES, end - place) * factor
+                prefetch(part_sums, place + AHEAD, BLOCK_LANES)
+                share = load_first(part_sums, place, BLOCK_LANES, end - place) * factor
                 store_first(total, place, load_first(total, place, BLOCK_LANES, end - place) + share, end - place)
 
 
@@ -241,13 +252,17 @@ def blur(
     passes: np.ndarray,
     width: Lanes,
 ) -> None:
-    """Taps of ½, 1, ½ for one run of vertices. Each of `passes` is an axis, and which of two buffers it reads."""
+    """Blur a run of vertices with taps of ½, 1, ½. A row of `passes` is an axis, and which of two buffers it reads."""
     _, groups, count, _ = buffers.shape
-    start, stop, narrow = runs[job], runs[job + 1], width[:_NARROW]
+    start = runs[job]
+    stop = runs[job + 1]
+    narrow = width[:_NARROW]
     for turn in range(len(passes) * groups):
         index, group = divmod(turn, groups)
-        axis, source = passes[index, 0], passes[index, 1]
-        ahead, behind = at(neighbours, 2 * axis * count), at(neighbours, (2 * axis + 1) * count)
+        axis = passes[index, 0]
+        source = passes[index, 1]
+        ahead = at(neighbours, 2 * axis * count)
+        behind = at(neighbours, (2 * axis + 1) * count)
         old = at(buffers, (source * groups + group) * count * len(width))
         new = at(buffers, ((1 - source) * groups + group) * count * len(width))
         for first in range(start, stop, BLOCK):

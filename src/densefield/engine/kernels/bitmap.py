@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from densefield.filtering.keys import KeyLayout, check_vertex_count
-from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, CHUNK, Source, locate
-from densefield.filtering.numba.memory import aligned_empty
-from densefield.filtering.numba.moves import (
+from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, CHUNK, PointArrays, locate
+from densefield.engine.kernels.moves import (
     AHEAD,
     Pointer,
     at,
@@ -23,9 +21,10 @@ from densefield.filtering.numba.moves import (
     store,
     store_first,
 )
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.threads import scratch_for
-from densefield.filtering.numba.vectors import bit_count, convert, differing_lanes, lanes, low_bits, where_less, zeros
+from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.vectors import bit_count, convert, differing_lanes, lanes, low_bits, where_less, zeros
+from densefield.engine.keys import KeyLayout, check_vertex_count
+from densefield.engine.memory import aligned_empty, scratch_for
 
 # A key costs a byte and a quarter while the lattice is built. Past this, hashing needs less memory.
 _KEYS_PER_POINT = 48
@@ -38,22 +37,32 @@ _VERTICES_IN_JOB = 2**13
 
 
 def fits(layout: KeyLayout, points: int) -> bool:
-    return layout.size is not None and layout.size <= min(
-        max(_KEYS_PER_POINT * points, _ALWAYS_AFFORDABLE), _LARGEST_KEY
-    )
+    """Whether there are few enough keys for a bitmap."""
+    if layout.size is None:
+        return False
+    affordable = max(_KEYS_PER_POINT * points, _ALWAYS_AFFORDABLE)
+    return layout.size <= min(affordable, _LARGEST_KEY)
 
 
 def number_vertices(
-    source: Source, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
+    source: PointArrays, layout: KeyLayout, vertices: np.ndarray, weights: np.ndarray, extents: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fill the last three, and return the neighbours and islands. `NumbaLattice` gives their shapes."""
+    """Fill `vertices`, `weights` and `extents`, and return the neighbours and islands. See `ArrayLattice.build`."""
     assert layout.size is not None
-    steps, corners, chunks = layout.axis_steps[:, 0].astype(np.int32), vertices.shape[1], len(extents)
+    steps = layout.axis_steps[:, 0].astype(np.int32)
+    corners = vertices.shape[1]
+    chunks = len(extents)
+
     # Bytes first, as threads can set those without atomics.
     marks = np.zeros((layout.size // _ENTRY + 1, _ENTRY), np.int8)
-    scratch = scratch_for(chunks, (corners, BLOCK), np.float64), scratch_for(chunks, (2, corners, BLOCK), np.int32)
-    _embed(chunks, source, steps, layout.origin_key[0], layout.item_step[0], *scratch, marks, vertices, weights)
-    marks[0, 0] = 0
+    floats = scratch_for(chunks, corners * BLOCK, np.float64)
+    integers = scratch_for(chunks, 2 * corners * BLOCK, np.int32)
+    _embed(
+        chunks, source, steps, layout.origin_key[0], layout.item_step[0], floats, integers, marks, vertices, weights,
+        max_threads=min(len(floats), len(integers)),
+    )  # fmt: skip
+    marks[0, 0] = 0  # which padding and masked points have set
+
     bitmap = np.empty(len(marks) + 1, np.int64)
     _count(1, marks, bitmap)
     del marks
@@ -63,19 +72,22 @@ def number_vertices(
 
     neighbours = aligned_empty((corners, 2, count), np.int32)
     neighbours[..., 0] = 0
-    firsts = np.append(np.searchsorted(bitmap, np.arange(0, count - 1, _VERTICES_IN_JOB) << _ENTRY), len(bitmap) - 1)
-    _link(len(firsts) - 1, bitmap, firsts, steps, np.empty(count, np.int32), neighbours)
+    first_vertices = np.arange(0, count - 1, _VERTICES_IN_JOB)
+    first_entries = np.append(np.searchsorted(bitmap, first_vertices << _ENTRY), len(bitmap) - 1)
+    _link(len(first_entries) - 1, bitmap, first_entries, steps, np.empty(count, np.int32), neighbours)
 
-    entry, bit = np.divmod(layout.first_key + layout.item_step * np.arange(1, len(source.channels)), _ENTRY)
-    earlier = (bitmap[entry] >> _ENTRY) + np.bitwise_count(bitmap[entry] & (1 << bit) - 1)
-    return neighbours, np.concatenate([[0], earlier + 1, [count]])
+    # Each item of the batch is an island, which starts at the first vertex with one of its keys.
+    first_keys = layout.first_key + layout.item_step * np.arange(1, len(source.channels))
+    entry, bit = np.divmod(first_keys, _ENTRY)
+    earlier_vertices = (bitmap[entry] >> _ENTRY) + np.bitwise_count(bitmap[entry] & ((1 << bit) - 1))
+    return neighbours, np.concatenate([[0], earlier_vertices + 1, [count]])
 
 
 @inlined
 def _look_up(bitmap: np.ndarray, keys: Any, like: Pointer) -> tuple[Any, Any]:
     """The number of the last vertex at or before each key, and a value that is negative if it is at the key."""
     entries = gather(bitmap, keys >> 5)
-    bits = convert(entries, like) << (_ENTRY - 1) - (keys & (_ENTRY - 1))
+    bits = convert(entries, like) << ((_ENTRY - 1) - (keys & (_ENTRY - 1)))
     return convert(entries >> _ENTRY, like) + bit_count(bits), bits
 
 
@@ -83,7 +95,7 @@ def _look_up(bitmap: np.ndarray, keys: Any, like: Pointer) -> tuple[Any, Any]:
 def _embed(
     chunk: int,
     thread: int,
-    source: Source,
+    source: PointArrays,
     steps: np.ndarray,
     origin_key: int,
     item_step: int,
@@ -93,8 +105,10 @@ def _embed(
     keys: np.ndarray,
     weights: np.ndarray,
 ) -> None:
+    """Write the keys and weights of one chunk's corners, and mark those keys."""
     size = len(steps) * BLOCK
-    cells, fractions = at(floats, thread * floats.shape[1]), at(integers, thread * integers.shape[1])
+    cells = at(floats, thread * floats.shape[1])
+    fractions = at(integers, thread * integers.shape[1])
     order = at(fractions, size)
     for block in range(chunk * CHUNK, min((chunk + 1) * CHUNK, len(keys))):
         valid = locate(source, block, at(steps, 0), cells, fractions, order, at(weights, block * size))
@@ -112,7 +126,9 @@ def _embed(
 
 @kernel
 def _count(job: int, thread: int, marks: np.ndarray, bitmap: np.ndarray) -> None:
-    count, entries = 0, at(bitmap, 0)
+    """Pack the marks into bits, each entry with the count of those before it."""
+    count = 0
+    entries = at(bitmap, 0)
     for entry in range(len(marks)):
         bits = differing_lanes(load(marks, entry * _ENTRY, _ENTRY_LANES), 0)
         entries[entry] = count << _ENTRY | bits
@@ -124,16 +140,15 @@ def _count(job: int, thread: int, marks: np.ndarray, bitmap: np.ndarray) -> None
 def _renumber(chunk: int, thread: int, bitmap: np.ndarray, vertices: np.ndarray, extents: np.ndarray) -> None:
     """Replace keys by numbers. A masked point, whose keys were not marked, gets some vertex nearby."""
     size = vertices.shape[1] * BLOCK
-    corners, lowest, highest = (
-        at(vertices, 0),
-        zeros(vertices, BLOCK_LANES) + _LARGEST_KEY,
-        zeros(vertices, BLOCK_LANES),
-    )
+    corners = at(vertices, 0)
+    lowest = zeros(vertices, BLOCK_LANES) + _LARGEST_KEY
+    highest = zeros(vertices, BLOCK_LANES)
     for place in range(chunk * CHUNK * size, min((chunk + 1) * CHUNK * size, vertices.size), BLOCK):
         prefetch(corners, place + AHEAD, BLOCK_LANES)
-        found, _ = _look_up(bitmap, load(corners, place, BLOCK_LANES), corners)
-        store(corners, place, found)
-        lowest, highest = where_less(found, lowest, found, lowest), where_less(highest, found, found, highest)
+        vertex, _ = _look_up(bitmap, load(corners, place, BLOCK_LANES), corners)
+        store(corners, place, vertex)
+        lowest = where_less(vertex, lowest, vertex, lowest)
+        highest = where_less(highest, vertex, vertex, highest)
     store(extents, 2 * chunk * BLOCK, lowest)
     store(extents, (2 * chunk + 1) * BLOCK, highest)
 
@@ -143,23 +158,27 @@ def _link(
     job: int,
     thread: int,
     bitmap: np.ndarray,
-    firsts: np.ndarray,
+    first_entries: np.ndarray,
     steps: np.ndarray,
-    key_of: np.ndarray,
+    vertex_keys: np.ndarray,
     neighbours: np.ndarray,
 ) -> None:
-    entries, keys = at(bitmap, 0), at(key_of, 0)
-    start = stop = (entries[firsts[job]] >> _ENTRY) + 1
-    for index in range(firsts[job], firsts[job + 1]):
+    """List the keys of the vertices in one run of entries, and then look up their neighbours."""
+    entries = at(bitmap, 0)
+    keys = at(vertex_keys, 0)
+    start = stop = (entries[first_entries[job]] >> _ENTRY) + 1
+    for index in range(first_entries[job], first_entries[job + 1]):
         bits = entries[index] & (2**_ENTRY - 1)
         while bits:
             keys[stop] = index * _ENTRY + bit_count(~bits & (bits - 1))
             bits &= bits - 1
             stop += 1
     for row in range(2 * len(steps)):
-        step, found = steps[row // 2] * (1 - 2 * (row % 2)), at(neighbours, row * len(key_of))
+        direction = 1 - 2 * (row % 2)  # ahead in even rows, and behind in odd ones
+        step = steps[row // 2] * direction
+        neighbour_row = at(neighbours, row * len(vertex_keys))
         for vertex in range(start, stop, BLOCK):
-            prefetch(found, vertex + AHEAD, BLOCK_LANES)
+            prefetch(neighbour_row, vertex + AHEAD, BLOCK_LANES)
             key = load_first(keys, vertex, BLOCK_LANES, stop - vertex)
-            number, present = _look_up(bitmap, where_less(0, key, key + step, 0), found)
-            store_first(found, vertex, where_less(present, 0, number, 0), stop - vertex)
+            number, present = _look_up(bitmap, where_less(0, key, key + step, 0), neighbour_row)
+            store_first(neighbour_row, vertex, where_less(present, 0, number, 0), stop - vertex)

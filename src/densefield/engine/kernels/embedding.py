@@ -7,13 +7,10 @@ of `STRIP` points, and the padding, like masked points, gets weights of zero.
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from densefield.filtering.keys import SUBDIVISIONS, KeyLayout
-from densefield.filtering.numba.memory import as_array, as_scale
-from densefield.filtering.numba.moves import AHEAD, Pointer, at, load, load_first, prefetch, store
-from densefield.filtering.numba.runtime import inlined
-from densefield.filtering.numba.vectors import (
+from densefield.engine.kernels.moves import AHEAD, Pointer, at, load, load_first, prefetch, store
+from densefield.engine.kernels.runtime import inlined
+from densefield.engine.kernels.vectors import (
     convert,
     floor,
     lane_numbers,
@@ -23,36 +20,37 @@ from densefield.filtering.numba.vectors import (
     where_less,
     zeros,
 )
-from densefield.filtering.points import Points
+from densefield.engine.keys import SUBDIVISIONS
 
-BLOCK, STRIP = 16, 64
-BLOCK_LANES, STRIP_LANES = lanes(BLOCK), lanes(STRIP)
+BLOCK = 16
+STRIP = 64
+BLOCK_LANES = lanes(BLOCK)
+STRIP_LANES = lanes(STRIP)
 BLOCKS_IN_STRIP = STRIP // BLOCK
-# The blocks of one job.
+# The number of blocks in one job.
 CHUNK = 512
 
 
-class Source(NamedTuple):
-    """`Points` as kernels read them."""
+class PointArrays(NamedTuple):
+    """The points to embed, as kernels read them. Their features are a position on `grid`, and then `channels`."""
 
     channels: np.ndarray  # (B, R, N)
     mask: np.ndarray  # (B, 1, N) of int8, or empty
     grid: np.ndarray  # (axes, 3): length, origin and step
-    lift: np.ndarray
+    lift: np.ndarray  # as in `KeyLayout`, like `float32_scales`
     float32_scales: np.ndarray
     blocks_in_item: int
 
 
-def as_source(points: Points, mask: Tensor | None, layout: KeyLayout) -> Source:
-    channels = as_array(points.channels)
-    grid = np.array([points.shape, points.origin, points.steps], float).T.copy()
-    blocks_in_item = -(-channels.shape[2] // STRIP) * BLOCKS_IN_STRIP
-    return Source(channels, as_scale(mask, np.int8), grid, layout.lift, layout.float32_scales, blocks_in_item)
-
-
 @inlined
 def locate(
-    source: Source, block: int, labels: Pointer, cells: Pointer, fractions: Pointer, order: Pointer, weights: Pointer
+    source: PointArrays,
+    block: int,
+    labels: Pointer,
+    cells: Pointer,
+    fractions: Pointer,
+    order: Pointer,
+    weights: Pointer,
 ) -> Any:
     """Embed one block. Returns a vector that is 1 for the points that count, and 0 for the others.
 
@@ -60,7 +58,8 @@ def locate(
     `labels` in the `order` that walks round the simplex, and the corners' `weights`.
     """
     _, channels, points = source.channels.shape
-    axes, corners = len(source.grid), len(source.lift)
+    axes = len(source.grid)
+    corners = len(source.lift)
     item = block // source.blocks_in_item
     first = (block - item * source.blocks_in_item) * BLOCK
     valid = where_less(lane_numbers(order, BLOCK_LANES), min(points - first, BLOCK), 1, 0)
@@ -70,31 +69,38 @@ def locate(
 
     # Each column of the lift is constant above its last entry, so a running sum does the product.
     scales = source.float32_scales
-    later, later_in_float32 = zeros(cells, BLOCK_LANES), zeros(scales, BLOCK_LANES)
+    running_sum = zeros(cells, BLOCK_LANES)
+    running_sum_float32 = zeros(scales, BLOCK_LANES)
     for axis in range(corners - 1, -1, -1):
-        lifted, in_float32 = later, later_in_float32
+        lifted = running_sum
+        lifted_float32 = running_sum_float32
         if axis > 0:
             if axis > axes:
                 row = at(source.channels, (item * channels + axis - 1 - axes) * points + first)
                 prefetch(row, AHEAD, BLOCK_LANES)
                 feature = where_less(0, valid, load_first(row, 0, BLOCK_LANES, points - first), row[0])
             else:
-                along = at(source.grid, 3 * (axis - 1))
-                outer = floor((index + 0.5) * (1 / along[0]))
-                feature = convert((index - outer * along[0] + along[1]) * along[2], source.channels)
-                index = outer
+                grid_row = at(source.grid, 3 * (axis - 1))
+                length = grid_row[0]
+                origin = grid_row[1]
+                step = grid_row[2]
+                outer_index = floor((index + 0.5) * (1 / length))
+                feature = convert((index - outer_index * length + origin) * step, source.channels)
+                index = outer_index
             if len(scales) > 0:
                 term = rounded_product(convert(feature, scales), scales[axis - 1])
-                in_float32, later_in_float32 = in_float32 - rounded_product(term, axis), later_in_float32 + term
+                lifted_float32 = lifted_float32 - rounded_product(term, axis)
+                running_sum_float32 = running_sum_float32 + term
             else:
                 column = at(source.lift, axis - 1)
-                lifted = later + convert(feature, cells) * column[axis * (corners - 1)]
-                later = later + convert(feature, cells) * column[0]
+                lifted = running_sum + convert(feature, cells) * column[axis * (corners - 1)]
+                running_sum = running_sum + convert(feature, cells) * column[0]
         if len(scales) > 0:
             # Only the gaps between fractions count, so they may as well run from −½ to ½.
-            whole = nearest(in_float32 * (1 / corners))
-            cell, rest = convert(whole, cells), convert(in_float32 - whole * corners, cells)
-            fraction = convert(nearest(rest * (SUBDIVISIONS / corners)), fractions)
+            whole = nearest(lifted_float32 * (1 / corners))
+            cell = convert(whole, cells)
+            remainder = convert(lifted_float32 - whole * corners, cells)
+            fraction = convert(nearest(remainder * (SUBDIVISIONS / corners)), fractions)
         else:
             lifted = floor(lifted * SUBDIVISIONS + 0.5)
             cell = floor(lifted * (1 / SUBDIVISIONS))
@@ -104,10 +110,11 @@ def locate(
         # An insertion sort, which keeps equal fractions in their order of arrival.
         label = zeros(order, BLOCK_LANES) + labels[axis]
         for place in range((corners - 1 - axis) * BLOCK, 0, -BLOCK):
-            other, its_label = load(fractions, place - BLOCK, BLOCK_LANES), load(order, place - BLOCK, BLOCK_LANES)
+            other = load(fractions, place - BLOCK, BLOCK_LANES)
+            other_label = load(order, place - BLOCK, BLOCK_LANES)
             store(fractions, place, where_less(fraction, other, other, fraction))
-            store(order, place, where_less(fraction, other, its_label, label))
-            label = where_less(fraction, other, label, its_label)
+            store(order, place, where_less(fraction, other, other_label, label))
+            label = where_less(fraction, other, label, other_label)
             fraction = where_less(fraction, other, fraction, other)
         store(fractions, 0, fraction)
         store(order, 0, label)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from densefield.filtering.numba.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
-from densefield.filtering.numba.moves import Pointer, at, load, store
-from densefield.filtering.numba.passes import (
+from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
+from densefield.engine.kernels.moves import Pointer, at, load, store
+from densefield.engine.kernels.passes import (
     SplatTables,
     clear_part,
     prefetch_strip,
@@ -25,8 +25,8 @@ from densefield.filtering.numba.passes import (
     strip_place,
     write,
 )
-from densefield.filtering.numba.runtime import inlined, kernel
-from densefield.filtering.numba.vectors import (
+from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.vectors import (
     ONE_LANE,
     Lanes,
     convert,
@@ -46,10 +46,10 @@ _LEAST_GRADIENT = 1e-28
 _EXP_LANES = STRIP_LANES if has_wide_registers() else BLOCK_LANES
 
 
-class Link(NamedTuple):
-    """A lattice that a step slices, and splats its result into. An empty array is a part left out."""
+class FusedLattice(NamedTuple):
+    """A lattice that a step slices, and splats its result into. An empty array leaves its stage out."""
 
-    wiring: SplatTables
+    tables: SplatTables
     blurred: np.ndarray
     received_scale: np.ndarray
     sums: np.ndarray
@@ -59,7 +59,9 @@ class Link(NamedTuple):
 class Messages(NamedTuple):
     """Where a step's messages come from."""
 
-    links: tuple[Link, ...]  # the first kernels', or one that is all empty. The backward pass takes only one.
+    lattices: tuple[
+        FusedLattice, ...
+    ]  # the first kernels', or one that is all empty. The backward pass takes only one.
     filtered: np.ndarray  # (kernels · B, C−1, N), the others' messages
     totals: np.ndarray  # (kernels or 1, B, N), the sum of a message over the classes
 
@@ -79,33 +81,41 @@ def _exp(exponent: Any) -> Any:
 def _receive(
     messages: Messages, usual_total: float, batch: int, item: int, first: int, rows: Pointer, kernels: int, classes: int
 ) -> None:
-    """Complete every kernel's rows, of which the sliced ones are there already."""
-    sliced = len(messages.links) if len(messages.links[0].blurred) > 0 else 0
+    """Complete every kernel's rows, of which the sliced ones are there already.
+
+    The first class's message is the total less the other classes'.
+    """
+    sliced = 0
+    if len(messages.lattices[0].blurred) > 0:
+        sliced = len(messages.lattices)
     for index in range(kernels):
-        own, rest = at(rows, index * classes * STRIP), zeros(rows, STRIP_LANES) + usual_total
+        kernel_rows = at(rows, index * classes * STRIP)
+        rest = zeros(rows, STRIP_LANES) + usual_total
         if messages.totals.size > 0:
             rest = read(messages.totals, min(index, len(messages.totals) - 1), item, first)
         if index < sliced:
-            gain = read_scale(messages.links[index].received_scale, item, first)
+            gain = read_scale(messages.lattices[index].received_scale, item, first)
             for label in range(1, classes):
-                message = load(own, label * STRIP, STRIP_LANES) * gain
-                store(own, label * STRIP, message)
+                message = load(kernel_rows, label * STRIP, STRIP_LANES) * gain
+                store(kernel_rows, label * STRIP, message)
                 rest = rest - message
         else:
             for label in range(1, classes):
                 message = read(messages.filtered, (index - sliced) * batch + item, label - 1, first)
-                store(own, label * STRIP, message)
+                store(kernel_rows, label * STRIP, message)
                 rest = rest - message
-        store(own, 0, rest)
+        store(kernel_rows, 0, rest)
 
 
 @inlined
-def _mixed(total: Any, rows: Pointer, matrices: np.ndarray, diagonal: bool, label: int) -> Any:
+def _add_mixed(total: Any, rows: Pointer, matrices: np.ndarray, diagonal: bool, label: int) -> Any:
     """`total` plus one row of Σₖ matrices[k] · messages[k]."""
     kernels, classes, _ = matrices.shape
+    first_sender = label if diagonal else 0
+    stop_sender = label + 1 if diagonal else classes
     for index in range(kernels):
         factors = at(matrices, (index * classes + label) * classes)
-        for sender in range(label if diagonal else 0, label + 1 if diagonal else classes):
+        for sender in range(first_sender, stop_sender):
             total = total + load(rows, (index * classes + sender) * STRIP, STRIP_LANES) * factors[sender]
     return total
 
@@ -124,24 +134,26 @@ def forward_step(
     softmax: bool,
     result: np.ndarray,
 ) -> None:
-    """The next logits, or with `softmax` the last classes of the posterior, as many as `result` has room for."""
+    """Write the next logits or, with `softmax`, as many of the posterior's last classes as `result` has room for."""
     batch, classes, points = unary.shape
     left_out = classes - result.shape[1]
     rows = at(scratch, thread * scratch.shape[1])
     work = at(rows, (max(len(matrices), 1) * classes + len(width)) * STRIP)
     by_point = at(work, (classes + len(width)) * STRIP)
-    for index in range(len(messages.links)):
-        clear_part(messages.links[index].wiring, part, messages.links[index].sums)
+    for index in range(len(messages.lattices)):
+        clear_part(messages.lattices[index].tables, part, messages.lattices[index].sums)
     for strip in range(parts[part, 0], parts[part + 1, 0]):
         item, first = strip_place(strip, points)
-        for index in range(len(messages.links)):
-            link = messages.links[index]
-            prefetch_strip(link.wiring, strip)
-            slice_strip(link.blurred, link.wiring, strip, at(rows, (index * classes + 1) * STRIP), by_point, width)
+        for index in range(len(messages.lattices)):
+            lattice = messages.lattices[index]
+            prefetch_strip(lattice.tables, strip)
+            slice_strip(
+                lattice.blurred, lattice.tables, strip, at(rows, (index * classes + 1) * STRIP), by_point, width
+            )
         _receive(messages, 1.0, batch, item, first, rows, len(matrices), classes)
         largest = zeros(rows, STRIP_LANES) - np.inf
         for label in range(classes):
-            logit = _mixed(read_now(unary, item, label, first), rows, matrices, diagonal, label)
+            logit = _add_mixed(read_now(unary, item, label, first), rows, matrices, diagonal, label)
             store(work, label * STRIP, logit)
             largest = where_less(largest, logit, logit, largest)
         if not softmax:
@@ -152,7 +164,8 @@ def forward_step(
 
         store(by_point, 0, largest)
         for place in range(0, STRIP, len(_EXP_LANES)):
-            top, total = load(by_point, place, _EXP_LANES), zeros(rows, _EXP_LANES)
+            top = load(by_point, place, _EXP_LANES)
+            total = zeros(rows, _EXP_LANES)
             for label in range(classes):
                 read_ahead(unary, item, label, first + place, _EXP_LANES)  # here, where arithmetic hides the wait
                 odds = _exp(load(work, label * STRIP + place, _EXP_LANES) - top)
@@ -162,12 +175,14 @@ def forward_step(
         share = 1 / load(by_point, 0, STRIP_LANES)
         for label in range(left_out, classes):
             write(result, item, label - left_out, first, load(rows, label * STRIP, STRIP_LANES) * share)
-        for index in range(len(messages.links) if len(messages.links[0].sums) > 0 else 0):
-            link = messages.links[index]
-            gain = read_scale(link.sent_scale, item, first)
+        if len(messages.lattices[0].sums) == 0:  # the last step, which splats nothing
+            continue
+        for index in range(len(messages.lattices)):
+            lattice = messages.lattices[index]
+            gain = read_scale(lattice.sent_scale, item, first)
             for label in range(1, classes):
                 store(work, label * STRIP, load(rows, label * STRIP, STRIP_LANES) * share * gain)
-            splat_strip(at(work, STRIP), link.wiring, part, strip, link.sums, by_point, width)
+            splat_strip(at(work, STRIP), lattice.tables, part, strip, lattice.sums, by_point, width)
 
 
 @inlined
@@ -181,7 +196,7 @@ def split_gradient(
     thread: int,
     gradient: np.ndarray,
     scale: np.ndarray,
-    wiring: SplatTables,
+    tables: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
     width: Lanes,
@@ -196,23 +211,24 @@ def split_gradient(
     batch, classes, points = gradient.shape
     rows = at(scratch, thread * scratch.shape[1])
     by_point = at(rows, (classes + len(width)) * STRIP)
-    clear_part(wiring, part, sums)
-    for strip in range(wiring.parts[part, 0], wiring.parts[part + 1, 0]):
+    clear_part(tables, part, sums)
+    for strip in range(tables.parts[part, 0], tables.parts[part + 1, 0]):
         item, first = strip_place(strip, points)
-        prefetch_strip(wiring, strip)
+        prefetch_strip(tables, strip)
         total = size = zeros(rows, STRIP_LANES)
         gain = read_scale(scale, item, first)
         for label in range(classes):
             value = read(gradient, item, label, first)
-            total, size = total + value, size + _magnitude(value)
+            total = total + value
+            size = size + _magnitude(value)
             if label > 0:
                 write(others, item, label - 1, first, value)
                 store(rows, label * STRIP, value * gain)
         write(totals, item, np.int64(0), first, total)
-        own = at(sizes, 2 * (part * batch + item))
-        store(own, 0, convert(folded(_magnitude(total), ONE_LANE), own) + own[0])
-        store(own, 1, convert(folded(size, ONE_LANE), own) + own[1])
-        splat_strip(at(rows, STRIP), wiring, part, strip, sums, by_point, width)
+        item_sizes = at(sizes, 2 * (part * batch + item))
+        store(item_sizes, 0, convert(folded(_magnitude(total), ONE_LANE), item_sizes) + item_sizes[0])
+        store(item_sizes, 1, convert(folded(size, ONE_LANE), item_sizes) + item_sizes[1])
+        splat_strip(at(rows, STRIP), tables, part, strip, sums, by_point, width)
 
 
 @kernel
@@ -226,38 +242,40 @@ def backward_step(
     posterior: np.ndarray,
     transposes: np.ndarray,
     diagonal: bool,
-    so_far: np.ndarray,
-    in_unary: np.ndarray,
-    in_matrices: np.ndarray,
+    accumulated: np.ndarray,
+    unary_gradient: np.ndarray,
+    mixing_gradients: np.ndarray,
     result: np.ndarray,
 ) -> None:
-    """From the filters' adjoints of one iteration's gradient, the `result` for the iteration before.
+    """Take one iteration's gradient, filtered by the adjoints, back to the `result` for the iteration before.
 
-    `in_unary` becomes `so_far` plus that, and the part's own `in_matrices` gain their share.
+    `unary_gradient` becomes `accumulated` plus that, and the part adds its share to its row of `mixing_gradients`.
     """
-    batch, classes, points = in_unary.shape
+    batch, classes, points = unary_gradient.shape
     rows = at(scratch, thread * scratch.shape[1])
     work = at(rows, (len(transposes) * classes + len(width)) * STRIP)
     by_point = at(work, (classes + len(width)) * STRIP)
     probabilities = at(by_point, len(width) * STRIP)
     products = at(probabilities, classes * STRIP)
-    wiring, blurred, _, sums, sent_scale = messages.links[0]
-    clear_part(wiring, part, sums)
+    tables, blurred, _, sums, sent_scale = messages.lattices[0]
+    clear_part(tables, part, sums)
     for strip in range(parts[part, 0], parts[part + 1, 0]):
         item, first = strip_place(strip, points)
-        prefetch_strip(wiring, strip)
-        slice_strip(blurred, wiring, strip, at(rows, STRIP), by_point, width)
+        prefetch_strip(tables, strip)
+        slice_strip(blurred, tables, strip, at(rows, STRIP), by_point, width)
         _receive(messages, 0.0, batch, item, first, rows, len(transposes), classes)
         # A softmax ignores what its classes' gradients have in common, so the first one's is taken from all.
-        expected = nothing = zeros(rows, STRIP_LANES)
-        common, rest = _mixed(nothing, rows, transposes, diagonal, np.int64(0)), nothing + 1
+        expected = zero = zeros(rows, STRIP_LANES)
+        common = _add_mixed(zero, rows, transposes, diagonal, np.int64(0))
+        first_probability = zero + 1
         for label in range(1, classes):
             probability = read(posterior, item, label - 1, first)
-            gradient = _mixed(nothing - common, rows, transposes, diagonal, label)
+            gradient = _add_mixed(zero - common, rows, transposes, diagonal, label)
             store(probabilities, label * STRIP, probability)
             store(work, label * STRIP, gradient)
-            expected, rest = expected + probability * gradient, rest - probability
-        store(probabilities, 0, rest)
+            expected = expected + probability * gradient
+            first_probability = first_probability - probability
+        store(probabilities, 0, first_probability)
 
         for row in range(len(transposes) * classes):
             message = load(rows, row * STRIP, STRIP_LANES)
@@ -266,19 +284,20 @@ def backward_step(
                 product = folded(message * load(probabilities, label * STRIP, STRIP_LANES), BLOCK_LANES)
                 store(products, place, load(products, place, BLOCK_LANES) + product)
 
-        gain, rest = read_scale(sent_scale, item, first), nothing
+        gain = read_scale(sent_scale, item, first)
+        first_gradient = zero
         for label in range(1, classes):
             gradient = load(work, label * STRIP, STRIP_LANES) - expected
             gradient = gradient * load(probabilities, label * STRIP, STRIP_LANES)
-            write(in_unary, item, label, first, read(so_far, item, label, first) + gradient)
-            rest = rest - gradient
+            write(unary_gradient, item, label, first, read(accumulated, item, label, first) + gradient)
+            first_gradient = first_gradient - gradient
             gradient = where_less(_magnitude(gradient), _LEAST_GRADIENT, 0, gradient)
             write(result, item, label - 1, first, gradient)
             store(work, label * STRIP, gradient * gain)
-        write(in_unary, item, np.int64(0), first, read(so_far, item, np.int64(0), first) + rest)
-        splat_strip(at(work, STRIP), wiring, part, strip, sums, by_point, width)
+        write(unary_gradient, item, np.int64(0), first, read(accumulated, item, np.int64(0), first) + first_gradient)
+        splat_strip(at(work, STRIP), tables, part, strip, sums, by_point, width)
 
     for entry in range(transposes.size):
-        own = at(in_matrices, part * transposes.size + entry)
-        store(own, 0, folded(load(products, entry * BLOCK, BLOCK_LANES), ONE_LANE) + own[0])
+        target = at(mixing_gradients, part * transposes.size + entry)
+        store(target, 0, folded(load(products, entry * BLOCK, BLOCK_LANES), ONE_LANE) + target[0])
         store(products, entry * BLOCK, zeros(products, BLOCK_LANES))

@@ -1,1 +1,0 @@
-"""The fast CPU back end: vectorised Numba kernels on a thread pool."""

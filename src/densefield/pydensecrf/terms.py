@@ -1,0 +1,146 @@
+"""The terms of a model's energy, as the engine takes them.
+
+A unary energy becomes logits. A pairwise term becomes a filter, and a matrix that mixes its messages.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from densefield.engine.keys import close_gaps, has_huge_features, plan_keys
+from densefield.engine.lattice import ArrayLattice
+from densefield.engine.memory import aligned_empty
+from densefield.engine.normalization import NormalizedFilter
+from densefield.options.crf import Normalization
+from densefield.pydensecrf.arguments import as_batch_of_one, as_float32, as_real, check_finite
+
+
+class Unary:
+    """What `DenseCRF.setUnary` takes. It holds a copy of its input, and may serve several CRFs."""
+
+    def __init__(self, energy: np.ndarray) -> None:
+        self.logits = aligned_empty(energy.shape, np.float32)
+        with np.errstate(over="ignore"):
+            np.negative(energy, out=self.logits, dtype=np.float32)
+
+    def check(self) -> None:
+        """Require that each point's largest logit is finite. The logits must have the right shape already."""
+        usable = np.isfinite(self.logits.max(0))
+        if usable.all():
+            return
+        raise ValueError(
+            f"The unary energy holds NaN, -inf, or +inf for every label, at {np.count_nonzero(~usable):,} of "
+            f"{usable.size:,} points. Each point needs a label of finite energy: replace NaN, and clip "
+            "probabilities as utils.unary_from_softmax does."
+        )
+
+
+class ConstUnary(Unary):
+    """The energy `u`, (labels, points): −log p. It may be +inf, for a label that is ruled out."""
+
+    def __init__(self, u: ArrayLike) -> None:
+        super().__init__(as_real("The unary energy", u))
+
+
+class LogisticUnary(Unary):
+    """The energy `L @ f`, from (labels, K) weights and (K, points) features."""
+
+    def __init__(self, L: ArrayLike, f: ArrayLike) -> None:
+        weights = as_float32("L", L, axes=2)
+        features = as_float32("f", f)
+        if features.ndim < 2 or len(features) != weights.shape[1]:
+            raise ValueError(
+                f"L has shape {weights.shape} and f has shape {features.shape}; expected (labels, K) and (K, points)."
+            )
+        check_finite("L", weights)
+        check_finite("f", features)
+        with np.errstate(over="ignore", invalid="ignore"):
+            super().__init__(np.tensordot(weights, features, axes=1))
+
+
+class KernelType(IntEnum):
+    """Which of a kernel's parameters pydensecrf's C++ could learn. Inference is the same for all."""
+
+    CONST_KERNEL = 0
+    DIAG_KERNEL = 1
+    FULL_KERNEL = 2
+
+
+class NormalizationType(IntEnum):
+    """With n = K(1), in order: K(Q), K(Q/n), K(Q)/n and K(Q/√n)/√n."""
+
+    NO_NORMALIZATION = 0
+    NORMALIZE_BEFORE = 1
+    NORMALIZE_AFTER = 2
+    NORMALIZE_SYMMETRIC = 3
+
+
+_ENGINE_NAMES: dict[NormalizationType, Normalization] = {
+    NormalizationType.NO_NORMALIZATION: "none",
+    NormalizationType.NORMALIZE_AFTER: "mean",
+    NormalizationType.NORMALIZE_SYMMETRIC: "symmetric",
+}
+
+
+def build_filter(
+    features: np.ndarray, normalization: NormalizationType, most_senders: float
+) -> NormalizedFilter[np.ndarray]:
+    """A filter on pydensecrf's own lattice, from finite float32 (D, N) features. It keeps no reference to them."""
+    channels = as_batch_of_one(features)
+    lattice = _build_classic_lattice(channels, most_senders)
+    if normalization != NormalizationType.NORMALIZE_BEFORE:
+        return NormalizedFilter.build(lattice, _ENGINE_NAMES[normalization], None, channels)
+    # This is the mean's scale, but applied before K, and so the result is no mean.
+    mean = NormalizedFilter.build(lattice, "mean", None, channels)
+    return replace(mean, normalize="none", before=mean.after, after=None)
+
+
+def _build_classic_lattice(features: np.ndarray, most_senders: float) -> ArrayLattice:
+    bounds = _bounds(features)
+    if has_huge_features(bounds):
+        features = close_gaps(features)
+        bounds = _bounds(features)
+    layout = plan_keys(bounds, batch=1, classic=True)
+    return ArrayLattice.build(features, layout, np.float32, most_senders=most_senders)
+
+
+def _bounds(features: np.ndarray) -> np.ndarray:
+    return np.array([features.min((0, 2)), features.max((0, 2))], np.float64)
+
+
+def mixing_matrix(compat: ArrayLike, labels: int) -> np.ndarray:
+    """The engine's matrix, whose entries attract. So does a number as `compat`, but a vector or a matrix is a cost."""
+    array = as_float32("compat", compat)
+    if array.shape not in ((), (labels,), (labels, labels)):
+        raise ValueError(f"compat has shape {array.shape}; expected a number, {(labels,)} or {(labels, labels)}.")
+    check_finite("compat", array)
+    if array.ndim == 0:
+        return array * np.eye(labels, dtype=np.float32)
+    if array.ndim == 1:
+        return np.diag(-array)
+    return -(array / 2 + array.T / 2)
+
+
+def positions(shape: Sequence[int]) -> list[np.ndarray]:
+    """Each axis's indices, ready to broadcast."""
+    return list(np.indices(shape, np.float32, sparse=True))
+
+
+def divide_by_sigmas(fields: Sequence[np.ndarray], sigmas: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Make (D, N) features from D finite fields that broadcast to `shape`.
+
+    They are divided in float32, to get pydensecrf's last bits.
+    """
+    features = np.empty((len(fields), *shape), np.float32)
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            for feature, field, sigma in zip(features, fields, sigmas.astype(np.float32), strict=True):
+                np.divide(field.astype(np.float32, copy=False), sigma, out=feature)
+    except FloatingPointError:
+        raise ValueError(
+            f"With sigmas of {sigmas.tolist()} the features overflow float32: use sigmas on the scale of the image."
+        ) from None
+    return features.reshape(len(fields), -1)
