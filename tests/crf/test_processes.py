@@ -63,6 +63,22 @@ def test_each_job_runs_once_on_no_more_threads_than_torch_has(
     assert torch.get_num_threads() == count
 
 
+def count_a_visit(job, thread, visits):
+    for _ in range(200):  # long enough that a helper is often still at work when the caller has finished
+        visits[job, 1] = visits[job, 1] * 0.5 + 0.5
+    visits[job, 0] += 1
+
+
+def test_helpers_have_finished_when_a_short_kernel_returns(thread_count, monkeypatch):
+    monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
+    monkeypatch.setattr(threads, "openmp_launcher", lambda: 0)
+    thread_count(3)
+    kernel, visits = runtime.kernel(count_a_visit), np.zeros((5, 16))
+    for launches in range(1, 5001):
+        kernel(len(visits), visits)
+        assert (visits[:, 0] == launches).all()
+
+
 def test_no_more_threads_take_jobs_than_have_scratch_memory(uncached_kernel, thread_count):
     thread_count(3)
     visits, taken_by = np.zeros((1001, 65)), np.full(1001, -1)
@@ -88,7 +104,10 @@ def test_a_thread_count_gives_the_same_bits_on_every_run_and_either_kind_of_thre
     assert_same_bits(output_and_gradients(), first)
 
 
-def test_several_threads_at_once_get_the_same_bits(thread_count):
+@pytest.mark.parametrize("openmp", [True, False])
+def test_several_threads_at_once_get_the_same_bits(openmp, thread_count, monkeypatch):
+    if not openmp:
+        monkeypatch.setattr(threads, "openmp_launcher", lambda: 0)
     thread_count(2)
     expected = output_and_gradients()
     with ThreadPoolExecutor(3) as pool:

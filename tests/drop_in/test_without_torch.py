@@ -51,6 +51,21 @@ np.testing.assert_array_equal(in_a_fork()[0], forked)
 """)
 
 
+def test_it_still_works_while_python_exits():
+    run("""
+import atexit
+
+def check_at_exit():
+    try:
+        np.testing.assert_array_equal(refine()[0], expected)
+    except Exception:
+        os._exit(1)
+
+expected, _ = refine()
+atexit.register(check_at_exit)
+""")
+
+
 @pytest.mark.parametrize(
     ("variable", "expected"), [("", 4), ("2", 2), (" 3,1", 3), ("64", 4), ("0", 4), ("-1", 4), ("many", 4)]
 )

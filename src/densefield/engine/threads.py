@@ -12,6 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -51,16 +52,10 @@ def in_parallel(function: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> li
     return [first_result, *(future.result() for future in futures)]
 
 
-def share_work(work: Callable[[], None], threads: int) -> None:
-    """Call `work`, which takes jobs until none are left, on this thread and on `threads − 1` of the pool's."""
-    futures = [_pool.submit(work) for _ in range(threads - 1)]
-    try:
-        work()
-    finally:
-        for future in futures:
-            # A thread that has not started by now would find nothing to do.
-            if not future.cancel():
-                future.result()
+def run_in_background(function: Callable[..., None], *arguments: object) -> None:
+    """Start a call that nothing depends on. It is dropped if the pool has closed, as it does when Python exits."""
+    with suppress(RuntimeError):
+        _pool.submit(function, *arguments)
 
 
 def avoid_lost_threads() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, CHUNK, PointArrays, locate
 from densefield.engine.kernels.moves import (
     AHEAD,
@@ -21,7 +22,7 @@ from densefield.engine.kernels.moves import (
     store,
     store_first,
 )
-from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.vectors import bit_count, convert, differing_lanes, lanes, low_bits, where_less, zeros
 from densefield.engine.keys import KeyLayout, check_vertex_count
 from densefield.engine.memory import aligned_empty, scratch_for

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.moves import AHEAD, Pointer, at, load, load_first, prefetch, store
-from densefield.engine.kernels.runtime import inlined
 from densefield.engine.kernels.vectors import (
     convert,
     floor,

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.moves import Pointer, at, load, load_first, prefetch, store, store_first
-from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.vectors import has_wide_registers, lanes, zeros
 
 # Floats in a register. Each loop keeps eight registers of sums, and more would spill.

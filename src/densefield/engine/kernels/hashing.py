@@ -11,9 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, CHUNK, PointArrays, locate
 from densefield.engine.kernels.moves import AHEAD, at, gather, load, prefetch, store
-from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.vectors import ONE_LANE, Emitter, Lanes, differing_lanes, lanes, typed, where_less
 from densefield.engine.keys import KeyLayout, check_vertex_count
 from densefield.engine.threads import in_parallel, thread_count

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
 from densefield.engine.kernels.moves import Pointer, at, load, store
 from densefield.engine.kernels.passes import (
@@ -25,7 +26,7 @@ from densefield.engine.kernels.passes import (
     strip_place,
     write,
 )
-from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.vectors import (
     ONE_LANE,
     Lanes,
@@ -59,9 +60,8 @@ class FusedLattice(NamedTuple):
 class Messages(NamedTuple):
     """Where a step's messages come from."""
 
-    lattices: tuple[
-        FusedLattice, ...
-    ]  # the first kernels', or one that is all empty. The backward pass takes only one.
+    # The first kernels' lattices, or one that is all empty. The backward pass takes only one.
+    lattices: tuple[FusedLattice, ...]
     filtered: np.ndarray  # (kernels · B, C−1, N), the others' messages
     totals: np.ndarray  # (kernels or 1, B, N), the sum of a message over the classes
 

@@ -62,12 +62,8 @@ def load_first(_: Any, memory: Any, offset: Any, width: Any, count: Any) -> Any:
                 whole_vector = _load(code)
                 whole_block = builder.block
             with part:
-                operands = (
-                    code.address(vector_type),
-                    I32(1),
-                    code.first_lanes(count, vector_type.count),
-                    vector_type(None),
-                )
+                mask = code.first_lanes(count, vector_type.count)
+                operands = code.address(vector_type), I32(1), mask, vector_type(None)
                 masked_vector = code.call(f"llvm.masked.load.{suffix(code.result)}.p0", vector_type, *operands)
                 masked_block = builder.block
         vector = builder.phi(vector_type)

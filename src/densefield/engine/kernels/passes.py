@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, BLOCKS_IN_STRIP, STRIP, STRIP_LANES
 from densefield.engine.kernels.moves import (
     AHEAD,
@@ -22,7 +23,7 @@ from densefield.engine.kernels.moves import (
     store,
     store_first,
 )
-from densefield.engine.kernels.runtime import inlined, kernel
+from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.transposes import deinterleave, interleave
 from densefield.engine.kernels.vectors import Lanes, convert, outer_columns, zeros
 

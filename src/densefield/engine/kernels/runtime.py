@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached, and how their jobs are shared between threads.
+"""How a function becomes a cached kernel, and how their jobs are shared between threads.
 
 Each thread starts on its own share of the jobs, whose memory is mostly still in its cache from the last kernel,
 and then helps with the others'. No two jobs write to one place, so timing never changes a result.
@@ -10,7 +10,6 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -18,17 +17,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from densefield.engine import threads
+from densefield.engine.kernels.compiling import compile_cached, inlined
+from densefield.engine.kernels.helpers import mailbox_address, run_with_helpers
 from densefield.engine.kernels.vectors import I32, I64, Emitter, typed
 
-# Reference counting is off, as it would put atomic operations into the inner loops.
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 # Numba's cache notices a change only in a kernel's own file, and would miss one in what the kernel inlines.
 _SOURCE_FILES = [*sorted(Path(__file__).parent.glob("*.py")), *Path(__file__).parents[1].glob("keys.py")]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCE_FILES)).hexdigest()
 
 # The fields of a team, the int64 array that one call's threads share. From `_TAKEN` on, it counts the jobs
 # that have been taken from each share.
-_LAUNCHER, _THREADS, _JOBS, _SHARES, _NEXT_THREAD, _TAKEN = range(6)
+_LAUNCHER, _MAILBOX, _THREADS, _JOBS, _SHARES, _NEXT_THREAD, _TAKEN = range(7)
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -50,20 +49,12 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     scope = {"__name__": function.__module__, "_claim_jobs": _claim_jobs, "_work": inlined(function)}
     renamed_entry = FunctionType(code, scope, function.__name__, closure=entry.__closure__)
     renamed_entry.__qualname__ = f"{function.__qualname__}_jobs"
-    try:
-        compiled = numba.njit(cache=True, nogil=True, **_OPTIONS)(renamed_entry)
-    except RuntimeError:  # no cache folder is writable
-        compiled = numba.njit(nogil=True, **_OPTIONS)(renamed_entry)
+    compiled = compile_cached(renamed_entry)
 
     def run(jobs: int, *arguments: Any, max_threads: int | None = None) -> None:
         run_jobs(compiled, jobs, arguments, max_threads)
 
     return run
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a part of a kernel. It is never called from Python, so it may take and return vectors and pointers."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def run_jobs(compiled: Callable[..., None], jobs: int, arguments: tuple[Any, ...], max_threads: int | None) -> None:
@@ -74,21 +65,20 @@ def run_jobs(compiled: Callable[..., None], jobs: int, arguments: tuple[Any, ...
     # The count may have risen since the scratch memory was made, if another thread has imported torch.
     if max_threads is not None:
         shares = min(shares, max_threads)
-    launcher = 0
+    launcher = mailbox = 0
     if shares > 1:
         launcher = threads.openmp_launcher()
+        if not launcher:
+            mailbox = mailbox_address(helpers=shares - 1)
 
     # OpenMP gets all its threads even for fewer jobs: a smaller team would end the others, only to start them again.
-    team = np.array([launcher, thread_count, jobs, shares, 0] + [0] * shares, np.int64)
-    if shares > 1 and not launcher:
-        threads.share_work(lambda: compiled(team, *arguments), shares)
-    else:
-        compiled(team, *arguments)
+    team = np.array([launcher, mailbox, thread_count, jobs, shares, 0] + [0] * shares, np.int64)
+    compiled(team, *arguments)
 
 
 @intrinsic
 def _claim_jobs(typing: Any, work: Any, team: Any, arguments: Any) -> Any:
-    """Call `work(job, thread, *arguments)` until the team has no jobs left, on its launcher's threads if it has one."""
+    """Call `work(job, thread, *arguments)` until the team has no jobs left, on the team's threads."""
     signature = work.get_call_type(typing, (types.int64, types.int64, *arguments), {})
     compiled = work.dispatcher.overloads[signature.args]
 
@@ -103,13 +93,27 @@ def _claim_jobs(typing: Any, work: Any, team: Any, arguments: Any) -> Any:
         thread_count = _read_field(builder, fields, _THREADS)
         with builder.if_else(cgutils.is_null(builder, launcher)) as (without_launcher, with_launcher):
             with without_launcher:
-                builder.call(worker, [shared])
+                _call_without_openmp(code, fields, worker, shared)
             with with_launcher:
                 launcher_type = ir.FunctionType(ir.VoidType(), [worker.type, cgutils.voidptr_t, I32, I32])
                 operands = [worker, shared, builder.trunc(thread_count, I32), I32(0)]
                 builder.call(builder.inttoptr(launcher, launcher_type.as_pointer()), operands)
 
     return typed(types.void, (work, team, arguments), emit)
+
+
+def _call_without_openmp(code: Emitter, fields: Any, worker: Any, shared: Any) -> None:
+    """Call `worker(shared)` on this thread, and on the helpers if the team has a mailbox."""
+    builder = code.builder
+    mailbox = builder.inttoptr(_read_field(builder, fields, _MAILBOX), I64.as_pointer())
+    with builder.if_else(cgutils.is_null(builder, mailbox)) as (alone, with_helpers):
+        with alone:
+            builder.call(worker, [shared])
+        with with_helpers:
+            seats = builder.sub(_read_field(builder, fields, _SHARES), I64(1))
+            operands = [mailbox, builder.ptrtoint(worker, I64), builder.ptrtoint(shared, I64), seats]
+            signature = types.void(types.CPointer(types.int64), types.int64, types.int64, types.int64)
+            code.context.compile_internal(builder, run_with_helpers, signature, operands)
 
 
 def _define_worker(code: Emitter, packed_type: Any, compiled: Any, signature: Any) -> Any:
