@@ -58,6 +58,7 @@ import atexit
 def check_at_exit():
     try:
         np.testing.assert_array_equal(refine()[0], expected)
+        assert (densecrf.DenseCRF(2**20 + 1, 2).inference(0) == 0.5).all()  # large enough for two threads
     except Exception:
         os._exit(1)
 

@@ -10,6 +10,7 @@ Numba's own `parallel=True` is no use here: it changes torch's thread count and 
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -44,7 +45,12 @@ def openmp_launcher() -> int:
 
 def in_parallel(function: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> list[_Result]:
     """Run the first job on this thread and the others on the pool, and return their results."""
-    futures = [_pool.submit(function, job) for job in jobs[1:]]
+    try:
+        futures = [_pool.submit(function, job) for job in jobs[1:]]
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        return [function(job) for job in jobs]  # the pool has closed, as Python is exiting
     try:
         first_result = function(jobs[0])
     finally:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from densefield.engine import mean_field
 from densefield.engine.lattice import senders_in_reach
-from densefield.engine.threads import avoid_lost_threads
+from densefield.engine.threads import avoid_lost_threads, in_parallel, thread_count
 from densefield.pydensecrf import eigen
 from densefield.pydensecrf.arguments import (
     as_batch_of_one,
@@ -52,6 +52,8 @@ CONST_KERNEL, DIAG_KERNEL, FULL_KERNEL = KernelType
 NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = NormalizationType
 
 _LEAST_PROBABILITY = 1e-20
+# A smaller share of a softmax would not repay waking a thread.
+_NUMBERS_IN_JOB = 2**18
 _RESIZE_HINT = "Resize it, or make a CRF of its size."
 
 
@@ -247,8 +249,16 @@ class DenseCRF2D(DenseCRF):
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
     """The softmax of (labels, points) logits. Unlike the engine's, it keeps the smallest probabilities."""
-    with np.errstate(over="ignore", under="ignore"):
-        result = logits - logits.max(0)
-        np.exp(result, out=result)
-        result /= result.sum(0)
+    result = np.empty_like(logits)
+
+    def fill(columns: slice) -> None:
+        part = result[:, columns]
+        with np.errstate(over="ignore", under="ignore"):
+            np.subtract(logits[:, columns], logits[:, columns].max(0), out=part)
+            np.exp(part, out=part)
+            part /= part.sum(0)
+
+    points = logits.shape[1]
+    jobs = max(1, min(thread_count(), logits.size // _NUMBERS_IN_JOB))
+    in_parallel(fill, [slice(points * job // jobs, points * (job + 1) // jobs) for job in range(jobs)])
     return result

@@ -23,10 +23,13 @@ from densefield.engine.kernels.compiling import compile_cached
 from densefield.engine.kernels.moves import Pointer, at
 from densefield.engine.kernels.vectors import Emitter, typed
 
-# The fields of a mailbox. The last two count the helpers that have finished the function, and that have gone away.
-_FUNCTION, _DATA, _FREE_SEATS, _FINISHED, _DEPARTED = range(5)
-# How often a helper looks in vain before it goes away. On an idle core that takes about a millisecond.
-_PATIENCE = 2500
+# The fields of a mailbox. `_PATIENCE` is how often a helper looks in vain before it goes away. The last two count the
+# helpers that have finished the function, and those that have gone away.
+_FUNCTION, _DATA, _FREE_SEATS, _PATIENCE, _FINISHED, _DEPARTED = range(6)
+# On an idle core, this many looks take about a millisecond.
+_LOOKS_BETWEEN_KERNELS = 2500
+# A caller that has asked for helpers may be held up before it posts. The limit is for one that never does.
+_LOOKS_FOR_A_PROMISED_KERNEL = 100 * _LOOKS_BETWEEN_KERNELS
 
 
 def mailbox_address(helpers: int) -> int:
@@ -34,6 +37,7 @@ def mailbox_address(helpers: int) -> int:
     mailbox = _mailboxes.fields
     if not _watch.signatures:  # here, since an error on a helper's thread would be lost
         _watch.compile((types.int64[::1],))
+    mailbox[_PATIENCE] = _LOOKS_FOR_A_PROMISED_KERNEL
     watching = _mailboxes.started - int(mailbox[_DEPARTED])
     for _ in range(helpers - watching):
         threads.run_in_background(_watch, mailbox)
@@ -52,6 +56,7 @@ def run_with_helpers(mailbox: Pointer, function: int, data: int, seats: int) -> 
     free_seats = max(_atomic_exchange(mailbox, _FREE_SEATS, 0), 0)
     while _atomic_load(mailbox, _FINISHED) < seats - free_seats:
         _yield_core()
+    _atomic_exchange(mailbox, _PATIENCE, _LOOKS_BETWEEN_KERNELS)
 
 
 @compile_cached
@@ -59,7 +64,7 @@ def _watch(fields: np.ndarray) -> None:
     """What a helper runs: take a seat whenever one is free, until none has been for a while."""
     mailbox = at(fields, 0)
     idle_looks = 0
-    while idle_looks < _PATIENCE:
+    while idle_looks < _atomic_load(mailbox, _PATIENCE):
         if _atomic_load(mailbox, _FREE_SEATS) > 0 and _atomic_add(mailbox, _FREE_SEATS, -1) > 0:
             _call(mailbox[_FUNCTION], mailbox[_DATA])
             _atomic_add(mailbox, _FINISHED, 1)
