@@ -11,10 +11,12 @@ import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
+from speckle import ball, speckled
 
 from densefield import read_image, refine, refine_files
 from densefield.refinement import axes, inputs
 from densefield.refinement.inputs import PredictedCase, open_prediction
+from densefield.refinement.refiner import PostprocessingCRF
 from densefield.tiling import job
 
 MASKS = ["none", "top rows", "middle rows", "columns", "all but a corner", "slices", "everything"]
@@ -206,3 +208,36 @@ def test_one_channel_saved_as_three_is_told_by_every_voxel(tmp_path, monkeypatch
         for is_large in (None, lambda *_: True):
             opened = open_prediction(PredictedCase("p", tmp_path / "p.tif"), "probabilities", is_large).prediction
             np.testing.assert_array_equal(opened.read().data, np.moveaxis(stored, -1, 0)[:channels])
+
+
+def test_unknown_voxels_are_filled_in_one_tile_that_leaves_no_scratch_files(tmp_path, monkeypatch):
+    monkeypatch.delattr(job.TiledJob, "__init__")
+    labels = np.full((1, 20, 60), 9, np.uint8)
+    labels[..., :4], labels[..., -4:] = 0, 1
+    path = write_tiff(tmp_path / "p.tif", labels, channels_last=False, metadata="named")
+    (result,) = refine_files(path, out=tmp_path / "out", kind="labels", unknown=9, progress=False)
+    assert list((tmp_path / "out").iterdir()) == [result.path]
+    np.testing.assert_array_equal(read_image(result.path).data[0], refine(labels, kind="labels", unknown=9).argmax(0))
+
+
+@pytest.mark.parametrize("tile", [None, 16])
+def test_an_image_that_is_not_finite_is_refused(tmp_path, tile):
+    prediction = prediction_of("probabilities", 2, (20, 24), "none")
+    image = prediction[:1].copy()
+    image[0, 17, 19] = np.nan
+    path = write_tiff(tmp_path / "p.tif", prediction, channels_last=False, metadata="named")
+    scan = write_tiff(tmp_path / "i.tif", image, channels_last=False, metadata="named")
+    with pytest.raises(ValueError, match="has NaN or infinite values"):
+        refine_files(path, scan, out=tmp_path / "out.tif", tile=tile, progress=False)
+
+
+def test_the_trial_that_chose_the_defaults_is_not_run_again(monkeypatch):
+    solves = []
+
+    def solve(*arguments, solve=PostprocessingCRF.solve):
+        solves.append(solve(*arguments))
+        return solves[-1]
+
+    monkeypatch.setattr(PostprocessingCRF, "solve", solve)
+    refine(speckled(ball((40, 48))))
+    assert len(solves) == 1

@@ -153,15 +153,12 @@ def _common_sum(voxels: Voxels, axis: int, *, are_logs: bool) -> float | None:
         return None
     sums_so_far = ClassSums()
     for column in _columns(voxels, axis):
-        partial_sums = None
+        sums = np.zeros((), np.float32)
         for window in column:
             probabilities = _as_probabilities(view(voxels, window), are_logs)
             if probabilities is None:
                 return None
-            sums = sum_along(probabilities, axis)
-            if partial_sums is not None:
-                sums += partial_sums
-            partial_sums = sums
+            sums = sums + sum_along(probabilities, axis)
         if are_logs:
             sums[sums == length] = 0  # a voxel of zeros, each of which has become 1
         sums_so_far = sums_so_far.merge(ClassSums.of(sums))

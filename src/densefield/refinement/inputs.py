@@ -192,7 +192,7 @@ def _open_with_axes(case: PredictedCase, kind: Kind, grid: Image | None, opener:
     is_stack = len(image.voxels.shape) == 4 and image.voxels.shape[0] == 1
     grid_is_volume = grid is not None and grid.data.ndim == 4
     if is_stack and not grid_is_volume:
-        return _stack_or_picture(image, path, kind, grid, names_axes=not shape)
+        return _stack_or_picture(image, path, kind, grid, is_bare=bool(shape))
     return image
 
 
@@ -231,8 +231,11 @@ class _FirstChannel:
         return self.voxels.read(window)[:1]
 
 
-def _stack_or_picture(stack: LazyImage, path: Path, kind: Kind, grid: Image | None, *, names_axes: bool) -> LazyImage:
-    """A picture's classes are often saved as the pages of a stack, or as its columns. `grid` is a picture's."""
+def _stack_or_picture(stack: LazyImage, path: Path, kind: Kind, grid: Image | None, *, is_bare: bool) -> LazyImage:
+    """Read a stack as a picture if its pages or its columns are classes, as people often save them.
+
+    `grid`, if there is one, is a picture's. `is_bare` says that the file was written from an array with no named axes.
+    """
     _, pages, rows, _ = stack.voxels.shape
 
     def has_classes_along(axis: int) -> bool:
@@ -251,7 +254,7 @@ def _stack_or_picture(stack: LazyImage, path: Path, kind: Kind, grid: Image | No
         return LazyImage(unoriented_grid(voxels.shape, stack.grid.data.dtype, UnorientedHeader()), voxels)
     if grid or has_classes_along(_PAGES):
         return _prediction_on(stack.grid.picture(0), _as_classes(stack.voxels, _PAGES))
-    if kind == "logits" and not names_axes:
+    if kind == "logits" and is_bare:
         raise ValueError(
             f"{path} does not say whether its {pages} pages are slices or classes. Give the image, or save it "
             "with tifffile.imwrite and metadata={'axes': 'ZYX'} or 'CYX'."

@@ -199,7 +199,8 @@ def _intensity_statistics(image: Voxels | None, scan: Scan) -> list:
         return []
     channels, *shape = image.shape
     check_channel_count(channels)
-    if isinstance(image, InMemory):  # which needs no copies of its parts
+    if isinstance(image, InMemory):
+        # The same statistics, without a copy. An image that is read in parts is checked as each part is read.
         check_image(image.data)
         return [PerImage.statistics(channel) for channel in image.data]
     return intensity_scales(image, [PerImage()] * channels, scan, whole(tuple(shape)))
