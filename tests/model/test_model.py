@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from untrained import untrained
 
 import densefield
 from densefield.images.image import Image
+from densefield.preprocessing.intensities import Raw
 
 
 def image_of(data):
@@ -80,3 +82,14 @@ def test_cut_or_missing_weights_are_explained(trained_run, tmp_path):
     weights.unlink()
     with pytest.raises(FileNotFoundError, match="holds no trained model"):
         densefield.load(weights.parent)
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 17), (2, 1, 9)])
+@pytest.mark.parametrize("order", [[2, 1, 0, 3], [2, 0, 1, 3]])
+@pytest.mark.parametrize("signs", [(1, 1), (-1, 1), (1, -1), (-1, -1)])
+def test_a_2d_model_takes_each_slice_of_a_turned_stack_as_it_would_alone(tmp_path, shape, order, signs):
+    model = densefield.load(untrained(tmp_path / "run", (8, 8), spacing=(1.0, 1.0), normalization=(Raw(),)))
+    data = np.random.default_rng(0).random((1, *shape), np.float32)
+    stack = Image(data, (3.0, 1.5, 0.8), "mm", np.eye(4)[:, order] * [3, 1.5 * signs[0], 0.8 * signs[1], 1])
+    each = [model.predict(stack.picture(index), probabilities=True).probabilities.data for index in range(shape[0])]
+    np.testing.assert_array_equal(model.predict(stack, probabilities=True).probabilities.data, np.stack(each, 1))

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from densefield.crf.layer import DenseCRF
 from densefield.images.guards import require_memory
-from densefield.images.image import Image, placeholder
+from densefield.images.image import Image
 from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
 from densefield.images.windows import sizes_of, within
@@ -87,19 +87,9 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilit
 
 def turn_for_model(image: Image, config: ModelConfig) -> Image:
     """Turn an image as the model's training images were turned. A stack of pictures keeps the order of its slices."""
-    if not config.takes_as_pictures(image.data.shape[1:]):
-        return for_model(image, slices=config.preprocessing.slices)
-    picture = for_model(image.picture(0))
-    target = replace(
-        image,
-        data=placeholder((1, image.data.shape[1], *picture.data.shape[1:]), np.uint8),
-        spacing=None,
-        affine=np.column_stack([image.affine[:, 0], picture.affine]),
-    )
-    turned = align(image, like=target)
-    if image.spacing is None or picture.spacing is None:
-        return turned
-    return replace(turned, spacing=(image.spacing[0], *picture.spacing))
+    if config.takes_as_pictures(image.data.shape[1:]):
+        return _turn_pictures(image)
+    return for_model(image, slices=config.preprocessing.slices)
 
 
 def plan_tiles(config: ModelConfig, grid: Image, *, has_mask: bool, crf: DenseCRF | None = None) -> TilePlan:
@@ -267,6 +257,25 @@ def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
 
 def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
     return replace(grid, data=probabilities, channel_names=())
+
+
+def _turn_pictures(stack: Image) -> Image:
+    """Turn each slice as a 2D image would be turned. The result is a view, since a stack is worked slice by slice."""
+    stored = stack.picture(0)
+    turned = for_model(stored)
+    # Column i has ±1 in the row of the turned axis that the stored axis i becomes.
+    moves = np.rint(np.linalg.pinv(turned.affine[:3, :2]) @ stored.affine[:3, :2])
+    data = stack.data
+    for axis in (-2, -1):
+        # Torch refuses negative strides, which a flipped axis of length 1 would keep even once it is contiguous.
+        if moves[:, axis].sum() < 0 and data.shape[axis] > 1:
+            data = np.flip(data, axis)
+    if moves[0, 0] == 0:
+        data = data.swapaxes(-2, -1)
+    spacing = None
+    if stack.spacing is not None and turned.spacing is not None:
+        spacing = (stack.spacing[0], *turned.spacing)
+    return replace(stack, data=data, spacing=spacing, affine=np.column_stack([stack.affine[:, 0], turned.affine]))
 
 
 def _run_network(model: "Model", prepared: PreparedInput, window: Window) -> tuple[Tensor, Tensor]:
