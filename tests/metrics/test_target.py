@@ -5,7 +5,7 @@ from scipy.stats import ttest_rel
 from densefield.metrics import score_case
 from densefield.metrics.case import METRICS
 from densefield.metrics.statistics import summarize
-from densefield.metrics.target import TargetMetric, gain_interval, pooled
+from densefield.metrics.target import TargetMetric, gain_interval, pooled_score
 
 
 @pytest.mark.parametrize("metric", [*METRICS, "accuracy", "miou"])
@@ -17,7 +17,9 @@ def test_a_goal_is_the_summarys_value(metric):
     ]
     summary = summarize([score_case(*pair, spacing=(2, 1), ignore_label=9) for pair in pairs], [1, 2])
     goal = TargetMetric(metric, (0, 1, 2), (1, 2), ignore_label=9)
-    assert pooled([goal.tally(*pair, (2, 1)) for pair in pairs]) == pytest.approx((summary | summary["mean"])[metric])
+    assert pooled_score([goal.tally(*pair, (2, 1)) for pair in pairs]) == pytest.approx(
+        (summary | summary["mean"])[metric]
+    )
 
 
 def test_the_interval_of_a_mean_is_the_paired_t_tests():

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.problem import Problem
 from densefield.datasets.cases import Dataset, background_of
-from densefield.datasets.splits import kept_together
+from densefield.datasets.splits import group_linked_cases
 from densefield.images.guards import first_few
 from densefield.images.image import Colour
 from densefield.images.label_codes import COLOURS, FRACTIONS, listed
@@ -194,7 +194,7 @@ def _two_numberings(cases: Sequence[Fingerprint], foreground: Sequence[int]) -> 
         return {value for name in names for value in values_by_case[name]}
 
     names_by_kind: dict[str, list[str]] = defaultdict(list)
-    for names in kept_together(values_by_case):
+    for names in group_linked_cases(values_by_case):
         names_by_kind[_kind_of(values_of(names))] += names
     if len(names_by_kind) < 2:
         return

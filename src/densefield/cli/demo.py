@@ -13,7 +13,7 @@ from densefield.datasets.loading import load_case
 from densefield.datasets.phantom import write_phantom_dataset
 from densefield.evaluation.case_views import view_of_images
 from densefield.evaluation.evaluate import Evaluation, evaluate
-from densefield.evaluation.report import dice_by_case, means_table, telling_cases
+from densefield.evaluation.report import caption_example_cases, dice_by_case, means_table
 from densefield.images.labels import read_labels
 from densefield.outputs.checks import check_outputs
 from densefield.prediction.predict import predict
@@ -92,7 +92,7 @@ def _write_page(
         remarks=[f"'{_BEFORE}' is the same model, stopped before its CRF. {JOINT_TRAINING_CAVEAT}"],
         tables=tables,
         pairs=[Paired(arm=_AFTER, baseline=_BEFORE, metric="Dice", before=before, after=after)],
-        cases=(view(name, caption) for name, caption in telling_cases(scores[_AFTER].rows).items()),
+        cases=(view(name, caption) for name, caption in caption_example_cases(scores[_AFTER].rows).items()),
         pictures=run_pictures(folder),
         evolutions=run_evolutions(tensors["snapshots"], run),
     )

@@ -23,7 +23,7 @@ def choose_channels(dataset: Dataset, wanted: Sequence[str] | None, source: Path
         raise ValueError(
             f"--channels chooses among files that have a channel's name, but {source} has none. Leave it out."
         )
-    indices = places_of(wanted, names)
+    indices = channel_indices(wanted, names)
     if indices is None:
         raise ValueError(f"--channels names {', '.join(wanted)}, but the channels of {source} are {first_few(names)}.")
     return replace(_with_channels(dataset, indices), left_out=None)
@@ -36,7 +36,7 @@ def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *
     `are_named` says that the model's channels came from files or columns with those names.
     """
     has_channel_files = dataset.channel_files != "one"
-    if has_channel_files and places_of(trained, dataset.channel_names) is not None:
+    if has_channel_files and channel_indices(trained, dataset.channel_names) is not None:
         return choose_channels(dataset, trained, source)
 
     dataset = choose_channels(dataset, None, source)
@@ -59,7 +59,7 @@ def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *
     return dataset
 
 
-def places_of(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
+def channel_indices(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
     """Return the index in `names` of each wanted name, or None if one is absent or ambiguous.
 
     A wanted name may be in any letter case, and may have a file's suffix.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from densefield.datasets.cases import Case, ChannelFiles, Dataset
-from densefield.datasets.channels import channels_for_model, choose_channels, places_of
+from densefield.datasets.channels import channel_indices, channels_for_model, choose_channels
 from densefield.datasets.folders import (
     by_case_name,
     checked_image,
@@ -18,7 +18,7 @@ from densefield.datasets.folders import (
     raise_faults,
     unreadable_folders,
 )
-from densefield.datasets.layouts import has_fixed_layout, sound_dataset
+from densefield.datasets.layouts import find_dataset, has_fixed_layout
 from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.layouts.side_by_side import IMAGE_FOLDERS
 from densefield.datasets.layouts.subjects import images_by_role, images_under
@@ -64,7 +64,7 @@ def find_cases(
         elif path.is_dir():
             dataset = _open_folder(path, needs, channels)
         else:
-            dataset = sound_dataset(path)  # a table or a list of cases
+            dataset = find_dataset(path)  # a table or a list of cases
         if dataset:
             datasets.append((path, dataset))
         else:
@@ -105,7 +105,7 @@ def _open_folder(folder: Path, needs: InputSpec, channels: Sequence[str] | None)
                 warnings.warn(doubt, stacklevel=4)
             return subject
 
-    dataset = sound_dataset(folder)
+    dataset = find_dataset(folder)
     if dataset:
         return dataset
 
@@ -138,7 +138,7 @@ def _as_subject(folder: Path, files: Sequence[Path], channel_names: Sequence[str
     faults: list[str] = []
     images = images_by_role(folder, files, [name.casefold() for name in channel_names], faults)
     roles = list(images)
-    indices = places_of(channel_names, roles)
+    indices = channel_indices(channel_names, roles)
     # A series or a stack is a case under its own name, and is found as one.
     if indices is None or folder in images.values():
         return None

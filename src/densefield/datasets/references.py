@@ -5,7 +5,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
-from densefield.datasets.layouts import check_label_file, sound_dataset
+from densefield.datasets.layouts import check_label_file, find_dataset
 from densefield.datasets.layouts.pets import list_of_test_cases
 from densefield.datasets.pairing import ADVICE, match_predictions
 from densefield.datasets.splits import Part, cases_of
@@ -41,7 +41,7 @@ def open_references(source: Path, *, label_file: str | None = None) -> Dataset |
     """Open a labelled data set, or a folder of label maps as one with no images. Return None for one label map."""
     dataset = None
     if not is_image(source):
-        dataset = sound_dataset(source, label_file=label_file)
+        dataset = find_dataset(source, label_file=label_file)
     check_label_file(label_file, dataset, source)
     if dataset is None:
         if is_one_image(source):
@@ -58,7 +58,7 @@ def is_one_image(path: Path) -> bool:
     return is_image(path) or not path.is_dir()
 
 
-def without_partner(names: Collection[str], source: Path, other: Path) -> list[str]:
+def unpaired_messages(names: Collection[str], source: Path, other: Path) -> list[str]:
     """Return a list with one message that names the unpaired cases, or an empty list if there are none."""
     if not names:
         return []
@@ -94,8 +94,8 @@ def _pair_folder(
 def _unpaired_error(
     stray_predictions: Collection[str], unpredicted_cases: Collection[str], folder: Path, reference: Path
 ) -> ValueError:
-    lines = without_partner(stray_predictions, folder, reference)
-    lines += without_partner(unpredicted_cases, reference, folder)
+    lines = unpaired_messages(stray_predictions, folder, reference)
+    lines += unpaired_messages(unpredicted_cases, reference, folder)
     lines.append(ADVICE)
     case_list = list_of_test_cases(reference)
     if case_list:

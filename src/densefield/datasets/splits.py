@@ -55,7 +55,7 @@ def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Co
     return cases_by_split[part]
 
 
-def kept_together(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
+def group_linked_cases(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:
     """Group the cases that are linked, directly or through others, keeping their order.
 
     `ties` maps each case's name to what may link it to another, such as its subject or its image. None links nothing.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from densefield.datasets.cases import Dataset, background_of
 from densefield.datasets.references import pair_files
 from densefield.datasets.splits import Part
-from densefield.evaluation.report import read_views, telling_cases, write_evaluation_page
+from densefield.evaluation.report import caption_example_cases, read_views, write_evaluation_page
 from densefield.evaluation.scoring import Scorer
 from densefield.images.label_codes import FRACTIONS, Label, as_code, as_label, listed
 from densefield.images.labels import fractions_error
@@ -191,7 +191,7 @@ def _write_results(
 
     drawable_rows = [row for row in rows if row["case"] not in summary["scored_in_chunks"]]
     labels = list(dict.fromkeys(as_code(row["label"]) for row in rows))
-    views = read_views(telling_cases(drawable_rows), pairs, dataset, scorer, labels)
+    views = read_views(caption_example_cases(drawable_rows), pairs, dataset, scorer, labels)
     write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.label_names, views)
 
 

@@ -93,7 +93,7 @@ def dice_by_case(rows: _Rows) -> dict[str, float]:
     return {case: fmean(values) for case, values in scores.items()}
 
 
-def telling_cases(rows: _Rows) -> dict[str, str]:
+def caption_example_cases(rows: _Rows) -> dict[str, str]:
     """Return the names of the best, the median and the worst case, each with a caption."""
     dice = dice_by_case(rows)
     captions = {}

@@ -15,7 +15,7 @@ from densefield.metrics.case import Protocol, as_scored, score_case
 from densefield.metrics.overlap import Overlap, count_overlap
 from densefield.metrics.statistics import ROUNDING, t_interval
 
-OwnMetric = Callable[[np.ndarray, np.ndarray], float]
+CustomMetric = Callable[[np.ndarray, np.ndarray], float]
 
 LOWER_IS_BETTER = ("h95", "avd")
 _NEED_ONLY_COUNTS = ("dice", "iou", "avd", "recall", "accuracy", "miou")
@@ -25,7 +25,7 @@ _NEED_ONLY_COUNTS = ("dice", "iou", "avd", "recall", "accuracy", "miou")
 class TargetMetric:
     """A metric of `evaluate`, averaged or pooled as it is there, or a function of two label maps to maximise."""
 
-    metric: str | OwnMetric
+    metric: str | CustomMetric
     classes: tuple[int, ...]  # all of them, for accuracy and mIoU
     labels: tuple[int, ...]  # those that the other metrics score
     ignore_label: int | None = None
@@ -71,14 +71,14 @@ class TargetMetric:
         return _tally_of_mean([getattr(overlap, metric) for overlap in label_overlaps])
 
 
-def sign_of(metric: str | OwnMetric) -> int:
+def sign_of(metric: str | CustomMetric) -> int:
     """Return 1 if higher values of the metric are better, and -1 if lower ones are."""
     if metric in LOWER_IS_BETTER:
         return -1
     return 1
 
 
-def pooled(tallies: Sequence[np.ndarray]) -> float:
+def pooled_score(tallies: Sequence[np.ndarray]) -> float:
     """Return the score of these cases together, which is NaN if none of them defines it."""
     return _score(np.sum(tallies, axis=0))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from densefield.datasets.cases import Case, Dataset
-from densefield.datasets.channels import choose_channels, places_of
+from densefield.datasets.channels import channel_indices, choose_channels
 from densefield.datasets.folders import (
     by_case_name,
     checked_image,
@@ -18,10 +18,10 @@ from densefield.datasets.folders import (
     predictions_in,
     raise_faults,
 )
-from densefield.datasets.layouts import sound_dataset
+from densefield.datasets.layouts import find_dataset
 from densefield.datasets.layouts.decathlon import description_above
 from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match_predictions
-from densefield.datasets.references import is_one_image, open_references, without_partner
+from densefield.datasets.references import is_one_image, open_references, unpaired_messages
 from densefield.images.formats.arrays import is_array
 from densefield.images.names import split_name
 from densefield.refinement.inputs import PredictedCase
@@ -67,7 +67,7 @@ def find_predictions(
     channel_names: list[str] = []
     protected: list[Path] = []
     for source in images:
-        dataset = sound_dataset(source, label_file=label_file) or _as_dataset(source, predicted, predictions)
+        dataset = find_dataset(source, label_file=label_file) or _as_dataset(source, predicted, predictions)
         dataset = choose_channels(dataset, channels or _tuned_channels_in(dataset, tuned_channels), source)
         scans = {case.name: case.images for case in dataset.every_case if case.images}
         for name, paths in _partners(predicted, scans, source, predictions).items():
@@ -142,7 +142,7 @@ def _as_dataset(source: Path, names: Collection[str], predictions: Path) -> Data
 
 def _tuned_channels_in(dataset: Dataset, tuned_channels: Sequence[str] | None) -> Sequence[str] | None:
     """The tuned channels, if the data set has a file for each of them."""
-    if dataset.channel_files != "one" and places_of(tuned_channels or (), dataset.channel_names):
+    if dataset.channel_files != "one" and channel_indices(tuned_channels or (), dataset.channel_names):
         return tuned_channels
     return None
 
@@ -162,7 +162,7 @@ def _partners(
 ) -> dict[str, _Partner]:
     """The candidate that goes with each of the predicted `names`. It is an error if one has none."""
     partner_names = match_predictions(names, candidates)
-    faults = without_partner(set(names) - partner_names.keys(), predictions, source)
+    faults = unpaired_messages(set(names) - partner_names.keys(), predictions, source)
     if faults:
         lines = [*faults, ADVICE]
         if len(names) == 1:

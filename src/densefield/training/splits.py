@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from densefield.checking.fingerprint import Fingerprint
-from densefield.datasets.splits import kept_together
+from densefield.datasets.splits import group_linked_cases
 from densefield.training.settings import TrainingSettings
 
 _MOST_VALIDATION_CASES = {2: 64, 3: 32}
@@ -40,7 +40,7 @@ def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -
 
 def subjects_of(cases: Sequence[Fingerprint]) -> list[list[str]]:
     """The names of each subject's cases, with any copies of their images."""
-    return kept_together({case.name: (case.subject, case.digest) for case in cases})
+    return group_linked_cases({case.name: (case.subject, case.digest) for case in cases})
 
 
 def hold_out(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from densefield.datasets.loading import naming_case
-from densefield.datasets.splits import kept_together
+from densefield.datasets.splits import group_linked_cases
 from densefield.images.guards import first_few, require_memory
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
@@ -194,7 +194,7 @@ def split_cases(
         return [first], [second]
 
     with_foreground = [case.name for case in cases if np.isin(case.truth, foreground).any()]
-    subjects = kept_together({case.name: [case.subject] for case in cases})
+    subjects = group_linked_cases({case.name: [case.subject] for case in cases})
     if options.test_cases:
         held_out = set(options.test_cases)
         _check_test_cases(held_out, [case.name for case in cases], subjects)

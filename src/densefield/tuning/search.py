@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from densefield.metrics.case import score_case
 from densefield.metrics.statistics import summarize
-from densefield.metrics.target import TargetMetric, gain_interval, pooled
+from densefield.metrics.target import TargetMetric, gain_interval, pooled_score
 from densefield.refinement.options import RefineSettings
 from densefield.tuning.cases import LabelledCase
 from densefield.tuning.options import SearchOptions
@@ -83,8 +83,8 @@ class Search:
 
         changes = {}
         for name, plain_tally, refined_tally in zip(names, plain, refined, strict=True):
-            before = pooled([plain_tally])
-            after = pooled([refined_tally])
+            before = pooled_score([plain_tally])
+            after = pooled_score([refined_tally])
             if math.isfinite(before) and math.isfinite(after):
                 changes[name] = (before, after)
         return CandidateResults(scores, gain_interval(plain, refined), changes)
@@ -120,7 +120,7 @@ class Search:
         return tallies
 
     def _score(self, tallies: Sequence[np.ndarray]) -> float:
-        score = pooled(tallies)
+        score = pooled_score(tallies)
         if math.isnan(score):
             raise ValueError(f"{self.goal.name} is undefined or not finite for every case. Choose another metric.")
         return score

@@ -9,7 +9,7 @@ from densefield.datasets.cases import Case, Dataset, background_of
 from densefield.devices import choose_device
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
-from densefield.metrics.target import OwnMetric, TargetMetric
+from densefield.metrics.target import CustomMetric, TargetMetric
 from densefield.options.files import SETTINGS_FILE, check_names
 from densefield.outputs.checks import check_resumable, locked
 from densefield.outputs.progress import SearchDisplay, counted
@@ -60,7 +60,7 @@ def tune(
     *,
     out: str | Path,
     kind: Kind = "probabilities",
-    metric: Metric | OwnMetric = "dice",
+    metric: Metric | CustomMetric = "dice",
     spacing: Sequence[float] | None = None,
     label_file: str | None = None,
     channels: Sequence[str] | None = None,
@@ -146,7 +146,7 @@ def tune(
     return tuning
 
 
-def _split_options(options: Mapping[str, Any], metric: Metric | OwnMetric) -> tuple[SearchOptions, dict[str, Any]]:
+def _split_options(options: Mapping[str, Any], metric: Metric | CustomMetric) -> tuple[SearchOptions, dict[str, Any]]:
     """Separate the search's options from the others, which are `refine`'s."""
     search_names = {field.name for field in fields(SearchOptions)}
     search_options = {name: value for name, value in options.items() if name in search_names}

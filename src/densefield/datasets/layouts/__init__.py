@@ -45,7 +45,7 @@ def open_dataset(
     return choose_channels(dataset, channels, source)
 
 
-def sound_dataset(source: Path, *, label_file: str | None = None) -> Dataset | None:
+def find_dataset(source: Path, *, label_file: str | None = None) -> Dataset | None:
     """Open a data set with all its channels, raise its faults and warn of its doubts.
 
     Returns None for an image, or for a plain folder of images.
