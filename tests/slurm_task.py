@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import time
+import weakref
 import zlib
 from contextlib import nullcontext
 from functools import partial
@@ -24,7 +25,9 @@ from spies import listening, spying
 import densefield
 from densefield.outputs.checks import locked
 from densefield.training import cache, crf_history, loop, records
+from densefield.training.distributed import rendezvous
 from densefield.training.distributed.group import Ranks
+from densefield.training.distributed.placement import outside_placement
 from densefield.training.objective import Objective
 from densefield.training.volumes import Preparation
 
@@ -96,6 +99,9 @@ def main(data, folder, rank):
     ):
         train("timed", minutes=1.5)
     seen["timed"] = {name: getattr(trainers[0].run.progress, name) for name in ("step", "crf_steps", "history")}
+    group = weakref.ref(rendezvous._control_group(outside_placement()))
+    rendezvous._leave()
+    seen["group ended"] = group() is None
     (folder / f"{rank}.json").write_text(json.dumps(seen))
 
 

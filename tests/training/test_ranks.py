@@ -85,6 +85,11 @@ def test_ranks_score_as_one_does_even_with_too_few_batches_to_go_round(pair):
     assert together == alone
 
 
+def test_the_group_ends_before_python_does_although_a_trainer_is_still_held(pair):
+    assert pair.first["group ended"]
+    assert pair.second["group ended"]
+
+
 def test_the_first_ranks_clock_decides_for_all(pair):
     assert pair.first["timed"] == pair.second["timed"]
     assert 0 < pair.first["timed"]["crf_steps"] < pair.first["timed"]["step"]

@@ -6,6 +6,7 @@ whichever exchange the others come to next.
 
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -33,10 +34,12 @@ class Ranks:
     """Every rank must call the same methods in the same order."""
 
     def __init__(self, group: "distributed.ProcessGroup | None" = None) -> None:
-        self._group = group
         self.rank = 0
         self.count = 1
         if group is not None:
+            # Gloo's threads end only with their group, and one that still runs as Python exits aborts the process.
+            # So torch alone keeps the group alive, even if a traceback outlives the run and holds this object.
+            self._group = weakref.ref(group)
             self.rank = group.rank()
             self.count = group.size()
         self.is_first = self.rank == 0
@@ -141,5 +144,5 @@ class Ranks:
         values = [value] * self.count
         if self.count > 1:
             with self.in_step():
-                distributed.all_gather_object(values, value, self._group)
+                distributed.all_gather_object(values, value, self._group())
         return values
