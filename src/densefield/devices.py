@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import torch
 
@@ -22,6 +23,15 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if str(name).lower() not in known:
         raise ValueError(f"There is no device {str(name)!r} here; choose from {', '.join(known)}.")
     return torch.device(str(name).lower())
+
+
+def as_numpy(values: object) -> np.ndarray:
+    """An array of a tensor on any device, or of whatever NumPy takes. It shares their memory where it can."""
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    if values.dtype == torch.bfloat16:  # which NumPy lacks
+        values = values.float()
+    return values.numpy(force=True)
 
 
 class SharedCores(ThreadPoolExecutor):

@@ -88,7 +88,7 @@ def test_images_are_turned_and_aligned_as_their_files_are(tmp_path):
     turned = [(image, canonical(labels)) for image, labels in images]
     assert_same_model(densefield.fit(turned, voxel_size=(3, 0.75, 0.5), **QUICK), trained)
     assert_same_model(densefield.fit([(image, labels.data) for image, labels in images], **QUICK), trained)
-    with pytest.raises(ValueError, match=r"pair 0: voxel_size is \(1.0, 1.0, 1.0\), but its Image states \(3.0,"):
+    with pytest.raises(ValueError, match=r"pair 0: voxel_size is \(1.0, 1.0, 1.0\), but the image states .* \(3.0,"):
         densefield.fit(images, voxel_size=(1, 1, 1), **QUICK)
     with pytest.raises(ValueError, match="pair 1: the label map does not match the image: the grids differ"):
         densefield.fit([images[0], (images[1][0], images[2][1])], **QUICK)

@@ -1,7 +1,6 @@
 """What `Model.predict` accepts: arrays, tensors, images and files, each checked and made into an `Image`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +8,16 @@ from torch import Tensor
 
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import as_finite, empty_mask, load_case
-from densefield.images.image import Image, UnorientedHeader, spacing_in_millimetres
+from densefield.devices import as_numpy
+from densefield.images.image import Image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
 from densefield.images.orientation import align
+from densefield.images.voxel_size import with_voxel_size
 from densefield.model.config import ModelConfig
 
 ImageSource = np.ndarray | Tensor | Image | str | Path | Sequence[str | Path]
 MaskSource = np.ndarray | Tensor | str | Path
-
-# Headers keep single precision, and people round what they read there.
-_SPACING_TOLERANCE = 1e-3
 
 
 def as_image(source: ImageSource, spacing: Sequence[float] | None, config: ModelConfig) -> Image:
@@ -31,10 +29,10 @@ def as_image(source: ImageSource, spacing: Sequence[float] | None, config: Model
     elif isinstance(source, Image):
         image = _checked(source)
     else:
-        image = _checked(_image_of_array(_as_array(source), config))
+        image = _checked(_image_of_array(as_numpy(source), config))
     if spacing is None:
         return image
-    return _with_spacing(image, spacing)
+    return with_voxel_size(image, spacing, "spacing")
 
 
 def as_mask(source: MaskSource, image: Image, config: ModelConfig) -> np.ndarray:
@@ -43,7 +41,7 @@ def as_mask(source: MaskSource, image: Image, config: ModelConfig) -> np.ndarray
     if isinstance(source, str | Path):
         name = str(source)
         source = align(read_labels(source, axes=config.axes), like=image).data
-    mask = _as_array(source)
+    mask = as_numpy(source)
     shape = image.data.shape[1:]
     if mask.dtype.kind not in "buif":
         raise ValueError(f"the mask has dtype {mask.dtype}; expected booleans or numbers, with zero outside the mask.")
@@ -66,14 +64,6 @@ def _checked(image: Image) -> Image:
     if image.data.dtype.kind == "f":
         as_finite(image.data, np.float32, "the image")
     return image
-
-
-def _as_array(values: object) -> np.ndarray:
-    if not isinstance(values, Tensor):
-        return np.asarray(values)
-    if values.is_floating_point():
-        values = values.float()  # NumPy has no bfloat16
-    return values.numpy(force=True)
 
 
 def _image_of_array(array: np.ndarray, config: ModelConfig) -> Image:
@@ -108,20 +98,3 @@ def _wrong_shape_message(shape: tuple[int, ...], config: ModelConfig) -> str:
     if channels == 1 and len(shape) in (axes, 3) and shape[0] != 1:
         return f"{message} array[None] adds a channel axis."
     return message
-
-
-def _with_spacing(image: Image, spacing: Sequence[float]) -> Image:
-    """Give a voxel size to an image that states none. One that states another is refused."""
-    sized = Image.from_array(image.data[:1], spacing)
-    stated = spacing_in_millimetres(image)
-    if stated is not None:
-        if not np.allclose(stated, spacing, rtol=_SPACING_TOLERANCE, atol=0):
-            raise ValueError(
-                f"spacing is {sized.spacing}, but the image states a voxel size of {stated} mm. Leave spacing out "
-                "or, if the image is wrong, correct its header or pass its voxels as an array."
-            )
-        return image
-    if not isinstance(image.header, UnorientedHeader):
-        return replace(image, spacing=sized.spacing, unit=sized.unit)
-    # A TIFF's resolution tags would contradict the new size in a file that is written from the result.
-    return replace(image.on_grid_of(sized), header=replace(image.header, tiff_resolution=None))

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
-from densefield.devices import choose_device
+from densefield.devices import as_numpy, choose_device
 from densefield.filtering.backends import Backend, check_backend
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
@@ -81,12 +80,7 @@ def refine(
 def _as_array(name: str, values: Any) -> np.ndarray:
     if isinstance(values, str | Path | Image):
         raise TypeError(f"{name} is a {type(values).__name__}, not an array. For files, use densefield.refine_files.")
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    tensor = values.detach().cpu()
-    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
-        tensor = tensor.float()
-    return tensor.numpy()
+    return as_numpy(values)
 
 
 def _with_channel_axis(prediction: np.ndarray, image: np.ndarray | None, kind: Kind, spacing: Any) -> np.ndarray:

@@ -14,10 +14,12 @@ from densefield.checking.findings import CaseLoader
 from densefield.checking.problem import Problem
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.loading import LoadedCase, as_finite
-from densefield.images.image import RGB, Image, UnorientedHeader, spacing_in_millimetres
+from densefield.devices import as_numpy
+from densefield.images.image import RGB, Image
 from densefield.images.label_codes import colour_codes
 from densefield.images.labels import as_labels
 from densefield.images.orientation import align
+from densefield.images.voxel_size import stated_voxel_size, with_voxel_size
 
 Voxels = np.ndarray | torch.Tensor | Image
 Pair = tuple[Voxels, Voxels]
@@ -27,8 +29,6 @@ _EXPECTED_SHAPES = "Expected an image of (C, z, y, x) with labels of (z, y, x), 
 _EXPECTED_PAIRS = "expected (image, labels) pairs of arrays, as in fit([(image, labels)])."
 _READING_ADVICE = "Read a file with densefield.read_image, or give a folder to densefield.train."
 _BATCH_ADVICE = "If the first axis is a batch, make a pair of each item: zip(images, labels)."
-# A voxel size that was typed in may be rounded.
-_VOXEL_SIZE_TOLERANCE = 1e-3
 
 # The checks give advice about files. These patterns turn it into advice about the arguments of `fit`.
 _REWORDINGS = {
@@ -89,8 +89,12 @@ class PairLoader(CaseLoader):
     @property
     def knows_voxel_size(self) -> bool:
         """Whether any pair was given a voxel size, or states one."""
-        pairs = self._pairs.values()
-        return any(pair.voxel_size is not None or _stated_voxel_size(pair.image) for pair in pairs)
+        for pair in self._pairs.values():
+            if pair.voxel_size is not None:
+                return True
+            if isinstance(pair.image, Image) and stated_voxel_size(pair.image):
+                return True
+        return False
 
     def listing_problems(self, dataset: Dataset) -> list[Problem]:
         return []
@@ -183,12 +187,8 @@ def _as_array_or_image(voxels: Any, what: str) -> np.ndarray | Image:
     result: np.ndarray | Image
     if isinstance(voxels, Image):
         result = voxels
-    elif isinstance(voxels, torch.Tensor):
-        if voxels.dtype == torch.bfloat16:  # which NumPy lacks
-            voxels = voxels.float()
-        result = voxels.numpy(force=True)
     elif isinstance(voxels, list | tuple) or hasattr(voxels, "__array__") or hasattr(voxels, "__array_interface__"):
-        result = np.asarray(voxels)
+        result = as_numpy(voxels)
     else:
         raise ValueError(f"{what} is a {type(voxels).__name__}; expected an array, a tensor or an Image.")
     dtype = _data_of(result).dtype
@@ -299,26 +299,9 @@ def _as_integers(values: np.ndarray) -> np.ndarray:
 
 
 def _with_voxel_size(image: Image, pair: _CheckedPair) -> Image:
-    """The image with the pair's voxel size, unless it states that size itself."""
-    voxel_size = Image.from_array(image.data, pair.voxel_size).spacing
-    assert voxel_size is not None
-    stated = _stated_voxel_size(pair.image)
+    """The image with the pair's voxel size, which must agree with any that the image or else its labels state."""
+    assert pair.voxel_size is not None
     # Where both state a size, `align` has compared the two, and the labels may store their axes in another order.
-    size_to_match = stated or _stated_voxel_size(pair.labels)
-    if size_to_match and not np.allclose(size_to_match, voxel_size, rtol=_VOXEL_SIZE_TOLERANCE, atol=0):
-        raise ValueError(
-            f"voxel_size is {voxel_size}, but its Image states {size_to_match} mm. Leave voxel_size out or, to "
-            "overrule a wrong header, give the Image's .data."
-        )
-    if stated:
-        return image
-    return replace(image, spacing=voxel_size, unit="mm")
-
-
-def _stated_voxel_size(voxels: np.ndarray | Image) -> tuple[float, ...] | None:
-    """The size in millimetres that an Image states. A TIFF's that has no unit does not count, as in `for_model`."""
-    if not isinstance(voxels, Image):
-        return None
-    if isinstance(voxels.header, UnorientedHeader) and not voxels.unit:
-        return None
-    return spacing_in_millimetres(voxels) or voxels.spacing
+    if isinstance(pair.labels, Image) and stated_voxel_size(image) is None:
+        with_voxel_size(pair.labels, pair.voxel_size, "voxel_size")
+    return with_voxel_size(image, pair.voxel_size, "voxel_size")
