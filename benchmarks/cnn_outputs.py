@@ -29,7 +29,7 @@ def write_cases(cases: Sequence[Case], folder: Path) -> Path:
         loaded = load_case(case)
         for part, content in (("images", loaded.image), ("labels", loaded.labels)):
             (folder / part).mkdir(parents=True, exist_ok=True)
-            write_image(folder / part / f"{case.name}.nii.gz", content)
+            write_image(folder / part / f"{case.name}.nii.gz", content, overwrite=True)
     return folder
 
 

@@ -54,7 +54,7 @@ def corrupted(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def saved(path: Path, voxels: np.ndarray) -> Path:
-    write_image(path, unoriented_image(voxels[None], UnorientedHeader()))
+    write_image(path, unoriented_image(voxels[None], UnorientedHeader()), overwrite=True)
     return path
 
 
@@ -88,7 +88,7 @@ def seams(rocks: Path, folder: Path) -> None:
             (tiled,) = densefield.refine_files(prediction, image, **options, **quiet)
             report(f"{path.stem}, `refine` with {name}", whole.path, tiled.path)
         started = time.perf_counter()
-        write_image(whole.path, densefield.load(folder / "run").predict(image).labels)
+        write_image(whole.path, densefield.load(folder / "run").predict(image).labels, overwrite=True)
         between = time.perf_counter()
         (labels,) = densefield.predict(folder / "run", image, out=folder / "predicted", tile=TILE, **quiet)
         times = f"{between - started:.0f} s whole, {time.perf_counter() - between:.0f} s in tiles"

@@ -58,5 +58,7 @@ def blobs(shape, seed=0):
 def saved(path, data, spacing=None):
     """`data` is (C, *S), and `spacing` in millimetres."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_image(path, unoriented_image(data, UnorientedHeader(), spacing=spacing, unit=spacing and "mm"))
+    write_image(
+        path, unoriented_image(data, UnorientedHeader(), spacing=spacing, unit=spacing and "mm"), overwrite=True
+    )
     return path

@@ -156,7 +156,7 @@ def test_slicer_segments_name_the_labels_and_must_keep_their_values(phantom, tmp
         write_image(target, replace(labels, label_names={1: "aorta", 2: "cava", 3: "spot"}))
         path.unlink()
     assert check(data).summary["label 2"].startswith("cava")
-    write_image(target, replace(labels, label_names={1: "cava", 2: "aorta", 3: "spot"}))
+    write_image(target, replace(labels, label_names={1: "cava", 2: "aorta", 3: "spot"}), overwrite=True)
     assert ["'aorta' has the label value 1 in phantom_000 and 2 in" in p.text for p in check(data).errors] == [
         True,
         False,

@@ -53,7 +53,7 @@ def test_a_display_range_is_not_a_scale_factor(tmp_path):
 def test_units_become_millimetres_and_no_spacing_is_invented(tmp_path):
     for fields, spacing, unit in (({"vox_units": b"um"}, (3e-3, 2e-3, 9e-4), "mm"), ({"pixdim": 0}, None, None)):
         image = read_image(save(tmp_path / "in.hdr", **fields))
-        write_image(tmp_path / "out.hdr", image)
+        write_image(tmp_path / "out.hdr", image, overwrite=True)
         for result in (image, read_image(tmp_path / "out.hdr")):
             assert (result.spacing, result.unit) == (spacing and pytest.approx(spacing), unit)
 
@@ -104,7 +104,7 @@ def test_an_older_mat_file_does_not_misplace_a_new_image(tmp_path):
     savemat(tmp_path / "out.mat", {"mat": OBLIQUE})
     assert tmp_path / "out.mat" in written_files(tmp_path / "out.hdr")
     image = read_image(save(tmp_path / "in.hdr"))
-    write_image(tmp_path / "out.hdr", image)
+    write_image(tmp_path / "out.hdr", image, overwrite=True)
     np.testing.assert_allclose(read_image(tmp_path / "out.hdr").affine, image.affine)
 
 
@@ -115,7 +115,7 @@ def test_any_other_mat_file_is_neither_ignored_nor_replaced(tmp_path, variables)
     with pytest.raises(ValueError, match=r"a\.mat .*one 4×4 matrix"):
         read_image(tmp_path / "a.hdr")
     with pytest.raises(ValueError, match=r"a\.mat .*Move it away"):
-        write_image(tmp_path / "a.hdr", image)
+        write_image(tmp_path / "a.hdr", image, overwrite=True)
 
 
 @pytest.mark.parametrize("kind", [nibabel.Nifti1Pair, nibabel.Nifti2Pair])

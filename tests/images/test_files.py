@@ -66,9 +66,18 @@ def test_writing_to_a_str_replaces_an_existing_image(tmp_path, suffix):
     path = str(tmp_path / f"a{suffix}")
     write_image(path, picture_of(1))
     files = sorted(tmp_path.iterdir())
-    write_image(path, picture_of(2))
+    write_image(path, picture_of(2), overwrite=True)
     np.testing.assert_array_equal(read_image(path).data, picture_of(2).data)
     assert sorted(tmp_path.iterdir()) == files
+
+
+@pytest.mark.parametrize("suffix", WRITABLE)
+def test_a_file_is_replaced_only_when_asked(tmp_path, suffix):
+    path = tmp_path / f"a{suffix}"
+    write_image(path, picture_of(1))
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        write_image(path, picture_of(2))
+    np.testing.assert_array_equal(read_image(path).data, picture_of(1).data)
 
 
 @pytest.mark.parametrize("suffix", WRITABLE)
@@ -79,7 +88,7 @@ def test_writing_into_a_missing_folder_or_onto_a_folder_is_refused(tmp_path, suf
     notes.parent.mkdir()
     notes.touch()
     with pytest.raises(FileExistsError, match="Choose another name"):
-        write_image(notes.parent, picture_of(1))
+        write_image(notes.parent, picture_of(1), overwrite=True)
     assert sorted(tmp_path.rglob("*")) == [notes.parent, notes]
 
 

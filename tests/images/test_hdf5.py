@@ -162,7 +162,7 @@ def test_itks_file_reads_as_its_metaimage_twin_and_itk_overlays_the_output(tmp_p
     np.testing.assert_allclose(image.affine, twin.affine)
     assert (image.spacing, image.channel_names) == (twin.spacing, twin.channel_names)
     for data in (image.data[:1], image.data[:1].astype(np.int16), image.data[[0, 0]] / np.float32(7)):
-        write_image(tmp_path / "b.h5", replace(image, data=data))
+        write_image(tmp_path / "b.h5", replace(image, data=data), overwrite=True)
         output = SimpleITK.ReadImage(tmp_path / "b.h5")
         assert output.IsSameImageGeometryAs(source)
         np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(output).squeeze(), np.moveaxis(data, 0, -1).squeeze())

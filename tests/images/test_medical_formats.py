@@ -34,7 +34,7 @@ def geometry(other):
 def test_any_image_survives_a_round_trip(tmp_path, suffix, dtype):
     for shape in [(1, 3, 4, 5), (2, 3, 4, 5), (1, 4, 5), (4, 4, 5), (1, 3, 1, 5)]:
         image = noise(shape, dtype)
-        write_image(tmp_path / f"a{suffix}", image)
+        write_image(tmp_path / f"a{suffix}", image, overwrite=True)
         result = read_image(tmp_path / f"a{suffix}")
         np.testing.assert_array_equal(result.data, image.data)
         np.testing.assert_allclose(result.affine, image.affine, rtol=1e-6)
@@ -177,7 +177,7 @@ def test_a_missing_or_damaged_file_is_its_only_source(tmp_path, suffix):
     assert source_files(path) == [path]
     path.write_bytes(b"NRRD0004\n" + bytes(range(256)))
     assert source_files(path) == [path]
-    write_image(path, noise())
+    write_image(path, noise(), overwrite=True)
     assert source_files(path) == written_files(path)
 
 
@@ -251,7 +251,7 @@ image = Image(np.random.default_rng(0).random((1, 20, 20, 20)), None, None, np.e
 resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 for path in sys.argv[1:]:
     try:
-        write_image(path, image)
+        write_image(path, image, overwrite=True)
     except OSError as error:
         print(error.errno, error)
 """

@@ -101,7 +101,7 @@ def test_units_are_millimetres_in_memory_and_the_sources_on_disk(tmp_path, state
     assert image.spacing == pytest.approx(np.array([3, 2, 0.9]) * factor)
     assert image.affine[:3, -1] == pytest.approx(np.array([10, 20, 30]) * factor)
     for version in (image, canonical(image)):
-        write_image(tmp_path / "out.nii", version)
+        write_image(tmp_path / "out.nii", version, overwrite=True)
         assert nibabel.load(tmp_path / "out.nii").header.get_xyzt_units()[0] == stated
         np.testing.assert_array_equal(align(read_image(tmp_path / "out.nii"), image).data, image.data)
 

@@ -55,4 +55,4 @@ def test_colour_is_written_only_where_the_same_axes_read_it_back(save, tmp_path)
     write_image(tmp_path / "b.npy", photo)
     assert read_file(tmp_path / "b.npy", as_labels=True, axes="YXC").channel_names == RGB
     with pytest.raises(ValueError, match="in colour"):
-        write_image(tmp_path / "b.npy", Image(photo.data, None, None, photo.affine, channel_names=RGB))
+        write_image(tmp_path / "b.npy", Image(photo.data, None, None, photo.affine, channel_names=RGB), overwrite=True)

@@ -65,7 +65,7 @@ def test_units_are_millimetres_in_memory_and_the_sources_on_disk(tmp_path, unit,
         image = read_image(save(tmp_path / "in.nrrd", **fields))
         assert image.unit == "mm"
         assert image.spacing == pytest.approx(np.array([3, 2, 0.9]) * factor)
-        write_image(tmp_path / "out.nrrd", image)
+        write_image(tmp_path / "out.nrrd", image, overwrite=True)
         np.testing.assert_allclose(
             nrrd.read_header(str(tmp_path / "out.nrrd"))["space directions"], np.diag([0.9, 2, 3])
         )

@@ -99,13 +99,13 @@ def test_a_blosc_chunk_that_is_cut_short_is_never_decoded(tmp_path):
 def test_only_a_zarr_store_is_replaced(tmp_path):
     path = add_image(tmp_path / "a.zarr")
     image = read_image(path)
-    write_image(path, replace(image, data=image.data + 1))
+    write_image(path, replace(image, data=image.data + 1), overwrite=True)
     np.testing.assert_array_equal(read_image(path).data[0], VOLUME + 1)
     assert not (path / "full").exists()
     (other := tmp_path / "b.zarr").mkdir()
     (other / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="not a Zarr store"):
-        write_image(other, image)
+        write_image(other, image, overwrite=True)
     with pytest.raises(ValueError, match="not a Zarr store"):
         read_image(other)
     assert (other / "notes.txt").read_text() == "mine"
@@ -121,7 +121,7 @@ def test_an_interrupted_replacement_puts_the_old_store_back(tmp_path, monkeypatc
 
     monkeypatch.setattr(Path, "rename", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        write_image(path, read_image(path))
+        write_image(path, read_image(path), overwrite=True)
     assert (path / "full").is_dir()
     assert list(tmp_path.iterdir()) == [path]
 

@@ -424,7 +424,7 @@ def test_output_has_the_pages_of_a_source_in_another_order(save, tmp_path, depth
     stored = noise(5, 6, depth)
     image = read_image(save(stored, photometric="minisblack"), axes="XYZ")
     for data in (image.data.repeat(2, 0), image.data):
-        write_image(tmp_path / "b.tif", replace(image, data=data))
+        write_image(tmp_path / "b.tif", replace(image, data=data), overwrite=True)
         np.testing.assert_array_equal(read_image(tmp_path / "b.tif").data, data)
     np.testing.assert_array_equal(tifffile.imread(tmp_path / "b.tif", key=range(5)), stored)
 

@@ -91,7 +91,7 @@ def test_a_colour_mask_stays_one(tmp_path, name, shape):
 def test_only_a_scans_spacing_without_a_unit_is_written_as_millimetres(saved, tmp_path, name):
     scan = saved("a.nii", (2, 3), [[0, 3, 0], [2, 0, 0], [0, 0, 0], [0, 0, 1]])
     for header, unit in ((scan.header, "mm"), (None, None)):
-        write_image(tmp_path / name, Image(scan.data, (2, 3), None, scan.affine, header))
+        write_image(tmp_path / name, Image(scan.data, (2, 3), None, scan.affine, header), overwrite=True)
         assert read_image(tmp_path / name).unit == unit
 
 
@@ -112,8 +112,9 @@ from densefield.images.image import Image
 resource.setrlimit(resource.RLIMIT_FSIZE, (600, 600))
 for path in Path(sys.argv[1]).iterdir():
     for side in (8, 40):
+        noise = np.random.default_rng(0).random((1, side, side, side), "f")
         try:
-            write_image(path, Image(np.random.default_rng(0).random((1, side, side, side), "f"), None, None, np.eye(4)))
+            write_image(path, Image(noise, None, None, np.eye(4)), overwrite=True)
         except OSError as error:
             if str(error).startswith(f"cannot write {path}: "):
                 continue

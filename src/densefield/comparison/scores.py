@@ -63,7 +63,7 @@ def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Cas
         with naming_case(name):
             labels = predict(case)
         durations.append(time.monotonic() - started)
-        write_image(files[name], labels)
+        write_image(files[name], labels, overwrite=True)
     return replace(_score_files(plan, files), seconds_a_case=statistics.median(durations))
 
 

@@ -253,21 +253,20 @@ class _FolderSliceReader:
 # Writing
 
 
-def write_image(path: str | Path, image: Image) -> None:
+def write_image(path: str | Path, image: Image, *, overwrite: bool = False) -> None:
     """Write an image in the format that the suffix of `path` names, with as much of its geometry as that can hold.
-
-    An existing file is replaced, but only once the new one is complete, so a failure leaves it as it was.
 
     Args:
         path: The file to write, in a folder that exists. Every format that `read_image` reads can be written, except
             DICOM and JPEG.
         image: An image from `read_image`, from a prediction, or from `Image.from_array`.
+        overwrite: Replace an existing file. That happens only once the new one is complete.
 
     Raises:
         TypeError: If `image` is not an `Image`.
         ValueError: If the suffix is unknown, or its format cannot hold the image.
         FileNotFoundError: If the folder does not exist.
-        FileExistsError: If `path` is a folder, other than a Zarr store that is being replaced by another.
+        FileExistsError: If the file exists and `overwrite` is not set, or is a folder other than a Zarr store.
     """
     if not isinstance(image, Image):
         raise TypeError(
@@ -277,6 +276,9 @@ def write_image(path: str | Path, image: Image) -> None:
         )
     path = Path(path)
     check_writable(path, image)
+    for file in written_files(path):
+        if file.exists() and not overwrite:
+            raise FileExistsError(f"{file} already exists. Choose another name, or pass overwrite=True.")
     file_format = format_of(path)
     if file_format.write:
         file_format.write(path, image)

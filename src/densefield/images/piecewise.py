@@ -26,7 +26,7 @@ def write_lazy(
     if write_pieces:
         write_pieces(path, image, Job(scratch, advance))
     else:
-        write_image(path, image.read())
+        write_image(path, image.read(), overwrite=True)
         advance(math.prod(image.grid.data.shape[1:]))
 
 

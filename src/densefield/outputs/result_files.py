@@ -82,9 +82,9 @@ class ResultFiles:
         (self.probabilities or self.labels).parent.mkdir(parents=True, exist_ok=True)
         if self.probabilities:
             remove_image(self.probabilities)  # they would pass for the new label map's
-        write_image(self.labels, labels)
+        write_image(self.labels, labels, overwrite=True)
         if self.probabilities and probabilities:
-            write_image(self.probabilities, probabilities)
+            write_image(self.probabilities, probabilities, overwrite=True)
 
 
 def format_suffixes(format: str) -> tuple[str, ...]:
