@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
+# Each has a function in networks/loss.py.
 Loss = Literal["foreground-dice+ce", "dice+ce", "dice", "ce"]
 Augmentation = Literal["standard", "posterior-crf", "none"]
 # Text comes first, or the command line would round 0.25 to a whole number.
