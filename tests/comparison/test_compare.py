@@ -13,7 +13,7 @@ from small_scans import pictures, save, scan
 from spies import spying
 
 import densefield
-from densefield.comparison import budget, postprocessing
+from densefield.comparison import budget, tuned_arm
 from densefield.comparison.training import ArmTrainer
 from densefield.images.labels import read_labels
 from densefield.outputs.checks import locked
@@ -61,7 +61,7 @@ def compared(data):
     with (
         patch.object(loop.Trainer, "fit", fit),
         spying(PatchSampler, "training_batch", lambda batch, *_: batches[current[0]].append(batch.images.sum().item())),
-        spying(postprocessing, "Search", lambda search, *_: tuned.append([case.name for case in search.cases])),
+        spying(tuned_arm, "Search", lambda search, *_: tuned.append([case.name for case in search.cases])),
     ):
         result = densefield.compare(data, data.parent / "out", initialization="he", **MAIN)
     return {"result": result, "out": data.parent / "out", "batches": batches, "starts": starts, "tuned": tuned}

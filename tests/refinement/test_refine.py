@@ -127,7 +127,7 @@ def test_speckle_is_not_cleared_at_the_cost_of_thin_structures():
 
 
 def test_many_classes_need_no_lattice_by_default(monkeypatch):
-    monkeypatch.delattr(refiner.PostprocessingCRF, "_build_lattice")
+    monkeypatch.delattr(refiner.FixedLogitsCRF, "_build_lattice")
     truth = np.kron(np.arange(20).reshape(4, 5), np.ones((12, 12), int))
     probabilities = speckled(truth, 20, confidence=0.3)
     assert errors(refine(probabilities), truth) < errors(probabilities, truth) / 2

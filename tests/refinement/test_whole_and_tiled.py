@@ -16,7 +16,7 @@ from speckle import ball, speckled
 from densefield import read_image, refine, refine_files
 from densefield.refinement import axes, inputs
 from densefield.refinement.inputs import PredictedCase, open_prediction
-from densefield.refinement.refiner import PostprocessingCRF
+from densefield.refinement.refiner import FixedLogitsCRF
 from densefield.tiling import job
 
 MASKS = ["none", "top rows", "middle rows", "columns", "all but a corner", "slices", "everything"]
@@ -234,10 +234,10 @@ def test_an_image_that_is_not_finite_is_refused(tmp_path, tile):
 def test_the_trial_that_chose_the_defaults_is_not_run_again(monkeypatch):
     solves = []
 
-    def solve(*arguments, solve=PostprocessingCRF.solve):
+    def solve(*arguments, solve=FixedLogitsCRF.solve):
         solves.append(solve(*arguments))
         return solves[-1]
 
-    monkeypatch.setattr(PostprocessingCRF, "solve", solve)
+    monkeypatch.setattr(FixedLogitsCRF, "solve", solve)
     refine(speckled(ball((40, 48))))
     assert len(solves) == 1

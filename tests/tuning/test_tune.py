@@ -11,7 +11,7 @@ from PIL import Image as Picture
 from speckle import ball, noisy_image, speckled
 
 import densefield
-from densefield.crf.postprocessing import PostprocessingCRF
+from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.images.files import write_image
 from densefield.images.labels import read_labels
 from densefield.metrics.target import TargetMetric
@@ -114,8 +114,8 @@ def test_a_goal_won_by_filling_the_image_is_shown_up(cases):
 
 
 def test_the_papers_search_keeps_to_its_ranges_and_shares_lattices(cases, monkeypatch):
-    built, build = [], PostprocessingCRF._build_lattice
-    monkeypatch.setattr(PostprocessingCRF, "_build_lattice", lambda *arguments: built.append(1) or build(*arguments))
+    built, build = [], FixedLogitsCRF._build_lattice
+    monkeypatch.setattr(FixedLogitsCRF, "_build_lattice", lambda *arguments: built.append(1) or build(*arguments))
     tuning = densefield.tune(
         *(cases / part / "a.npy" for part in ("predictions", "labels", "images")),
         out=cases / "out",

@@ -13,10 +13,10 @@ import torch
 
 from densefield.comparison.arms import Arm
 from densefield.comparison.plan import WORK_FOLDER, Plan
-from densefield.comparison.postprocessing import tune_and_score
 from densefield.comparison.scores import ArmScores, predict_and_score, read_scores, write_scores
 from densefield.comparison.splits import Split
 from densefield.comparison.training import ArmTrainer, is_trained
+from densefield.comparison.tuned_arm import tune_and_score
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
 from densefield.images.image import Image

@@ -20,7 +20,7 @@ from densefield.datasets.folders import (
 )
 from densefield.datasets.layouts import find_dataset, has_fixed_layout
 from densefield.datasets.layouts.decathlon import description_above
-from densefield.datasets.layouts.side_by_side import IMAGE_FOLDERS
+from densefield.datasets.layouts.paired_folders import IMAGE_FOLDERS
 from densefield.datasets.layouts.subjects import images_by_role, images_under
 from densefield.datasets.pairing import as_channels, channel_numbers
 from densefield.datasets.roles import is_brain_mask, is_label_like

@@ -1,6 +1,7 @@
 """Read and write image files, by handing each to its format.
 
 To add a format, write its module in `formats/`, list its suffixes in `names.py`, and give it a row in `FILE_FORMATS`.
+One that is only read needs a row of its own too, whose `labels_suffix` says what its results are written as.
 """
 
 import os

@@ -3,16 +3,15 @@
 1. `turn_for_model` gives the scan the model's axes, and `plan_tiles` refuses one that the model cannot take.
 2. `ModelInput` is checked and measured once, so that every tile is normalised as the whole scan would be.
 3. `segment_tile` preprocesses a window, runs the network and the CRF, resamples back and picks the classes.
-4. `label_image` turns the classes into the user's labels.
+4. `postprocessing.py` cleans the classes up, and turns them into the user's labels.
 
 `segment` takes a scan in memory through these steps as one tile. `prediction/tiles.py` takes a larger one through the
-same steps, with storage and workers around them. A step that needs the whole label map, such as keeping the largest
-component, belongs in `segment`, between 3 and 4.
+same steps, with storage and workers around them, and never calls `segment`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -25,10 +24,11 @@ from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
 from densefield.images.windows import sizes_of, within
 from densefield.model.config import ModelConfig
+from densefield.model.postprocessing import TileResult, label_image, postprocess, probability_image
 from densefield.model.tile_plan import WINDOW_OVERLAP, Regions, TilePlan
 from densefield.preprocessing.intensities import Measured
 from densefield.preprocessing.pipeline import Scales
-from densefield.preprocessing.resampling import as_label_values, most_likely
+from densefield.preprocessing.resampling import most_likely
 from densefield.preprocessing.statistics import Scan, intensity_scales, scan_whole
 
 if TYPE_CHECKING:
@@ -45,13 +45,6 @@ class Prediction:
 
     labels: Image
     probabilities: Image | None
-
-
-class TileResult(NamedTuple):
-    """The class numbers of a tile, (*S), and its probabilities, (classes, *S), if they were asked for."""
-
-    classes: np.ndarray
-    probabilities: np.ndarray | None
 
 
 def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilities: bool, crf: bool) -> Prediction:
@@ -235,11 +228,7 @@ def segment_tile(
             result.probabilities[index][in_crop] = score
         result.classes[in_crop] = most_likely(result.probabilities[:, *in_crop])
 
-    if mask is not None:
-        outside = mask == 0
-        result.classes[outside] = 0
-        if result.probabilities is not None:
-            result.probabilities[:, outside] = np.eye(len(result.probabilities), 1)
+    postprocess(result, mask)
     return result
 
 
@@ -247,16 +236,6 @@ def network_logits(model: "Model", prepared: PreparedInput, window: Window) -> T
     """Return the network's logits in a window of the model's grid, followed by those of any feature level."""
     logits, _ = _run_network(model, prepared, window)
     return logits
-
-
-def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
-    """Return (*S) class numbers as a label map with the geometry of `grid`, in the user's own values or colours."""
-    values = as_label_values(classes, config.label_values)
-    return config.as_drawn(replace(grid, data=values[None], channel_names=()))
-
-
-def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
-    return replace(grid, data=probabilities, channel_names=())
 
 
 def _turn_pictures(stack: Image) -> Image:

@@ -14,13 +14,12 @@ from densefield.model.config import ModelConfig
 from densefield.model.inference import (
     ModelInput,
     PreparedInput,
-    label_image,
     network_logits,
     one_voxel_of,
     plan_tiles,
-    probability_image,
     segment_tile,
 )
+from densefield.model.postprocessing import label_image, probability_image
 from densefield.model.tile_plan import TilePlan
 from densefield.prediction.memory import ModelCosts
 from densefield.prediction.shared_model import SharedModel

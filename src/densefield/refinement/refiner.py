@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
-from densefield.crf.postprocessing import PostprocessingCRF
 from densefield.engine.threads import avoid_lost_threads
 from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import GaussianFilter
@@ -204,12 +204,12 @@ class Refiner:
         return math.prod(self.shape) * (self.bytes_a_voxel + _LATTICE_COPIES * 8 * corners * (corners + 1))
 
     @cached_property
-    def _crf(self) -> PostprocessingCRF:
+    def _crf(self) -> FixedLogitsCRF:
         logits = torch.from_numpy(self.unary.logits).to(self._device)
         image = None
         if self.image is not None:
             image = torch.from_numpy(self.image).to(self._device)
-        return PostprocessingCRF(logits, image, self._backend, self._origin)
+        return FixedLogitsCRF(logits, image, self._backend, self._origin)
 
     def _filter(self, kernel: Kernel, normalize: Normalization, cache: FilterCache) -> GaussianFilter:
         if kernel.reference is None:  # which needs no lattice

@@ -13,15 +13,15 @@ from densefield.datasets.channels import choose_channels
 from densefield.datasets.folders import entries, raise_faults
 from densefield.datasets.layouts.base import DatasetSource
 from densefield.datasets.layouts.decathlon import DECATHLON
+from densefield.datasets.layouts.paired_folders import PAIRED_FOLDERS
 from densefield.datasets.layouts.pets import PETS
-from densefield.datasets.layouts.side_by_side import SIDE_BY_SIDE
 from densefield.datasets.layouts.subjects import SUBJECTS
 from densefield.datasets.layouts.table import TABLE, is_table
 from densefield.images.axes import checked_axes
 from densefield.images.guards import check_exists
 
 # The first that matches is used. SUBJECTS stays last, since it matches almost any folder that has subfolders.
-LAYOUTS = [TABLE, PETS, DECATHLON, SIDE_BY_SIDE, SUBJECTS]
+LAYOUTS = [TABLE, PETS, DECATHLON, PAIRED_FOLDERS, SUBJECTS]
 
 
 def open_dataset(

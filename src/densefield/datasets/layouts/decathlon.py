@@ -8,7 +8,7 @@ from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.dataset_json import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
 from densefield.datasets.folders import name_clashes, subfolder
 from densefield.datasets.layouts.base import DatasetSource, Layout
-from densefield.datasets.layouts.side_by_side import FolderPair, is_side_by_side, pair_folders, with_unique_names
+from densefield.datasets.layouts.paired_folders import FolderPair, has_paired_folders, pair_folders, with_unique_names
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
 
@@ -25,7 +25,7 @@ def _matches(source: DatasetSource) -> bool:
         return False
     if subfolder(folder, IMAGES) or subfolder(folder, LABELS):
         return True
-    if subfolder(folder, "imagesTs") and not is_side_by_side(folder):
+    if subfolder(folder, "imagesTs") and not has_paired_folders(folder):
         return True
     return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
 

@@ -19,7 +19,7 @@ from densefield.options.crf import Normalization
 _SAMPLED_VOXELS = 2**15
 
 
-class PostprocessingCRF:
+class FixedLogitsCRF:
     """A CRF on one case's finite float32 logits, (C, *S), and perhaps its image, (channels, *S).
 
     Sigmas are in voxels, and `origin` places a tile in its volume. Nothing here changes after construction,

@@ -38,7 +38,7 @@ class _FolderContents(NamedTuple):
 
 
 def _matches(source: DatasetSource) -> bool:
-    return not source.loose_images and is_side_by_side(source.path)
+    return not source.loose_images and has_paired_folders(source.path)
 
 
 def _open(source: DatasetSource) -> Dataset:
@@ -56,10 +56,10 @@ def _open(source: DatasetSource) -> Dataset:
     return with_unique_names(pair_folders(folder, pairs, description, label_home))
 
 
-SIDE_BY_SIDE = Layout("a folder with images/ and labels/ or masks/", _matches, _open)
+PAIRED_FOLDERS = Layout("a folder with images/ and labels/ or masks/", _matches, _open)
 
 
-def is_side_by_side(folder: Path) -> bool:
+def has_paired_folders(folder: Path) -> bool:
     split_folders = [path for path in subfolders(folder) if split_named(path.name)]
     for parent in (folder, *split_folders):
         if any(path.name.lower() in IMAGE_FOLDERS + _LABEL_FOLDERS for path in subfolders(parent)):
