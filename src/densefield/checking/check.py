@@ -56,7 +56,9 @@ def check(
     label_file: str | None = None,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
     ignore_label: Label | None = None,
+    allow_unusual: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Check:
@@ -65,7 +67,7 @@ def check(
     Args:
         out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
     """
-    data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes)
+    data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes, voxel_size=voxel_size)
     ignored_label = data.ignored(ignore_label)
     pictured_cases: set[Case] = set()
     if out is not None:
@@ -80,7 +82,7 @@ def check(
             thumbnails[case.name] = cut_thumbnail(loaded.image, loaded.labels)
 
     cases = counted(data.every_case, "Checking cases", show=progress)
-    findings = examine(data, cases, ignore_label=ignored_label, on_loaded=keep_thumbnail)
+    findings = examine(data, cases, ignore_label=ignored_label, allow_unusual=allow_unusual, on_loaded=keep_thumbnail)
     summary = summarize_dataset(data, findings)
     rows = case_rows(data, findings)
     if out is not None:

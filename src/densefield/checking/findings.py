@@ -59,6 +59,7 @@ def examine(
     ignore_label: int | None = None,
     in_voxels: bool = False,
     slices: bool = False,
+    allow_unusual: bool = False,
     on_loaded: Callable[[Case, LoadedCase], None] | None = None,
     map_cases: Callable[[Callable[[Case], _CaseFindings], Iterable[Case]], Iterable[_CaseFindings]] = map,
 ) -> Findings:

@@ -42,10 +42,11 @@ Axes = Annotated[
     str | None,
     Parameter(group=_FILES, help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC."),
 ]
-Spacing = Annotated[
+VoxelSize = Annotated[
     list[float] | None,
-    Parameter(group=_FILES, help="The voxel size in millimetres, slowest axis first, for files that state none."),
+    Parameter(group=_FILES, help="The size of a voxel in millimetres, slowest axis first, for files that state none."),
 ]
+Spacing = Annotated[VoxelSize, Parameter(name=("--voxel-size", "--spacing"))]
 Format = Annotated[
     str | None,
     Parameter(group=_LARGE, help="Write zarr (OME-Zarr), hdf5, tiff, ome-tiff or nifti, and not the input's format."),

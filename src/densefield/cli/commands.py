@@ -17,6 +17,7 @@ from densefield.cli.app import (
     Split,
     Switch,
     Tile,
+    VoxelSize,
     app,
 )
 
@@ -61,6 +62,8 @@ def predict(
     split: Split = None,
     channels: Channels = None,
     axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    allow_unusual: Switch = False,
     format: Format = None,
     tile: Tile = None,
     scheduler: Scheduler = None,
@@ -85,6 +88,8 @@ def predict(
         Stop after the network.
     split
         Which cases of a data set. By default its test cases, or all if it has none.
+    allow_unusual
+        Segment a scan even if its intensities, voxel size or field of view are far from the training scans'.
     """
     from densefield.prediction.predict import predict
 
@@ -97,6 +102,8 @@ def predict(
         split=split,
         channels=channels,
         axes=axes,
+        voxel_size=voxel_size,
+        allow_unusual=allow_unusual,
         format=format,
         tile=tile,
         scheduler=scheduler,
@@ -217,7 +224,9 @@ def check(
     label_file: LabelFile = None,
     channels: Channels = None,
     axes: Axes = None,
+    voxel_size: VoxelSize = None,
     ignore_label: str | None = None,
+    allow_unusual: Switch = False,
     overwrite: Overwrite = False,
 ) -> None:
     """List every problem in a data set, summarise it, and draw its cases.
@@ -233,6 +242,8 @@ def check(
         The folder for the report and the contact sheet. By default a new one, named densefield-check.
     ignore_label
         A value or colour in the label maps that marks voxels with no known label.
+    allow_unusual
+        Accept a scan whose intensities, voxel size or field of view are far from those of the others.
     """
     from densefield.checking.check import SHEET, check
     from densefield.checking.problem import abridged
@@ -246,7 +257,9 @@ def check(
         label_file=label_file,
         channels=channels,
         axes=axes,
+        voxel_size=voxel_size,
         ignore_label=ignore_label,
+        allow_unusual=allow_unusual,
         overwrite=overwrite,
     )
     width = max(map(len, result.summary))

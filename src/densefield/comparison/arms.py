@@ -34,6 +34,8 @@ _SAME_FOR_ALL_ARMS = (
     "label_file",
     "channels",
     "axes",
+    "voxel_size",
+    "allow_unusual",
     "slices",
     "ignore_label",
     "in_voxels",

@@ -17,6 +17,7 @@ class Case:
     """A scan's image files in channel order and, if it has them, its label map and its brain mask.
 
     A file that the layout calls for is named here even if it is missing, so that its case alone fails.
+    `axes` and `voxel_size` are what the user states for files that do not.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Case:
     subject: str | None = None
     is_validation: bool = False
     axes: str | None = None
+    voxel_size: tuple[float, ...] | None = None
 
     @property
     def files(self) -> list[Path]:

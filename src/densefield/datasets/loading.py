@@ -19,6 +19,7 @@ from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import InMemory, LazyImage, Window, lazy_of
 from densefield.images.orientation import align, for_model
+from densefield.images.voxel_size import with_option_voxel_size
 
 OpenFile = tuple[Path, LazyImage]
 
@@ -66,10 +67,12 @@ class OpenedCase:
             return grids[0]
         channels = sum(len(grid.data) for grid in grids)
         data = placeholder((channels, *grids[0].data.shape[1:]), np.float32)
-        return replace(grids[0], data=data, channel_names=())
+        modalities = {grid.modality for grid in grids}
+        modality = modalities.pop() if len(modalities) == 1 else None
+        return replace(grids[0], data=data, channel_names=(), modality=modality)
 
     def turned(self, turn: Callable[[Image], Image]) -> "OpenedCase":
-        """Apply a change of orientation to each file."""
+        """Apply a change of orientation or of header to each file."""
 
         def turn_file(file: OpenFile | None) -> OpenFile | None:
             if file is None:
@@ -133,7 +136,9 @@ def open_case(case: Case, first: LazyImage | None = None) -> OpenedCase:
     mask = attempt(_open_mask, case.mask)
     if faults or first is None:
         raise CaseError(case.name, *faults)
-    return OpenedCase([(case.images[0], first), *(file for file in others if file is not None)], labels, mask)
+    opened = OpenedCase([(case.images[0], first), *(file for file in others if file is not None)], labels, mask)
+    with naming_case(case.name):
+        return opened.turned(partial(with_option_voxel_size, voxel_size=case.voxel_size))
 
 
 def on_grid(image: Image, path: Path, first: Image, first_path: Path) -> Image:

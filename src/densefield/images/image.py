@@ -41,6 +41,8 @@ class Image:
         channel_names: `("red", "green", "blue")` for colour, `("grey",)` for a grey photo, and otherwise empty.
         label_names: The name of each value of a label map, where its file gives one.
         palette: The colour of each value of a label map, as three levels from 0 to 255, where its file gives one.
+        label_values: The label that each channel of a probability map stands for, where that is known.
+        modality: The kind of scan, in DICOM's letters such as "CT" or "MR", where its file states it.
     """
 
     data: np.ndarray = field(repr=False)
@@ -51,6 +53,8 @@ class Image:
     channel_names: tuple[str, ...] = ()
     label_names: Mapping[int, str] = field(default_factory=dict, repr=False)
     palette: Mapping[int, Colour] = field(default_factory=dict, repr=False)
+    label_values: tuple[int, ...] = field(default=(), repr=False)
+    modality: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         axes = self.data.ndim - 1
@@ -84,7 +88,7 @@ class Image:
             )
         if spacing is None:
             return unoriented_image(data, UnorientedHeader())
-        return unoriented_image(data, UnorientedHeader(), spacing=_checked_spacing(spacing, data.shape), unit="mm")
+        return unoriented_image(data, UnorientedHeader(), spacing=checked_spacing(spacing, data.shape), unit="mm")
 
     def picture(self, index: int) -> "Image":
         """Return one slice of a volume as a 2D image. Every slice is placed in the plane of the first."""
@@ -96,7 +100,7 @@ class Image:
         return replace(self, spacing=other.spacing, unit=other.unit, affine=other.affine, header=other.header)
 
 
-def _checked_spacing(spacing: Sequence[float], shape: tuple[int, ...]) -> tuple[float, ...]:
+def checked_spacing(spacing: Sequence[float], shape: tuple[int, ...]) -> tuple[float, ...]:
     sizes = np.asarray(spacing)
     axes = len(shape) - 1
     has_a_number_per_axis = sizes.dtype.kind in "uif" and sizes.shape == (axes,)

@@ -75,7 +75,7 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilit
     labels = align(label_image(config, turned, result.classes), like=image)
     if result.probabilities is None:
         return Prediction(labels, None)
-    return Prediction(labels, align(probability_image(turned, result.probabilities), like=image))
+    return Prediction(labels, align(probability_image(config, turned, result.probabilities), like=image))
 
 
 def turn_for_model(image: Image, config: ModelConfig) -> Image:

@@ -66,6 +66,7 @@ class Model(WithCRF):
         mask: MaskSource | None = None,
         probabilities: bool = False,
         crf: bool = True,
+        allow_unusual: bool = False,
     ) -> Prediction:
         """Segment an array, a file, a file for each channel, or an image from `read_image`.
 
@@ -78,10 +79,14 @@ class Model(WithCRF):
             mask: A brain mask, as a file or an array on the image's grid. All outside it is background.
             probabilities: Also return each label's probability.
             crf: False stops after the network.
+            allow_unusual: Segment an image even if it is far from all that the model was trained on.
         """
         if any(module.training for module in self.modules()):
             # Switching this model's mode would disturb any other thread that is using it.
-            return deepcopy(self).eval().predict(image, spacing, mask=mask, probabilities=probabilities, crf=crf)
+            copy = deepcopy(self).eval()
+            return copy.predict(
+                image, spacing, mask=mask, probabilities=probabilities, crf=crf, allow_unusual=allow_unusual
+            )
         image = as_image(image, spacing, self.description)
         if mask is not None:
             mask = as_mask(mask, image, self.description)

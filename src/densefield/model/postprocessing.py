@@ -42,5 +42,5 @@ def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:
     return config.as_drawn(replace(grid, data=values[None], channel_names=()))
 
 
-def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
-    return replace(grid, data=probabilities, channel_names=())
+def probability_image(config: ModelConfig, grid: Image, probabilities: np.ndarray) -> Image:
+    return replace(grid, data=probabilities, channel_names=(), label_values=config.label_values)

@@ -15,6 +15,7 @@ from densefield.images.formats.ome_zarr import is_store
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
+from densefield.images.voxel_size import checked_voxel_size
 from densefield.model.inference import turn_for_model
 from densefield.model.model import load
 from densefield.outputs.checks import check_not_among_inputs
@@ -39,6 +40,8 @@ def predict(
     split: Part | None = None,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
+    allow_unusual: bool = False,
     format: str | None = None,
     tile: int | None = None,
     scheduler: str | None = None,
@@ -59,6 +62,8 @@ def predict(
         split: Which cases of a data set. By default its test cases, or all if it has none.
         channels: The names of the inputs' files or columns, in the order of the model's channels.
         axes: For arrays that do not name theirs. By default those given in training.
+        voxel_size: In millimetres, slowest axis first, for files that state none.
+        allow_unusual: Segment a scan even if it is far from all that the model was trained on.
         format: Such as "zarr". By default that of each input.
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
@@ -69,11 +74,12 @@ def predict(
     out = Path(out)
     sources = as_paths(inputs)
     axes = checked_axes(axes) or config.axes
+    voxel_size = checked_voxel_size(voxel_size)
     cases, protected = find_cases(sources, config.needs, channels=channels, split=split)
-    cases = [replace(case, axes=axes) for case in cases]
+    cases = [replace(case, axes=axes, voxel_size=voxel_size) for case in cases]
     outputs = _result_files(cases, out, config.label_values, probabilities, format)
 
-    predictor = Predictor(model, runner, probabilities, crf)
+    predictor = Predictor(model, runner, probabilities, crf, allow_unusual)
     records = [predictor.record(case, files, overwrite) for case, files in zip(cases, outputs, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
     if _is_file(out):
@@ -93,13 +99,14 @@ class Predictor:
     runner: Runner
     probabilities: bool
     crf: bool
+    allow_unusual: bool
 
     def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
         """Return the manifest of one case's job, by which a stopped run is recognised."""
         inputs = list(case.images)
         if case.mask is not None:
             inputs.append(case.mask)
-        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes}
+        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes, "size": case.voxel_size}
         recipe = {"model": self.model.identity, "settings": settings}
         return TileManifest(files, inputs, recipe, self.runner.tile, overwrite)
 
@@ -117,7 +124,13 @@ class Predictor:
         if on_disk is None and not self._needs_tiles(opened.grid, record):
             loaded = opened.loaded()
             del opened  # which holds a second copy of channels that came from several files
-            result = model.predict(loaded.image, mask=loaded.mask, probabilities=self.probabilities, crf=self.crf)
+            result = model.predict(
+                loaded.image,
+                mask=loaded.mask,
+                probabilities=self.probabilities,
+                crf=self.crf,
+                allow_unusual=self.allow_unusual,
+            )
             record.check_outputs()
             record.files.write(result.labels, result.probabilities)
             return
@@ -125,7 +138,14 @@ class Predictor:
         opened = opened.turned(partial(turn_for_model, config=model.description))
         with record.begun():
             job = TiledJob(record, self.runner, stored_grid)
-            predict_tiles(job, self.model, opened, probabilities=self.probabilities, crf=self.crf)
+            predict_tiles(
+                job,
+                self.model,
+                opened,
+                probabilities=self.probabilities,
+                crf=self.crf,
+                allow_unusual=self.allow_unusual,
+            )
 
     def _open_if_tiled(self, case: Case, record: TileManifest) -> LazyImage | None:
         """Return the case's first file, if it can be read in parts and needs to be."""

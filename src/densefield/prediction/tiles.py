@@ -31,7 +31,9 @@ from densefield.tiling.manifest import TILES
 from densefield.tiling.store import TileStore, copying
 
 
-def predict_tiles(job: TiledJob, model: SharedModel, case: OpenedCase, *, probabilities: bool, crf: bool) -> None:
+def predict_tiles(
+    job: TiledJob, model: SharedModel, case: OpenedCase, *, probabilities: bool, crf: bool, allow_unusual: bool
+) -> None:
     """Segment a case that is turned for the model, and write the job's outputs."""
     config = model.get().description
     grid = case.grid
@@ -111,7 +113,7 @@ def _output_stores(
     labels = label_image(config, grid, np.zeros(voxel, np.uint8))
     scores = None
     if probabilities:
-        scores = probability_image(grid, np.zeros((len(config.label_values), *voxel), np.float32))
+        scores = probability_image(config, grid, np.zeros((len(config.label_values), *voxel), np.float32))
     return job.outputs(shape, tile, labels, scores)
 
 

@@ -23,7 +23,9 @@ def open_for(dataset: Path, runs: Sequence[TrainingSettings]) -> Dataset:
     for settings in runs:
         check_encoder(settings)
     first = runs[0]
-    return open_dataset(dataset, label_file=first.label_file, channels=first.channels, axes=first.axes)
+    return open_dataset(
+        dataset, label_file=first.label_file, channels=first.channels, axes=first.axes, voxel_size=first.voxel_size
+    )
 
 
 def check_encoder(settings: TrainingSettings) -> None:
@@ -55,6 +57,7 @@ def checked_cases(
         ignore_label=settings.ignored_code,
         in_voxels=settings.in_voxels or bool(settings.resize),
         slices=settings.slices,
+        allow_unusual=settings.allow_unusual,
         map_cases=ranks.map,
     )
     errors = [problem for problem in findings.problems if problem.is_error]

@@ -50,7 +50,10 @@ def _predict(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, pro
     """Write a label map for each case in the folder `out`, and return their paths."""
     device = str(model.device)
     runner = Runner(None, None, device, progress=progress)
-    predictor = Predictor(SharedModel(model, job.folder, device), runner, probabilities=False, crf=True)
+    # The test cases were checked beside the others, before training.
+    predictor = Predictor(
+        SharedModel(model, job.folder, device), runner, probabilities=False, crf=True, allow_unusual=True
+    )
     manifests = []
     label_maps = []
     for case in cases:

@@ -117,6 +117,10 @@ class DataOptions(Options):
         The names of the files or columns to use as channels, in order.
     axes
         The order of the axes of arrays that do not name theirs, such as CZYX or YXC.
+    voxel_size
+        The size of a voxel in millimetres, slowest axis first, for files that state none.
+    allow_unusual
+        Train even if a scan's intensities, voxel size or field of view are far from those of the others.
     slices
         Train a 2D network on the slices of 3D images.
     ignore_label
@@ -142,6 +146,8 @@ class DataOptions(Options):
     label_file: str | None = None
     channels: tuple[str, ...] | None = None
     axes: str | None = None
+    voxel_size: tuple[float, ...] | None = None
+    allow_unusual: bool = False
     slices: bool = False
     ignore_label: Label | None = None
     patch_size: tuple[int, ...] | None = None

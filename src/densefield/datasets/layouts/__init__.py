@@ -19,13 +19,19 @@ from densefield.datasets.layouts.subjects import SUBJECTS
 from densefield.datasets.layouts.table import TABLE, is_table
 from densefield.images.axes import checked_axes
 from densefield.images.guards import check_exists
+from densefield.images.voxel_size import checked_voxel_size
 
 # The first that matches is used. SUBJECTS stays last, since it matches almost any folder that has subfolders.
 LAYOUTS = [TABLE, PETS, DECATHLON, PAIRED_FOLDERS, SUBJECTS]
 
 
 def open_dataset(
-    source: str | Path, *, label_file: str | None = None, channels: Sequence[str] | None = None, axes: str | None = None
+    source: str | Path,
+    *,
+    label_file: str | None = None,
+    channels: Sequence[str] | None = None,
+    axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
 ) -> Dataset:
     """List the cases, sorted by name, without reading any image.
 
@@ -33,15 +39,17 @@ def open_dataset(
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
         channels: The names of the channels to use, in order.
         axes: The order of the axes, for arrays that do not name theirs.
+        voxel_size: In millimetres, for files that state none.
     """
     source = Path(source)
     axes = checked_axes(axes)
+    voxel_size = checked_voxel_size(voxel_size)
     check_exists(source)
     dataset = _open_first_match(DatasetSource(source, label_file))
     if dataset is None:
         raise _unknown_layout_error(source)
     check_label_file(label_file, dataset, source)
-    dataset = dataset.with_each(lambda case: replace(case, axes=axes))
+    dataset = dataset.with_each(lambda case: replace(case, axes=axes, voxel_size=voxel_size))
     return choose_channels(dataset, channels, source)
 
 
