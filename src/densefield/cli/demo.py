@@ -12,7 +12,8 @@ from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import load_case
 from densefield.datasets.phantom import write_phantom_dataset
 from densefield.evaluation.case_views import view_of_images
-from densefield.evaluation.evaluate import Evaluation, evaluate
+from densefield.evaluation.evaluate import evaluate
+from densefield.evaluation.pairs import Evaluation
 from densefield.evaluation.report import caption_example_cases, dice_by_case, means_table
 from densefield.images.labels import read_labels
 from densefield.outputs.checks import check_outputs

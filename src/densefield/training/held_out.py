@@ -6,7 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from densefield.datasets.cases import Case
-from densefield.evaluation.evaluate import COLUMNS, Evaluation, MixedUnitsError, score_pairs
+from densefield.evaluation.evaluate import COLUMNS
+from densefield.evaluation.pairs import Evaluation, MixedUnitsError, score_pairs
 from densefield.evaluation.report import means_table
 from densefield.evaluation.scoring import Scorer
 from densefield.model.model import Model

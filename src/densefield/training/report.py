@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from densefield.evaluation.evaluate import Evaluation
+from densefield.evaluation.pairs import Evaluation
 from densefield.evaluation.report import MEANS_EXPLAINED, dice_by_case, means_table
 from densefield.reports.evolution import Evolution
 from densefield.reports.pages import PAGE_FILE, Picture
