@@ -1,16 +1,22 @@
 """Where work runs: which device, and how the cores are shared."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import torch
 
+from densefield.cgroups import cpu_quota
 from densefield.images.memory import memory_limit
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The device asked for or, with none, a CUDA GPU if there is one and else the CPU."""
+    """The device asked for or, with none, a CUDA GPU if there is one and else the CPU.
+
+    Every job starts here, so this is also where torch's threads are brought within a container's quota.
+    """
+    _keep_to_cpu_quota()
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
         return torch.device(name)
@@ -23,6 +29,20 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     if str(name).lower() not in known:
         raise ValueError(f"There is no device {str(name)!r} here; choose from {', '.join(known)}.")
     return torch.device(str(name).lower())
+
+
+def _keep_to_cpu_quota() -> None:
+    """Torch starts a thread for each of the machine's cores, and under a quota they use it up by waiting."""
+    quota = cpu_quota()
+    if quota is not None and torch.get_num_threads() > quota:
+        torch.set_num_threads(quota)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Torch has no exception of its own for a failed allocation on the CPU.
+    if isinstance(error, RuntimeError):
+        return re.search("allocate|out of memory", str(error)) is not None
+    return isinstance(error, MemoryError)
 
 
 def as_numpy(values: object) -> np.ndarray:

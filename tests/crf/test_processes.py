@@ -148,6 +148,30 @@ print(round(result.mean().item(), 4), len(compilations.buffer) > 0, "torch._dyna
     assert list(cache.rglob("*.nbc"))
 
 
+ON_A_FULL_DISK = """
+import resource, numpy as np
+from densefield.engine.kernels.compiling import compile_cached
+
+def fill(values):
+    values[0] = 7
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (LIMIT, LIMIT))
+values = np.zeros(1)
+compile_cached(fill)(values)
+print(values[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("limit", [0, 3000], ids=["no room", "room for the index alone"])
+def test_a_full_disk_only_keeps_a_kernel_from_being_cached(tmp_path, limit):
+    (tmp_path / "program.py").write_text(ON_A_FULL_DISK.replace("LIMIT", str(limit)))
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, tmp_path / "program.py"], env=environment, capture_output=True, text=True)
+    assert (run.stdout, run.stderr) == ("7.0\n", "")
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_a_fork_that_is_the_first_to_use_it_does_not_wait_for_its_parents_threads():
     program = """

@@ -19,6 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from densefield.cgroups import cpu_quota
+
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
@@ -88,6 +90,7 @@ def _default_thread_count() -> int:
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
+    cores = min(cores, cpu_quota() or cores)
     # The variable may list a count for each level of nesting.
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:

@@ -1,9 +1,11 @@
 """The options that Numba compiles with."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 
 # Reference counting is off, as it would put atomic operations into the inner loops.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
@@ -16,7 +18,19 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def compile_cached(function: Callable[..., None]) -> Any:
     """Compile a function on first use, to run without the GIL, and cache it on disk if possible."""
-    try:
-        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError:  # no cache folder is writable
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no cache folder is writable
+        compiled._cache = _OptionalCache(function)  # as cache=True would, but with this class
+    return compiled
+
+
+class _OptionalCache(FunctionCache):
+    """Numba's cache, except that a full disk only costs another compilation."""
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError:
+            # The index is written first, and could now point to the code of an earlier version.
+            with suppress(OSError):
+                self.flush()
