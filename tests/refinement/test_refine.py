@@ -271,3 +271,27 @@ def test_a_lattice_too_large_for_the_machine_is_refused(monkeypatch):
     assert errors(refine(PROBABILITIES, IMAGE)) < 40
     with pytest.raises(ValueError, match=r"30 channel.* of memory"):
         refine(PROBABILITIES, noisy_image(TRUTH, 30))
+
+
+def smooth_noise(shape, sigmas):
+    return 30 * gaussian_filter(np.random.default_rng(0).normal(size=shape), sigmas)
+
+
+@pytest.mark.parametrize("items", [1, 2, 8])
+@pytest.mark.parametrize("classes", [2, 3, 6, 21])
+def test_a_batch_of_logits_is_not_read_as_a_volume(items, classes):
+    logits = smooth_noise((items, classes, 32, 32), (0, 0, 2, 2))
+    with pytest.raises(ValueError, match="batch axis"):
+        refine(logits, kind="logits")
+    assert refine(logits, kind="logits", spacing=(1, 1, 1), reference="none").shape == logits.shape
+
+
+def test_nor_is_it_beside_a_batch_of_colour_pictures():
+    logits = smooth_noise((2, 3, 32, 32), (0, 0, 2, 2))
+    with pytest.raises(ValueError, match="batch of pictures"):
+        refine(logits, np.ones_like(logits), kind="logits")
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 32, 32), (1, 21, 32, 32), (2, 3, 32, 32), (4, 10, 32, 32)], ids=str)
+def test_a_volume_of_logits_is_no_batch(shape):
+    assert refine(smooth_noise(shape, (0, 1, 2, 2)), kind="logits", reference="none").shape == shape

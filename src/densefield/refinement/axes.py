@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from densefield.images.image import RGB
 from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.windows import batch_of_blocks, split
 
@@ -22,6 +23,8 @@ FEW_CLASSES = 4
 _MANY_CLASSES = 8
 _VALUES_AT_ONCE = 2**22
 _SAMPLED_VOXELS = 4096
+# A correlation beyond this is no chance.
+_ALIKE = 0.25
 
 
 @dataclass(frozen=True)
@@ -231,21 +234,62 @@ def check_logits_layout(logits: np.ndarray, *, axes_are_named: bool) -> None:
         doubt = "have their classes last. They must come first: use numpy.moveaxis(logits, -1, 0)"
     elif axes_are_named:
         return
-    elif logits.ndim == 4 and first == 1 and 1 < middle[0] <= FEW_CLASSES < min(middle[1], last):
-        doubt = "have a batch axis. Drop it"
+    elif logits.ndim == 4 and _looks_like_batch(logits):
+        doubt = "have a batch axis. Refine one item at a time, as (classes, y, x)"
     elif logits.ndim == 3 and first >= _MANY_CLASSES and _looks_like_slices(logits):
         doubt = "be one foreground volume. Give that as (1, z, y, x)"
     else:
         return
-    raise ValueError(f"The logits have shape {logits.shape} and seem to {doubt}. If not, give the image, to settle it.")
+    raise ValueError(
+        f"The logits have shape {logits.shape} and seem to {doubt}. "
+        "If not, give the image or a spacing for each axis, to settle it."
+    )
 
 
-def check_not_two_volumes(logits: np.ndarray, image: np.ndarray) -> None:
+def check_logits_and_image(logits: np.ndarray, image: np.ndarray, *, axes_are_named: bool) -> None:
+    """Refuse logits whose image confirms nothing, as it has their very shape."""
+    may_be_colour_pictures = logits.ndim == 4 and logits.shape == image.shape and logits.shape[1] == len(RGB)
+    if may_be_colour_pictures and not axes_are_named and _looks_like_batch(logits):
+        raise ValueError(
+            f"The logits and the image both have shape {logits.shape}, and seem to be a batch of pictures. Refine one "
+            "item at a time. If they are a volume, give a spacing for each axis."
+        )
     if logits.ndim == 3 and logits.shape == image.shape and len(logits) > FEW_CLASSES:
         raise ValueError(
             f"The logits and the image both have shape {logits.shape}. Give a foreground volume as (1, z, y, x). "
             f"If these are {len(logits)} classes, give the image with its channels last."
         )
+
+
+def _looks_like_batch(logits: np.ndarray) -> bool:
+    """Whether (C, z, y, x) logits are rather (batch, classes, y, x): whether their second axis is not one of space."""
+    items, depth, *plane = logits.shape
+    if depth == 1 or depth > MOST_CLASSES or min(plane) <= FEW_CLASSES:
+        return False
+    if items == 1 and depth <= FEW_CLASSES:
+        return True
+    if items == 1 and depth >= _MANY_CLASSES:
+        return not _looks_like_slices(logits[0])
+    # Neighbouring slices show nearly the same. Neighbouring classes show opposite or unrelated things.
+    between_slices = _neighbour_correlations(logits)
+    are_unlike = between_slices.min() < -_ALIKE or np.median(between_slices) < _ALIKE
+    if items == 1:
+        return bool(are_unlike)
+    # In pure noise no neighbours are alike, which says nothing.
+    between_rows = _neighbour_correlations(logits.swapaxes(1, 2))
+    return bool(are_unlike and np.median(between_rows) > 2 * _ALIKE)
+
+
+def _neighbour_correlations(logits: np.ndarray) -> np.ndarray:
+    """The correlation of each plane across the second axis with the next. It is 1 where either is constant."""
+    _, _, height, width = logits.shape
+    stride = math.isqrt(height * width // _SAMPLED_VOXELS) + 1
+    sample = logits[:, :, ::stride, ::stride].astype(float)
+    with np.errstate(all="ignore"):
+        sample -= sample.mean((2, 3), keepdims=True)
+        lengths = np.sqrt(np.square(sample).sum((0, 2, 3)))
+        products = (sample[:, 1:] * sample[:, :-1]).sum((0, 2, 3))
+        return np.nan_to_num(products / (lengths[1:] * lengths[:-1]), nan=1)
 
 
 def _looks_like_slices(logits: np.ndarray) -> bool:

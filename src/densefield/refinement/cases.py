@@ -10,9 +10,10 @@ from densefield.crf.kernel import one_each
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
 from densefield.images.image import Image, UnorientedHeader, unoriented_grid
-from densefield.images.label_codes import as_drawn
+from densefield.images.label_codes import as_drawn, as_label
 from densefield.images.lazy import LazyImage, Voxels, lazy_of
 from densefield.images.orientation import align, canonical
+from densefield.images.voxel_size import checked_voxel_size
 from densefield.preprocessing.resampling import as_label_values
 from densefield.refinement.axes import check_logits_layout
 from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction, read_whole
@@ -55,6 +56,8 @@ class ReorientedCase:
         # NIfTI files with no unit are in millimetres in practice.
         in_millimetres = self.stored.unit == "mm" or is_oriented(self.stored)
         spacing = self.prediction.grid.spacing
+        if kind != "labels" and self.stored.label_values and not settings.label_values:
+            settings = replace(settings, label_values=tuple(as_label(code) for code in self.stored.label_values))
         return RefinementInput(prediction, image, kind, settings, spacing, in_millimetres, self.is_grey_photo)
 
     def refiner(self, kind: Kind, settings: RefineSettings, device: torch.device) -> Refiner:
@@ -64,6 +67,15 @@ class ReorientedCase:
 
     def as_stored(self, data: np.ndarray) -> Image:
         return align(replace(self.prediction.grid, data=data), like=self.stored)
+
+
+def given_voxel_size(voxel_size: Sequence[float] | None, spacing: Sequence[float] | None) -> tuple[float, ...] | None:
+    """The size that `refine_files` or `tune` was given, under the name that all commands have or that of `refine`."""
+    if voxel_size is None:
+        return checked_voxel_size(spacing)
+    if spacing is not None:
+        raise ValueError("voxel_size and spacing are two names for one option. Give only one.")
+    return checked_voxel_size(voxel_size)
 
 
 def open_upright(
@@ -76,7 +88,7 @@ def open_upright(
     prediction, images, labels = open_prediction(case, kind, is_large)
     if kind == "logits" and len(case.files) == 1:
         if case.is_bare(case.prediction):
-            check_logits_layout(read_whole(prediction).data, axes_are_named=False)
+            check_logits_layout(read_whole(prediction).data, axes_are_named=len(spacing or ()) == 3)
         else:
             check_logits_layout(prediction.grid.data, axes_are_named=True)
     if spacing is not None:
@@ -108,11 +120,12 @@ def as_upright(
 def label_image(grid: Image, classes: np.ndarray, label_values: tuple[int, ...]) -> Image:
     """Class numbers, (*S), as a label map in the user's own numbers or colours, with the geometry of `grid`."""
     labels = as_label_values(classes, label_values)
-    return as_drawn(replace(grid, data=labels[None]), label_values)
+    return as_drawn(replace(grid, data=labels[None], label_values=()), label_values)
 
 
-def probability_image(grid: Image, probabilities: np.ndarray) -> Image:
-    return replace(grid, data=probabilities, palette={}, label_names={})
+def probability_image(grid: Image, probabilities: np.ndarray, label_values: tuple[int, ...]) -> Image:
+    """The probabilities of `label_values`, or of the last of two, with the geometry of `grid`."""
+    return replace(grid, data=probabilities, palette={}, label_names={}, label_values=label_values)
 
 
 def _count_channels(images: Sequence[OpenFile]) -> int:

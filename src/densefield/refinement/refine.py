@@ -16,8 +16,8 @@ from densefield.images.lazy import InMemory
 from densefield.refinement.axes import (
     MOST_CLASSES,
     channels_first,
+    check_logits_and_image,
     check_logits_layout,
-    check_not_two_volumes,
     holds_classes,
 )
 from densefield.refinement.options import Kind
@@ -60,10 +60,11 @@ def refine(
         image = _as_array("image", image)
 
     values = _with_channel_axis(prediction, image, kind, spacing)
+    axes_are_named = np.ndim(spacing) == 1  # type: ignore[arg-type]
     if kind == "logits" and image is None:
-        check_logits_layout(values, axes_are_named=np.ndim(spacing) == 1)  # type: ignore[arg-type]
+        check_logits_layout(values, axes_are_named=axes_are_named)
     if kind == "logits" and image is not None:
-        check_not_two_volumes(values, image)
+        check_logits_and_image(values, image, axes_are_named=axes_are_named)
     inputs = RefinementInput(InMemory(values), None, kind, settings, spacing, in_millimetres=True)
     if image is not None:
         inputs = _with_image(inputs, image)

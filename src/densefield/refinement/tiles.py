@@ -57,7 +57,7 @@ def refine_tiles(
     probability_voxel = None
     if probabilities:
         channels = case.result_channels(kind, plan.label_values)
-        probability_voxel = probability_image(header, np.zeros((channels, *one_voxel), np.float32))
+        probability_voxel = probability_image(header, np.zeros((channels, *one_voxel), np.float32), plan.label_values)
     label_store, probability_store = job.outputs(inputs.shape, tile, label_voxel, probability_voxel)
 
     complete_settings = parse_settings(decisions["settings"])
