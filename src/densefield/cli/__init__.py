@@ -13,16 +13,13 @@ from densefield.cli.app import app
 
 _NUMBER = re.compile(r"(--[\w-]+=)?[\d.]*\d\.?(e[-+]?\d+)?", re.IGNORECASE)
 _SMALLER_TRAINING = ", or a smaller --patch-size, --batch-size or --filters"
-_SMALLER_TILES = ", or a small --tile, such as 128"
 _LESS_MEMORY = {
     "train": _SMALLER_TRAINING,
     "compare": _SMALLER_TRAINING,
     "tune": ", or wider sigmas",
-    "predict": _SMALLER_TILES,
-    "refine": _SMALLER_TILES,
-    "evaluate": _SMALLER_TILES,
+    "evaluate": ", or a small --tile, such as 128",
 }
-_COMMANDS_WITH_NUMBER_LISTS = ("train", "refine", "tune", "compare")
+_COMMANDS_WITH_NUMBER_LISTS = ("train", "refine", "tune", "compare", "check")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -51,8 +48,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             message += ". Raise --batch-size."
         sys.exit(message)
     except (MemoryError, RuntimeError) as error:
-        # Torch has no exception of its own for a failed allocation on the CPU.
-        if isinstance(error, RuntimeError) and not re.search("allocate|out of memory", str(error)):
+        from densefield.devices import is_out_of_memory
+
+        if not is_out_of_memory(error):
             raise
         sys.exit(f"densefield: out of memory. Use smaller scans{_LESS_MEMORY.get(words[0], '')}.")
 

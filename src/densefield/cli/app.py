@@ -30,7 +30,7 @@ app = App(
 
 Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
 Switch = Annotated[bool, Parameter(show_default=False)]
-Overwrite = Annotated[Switch, Parameter(help="Replace earlier results in --out.")]
+Overwrite = Annotated[Switch, Parameter(help="Replace densefield's earlier results in --out.")]
 LabelFile = Annotated[
     str | None,
     Parameter(group=_FILES, help="The name of the label map in each subject's folder, or its column in a CSV."),

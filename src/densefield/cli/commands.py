@@ -87,7 +87,7 @@ def predict(
     no_crf
         Stop after the network.
     split
-        Which cases of a data set. By default its test cases, or all if it has none.
+        Which cases of a data set. By default its test cases, or else those that train held out, or else all.
     allow_unusual
         Segment a scan even if its intensities, voxel size or field of view are far from the training scans'.
     """
@@ -149,7 +149,7 @@ def evaluate(
     protocol
         'wmh' follows the WMH challenge.
     split
-        Which cases of a data set. By default each split that has a prediction.
+        Which cases of a data set. By default those that have a prediction and did not train the model.
     only_predicted
         Leave out the references that have no prediction, which are otherwise an error.
     """

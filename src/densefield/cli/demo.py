@@ -17,6 +17,7 @@ from densefield.evaluation.pairs import Evaluation
 from densefield.evaluation.report import caption_example_cases, dice_by_case, means_table
 from densefield.images.labels import read_labels
 from densefield.outputs.checks import check_outputs
+from densefield.outputs.ledger import Ledger
 from densefield.prediction.predict import predict
 from densefield.reports.figures import save_figure
 from densefield.reports.overlays import CaseView
@@ -36,13 +37,19 @@ def run_demo(out: Path, *, minutes: float, device: str | None = None, overwrite:
     """Generate, train, predict, score and draw. Returns the scores before and after the CRF."""
     data = out / "data"
     run = out / "run"
-    check_outputs([out / PICTURE_FILE, out / PAGE_FILE], inputs=[], overwrite=overwrite)
+    pages = [out / PICTURE_FILE, out / PAGE_FILE]
+    ledger = Ledger(out)
+    check_outputs(pages, inputs=[], overwrite=overwrite, ledger=ledger)
     if not overwrite and out.is_dir() and any(out.iterdir()):
         raise FileExistsError(f"{out} is not empty. Pass --overwrite to write into it, or choose another --out.")
+    with TemporaryDirectory() as scratch:  # the generator itself never overwrites
+        fresh = Path(scratch, "data")
+        write_phantom_dataset(fresh)
+        data_files = [data / path.relative_to(fresh) for path in fresh.rglob("*") if path.is_file()]
+        check_outputs(data_files, inputs=[], overwrite=overwrite, ledger=ledger)
+        with ledger.recording(data_files):
+            copytree(fresh, data, dirs_exist_ok=True)
     (out / PAGE_FILE).unlink(missing_ok=True)  # it would pass for that of the new run
-    with TemporaryDirectory() as fresh:  # the generator itself never overwrites
-        write_phantom_dataset(Path(fresh, "data"))
-        copytree(Path(fresh, "data"), data, dirs_exist_ok=True)
     model = train(data, run, minutes=minutes, device=device, overwrite=overwrite)
 
     scores = {}
@@ -59,8 +66,9 @@ def run_demo(out: Path, *, minutes: float, device: str | None = None, overwrite:
     for title, paths in files.items():
         masks[title] = read_labels(paths[0]).data[0]
     names = dict(zip(model.description.label_values, model.description.label_names, strict=True))
-    save_figure(out / PICTURE_FILE, draw_comparison(shown.image.data[0], masks, names, shown.image.spacing))
-    _write_page(out / PAGE_FILE, run, dataset, files, scores)
+    with ledger.recording(pages):
+        save_figure(out / PICTURE_FILE, draw_comparison(shown.image.data[0], masks, names, shown.image.spacing))
+        _write_page(out / PAGE_FILE, run, dataset, files, scores)
     return scores
 
 

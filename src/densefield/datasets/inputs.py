@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,11 +48,18 @@ class InputSpec:
 
 
 def find_cases(
-    paths: Sequence[Path], needs: InputSpec, *, channels: Sequence[str] | None = None, split: Part | None = None
+    paths: Sequence[Path],
+    needs: InputSpec,
+    *,
+    channels: Sequence[str] | None = None,
+    split: Part | None = None,
+    resplit: Callable[[Dataset], Dataset] | None = None,
 ) -> tuple[list[Case], list[Path]]:
     """Return an unlabelled case for each scan, and the files that no result may replace, such as label maps.
 
-    `channels` are the names that the channels have in the inputs, in the model's order.
+    Args:
+        channels: The names that the channels have in the inputs, in the model's order.
+        resplit: May divide the cases of a data set anew, before `split` chooses among them.
     """
     if not paths:
         raise ValueError("no input was given. Name at least one image file or folder.")
@@ -80,6 +87,8 @@ def find_cases(
             dataset = choose_channels(dataset, channels, source)
         else:
             dataset = channels_for_model(dataset, needs.channel_names, source, are_named=needs.channel_files == "named")
+        if resplit is not None:
+            dataset = resplit(dataset)
         cases += _scans_among(cases_of(dataset, split, source), source)
     raise_faults(name_clashes((case.name, case.images[0]) for case in cases))
     return cases, protected_files

@@ -4,6 +4,7 @@
 voxels in memory.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -39,6 +40,11 @@ class LoadedCase:
     image: Image
     labels: Image | None = None
     mask: np.ndarray | None = None
+
+    @property
+    def digest(self) -> bytes:
+        """Of the voxels alone. Once they are turned for the model, a copy has it in any format and orientation."""
+        return hashlib.sha256(np.ascontiguousarray(self.image.data).data).digest()
 
     def for_model(self, *, slices: bool = False) -> "LoadedCase":
         """Return the case turned so that every case has the same axes, however it was stored."""

@@ -1,10 +1,11 @@
 """Pair predictions with the true label maps, which may lie in a file, a folder or any data set."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
+from densefield.datasets.known_splits import RunSplit, with_splits
 from densefield.datasets.layouts import check_label_file, find_dataset
 from densefield.datasets.layouts.pets import list_of_test_cases
 from densefield.datasets.pairing import ADVICE, match_predictions
@@ -20,12 +21,18 @@ def pair_files(
     label_file: str | None = None,
     split: Part | None = None,
     only_predicted: bool = False,
+    known_splits: Mapping[str, RunSplit] | None = None,
 ) -> tuple[list[tuple[str, Path, Path]], Dataset]:
-    """Return `(case name, predicted file, reference file)` for each case, and the data set of the references."""
+    """Return `(case name, predicted file, reference file)` for each case, and the data set of the references.
+
+    `known_splits` are those of the model's own run, by the name of each prediction.
+    """
     dataset = open_references(reference, label_file=label_file)
     if not is_one_image(predicted):
         if dataset is None:
             raise _folder_and_file_error(predicted, checked_image(reference))
+        if known_splits and any(case.images for case in dataset.cases):
+            dataset = with_splits(dataset, known_splits)
         return _pair_folder(predicted, reference, dataset, split, only_predicted), dataset
 
     checked_image(predicted)

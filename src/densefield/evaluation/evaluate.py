@@ -1,7 +1,6 @@
 """Score predicted label maps against their references."""
 
-import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from densefield.datasets.cases import Dataset, background_of
@@ -10,9 +9,12 @@ from densefield.datasets.splits import Part
 from densefield.evaluation.pairs import Evaluation, score_pairs
 from densefield.evaluation.report import caption_example_cases, read_views, write_evaluation_page
 from densefield.evaluation.scoring import Scorer
+from densefield.evaluation.unseen import noted_splits, remarks_on_seen, select_unseen
 from densefield.images.label_codes import Label, as_code, as_label
 from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol
 from densefield.outputs.checks import check_outputs
+from densefield.outputs.ledger import Ledger
+from densefield.outputs.progress import note
 from densefield.outputs.tables import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
 from densefield.tiling.limits import checked_tile
@@ -47,7 +49,8 @@ def evaluate(
         labels: The labels to score. By default, every value but the background in any of the maps.
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
-        split: Which cases of a data set. By default each split that has a prediction.
+        split: Which cases of a data set. By default those that have a prediction, less any that the model was
+            trained or validated on, which "all" scores too.
         only_predicted: Leave out the references that have no prediction, which are otherwise an error.
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
         axes: For arrays that do not name theirs.
@@ -57,9 +60,17 @@ def evaluate(
     """
     label_codes = _checked_labels(labels)
     check_protocol(protocol, label_codes)
+    noted = noted_splits(Path(predicted))
     pairs, dataset = pair_files(
-        Path(predicted), Path(reference), label_file=label_file, split=split, only_predicted=only_predicted
+        Path(predicted),
+        Path(reference),
+        label_file=label_file,
+        split=split,
+        only_predicted=only_predicted,
+        known_splits=noted,
     )
+    selection = select_unseen(pairs, dataset, noted, split)
+    pairs = selection.pairs
     ignored_code = dataset.ignored(ignore_label)
     check_ignore_label(ignored_code, label_codes)
     background = background_of(dataset.label_names) or BACKGROUND
@@ -81,10 +92,13 @@ def evaluate(
         progress=progress,
     )
     evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference)
-    if split is None:
-        _warn_of_mixed_splits({name for name, _, _ in pairs}, dataset, reference)
+    evaluation.summary["seen_by_model"] = selection.seen
+    evaluation.summary["left_out_as_seen"] = selection.left_out
+    for remark in remarks_on_seen(selection.seen, selection.left_out):
+        note(remark, show=progress)
     if out is not None:
-        _write_results(Path(out), evaluation, pairs, dataset, scorer)
+        with Ledger(Path(out)).recording(_output_files(Path(out))):
+            _write_results(Path(out), evaluation, pairs, dataset, scorer)
     return evaluation
 
 
@@ -107,8 +121,11 @@ def _check_folder(folder: Path, reference: Path, pairs: Iterable[tuple[str, Path
     inputs = [reference]
     for _, predicted_file, reference_file in pairs:
         inputs += [predicted_file, reference_file]
-    outputs = [folder / name for name in (_TABLE_FILE, _SUMMARY_FILE, PAGE_FILE)]
-    check_outputs(outputs, inputs=inputs, overwrite=overwrite)
+    check_outputs(_output_files(folder), inputs=inputs, overwrite=overwrite, ledger=Ledger(folder))
+
+
+def _output_files(folder: Path) -> list[Path]:
+    return [folder / name for name in (_TABLE_FILE, _SUMMARY_FILE, PAGE_FILE)]
 
 
 def _write_results(
@@ -116,7 +133,6 @@ def _write_results(
 ) -> None:
     rows = evaluation.rows
     summary = evaluation.summary
-    folder.mkdir(parents=True, exist_ok=True)
     (folder / PAGE_FILE).unlink(missing_ok=True)  # an earlier page would pass for that of the new tables
     write_csv(folder / _TABLE_FILE, rows, columns=COLUMNS)
     write_json(folder / _SUMMARY_FILE, summary)
@@ -125,13 +141,3 @@ def _write_results(
     labels = list(dict.fromkeys(as_code(row["label"]) for row in rows))
     views = read_views(caption_example_cases(drawable_rows), pairs, dataset, scorer, labels)
     write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.label_names, views)
-
-
-def _warn_of_mixed_splits(names: Collection[str], dataset: Dataset, reference: str | Path) -> None:
-    test_cases = [case for case in dataset.test_cases if case.name in names]
-    if 0 < len(test_cases) < len(names):
-        warnings.warn(
-            f"Only {len(test_cases)} of these {len(names)} cases are test cases of {reference}. If the model trained "
-            "on the others, the means flatter it: add --split test.",
-            stacklevel=3,
-        )

@@ -1,16 +1,13 @@
-"""Find out before any work whether the results can be written without destroying anything, and lock their folder."""
+"""Find out before any work whether the results can be written without destroying anything."""
 
 import os
-from collections.abc import Collection, Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Container, Iterable, Sequence
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
-
-_LOCK_FILE = ".densefield-lock"
+from densefield.outputs.ledger import Ledger
+from densefield.outputs.locks import locked as locked
 
 
 def unused_folder(name: str) -> Path:
@@ -24,12 +21,21 @@ def unused_folder(name: str) -> Path:
 
 
 def check_outputs(
-    outputs: Iterable[Path], *, inputs: Iterable[Path], overwrite: bool, own: Container[Path] = ()
+    outputs: Iterable[Path],
+    *,
+    inputs: Iterable[Path],
+    overwrite: bool,
+    own: Container[Path] = (),
+    ledger: Ledger | None = None,
 ) -> None:
     """Refuse output files that would replace an input, each other or, without `overwrite`, anything at all.
 
     Their folders need not exist, but it must be possible to create them. Nothing is written.
-    `own` are those that the job being resumed has written.
+
+    Args:
+        own: Those that the job being resumed has written.
+        ledger: That of their folder. With it, `overwrite` replaces only what densefield wrote there. It is left out
+            where the user has named the file itself, or where something else shows the folder to be densefield's.
     """
     files = list(outputs)
     for folder in dict.fromkeys(file.parent for file in files):
@@ -43,21 +49,39 @@ def check_outputs(
                 f"{file} is a folder, but a file must be written there. Move it, or choose another --out."
             )
     existing = [file for file in existing if file not in own]
+    if ledger is not None:
+        foreign = [file for file in existing if file not in ledger]
+        if foreign:
+            raise FileExistsError(
+                f"{_already_exist(foreign)}, and is not as densefield wrote it, so it may be your own work. "
+                "--overwrite does not replace that: move or delete it, or choose another --out."
+            )
     if existing and not overwrite:
-        others = ""
-        if len(existing) == 2:
-            others = f" (as does {existing[1].name})"
-        elif len(existing) > 2:
-            others = f" (as do {len(existing) - 1} more of the outputs)"
-        raise FileExistsError(
-            f"{existing[0]} already exists{others}. Pass --overwrite to replace, or choose another --out."
-        )
+        raise FileExistsError(f"{_already_exist(existing)}. Pass --overwrite to replace, or choose another --out.")
+
+
+def _already_exist(files: Sequence[Path]) -> str:
+    if len(files) == 1:
+        return f"{files[0]} already exists"
+    if len(files) == 2:
+        return f"{files[0]} already exists (as does {files[1].name})"
+    return f"{files[0]} already exists (as do {len(files) - 1} more of the outputs)"
 
 
 def check_resumable(
-    record: Path, outputs: Iterable[Path], what: str, *, inputs: Iterable[Path], resume: bool, overwrite: bool
+    record: Path,
+    outputs: Iterable[Path],
+    what: str,
+    *,
+    inputs: Iterable[Path],
+    resume: bool,
+    overwrite: bool,
+    is_own: bool = False,
 ) -> None:
-    """As `check_outputs`, for a run or search that can go on from its `record`."""
+    """As `check_outputs`, for a run or search that can go on from its `record`.
+
+    The record shows that the outputs in its folder are densefield's. `is_own` says that something else does.
+    """
     if resume and overwrite:
         raise ValueError(f"--resume goes on with a {what} and --overwrite replaces it: choose one.")
     if record.exists() and not (resume or overwrite):
@@ -65,7 +89,10 @@ def check_resumable(
             f"{record.parent} already holds a {what}. Pass --resume to go on with it or --overwrite to replace it, "
             "or choose another --out."
         )
-    check_outputs(outputs, inputs=inputs, overwrite=overwrite or record.exists())
+    ledger = None
+    if not record.exists() and not is_own:
+        ledger = Ledger(record.parent)
+    check_outputs(outputs, inputs=inputs, overwrite=overwrite or record.exists(), ledger=ledger)
 
 
 def check_not_among_inputs(out: Path, inputs: Iterable[Path], given: Iterable[Path] = ()) -> None:
@@ -133,30 +160,3 @@ def _identity(path: Path) -> tuple[int, int] | str:
     if status.st_ino == 0:  # as some network file systems number every file
         return real
     return status.st_dev, status.st_ino
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep a folder for one command at a time. It is made if need be, and goes again if the block leaves it empty.
-
-    The system frees the lock of a killed process, and the file that stays behind stops nobody.
-    """
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK_FILE, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise FileExistsError(
-            f"Another command is writing to {folder}. Wait for it, stop it, or choose another --out."
-        ) from error
-    try:
-        yield
-    finally:
-        # Once released, the file may be another command's lock. Windows refuses, but deletes it on release.
-        with suppress(OSError):
-            (folder / _LOCK_FILE).unlink()
-        lock.release()
-        with suppress(OSError):
-            for path in created:
-                path.rmdir()

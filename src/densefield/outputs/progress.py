@@ -19,6 +19,10 @@ def _console(show: bool) -> Console:
     return Console(stderr=True, quiet=not show, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def note(text: str, *, show: bool) -> None:
+    _console(show).print(text)
+
+
 def counted(items: Sequence[_Item], task: str, *, show: bool) -> Iterable[_Item]:
     """The items, with a bar that advances as they are used. A log gets one line with their number."""
     console = _console(show)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case
 from densefield.datasets.inputs import find_cases
-from densefield.datasets.loading import open_case
+from densefield.datasets.loading import LoadedCase, open_case
 from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
@@ -19,11 +19,12 @@ from densefield.images.voxel_size import checked_voxel_size
 from densefield.model.inference import turn_for_model
 from densefield.model.model import load
 from densefield.outputs.checks import check_not_among_inputs
-from densefield.outputs.progress import counted
+from densefield.outputs.ledger import Ledger
 from densefield.outputs.result_files import ResultFiles, as_paths
 from densefield.prediction.memory import whole_bytes
 from densefield.prediction.shared_model import SharedModel
 from densefield.prediction.tiles import predict_tiles
+from densefield.prediction.training_scans import TrainingScans
 from densefield.tiling.batch import check_records, run_batch
 from densefield.tiling.job import TiledJob
 from densefield.tiling.manifest import TileManifest
@@ -59,7 +60,8 @@ def predict(
         out: A folder or, for one scan, a file.
         probabilities: Also write each label's probability, to the subfolder `probabilities`.
         crf: False stops after the network.
-        split: Which cases of a data set. By default its test cases, or all if it has none.
+        split: Which cases of a data set. By default its test cases, or else those that `train` held out, or else
+            all.
         channels: The names of the inputs' files or columns, in the order of the model's channels.
         axes: For arrays that do not name theirs. By default those given in training.
         voxel_size: In millimetres, slowest axis first, for files that state none.
@@ -67,6 +69,7 @@ def predict(
         format: Such as "zarr". By default that of each input.
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
+        overwrite: Replace earlier results. In a folder, those are only the files that densefield wrote there.
     """
     runner = Runner(tile, scheduler, device, progress=progress)
     model = SharedModel(load(run, device=runner.device), Path(run), device)
@@ -75,19 +78,25 @@ def predict(
     sources = as_paths(inputs)
     axes = checked_axes(axes) or config.axes
     voxel_size = checked_voxel_size(voxel_size)
-    cases, protected = find_cases(sources, config.needs, channels=channels, split=split)
+    known = TrainingScans(Path(run), axes=axes, slices=config.preprocessing.slices)
+    cases, protected = find_cases(sources, config.needs, channels=channels, split=split, resplit=known.with_run_splits)
     cases = [replace(case, axes=axes, voxel_size=voxel_size) for case in cases]
     outputs = _result_files(cases, out, config.label_values, probabilities, format)
 
-    predictor = Predictor(model, runner, probabilities, crf, allow_unusual)
-    records = [predictor.record(case, files, overwrite) for case, files in zip(cases, outputs, strict=True)]
+    predictor = Predictor(model, runner, probabilities, crf, allow_unusual, known)
+    ledger = None if _is_file(out) else Ledger(out)
+    records = [predictor.record(case, files, overwrite, ledger) for case, files in zip(cases, outputs, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
     if _is_file(out):
         # It may lie beside a scan that was named alone, since no later command reads that folder as a whole.
         check_not_among_inputs(out.parent, (), sources)
     else:
         check_not_among_inputs(out, protected)
-    predictor.run(cases, records, out)
+    if ledger is not None:
+        # So that `evaluate` misses a test case that fails, though the data set itself does not call it one.
+        held_out = [files for case, files in zip(cases, outputs, strict=True) if known.listed_split(case) == "test"]
+        ledger.expect({files.labels: {"split": "test"} for files in held_out})
+    predictor.run(cases, records)
     return [files.labels for files in outputs]
 
 
@@ -100,20 +109,20 @@ class Predictor:
     probabilities: bool
     crf: bool
     allow_unusual: bool
+    known: TrainingScans | None = None
 
-    def record(self, case: Case, files: ResultFiles, overwrite: bool) -> TileManifest:
+    def record(self, case: Case, files: ResultFiles, overwrite: bool, ledger: Ledger | None) -> TileManifest:
         """Return the manifest of one case's job, by which a stopped run is recognised."""
         inputs = list(case.images)
         if case.mask is not None:
             inputs.append(case.mask)
         settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes, "size": case.voxel_size}
         recipe = {"model": self.model.identity, "settings": settings}
-        return TileManifest(files, inputs, recipe, self.runner.tile, overwrite)
+        return TileManifest(files, inputs, recipe, self.runner.tile, overwrite, ledger)
 
-    def run(self, cases: Sequence[Case], records: Sequence[TileManifest], out: Path) -> None:
+    def run(self, cases: Sequence[Case], records: Sequence[TileManifest]) -> None:
         with self.runner:
-            jobs = counted(list(zip(cases, records, strict=True)), "Predicting", show=self.runner.progress)
-            run_batch(self._predict, jobs, out)
+            run_batch(self._predict, cases, records, task="Predicting", progress=self.runner.progress)
 
     def _predict(self, case: Case, record: TileManifest) -> None:
         if record.is_finished:
@@ -131,10 +140,12 @@ class Predictor:
                 crf=self.crf,
                 allow_unusual=self.allow_unusual,
             )
-            record.check_outputs()
-            record.files.write(result.labels, result.probabilities)
+            self._note_split(record, case, loaded.image, loaded)
+            with record.writing():
+                record.files.write(result.labels, result.probabilities)
             return
         stored_grid = opened.grid
+        self._note_split(record, case, stored_grid, None)
         opened = opened.turned(partial(turn_for_model, config=model.description))
         with record.begun():
             job = TiledJob(record, self.runner, stored_grid)
@@ -146,6 +157,14 @@ class Predictor:
                 crf=self.crf,
                 allow_unusual=self.allow_unusual,
             )
+
+    def _note_split(self, record: TileManifest, case: Case, grid: Image, loaded: LoadedCase | None) -> None:
+        """Leave word for `evaluate` of whether the model has seen this scan."""
+        if self.known is None or record.ledger is None:
+            return
+        split = self.known.split_of(case, grid, loaded)
+        if split is not None:
+            record.note["split"] = split
 
     def _open_if_tiled(self, case: Case, record: TileManifest) -> LazyImage | None:
         """Return the case's first file, if it can be read in parts and needs to be."""

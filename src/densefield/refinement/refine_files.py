@@ -15,9 +15,9 @@ from densefield.images.guards import TooLarge
 from densefield.images.names import suffix_of
 from densefield.images.orientation import align
 from densefield.outputs.checks import check_not_among_inputs
-from densefield.outputs.progress import counted
+from densefield.outputs.ledger import Ledger
 from densefield.outputs.result_files import Paths, ResultFiles, as_paths
-from densefield.refinement.cases import ReorientedCase, label_image, open_upright, probability_image
+from densefield.refinement.cases import ReorientedCase, given_voxel_size, label_image, open_upright, probability_image
 from densefield.refinement.inputs import IsLarge, PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions
@@ -46,6 +46,7 @@ def refine_files(
     *,
     out: str | Path,
     kind: Kind = "probabilities",
+    voxel_size: Sequence[float] | None = None,
     spacing: Sequence[float] | None = None,
     settings: SettingsSource = None,
     probabilities: bool = False,
@@ -66,13 +67,14 @@ def refine_files(
     Args:
         images: A file, folder or data set, or several, each of which adds its channels.
         out: A file for a file, and a folder for a folder.
-        spacing: In millimetres, for files that state none.
+        voxel_size: In millimetres, for files that state none. `spacing` is another name for it.
         probabilities: Also write the probabilities, to the subfolder `probabilities` beside the label maps.
         channels: The files or columns of a data set to use as the image.
         axes: For arrays that do not name theirs.
         format, tile, scheduler: As for `predict`.
     """
     settings = choose_settings(settings, options, kind)
+    spacing = given_voxel_size(voxel_size, spacing)
     runner = Runner(tile, scheduler, device, progress=progress)
     source = Path(prediction)
     out = Path(out)
@@ -87,11 +89,12 @@ def refine_files(
     settings.check_channel_order(predictions.channel_names)
 
     recipe = {"settings": [vars(settings), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
-    in_folder = not is_one_image(source)
+    is_folder = _is_folder(out, source)
+    ledger = Ledger(out) if is_folder else None
     records = []
     for case in predictions.cases:
-        files = _result_files(case, out, in_folder, probabilities, format)
-        records.append(TileManifest(files, case.files, recipe, runner.tile, overwrite))
+        files = _result_files(case, out, is_folder, probabilities, format)
+        records.append(TileManifest(files, case.files, recipe, runner.tile, overwrite, ledger))
     check_records(records, inputs=predictions.protected, overwrite=overwrite)
     if not is_one_image(out):
         check_not_among_inputs(out, predictions.protected, [source])
@@ -99,20 +102,24 @@ def refine_files(
     task = "Refining"
     if predictions.channel_names:
         task += f" on {', '.join(predictions.channel_names)}"
-    jobs = list(zip(predictions.cases, records, strict=True))
     refine_case = _CaseRefinement(runner, kind, settings, spacing, probabilities)
     with runner:
-        return run_batch(refine_case, counted(jobs, task, show=progress and len(jobs) > 1), out)
+        return run_batch(refine_case, predictions.cases, records, task=task, progress=progress and len(records) > 1)
+
+
+def _is_folder(out: Path, source: Path) -> bool:
+    """Whether `out` names a folder, as it must if the predictions in `source` are one."""
+    is_named_like_file = suffix_of(out) in WRITABLE
+    if is_one_image(source):
+        return not out.suffix or (out.is_dir() and not is_named_like_file)
+    if is_named_like_file and not out.is_dir():
+        raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")
+    return True
 
 
 def _result_files(
-    case: PredictedCase, out: Path, in_folder: bool, probabilities: bool, format: str | None
+    case: PredictedCase, out: Path, is_folder: bool, probabilities: bool, format: str | None
 ) -> ResultFiles:
-    """Where a case's results go. `in_folder` says that the predictions are a folder, so `out` must be one too."""
-    is_named_like_file = suffix_of(out) in WRITABLE
-    if in_folder and is_named_like_file and not out.is_dir():
-        raise ValueError(f"The predictions are a folder, but {out} is named like a file. Give a folder for --out.")
-    is_folder = in_folder or not out.suffix or (out.is_dir() and not is_named_like_file)
     if not is_folder:
         return ResultFiles.at(out, probabilities, format)
     format_source = case.grid_file
@@ -164,13 +171,15 @@ class _CaseRefinement:
         result = refiner.refine(settings, probabilities=self.probabilities)
 
         grid = case.prediction.grid
-        labels = align(label_image(grid, result.classes, refiner.unary.label_values), like=case.stored)
+        label_values = refiner.unary.label_values
+        labels = align(label_image(grid, result.classes, label_values), like=case.stored)
         probabilities = None
         if result.probabilities is not None:
-            channels = case.result_channels(self.kind, refiner.unary.label_values)
-            probabilities = align(probability_image(grid, result.probabilities[-channels:]), like=case.stored)
-        record.check_outputs()
-        record.files.write(labels, probabilities)
+            channels = case.result_channels(self.kind, label_values)
+            scores = probability_image(grid, result.probabilities[-channels:], label_values)
+            probabilities = align(scores, like=case.stored)
+        with record.writing():
+            record.files.write(labels, probabilities)
         return Refined(record.files.labels, settings, result.changed, result.classes.size)
 
     def _in_tiles(self, case: ReorientedCase, record: TileManifest) -> Refined:

@@ -1,11 +1,15 @@
 """Check and run the cases of one command, any of which may be tiled, be finished already, or fail."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from densefield.datasets.loading import naming_case, with_notes
+from densefield.devices import is_out_of_memory
 from densefield.outputs.checks import check_outputs
+from densefield.outputs.locks import claimed
+from densefield.outputs.progress import counted
 from densefield.tiling.manifest import TileManifest
 
 
@@ -27,7 +31,7 @@ def check_records(records: Sequence[TileManifest], *, inputs: Iterable[Path], ov
         outputs += record.files.paths
         written.update(record.written)
     try:
-        check_outputs(outputs, inputs=inputs, overwrite=overwrite, own=written)
+        check_outputs(outputs, inputs=inputs, overwrite=overwrite, own=written, ledger=records[0].ledger)
     except FileExistsError as error:
         if any(record.is_begun for record in records):
             raise FileExistsError(f"{error} With --overwrite, this job's finished tiles are still used.") from error
@@ -35,30 +39,35 @@ def check_records(records: Sequence[TileManifest], *, inputs: Iterable[Path], ov
 
 
 def run_batch(
-    work: Callable[[_Case, TileManifest], _Result], jobs: Iterable[tuple[_Case, TileManifest]], out: Path
+    work: Callable[[_Case, TileManifest], _Result],
+    cases: Sequence[_Case],
+    records: Sequence[TileManifest],
+    *,
+    task: str,
+    progress: bool,
 ) -> list[_Result]:
-    """Call `work` on each case, and remove the manifests once all have succeeded.
+    """Call `work` on each case, with its outputs claimed, and remove the manifests once all have succeeded.
 
     A case that fails does not stop the others: all failures are raised together at the end.
     """
+    out = records[0].files.labels.parent
     results = []
-    records = []
     failures = []
     is_cluster_lost = False
-    for case, record in jobs:
-        records.append(record)
-        try:
-            with naming_case(case.name):
-                results.append(work(case, record))
-        except (ValueError, OSError) as error:
-            failures.append(with_notes(error))
-            is_cluster_lost = isinstance(error, ConnectionError)
-            if is_cluster_lost:  # every other case would fail too
-                break
-    if not failures:
-        for record in records:
-            record.tidy()
-        return results
+    with claimed(out, [record.files.labels.name for record in records]):
+        for case, record in counted(list(zip(cases, records, strict=True)), task, show=progress):
+            try:
+                with naming_case(case.name), _explaining_lack_of_memory():
+                    results.append(work(case, record))
+            except (ValueError, OSError) as error:
+                failures.append(with_notes(error))
+                is_cluster_lost = isinstance(error, ConnectionError)
+                if is_cluster_lost:  # every other case would fail too
+                    break
+        if not failures:
+            for record in records:
+                record.tidy()
+            return results
 
     if len(records) == 1:
         raise ValueError(failures[0])
@@ -68,3 +77,14 @@ def run_batch(
     if is_cluster_lost:
         summary += " Any others were not tried."
     raise ValueError("\n".join([summary, *failures]))
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    """Make a failed allocation the fault of one case, since the next may well fit."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ValueError("out of memory. Use a small --tile, such as 128, or crop the scan.") from error

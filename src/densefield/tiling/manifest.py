@@ -12,19 +12,19 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from densefield.images.files import source_files, written_files
+from densefield.images.files import written_files
 from densefield.outputs.checks import check_outputs
+from densefield.outputs.ledger import UNFINISHED_SUFFIX, Ledger, stamp
 from densefield.outputs.result_files import ResultFiles
 from densefield.outputs.tables import write_json
 
 TILES = "tile"
-_SUFFIX = ".unfinished"
 _LONGEST_NAME = 200  # bytes, of the 255 that a name may have
 _FIRST_ENTRIES = {"recipe", "scratch", "tile", "written"}
 
@@ -35,12 +35,21 @@ class TileManifest:
     Args:
         recipe: All that decides the result, apart from the inputs, under names that a message can use.
         tile: The side that the user gave, if any.
+        ledger: That of the outputs' folder, or None if the user has named the file itself.
     """
 
     def __init__(
-        self, files: ResultFiles, inputs: Iterable[Path], recipe: Mapping[str, Any], tile: int | None, overwrite: bool
+        self,
+        files: ResultFiles,
+        inputs: Iterable[Path],
+        recipe: Mapping[str, Any],
+        tile: int | None,
+        overwrite: bool,
+        ledger: Ledger | None,
     ) -> None:
         self.files = files
+        self.ledger = ledger
+        self.note: dict[str, Any] = {}  # what the ledger is to keep with the label map
         self._inputs = list(inputs)
         self._recipe = recipe
         self._tile = tile
@@ -48,7 +57,7 @@ class TileManifest:
         name = files.labels.name
         if len(os.fsencode(name)) > _LONGEST_NAME:
             name = _digest(name)
-        self.folder = files.labels.absolute().with_name(f".{name}{_SUFFIX}")
+        self.folder = files.labels.absolute().with_name(f".{name}{UNFINISHED_SUFFIX}")
         self._file = self.folder / "job.json"
         self._stored: dict[str, Any] = {}
 
@@ -115,29 +124,37 @@ class TileManifest:
         self._stored = {}
 
     def check_outputs(self) -> None:
-        """Check the outputs again, as another command may have written them in the hours since this one began."""
-        check_outputs(self.files.paths, inputs=(), overwrite=self._overwrite, own=self.written)
+        """Check the outputs again, as they may have been written or edited in the hours since the command began."""
+        check_outputs(self.files.paths, inputs=(), overwrite=self._overwrite, own=self.written, ledger=self.ledger)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The context in which outputs are written: they are checked before it, and entered in the ledger after."""
+        self.check_outputs()
+        with ExitStack() as stack:
+            if self.ledger is not None:
+                stack.enter_context(self.ledger.recording(self.files.paths, self.note))
+            yield
 
     @contextmanager
     def begun(self) -> Iterator[None]:
-        """Begin or resume the job, with the folder locked. After an error, only what a later run can use stays."""
+        """Begin or resume the job. After an error, only what a later run can use stays."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._locked():
-            self.read()
-            if not self.is_begun:
-                self._drop_tiles()
-                self._store(recipe=self.recipe, scratch=secrets.token_hex(8), tile=self._tile, written={})
-            self.scratch.mkdir(exist_ok=True)
-            try:
-                self.check_outputs()
-                yield
-            except BaseException as error:
-                # A ValueError means that the input or the settings must change.
-                if self.has_tiles or (self.has_progress and not isinstance(error, ValueError)):
-                    error.add_note(f"What is finished is kept in {self.folder}. The same command goes on from it.")
-                else:
-                    self._remove()
-                raise
+        self.read()
+        if not self.is_begun:
+            self._drop_tiles()
+            self._store(recipe=self.recipe, scratch=secrets.token_hex(8), tile=self._tile, written={})
+        self.scratch.mkdir(exist_ok=True)
+        try:
+            self.check_outputs()
+            yield
+        except BaseException as error:
+            # A ValueError means that the input or the settings must change.
+            if self.has_tiles or (self.has_progress and not isinstance(error, ValueError)):
+                error.add_note(f"What is finished is kept in {self.folder}. The same command goes on from it.")
+            else:
+                self._remove()
+            raise
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         """Return a value that is computed once in the job's life. It has been through JSON, on the first run too."""
@@ -149,29 +166,16 @@ class TileManifest:
         """Call `write` to make the output `path`, unless this job has made it already."""
         name = path.relative_to(self.files.labels.parent).as_posix()
         if not self._wrote(name):
-            self.check_outputs()
-            write()
+            with self.writing():
+                write()
             self._store(written=self["written"] | {name: _stamp(path)})
 
     def tidy(self) -> None:
         """Remove the folder once the whole batch is done. Another job's tiles go only with `overwrite`."""
         if self.folder.exists():
-            with suppress(FileExistsError), self._locked():
+            with suppress(FileExistsError):
                 self.read()
                 self._remove()
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        from filelock import FileLock, Timeout  # which imports asyncio
-
-        try:
-            lock = FileLock(self.folder / "lock", blocking=False).acquire()
-        except Timeout as error:
-            raise FileExistsError(
-                f"Another command is making {self.files.labels}. Wait for it, stop it, or choose another --out."
-            ) from error
-        with lock:
-            yield
 
     def _differences(self) -> list[str]:
         """Return the names of what differs between this job and the stored one."""
@@ -216,17 +220,4 @@ def _digest(value: Any) -> str:
 
 
 def _stamp(path: Path) -> str:
-    """Return a digest of the files' sizes and times of change, since their contents could take hours to read."""
-    files = source_files(path)
-    for folder, subfolders, names in os.walk(path, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.endswith(_SUFFIX))
-        for name in sorted(names):
-            # File managers leave hidden files of their own, which change. Those of Zarr start with ".z".
-            if name.startswith(".z") or not name.startswith("."):
-                files.append(Path(folder, name))
-    stamps = []
-    for file in files:
-        if file.is_file():
-            status = file.stat()
-            stamps.append((file.name, status.st_size, status.st_mtime_ns))
-    return _digest(stamps)
+    return _digest(stamp(path))

@@ -11,7 +11,7 @@ from densefield.evaluation.pairs import Evaluation, MixedUnitsError, score_pairs
 from densefield.evaluation.report import means_table
 from densefield.evaluation.scoring import Scorer
 from densefield.model.model import Model
-from densefield.outputs.checks import locked
+from densefield.outputs.locks import locked
 from densefield.outputs.result_files import ResultFiles
 from densefield.outputs.tables import write_csv
 from densefield.prediction.predict import Predictor
@@ -59,9 +59,9 @@ def _predict(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, pro
     label_maps = []
     for case in cases:
         files = ResultFiles.in_folder(out, case.name, case.images[0], False, model.description.label_values)
-        manifests.append(predictor.record(case, files, overwrite=False))
+        manifests.append(predictor.record(case, files, overwrite=False, ledger=None))
         label_maps.append(files.labels)
-    predictor.run(cases, manifests, out)
+    predictor.run(cases, manifests)
     return label_maps
 
 

@@ -1,15 +1,19 @@
 """Writes a run to its folder as it goes: the checkpoint, the best model, and the tables and pictures of the run."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor
 
+from densefield.checking.fingerprint import Fingerprint
+from densefield.datasets.cases import Split
 from densefield.model.storage import save_model
 from densefield.outputs.tables import write_csv, write_json
+from densefield.prediction.training_scans import RECORD_FILE, TrainingScan
 from densefield.reports.pages import PAGE_FILE
-from densefield.training.checkpoint import Tensors, write_checkpoint
+from densefield.training.checkpoint import Tensors, TrainingState, write_checkpoint
 from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
 from densefield.training.curves import plot_curves
 from densefield.training.loop import Recorder, Trainer
@@ -18,7 +22,6 @@ from densefield.training.schedule import Schedule
 from densefield.training.snapshots import Snapshots
 
 HISTORY_FILE = "history.csv"
-RECORD_FILE = "training.json"
 TEST_FILE = "test_metrics.csv"
 RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
@@ -29,6 +32,7 @@ class RunRecorder(Recorder):
     """Saves the run of `trainer` in `folder`. Only the first rank writes.
 
     Args:
+        cases: All the run's cases, by which `predict` will recognise their scans.
         checkpoints_only: Write nothing else until `write_records` is called, and then no pictures or page.
         around_first_checkpoint: A context in which to write the first checkpoint.
     """
@@ -38,11 +42,13 @@ class RunRecorder(Recorder):
         folder: Path,
         trainer: Trainer,
         *,
+        cases: Sequence[Fingerprint] = (),
         checkpoints_only: bool = False,
         around_first_checkpoint: AbstractContextManager[None] | None = None,
     ) -> None:
         self._folder = folder
         self._trainer = trainer
+        self._scans = _describe_scans(cases, trainer.run)
         self._progress = trainer.run.progress
         self._checkpoints_only = checkpoints_only
         self._around_checkpoint = around_first_checkpoint or nullcontext()
@@ -109,6 +115,7 @@ class RunRecorder(Recorder):
             "seconds": run.progress.seconds,
             "best_step": run.progress.best_step,
             "best_dice": run.progress.best_dice,
+            "scans": self._scans,
         }
 
     def _record_crf(self) -> None:
@@ -130,3 +137,13 @@ class RunRecorder(Recorder):
         with self._around_checkpoint:
             write_checkpoint(self._folder, self._trainer.run, self._trainer.state() | records)
         self._around_checkpoint = nullcontext()
+
+
+def _describe_scans(cases: Sequence[Fingerprint], run: TrainingState) -> dict[str, dict[str, object]]:
+    splits: dict[str, Split] = dict.fromkeys(run.validation_cases, "validation")
+    splits |= dict.fromkeys(run.test_cases, "test")
+    scans = {}
+    for case in cases:
+        assert case.digest is not None
+        scans[case.name] = asdict(TrainingScan.of(splits.get(case.name, "train"), case.shape, case.digest))
+    return scans

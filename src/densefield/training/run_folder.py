@@ -1,6 +1,6 @@
 """The files around `fit_cases`: opening a run's folder, locking it, resuming from it, and saving in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +9,13 @@ from typing import Any, get_args
 import torch
 
 from densefield.checking.findings import FROM_FILES, Findings
+from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Dataset
 from densefield.model.model import Model
 from densefield.model.storage import DESCRIPTION_FILE, WEIGHTS_FILE
 from densefield.options.base import check_choice
-from densefield.outputs.checks import check_resumable, locked
+from densefield.outputs.checks import check_resumable
+from densefield.outputs.locks import locked
 from densefield.outputs.progress import TrainingDisplay
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.cache import Cache
@@ -72,7 +74,10 @@ def open_run(
     settings = with_ignore_label(settings, data)
     inputs = [dataset, *data.files]
     outputs = [folder / name for name in _RUN_FILES]
-    check_resumable(folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite)
+    holds_model = (folder / DESCRIPTION_FILE).exists() and (folder / WEIGHTS_FILE).exists()
+    check_resumable(
+        folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite, is_own=holds_model
+    )
     return RunConfig(
         data=data,
         folder=folder,
@@ -143,8 +148,10 @@ class RunFolder(Storage):
         self._ranks = ranks
         self._display = display
         self._cache = Cache(job.folder)
+        self._cases: Sequence[Fingerprint] = ()
 
     def run_to_resume(self, findings: Findings) -> TrainingState | None:
+        self._cases = findings.cases
         if self._job.resumed:
             check_same_cases(self._job.resumed.checksums, findings.cases, "run")
         return self._job.resumed
@@ -155,7 +162,7 @@ class RunFolder(Storage):
 
     def attach(self, trainer: Trainer) -> Recorder:
         folder = self._job.folder
-        recorder = RunRecorder(folder, trainer, around_first_checkpoint=self._taking_folder())
+        recorder = RunRecorder(folder, trainer, cases=self._cases, around_first_checkpoint=self._taking_folder())
         if self._job.resumed:
             # The tensors are read long after the run's progress was, and must be of the same step.
             stored, tensors = read_checkpoint(folder)

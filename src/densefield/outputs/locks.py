@@ -1,0 +1,90 @@
+"""Keep two commands from writing the same results at once.
+
+The system frees the locks of a killed process, and the files that stay behind stop nobody.
+"""
+
+import json
+import secrets
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_FOLDER_LOCK = ".densefield-lock"
+_CLAIMS_LOCK = ".densefield-claims"
+_CLAIM = ".densefield-claim-"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a folder for one command at a time."""
+    with _made(folder), ExitStack() as stack:
+        try:
+            stack.enter_context(_holding(folder / _FOLDER_LOCK))
+        except Timeout as error:
+            raise FileExistsError(
+                f"Another command is writing to {folder}. Wait for it, stop it, or choose another --out."
+            ) from error
+        yield
+
+
+@contextmanager
+def claimed(folder: Path, names: Collection[str]) -> Iterator[None]:
+    """Keep the results of these names for this command. Others may write other results to the folder meanwhile.
+
+    A claim is a list of the names, and a lock that shows that its command is still running.
+    """
+    lock_file = folder / f"{_CLAIM}{secrets.token_hex(4)}"
+    list_file = lock_file.with_suffix(".json")
+    with _made(folder), ExitStack() as stack:
+        with _holding(folder / _CLAIMS_LOCK, waits=True):
+            taken = sorted(_claimed_names(folder).intersection(names))
+            if taken:
+                raise FileExistsError(
+                    f"Another command is making {folder / taken[0]}. Wait for it, stop it, or choose another --out."
+                )
+            stack.enter_context(_holding(lock_file))
+            stack.callback(list_file.unlink, missing_ok=True)
+            list_file.write_text(json.dumps(list(names)), encoding="ascii")
+        yield
+
+
+def _claimed_names(folder: Path) -> set[str]:
+    """The names that running commands have claimed. The claims of killed ones are removed."""
+    names = set()
+    for list_file in folder.glob(f"{_CLAIM}*.json"):
+        try:
+            with _holding(list_file.with_suffix("")):
+                list_file.unlink(missing_ok=True)
+        except Timeout:
+            with suppress(FileNotFoundError):  # its command is just ending
+                names.update(json.loads(list_file.read_bytes()))
+    return names
+
+
+@contextmanager
+def _holding(path: Path, *, waits: bool = False) -> Iterator[None]:
+    """Hold a lock, whose file exists only meanwhile. Unless it `waits`, one that is taken raises Timeout."""
+    lock = FileLock(path, blocking=waits)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        # Once released, the file may be another command's lock. Windows refuses, but deletes it on release.
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """Make a folder if need be, which goes again if the block leaves it empty."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()

@@ -1,0 +1,97 @@
+"""Recognise the scans that a run was trained, validated or tested on, so that no score counts those that it knows."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.known_splits import RunSplit, with_splits
+from densefield.datasets.loading import LoadedCase, load_case
+from densefield.images.image import Image
+
+RECORD_FILE = "training.json"
+_DIGEST_BYTES = 8
+
+
+@dataclass(frozen=True)
+class TrainingScan:
+    """What a run keeps of one of its scans. `digest` is of the voxels alone, so a copy has it too."""
+
+    split: Split
+    voxels: int
+    digest: str
+
+    @classmethod
+    def of(cls, split: Split, shape: tuple[int, ...], digest: bytes) -> Self:
+        return cls(split, math.prod(shape), digest[:_DIGEST_BYTES].hex())
+
+
+class TrainingScans:
+    """The scans in a run's record. A model that was saved alone has none, and an older run has only some names."""
+
+    def __init__(self, run: Path, *, axes: str | None, slices: bool) -> None:
+        self._axes = axes
+        self._slices = slices
+        record = {}
+        if (run / RECORD_FILE).is_file():
+            record = json.loads((run / RECORD_FILE).read_bytes())
+        self._held_out: dict[str, Split] = dict.fromkeys(record.get("validation_cases", ()), "validation")
+        self._held_out |= dict.fromkeys(record.get("test_cases", ()), "test")
+        self._scans = {name: TrainingScan(**scan) for name, scan in record.get("scans", {}).items()}
+        self._sizes = {scan.voxels for scan in self._scans.values()}
+        self._split_by_files: dict[tuple[Path, ...], Split] = {}
+        self._split_by_digest: dict[str, Split] = {}
+        # A scan that was also trained on counts as that.
+        for split in ("test", "validation", "train"):
+            self._split_by_digest |= {scan.digest: scan.split for scan in self._scans.values() if scan.split == split}
+
+    def with_run_splits(self, dataset: Dataset) -> Dataset:
+        """Split a data set as the run did, if it is the run's."""
+        cases = {case.name: case for case in dataset.cases if case.label}
+        if not self._held_out or not self._held_out.keys() <= cases.keys():
+            return dataset
+        # Another data set may well number its cases alike.
+        name = min(self._held_out)
+        if name in self._scans and not self._is_scan(cases[name], self._scans[name]):
+            return dataset
+        for name, case in cases.items():
+            is_added_since = bool(self._scans) and name not in self._scans
+            if not is_added_since:
+                self._split_by_files[case.images] = self._held_out.get(name, "train")
+        splits = self._held_out
+        if dataset.test_cases:  # which are then the ones that a user means by that
+            splits = {name: split for name, split in splits.items() if split != "test"}
+        return with_splits(dataset, splits)
+
+    def listed_split(self, case: Case) -> Split | None:
+        """The split of a case that was found in the run's own data set."""
+        return self._split_by_files.get(case.images)
+
+    def split_of(self, case: Case, grid: Image, loaded: LoadedCase | None) -> RunSplit | None:
+        """The split that a scan was in, under any name and in any format.
+
+        None if the record does not tell. The voxels are read only if they are needed and not `loaded`.
+        """
+        if math.prod(grid.data.shape[1:]) in self._sizes:
+            digest = self._digest(loaded or self._load(case))
+            if digest in self._split_by_digest:
+                return self._split_by_digest[digest]
+        if self._scans:
+            return self.listed_split(case) or "unseen"
+        return self.listed_split(case)
+
+    def _load(self, case: Case) -> LoadedCase:
+        return load_case(Case(case.name, case.images, axes=self._axes))
+
+    def _is_scan(self, case: Case, scan: TrainingScan) -> bool:
+        try:
+            loaded = self._load(case)
+        except ValueError:
+            return True  # its name still counts, and the fault is reported if the case is predicted
+        return self._digest(loaded) == scan.digest
+
+    def _digest(self, loaded: LoadedCase) -> str:
+        turned = LoadedCase(loaded.image).for_model(slices=self._slices)
+        return turned.digest[:_DIGEST_BYTES].hex()
