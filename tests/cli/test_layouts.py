@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import tifffile
+from result_folders import results_in
 from small_scans import pictures, save
 
 from densefield import cli
@@ -43,7 +44,7 @@ def test_list(tmp_path):
 def test_pets_are_trained_on_predicted_and_scored_by_their_lists(command, test_list, tmp_path):
     command("train", "pets", "--out", "run", *BRIEFLY)
     command("predict", "run", test_list, "--out", "predicted", "--probabilities")
-    assert {path.name for path in (tmp_path / "predicted").iterdir()} == {"d.png", "probabilities"}
+    assert {path.name for path in results_in(tmp_path / "predicted")} == {"d.png", "probabilities"}
     assert tifffile.imread("predicted/probabilities/d.tif").shape == (3, 16, 16)
     command("evaluate", "predicted", test_list, "--out", "scores")
     assert summary(tmp_path)["pooled_iou"].keys() == {"1", "2", "3"}
@@ -83,7 +84,7 @@ def test_labels_that_png_cannot_hold_are_written_as_tiff(command, tmp_path, valu
         save(tmp_path / f"data/masks/{name}.tif", np.int32(value) * (TRIMAP == 1))
     command("train", "data", "--out", "run", *BRIEFLY)
     command("predict", "run", "data/images/a.png", "--out", "predicted")
-    assert [path.name for path in (tmp_path / "predicted").iterdir()] == [f"a{suffix}"]
+    assert [path.name for path in results_in(tmp_path / "predicted")] == [f"a{suffix}"]
 
 
 def test_a_simulated_data_set_is_trained_on_as_it_is(command, tmp_path):

@@ -149,13 +149,13 @@ print(round(result.mean().item(), 4), len(compilations.buffer) > 0, "torch._dyna
 
 
 ON_A_FULL_DISK = """
-import resource, numpy as np
+import resource, sys, numpy as np
 from densefield.engine.kernels.compiling import compile_cached
 
 def fill(values):
     values[0] = 7
 
-resource.setrlimit(resource.RLIMIT_FSIZE, (LIMIT, LIMIT))
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
 values = np.zeros(1)
 compile_cached(fill)(values)
 print(values[0])
@@ -165,9 +165,10 @@ print(values[0])
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
 @pytest.mark.parametrize("limit", [0, 3000], ids=["no room", "room for the index alone"])
 def test_a_full_disk_only_keeps_a_kernel_from_being_cached(tmp_path, limit):
-    (tmp_path / "program.py").write_text(ON_A_FULL_DISK.replace("LIMIT", str(limit)))
+    (tmp_path / "program.py").write_text(ON_A_FULL_DISK)
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    run = subprocess.run([sys.executable, tmp_path / "program.py"], env=environment, capture_output=True, text=True)
+    command = [sys.executable, tmp_path / "program.py", str(limit)]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (run.stdout, run.stderr) == ("7.0\n", "")
     assert not list(tmp_path.rglob("*.nbc"))
 

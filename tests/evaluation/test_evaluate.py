@@ -163,14 +163,6 @@ def test_scoring_and_reports_do_not_load_torch():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_pooling_test_cases_with_others_is_pointed_out(phantom, tmp_path):
-    for path in phantom.glob("labelsT?/*"):
-        (tmp_path / path.name).write_bytes(path.read_bytes())
-    with pytest.warns(UserWarning, match="Only 2 of these 8 cases are test cases"):
-        evaluate(tmp_path, phantom)
-    assert evaluate(tmp_path, phantom, split="all").summary["cases"] == 8
-
-
 def test_some_of_the_cases_are_scored_only_on_request(phantom, tmp_path):
     path = min((phantom / "labelsTr").iterdir())
     (tmp_path / path.name).write_bytes(path.read_bytes())

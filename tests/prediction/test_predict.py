@@ -3,6 +3,7 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pytest
+from result_folders import results_in
 
 import densefield
 
@@ -71,7 +72,7 @@ def test_a_failing_scan_is_named_and_the_others_are_done(trained_run, scan, tmp_
         ValueError, match=r"(?s)2 of 3 scans failed.*a_two_channels.*2 channel.*b_huge.*Check the spacing"
     ):
         densefield.predict(trained_run, [tmp_path, scan], out=tmp_path / "out", progress=False)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == [scan.name]
+    assert [path.name for path in results_in(tmp_path / "out")] == [scan.name]
 
 
 def test_neither_inputs_nor_earlier_results_are_overwritten(trained_run, scan, tmp_path):

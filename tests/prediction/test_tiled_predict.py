@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK
 import tifffile
+from result_folders import results_in
 from small_scans import save
 from untrained import blobs, saved, untrained
 
@@ -25,7 +26,7 @@ def both_ways(run, source, folder, tile=20, **options):
         out = folder / name
         (path,) = densefield.predict(run, source, out=out, tile=size, probabilities=True, progress=False, **options)
         (scores,) = (out / "probabilities").iterdir()
-        assert sorted(entry.name for entry in out.iterdir()) == sorted([path.name, "probabilities"])
+        assert sorted(entry.name for entry in results_in(out)) == sorted([path.name, "probabilities"])
         results.append((path.name, read_image(path), read_image(scores)))
     return results
 

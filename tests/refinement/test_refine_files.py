@@ -8,6 +8,7 @@ import pytest
 import tifffile
 import zarr
 from PIL import Image as Picture
+from result_folders import results_in
 from speckle import ball, noisy_image, speckled
 
 from densefield import evaluate, read_image, refine, refine_files
@@ -79,7 +80,7 @@ def test_an_nnunet_folder_follows_the_order_of_its_images(tmp_path, expected, wi
     if with_sibling:
         nifti(folder / "case_1.nii.gz", 0 * TRUTH, turn)
     labels = labels_of(folder, tmp_path / "images", out=tmp_path / "out")
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["case_1.nii.gz"]
+    assert [path.name for path in results_in(tmp_path / "out")] == ["case_1.nii.gz"]
     assert np.array_equal(labels.affine, read_image(first).affine)
     assert np.array_equal(align(labels, read_image(nifti(tmp_path / "t.nii", TRUTH))).data[0], expected.argmax(0))
 
@@ -154,7 +155,7 @@ def test_one_bad_case_does_not_stop_the_others(tmp_path):
     (tmp_path / "in" / "cut.npy").write_bytes(b"\x93NUMPY\x01\x00")
     with pytest.raises(ValueError, match=r"2 of 3 scans failed.*\ncase bad: .*NaN.*\ncase cut: .*damaged"):
         refine_files(tmp_path / "in", out=tmp_path / "out", progress=False)
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["good.nii"]
+    assert [path.name for path in results_in(tmp_path / "out")] == ["good.nii"]
 
 
 def test_nothing_is_replaced_unasked_and_no_input_ever(tmp_path):

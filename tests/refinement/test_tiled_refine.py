@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tifffile
+from result_folders import results_in
 from small_scans import save
 from untrained import blobs, saved
 
@@ -27,7 +28,7 @@ def noisy(shape, seed=0):
 def refined(prediction, image, out, **options):
     (result,) = refine_files(prediction, image, out=out, probabilities=True, progress=False, **options)
     (scores,) = (out / "probabilities").iterdir()
-    assert sorted(entry.name for entry in out.iterdir()) == sorted([result.path.name, "probabilities"])
+    assert sorted(entry.name for entry in results_in(out)) == sorted([result.path.name, "probabilities"])
     return result, read_image(result.path), read_image(scores)
 
 

@@ -10,6 +10,7 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from result_folders import results_in
 from scipy.special import softmax
 from speckle import ball, speckled
 
@@ -216,7 +217,7 @@ def test_unknown_voxels_are_filled_in_one_tile_that_leaves_no_scratch_files(tmp_
     labels[..., :4], labels[..., -4:] = 0, 1
     path = write_tiff(tmp_path / "p.tif", labels, channels_last=False, metadata="named")
     (result,) = refine_files(path, out=tmp_path / "out", kind="labels", unknown=9, progress=False)
-    assert list((tmp_path / "out").iterdir()) == [result.path]
+    assert results_in(tmp_path / "out") == [result.path]
     np.testing.assert_array_equal(read_image(result.path).data[0], refine(labels, kind="labels", unknown=9).argmax(0))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from pages import decoded, texts
+from result_folders import results_in
 
 import densefield
 from densefield.images.files import write_image
@@ -72,7 +73,7 @@ def test_a_trainer_that_keeps_no_records_draws_nothing(run, tmp_path):
     trainer.restore(tensors)
     recorder.restore(tensors)
     recorder.write_records()
-    written = {path.name for path in tmp_path.iterdir()}
+    written = {path.name for path in results_in(tmp_path)}
     assert written == {"model.json", "weights.safetensors", "history.csv", "crf.csv", "training.json"}
 
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from result_folders import results_in
 from untrained import blobs, saved, untrained
 
 import densefield
@@ -73,7 +74,7 @@ def test_no_tile_is_done_twice_and_nothing_looks_finished_until_it_is(predict, t
     (path,) = predict(progress=True, **options)
     assert f"Tiles: resuming after 5 of {TILES}" in capsys.readouterr().err
     assert len(tiles) == len({str(tile) for tile in tiles}) == TILES
-    assert list((tmp_path / "out").iterdir()) == [path]
+    assert results_in(tmp_path / "out") == [path]
     np.testing.assert_array_equal(read_image(path).data, read_image(predict(out="fresh")[0]).data)
 
 
@@ -91,7 +92,7 @@ def test_another_job_is_refused_and_overwrite_starts_it_afresh(predict, tiles, t
 
     (path,) = predict(overwrite=True, **options)
     np.testing.assert_array_equal(read_image(path).data, read_image(predict(out="fresh", **options)[0]).data)
-    assert list((tmp_path / "out").iterdir()) == [path]
+    assert results_in(tmp_path / "out") == [path]
 
 
 @pytest.mark.parametrize("stop", [2, 7])
@@ -181,7 +182,7 @@ def test_a_batch_does_not_redo_or_refuse_the_scans_that_it_finished(predict, til
     stopped(predict, tiles, TILES + 3, probabilities=True)
     assert len(predict(probabilities=True)) == 2
     assert len(tiles) == 2 * TILES
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["a.ome.zarr", "b.ome.zarr", "probabilities"]
+    assert sorted(path.name for path in results_in(tmp_path / "out")) == ["a.ome.zarr", "b.ome.zarr", "probabilities"]
 
 
 def test_a_finished_output_that_was_changed_since_is_not_taken_for_the_jobs_own(predict, tiles, tmp_path):
