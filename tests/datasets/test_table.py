@@ -28,7 +28,7 @@ def table(tmp_path):
 def test_each_column_has_its_meaning(table, tmp_path):
     dataset = open_dataset(table(CLEAN))
     f, t, label, mask = (tmp_path / f"b/{name}.nii" for name in "ftlm")
-    assert dataset.cases[1] == Case("b é", (f, t), label, mask, "p2", is_validation=True)
+    assert dataset.cases[1] == Case("b é", (f, t), label, mask, "2", is_validation=True)
     assert (dataset.channel_names, [case.name for case in dataset.test_cases]) == (("flair", "t1"), ["c"])
     assert not dataset.faults
 
@@ -74,11 +74,9 @@ def test_few_columns_will_do(table):
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        ("test,p3", "test,P1", r"subject p1 is in train (row 2) and test (row 4)"),
-        ("validation", "fold 2", "row 3: the split is 'fold 2'"),
+        ("validation", "fold 2", "row 3: the cell under split is no split"),
         ("c,c/f", "a,c/f", "a occurs more than once: row 2 and row 4"),
         ("c,c/f", "../c,c/f", "cannot name an output file"),
-        ("p2", "", "row 3: nothing stands under subject"),
     ],
 )
 def test_faults_name_their_rows_and_stop_every_command(table, tmp_path, old, new, fault):

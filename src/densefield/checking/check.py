@@ -1,7 +1,7 @@
 """Find everything that is wrong with a data set, and show what it holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from densefield.checking.report import (
     write_contact_sheet,
     write_dataset_page,
 )
+from densefield.checking.splits import split_problems
 from densefield.datasets.cases import Case
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import LoadedCase
 from densefield.images.label_codes import Label
 from densefield.outputs.checks import check_outputs
+from densefield.outputs.ledger import Ledger
 from densefield.outputs.progress import counted
 from densefield.outputs.tables import write_csv
 from densefield.reports.figures import evenly
@@ -57,6 +59,7 @@ def check(
     channels: Sequence[str] | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
+    subject: str | None = None,
     ignore_label: Label | None = None,
     allow_unusual: bool = False,
     overwrite: bool = False,
@@ -67,13 +70,15 @@ def check(
     Args:
         out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
     """
-    data = open_dataset(dataset, label_file=label_file, channels=channels, axes=axes, voxel_size=voxel_size)
+    data = open_dataset(
+        dataset, label_file=label_file, channels=channels, axes=axes, voxel_size=voxel_size, subject=subject
+    )
     ignored_label = data.ignored(ignore_label)
     pictured_cases: set[Case] = set()
     if out is not None:
         out = Path(out)
         outputs = [out / PAGE_FILE, out / SHEET, out / TABLE]
-        check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite)
+        check_outputs(outputs, inputs=[Path(dataset), *data.files], overwrite=overwrite, ledger=Ledger(out))
         pictured_cases = set(evenly(data.every_case, _MOST_THUMBNAILS))
     thumbnails: dict[str, Thumbnail] = {}
 
@@ -83,11 +88,12 @@ def check(
 
     cases = counted(data.every_case, "Checking cases", show=progress)
     findings = examine(data, cases, ignore_label=ignored_label, allow_unusual=allow_unusual, on_loaded=keep_thumbnail)
+    findings = replace(findings, problems=[*split_problems(data, findings), *findings.problems])
     summary = summarize_dataset(data, findings)
     rows = case_rows(data, findings)
     if out is not None:
-        out.mkdir(parents=True, exist_ok=True)
-        write_csv(out / TABLE, rows)
-        write_contact_sheet(out / SHEET, thumbnails, findings.label_values, findings.label_names)
-        write_dataset_page(out / PAGE_FILE, Path(dataset).resolve().name, findings, summary, rows, thumbnails)
+        with Ledger(out).recording(outputs):
+            write_csv(out / TABLE, rows)
+            write_contact_sheet(out / SHEET, thumbnails, findings.label_values, findings.label_names)
+            write_dataset_page(out / PAGE_FILE, Path(dataset).resolve().name, findings, summary, rows, thumbnails)
     return Check(findings.problems, summary, rows)

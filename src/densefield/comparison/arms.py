@@ -35,6 +35,7 @@ _SAME_FOR_ALL_ARMS = (
     "channels",
     "axes",
     "voxel_size",
+    "subject",
     "allow_unusual",
     "slices",
     "ignore_label",

@@ -17,6 +17,7 @@ class Case:
     """A scan's image files in channel order and, if it has them, its label map and its brain mask.
 
     A file that the layout calls for is named here even if it is missing, so that its case alone fails.
+    `subject` is a number that the cases of one subject share, and never text that could identify them.
     `axes` and `voxel_size` are what the user states for files that do not.
     """
 

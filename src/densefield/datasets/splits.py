@@ -1,7 +1,7 @@
 """Which cases train, validate and test. The cases of one subject always stay together."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -53,6 +53,15 @@ def cases_of(dataset: Dataset, part: Part | None, source: Path, *, predicted: Co
         splits = [split for split, cases in cases_by_split.items() if cases]
         raise ValueError(f"{source} has no {part} cases. For --split, choose from {', '.join(splits)} and all.")
     return cases_by_split[part]
+
+
+def parted_group(groups: Iterable[Sequence[str]], side: Iterable[str]) -> Sequence[str]:
+    """Return the first group with cases both on `side` and off it, or an empty one."""
+    names = set(side)
+    for group in groups:
+        if not names.isdisjoint(group) and not names.issuperset(group):
+            return group
+    return ()
 
 
 def group_linked_cases(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:

@@ -24,7 +24,12 @@ def open_for(dataset: Path, runs: Sequence[TrainingSettings]) -> Dataset:
         check_encoder(settings)
     first = runs[0]
     return open_dataset(
-        dataset, label_file=first.label_file, channels=first.channels, axes=first.axes, voxel_size=first.voxel_size
+        dataset,
+        label_file=first.label_file,
+        channels=first.channels,
+        axes=first.axes,
+        voxel_size=first.voxel_size,
+        subject=first.subject,
     )
 
 

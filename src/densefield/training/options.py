@@ -119,6 +119,8 @@ class DataOptions(Options):
         The order of the axes of arrays that do not name theirs, such as CZYX or YXC.
     voxel_size
         The size of a voxel in millimetres, slowest axis first, for files that state none.
+    subject
+        What tells whose scan a case is: a CSV's column, a regular expression for the names, or 'none'.
     allow_unusual
         Train even if a scan's intensities, voxel size or field of view are far from those of the others.
     slices
@@ -147,6 +149,7 @@ class DataOptions(Options):
     channels: tuple[str, ...] | None = None
     axes: str | None = None
     voxel_size: tuple[float, ...] | None = None
+    subject: str | None = None
     allow_unusual: bool = False
     slices: bool = False
     ignore_label: Label | None = None

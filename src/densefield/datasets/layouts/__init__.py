@@ -11,6 +11,7 @@ from pathlib import Path
 from densefield.datasets.cases import Dataset
 from densefield.datasets.channels import choose_channels
 from densefield.datasets.folders import entries, raise_faults
+from densefield.datasets.grouping import checked_subject, with_subjects
 from densefield.datasets.layouts.base import DatasetSource
 from densefield.datasets.layouts.decathlon import DECATHLON
 from densefield.datasets.layouts.paired_folders import PAIRED_FOLDERS
@@ -32,6 +33,7 @@ def open_dataset(
     channels: Sequence[str] | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
+    subject: str | None = None,
 ) -> Dataset:
     """List the cases, sorted by name, without reading any image.
 
@@ -40,23 +42,24 @@ def open_dataset(
         channels: The names of the channels to use, in order.
         axes: The order of the axes, for arrays that do not name theirs.
         voxel_size: In millimetres, for files that state none.
+        subject: A CSV's column of subjects, a regular expression that finds them in the names, or "none".
     """
     source = Path(source)
     axes = checked_axes(axes)
     voxel_size = checked_voxel_size(voxel_size)
     check_exists(source)
-    dataset = _open_first_match(DatasetSource(source, label_file))
+    dataset = _open_first_match(DatasetSource(source, label_file, checked_subject(subject)))
     if dataset is None:
         raise _unknown_layout_error(source)
     check_label_file(label_file, dataset, source)
     dataset = dataset.with_each(lambda case: replace(case, axes=axes, voxel_size=voxel_size))
-    return choose_channels(dataset, channels, source)
+    return with_subjects(choose_channels(dataset, channels, source), subject)
 
 
 def find_dataset(source: Path, *, label_file: str | None = None) -> Dataset | None:
     """Open a data set with all its channels, raise its faults and warn of its doubts.
 
-    Returns None for an image, or for a plain folder of images.
+    Returns None for an image, or for a plain folder of images. Only a table's column gives its cases subjects.
     """
     dataset = _open_first_match(DatasetSource(source, label_file, must_be_dataset=False))
     if dataset:

@@ -15,11 +15,13 @@ class DatasetSource:
 
     Attributes:
         label_file: The name of the label map in each subject's folder, or its column in a table.
+        subject: The column that gives each case's subject, or a pattern for the names, or "none".
         must_be_dataset: False for commands that also take a plain folder of images, as `predict` does.
     """
 
     path: Path
     label_file: str | None = None
+    subject: str | None = None
     must_be_dataset: bool = True
 
     @cached_property
