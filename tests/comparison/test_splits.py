@@ -99,3 +99,11 @@ def test_a_warm_up_that_stalls_keeps_its_share_of_the_steps(turn, warm_up, steps
     assert done[: turn + 1] == [step / 1000 for step in range(turn + 1)]
     assert done == sorted(done)
     assert done[-1] == (1 if warm_up else turn / 1000)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_split_trains_and_validates_on_a_rare_label(seed):
+    cases = [case(number, (0, 1, 2)[: 2 + (number < 3)]) for number in range(15)]
+    for split in draw(cases, seed=seed, splits=10):
+        assert split.training[0] < "003"
+        assert split.validation[0] < "003"

@@ -55,3 +55,22 @@ def test_poses_are_rigid_in_physical_space_and_spare_thick_slices():
             assert physical[0].tolist() == pytest.approx([1, 0, 0])
             physical = physical[1:, 1:]
         np.testing.assert_allclose(physical @ physical.T, (physical[0] ** 2).sum() * np.eye(len(physical)), atol=1e-9)
+
+
+@pytest.mark.parametrize("patch_size", [(8, 8), (4, 8, 8)])
+def test_the_validation_patches_hold_every_class(patch_size):
+    classes = np.zeros((8, 200, 200), np.uint8)
+    classes[0, :40, :40] = 1
+    plain = Volume.of(classes[None].astype(np.float32), classes.copy())
+    for index in range(2, 6):
+        classes[index, 35 * index, 35 * index] = index
+    varied = Volume.of(classes[None].astype(np.float32), classes)
+
+    def counts(volumes, training=()):
+        batches = sampler(patch_size).validation_batches(volumes, training)
+        return torch.cat([batches[index].classes for index in range(len(batches))]).ravel().bincount(minlength=6)
+
+    assert counts([plain] * 31 + [varied])[:6].all()
+    borrowed = counts([plain], [varied])
+    assert borrowed[:6].all()
+    assert borrowed[1] == counts([plain])[1]

@@ -9,7 +9,7 @@ from densefield.checking.labels import label_order
 from densefield.datasets.cases import Dataset
 from densefield.training.planning import plan
 from densefield.training.settings import TrainingSettings
-from densefield.training.splits import choose_validation
+from densefield.training.splits import choose_test, choose_validation
 
 
 def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, radius=4.0, labels=(0, 1)):
@@ -122,3 +122,21 @@ def test_cases_that_cannot_share_a_model_are_named():
         planned(case(), case("b"), case("c", spacing=(1e-3,) * 3))
     with pytest.raises(ValueError, match="give 3 numbers"):
         planned(case(), patch_size=(8, 8))
+
+
+def test_validation_holds_every_label_that_training_can_spare_and_the_test_cases_leave_it_one():
+    cases = [case(f"{n:02}", labels=(0, 1, *(2,) * (n < 3), *(3,) * (n > 16))) for n in range(20)]
+    for seed in range(20):
+        settings = TrainingSettings(seed=seed, test_share=0.4)
+        test = choose_test(cases, settings)
+        validation = choose_validation([one for one in cases if one.name not in test], settings)
+        for rare in ({"00", "01", "02"}, {"17", "18", "19"}):
+            assert rare & set(validation)
+            assert rare - {*validation, *test}
+        assert (len(validation), len(test)) == (2, 8)
+
+
+def test_a_draw_that_holds_every_label_is_that_of_earlier_releases():
+    cases = [case(f"{n:02}") for n in range(20)]
+    drawn = np.random.default_rng(7).permutation(20)[:3]
+    assert choose_validation(cases, TrainingSettings(seed=7)) == tuple(f"{n:02}" for n in sorted(drawn))

@@ -12,8 +12,9 @@ from densefield.comparison.plan import Plan
 from densefield.comparison.report import Comparison, write_results
 from densefield.comparison.request import Method, Predictions, Request, read_request
 from densefield.comparison.scores import score_outside_predictions
-from densefield.comparison.splits import draw_splits
+from densefield.comparison.splits import Split, draw_splits
 from densefield.comparison.state import (
+    ComparisonState,
     check_folder,
     lock_folder,
     read_state,
@@ -23,11 +24,15 @@ from densefield.comparison.state import (
 )
 from densefield.comparison.tasks import run_tasks
 from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.folders import raise_faults
+from densefield.datasets.grouping import unassigned_faults
 from densefield.devices import choose_device
+from densefield.images.label_codes import listed
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cases import checked_cases, open_for, with_ignore_label
 from densefield.training.distributed.group import Ranks
 from densefield.training.planning import aligned
+from densefield.training.splits import absent_labels
 
 
 def compare(
@@ -73,7 +78,7 @@ def compare(
         if not overwrite and read_state(folder) != resumed:
             raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
 
-        plan = _draft_plan(data, request, folder, device, display)
+        plan = _draft_plan(data, request, resumed, folder, device, display)
         if resumed:
             plan = resumed.continue_plan(plan)
         plan = with_networks(plan)
@@ -105,26 +110,47 @@ def _with_ignore_label(request: Request, data: Dataset) -> Request:
     return replace(request, arms=tuple(arms))
 
 
-def _draft_plan(data: Dataset, request: Request, folder: Path, device: str | None, display: TrainingDisplay) -> Plan:
+def _draft_plan(
+    data: Dataset,
+    request: Request,
+    resumed: ComparisonState | None,
+    folder: Path,
+    device: str | None,
+    display: TrainingDisplay,
+) -> Plan:
     """Check the cases and draw the splits. The plan's networks and steps are filled in later."""
     settings = request.arms[0].settings
     torch_device = choose_device(device)
     if data.reading:
         display.note(f"Taking {data.reading}.")
+    if not resumed:
+        raise_faults(unassigned_faults(data.every_case))
     test_set = []
     if request.options.use_test_set:
         test_set = _labelled_test_cases(data)
     findings = checked_cases(data, [*data.cases, *test_set], settings, Ranks(), display.show)
     test_set_names = {case.name for case in test_set}
-    cases_to_split = [case for case in findings.cases if case.name not in test_set_names]
+    fingerprints = findings.cases
+    if resumed and resumed.parts_a_subject(fingerprints):
+        fingerprints = [replace(case, subject=None) for case in fingerprints]
+        display.note(
+            "This comparison began with splits that part a subject's cases, which flatters its scores. A new one keeps "
+            "them together."
+        )
+    cases_to_split = [case for case in fingerprints if case.name not in test_set_names]
+    splits: list[Split] = []
+    if resumed:
+        splits += resumed.stored_splits(request.options, test_set_names)
+    if len(splits) < request.options.splits:
+        splits += draw_splits(fingerprints, test_set_names, request.options, settings)[len(splits) :]
     plan = Plan(
         folder=folder,
         data=replace(data, label_names=findings.label_names),
-        fingerprints={case.name: case for case in findings.cases},
+        fingerprints={case.name: case for case in fingerprints},
         label_values=label_order(cases_to_split, findings.label_names),
         options=request.options,
         arms=request.arms,
-        splits=draw_splits(findings.cases, test_set_names, request.options, settings),
+        splits=splits,
         device=torch_device,
         steps=0,
         networks={},
@@ -140,6 +166,13 @@ def _labelled_test_cases(data: Dataset) -> list[Case]:
     return [case for case in data.test_cases if case.label and case.images]
 
 
+def _labels_absent_from_validation(plan: Plan) -> set[int]:
+    absent = set()
+    for split in plan.splits:
+        absent.update(absent_labels([plan.fingerprints[name] for name in split.validation], plan.label_values))
+    return absent
+
+
 def _describe_plan(plan: Plan) -> str:
     split = plan.splits[0]
     lines = plan.network_lines()
@@ -148,5 +181,8 @@ def _describe_plan(plan: Plan) -> str:
         f"{len(plan.splits)}, the first with {len(split.training)} cases to train, "
         f"{len(split.validation)} to validate and {len(split.test)} to test on"
     )
+    absent = sorted(_labels_absent_from_validation(plan))
+    if absent:
+        lines["validation"] = f"scores the label(s) {listed(absent)} on training cases, where it has none with them"
     lines["steps"] = f"up to {plan.steps:,} for each arm"
     return aligned(lines)

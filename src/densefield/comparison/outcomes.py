@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from densefield.checking.splits import subjects_of
 from densefield.comparison.analysis import Analysis, Contrast, SplitAndCase, mean_and_sd
 from densefield.comparison.arms import Arm
 from densefield.comparison.plan import Plan
@@ -15,7 +16,6 @@ from densefield.metrics.case import METRICS, CaseScores
 from densefield.metrics.statistics import summarize
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.schedule import Progress
-from densefield.training.splits import subjects_of
 
 # Contrasts by metric and label, and then by the arm's title. A label of None is the mean over the labels.
 ContrastTable = dict[tuple[str, int | None], dict[str, Contrast]]

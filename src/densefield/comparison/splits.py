@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from densefield.checking.fingerprint import Fingerprint
+from densefield.checking.splits import subjects_of
 from densefield.comparison.options import ComparisonOptions
 from densefield.training.settings import TrainingSettings
-from densefield.training.splits import hold_out, subjects_of, validation_count
+from densefield.training.splits import take_test, take_validation, validation_count
 
 _Subject = list[str]  # the names of one subject's cases
 
@@ -54,7 +55,8 @@ def draw_splits(
     if len(subjects) < min_subjects:
         raise ValueError(
             f"A comparison needs a subject each to train, validate and test on, but there are {len(subjects)} to "
-            "split. Add cases or, if a volume is large and uniform, cut it into parts and give each as a case."
+            "split. Add cases or, if a volume is large and uniform, cut it into parts and give each as a case. To make "
+            "each case a subject of its own, pass --subject none."
         )
     pool_names: set[str] = set()
     for subject in subjects:
@@ -71,7 +73,7 @@ def draw_splits(
         shuffled = _shuffle(subjects, [settings.seed, _VALIDATION_STREAM, index])
         remaining_subjects = [subject for subject in shuffled if subject[0] in remaining_names]
         max_validation = max(sizes.validation, len(remaining_cases) // 2)
-        validation = hold_out(remaining_cases, remaining_subjects, sizes.validation, max_validation)
+        validation = take_validation(remaining_cases, remaining_subjects, sizes.validation, max_validation)
         test = test_set or left_out[: options.test_cases]
         if not (validation and test):
             purpose = "validate" if test else "test"
@@ -130,7 +132,7 @@ def _left_out_folds(
         start = 0
         while start < len(shuffled):
             queue = shuffled[start:] + shuffled[:start]
-            fold = hold_out(pool, queue, sizes.left_out, sizes.max_left_out, to_validate=False)
+            fold = take_test(pool, queue, sizes.left_out, sizes.max_left_out, needs_foreground=False)
             yield fold
             if not fold:
                 break

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -16,6 +16,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from densefield.checking.fingerprint import Fingerprint
 from densefield.comparison.arms import Arm
 from densefield.comparison.options import ComparisonOptions
 from densefield.comparison.plan import WORK_FOLDER, Plan
@@ -27,6 +28,7 @@ from densefield.outputs.checks import check_not_among_inputs, check_resumable, l
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.cases import check_same_cases
 from densefield.training.settings import parse_settings
+from densefield.training.splits import parted_subject
 
 STATE_FILE = "comparison.json"
 _FORMAT_VERSION = 1
@@ -74,6 +76,23 @@ class ComparisonState:
                     f"This comparison began with {name}={old_values[name]!r} and cannot resume with {value!r}, as its "
                     "arms would no longer be alike. Leave the option out, or start a new comparison."
                 )
+
+    def parts_a_subject(self, cases: Sequence[Fingerprint]) -> bool:
+        """Whether the comparison began without the grouping that these cases have now."""
+        for split in self.splits:
+            names = {*split.training, *split.validation, *split.test}
+            used = [case for case in cases if case.name in names]
+            if parted_subject(used, split.training) or parted_subject(used, split.validation):
+                return True
+        return False
+
+    def stored_splits(self, options: ComparisonOptions, test_set: Collection[str]) -> Sequence[Split]:
+        """The splits that still stand under these options, however they would be drawn today."""
+        tests_alike = (options.test_cases, options.use_test_set) == (self.options.test_cases, self.options.use_test_set)
+        splits = self.splits[: min(options.splits, self.options.splits)]
+        if not tests_alike or (test_set and set(test_set) != set(splits[0].test)):
+            return ()
+        return splits
 
     def continue_plan(self, plan: Plan) -> Plan:
         """Check a new plan against the stored one, and give it the titles, steps and networks that that began with."""

@@ -110,7 +110,7 @@ class Trainer:
         progress = self._progress
         schedule = self._schedule
         sampler = self._patch_sampler()
-        validation_batches = sampler.validation_batches(volumes.validation)
+        validation_batches = sampler.validation_batches(volumes.validation, volumes.training)
         if progress.step == 0 and self.run.settings.initialization != "he":
             self.model.network.favour_first_class(_background_log_odds(volumes.class_voxels))
         objective = self._objective(sampler.batch_size)

@@ -4,8 +4,9 @@ A batch depends only on the seed and the step's number, so a resumed run sees wh
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -62,6 +63,9 @@ class Volume:
             labelled = generator.choice(np.flatnonzero(is_labelled), _LANDMARKS_PER_CLASS)
         return cls(image, classes, tuple(landmarks), labelled)
 
+    def landmarks_by_class(self) -> dict[int, np.ndarray]:
+        return {int(self.classes.flat[landmarks[0]]): landmarks for landmarks in self.landmarks}
+
     @staticmethod
     def bytes_for(shape: Sequence[int], channels: int, classes: int) -> int:
         return (4 * channels + 1) * math.prod(shape) + 8 * _LANDMARKS_PER_CLASS * classes
@@ -100,8 +104,12 @@ class PatchSampler:
             patches.append((image, classes))
         return _stack(patches)
 
-    def validation_batches(self, volumes: Sequence[Volume]) -> Sequence[Batch]:
-        """A fixed, plain sample, so that validating costs little however large the scans are."""
+    def validation_batches(self, volumes: Sequence[Volume], training: Sequence[Volume] = ()) -> Sequence[Batch]:
+        """A fixed, plain sample, so that validating costs little however large the scans are.
+
+        It holds every class, or a model that never predicts one would lose nothing. A class that is in none of the
+        `volumes` is taken from the `training` ones.
+        """
         generator = np.random.default_rng([self.seed, 2])
         places = []
         for index, volume in enumerate(volumes):
@@ -111,11 +119,37 @@ class PatchSampler:
                 on_foreground = number % 2 == 0
                 corner = self._corner(volume, on_foreground, generator)
                 places.append((index, *corner.tolist()))
-        return _FixedBatches(self, volumes, np.array(places))
+        sampled: set[int] = set()
+        for index, *start in places:
+            sampled.update(self._classes_at(volumes[index], np.array(start)))
+        extras = self._patches_of_other_classes(sampled, chain(volumes, training), generator)
+        return _FixedBatches(self, volumes, np.array(places), extras)
 
     def cut(self, volume: Volume, corner: np.ndarray) -> _Patch:
         source, corner = self._slice_if_2d(volume, corner)
         return _crop(source, corner, self.patch_size)
+
+    def _classes_at(self, volume: Volume, corner: np.ndarray) -> list[int]:
+        window = tuple(map(slice, np.maximum(corner, 0), corner + self._size_in(volume)))
+        return np.flatnonzero(np.bincount(volume.classes[window].ravel())).tolist()
+
+    def _patches_of_other_classes(
+        self, sampled: set[int], volumes: Iterable[Volume], generator: np.random.Generator
+    ) -> list[_Patch]:
+        """A patch for each class that is not yet `sampled`, from the first volume that holds it."""
+        found = set(sampled)
+        patches = []
+        for volume in volumes:
+            for index, landmarks in volume.landmarks_by_class().items():
+                if index in found:
+                    continue
+                corner = self._corner(replace(volume, landmarks=(landmarks,)), True, generator)
+                image, classes = self.cut(volume, corner)
+                # A training case must not lift the scores of the classes that validation has.
+                is_sampled = torch.isin(classes, torch.tensor(sorted(sampled - {0}), dtype=classes.dtype))
+                patches.append((image, classes.masked_fill(is_sampled, IGNORED)))
+                found.update(classes.unique().tolist())
+        return patches
 
     def _standard_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
         corner = self._corner(volume, on_foreground, generator)
@@ -180,19 +214,25 @@ class PatchSampler:
 class _FixedBatches(Sequence[Batch]):
     """Batches that are cut when they are asked for, since a data set may have thousands of validation cases."""
 
-    def __init__(self, sampler: PatchSampler, volumes: Sequence[Volume], places: np.ndarray) -> None:
+    def __init__(
+        self, sampler: PatchSampler, volumes: Sequence[Volume], places: np.ndarray, extras: Sequence[_Patch]
+    ) -> None:
         self._sampler = sampler
         self._volumes = volumes
         self._places = places  # rows of a volume's index and a corner
-        self._starts = range(0, len(places), sampler.batch_size)
+        self._extras = extras  # which follow the places
+        self._starts = range(0, len(places) + len(extras), sampler.batch_size)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __getitem__(self, index: Any) -> Any:
         start = self._starts[index]
-        places = self._places[start : start + self._sampler.batch_size]
-        return _stack([self._sampler.cut(self._volumes[place[0]], place[1:]) for place in places])
+        stop = start + self._sampler.batch_size
+        patches = [self._sampler.cut(self._volumes[place[0]], place[1:]) for place in self._places[start:stop]]
+        count = len(self._places)
+        patches += self._extras[max(start - count, 0) : max(stop - count, 0)]
+        return _stack(patches)
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:

@@ -1,35 +1,63 @@
-"""Chooses the validation and test cases. The cases of one subject stay together."""
+"""Chooses the validation and test cases. The cases of one subject stay together, and validation holds every label."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 
 import numpy as np
 
+from densefield.checking.findings import Findings
 from densefield.checking.fingerprint import Fingerprint
-from densefield.datasets.splits import group_linked_cases
+from densefield.checking.problem import abridged
+from densefield.checking.splits import split_problems, subjects_of
+from densefield.datasets.cases import Dataset
+from densefield.datasets.splits import group_linked_cases, parted_group
+from densefield.images.guards import first_few
+from densefield.images.label_codes import listed
+from densefield.images.names import natural_order
 from densefield.training.settings import TrainingSettings
 
 _MOST_VALIDATION_CASES = {2: 64, 3: 32}
 
+_Names = tuple[str, ...]
 
-def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
+
+def choose_split(data: Dataset, findings: Findings, settings: TrainingSettings) -> tuple[_Names, _Names]:
+    """Return the names of the validation cases, which are the data set's own if it has any, and of the test cases."""
+    problems = split_problems(data, findings)
+    if problems:
+        raise ValueError("\n".join(abridged(problems)))
+    listed_validation = tuple(case.name for case in data.cases if case.is_validation)
+    test = choose_test(_without(findings.cases, listed_validation), settings)
+    validation = listed_validation or choose_validation(_without(findings.cases, test), settings)
+    return validation, test
+
+
+def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.validation_share == 0:
         return ()
-    return _draw(cases, validation_count(cases, settings), np.random.default_rng(settings.seed))
+    wanted = validation_count(cases, settings)
+    generator = np.random.default_rng(settings.seed)
+    if _are_one_subject(cases):
+        groups = _from_the_end(cases)
+    else:
+        groups = _shuffled_subjects(cases, generator)
+    return tuple(sorted(take_validation(cases, groups, wanted, most=max(wanted, len(cases) // 2))))
 
 
-def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> tuple[str, ...]:
+def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.test_share == 0:
         return ()
     wanted = max(1, round(settings.test_share * len(cases)))
-    names = _draw(cases, wanted, np.random.default_rng([settings.seed, 4]))
+    subjects = _shuffled_subjects(cases, np.random.default_rng([settings.seed, 4]))
+    names = take_test(cases, subjects, wanted, most=max(wanted, len(cases) // 2), needs_foreground=True)
     if not names:
         raise ValueError(
-            f"None of the {len(cases)} case(s) can be kept for testing, as subjects stay whole and training needs "
-            "every label. Leave --test-share out, or add cases."
+            f"None of the {len(cases)} case(s) of {len(subjects)} subject(s) can be kept for testing, as subjects stay "
+            "whole and training needs every label. Leave --test-share out, add cases or, if they are grouped wrongly, "
+            "give --subject."
         )
-    return names
+    return tuple(sorted(names))
 
 
 def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -> int:
@@ -38,37 +66,132 @@ def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -
     return min(wanted, _MOST_VALIDATION_CASES[axes])
 
 
-def subjects_of(cases: Sequence[Fingerprint]) -> list[list[str]]:
-    """The names of each subject's cases, with any copies of their images."""
-    return group_linked_cases({case.name: (case.subject, case.digest) for case in cases})
+def take_validation(cases: Sequence[Fingerprint], groups: Sequence[Sequence[str]], wanted: int, most: int) -> list[str]:
+    """Take whole groups in their order, but never a label's last. If those lack a label, one that has it goes first."""
+    draw = _Draw(cases, groups, most)
+    draw.fill(wanted, needs_foreground=True)
+    if not draw.lacks_a_label:
+        return draw.names
+    draw = _Draw(cases, groups, most)
+    draw.cover_labels()
+    draw.fill(wanted, needs_foreground=True)
+    return draw.names
 
 
-def hold_out(
-    cases: Sequence[Fingerprint], groups: Iterable[Sequence[str]], wanted: int, most: int, *, to_validate: bool = True
+def take_test(
+    cases: Sequence[Fingerprint], groups: Sequence[Sequence[str]], wanted: int, most: int, *, needs_foreground: bool
 ) -> list[str]:
-    """Take whole groups, in their order, but never a label's last case."""
-    labels = {case.name: case.structures.keys() for case in cases}
-    training_cases_with = Counter(chain.from_iterable(labels.values()))
-    held_out: list[str] = []
-    for group in groups:
-        if len(held_out) >= wanted:
-            break
-        if len(held_out) + len(group) > most:
-            continue
-        group_cases_with = Counter(chain.from_iterable(labels[name] for name in group))
-        # The first must hold foreground, since Dice on empty cases alone cannot rank models.
-        has_foreground = len(group_cases_with) > 1
-        if to_validate and not held_out and not has_foreground:
-            continue
-        if all(training_cases_with[label] > count for label, count in group_cases_with.items()):
-            held_out += group
-            training_cases_with -= group_cases_with
-    return held_out
+    """Take whole groups in their order. Of a label's groups, one is left to train and, of three, one to validate."""
+    draw = _Draw(cases, groups, most, spares_validation=True)
+    draw.fill(wanted, needs_foreground=needs_foreground)
+    return draw.names
 
 
-def _draw(cases: Sequence[Fingerprint], wanted: int, generator: np.random.Generator) -> tuple[str, ...]:
-    """The names of about `wanted` cases, from subjects in a random order."""
+def validation_caveats(findings: Findings, validation: Collection[str], test: Collection[str]) -> tuple[str, ...]:
+    """Say in what ways the scores on this split flatter the model."""
+    caveats = []
+    cases = _without(findings.cases, test)
+    validation_cases = [case for case in cases if case.name in validation]
+    parted = parted_subject(findings.cases, validation) or parted_subject(findings.cases, test)
+    if parted and _are_one_subject(cases):
+        caveats.append(
+            "Training and validation share their only subject, so the validation Dice does not tell how the model "
+            "does on another. If each case is a subject of its own, pass --subject none."
+        )
+    elif parted:
+        caveats.append(
+            f"The split that this run began with parts the cases of one subject ({first_few(parted)}), which flatters "
+            "its scores. A new run keeps them together."
+        )
+    absent = absent_labels(validation_cases, findings.label_values)
+    if validation and absent:
+        caveats.append(
+            f"No validation case holds the label(s) {listed(absent)}, so validation scores those on training cases, "
+            "which flatters."
+        )
+    return tuple(caveats)
+
+
+def parted_subject(cases: Sequence[Fingerprint], side: Collection[str]) -> Sequence[str]:
+    """The cases of the first subject that lies both on `side` and off it, if there is one."""
+    return parted_group(group_linked_cases({case.name: [case.subject] for case in cases}), side)
+
+
+def absent_labels(cases: Sequence[Fingerprint], label_values: Sequence[int]) -> list[int]:
+    """The foreground labels that none of the cases holds."""
+    return [label for label in label_values[1:] if not any(label in case.structures for case in cases)]
+
+
+class _Draw:
+    """Takes up to `most` cases away from training, in whole groups."""
+
+    def __init__(
+        self,
+        cases: Sequence[Fingerprint],
+        groups: Sequence[Sequence[str]],
+        most: int,
+        *,
+        spares_validation: bool = False,
+    ) -> None:
+        self.names: list[str] = []
+        self._most = most
+        labels = {case.name: case.structures.keys() for case in cases}
+        # The labels of each group that has not been taken.
+        self._waiting = {tuple(group): set(chain.from_iterable(labels[name] for name in group)) for group in groups}
+        self._spare = Counter(chain.from_iterable(self._waiting.values()))  # how many groups each label can lose
+        for label, count in self._spare.items():
+            self._spare[label] -= 2 if spares_validation and count > 2 else 1
+        self._missing = {label for label, count in self._spare.items() if count > 0}
+
+    @property
+    def lacks_a_label(self) -> bool:
+        """Whether no case that was taken has some label that training could spare."""
+        return bool(self._missing)
+
+    def fill(self, wanted: int, *, needs_foreground: bool) -> None:
+        """With `needs_foreground` the first group must hold some, since Dice on empty cases cannot rank models."""
+        for group, labels in list(self._waiting.items()):
+            if len(self.names) >= wanted:
+                break
+            has_foreground = len(labels) > 1
+            if self.names or has_foreground or not needs_foreground:
+                self._take(group)
+
+    def cover_labels(self) -> None:
+        """Take a group for each label. The rarest go first, as their groups tend to bring the others."""
+        for label in sorted(self._missing, key=lambda label: (self._spare[label], label)):
+            for group, labels in list(self._waiting.items()):
+                if label not in self._missing:
+                    break
+                if label in labels and len(labels) > 1:
+                    self._take(group)
+
+    def _take(self, group: _Names) -> None:
+        """Take a group, unless it is too large or training cannot spare it."""
+        labels = self._waiting[group]
+        if len(self.names) + len(group) > self._most or not all(self._spare[label] > 0 for label in labels):
+            return
+        self.names += group
+        self._spare.subtract(labels)
+        self._missing -= labels
+        del self._waiting[group]
+
+
+def _are_one_subject(cases: Sequence[Fingerprint]) -> bool:
+    return bool(cases[0].subject) and all(case.subject == cases[0].subject for case in cases)
+
+
+def _shuffled_subjects(cases: Sequence[Fingerprint], generator: np.random.Generator) -> list[list[str]]:
     subjects = subjects_of(cases)
-    shuffled = [subjects[index] for index in generator.permutation(len(subjects))]
-    most = max(wanted, len(cases) // 2)
-    return tuple(sorted(hold_out(cases, shuffled, wanted, most)))
+    return [subjects[index] for index in generator.permutation(len(subjects))]
+
+
+def _from_the_end(cases: Sequence[Fingerprint]) -> list[list[str]]:
+    """The cases of one subject, last first. Neighbouring slices are nearly copies, so a run of them flatters least."""
+    ordered = sorted(cases, key=lambda case: natural_order(case.name), reverse=True)
+    return group_linked_cases({case.name: [case.digest] for case in ordered})
+
+
+def _without(cases: Sequence[Fingerprint], names: Collection[str]) -> list[Fingerprint]:
+    excluded = set(names)
+    return [case for case in cases if case.name not in excluded]

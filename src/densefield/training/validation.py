@@ -69,14 +69,10 @@ def _overlaps(logits: Tensor, classes: Tensor) -> Mapping[int, Overlap]:
 
 
 def _pooled_dice(batches: Iterable[Mapping[int, Overlap]]) -> float:
-    """The mean Dice of the foreground classes, over all the batches together. It is 1 if there is no foreground."""
+    """The mean Dice of the foreground classes, over all the batches together."""
     totals: dict[int, Overlap] = defaultdict(Overlap)
     for overlaps in batches:
         for index, overlap in overlaps.items():
             totals[index] += overlap
-    if not totals:
-        raise ValueError("The validation cases hold nothing but the ignore label. Validate on cases with labels.")
     foreground_dice = [overlap.dice or 0.0 for index, overlap in totals.items() if index != 0]
-    if not foreground_dice:
-        return 1.0
     return fmean(foreground_dice)
