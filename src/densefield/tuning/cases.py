@@ -1,4 +1,4 @@
-"""The labelled cases of a search: read them, number their labels alike, and hold some out."""
+"""The labelled cases of a search: read them, and number their labels alike."""
 
 import warnings
 import zlib
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 from densefield.datasets.loading import naming_case
-from densefield.datasets.splits import group_linked_cases
-from densefield.images.guards import first_few, require_memory
+from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
@@ -39,6 +38,7 @@ class LabelledCase:
     label_values: tuple[int, ...]  # the label that each of the prediction's classes stands for
     subject: str | None = None
     is_placed: bool = False  # whether its file states directions
+    knows_labels: bool = False  # whether the user or its file gave `label_values`, which otherwise just count
 
     def labels(self, logits: np.ndarray) -> np.ndarray:
         return as_label_values(most_likely(logits), self.label_values)
@@ -72,7 +72,16 @@ def load_cases(
         if holds_more_values_than(truth, MOST_CLASSES):
             raise ValueError(f"{file.label} holds over {MOST_CLASSES} different values, so it is not a label map.")
         label_values = refiner.unary.label_values
-        cases.append(LabelledCase(file.name, refiner, truth, label_values, file.subject, is_oriented(upright.stored)))
+        case = LabelledCase(
+            file.name,
+            refiner,
+            truth,
+            label_values,
+            subject=file.subject,
+            is_placed=is_oriented(upright.stored),
+            knows_labels=bool(settings.label_values or upright.stored.label_values),
+        )
+        cases.append(case)
         if upright.is_grey_photo:
             grey_photos.append(refiner)
         shapes = [case.truth.shape for case in cases]
@@ -103,7 +112,7 @@ def _describe(case: LabelledCase, kind: Kind) -> str:
     channels = f"{len(case.refiner.scales)} image channel(s)"
     if kind == "labels":  # a label map need not hold every label
         return f"{case.truth.ndim}D with {channels}"
-    return f"{case.truth.ndim}D with {len(case.label_values)} classes and {channels}"
+    return f"{case.truth.ndim}D with {len(case.label_values)} classes, for {listed(case.label_values)}, and {channels}"
 
 
 def ignored_code(options: SearchOptions) -> int | None:
@@ -113,7 +122,7 @@ def ignored_code(options: SearchOptions) -> int | None:
 
 
 def numbered_alike(
-    cases: Sequence[LabelledCase], kind: Kind, settings: RefineSettings, options: SearchOptions
+    cases: Sequence[LabelledCase], kind: Kind, options: SearchOptions
 ) -> tuple[list[LabelledCase], tuple[int, ...]]:
     """Give the predictions' classes the references' label values. Returns the cases, and every such value."""
     unscored = {ignored_code(options)}
@@ -128,18 +137,19 @@ def numbered_alike(
     if true_values <= {BACKGROUND}:
         raise ValueError("The reference labels hold nothing but background, so no setting can be scored against them.")
 
+    knows_labels = all(case.knows_labels for case in cases)
     if kind == "labels":
         shared_foreground = (true_values & predicted_values) - {BACKGROUND}
         matches = bool(shared_foreground) or predicted_values == {BACKGROUND}
     else:
         matches = true_values <= predicted_values
         has_label_for_each_class = len(true_values) == len(predicted_values) and min(true_values) == BACKGROUND
-        if not matches and not settings.label_values and has_label_for_each_class:  # such as 0 and 255
+        if not matches and not knows_labels and has_label_for_each_class:  # such as 0 and 255
             cases = [replace(case, label_values=tuple(sorted(true_values))) for case in cases]
             predicted_values = true_values
             matches = True
     # References that count from 1 would otherwise pass, each matched with the class after its own.
-    is_shifted = BACKGROUND in predicted_values - true_values - unscored and not settings.label_values
+    is_shifted = BACKGROUND in predicted_values - true_values - unscored and not knows_labels
     if is_shifted or not matches:
         advice = "Renumber them" if kind == "labels" else "List the label of each channel as label_values"
         raise ValueError(
@@ -181,78 +191,3 @@ def warn_if_mirrored(cases: Sequence[LabelledCase]) -> None:
             "reoriented, undo that or save them with their geometry, as NIfTI: otherwise this search means nothing.",
             stacklevel=3,
         )
-
-
-def split_cases(
-    cases: Sequence[LabelledCase], foreground: Sequence[int], options: SearchOptions
-) -> tuple[list[LabelledCase], list[LabelledCase]]:
-    """Return the cases to search on, and those that are held out to measure the gain on."""
-    if not options.test_cases and not options.held_out:
-        return list(cases), []
-    if not options.test_cases and len(cases) == 1:
-        first, second = _halves(cases[0], foreground)
-        return [first], [second]
-
-    with_foreground = [case.name for case in cases if np.isin(case.truth, foreground).any()]
-    subjects = group_linked_cases({case.name: [case.subject] for case in cases})
-    if options.test_cases:
-        held_out = set(options.test_cases)
-        _check_test_cases(held_out, [case.name for case in cases], subjects)
-    else:
-        held_out = _draw_held_out(subjects, set(with_foreground), options)
-    if held_out.isdisjoint(with_foreground) or held_out.issuperset(with_foreground):
-        raise ValueError(
-            f"The searched and the held-out cases each need a subject with foreground, and only these have any: "
-            f"{first_few(with_foreground)}. Add cases, choose other test_cases, or set held_out to 0."
-        )
-    searched = [case for case in cases if case.name not in held_out]
-    return searched, [case for case in cases if case.name in held_out]
-
-
-def _check_test_cases(test_cases: set[str], names: Sequence[str], subjects: Sequence[Sequence[str]]) -> None:
-    unknown = sorted(test_cases - set(names))
-    if unknown:
-        raise ValueError(f"test_cases names {first_few(unknown)}, but the cases are {first_few(names)}.")
-    for subject in subjects:
-        if not test_cases.isdisjoint(subject) and not test_cases.issuperset(subject):
-            raise ValueError(f"test_cases parts the cases of one subject: {first_few(subject)}. Name all or none.")
-
-
-def _draw_held_out(subjects: Sequence[Sequence[str]], with_foreground: set[str], options: SearchOptions) -> set[str]:
-    """Draw the subjects with and without foreground apart, so that each side gets its share of both."""
-    generator = np.random.default_rng(options.seed)
-
-    def draw(pool: Sequence[Sequence[str]], count: int) -> set[str]:
-        names: set[str] = set()
-        for index in generator.permutation(len(pool))[:count]:
-            names.update(pool[index])
-        return names
-
-    filled = [subject for subject in subjects if not with_foreground.isdisjoint(subject)]
-    empty = [subject for subject in subjects if with_foreground.isdisjoint(subject)]
-    filled_count = max(1, min(round(options.held_out * len(filled)), len(filled) - 1))
-    empty_count = round(options.held_out * len(empty))
-    return draw(filled, filled_count) | draw(empty, empty_count)
-
-
-def _halves(case: LabelledCase, foreground: Sequence[int]) -> list[LabelledCase]:
-    """Cut a case across its foreground's longest side, where the halves have least in common."""
-    is_foreground = np.isin(case.truth, foreground)
-    axes = range(case.truth.ndim)
-    occupied = []  # along each axis, the indices that have any foreground
-    for axis in axes:
-        other_axes = tuple(other for other in axes if other != axis)
-        occupied.append(np.flatnonzero(is_foreground.any(other_axes)))
-    lengths = np.array([np.ptp(indices) for indices in occupied])
-    axis = int(np.argmax(lengths * case.refiner.spacing))
-    if lengths[axis] == 0:
-        raise ValueError(f"{case.name} has one voxel of foreground, so it cannot be cut in two. Set held_out to 0.")
-    middle = int(occupied[axis][0] + occupied[axis][-1] + 1) // 2
-
-    axis_name = "zyx"[axis - case.truth.ndim]
-    halves = []
-    for ordinal, side in (("first", slice(middle)), ("second", slice(middle, None))):
-        window = (slice(None),) * axis + (side,)
-        name = f"{case.name}, {ordinal} half along {axis_name}"
-        halves.append(replace(case, name=name, refiner=case.refiner.part(window), truth=case.truth[window].copy()))
-    return halves

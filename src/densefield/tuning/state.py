@@ -26,19 +26,29 @@ def write_trials(path: Path, trials: Sequence[Trial], metric: str, no_crf: float
     write_csv(path, [{"trial": "no CRF", metric: no_crf}, *rows], columns=list(rows[0]))
 
 
-def read_record(folder: Path, identity: Mapping[str, Any]) -> list[Trial]:
-    """The trials so far, of a search that must have begun with this `identity`."""
+def stored_cases(folder: Path) -> list[str]:
+    """The names of the cases of any search in `folder`, the searched ones first."""
     path = folder / RECORD_FILE
+    if not path.exists():
+        return []
+    identity, _ = _read(path)
+    return list(identity.get("cases") or ())
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[Trial]]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format_version"]
         if version != _FORMAT_VERSION:
             raise ValueError(f"it has format version {version}, and this densefield reads {_FORMAT_VERSION}")
-        stored_identity = dict(content["identity"])
-        trials = [Trial(**trial) for trial in content["trials"]]
+        return dict(content["identity"]), [Trial(**trial) for trial in content["trials"]]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} cannot be resumed from ({error}). Start again with --overwrite.") from error
 
+
+def read_record(folder: Path, identity: Mapping[str, Any]) -> list[Trial]:
+    """The trials so far, of a search that must have begun with this `identity`."""
+    stored_identity, trials = _read(folder / RECORD_FILE)
     identity_as_stored = json.loads(json.dumps(identity))  # in which tuples have become lists
     for name, value in identity_as_stored.items():
         stored_value = stored_identity.get(name)

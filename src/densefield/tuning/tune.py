@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, background_of
+from densefield.datasets.folders import raise_faults
+from densefield.datasets.grouping import checked_subject, unassigned_faults, with_subjects
+from densefield.datasets.layouts import open_dataset
+from densefield.datasets.layouts.table import is_table
 from densefield.devices import choose_device
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
@@ -15,7 +19,7 @@ from densefield.outputs.checks import check_resumable, locked
 from densefield.outputs.progress import SearchDisplay, counted
 from densefield.outputs.result_files import Paths, as_paths
 from densefield.outputs.tables import write_csv, write_json
-from densefield.refinement.inputs import PredictedCase
+from densefield.refinement.cases import given_voxel_size
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions, find_references
 from densefield.refinement.settings import choose_settings, plain_numbers, write_settings
@@ -26,7 +30,6 @@ from densefield.tuning.cases import (
     load_cases,
     numbered_alike,
     scored_labels,
-    split_cases,
     warn_if_mirrored,
 )
 from densefield.tuning.explanation import draw_explanation, explain, why_unexplained
@@ -34,7 +37,8 @@ from densefield.tuning.options import Metric, SearchOptions
 from densefield.tuning.report import write_tuning_page
 from densefield.tuning.search import CaseChanges, Search
 from densefield.tuning.space import Space, Trial, plan_space, rounded
-from densefield.tuning.state import RECORD_FILE, TRIALS_FILE, read_record, write_record, write_trials
+from densefield.tuning.splits import split_cases, split_caveats
+from densefield.tuning.state import RECORD_FILE, TRIALS_FILE, read_record, stored_cases, write_record, write_trials
 from densefield.tuning.verdict import judge
 from densefield.tuning.workers import Workers, usual_jobs
 
@@ -61,10 +65,12 @@ def tune(
     out: str | Path,
     kind: Kind = "probabilities",
     metric: Metric | CustomMetric = "dice",
+    voxel_size: Sequence[float] | None = None,
     spacing: Sequence[float] | None = None,
     label_file: str | None = None,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
+    subject: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | None = None,
@@ -78,13 +84,15 @@ def tune(
         labels: The true label maps, under the same names, or a data set.
         images: The scans, likewise. Each further folder or file adds its channels.
         metric: The goal: one of `evaluate`'s, or a function of the predicted and the true label map to maximise.
-        label_file, channels, axes: As in `train`.
+        voxel_size: In millimetres, for files that state none. `spacing` is another name for it.
+        label_file, channels, axes, subject: As in `train`.
         resume: Go on with the search in `out`. Only `trials` and `jobs` may change.
         options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
     """
     check_names(options, SearchOptions, RefineSettings)
     search_options, refine_options = _split_options(plain_numbers(options), metric)
     settings = choose_settings(None, refine_options, kind)
+    spacing = given_voxel_size(voxel_size, spacing)
     folder = Path(out)
     torch_device = choose_device(device)
 
@@ -94,25 +102,33 @@ def tune(
     )
     names = [case.name for case in predicted.cases]
     references, dataset = find_references(names, Path(labels), source, label_file=label_file)
-    if background_of(dataset.label_names) and kind != "labels" and not settings.label_values:
-        raise ValueError(
-            f"The background of {labels} is not 0, so it is unclear which label each channel of the predictions stands "
-            "for. List them as label_values: for densefield's own, those in the run's model.json."
-        )
+    grouped = _with_subjects(dataset, Path(labels), label_file, subject)
     search_options = _with_dataset_defaults(search_options, references, dataset)
     outputs = [folder / name for name in (RECORD_FILE, *_RESULTS)]
     inputs = [*predicted.protected, *dataset.files]
     check_resumable(folder / RECORD_FILE, outputs, "search", inputs=inputs, resume=resume, overwrite=overwrite)
 
     with locked(folder):
-        files = [_with_reference(case, references[case.name]) for case in predicted.cases]
+        stored = stored_cases(folder) if resume else []
+        if not stored:
+            raise_faults(unassigned_faults(grouped.every_case))
+        subjects = {case.name: case.subject for case in grouped.every_case}
+        files = []
+        for case in predicted.cases:
+            reference = references[case.name]
+            files.append(replace(case, label=reference.label, subject=subjects[reference.name]))
         cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, torch_device)
-        cases, classes = numbered_alike(cases, kind, settings, search_options)
+        if background_of(dataset.label_names) and kind != "labels" and not all(case.knows_labels for case in cases):
+            raise ValueError(
+                f"The background of {labels} is not 0, and the predictions do not say which label each channel stands "
+                "for. List those as label_values."
+            )
+        cases, classes = numbered_alike(cases, kind, search_options)
         warn_if_mirrored(cases)
         settings = _with_labels_and_channels(settings, cases[0], predicted.channel_names)
         scored = scored_labels(classes, search_options)
         goal = TargetMetric(metric, classes, scored, ignored_code(search_options), search_options.protocol)
-        searched, unseen = split_cases(cases, goal.labels, search_options)
+        searched, unseen = split_cases(cases, goal.labels, search_options, stored)
         cases = [*searched, *unseen]  # a single case has been cut in two
 
         in_millimetres = all(case.refiner.in_millimetres for case in cases)
@@ -121,6 +137,8 @@ def tune(
         space = plan_space(refiners, settings, fixed, in_millimetres, paper=search_options.search == "paper")
         identity = _identity(search_options, goal, kind, settings, cases, space)
         notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
+        if grouped.reading:
+            notes.insert(0, f"Taking {grouped.reading}.")
         unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
         if unpredicted:
             notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unpredicted)}")
@@ -156,8 +174,11 @@ def _split_options(options: Mapping[str, Any], metric: Metric | CustomMetric) ->
     return SearchOptions(**search_options), refine_options
 
 
-def _with_reference(case: PredictedCase, reference: Case) -> PredictedCase:
-    return replace(case, label=reference.label, subject=reference.subject)
+def _with_subjects(dataset: Dataset, source: Path, label_file: str | None, subject: str | None) -> Dataset:
+    """Group the cases of the references. For a column that the user names, their table is read again."""
+    if checked_subject(subject) and is_table(source):
+        return open_dataset(source, label_file=label_file, subject=subject)
+    return with_subjects(dataset, subject)
 
 
 def _with_dataset_defaults(options: SearchOptions, references: Mapping[str, Case], dataset: Dataset) -> SearchOptions:
@@ -256,8 +277,9 @@ def _conclude(
     verdict = judge(
         search.goal, searched_scores, unseen_scores, interval, dice=dice, threshold=threshold, start=best.threshold
     )
+    text = " ".join([verdict.text, *split_caveats(search.cases, unseen, search.goal.labels)])
     summary = {
-        "verdict": verdict.text,
+        "verdict": text,
         "use_crf": verdict.use_crf,
         "metric": search.goal.name,
         "labels": tuple(as_label(code) for code in search.goal.labels),
@@ -267,7 +289,7 @@ def _conclude(
         "searched": asdict(searched_scores),
         "held_out": held_out,
     }
-    return Tuning(replace(best, use_crf=verdict.use_crf), verdict.text, summary), changes
+    return Tuning(replace(best, use_crf=verdict.use_crf), text, summary), changes
 
 
 def _write_results(folder: Path, tuning: Tuning, trials: Sequence[Trial], goal: TargetMetric) -> None:
