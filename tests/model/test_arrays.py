@@ -64,10 +64,10 @@ def test_the_callers_arrays_are_not_changed(tmp_path):
 
 def test_a_mask_may_be_an_array_a_tensor_or_a_file(model, tmp_path):
     inside = VOLUME > 50
-    expected = scores(model, VOLUME, mask=saved(tmp_path / "mask.tif", inside.astype(np.uint8)))
+    expected = scores(model, VOLUME, SPACING, mask=saved(tmp_path / "mask.tif", inside.astype(np.uint8)))
     assert (expected[0][~inside[0]] == 1).all()
     for mask in (inside, inside[0], torch.tensor(inside[0]) * 0.5):
-        np.testing.assert_array_equal(scores(model, VOLUME, mask=mask), expected)
+        np.testing.assert_array_equal(scores(model, VOLUME, SPACING, mask=mask), expected)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ def test_a_wrong_array_is_refused_with_what_was_expected(model, array, options, 
 def test_spacing_states_what_a_file_does_not(model, tmp_path):
     path = saved(tmp_path / "plain.tif", VOLUME)
     expected = scores(model, VOLUME, SPACING)
-    assert not np.array_equal(scores(model, path), expected)
+    with pytest.raises(ValueError, match=r"no voxel size.*--voxel-size, or spacing="):
+        model.predict(path)
     for source in (path, densefield.read_image(path)):
         np.testing.assert_array_equal(scores(model, source, SPACING), expected)
     densefield.write_image(tmp_path / "labels.tif", model.predict(path, SPACING).labels)

@@ -106,7 +106,8 @@ def test_whole_and_tiled_agree(run_of, model, shape, spacing, mask, fault, suffi
     # With two faults, either may be the one that is reported.
     lacks_mask = MODELS[model].get("masked") and inside is None
     lacks_axis = len(MODELS[model]["patch"]) > sum(size > 1 for size in shape[:-2]) + 2
-    if fault is None or not (lacks_mask or lacks_axis):
+    lacks_size = "spacing" in MODELS[model] and spacing is None
+    if fault is None or not (lacks_mask or lacks_axis or lacks_size):
         assert whole == tiled
 
 

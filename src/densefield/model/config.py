@@ -10,6 +10,7 @@ from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.inputs import InputSpec
 from densefield.images.image import Colour, Image
 from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
+from densefield.model.ranges import TrainingRanges
 from densefield.networks.settings import NetworkSettings
 from densefield.options.crf import LearningOptions, Normalization, Weights
 from densefield.preprocessing.pipeline import Preprocessing
@@ -41,6 +42,7 @@ class ModelConfig:
         label_values: The label of each of the network's classes. The first is the background.
         palette: The colour in which the training label maps showed each label.
         channel_files, file_names, axes: How the training files held an image, which is how `predict` looks for one.
+        trained_on: The range of the training scans. Models from earlier releases have none.
     """
 
     format_version: int = FORMAT_VERSION
@@ -55,6 +57,7 @@ class ModelConfig:
     channel_files: ChannelFiles = "one"
     file_names: tuple[str, ...] = ()
     axes: str | None = None
+    trained_on: TrainingRanges | None = None
 
     def __post_init__(self) -> None:
         network = self.network
@@ -69,6 +72,10 @@ class ModelConfig:
             },
             "axes": {network.axes, len(self.patch_size), len(preprocessing.spacing or self.patch_size)},
         }
+        if self.trained_on and self.trained_on.channels:
+            counts["channels"].add(len(self.trained_on.channels))
+        if self.trained_on and self.trained_on.grid:
+            counts["axes"].update(len(sizes) for sizes in vars(self.trained_on.grid).values())
         for name, distinct_counts in counts.items():
             if len(distinct_counts) > 1:
                 raise ValueError(f"its parts disagree on the number of {name}")
@@ -127,6 +134,16 @@ class ModelConfig:
             raise ValueError(
                 "the model was trained inside brain masks, but this scan has none. "
                 "Give it one, as a CSV column or a file in its folder named brain_mask."
+            )
+
+    def check_voxel_size(self, spacing: tuple[float, ...] | None) -> None:
+        """Refuse a scan of unknown `spacing` if the model resamples, since it would be seen at a wrong scale."""
+        preprocessing = self.preprocessing
+        if spacing is None and preprocessing.spacing and not preprocessing.resize:
+            raise ValueError(
+                f"the scan states no voxel size, but the model resamples every scan to {preprocessing.spacing} mm. "
+                "Give the scan's own in millimetres, slowest axis first: with --voxel-size, or spacing= in "
+                "Model.predict."
             )
 
     def as_drawn(self, labels: Image) -> Image:

@@ -1,7 +1,7 @@
 """The path from a scan's voxels to its label map. Nothing here opens a file or prints.
 
 1. `turn_for_model` gives the scan the model's axes, and `plan_tiles` refuses one that the model cannot take.
-2. `ModelInput` is checked and measured once, so that every tile is normalised as the whole scan would be.
+2. `ModelInput` is checked and measured once, so that every tile is judged and normalised as the whole scan would be.
 3. `segment_tile` preprocesses a window, runs the network and the CRF, resamples back and picks the classes.
 4. `postprocessing.py` cleans the classes up, and turns them into the user's labels.
 
@@ -9,7 +9,7 @@
 same steps, with storage and workers around them, and never calls `segment`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -26,17 +26,19 @@ from densefield.images.windows import sizes_of, within
 from densefield.model.config import ModelConfig
 from densefield.model.postprocessing import TileResult, label_image, postprocess, probability_image
 from densefield.model.tile_plan import WINDOW_OVERLAP, Regions, TilePlan
-from densefield.preprocessing.intensities import Measured
+from densefield.preprocessing.intensities import Clipped
 from densefield.preprocessing.pipeline import Scales
 from densefield.preprocessing.resampling import most_likely
-from densefield.preprocessing.statistics import Scan, intensity_scales, scan_whole
+from densefield.preprocessing.statistics import Scan, Survey, scan_whole
+from densefield.preprocessing.summary import stated_modality
 
 if TYPE_CHECKING:
     from densefield.model.model import Model
 
 _WINDOWS_AT_ONCE = 2
 # Resampling to more voxels than this for each of the scan's means a wrong header, and could take days.
-_MOST_ENLARGEMENT = 512
+_MOST_ENLARGEMENT = 8**3
+_MOST_ALLOWED_ENLARGEMENT = 32**3  # with `allow_unusual`
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,13 @@ class Prediction:
     probabilities: Image | None
 
 
-def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilities: bool, crf: bool) -> Prediction:
+def segment(
+    model: "Model", image: Image, mask: np.ndarray | None, *, probabilities: bool, crf: bool, allow_unusual: bool
+) -> Prediction:
     """Segment an image of finite values in memory. `mask` is (*S) on its grid, and False where all is background."""
     config = model.description
     turned = turn_for_model(image, config)
-    plan = plan_tiles(config, turned, has_mask=mask is not None)
+    plan = plan_tiles(config, turned, has_mask=mask is not None, allow_unusual=allow_unusual)
     require_memory(
         [plan.model_shape[-config.network.axes :]],
         4 * len(config.channel_names) + config.bytes_to_segment,
@@ -63,8 +67,8 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, *, probabilit
         turned_mask = _Uncopied(turn_for_model(replace(image, data=mask[None]), config).data)
 
     scan = ModelInput(config, plan, one_voxel_of(turned), _Uncopied(turned.data), turned_mask)
-    scan.check(scan_whole)
-    prepared = PreparedInput(scan, [scan.measure(scan_whole, window) for window in scan.normalised_windows()])
+    scales = scan.measure(scan_whole, allow_unusual=allow_unusual)
+    prepared = PreparedInput(scan, scales)
 
     everything = whole(turned.data.shape[1:])
     tiles = [everything]
@@ -85,7 +89,9 @@ def turn_for_model(image: Image, config: ModelConfig) -> Image:
     return for_model(image, slices=config.preprocessing.slices)
 
 
-def plan_tiles(config: ModelConfig, grid: Image, *, has_mask: bool, crf: DenseCRF | None = None) -> TilePlan:
+def plan_tiles(
+    config: ModelConfig, grid: Image, *, has_mask: bool, allow_unusual: bool, crf: DenseCRF | None = None
+) -> TilePlan:
     """Plan for a turned scan, and refuse one whose header shows that the model cannot take it.
 
     Args:
@@ -93,8 +99,16 @@ def plan_tiles(config: ModelConfig, grid: Image, *, has_mask: bool, crf: DenseCR
     """
     config.check_mask(is_given=has_mask)
     config.check_channels(config.preprocessing.channels_of(one_voxel_of(grid)).shape)
-    plan = TilePlan.of(config, grid.data.shape[1:], grid.spacing, crf)
-    if plan.enlargement > _MOST_ENLARGEMENT and not config.preprocessing.resize:
+    config.check_voxel_size(grid.spacing)
+    shape = grid.data.shape[1:]
+    most_enlargement = _MOST_ALLOWED_ENLARGEMENT
+    if not allow_unusual:
+        if config.trained_on is not None:
+            config.trained_on.check_grid(shape, grid.spacing)
+        config.preprocessing.check_not_too_fine(grid.spacing)
+        most_enlargement = _MOST_ENLARGEMENT
+    plan = TilePlan.of(config, shape, grid.spacing, crf)
+    if plan.enlargement > most_enlargement and not config.preprocessing.resize:
         raise ValueError(
             f"Resampled from a spacing of {grid.spacing} to the model's {config.preprocessing.spacing}, the image "
             f"would have {plan.enlargement:,.0f} times its voxels. Check the spacing and its unit in its header."
@@ -138,22 +152,35 @@ class ModelInput:
     def read(self, window: Window) -> np.ndarray:
         return np.ascontiguousarray(self._read_channels(window), np.float32)
 
-    def check(self, scan: Scan) -> None:
-        """Read every voxel, unless `measure` will, so that a fault is found at once and wherever it lies."""
+    def measure(
+        self, scan: Scan, *, allow_unusual: bool, each_picture: Callable[[list[Window]], list[Scales]] | None = None
+    ) -> list[Scales]:
+        """Check every voxel, and return the scales of the crop or, in a stack of pictures, of each one's.
+
+        Args:
+            each_picture: Shares out `scales_of` between workers.
+        """
+        kinds = self.config.preprocessing.normalization
         everything = whole(self.shape[1:])
-        is_measured = any(isinstance(kind, Measured) for kind in self.config.preprocessing.normalization)
-        if not is_measured or self.plan.crop != everything:
+        survey = Survey(self, kinds, scan, everything)
+        known = self.config.trained_on
+        if known is not None and known.channels and not allow_unusual:
+            known.check_intensities(survey.summaries(), stated_modality(self.header), kinds, self.config.channel_names)
+        elif self.plan.crop != everything or all(isinstance(kind, Clipped) for kind in kinds):
+            # Nothing else would read all the voxels now, and a fault should be found at once, wherever it lies.
             scan(self._check_window, self, everything)
 
-    def normalised_windows(self) -> list[Window]:
-        """Return the windows that have intensity statistics of their own: the crop, or each picture of it."""
         if self.is_pictures:
-            return _slices_of(self.plan.crop)
-        return [self.plan.crop]
+            pictures = _slices_of(self.plan.crop)
+            if each_picture is not None:
+                return each_picture(pictures)
+            return [self.scales_of(scan, picture) for picture in pictures]
+        if self.plan.crop == everything:
+            return [survey.scales()]
+        return [self.scales_of(scan, self.plan.crop)]
 
-    def measure(self, scan: Scan, window: Window) -> Scales:
-        """Return the intensity statistics of one of `normalised_windows`."""
-        return intensity_scales(self, self.config.preprocessing.normalization, scan, window)
+    def scales_of(self, scan: Scan, window: Window) -> Scales:
+        return Survey(self, self.config.preprocessing.normalization, scan, window).scales()
 
     def _check_window(self, window: Window) -> None:
         self._read_channels(window)
@@ -175,7 +202,7 @@ class PreparedInput:
     """A scan that is normalised and resampled to the model's grid as its windows are read.
 
     Attributes:
-        scales: The statistics of each of the scan's `normalised_windows`.
+        scales: What `ModelInput.measure` gave.
     """
 
     scan: ModelInput

@@ -74,8 +74,8 @@ class Model(WithCRF):
 
         Args:
             image: An array or a tensor is (C, z, y, x) or (C, y, x), of any real type, with no batch axis.
-            spacing: The voxel size in millimetres, slowest axis first. Without one, nothing is resampled. A file or
-                an image that states a size needs none, and is refused if it states another.
+            spacing: The voxel size in millimetres, slowest axis first. A model that was trained with one needs it. A
+                file or an image that states a size needs none, and is refused if it states another.
             mask: A brain mask, as a file or an array on the image's grid. All outside it is background.
             probabilities: Also return each label's probability.
             crf: False stops after the network.
@@ -90,7 +90,7 @@ class Model(WithCRF):
         image = as_image(image, spacing, self.description)
         if mask is not None:
             mask = as_mask(mask, image, self.description)
-        return segment(self, image, mask, probabilities=probabilities, crf=crf)
+        return segment(self, image, mask, probabilities=probabilities, crf=crf, allow_unusual=allow_unusual)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the model to `folder`, where `densefield.load` and `densefield.predict` can open it.

@@ -39,7 +39,7 @@ def predict_tiles(
     grid = case.grid
     shape = grid.data.shape[1:]
     layer = model.get().crf if crf else None
-    plan = plan_tiles(config, grid, has_mask=case.mask is not None, crf=layer)
+    plan = plan_tiles(config, grid, has_mask=case.mask is not None, allow_unusual=allow_unusual, crf=layer)
 
     costs = ModelCosts(config, plan, probabilities)
     is_given = job.runner.tile is not None
@@ -48,7 +48,10 @@ def predict_tiles(
     label_store, probability_store = _output_stores(job, config, grid, result_tile, probabilities)
 
     scan = _readable_input(job, case, config, plan, result_tile)
-    prepared = PreparedInput(scan, job.record.remembered("scales", partial(_check_and_measure, job, case, scan)))
+    measure = partial(_check_and_measure, job, case, scan, allow_unusual)
+    # A run that was allowed an unusual scan has not checked it for one that is not.
+    key = "unchecked scales" if allow_unusual else "checked scales"
+    prepared = PreparedInput(scan, job.record.remembered(key, measure))
 
     logits = NetworkLogits(model, prepared)
     logit_store = TileStore(job.record.scratch, f"{TILES}-network", logits.shape, network_tile)
@@ -131,17 +134,14 @@ def _readable_input(
     return ModelInput(config, plan, one_voxel_of(case.grid), image, mask)
 
 
-def _check_and_measure(job: TiledJob, case: OpenedCase, scan: ModelInput) -> list[Scales]:
+def _check_and_measure(job: TiledJob, case: OpenedCase, scan: ModelInput, allow_unusual: bool) -> list[Scales]:
     if case.mask is not None and scan.mask is not None:
         mask_path, _ = case.mask
         if not any(job.scan(partial(_holds_any, scan.mask), scan.mask, whole(scan.shape[1:]))):
             raise empty_mask(mask_path)
-    scan.check(job.scan)
-    windows = scan.normalised_windows()
-    if scan.is_pictures:
-        # The workers share out the pictures, and each goes through its picture alone.
-        return job.run("Measuring", partial(scan.measure, _scan_in_turn), windows)
-    return [scan.measure(job.scan, window) for window in windows]
+    # The workers share out the pictures, and each goes through its picture alone.
+    each_picture = partial(job.run, "Measuring", partial(scan.scales_of, _scan_in_turn))
+    return scan.measure(job.scan, allow_unusual=allow_unusual, each_picture=each_picture)
 
 
 def _scan_in_turn(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:

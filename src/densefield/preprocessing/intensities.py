@@ -1,7 +1,7 @@
 """The ways to bring one channel to the scale that a network works at.
 
-Each is called on a whole channel. `PerImage` and `NonZero` depend on the image's own statistics, so they can also
-scale a part of a channel by statistics that were gathered beforehand.
+Each is called on a whole channel. All but `Clipped` depend on the image's own `Scale`, so they can also scale a part
+of a channel by one that was measured beforehand.
 """
 
 import math
@@ -11,8 +11,27 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from densefield.preprocessing.outliers import Limits, limits_of
+
 _INTENSITY_SAMPLE = 2**22
 _FADE_IN = (0.05, 0.1)  # as shares of an image's range
+
+
+class Scale(NamedTuple):
+    """The limits that a channel's outliers are clipped to, and the mean and deviation of its other voxels."""
+
+    low: float
+    high: float
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    def __call__(self, channel: np.ndarray) -> np.ndarray:
+        if channel.dtype.kind != "f":
+            channel = channel.astype(np.float64)
+        scaled = channel.clip(self.low, self.high)
+        scaled -= self.mean
+        scaled /= self.deviation
+        return scaled
 
 
 class Moments(NamedTuple):
@@ -24,6 +43,8 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, channel: np.ndarray) -> "Moments":
+        if channel.size == 0:
+            return cls(0, 0.0, 0.0)
         return cls(channel.size, float(channel.mean(dtype=np.float64)), float(channel.var(dtype=np.float64)))
 
     @classmethod
@@ -58,32 +79,37 @@ class PerImage:
     kind: Literal["per-image"] = "per-image"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        return self.scaled(channel, *self.statistics(channel))
+        return self.scale_of(channel)(channel)
 
     @staticmethod
-    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
-        return (channel - mean) / deviation
+    def scaled(channel: np.ndarray, scale: Scale) -> np.ndarray:
+        return scale(channel)
 
     @staticmethod
     def statistics(channel: np.ndarray) -> tuple[float, float]:
         """Return the mean to subtract and the deviation to divide by."""
-        sample = channel.ravel()[:: sample_step(channel.size)]
-        return PerImage.from_sample(sample, lambda: Moments.of(channel))
+        scale = PerImage.scale_of(channel)
+        return scale.mean, scale.deviation
 
     @staticmethod
-    def from_sample(sample: np.ndarray, whole_moments: Callable[[], Moments]) -> tuple[float, float]:
-        """Compute `statistics` from every `sample_step`-th voxel. Only a nearly constant image needs the others."""
-        sample = sample.astype(np.float64)
+    def scale_of(channel: np.ndarray) -> Scale:
+        limits = limits_of(channel)
+        return PerImage.from_sample(intensity_sample(channel), limits, lambda: Moments.of(limits.inliers(channel)))
+
+    @staticmethod
+    def from_sample(sample: np.ndarray, limits: Limits, whole_moments: Callable[[], Moments]) -> Scale:
+        """Measure a channel by its `intensity_sample`. Only a nearly constant image needs its other voxels."""
+        sample = limits.inliers(sample).astype(np.float64)
         low, high = np.percentile(sample, (1, 99))
         if low == high:
-            return float(low), whole_moments().deviation or 1.0
+            return Scale(*limits, float(low), whole_moments().deviation or 1.0)
         # The darkest voxels are often air, padding or a stripped skull, whose amount must not change the
         # scale. They fade out of the statistics: with a hard rule, a few voxels could flip the result.
         weights = np.interp((sample - low) / (high - low), _FADE_IN, (0, 1))
         mean = np.average(sample, weights=weights)
         variance = np.average((sample - mean) ** 2, weights=weights)
         deviation = max(np.sqrt(variance), (high - low) / 10)
-        return float(mean), float(deviation)
+        return Scale(*limits, float(mean), float(deviation))
 
 
 @dataclass(frozen=True)
@@ -93,16 +119,16 @@ class NonZero:
     kind: Literal["non-zero"] = "non-zero"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        return self.scaled(channel, *self.from_moments(Moments.of_non_zero(channel)))
+        limits = limits_of(channel, non_zero=True)
+        return self.scaled(channel, self.from_moments(limits, Moments.of_non_zero(limits.inliers(channel))))
 
     @staticmethod
-    def scaled(channel: np.ndarray, mean: float, deviation: float) -> np.ndarray:
-        return (channel - mean) / deviation * (channel != 0)
+    def scaled(channel: np.ndarray, scale: Scale) -> np.ndarray:
+        return scale(channel) * (channel != 0)
 
     @staticmethod
-    def from_moments(moments: Moments) -> tuple[float, float]:
-        """Return the mean to subtract and the deviation to divide by."""
-        return moments.mean, moments.deviation or 1.0
+    def from_moments(limits: Limits, moments: Moments) -> Scale:
+        return Scale(*limits, moments.mean, moments.deviation or 1.0)
 
 
 @dataclass(frozen=True)
@@ -128,9 +154,17 @@ class EightBit:
     kind: Literal["8-bit"] = "8-bit"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        if not is_eight_bit(channel):
+        if are_bytes(channel):
+            return (channel - self.mean) / self.deviation
+        return self.scaled(channel, Scale(*limits_of(channel)))
+
+    def scaled(self, channel: np.ndarray, scale: Scale) -> np.ndarray:
+        if not are_bytes(channel):
+            is_outlier = (channel < scale.low) | (channel > scale.high)
+            channel = np.where(is_outlier, channel.clip(0, 255).round(), channel)
+        if not are_bytes(channel):
             raise ValueError(
-                f"the image's values run from {channel.min():g} to {channel.max():g}, but this model takes whole "
+                f"the image's intensities run from {scale.low:g} to {scale.high:g}, but this model takes whole "
                 "numbers from 0 to 255. Convert the image to 8 bits."
             )
         return (channel - self.mean) / self.deviation
@@ -138,16 +172,20 @@ class EightBit:
 
 @dataclass(frozen=True)
 class Raw:
-    """The file's own values."""
+    """The file's own values, but for outliers."""
 
     kind: Literal["raw"] = "raw"
 
     def __call__(self, channel: np.ndarray) -> np.ndarray:
-        return channel
+        return self.scaled(channel, Scale(*limits_of(channel)))
+
+    @staticmethod
+    def scaled(channel: np.ndarray, scale: Scale) -> np.ndarray:
+        return scale(channel)
 
 
 Normalization = PerImage | Clipped | EightBit | NonZero | Raw
-# The kinds that scale a channel by the image's own statistics.
+# The kinds that scale a channel by the image's own mean and deviation, so that its gain does not matter.
 Measured = PerImage | NonZero
 
 
@@ -160,5 +198,14 @@ def sample_step(voxels: int, most: int = _INTENSITY_SAMPLE) -> int:
     return step
 
 
-def is_eight_bit(values: np.ndarray) -> bool:
+def intensity_sample(channel: np.ndarray) -> np.ndarray:
+    return channel.ravel()[:: sample_step(channel.size)]
+
+
+def is_eight_bit(image: np.ndarray) -> bool:
+    """Tell whether a (C, *S) image holds whole numbers from 0 to 255, but for any outliers."""
+    return all(are_bytes(channel) or are_bytes(limits_of(channel).inliers(channel)) for channel in image)
+
+
+def are_bytes(values: np.ndarray) -> bool:
     return bool(values.min() >= 0 and values.max() <= 255 and np.array_equal(values, values.astype(np.uint8)))

@@ -8,7 +8,7 @@ import numpy as np
 from densefield.images.image import GREY, RGB, Image, UnorientedHeader
 from densefield.images.lazy import Window, whole
 from densefield.images.windows import sizes_of
-from densefield.preprocessing.intensities import Measured, Normalization, is_eight_bit
+from densefield.preprocessing.intensities import Clipped, Normalization, Scale, are_bytes
 from densefield.preprocessing.resampling import Resampling
 
 # Interpolation blurs, which costs more than a voxel size that is this far off.
@@ -17,7 +17,7 @@ _SPACING_TOLERANCE = 0.03
 _IMPLAUSIBLY_FINE = 50
 
 Scales = Sequence[Sequence[float] | None]
-"""Each channel's mean and deviation in the whole image. None where none is needed, or the voxels are all at hand."""
+"""Each channel's `Scale` in the whole image. None where none is needed, or the voxels are all at hand."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +76,6 @@ class Preprocessing:
             return cropped
         axes = len(self.spacing)
         zooms = np.divide(spacing[-axes:], self.spacing)
-        if zooms.max() < 1 / _IMPLAUSIBLY_FINE:
-            raise ValueError(
-                f"A spacing of {spacing} is over {_IMPLAUSIBLY_FINE} times finer than the model's {self.spacing}. "
-                "Check the spacing and its unit in the header, and that any --spacing was in millimetres."
-            )
         resampled = []
         for size, zoom in zip(cropped[-axes:], zooms.tolist(), strict=True):
             if abs(zoom - 1) <= _SPACING_TOLERANCE:
@@ -88,6 +83,16 @@ class Preprocessing:
             else:
                 resampled.append(max(1, round(size * zoom)))
         return _with_last(cropped, resampled)
+
+    def check_not_too_fine(self, spacing: Sequence[float] | None) -> None:
+        if not (spacing and self.spacing) or self.resize:
+            return
+        zooms = np.divide(spacing[-len(self.spacing) :], self.spacing)
+        if zooms.max() < 1 / _IMPLAUSIBLY_FINE:
+            raise ValueError(
+                f"A spacing of {spacing} is over {_IMPLAUSIBLY_FINE} times finer than the model's {self.spacing}. "
+                "Check the spacing and its unit in the header, and that any --spacing was in millimetres."
+            )
 
     def resampling_for(self, shape: Sequence[int], spacing: Sequence[float] | None) -> Resampling:
         """Return the resampling from the crop of an image to the model's grid."""
@@ -101,13 +106,13 @@ def is_grey_picture(image: Image) -> bool:
     if image.channel_names == GREY:
         return True
     is_one_plane = isinstance(image.header, UnorientedHeader) and image.data.shape[:-2] == (1,)
-    return is_one_plane and is_eight_bit(image.data)
+    return is_one_plane and are_bytes(image.data)
 
 
 def _normalize(channel: np.ndarray, kind: Normalization, scale: Sequence[float] | None) -> np.ndarray:
-    if scale is not None and isinstance(kind, Measured):
-        return kind.scaled(channel, *scale)
-    return kind(channel)
+    if scale is None or isinstance(kind, Clipped):
+        return kind(channel)
+    return kind.scaled(channel, Scale(*scale))
 
 
 def _with_last(sizes: Sequence[int], last: Sequence[int]) -> tuple[int, ...]:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from densefield.images.lazy import Voxels, Window
 from densefield.images.windows import sizes_of, within
-from densefield.preprocessing.intensities import Moments, NonZero, Normalization, PerImage, sample_step
+from densefield.preprocessing.intensities import Clipped, Moments, NonZero, Normalization, PerImage, Scale, sample_step
+from densefield.preprocessing.outliers import Limits, Tails, pooled_limits
+from densefield.preprocessing.summary import ChannelSummary, summarize_channel
 
 Scan = Callable[[Callable[[Window], object], Voxels, Window], list]
 """A function that calls the work on parts that together cover the window, and returns the results."""
@@ -17,35 +20,71 @@ Sample = tuple[np.ndarray | range, np.ndarray]
 """The places of some voxels in the whole sample, (n,), and their values, (C, n)."""
 
 
+class _Part(NamedTuple):
+    """What one reading of a part finds. The moments are empty but for a `NonZero` channel."""
+
+    sample: Sample
+    tails: list[Tails]
+    moments: list[Moments]
+
+
+class Survey:
+    """The statistics of `window` of an image whose channels are normalised as `kinds` say.
+
+    The image is read when the first is asked for, and again only for a nearly constant or a faulty channel.
+    """
+
+    def __init__(self, image: Voxels, kinds: Sequence[Normalization], scan: Scan, window: Window) -> None:
+        self._image = image
+        self._kinds = kinds
+        self._scan = scan
+        self._window = window
+
+    def scales(self) -> list[Scale | None]:
+        """Return each channel's scale, or None where its kind of normalisation needs none."""
+        return [self._scale(channel, kind) for channel, kind in enumerate(self._kinds)]
+
+    def summaries(self) -> tuple[ChannelSummary, ...]:
+        return tuple(map(summarize_channel, self._sample, self._limits))
+
+    def _scale(self, channel: int, kind: Normalization) -> Scale | None:
+        if isinstance(kind, Clipped):
+            return None
+        limits = self._limits[channel]
+        if isinstance(kind, PerImage):
+            return kind.from_sample(self._sample[channel], limits, partial(self._moments, Moments.of, channel))
+        if isinstance(kind, NonZero):
+            return kind.from_moments(limits, self._non_zero_moments(channel))
+        return Scale(*limits)
+
+    def _non_zero_moments(self, channel: int) -> Moments:
+        if any(part.tails[channel].exceed(self._limits[channel]) for part in self._parts):
+            return self._moments(Moments.of_non_zero, channel)
+        return Moments.pooled([part.moments[channel] for part in self._parts])
+
+    def _moments(self, measure: Callable[[np.ndarray], Moments], channel: int) -> Moments:
+        work = partial(_read_moments, self._image, measure, channel, self._limits[channel])
+        return Moments.pooled(self._scan(work, self._image, self._window))
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        return self._scan(partial(_read_part, self._image, self._kinds, self._window), self._image, self._window)
+
+    @cached_property
+    def _sample(self) -> np.ndarray:
+        return joined([part.sample for part in self._parts])
+
+    @cached_property
+    def _limits(self) -> list[Limits]:
+        by_channel = zip(*(part.tails for part in self._parts), strict=True)
+        return [pooled_limits(tails, self._window) for tails in by_channel]
+
+
 def intensity_scales(
     image: Voxels, kinds: Sequence[Normalization], scan: Scan, window: Window
 ) -> list[tuple[float, float] | None]:
-    """Return each channel's mean and deviation within `window`, or None where its kind of normalisation needs none.
-
-    The image is read only for what the kinds need, and at most once for each statistic.
-    """
-
-    @cache
-    def sample() -> np.ndarray:
-        step = sample_step(math.prod(sizes_of(window)))
-        return joined(scan(partial(_read_sample, image, window, step), image, window))
-
-    @cache
-    def moments_of_parts(measure: Callable[[np.ndarray], Moments]) -> list[list[Moments]]:
-        return scan(partial(_read_moments, image, measure), image, window)
-
-    def moments(measure: Callable[[np.ndarray], Moments], channel: int) -> Moments:
-        return Moments.pooled([part[channel] for part in moments_of_parts(measure)])
-
-    scales: list[tuple[float, float] | None] = []
-    for channel, kind in enumerate(kinds):
-        if isinstance(kind, PerImage):
-            scales.append(kind.from_sample(sample()[channel], partial(moments, Moments.of, channel)))
-        elif isinstance(kind, NonZero):
-            scales.append(kind.from_moments(moments(Moments.of_non_zero, channel)))
-        else:
-            scales.append(None)
-    return scales
+    """Return each channel's mean and deviation within `window`, or None where its normalisation needs none."""
+    return [scale and (scale.mean, scale.deviation) for scale in Survey(image, kinds, scan, window).scales()]
 
 
 def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:
@@ -84,9 +123,21 @@ def _divide_up(numbers: np.ndarray, divisor: int) -> np.ndarray:
     return (numbers + divisor - 1) // divisor
 
 
-def _read_sample(image: Voxels, window: Window, step: int, part: Window) -> Sample:
-    return sample_of(image.read(part), part, window, step)
+def _read_part(image: Voxels, kinds: Sequence[Normalization], window: Window, part: Window) -> _Part:
+    values = image.read(part)
+    tails = []
+    moments = []
+    for channel, kind in zip(values, kinds, strict=True):
+        tails.append(Tails.of(channel, part, window, non_zero=isinstance(kind, NonZero)))
+        if isinstance(kind, NonZero):
+            moments.append(Moments.of_non_zero(channel))
+        else:
+            moments.append(Moments(0, 0.0, 0.0))
+    step = sample_step(math.prod(sizes_of(window)))
+    return _Part(sample_of(values, part, window, step), tails, moments)
 
 
-def _read_moments(image: Voxels, measure: Callable[[np.ndarray], Moments], part: Window) -> list[Moments]:
-    return [measure(channel) for channel in image.read(part)]
+def _read_moments(
+    image: Voxels, measure: Callable[[np.ndarray], Moments], channel: int, limits: Limits, part: Window
+) -> Moments:
+    return measure(limits.inliers(image.read(part)[channel]))

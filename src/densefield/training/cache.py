@@ -46,7 +46,7 @@ _TAG = (
 )
 
 # Raise it whenever a case would be prepared or stored differently.
-_VERSION = 1
+_VERSION = 2
 _CASE_FILE = re.compile(r"(\.[0-9a-f]{8}-)?[0-9a-f]{32}\.case")  # whole, or left half-written by a kill
 _CHECKSUM_BYTES = 4
 _READ_AT_ONCE = 2**20

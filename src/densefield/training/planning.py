@@ -110,6 +110,7 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
     shapes = []
     for case in cases:
         with naming_case(case.name):
+            preprocessing.check_not_too_fine(case.spacing)
             shapes.append(preprocessing.shape_for(case.shape, case.spacing))
     return shapes
 

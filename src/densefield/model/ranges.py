@@ -1,0 +1,196 @@
+"""The range of the scans that a model was trained on, and the rule that tells a scan far outside it.
+
+`predict` holds a new scan against the training scans, and `checking/unusual.py` the cases of a data set against one
+another. Each fault is a phrase that says what the scan has, and then what `others` have.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from densefield.preprocessing.intensities import Clipped, EightBit, Measured, Normalization
+from densefield.preprocessing.summary import ChannelSummary, Levels
+
+Sizes = tuple[float, ...]
+
+# Units differ tenfold or more. A voxel that is nearer to that than to the right size is odd if its field of view is
+# as far off, since a finer scanner would show the same anatomy in more voxels.
+_ODD_WITH_VIEW = math.sqrt(10)
+_ODD_ALONE = 8.0
+_LEVEL_MARGIN = 0.25  # in widths of the training scans' tissue
+_ODD_WIDTH = 30.0
+_ODD_REACH = 20.0
+_HARMLESS_CUT = 0.05  # of a CT window
+
+
+@dataclass(frozen=True)
+class GridRange:
+    """The least and greatest voxel size and field of view along each of a model's axes, in millimetres."""
+
+    least_voxel: Sizes
+    greatest_voxel: Sizes
+    least_view: Sizes
+    greatest_view: Sizes
+
+    @classmethod
+    def of(cls, shapes: Sequence[Sequence[int]], spacings: Sequence[Sizes], axes: int) -> Self:
+        voxels = np.array(spacings)[:, -axes:]
+        views = voxels * np.array(shapes)[:, -axes:]
+        return cls(*(tuple(sizes.tolist()) for sizes in (voxels.min(0), voxels.max(0), views.min(0), views.max(0))))
+
+    def including(self, spacing: Sizes) -> Self:
+        least = tuple(map(min, self.least_voxel, spacing))
+        greatest = tuple(map(max, self.greatest_voxel, spacing))
+        return replace(self, least_voxel=least, greatest_voxel=greatest)
+
+    def fault(self, shape: Sequence[int], spacing: Sizes, others: str) -> str | None:
+        """A field of view alone is no fault, since a model that works in patches takes crops and larger volumes."""
+        axes = len(self.least_voxel)
+        voxel = np.array(spacing[-axes:])
+        view = voxel * shape[-axes:]
+        smaller = _are_far(self.least_voxel / voxel, self.least_view / view)
+        larger = _are_far(voxel / self.greatest_voxel, view / self.greatest_view)
+        if not (smaller or larger):
+            return None
+        return (
+            f"its voxel size (spacing) is {_sizes(voxel)} mm and its field of view {_sizes(view)} mm, but {others} "
+            f"have {_size_range(self.least_voxel, self.greatest_voxel)} mm and "
+            f"{_size_range(self.least_view, self.greatest_view)} mm. Correct the size or its unit, in the header or "
+            "wherever it was given"
+        )
+
+
+@dataclass(frozen=True)
+class ChannelRange:
+    """The least and the greatest of each figure of one channel, over some scans.
+
+    Attributes:
+        modalities: The kinds of scan that they were, in DICOM's letters, as far as that is known.
+    """
+
+    modalities: tuple[str, ...]
+    least: Levels
+    greatest: Levels
+
+    @classmethod
+    def of(cls, channels: Sequence[ChannelSummary], modalities: Sequence[str]) -> Self:
+        figures = np.array([list(vars(channel.levels).values()) for channel in channels])
+        return cls(tuple(sorted(set(modalities))), Levels(*figures.min(0).tolist()), Levels(*figures.max(0).tolist()))
+
+    def fault(self, channel: ChannelSummary, modality: str | None, kind: Normalization, others: str) -> str | None:
+        """`modality` is what the scan's file states, and `kind` is how the channel is normalised."""
+        if modality and self.modalities and modality not in self.modalities:
+            return (
+                f"its file says that it is {modality}, but {others} are {' or '.join(self.modalities)}, whose "
+                "intensities mean something else. Check that it is the right scan"
+            )
+        if isinstance(kind, EightBit):  # which refuses any other scale itself
+            return None
+        # Only its values can tell whether a CT scan is like scans of an unknown kind.
+        is_calibrated = not isinstance(kind, Measured) or (modality == "CT" and not self.modalities)
+        fault = None
+        if is_calibrated:
+            fault = self._scale_fault(channel.levels, others)
+        if isinstance(kind, Clipped):
+            return fault or self._window_fault(channel, kind, others)
+        return fault or self._reach_fault(channel.levels, others)
+
+    def _scale_fault(self, levels: Levels, others: str) -> str | None:
+        least = self.least
+        greatest = self.greatest
+        margin = _LEVEL_MARGIN * greatest.tissue_width
+        is_higher = levels.lower_quartile > greatest.upper_quartile + margin
+        is_lower = levels.upper_quartile < least.lower_quartile - margin
+        is_narrower = 0 < levels.tissue_width < least.tissue_width / _ODD_WIDTH
+        is_wider = 0 < greatest.tissue_width < levels.tissue_width / _ODD_WIDTH
+        # Fat lies below zero in every CT scan, even one without air. Interpolation can push other scans just below.
+        lacks_negatives = greatest.tissue_low < 0 and levels.darkest > greatest.tissue_low / 10
+        if not (is_higher or is_lower or is_narrower or is_wider or lacks_negatives):
+            return None
+        return (
+            f"its intensities run from {levels.minimum:.4g} to {levels.maximum:.4g}, with the middle half of its "
+            f"tissue from {levels.lower_quartile:.4g} to {levels.upper_quartile:.4g}, but in {others} they run from "
+            f"{least.minimum:.4g} to {greatest.maximum:.4g}, and from {least.lower_quartile:.4g} to "
+            f"{greatest.upper_quartile:.4g}. Check that it is the same kind of scan, and export it on their scale, "
+            "without any shift, window or rescaling"
+        )
+
+    def _window_fault(self, channel: ChannelSummary, window: Clipped, others: str) -> str | None:
+        """A scan that was clipped to a wider window than the model's own looks no different to the model."""
+        tolerance = _HARMLESS_CUT * (window.high - window.low)
+        low = max(window.low, self.greatest.minimum)
+        high = min(window.high, self.least.maximum)
+        is_cut_below = channel.cut_below is not None and channel.cut_below > low + tolerance
+        is_cut_above = channel.cut_above is not None and channel.cut_above < high - tolerance
+        if not (is_cut_below or is_cut_above):
+            return None
+        return (
+            f"its intensities were clipped to a window from {channel.levels.minimum:.4g} to "
+            f"{channel.levels.maximum:.4g}, but in {others} the labels span {window.low:.4g} to {window.high:.4g}. "
+            "Export it without a window"
+        )
+
+    def _reach_fault(self, levels: Levels, others: str) -> str | None:
+        """Find a saturated region too large to pass for outliers. A higher gain or a sparser signal fails one test."""
+        span = self.greatest.maximum - self.least.minimum
+        if levels.reach <= _ODD_REACH * self.greatest.reach or levels.maximum - levels.minimum <= _ODD_REACH * span:
+            return None
+        return (
+            f"a small region takes its intensities from {levels.minimum:.4g} to {levels.maximum:.4g}, which is "
+            f"{levels.reach:,.0f} times the range of the rest, but in {others} that is at most "
+            f"{self.greatest.reach:.2g} times. Replace or crop the saturated region"
+        )
+
+
+@dataclass(frozen=True)
+class TrainingRanges:
+    """What a model knows of its training scans. One that resamples nothing has no `grid`, and one of colour pictures
+    no `channels`.
+    """
+
+    grid: GridRange | None
+    channels: tuple[ChannelRange, ...]
+
+    def check_grid(self, shape: Sequence[int], spacing: Sizes | None) -> None:
+        if self.grid is not None and spacing is not None:
+            _refuse(self.grid.fault(shape, spacing, "the training scans"), "the scan")
+
+    def check_intensities(
+        self,
+        summaries: Sequence[ChannelSummary],
+        modality: str | None,
+        kinds: Sequence[Normalization],
+        names: Sequence[str],
+    ) -> None:
+        for known, summary, kind, name in zip(self.channels, summaries, kinds, names, strict=True):
+            subject = "the scan"
+            if len(names) > 1:
+                subject = f"the scan's channel {name}"
+            _refuse(known.fault(summary, modality, kind, "the training scans"), subject)
+
+
+def _refuse(fault: str | None, subject: str) -> None:
+    if fault:
+        raise ValueError(
+            f"{subject} is unlike any that the model was trained on: {fault}. To segment it as it is, pass "
+            "--allow-unusual (allow_unusual=True in Python)."
+        )
+
+
+def _are_far(voxel: np.ndarray, view: np.ndarray) -> bool:
+    """Judge the factors by which a voxel size and a field of view lie beyond one end of their ranges, by axis."""
+    both = np.minimum(voxel, view)
+    return bool(both.min() > _ODD_WITH_VIEW or both.max() > _ODD_ALONE or voxel.min() > _ODD_ALONE)
+
+
+def _sizes(sizes: Sequence[float] | np.ndarray) -> str:
+    return "×".join(f"{size:.4g}" for size in sizes)
+
+
+def _size_range(least: Sizes, greatest: Sizes) -> str:
+    if least == greatest:
+        return _sizes(least)
+    return f"{_sizes(least)} to {_sizes(greatest)}"
