@@ -22,6 +22,7 @@ from scipy.spatial.transform import Rotation
 from densefield.images.files import output_suffix, read_image, write_image
 from densefield.images.image import UnorientedHeader, unoriented_image
 from densefield.images.orientation import align, canonical
+from densefield.images.stated_grid import DicomSeries
 
 OBLIQUE = tuple(Rotation.from_euler("xyz", (20, -35, 50), degrees=True).as_matrix()[:2].ravel().round(6))
 
@@ -61,7 +62,7 @@ def test_no_tag_reaches_the_image_or_its_nifti(tmp_path):
     image = read_image(tmp_path / "series")
     write_image(tmp_path / "out.nii.gz", image)
     written = gzip.decompress((tmp_path / "out.nii.gz").read_bytes())
-    assert image.header is None
+    assert image.header == DicomSeries("mm")
     assert [text for text in (*PATIENT.values(), "Zenobia", "1.2.") if text.encode() in written] == []
 
 

@@ -23,6 +23,7 @@ from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, 
 from densefield.images.formats.ome_zarr import check_zarr, open_zarr, remove_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png_grid, read_photo, write_png
 from densefield.images.formats.pieces import Job
+from densefield.images.formats.side_files import bids_sources
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.guards import check_exists
@@ -96,7 +97,7 @@ def _open_picture(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage
 
 
 FILE_FORMATS = (
-    FileFormat(names.NIFTI, read=read_nifti, write=write_nifti),
+    FileFormat(names.NIFTI, read=read_nifti, write=write_nifti, sources=bids_sources),
     FileFormat(
         names.ANALYZE, read=read_analyze, write=write_analyze, sources=analyze_sources, written_files=analyze_files
     ),

@@ -83,6 +83,7 @@ def listed(codes: Sequence[int]) -> str:
 def as_drawn(labels: Image, codes: Sequence[int]) -> Image:
     """Turn a label map of codes back into the user's numbers or colours. `codes` are all that it could hold."""
     codes = sorted(codes)
+    labels = replace(labels, label_values=())  # its grid may be that of probabilities
     if any(code in COLOURS for code in codes):
         colours = np.array([colour_of(code) for code in codes], np.uint8).T
         return replace(labels, data=colours[:, np.searchsorted(codes, labels.data[0])], channel_names=RGB, palette={})

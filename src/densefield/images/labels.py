@@ -60,7 +60,7 @@ def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = 
     values = image.data
     if image.channel_names == RGB:
         values = _codes_of_colours(values, path)
-    return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=())
+    return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=(), label_values=())
 
 
 def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) -> LazyImage | None:
@@ -76,7 +76,7 @@ def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) 
         _check_one_channel(image.grid.data, path)
     voxels = _LabelVoxels(image.voxels, path, is_colour, fractions, uuid4())
     no_voxels = placeholder(voxels.shape, _dtype_for_any_codes(image.grid.data.dtype, is_colour))
-    return LazyImage(replace(image.grid, data=no_voxels, channel_names=()), voxels)
+    return LazyImage(replace(image.grid, data=no_voxels, channel_names=(), label_values=()), voxels)
 
 
 def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fractions: bool = True) -> np.ndarray:

@@ -12,7 +12,7 @@ from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, i
 from densefield.images.extents import as_volume, bounding_box, corner_indices, crop_or_pad, is_blank, may_be_cropped
 from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image, UnorientedHeader, unoriented_header
-from densefield.images.stated_grid import DicomSlice
+from densefield.images.stated_grid import DicomSeries, DicomSlice, EmbeddedGrid
 
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0
@@ -176,9 +176,9 @@ def _check_same_indices(image: Image, like: Image) -> None:
 def _doubt_about_indices(image: Image) -> str | None:
     """Say why an unoriented file might not store its voxels in the same order as `image`, if it might not."""
     axes = image.data.ndim - 1
-    if isinstance(image.header, DicomSlice) or (image.header is None and axes == 2):
+    if isinstance(image.header, DicomSlice | EmbeddedGrid) or (image.header is None and axes == 2):
         return None
-    if image.header is None:
+    if image.header is None or isinstance(image.header, DicomSeries):
         return (
             "A stack that states no directions cannot be matched with a DICOM series: its slices may run either "
             "way. Save it as NIfTI or NRRD, with the geometry of the series."

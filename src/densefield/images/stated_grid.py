@@ -42,6 +42,16 @@ class DicomSlice(StatedGrid):
     """The grid of a single DICOM slice, whose masks are drawn on its stored rows and columns."""
 
 
+@dataclass(frozen=True)
+class DicomSeries(StatedGrid):
+    """The grid of a DICOM series, whose slices are in our order and not in any that is stored."""
+
+
+@dataclass(frozen=True)
+class EmbeddedGrid(StatedGrid):
+    """The grid of a TIFF, PNG or array that was written here from a scan. Other programs see only its indices."""
+
+
 def placed_image(data: np.ndarray, steps: np.ndarray, origin: np.ndarray, grid: StatedGrid, path: Path) -> Image:
     """Make an image of `data`, placed in the world as its file states.
 

@@ -93,9 +93,13 @@ def write_analyze(path: Path, image: Image) -> None:
             mat_writer[mat_path] = partial(_write_mat, xyz_affine=grid.xyz_affine)
     else:
         header, voxels = nifti.encode(image, is_pair=True)
+    block = header.binaryblock
+    extension = nifti.extension_of(image)
+    if any(extension):  # Analyze knows no extensions, but its readers stop at the header's end
+        block += extension
     write_together(
         {
-            _sibling(path, ".hdr"): partial(nifti.write_parts, header=header),
+            _sibling(path, ".hdr"): partial(nifti.write_parts, header=block),
             _sibling(path, ".img"): partial(nifti.write_parts, voxels=voxels),
             **mat_writer,
         }
@@ -196,7 +200,7 @@ def _read_analyze_75(block: bytes, path: Path, voxels_path: Path) -> Image:
         if grid.unit:
             unit = "mm"
     data, channel_names = nifti.read_voxels(header, voxels_path)
-    return Image(data, spacing, unit, grid.affine, grid, channel_names)
+    return nifti.with_extension(Image(data, spacing, unit, grid.affine, grid, channel_names), header, path)
 
 
 def _encode_analyze_75(image: Image, grid: _AnalyzeGrid, path: Path) -> tuple[Spm2AnalyzeHeader, np.ndarray]:

@@ -1,5 +1,10 @@
-"""NumPy's .npy and .npz files, which hold bare arrays: no axes, no spacing. Nothing is ever unpickled."""
+"""NumPy's .npy and .npz files, which hold bare arrays: no axes, no spacing. Nothing is ever unpickled.
 
+NumPy lets a .npy file hold several arrays in a row, and loads the first. So where there is text to embed, it follows
+the voxels as a second array, with their axes.
+"""
+
+import io
 import math
 import zipfile
 from pathlib import Path
@@ -10,6 +15,7 @@ from numpy.lib import format as npy
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout
+from densefield.images.embedded import PREFIX, text_to_embed
 from densefield.images.formats.flat import FlatArray, runs_of
 from densefield.images.formats.pieces import Job, stored_pieces, stored_shape, voxels_in_a_piece
 from densefield.images.formats.stamp import stamp_of
@@ -22,6 +28,7 @@ from densefield.images.lazy import LazyImage
 _NNUNET_KEY = "probabilities.npy"
 _OLD_NNUNET_KEY = "softmax.npy"
 _LONGEST_ROW = 2**14
+_LONGEST_TAIL = 2**20
 
 
 # A .npy file as an image
@@ -35,7 +42,7 @@ def read_npy(path: Path, *, as_labels: bool, axes: str | None) -> Image:
 def open_npy(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
     array = _open_array(path)
     image = _as_image(array, path, as_labels=as_labels, axes=axes)
-    if array.offset + math.prod(array.shape) * array.dtype.itemsize > array.file.size:
+    if _end_of(array) > array.file.size:
         raise damaged(path, "it ends before its voxels do")
     return image
 
@@ -65,6 +72,15 @@ def write_npy(path: Path, image: LazyImage, job: Job) -> None:
             for offset, run in runs_of(np.asarray(values, dtype), shape, box):
                 stream.seek(start + offset)
                 stream.write(run.data)
+        text = text_to_embed(image.grid, with_placement=True)
+        if text:
+            stream.seek(0, io.SEEK_END)
+            _write_whole(stream, np.array([text, layout], np.bytes_))
+
+
+def describes_itself(path: Path) -> bool:
+    """Tell whether this is a .npy file that was written here with its axes, and so is no bare array."""
+    return path.suffix.lower() == ".npy" and any(_read_tail(_open_array(path), path))
 
 
 def _open_array(path: Path) -> FlatArray:
@@ -74,8 +90,25 @@ def _open_array(path: Path) -> FlatArray:
 
 
 def _as_image(array: FlatArray, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
-    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes)
-    return stored_image(path, array, UnorientedHeader(layout=layout))
+    text, names = _read_tail(array, path)
+    layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
+    return stored_image(path, array, UnorientedHeader(layout=layout), embedded=text)
+
+
+def _end_of(array: FlatArray) -> int:
+    return array.offset + math.prod(array.shape) * array.dtype.itemsize
+
+
+def _read_tail(array: FlatArray, path: Path) -> tuple[str, str]:
+    """Return the embedded text and the layout that follow the voxels, or two empty strings."""
+    with path.open("rb") as stream:
+        stream.seek(min(_end_of(array), array.file.size))
+        tail = stream.read(_LONGEST_TAIL)
+    if PREFIX.encode() not in tail:
+        return "", ""
+    with decoding(path):
+        text, layout = npy.read_array(io.BytesIO(tail), allow_pickle=False)
+        return text.decode(), layout.decode()
 
 
 def _read_header(stream: IO[bytes], path: Path) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -112,11 +145,14 @@ def read_array(path: Path) -> np.ndarray:
 
 
 def write_array(path: Path, array: np.ndarray) -> None:
-    array = np.ascontiguousarray(array)
     with atomic_write(path) as temporary, temporary.open("wb") as stream:
-        # Not np.save: it writes through a buffer of its own, and misses a disk that fills as that is flushed.
-        npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
-        stream.write(array.reshape(-1).view(np.uint8).data)
+        _write_whole(stream, np.ascontiguousarray(array))
+
+
+def _write_whole(stream: IO[bytes], array: np.ndarray) -> None:
+    # Not np.save: it writes through a buffer of its own, and misses a disk that fills as that is flushed.
+    npy.write_array_header_1_0(stream, npy.header_data_from_array_1_0(array))
+    stream.write(array.reshape(-1).view(np.uint8).data)
 
 
 def _choose_member(names: list[str], path: Path) -> str:

@@ -18,6 +18,7 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes
+from densefield.images.embedded import KEY, text_to_embed, with_embedded
 from densefield.images.formats.hdf5_shield import shielded_file
 from densefield.images.formats.pieces import Job, cubic_chunks, deflated_chunks, stored_pieces, stored_shape
 from densefield.images.formats.raw import check_shape
@@ -86,8 +87,11 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
             link = file.get(name, getlink=True)
             raise _missing_source_error(path, f"{link.path} in {getattr(link, 'filename', path.name)}")
         array = _stored_array(dataset, name, path)
+        with decoding(path):
+            text = dataset.attrs.get(KEY)
         if name == _ITK_DATASET:
-            return _open_itk_image(dataset, array, path)
+            image = _open_itk_image(dataset, array, path)
+            return replace(image, grid=with_embedded(image.grid, text, path))
 
         with decoding(path):
             owners = [dataset, *(file[str(group)] for group in PurePosixPath(name).parents)]
@@ -101,7 +105,7 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
         if not steps:
             warn_of_unclear_spacing(attributes, path, advice=_SPACING_ADVICE)
         spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
-        return stored_image(path, array, Hdf5Header(layout=layout, dataset=name), spacing, unit)
+        return stored_image(path, array, Hdf5Header(layout=layout, dataset=name), spacing, unit, embedded=text)
 
 
 def write_hdf5(path: Path, image: LazyImage, job: Job) -> None:
@@ -116,6 +120,7 @@ def write_hdf5(path: Path, image: LazyImage, job: Job) -> None:
         layout = output_layout(grid)
     chunk = cubic_chunks(grid, layout, _CHUNK_SIDES[grid.data.ndim - 1])
     dtype = portable_type(grid.data.dtype)
+    text = text_to_embed(grid, with_placement=not isinstance(header, ItkGrid))
 
     def create_dataset(file: Any) -> None:
         dataset = file.create_dataset(name, stored_shape(grid, layout), dtype, chunks=chunk, compression="gzip")
@@ -123,6 +128,8 @@ def write_hdf5(path: Path, image: LazyImage, job: Job) -> None:
             _write_itk_geometry(dataset, grid, header)
         else:
             _write_attributes(dataset, grid, layout)
+        if text:
+            dataset.attrs[KEY] = text
 
     with atomic_write(path, job.scratch) as temporary, shielded_file(temporary) as run:
         run(create_dataset)

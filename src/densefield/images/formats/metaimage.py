@@ -1,6 +1,7 @@
 """MetaImage files: .mha, or .mhd beside its voxels. Their world is LPS, and their axes run x first."""
 
 import re
+import textwrap
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import IO
 
 import numpy as np
 
+from densefield.images.embedded import KEY, text_to_embed, with_embedded
 from densefield.images.formats import raw
 from densefield.images.guards import damaged, lacks_header
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
+from densefield.images.modality import modality_code
 from densefield.images.stated_grid import (
     StatedGrid,
     has_geometry,
@@ -41,6 +44,7 @@ _SYNONYMS = {
     "TransformMatrix": ("Rotation", "Orientation"),
     "BinaryDataByteOrderMSB": ("ElementByteOrderMSB",),
 }
+_LONGEST_VALUE = 400  # ITK cannot read a file with a field of 500 characters, so the embedded text takes several
 
 
 def read_metaimage(path: Path, *, as_labels: bool, axes: str | None) -> Image:
@@ -54,6 +58,8 @@ def read_metaimage(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     raw.check_shape(sizes, spatial, path)
     data = raw.channels_first(_read_voxels(header, tuple(sizes[::-1]), header_end), spatial)
     image = _with_geometry(data, header, dimensions)
+    image = replace(image, modality=modality_code(header.fields.get("Modality")))
+    image = with_embedded(image, header.embedded_text(), path)
     # The format cannot mark colour, but three bytes a voxel are seldom anything else.
     if channels == 3 and data.dtype == np.uint8:
         return replace(image, channel_names=RGB)
@@ -63,6 +69,8 @@ def read_metaimage(path: Path, *, as_labels: bool, axes: str | None) -> Image:
 def write_metaimage(path: Path, image: Image) -> None:
     voxels = raw.interleaved(image)
     lines = _grid_lines(image)
+    for index, part in enumerate(textwrap.wrap(text_to_embed(image, with_placement=False), _LONGEST_VALUE)):
+        lines.append(f"{KEY}{index} = {part}")
     if len(image.data) > 1:
         lines.append(f"ElementNumberOfChannels = {len(image.data)}")
     lines.append(f"ElementType = {_TYPE_NAMES[voxels.dtype.str[1:]]}")
@@ -115,6 +123,9 @@ class _MetaImageHeader:
         if name not in self.fields:
             return default
         return self.fields[name].upper().startswith(("T", "1"))
+
+    def embedded_text(self) -> str:
+        return "".join(self.fields.get(f"{KEY}{index}", "") for index in range(len(self.fields)))
 
     def data_file(self) -> Path | None:
         """Return the file of the voxels, or None if they follow the header."""

@@ -5,11 +5,13 @@ and knows neither unsigned bytes nor colour.
 """
 
 import gzip
+import textwrap
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from io import BufferedIOBase
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ import numpy as np
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import find_layout, spatial_axes, to_image_order, to_stored_order
+from densefield.images.embedded import text_to_embed, with_embedded
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_size, damaged, decoding
 from densefield.images.image import RGB, Image, UnorientedHeader, spacing_in_millimetres, unoriented_image
@@ -25,6 +28,7 @@ from densefield.images.units import spacing_from
 _HEADER_BYTES = 1024
 _GZIP_SIGNATURE = b"\x1f\x8b\x08"
 _MRC_2014 = 20140
+_TITLE_LENGTH = 80
 _ANGSTROMS_PER_MILLIMETRE = 1e7
 _VOLUME_STACK_SPACE_GROUPS = range(401, 631)
 _GRID_FIELDS = ("nxstart", "nystart", "nzstart", "mx", "my", "mz", "cella", "cellb", "ispg")
@@ -94,13 +98,17 @@ def read_mrc(path: Path, *, as_labels: bool, axes: str | None) -> Image:
     if header["map"].startswith(b"MAP"):  # before that word was added, the origin was elsewhere
         fields["origin"] = header["origin"].item()
     fields.update(zip(_AXIS_FIELDS, axis_numbers, strict=True))
-    return unoriented_image(
+    image = unoriented_image(
         to_image_order(voxels, layout),
         MrcHeader(fields=fields, spacing=spacing, imod_flags=imod_flags),
         spacing=spacing,
         unit=unit,
         channel_names=channel_names,
     )
+    # Programs add titles of their own after ours, which alone have no spaces.
+    titles = [title.decode("latin-1").strip() for title in header["label"]]
+    text = "".join(takewhile(lambda title: " " not in title, titles))
+    return with_embedded(image, text, path)
 
 
 def write_mrc(path: Path, image: Image) -> None:
@@ -114,6 +122,9 @@ def write_mrc(path: Path, image: Image) -> None:
     layout = _axis_letters([fields[name] for name in _AXIS_FIELDS]) + "C"
     voxels = np.ascontiguousarray(to_stored_order(data, layout), data.dtype.newbyteorder("<"))
     header = _make_header(fields, voxels, mode, source.imod_flags)
+    titles = textwrap.wrap(text_to_embed(image, with_placement=True), _TITLE_LENGTH)
+    header["label"][0, : len(titles)] = titles
+    header["nlabl"] = len(titles)
     with atomic_write(path) as temporary, temporary.open("wb") as file, ExitStack() as stack:
         stream: BufferedIOBase = file
         if path.suffix.lower() == ".gz":

@@ -6,6 +6,7 @@ Analyze, from which NIfTI grew, stores its voxels in the same way and shares the
 import gzip
 import logging
 import math
+import struct
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -24,10 +25,13 @@ from nibabel.volumeutils import apply_read_scaling
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from densefield.images.atomic import atomic_write
+from densefield.images.embedded import text_to_embed, with_embedded
 from densefield.images.formats import raw
+from densefield.images.formats.side_files import bids_sources, read_entry
 from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged, lacks_header
 from densefield.images.image import RGB, Image
+from densefield.images.modality import modality_code
 from densefield.images.stated_grid import check_affine, normal, stated_grid, steps_and_origin_in_ras, stored_sizes
 from densefield.images.units import shortest_decimal
 
@@ -45,6 +49,10 @@ _REGISTRATION_RATIO = 1.5
 _QFORM_FIELDS = ("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z")
 _SFORM_FIELDS = ("sform_code", "srow_x", "srow_y", "srow_z")
 _GRID_FIELDS = (*_QFORM_FIELDS, *_SFORM_FIELDS, "xyzt_units")
+# After a header: a flag that extensions follow, then the first one's size, which counts from here on, and its code.
+_EXTENSION_START = "B3xii"
+_COMMENT_CODE = 6
+_LONGEST_COMMENT = 2**20
 
 
 def read_nifti(path: Path, *, as_labels: bool, axes: str | None) -> Image:
@@ -54,13 +62,19 @@ def read_nifti(path: Path, *, as_labels: bool, axes: str | None) -> Image:
         raise lacks_header(path, "a NIfTI header", export_as="NIfTI")
     # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
     header["vox_offset"] = np.fmax(header["vox_offset"], header.single_vox_offset)
-    return read_with_header(header, path, path)
+    image = read_with_header(header, path, path)
+    entry = read_entry(bids_sources(path), "Modality")
+    if entry:
+        return replace(image, modality=modality_code(entry[0]))
+    return image
 
 
 def write_nifti(path: Path, image: Image) -> None:
     header, voxels = encode(image, is_pair=False)
+    extension = extension_of(image)
+    header["vox_offset"] = header.sizeof_hdr + len(extension)
     with atomic_write(path) as temporary:
-        write_parts(temporary, header, voxels)
+        write_parts(temporary, header.binaryblock + extension, voxels)
 
 
 # Reading
@@ -112,7 +126,19 @@ def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path) -> Ima
     # SimpleITK calls every voxel of several values a vector.
     if header["intent_code"] in _VECTOR_INTENTS and len(data) == 3 and data.dtype == np.uint8:
         channel_names = RGB
-    return Image(data, spacing, unit, affine, header, channel_names)
+    return with_extension(Image(data, spacing, unit, affine, header, channel_names), header, path)
+
+
+def with_extension(image: Image, header: AnalyzeHeader, path: Path) -> Image:
+    """Give an image what `extension_of` put after the header in `path`."""
+    start = struct.Struct(header.endianness + _EXTENSION_START)
+    with open_stream(path) as stream:
+        stream.seek(header.sizeof_hdr)
+        has_extension, size, code = start.unpack(stream.read(start.size).ljust(start.size, b"\0"))
+        if not has_extension or code != _COMMENT_CODE or not 8 < size < _LONGEST_COMMENT:
+            return image
+        comment = stream.read(size - 8)
+    return with_embedded(image, comment.rstrip(b"\0").decode("latin-1"), path)
 
 
 def repaired_header(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
@@ -270,11 +296,19 @@ def encode_voxels(header: AnalyzeHeader, image: Image, source: AnalyzeHeader, dt
     return voxels
 
 
-def write_parts(path: Path, header: AnalyzeHeader | None = None, voxels: np.ndarray | None = None) -> None:
+def extension_of(image: Image) -> bytes:
+    """Return what follows the header: a comment with the embedded text, or the flag that says there is none."""
+    text = text_to_embed(image, with_placement=False).encode()
+    if not text:
+        return bytes(4)
+    size = 16 * math.ceil((8 + len(text)) / 16)
+    return struct.pack("<" + _EXTENSION_START, 1, size, _COMMENT_CODE) + text.ljust(size - 8, b"\0")
+
+
+def write_parts(path: Path, header: bytes = b"", voxels: np.ndarray | None = None) -> None:
     """Write a header, voxels or both. They are gzipped if the name says so."""
     with Opener(str(path), "wb") as stream:
-        if header is not None:
-            header.write_to(stream)
+        stream.write(header)
         if voxels is not None:
             stream.write(cast(bytes, voxels.reshape(-1).view(np.uint8).data))
 

@@ -14,10 +14,12 @@ from typing import IO, TypeVar
 import numpy as np
 
 from densefield.images.axes import USUAL_CHANNELS, find_layout
+from densefield.images.embedded import KEY, text_to_embed, with_embedded
 from densefield.images.formats import raw, slicer
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import damaged, decoding, lacks_header
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
+from densefield.images.modality import modality_code
 from densefield.images.names import suffix_of
 from densefield.images.stated_grid import (
     LPS,
@@ -60,6 +62,7 @@ _SPACES_BY_INITIALS = {"lps": LPS, "ras": "right-anterior-superior", "las": "lef
 _UNKNOWN_KINDS = ("???", "none")
 _SPATIAL_KINDS = ("domain", "space", *_UNKNOWN_KINDS)
 _COLOUR_KINDS = ("rgb-color", "rgba-color", "3-color")
+_MODALITY_KEYS = ("modality", "0008|0060", "dicom_0008_0060_modality")  # ITK and dcm2niix copy DICOM's tag
 # "name: value", but not "key:=value". The space may be missing unless the value holds a ":=".
 _FIELD = re.compile(r"([A-Za-z ]+):(?!=)(?: |(?!.*:=))(.*)")
 # A vector, a quoted string or a word.
@@ -88,6 +91,7 @@ def read_nrrd(path: Path, *, as_labels: bool, axes: str | None) -> Image:
 
     is_segmentation = suffix_of(path) == ".seg.nrrd" or any(key.startswith("Segment0_") for key in header.keys)
     image = _with_geometry(data, header, sizes, spatial, is_segmentation)
+    image = with_embedded(replace(image, modality=header.modality()), header.keys.get(KEY), path)
     if _holds_colours(data, kinds, layout, is_segmentation):
         return replace(image, data=data[:3], channel_names=RGB)
     if as_labels:
@@ -103,6 +107,9 @@ def write_nrrd(path: Path, image: Image) -> None:
         keys = slicer.segment_keys(image)
     if keys and not grid.space:
         grid = replace(grid, space=LPS)  # Slicer needs three axes, even for one slice
+    text = text_to_embed(image, with_placement=False)
+    if text:
+        keys[KEY] = text
 
     type_name = _TYPE_NAMES[voxels.dtype.str[1:]][0]
     lines = ["NRRD0004", f"type: {type_name}", *_grid_lines(image, grid), "endian: little", "encoding: gzip"]
@@ -190,6 +197,12 @@ class _NrrdHeader:
         if name in TO_RAS:
             return name
         return _SPACES_BY_INITIALS.get(name.removesuffix("t"))
+
+    def modality(self) -> str | None:
+        for key, value in self.keys.items():
+            if key.lower() in _MODALITY_KEYS:
+                return modality_code(value)
+        return None
 
     def voxels_path(self) -> Path:
         if "datafile" in self.fields:

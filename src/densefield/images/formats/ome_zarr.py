@@ -10,6 +10,7 @@ import numpy as np
 from densefield.extras import import_extra
 from densefield.images.atomic import remove_folder, write_folder
 from densefield.images.axes import find_layout, result_layout, spatial_axes
+from densefield.images.embedded import KEY, text_to_embed
 from densefield.images.formats.pieces import Job, cubic_chunks, stored_pieces, stored_shape
 from densefield.images.formats.stored import (
     StoredArray,
@@ -132,7 +133,7 @@ def _open_plain_array(array: Any, path: Path, *, as_labels: bool, axes: str | No
     layout = find_layout(array.shape, path, as_labels=as_labels, axes=axes, names=names)
     warn_of_unclear_spacing(array.attrs, path, advice="Convert it to OME-Zarr.")
     header = PlainZarrHeader(layout=layout, zarr_format=array.metadata.zarr_format, array=array.path)
-    return stored_image(path, _stored_array(array, path), header)
+    return stored_image(path, _stored_array(array, path), header, embedded=array.attrs.get(KEY))
 
 
 def _open_ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
@@ -162,7 +163,9 @@ def _open_ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None
     header = OmeZarrHeader(
         layout=layout, zarr_format=array.metadata.zarr_format, steps=steps, translation=translation, spacing=spacing
     )
-    return stored_image(path, _stored_array(array, path), header, spacing, unit, is_named_rgb=channel_names == RGB)
+    stored = _stored_array(array, path)
+    text = array.attrs.get(KEY)
+    return stored_image(path, stored, header, spacing, unit, embedded=text, is_named_rgb=channel_names == RGB)
 
 
 def _read_axes(multiscale: Mapping[str, Any], ndim: int) -> tuple[list[str], dict[int, str]]:
@@ -253,10 +256,14 @@ def _create_array(store: dict[str, Any], path: Path, image: Image) -> tuple[Any,
         zarr.create_group(store, zarr_format=zarr_format, attributes=_ome_metadata(image, header, layout, zarr_format))
 
     axis_names = list(layout.lower())
+    attributes: dict[str, Any] = {}
+    text = text_to_embed(image, with_placement=True)
+    if text:
+        attributes[KEY] = text
     options: dict[str, Any] = {"dimension_names": axis_names}
     if zarr_format == 2:
+        attributes["_ARRAY_DIMENSIONS"] = axis_names
         options = {
-            "attributes": {"_ARRAY_DIMENSIONS": axis_names},
             "chunk_key_encoding": {"name": "v2", "separator": "/"},
             # Zarr's default has changed between releases, and viewers of version 2 expect Blosc.
             "compressors": {"id": "blosc", "cname": "zstd", "clevel": 3, "shuffle": 1},
@@ -268,6 +275,7 @@ def _create_array(store: dict[str, Any], path: Path, image: Image) -> tuple[Any,
         dtype=portable_type(image.data.dtype),
         chunks=cubic_chunks(image, layout, _CHUNK_SIDES[image.data.ndim - 1]),
         zarr_format=zarr_format,
+        attributes=attributes,
         **options,
     )
     return array, layout

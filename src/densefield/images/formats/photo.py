@@ -1,7 +1,8 @@
 """PNG and JPEG files, and the GIF, BMP and WebP files that photo collections hold under those names."""
 
+import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,6 +14,7 @@ from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, JpegImagePlugin, PngIm
 from PIL.ImageFile import ImageFile
 
 from densefield.images.atomic import atomic_write
+from densefield.images.embedded import KEY, text_to_embed, with_embedded
 from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image, UnorientedHeader, unoriented_image
 
@@ -29,6 +31,7 @@ _FIRST_BYTES = 32
 _PNG_BIT_DEPTH_OFFSET = 24
 _PNG_COLOUR_TYPE_OFFSET = 25
 _PNG_COLOUR_BIT = 2
+_PNG_HEADER_BYTES = 33
 
 
 class _ExifTurn(NamedTuple):
@@ -82,7 +85,7 @@ def read_photo(path: Path, *, as_labels: bool) -> Image:
             data = data.swapaxes(1, 2)
         data = data[:, :: turn.y_step, :: turn.x_step]
     image = unoriented_image(data, UnorientedHeader(turned=turn is not None), channel_names=channel_names)
-    return replace(image, palette=palette)
+    return with_embedded(replace(image, palette=palette), photo.info.get(KEY), path)
 
 
 def photo_header(path: Path) -> object:
@@ -122,16 +125,27 @@ def write_png(path: Path, image: Image) -> None:
     has_16_bits = data.dtype.name == "uint16" or data.max() > np.iinfo(np.uint8).max
     dtype = np.uint16 if has_16_bits else np.uint8
     pixels = data.transpose(1, 2, 0).astype(dtype, order="C")
-    with atomic_write(path) as temporary:
-        if image.palette and len(data) == 1 and not has_16_bits:
-            levels: list[int] = []
-            for index in range(256):
-                levels.extend(image.palette.get(index, (0, 0, 0)))
-            indexed = PIL.Image.fromarray(pixels[..., 0])
-            indexed.putpalette(levels)
-            indexed.save(temporary, "PNG")
-        else:
-            temporary.write_bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+    if image.palette and len(data) == 1 and not has_16_bits:
+        content = _encode_indexed(pixels[..., 0], image.palette)
+    else:
+        content = bytes(imagecodecs.png_encode(pixels))  # Pillow cannot write 16-bit colour
+    text = text_to_embed(image, with_placement=True)
+    with atomic_write(path) as temporary, temporary.open("wb") as stream:
+        stream.write(content[:_PNG_HEADER_BYTES])
+        if text:
+            PngImagePlugin.putchunk(stream, b"tEXt", f"{KEY}\0{text}".encode())
+        stream.write(content[_PNG_HEADER_BYTES:])
+
+
+def _encode_indexed(indices: np.ndarray, palette: Mapping[int, Colour]) -> bytes:
+    levels: list[int] = []
+    for index in range(256):
+        levels.extend(palette.get(index, (0, 0, 0)))
+    indexed = PIL.Image.fromarray(indices)
+    indexed.putpalette(levels)
+    content = io.BytesIO()
+    indexed.save(content, "PNG")
+    return content.getvalue()
 
 
 def _open_photo(stream: BinaryIO, first_bytes: bytes, path: Path) -> ImageFile:

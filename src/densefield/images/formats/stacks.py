@@ -198,7 +198,7 @@ def _stack_grid(first: Image, numbering: Numbering, folder: Path) -> Image:
     grid = unoriented_grid(
         shape, first.data.dtype, unoriented_header(first), spacing=spacing, unit=unit, channel_names=first.channel_names
     )
-    return replace(grid, label_names=first.label_names)
+    return replace(grid, label_names=first.label_names, label_values=first.label_values)
 
 
 def _stack_spacing(numbering: Numbering, folder: Path) -> tuple[float, ...] | None:

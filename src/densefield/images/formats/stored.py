@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from densefield.images.axes import result_layout, spatial_axes, stored_box, to_image_order
+from densefield.images.embedded import with_embedded
 from densefield.images.formats.voxel_types import is_colour
 from densefield.images.guards import check_block, check_extent, check_size, decoding, first_few
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_grid, unoriented_header
@@ -77,6 +78,7 @@ def stored_image(
     spacing: tuple[float, ...] | None = None,
     unit: str | None = None,
     *,
+    embedded: object,
     is_named_rgb: bool = False,
 ) -> LazyImage:
     """Make a lazy image of `array`. Three channels of bytes are colours if they come last or the file names them so."""
@@ -86,7 +88,7 @@ def stored_image(
     is_rgb = has_three_bytes and (is_named_rgb or has_channels_last)
     names = RGB if is_rgb else ()
     grid = unoriented_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=names)
-    return LazyImage(grid, voxels)
+    return LazyImage(with_embedded(grid, embedded, path), voxels)
 
 
 def read_stored(array: StoredArray, box: Window, path: Path) -> np.ndarray:

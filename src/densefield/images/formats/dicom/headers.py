@@ -20,6 +20,7 @@ from pydicom.uid import (
 )
 
 from densefield.images.guards import decoding
+from densefield.images.modality import modality_code
 
 _FLOAT_PIXELS = {"FloatPixelData": "float32", "DoubleFloatPixelData": "float64"}
 # These have pixels, but no meaning without tags that are not read here.
@@ -61,7 +62,12 @@ class Frame:
 
 @dataclass(frozen=True)
 class DicomHeader:
-    """The tags of a file that holds an image. `frames` is empty if it has several but does not describe each."""
+    """The tags of a file that holds an image.
+
+    Attributes:
+        frames: Empty if the file has several but does not describe each.
+        padding: The lowest and the highest stored value of pixels that were not measured, if it names any.
+    """
 
     path: Path
     series_uid: str
@@ -75,6 +81,8 @@ class DicomHeader:
     has_modality_table: bool
     is_mosaic: bool
     was_lossy: bool
+    modality: str | None
+    padding: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -168,7 +176,22 @@ def _image_header(dataset: Dataset, path: Path) -> DicomHeader:
         has_modality_table=bool(dataset.get("ModalityLUTSequence")),
         is_mosaic="MOSAIC" in (dataset.get("ImageType") or ()),
         was_lossy=dataset.get("LossyImageCompression") == "01",
+        modality=modality_code(dataset.get("Modality")),
+        padding=_padding(dataset),
     )
+
+
+def _padding(dataset: Dataset) -> tuple[int, int] | None:
+    value = dataset.get("PixelPaddingValue")
+    limit = dataset.get("PixelPaddingRangeLimit")
+    if not isinstance(value, int) or dataset.get("SamplesPerPixel") != 1:
+        return None
+    if not isinstance(limit, int):
+        limit = value
+    # Scanners write these with either sign, as 63536 for -2000. Their bits mean what the pixels' bits do.
+    dtype = np.int16 if dataset.get("PixelRepresentation") else np.uint16
+    ends = np.array([value, limit]).astype(dtype)
+    return int(ends.min()), int(ends.max())
 
 
 def _stored_type(dataset: Dataset) -> np.dtype:

@@ -6,6 +6,7 @@ The JPEG family is decoded with imagecodecs, because pydicom alone lacks lossles
 import math
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -45,9 +46,20 @@ _ADOBE_BYTES = 12  # the last of them names the colour space
 _END_OF_IMAGE = b"\xff\xd9"
 _JPEG_2000_START = b"\xff\x4f\xff\x51"
 
+_LOWEST_HOUNSFIELD = -1024
 
-def read_frames(header: DicomHeader, targets: list[np.ndarray], *, as_labels: bool) -> None:
-    """Fill one `(C, y, x)` target for each of the file's frames."""
+
+class PaddedFrame(NamedTuple):
+    """A frame's pixels, (y, x), and which of them lie outside what the scanner measured."""
+
+    pixels: np.ndarray
+    is_padding: np.ndarray
+
+
+def read_frames(header: DicomHeader, targets: list[np.ndarray], *, as_labels: bool) -> list[PaddedFrame]:
+    """Fill one `(C, y, x)` target for each of the file's frames, and return those that have padding."""
+    padded = []
+    may_have_padding = header.photometric in _GREY and not as_labels
     with open_dataset(header.path) as dataset:
         count = 0
         for stored in _decode_frames(dataset, header):
@@ -58,9 +70,34 @@ def read_frames(header: DicomHeader, targets: list[np.ndarray], *, as_labels: bo
             if values.shape != targets[count].shape:
                 raise ValueError(f"its {header.photometric} pixels have {len(values)} sample(s) each")
             targets[count][...] = values
+            if header.padding and may_have_padding:
+                is_padding = (stored >= header.padding[0]) & (stored <= header.padding[1])
+                if is_padding.any():
+                    padded.append(PaddedFrame(targets[count][0], is_padding))
             count += 1
         if count < len(targets):
             raise ValueError(f"it holds {count} of its {len(targets)} frames")
+    return padded
+
+
+def fill_padding(data: np.ndarray, padded: list[PaddedFrame], modality: str | None) -> None:
+    """Give the pixels that were not measured the lowest value that was, which is the background's.
+
+    `padded` are views of `data`, which is changed in place.
+    """
+    if not padded or sum(np.count_nonzero(frame.is_padding) for frame in padded) == data.size:
+        return
+    is_zero = not any(frame.pixels[frame.is_padding].any() for frame in padded)
+    if is_zero and data.min() == 0:
+        return  # no signal, which is what a background of zeros means to every program
+    highest = data.max()
+    for frame in padded:
+        frame.pixels[frame.is_padding] = highest  # out of the way of the minimum
+    background = data.min()
+    if modality == "CT" and background < _LOWEST_HOUNSFIELD:  # an artefact beside metal
+        background = _LOWEST_HOUNSFIELD
+    for frame in padded:
+        frame.pixels[frame.is_padding] = background
 
 
 def check_encoding(header: DicomHeader, *, as_labels: bool) -> None:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,10 @@ import numpy as np
 from densefield.images import names
 from densefield.images.formats.dicom.geometry import SeriesGeometry, find_geometry
 from densefield.images.formats.dicom.headers import DicomHeader, Frame, NotAScan, read_header
-from densefield.images.formats.dicom.pixels import check_encoding, is_colour, read_frames, value_type
+from densefield.images.formats.dicom.pixels import check_encoding, fill_padding, is_colour, read_frames, value_type
 from densefield.images.guards import check_size, damaged
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_image
-from densefield.images.stated_grid import DicomSlice, normal
+from densefield.images.stated_grid import DicomSeries, DicomSlice, normal
 
 _PREAMBLE_BYTES = 128
 # Older archives leave out the preamble, and start with a tag of group 2 or 8. A standard UID soon follows.
@@ -26,7 +27,7 @@ _MAX_SERIES_NAMED = 30
 
 
 def read_dicom(path: Path, *, as_labels: bool) -> Image:
-    """Read a file, or the one series whose files lie directly in a folder. The result carries no tags.
+    """Read a file, or the one series whose files lie directly in a folder. The result carries no tag but the modality.
 
     Every header is checked before any pixel is decoded.
     """
@@ -46,17 +47,21 @@ def read_dicom(path: Path, *, as_labels: bool) -> Image:
     frames = [frame for header in headers for frame in header.frames]
     geometry = find_geometry(frames, path)
     data = np.empty(shape, dtype)
-    if geometry is None:
-        read_frames(headers[0], [data[:, 0]], as_labels=as_labels)
-        return _unoriented_picture(data[:, 0], frames[0], channel_names)
-
-    z_indices = iter(geometry.z_indices)
+    z_indices = iter(geometry.z_indices if geometry else [0])
+    padded = []
     for header in headers:
         targets = [data[:, next(z_indices)] for _ in header.frames]
-        read_frames(header, targets, as_labels=as_labels)
-    if len(frames) == 1:
-        return _positioned_slice(data[:, 0], frames[0], geometry, channel_names)
-    return Image(data, geometry.spacing, "mm", geometry.affine, None, channel_names)
+        padded += read_frames(header, targets, as_labels=as_labels)
+    modality = headers[0].modality
+    fill_padding(data, padded, modality)
+
+    if geometry is None:
+        image = _unoriented_picture(data[:, 0], frames[0], channel_names)
+    elif len(frames) == 1:
+        image = _positioned_slice(data[:, 0], frames[0], geometry, channel_names)
+    else:
+        image = Image(data, geometry.spacing, "mm", geometry.affine, DicomSeries("mm"), channel_names)
+    return replace(image, modality=modality)
 
 
 def is_dicom(path: Path) -> bool:

@@ -3,10 +3,12 @@
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPageSeries, imread
 
+from densefield.images.embedded import KEY, with_embedded
 from densefield.images.formats.stored import StoredArray, check_stored, read_stored
 from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.series import (
@@ -16,7 +18,7 @@ from densefield.images.formats.tiff.series import (
     name_axes,
     states_no_axes,
 )
-from densefield.images.formats.tiff.spacing import read_resolution, read_spacing
+from densefield.images.formats.tiff.spacing import read_description, read_resolution, read_spacing
 from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_grid
@@ -145,6 +147,7 @@ def _lazy_image(
             elif not (tiff.is_imagej or tiff.is_ome):
                 lookup_table = _read_palette(page)
         header = _read_header(page, letters)
+        text = _read_embedded_text(tiff)
 
     has_alpha = lookup_table is None and _marks_alpha(page, sizes)
     alpha_may_be_data = False
@@ -160,7 +163,13 @@ def _lazy_image(
     if is_colour and voxels.sample_count == voxels.shape[0] == 3:
         channel_names = RGB
     grid = unoriented_grid(voxels.shape, voxels.dtype, header, spacing=spacing, unit=unit, channel_names=channel_names)
-    return LazyImage(replace(grid, palette=label_colours), voxels)
+    return LazyImage(with_embedded(replace(grid, palette=label_colours), text, path), voxels)
+
+
+def _read_embedded_text(tiff: TiffFile) -> object:
+    if tiff.ome_metadata:
+        return ElementTree.fromstring(tiff.ome_metadata).findtext("{*}Image/{*}Description")
+    return read_description(tiff).get(KEY)
 
 
 def _read_header(page: TiffPage, letters: str) -> UnorientedHeader:

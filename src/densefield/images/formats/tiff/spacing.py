@@ -54,7 +54,7 @@ def read_stack_spacing(path: Path) -> tuple[float, ...] | None:
     """Return the spacing of the volume that this file is one slice of, if it states the distance between slices."""
     with decoding(path), TiffFile(path) as tiff:
         # ImageJ writes `spacing` only for stacks, so in a single slice its absence does not mean 1.
-        if "spacing" not in _read_description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
+        if "spacing" not in read_description(tiff) and "PhysicalSizeZ=" not in (tiff.ome_metadata or ""):
             return None
         with without_warnings():  # the caller warns once for all slices
             spacing, _ = read_spacing(tiff, tiff.pages.first, "ZYX", path)
@@ -73,7 +73,7 @@ def read_resolution(page: TiffPage) -> Resolution | None:
     return Resolution(x, y, int(unit))
 
 
-def _read_description(tiff: TiffFile) -> dict[str, Any]:
+def read_description(tiff: TiffFile) -> dict[str, Any]:
     """Return the fields of ImageJ's description, or of tifffile's."""
     if tiff.imagej_metadata:
         return tiff.imagej_metadata
@@ -96,7 +96,7 @@ def _read_ome_steps(xml: str) -> Steps:
 
 def _read_tag_steps(tiff: TiffFile, page: TiffPage) -> Steps:
     """Read ImageJ's convention, which others copy: x and y in the tags, and z and the unit in the description."""
-    description = _read_description(tiff)
+    description = read_description(tiff)
     tag_unit = _TAG_UNITS.get(page.tags.valueof("ResolutionUnit", RESUNIT.INCH), "")
     unit = str(description.get("unit", tag_unit))
     tags = read_resolution(page)

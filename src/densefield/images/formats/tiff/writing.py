@@ -17,6 +17,7 @@ import tifffile
 
 from densefield.images.atomic import atomic_write
 from densefield.images.axes import to_stored_order
+from densefield.images.embedded import KEY, text_to_embed
 from densefield.images.formats.pieces import Job, deflated_chunks, stored_pieces, stored_shape, voxels_in_a_piece
 from densefield.images.formats.tiff.series import SOFTWARE
 from densefield.images.formats.tiff.spacing import TiffCalibration, imagej_calibration, ome_calibration
@@ -85,6 +86,9 @@ def _write(
         **calibration.tag_options,
         **_colour_options(grid, axes, dtype),
     }
+    text = text_to_embed(grid, with_placement=True)
+    if text:
+        options["metadata"]["Description" if ome else KEY] = text
     orientation = unoriented_header(grid).tiff_orientation
     if orientation != 1:
         options["extratags"] = [(_ORIENTATION_TAG, "H", 1, orientation, False)]
