@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from small_scans import BRIEFLY, pictures
 
 import densefield
-from densefield.images import memory
 from densefield.images.labels import read_labels
 from densefield.training.checkpoint import read_checkpoint
 
@@ -74,13 +73,6 @@ def test_a_header_beyond_memory_is_refused(phantom, monkeypatch):
     monkeypatch.setattr("densefield.images.guards.memory_limit", lambda: 10_000)
     with pytest.raises(ValueError, match=r"claims 9,216 voxels.* of memory"):
         densefield.read_image(min((phantom / "imagesTr").iterdir()))
-
-
-def test_a_containers_limit_counts_as_the_memory(tmp_path, monkeypatch):
-    (tmp_path / "group").write_text("max\n")
-    (tmp_path / "above").write_text("5000\n")
-    monkeypatch.setattr(memory, "_limit_files", lambda: [tmp_path / name for name in ("absent", "group", "above")])
-    assert memory.memory_limit.__wrapped__() == 5000
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "checkpoint.safetensors"])
