@@ -58,11 +58,9 @@ def test_units_become_millimetres_and_no_spacing_is_invented(tmp_path):
             assert (result.spacing, result.unit) == (spacing and pytest.approx(spacing), unit)
 
 
-def test_an_orient_code_is_reported_and_passed_on(tmp_path):
-    with pytest.warns(UserWarning, match=r"in\.hdr calls its slices sagittal"):
-        image = read_image(save(tmp_path / "in.hdr", orient=b"\2"))
-    write_image(tmp_path / "out.hdr", image)
-    assert nibabel.load(tmp_path / "out.hdr").header["orient"] == b"\2"
+def test_an_orient_code_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"in\.hdr calls its slices sagittal"):
+        read_image(save(tmp_path / "in.hdr", orient=b"\2"))
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,11 @@ def test_label_values_do_not_pass_to_other_results(tmp_path, suffix):
     assert as_drawn(replace(source, data=np.zeros((1, 4, 6, 7), int)), [0]).label_values == ()
 
 
+def test_a_foreground_channel_keeps_both_labels(tmp_path):
+    write_image(tmp_path / "a.tif", replace(probabilities(values=(4,)), label_values=(0, 4)))
+    assert read_image(tmp_path / "a.tif").label_values == (0, 4)
+
+
 def test_a_header_that_another_program_reused_gives_no_label_values(tmp_path):
     write_image(tmp_path / "a.nii", probabilities())
     source = nibabel.load(tmp_path / "a.nii")

@@ -66,8 +66,8 @@ def test_bytes_have_the_sign_that_the_header_implies(save, tmp_path, fields, dty
     np.testing.assert_array_equal(read_image(tmp_path / "b.mrc").data, image.data)
 
 
-def test_bytes_of_unknown_sign_give_a_warning(save):
-    with pytest.warns(UserWarning, match="signed"):
+def test_bytes_of_unknown_sign_are_refused(save):
+    with pytest.raises(ValueError, match="-128 to 127 or from 0 to 255"):
         read_image(save(BYTES, nversion=0, dmin=0, dmax=0))
 
 

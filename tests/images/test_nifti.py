@@ -8,7 +8,7 @@ import pytest
 
 from densefield.images.files import read_image, write_image
 from densefield.images.image import RGB, Image
-from densefield.images.orientation import align, canonical
+from densefield.images.orientation import align, align_both, canonical
 
 AFFINE = np.array([[-0.9, 0, 0, 10], [0, 2, 0, 20], [0, 0, 3, 30], [0, 0, 0, 1]])
 
@@ -123,24 +123,61 @@ def test_output_has_exactly_the_sources_transforms(tmp_path, qform_code, sform_c
 
 def with_transforms(path, sform, sform_code):
     image = nifti()
-    image.set_qform(np.diag([2, 2, 3, 1]), "scanner")
+    image.set_qform(nibabel.affines.from_matvec(np.diag([2, 2, 3]), [1, 1, 1]), "scanner")
     image.set_sform(np.block([[sform, np.ones((3, 1))], [np.eye(4)[3]]]), sform_code)
     image.header["pixdim"][1:4] = 2, 2, 3
     return save(path, image)
 
 
 @pytest.mark.parametrize(
-    ("steps", "code", "message"),
-    [
-        ([1, 1, 1], "aligned", "1×1×1 by its sform but of 2×2×3 by its qform"),
-        ([2, 2, 2.5], "aligned", "2×2×2.5 by its sform"),
-        ([1, 1, 1], "mni", "1×1×1 by its sform"),
-        ([-2, 2, 3], "scanner", "mirror images"),
-    ],
+    ("steps", "message"),
+    [([-2, 2, 2.5], "2×2×2.5 by its sform but of 2×2×3 by its qform"), ([-2, 2, 3], "mirror images")],
 )
-def test_a_sform_that_contradicts_the_qform_is_used_and_reported(tmp_path, steps, code, message):
-    with pytest.warns(UserWarning, match=rf"a\.nii .*{message}"):
-        assert read_image(with_transforms(tmp_path / "a.nii", np.diag(steps), code)).spacing[0] == steps[2]
+def test_a_sform_that_contradicts_the_qform_is_refused(tmp_path, steps, message):
+    with pytest.raises(ValueError, match=rf"a\.nii .*{message}"):
+        read_image(with_transforms(tmp_path / "a.nii", np.diag(steps), "scanner"))
+
+
+def test_a_default_qform_and_a_tilted_gantry_contradict_nothing(tmp_path):
+    image = nifti()
+    image.set_qform(np.eye(4), "scanner", update_affine=False)
+    assert read_image(save(tmp_path / "a.nii", image)).spacing == (3, 2, 0.9)
+    tilted = np.array([[2, 0, 0], [0, 2, 1], [0, 0, 3]])
+    assert read_image(with_transforms(tmp_path / "b.nii", tilted, "scanner")).spacing[0] == pytest.approx(10**0.5)
+
+
+def with_unit_sform(path, zooms=(1.5, 1.5, 10), qform=None):
+    image = nibabel.Nifti1Image(np.arange(60, dtype=np.int16).reshape(5, 4, 3), None)
+    image.header.set_zooms(zooms)
+    if qform is not None:
+        image.header.set_qform(qform, "scanner")
+    image.header.set_sform(np.diag([-1.0, -1, 1, 1]), "aligned")
+    nibabel.save(image, path)
+    return read_image(path)
+
+
+@pytest.mark.parametrize(("qform", "spacing"), [(None, (10, 1.5, 1.5)), (AFFINE, (3, 2, 0.9))])
+def test_a_unit_sform_leaves_the_voxel_size_to_pixdim(tmp_path, qform, spacing):
+    image = with_unit_sform(tmp_path / "a.nii", qform=qform)
+    assert image.spacing == spacing
+    result = align(canonical(image), like=image)
+    for name in ("b.nii", "b.mha", "b.tif"):
+        write_image(tmp_path / name, result)
+        written = read_image(tmp_path / name)
+        assert written.spacing == pytest.approx(spacing)
+        np.testing.assert_array_equal(align(written, like=image).data, image.data)
+    before, after = (nibabel.load(tmp_path / name).header for name in ("a.nii", "b.nii"))
+    assert after.get_zooms() == before.get_zooms()
+    np.testing.assert_array_equal(after.get_best_affine(), before.get_best_affine())
+
+
+def test_a_mask_saved_with_only_the_unit_sform_of_its_scan_lies_on_it(tmp_path):
+    scan = with_unit_sform(tmp_path / "scan.nii")
+    mask = with_unit_sform(tmp_path / "mask.nii", zooms=(1, 1, 1))
+    assert align(mask, like=scan).spacing == scan.spacing
+    assert [image.spacing for image in align_both(scan, like=mask)] == [scan.spacing] * 2
+    with pytest.raises(ValueError, match="grids differ"):
+        align(with_unit_sform(tmp_path / "other.nii", zooms=(2, 2, 5)), like=scan)
 
 
 @pytest.mark.parametrize("code", ["aligned", "talairach", "mni"])

@@ -171,7 +171,7 @@ def test_colour_keeps_its_order_and_loses_alpha(save, planar, samples, dtype):
 
 def test_a_fourth_channel_that_tifffile_called_alpha_is_not_lost_silently(save):
     assert len(read_image(save(noise(6, 7, 4, dtype="float32"), photometric="rgb")).data) == 4
-    with pytest.warns(UserWarning, match="transparency.*--axes YXC"):
+    with pytest.raises(ValueError, match=r"transparency.*--axes YXC"):
         read_image(path := save(noise(6, 7, 4, dtype="uint16"), photometric="rgb"))
     assert len(read_image(path, axes="YXC").data) == 4
 
@@ -407,7 +407,7 @@ def test_renamed_slices_take_a_stated_distance_and_invent_none(save):
 
 
 def test_unlikely_shapes_are_pointed_out(save):
-    with pytest.warns(UserWarning, match="9 channels and 2 slices"):
+    with pytest.raises(ValueError, match="9 channels and 2 slices"):
         read_image(save(noise(2, 9, 6, 7), imagej=True), axes="CZYX")
 
 

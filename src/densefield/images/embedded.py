@@ -60,7 +60,8 @@ def with_embedded(image: Image, text: object, path: Path) -> Image:
 
 
 def _are_probabilities_of(image: Image, classes: int) -> bool:
-    return image.data.dtype.kind == "f" and len(image.data) == classes
+    is_foreground_of_two = len(image.data) == 1 and classes == 2
+    return image.data.dtype.kind == "f" and (len(image.data) == classes or is_foreground_of_two)
 
 
 def _is_placed(image: Image) -> bool:

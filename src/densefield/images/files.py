@@ -23,7 +23,7 @@ from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, 
 from densefield.images.formats.ome_zarr import check_zarr, open_zarr, remove_zarr, write_ome_zarr
 from densefield.images.formats.photo import check_png_grid, read_photo, write_png
 from densefield.images.formats.pieces import Job
-from densefield.images.formats.side_files import bids_sources
+from densefield.images.formats.side_files import bids_sources, nnunet_sources
 from densefield.images.formats.stacks import open_stack, read_stack
 from densefield.images.formats.tiff import is_tiff, open_tiff, read_tiff, write_ome_tiff, write_tiff
 from densefield.images.guards import check_exists
@@ -113,8 +113,10 @@ FILE_FORMATS = (
     FileFormat(
         names.DICOM, read=lambda path, as_labels, axes: read_dicom(path, as_labels=as_labels), labels_suffix=".nii.gz"
     ),
-    FileFormat(names.OME_TIFF, read=_read_picture, open=_open_picture, write_pieces=write_ome_tiff),
-    FileFormat(names.TIFF, read=_read_picture, open=_open_picture, write_pieces=write_tiff),
+    FileFormat(
+        names.OME_TIFF, read=_read_picture, open=_open_picture, write_pieces=write_ome_tiff, sources=nnunet_sources
+    ),
+    FileFormat(names.TIFF, read=_read_picture, open=_open_picture, write_pieces=write_tiff, sources=nnunet_sources),
     FileFormat(
         names.PNG,
         read=_read_picture,
@@ -212,7 +214,7 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
 
 
 def source_files(path: Path) -> list[Path]:
-    """List `path` and the files beside it that hold its voxels, header or placement. No voxels are read."""
+    """List `path` and the files beside it that hold its voxels or describe them. No voxels are read."""
     list_sources = format_of(path).sources
     try:
         if list_sources and path.is_file():

@@ -41,7 +41,8 @@ class Image:
         channel_names: `("red", "green", "blue")` for colour, `("grey",)` for a grey photo, and otherwise empty.
         label_names: The name of each value of a label map, where its file gives one.
         palette: The colour of each value of a label map, as three levels from 0 to 255, where its file gives one.
-        label_values: The label that each channel of a probability map stands for, where that is known.
+        label_values: The label that each channel of a probability map stands for, where that is known. A lone
+            channel may have two: it is then the probability of the second.
         modality: The kind of scan, in DICOM's letters such as "CT" or "MR", where its file states it.
     """
 
@@ -130,6 +131,7 @@ class UnorientedHeader:
         tiff_order: The stored order of a TIFF's spatial axes, if that is not ours.
         tiff_resolution: A TIFF's resolution tags, which outputs keep because ITK reads nothing else.
         layout: How an HDF5, Zarr or .npy file stores its axes, in the letters of `axes.py`.
+        is_unit_assumed: Whether the spacing is from nnU-Net's side file, which has no unit and counts as millimetres.
     """
 
     turned: bool = False
@@ -137,6 +139,7 @@ class UnorientedHeader:
     tiff_order: str = ""
     tiff_resolution: Resolution | None = None
     layout: str = ""
+    is_unit_assumed: bool = False
 
 
 def unoriented_image(

@@ -18,6 +18,7 @@ from densefield.images.files import open_image, read_file
 from densefield.images.image import RGB, Colour, Image, placeholder
 from densefield.images.label_codes import Label, colour_codes, fraction_codes
 from densefield.images.lazy import LazyImage, Voxels, Window, whole
+from densefield.images.scaled_labels import BYTE_LEVELS, were_scaled_bytes
 from densefield.images.windows import batch_of_blocks, grown, split
 
 # Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
@@ -27,7 +28,7 @@ _MOST_LABELS_WITH_FRACTIONS = 32
 # No wider unsigned types: torch supports few operations on them.
 _LABEL_DTYPES = (np.uint8, np.int16, np.int32, np.int64)
 
-# Labels saved as bytes with a scale factor come back as 0.996 or 1.004.
+# Labels that were saved with a scale factor, or resampled, come back as 0.996 or 1.004.
 _MAX_ROUNDING = 0.01
 # Below a 255th, so that labels which were divided by 255 do not all become 0.
 _SMALL_ROUNDING = 1e-3
@@ -43,10 +44,12 @@ class _ValueStatistics(NamedTuple):
     Attributes:
         largest: The largest absolute value.
         solid: The `solid_values`, or none if the map has too many values to have fractions as labels.
+        were_scaled_bytes: Whether all its values are whole numbers but for that.
     """
 
     largest: float
     solid: set[int]
+    were_scaled_bytes: bool
 
 
 def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = True) -> Image:
@@ -238,16 +241,18 @@ def _codes_of_floats(
 def _find_fractions(distinct: np.ndarray, measure_file: Callable[[], _ValueStatistics]) -> np.ndarray:
     """Return those of the `distinct` values that are true fractions, and not whole numbers with a rounding error.
 
-    The file is measured only if some value could be either, such as 254/255.
+    The file is measured only if some value could be either.
     """
     nearest = np.rint(distinct)
     offsets = np.abs(distinct - nearest)
     is_fraction = offsets > _MAX_ROUNDING
     is_whole = offsets <= np.where(nearest == 0, _FLOAT_NOISE, _SMALL_ROUNDING)
-    if (is_fraction | is_whole).all():
+    if is_whole.all() or (len(distinct) > BYTE_LEVELS and is_fraction.any()):
         return distinct[is_fraction]
 
     statistics = measure_file()
+    if statistics.were_scaled_bytes:
+        return distinct[:0]
     tolerance_at_zero = np.clip(_SMALL_ROUNDING * statistics.largest, _FLOAT_NOISE, _MAX_ROUNDING)
     is_fraction |= (nearest == 0) & (offsets > tolerance_at_zero)
     # Rounding must not merge two regions, such as 254/255 and 1.
@@ -260,9 +265,10 @@ def _find_fractions(distinct: np.ndarray, measure_file: Callable[[], _ValueStati
 
 def _measure_array(values: np.ndarray, distinct: np.ndarray) -> _ValueStatistics:
     largest = float(np.abs(distinct).max())
-    if len(distinct) > _MOST_LABELS_WITH_FRACTIONS:
-        return _ValueStatistics(largest, set())
-    return _ValueStatistics(largest, solid_values(values))
+    solid = set()
+    if len(distinct) <= _MOST_LABELS_WITH_FRACTIONS:
+        solid = solid_values(values)
+    return _ValueStatistics(largest, solid, were_scaled_bytes(distinct))
 
 
 @lru_cache(maxsize=16)
@@ -277,9 +283,10 @@ def _measure_in_windows(labels: _LabelVoxels) -> _ValueStatistics:
         values = labels.read_values(grown(window, halo, shape))
         distinct_in_window = np.unique(values)
         largest = max(largest, float(np.abs(distinct_in_window).max()))
+        if len(distinct) <= BYTE_LEVELS:
+            distinct.update(distinct_in_window[: BYTE_LEVELS + 1].tolist())
         if len(distinct) <= _MOST_LABELS_WITH_FRACTIONS:
-            distinct.update(distinct_in_window[: _MOST_LABELS_WITH_FRACTIONS + 1].tolist())
             solid |= solid_values(values)
     if len(distinct) > _MOST_LABELS_WITH_FRACTIONS:
-        return _ValueStatistics(largest, set())
-    return _ValueStatistics(largest, solid)
+        solid = set()
+    return _ValueStatistics(largest, solid, were_scaled_bytes(np.array(sorted(distinct))))

@@ -10,9 +10,12 @@ import numpy as np
 from nibabel.orientations import aff2axcodes, apply_orientation, inv_ornt_aff, io_orientation
 
 from densefield.images.extents import as_volume, bounding_box, corner_indices, crop_or_pad, is_blank, may_be_cropped
+from densefield.images.formats.nifti import lost_its_voxel_size
 from densefield.images.guards import MAX_VOXELS
 from densefield.images.image import Image, UnorientedHeader, unoriented_header
 from densefield.images.stated_grid import DicomSeries, DicomSlice, EmbeddedGrid
+from densefield.images.turned_masks import check_not_turned
+from densefield.images.units import are_proportional
 
 # Beyond this ratio of voxel sizes, interpolating between slices invents more than it teaches.
 THICK_SLICE_RATIO = 2.0
@@ -64,6 +67,8 @@ def align(image: Image, like: Image) -> Image:
     if isinstance(image.header, UnorientedHeader) or isinstance(like.header, UnorientedHeader):
         _check_same_indices(image, like)
         return image.on_grid_of(like)
+    if lost_its_voxel_size(image, like) or lost_its_voxel_size(like, image):
+        return image.on_grid_of(like)
 
     aligned = _reorient_like(image, like)
     if aligned is None:
@@ -84,9 +89,13 @@ def align(image: Image, like: Image) -> Image:
 
 
 def align_both(image: Image, like: Image) -> tuple[Image, Image]:
-    """Return `image` and `like` on one grid. It is that of `like`, unless Slicer may have cropped `like`."""
+    """Return two label maps on one grid. It is that of `like`, unless `like` may be cropped or has lost its size."""
+    if lost_its_voxel_size(like, image):
+        return image, like.on_grid_of(image)
     if not may_be_cropped(like) or is_blank(image):
-        return align(image, like), like
+        aligned = align(image, like)
+        check_not_turned(image, like)
+        return aligned, like
     if not may_be_cropped(image) or is_blank(like):
         return image, align(like, image)
 
@@ -167,10 +176,14 @@ def _check_same_indices(image: Image, like: Image) -> None:
     doubt = _doubt_about_indices(image) or _doubt_about_indices(like)
     if doubt:
         raise ValueError(f"{message} {doubt}")
-    if image.spacing is not None and like.spacing is not None:
-        drift = np.abs(np.divide(image.spacing, like.spacing) - 1) * np.subtract(shape, 1)
-        if drift.max() > _TOLERANCE_IN_VOXELS:
-            raise ValueError(message)
+    if image.spacing is None or like.spacing is None:
+        return
+    only_one_has_a_unit = unoriented_header(image).is_unit_assumed != unoriented_header(like).is_unit_assumed
+    if only_one_has_a_unit and are_proportional(image.spacing, like.spacing):
+        return
+    drift = np.abs(np.divide(image.spacing, like.spacing) - 1) * np.subtract(shape, 1)
+    if drift.max() > _TOLERANCE_IN_VOXELS:
+        raise ValueError(message)
 
 
 def _doubt_about_indices(image: Image) -> str | None:

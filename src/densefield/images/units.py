@@ -62,6 +62,12 @@ def shortest_decimal(step: float) -> float:
     return float(str(np.float32(step)))
 
 
+def are_proportional(spacing: tuple[float, ...], other: tuple[float, ...]) -> bool:
+    """Tell whether two spacings could be one in different units, given that people round what they copy."""
+    ratios = np.divide(spacing, other)
+    return bool(np.allclose(ratios, ratios[0], rtol=0.01, atol=0))
+
+
 def spacing_from(steps: Steps, axes: str, path: Path, *, advice: str) -> tuple[tuple[float, ...] | None, str | None]:
     """Return the spacing along `axes` and its unit. Either is None if the file does not state it."""
     valid_steps = [steps[axis] for axis in axes if axis in steps and 0 < steps[axis][0] < math.inf]
@@ -73,7 +79,8 @@ def spacing_from(steps: Steps, axes: str, path: Path, *, advice: str) -> tuple[t
         return None, None
     if len(lengths) < len(axes) or (has_unit and not all(scales)):
         warnings.warn(
-            f"{path} states a voxel size along only some of its axes, so it is read as having none. {advice}",
+            f"{path} states a voxel size along only some of its axes, so it is read as having none. "
+            f"{advice} Or give --voxel-size.",
             stacklevel=2,
         )
         return None, None

@@ -4,7 +4,6 @@ Analyze is placed in the world as SPM places it: by a .mat file of the same name
 """
 
 import io
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -69,13 +68,15 @@ def read_analyze(path: Path, *, as_labels: bool, axes: str | None) -> Image:
         block = stream.read(nifti.HEADER_BYTES)
     nifti_header = nifti.parse_header(block)
     if nifti_header is not None:
-        return nifti.read_with_header(nifti_header, header_path, _require_sibling(path, ".img"))
+        return nifti.read_with_header(nifti_header, header_path, _require_sibling(path, ".img"), as_labels=as_labels)
     if not Spm2AnalyzeHeader.may_contain_header(block):
         raise ValueError(
             f"{header_path} is {_describe_other_format(block)}, but an Analyze or NIfTI header "
             "was expected. Export the image as NIfTI or TIFF."
         )
-    return _read_analyze_75(block[: Spm2AnalyzeHeader.sizeof_hdr], header_path, _require_sibling(path, ".img"))
+    return _read_analyze_75(
+        block[: Spm2AnalyzeHeader.sizeof_hdr], header_path, _require_sibling(path, ".img"), as_labels=as_labels
+    )
 
 
 def write_analyze(path: Path, image: Image) -> None:
@@ -170,7 +171,7 @@ def _describe_other_format(block: bytes) -> str:
 # Analyze 7.5
 
 
-def _read_analyze_75(block: bytes, path: Path, voxels_path: Path) -> Image:
+def _read_analyze_75(block: bytes, path: Path, voxels_path: Path, *, as_labels: bool) -> Image:
     stored = Spm2AnalyzeHeader(block, check=False)
     # Nibabel would make a scale factor of the display range, which only some versions of SPM meant as one.
     for name in ("cal_min", "cal_max", "glmin", "glmax"):
@@ -187,10 +188,10 @@ def _read_analyze_75(block: bytes, path: Path, voxels_path: Path) -> Image:
     check_affine(grid.affine, mat_path or path, "Correct it, or export the image as NIfTI.")
     orient_code = int.from_bytes(stored["orient"].item())
     if not grid.has_mat and orient_code in _ORIENT_CODES:
-        warnings.warn(
-            f"{path} calls its slices {_ORIENT_CODES[orient_code]}. As in SPM, that is ignored and its axes are taken "
-            "as LAS. Check that the files of its case store their voxels in the same order.",
-            stacklevel=2,
+        raise ValueError(
+            f"{path} calls its slices {_ORIENT_CODES[orient_code]}, which some programs apply and SPM ignores, so "
+            "its orientation is in doubt. Convert it to NIfTI with a program that shows it the right way round or, "
+            "if its axes are LAS, set the header's orient to 0."
         )
 
     spacing = None
@@ -199,7 +200,7 @@ def _read_analyze_75(block: bytes, path: Path, voxels_path: Path) -> Image:
         spacing = nifti.spacing_of(grid.affine)
         if grid.unit:
             unit = "mm"
-    data, channel_names = nifti.read_voxels(header, voxels_path)
+    data, channel_names = nifti.read_voxels(header, voxels_path, as_labels=as_labels)
     return nifti.with_extension(Image(data, spacing, unit, grid.affine, grid, channel_names), header, path)
 
 

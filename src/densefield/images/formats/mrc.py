@@ -6,7 +6,6 @@ and knows neither unsigned bytes nor colour.
 
 import gzip
 import textwrap
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -226,10 +225,9 @@ def _has_unsigned_bytes(voxels: np.ndarray, header: Any, imod_flags: int | None,
     is_mrc_2014 = header["nversion"] // 10 == _MRC_2014 // 10  # the last digit is the revision
     says_signed = is_mrc_2014 or header["dmin"] < 0
     if not says_signed and voxels.min() < 0:
-        warnings.warn(
-            f"{path} does not say whether its bytes are signed; they are read as -128 to 127. "
-            "If they run from 0 to 255, set the header's dmin and dmax, or save it with 16 bits.",
-            stacklevel=2,
+        raise ValueError(
+            f"{path} does not say whether its bytes run from -128 to 127 or from 0 to 255, and some would differ. "
+            "Set the header's dmin and dmax to the range that is meant, or save it with 16 bits."
         )
     return False
 

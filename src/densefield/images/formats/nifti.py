@@ -7,7 +7,6 @@ import gzip
 import logging
 import math
 import struct
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +31,7 @@ from densefield.images.formats.voxel_types import is_colour, portable_type
 from densefield.images.guards import check_size, damaged, lacks_header
 from densefield.images.image import RGB, Image
 from densefield.images.modality import modality_code
+from densefield.images.scaled_labels import without_scaling_error
 from densefield.images.stated_grid import check_affine, normal, stated_grid, steps_and_origin_in_ras, stored_sizes
 from densefield.images.units import shortest_decimal
 
@@ -62,7 +62,7 @@ def read_nifti(path: Path, *, as_labels: bool, axes: str | None) -> Image:
         raise lacks_header(path, "a NIfTI header", export_as="NIfTI")
     # By the standard, an offset of 0 means "after the header"; nibabel takes it literally.
     header["vox_offset"] = np.fmax(header["vox_offset"], header.single_vox_offset)
-    image = read_with_header(header, path, path)
+    image = read_with_header(header, path, path, as_labels=as_labels)
     entry = read_entry(bids_sources(path), "Modality")
     if entry:
         return replace(image, modality=modality_code(entry[0]))
@@ -104,7 +104,7 @@ def parse_header(block: bytes) -> Nifti1Header | None:
     return None
 
 
-def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path) -> Image:
+def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path, *, as_labels: bool) -> Image:
     """Read the image that the header of `path` describes. Its voxels are in `voxels_path`."""
     header = cast(Nifti1Header, repaired_header(stored, path))
     advice = "Repair the header's sform or qform, or export the image again."
@@ -114,7 +114,7 @@ def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path) -> Ima
         raise ValueError(f"{path} has an invalid qform ({error}). {advice}") from error
     check_affine(affine, path, advice)
     if header["sform_code"] and header["qform_code"] and has_pixdim(stored):
-        _warn_of_conflict(header, path)
+        _check_transforms_agree(header, path)
 
     spacing = None
     unit = None
@@ -122,7 +122,7 @@ def read_with_header(stored: Nifti1Header, path: Path, voxels_path: Path) -> Ima
         spacing = spacing_of(affine)
         if _millimetres_per_unit(header):
             unit = "mm"
-    data, channel_names = read_voxels(header, voxels_path)
+    data, channel_names = read_voxels(header, voxels_path, as_labels=as_labels)
     # SimpleITK calls every voxel of several values a vector.
     if header["intent_code"] in _VECTOR_INTENTS and len(data) == 3 and data.dtype == np.uint8:
         channel_names = RGB
@@ -163,7 +163,7 @@ def repaired_header(stored: AnalyzeHeader, path: Path) -> AnalyzeHeader:
     return header
 
 
-def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[str, ...]]:
+def read_voxels(header: AnalyzeHeader, path: Path, *, as_labels: bool) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return the scaled voxels as `(C, *S)`, and the names of the channels."""
     shape = header.get_data_shape()
     dtype = header.get_data_dtype()
@@ -176,7 +176,10 @@ def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[st
         raise damaged(path, f"the header describes {size:,} bytes of voxels, but there are {len(content):,}")
     voxels = np.frombuffer(content, dtype).reshape(shape[::-1])
     if not dtype.names:
-        scaled = apply_read_scaling(voxels, *_slope_and_intercept(header))
+        slope, intercept = _slope_and_intercept(header)
+        scaled = apply_read_scaling(voxels, slope, intercept)
+        if as_labels and scaled.dtype.kind == "f" and dtype.kind != "f":
+            scaled = without_scaling_error(scaled, abs(slope), path)
         return raw.channels_first(scaled, _spatial_axes(shape)), ()
 
     # A type with named fields is RGB or RGBA.
@@ -186,28 +189,36 @@ def read_voxels(header: AnalyzeHeader, path: Path) -> tuple[np.ndarray, tuple[st
     return colours, channel_names
 
 
-def _warn_of_conflict(header: Nifti1Header, path: Path) -> None:
-    """Warn if the sform and the qform disagree on the size of a voxel, or on left and right."""
-    axes = len(spatial_shape(header))
+def _check_transforms_agree(header: Nifti1Header, path: Path) -> None:
+    """Refuse a sform and a qform that disagree on the size of a voxel, or on left and right.
+
+    One that is only a writer's default, with steps of 1 or with no rotation and no offset, contradicts nothing.
+    """
+    if _has_unit_sform(header):
+        return
     sform = header.get_sform()[:3, :3]
-    sform_sizes = np.linalg.norm(sform[:, :axes], axis=0)
-    qform_sizes = header["pixdim"][1 : axes + 1]
+    sform_sizes = _sform_sizes(header)
+    qform_sizes = _pixdim(header)
     # Nibabel calls any affine aligned, but a fitted one is never parallel to the world's axes.
     is_oblique = np.count_nonzero(sform.round(6)) > 3
     is_registered = header["sform_code"] > _ALIGNED_CODE or (header["sform_code"] == _ALIGNED_CODE and is_oblique)
-    allowed_ratio = _REGISTRATION_RATIO if is_registered else _ROUNDING_RATIO
-    if np.maximum(sform_sizes / qform_sizes, qform_sizes / sform_sizes).max() > allowed_ratio:
+    # A qform has no shear, so for a tilted gantry it may give the distance between planes.
+    directions = sform[:, : len(sform_sizes)] / sform_sizes
+    is_sheared = not np.allclose(directions.T @ directions, np.eye(len(sform_sizes)), atol=0.01)
+    allowed_ratio = _REGISTRATION_RATIO if is_registered or is_sheared else _ROUNDING_RATIO
+    is_mirrored = len(sform_sizes) == 3 and np.linalg.det(sform) * header["pixdim"][0] < 0
+    qform_is_placed = any(header[name] for name in _QFORM_FIELDS[1:])
+    if _largest_ratio(sform_sizes, qform_sizes) > allowed_ratio and (qform_sizes != 1).any():
         by_sform = "×".join(f"{size:.4g}" for size in sform_sizes)
         by_qform = "×".join(f"{size:.4g}" for size in qform_sizes)
         conflict = f"has voxels of {by_sform} by its sform but of {by_qform} by its qform"
-    elif axes == 3 and np.linalg.det(sform) * header["pixdim"][0] < 0:
+    elif is_mirrored and qform_is_placed:
         conflict = "has a sform and a qform that are mirror images, so left and right are in doubt"
     else:
         return
-    warnings.warn(
-        f"{path} {conflict}. The sform is used, though viewers may use the qform. "
-        "Copy the right one over the other, for example with fslorient -copyqform2sform or -copysform2qform.",
-        stacklevel=2,
+    raise ValueError(
+        f"{path} {conflict}. Programs differ in which they follow. "
+        "Copy the right one over the other, for example with fslorient -copyqform2sform or -copysform2qform."
     )
 
 
@@ -224,7 +235,7 @@ def spatial_shape(header: AnalyzeHeader) -> tuple[int, ...]:
 
 def has_pixdim(stored: AnalyzeHeader) -> bool:
     """Tell whether a header states a voxel size. It must not have been repaired, which turns a size of 0 into 1."""
-    return bool(stored["pixdim"][1 : len(spatial_shape(stored)) + 1].all())
+    return bool(_pixdim(stored).all())
 
 
 def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
@@ -239,8 +250,56 @@ def image_affine(xyz_affine: np.ndarray, header: AnalyzeHeader, millimetres_per_
     return affine
 
 
+def lost_its_voxel_size(image: Image, source: Image) -> bool:
+    """Tell whether `image` was saved with the unit sform of `source`, but without the pixdim that has the real size.
+
+    Nibabel does that when it is given an affine and no header. The two then correspond index by index.
+    """
+    header = image.header
+    source_header = source.header
+    if not isinstance(header, Nifti1Header) or not isinstance(source_header, Nifti1Header):
+        return False
+    are_as_stored = _describes_grid(header, image) and _describes_grid(source_header, source)
+    if not are_as_stored or image.data.shape[1:] != source.data.shape[1:]:
+        return False
+    has_same_sform = bool(header["sform_code"]) and np.allclose(header.get_sform(), source_header.get_sform())
+    return has_same_sform and _has_unit_sform(source_header) and not _has_unit_sform(header)
+
+
 def _affine(header: Nifti1Header) -> np.ndarray:
-    return image_affine(header.get_best_affine(), header, _millimetres_per_unit(header) or 1.0)
+    return image_affine(_xyz_affine(header), header, _millimetres_per_unit(header) or 1.0)
+
+
+def _xyz_affine(header: Nifti1Header) -> np.ndarray:
+    if not _has_unit_sform(header):
+        return header.get_best_affine()
+    if header["qform_code"]:
+        return header.get_qform()
+    affine = header.get_sform()
+    sizes = _pixdim(header)
+    affine[:3, : len(sizes)] *= sizes
+    return affine
+
+
+def _has_unit_sform(header: Nifti1Header) -> bool:
+    """Tell whether the sform has steps of 1 beside a pixdim that has not, and so gives only directions."""
+    sizes = _pixdim(header)
+    if not header["sform_code"] or not np.isfinite(sizes).all():
+        return False
+    has_unit_steps = np.allclose(_sform_sizes(header), 1, rtol=0, atol=1e-4)
+    return has_unit_steps and _largest_ratio(sizes, np.ones(len(sizes))) > _ROUNDING_RATIO
+
+
+def _sform_sizes(header: Nifti1Header) -> np.ndarray:
+    return np.linalg.norm(header.get_sform()[:3, : len(spatial_shape(header))], axis=0)
+
+
+def _pixdim(header: AnalyzeHeader) -> np.ndarray:
+    return header["pixdim"][1 : len(spatial_shape(header)) + 1]
+
+
+def _largest_ratio(sizes: np.ndarray, others: np.ndarray) -> float:
+    return float(np.maximum(sizes / others, others / sizes).max())
 
 
 def _millimetres_per_unit(header: Nifti1Header) -> float | None:
@@ -333,7 +392,7 @@ def _header_from_affine(image: Image) -> Nifti1Header:
         header["xyzt_units"] = source["xyzt_units"]
         is_one_slice = source.get_data_shape()[2:3] == (1,)
         if is_one_slice:
-            grid = replace(grid, slice_step=tuple(source.get_best_affine()[:3, 2] * scale))
+            grid = replace(grid, slice_step=tuple(_xyz_affine(source)[:3, 2] * scale))
     elif image.unit == "mm":
         header.set_xyzt_units("mm")
 

@@ -211,7 +211,8 @@ def _stack_spacing(numbering: Numbering, folder: Path) -> tuple[float, ...] | No
             return spacing
     warnings.warn(
         f"the slices in {folder} state a pixel size but no reliable distance between them, so the volume is read as "
-        "having no voxel size. Import them in ImageJ, set all three sizes in Image > Properties, and save one TIFF.",
+        "having no voxel size. Give --voxel-size, or import them in ImageJ, set all three sizes in "
+        "Image > Properties, and save one TIFF.",
         stacklevel=2,
     )
     return None

@@ -148,7 +148,7 @@ def warn_of_unclear_spacing(attributes: Container[str], path: Path, *, advice: s
     if names:
         warnings.warn(
             f"{path} has an attribute {names[0]!r}, whose unit or order is uncertain, "
-            f"so it is read as having no voxel size. {advice}",
+            f"so it is read as having no voxel size. {advice} Or give --voxel-size.",
             stacklevel=2,
         )
 

@@ -17,6 +17,7 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut, convert_color_sp
 from densefield.images.formats.dicom.headers import DicomHeader, Frame, open_dataset
 from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import lossy_labels
+from densefield.images.scaled_labels import without_scaling_error
 
 # Photometric interpretations
 _GREY = ("MONOCHROME1", "MONOCHROME2")
@@ -150,6 +151,8 @@ def _interpret_pixels(stored: np.ndarray, dataset: Dataset, frame: Frame, *, as_
         values = _invert(values, dataset)
     if frame.is_rescaled:
         values = values * frame.slope + frame.intercept
+        if as_labels:
+            values = without_scaling_error(values, abs(frame.slope), frame.name)
     return values
 
 

@@ -1,6 +1,5 @@
 """Read a TIFF's pixels as intensities, colours or labels: look up a palette, drop alpha, and mix inks."""
 
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,6 +9,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, Tiff
 
 from densefield.images.embedded import KEY, with_embedded
 from densefield.images.formats.stored import StoredArray, check_stored, read_stored
+from densefield.images.formats.tiff.intensities import Calibration, read_calibration
 from densefield.images.formats.tiff.segments import stored_array
 from densefield.images.formats.tiff.series import (
     SLICE_AXES,
@@ -18,7 +18,7 @@ from densefield.images.formats.tiff.series import (
     name_axes,
     states_no_axes,
 )
-from densefield.images.formats.tiff.spacing import read_description, read_resolution, read_spacing
+from densefield.images.formats.tiff.spacing import read_description, read_resolution, read_side_spacing, read_spacing
 from densefield.images.formats.voxel_types import palette_bytes
 from densefield.images.guards import check_size, decoding, lossy_labels
 from densefield.images.image import RGB, Image, UnorientedHeader, unoriented_grid
@@ -134,7 +134,12 @@ def _lazy_image(
     tiff: TiffFile, page: TiffPage, array: StoredArray, sizes: dict[str, int], path: Path, *, as_labels: bool
 ) -> LazyImage:
     letters = "".join(sizes)
-    spacing, unit = read_spacing(tiff, page, letters, path)
+    side_spacing = read_side_spacing(tiff, page, letters, path, as_labels=as_labels)
+    if side_spacing:
+        spacing: tuple[float, ...] | None = side_spacing
+        unit: str | None = "mm"
+    else:
+        spacing, unit = read_spacing(tiff, page, letters, path)
 
     label_colours = {}
     lookup_table = None
@@ -146,7 +151,7 @@ def _lazy_image(
             # In microscopy's formats a palette is only for display, over measured intensities.
             elif not (tiff.is_imagej or tiff.is_ome):
                 lookup_table = _read_palette(page)
-        header = _read_header(page, letters)
+        header = replace(_read_header(page, letters), is_unit_assumed=bool(side_spacing))
         text = _read_embedded_text(tiff)
 
     has_alpha = lookup_table is None and _marks_alpha(page, sizes)
@@ -156,7 +161,8 @@ def _lazy_image(
         has_alpha = array.dtype.name in _PICTURE_TYPES
         alpha_may_be_data = array.dtype.name == "uint16"
     is_cmyk = page.photometric == PHOTOMETRIC.SEPARATED
-    voxels = _TiffVoxels(path, array, letters, lookup_table, has_alpha, alpha_may_be_data, is_cmyk)
+    calibration = read_calibration(tiff, array.dtype, path, as_labels=as_labels)
+    voxels = _TiffVoxels(path, array, letters, lookup_table, has_alpha, alpha_may_be_data, is_cmyk, calibration)
 
     is_colour = lookup_table is not None or page.photometric in _COLOUR
     channel_names: tuple[str, ...] = ()
@@ -227,8 +233,9 @@ class _TiffVoxels:
         letters: tifffile's letter for each axis of `array`.
         lookup_table: colours as (3, entries), if the samples are indices into it.
         has_alpha: whether the last sample is dropped.
-        alpha_may_be_data: whether that sample may be a measurement, so that dropping it deserves a warning.
+        alpha_may_be_data: whether that sample may be a measurement, so that it is dropped only if it is constant.
         is_cmyk: whether four samples are inks.
+        calibration: what gives the intensities, if the samples are not those.
     """
 
     path: Path
@@ -238,6 +245,7 @@ class _TiffVoxels:
     has_alpha: bool
     alpha_may_be_data: bool
     is_cmyk: bool
+    calibration: Calibration | None
 
     @property
     def sample_count(self) -> int:
@@ -256,6 +264,8 @@ class _TiffVoxels:
 
     @property
     def dtype(self) -> np.dtype:
+        if self.calibration:
+            return self.calibration.dtype
         if self.lookup_table is not None or self.array.dtype == np.bool_:
             return np.dtype(np.uint8)
         return self.array.dtype.newbyteorder("=")
@@ -273,11 +283,14 @@ class _TiffVoxels:
             with decoding(self.path):
                 samples = self.lookup_table[:, samples[0]]
         if self.alpha_may_be_data and np.ptp(samples[-1]):
-            warnings.warn(
-                f"{self.path} marks its last channel as transparency, so that channel is dropped. If it is a "
-                "measurement, give --axes YXC, or ZYXC for a stack.",
-                stacklevel=2,
+            raise ValueError(
+                f"{self.path} has a fourth 16-bit channel that varies. It is marked as transparency, but tifffile "
+                "marks any fourth channel so. If it is a measurement, give --axes YXC, or ZYXC for a stack. "
+                "Otherwise save the image without it."
             )
+        if self.calibration:
+            check_size(samples.shape, self.path, itemsize=self.dtype.itemsize)
+            samples = self.calibration(samples)
         if self.has_alpha:
             samples = samples[:-1]
         if self.is_cmyk and len(samples) == 4:

@@ -6,7 +6,6 @@ of a pixel, C for channels, T for time, and I or Q for an axis with no name.
 
 import re
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -267,7 +266,7 @@ def _apply_user_axes(
         if not is_interleaved and ("C" in user_letters) != expects_channels:
             return None
         if ("C", "Z") in renames and ("Z", "C") in renames:
-            _warn_of_swapped_names(tiff, dict(zip(letters, shape, strict=True)), path, axes)
+            _check_names_are_not_swapped(tiff, dict(zip(letters, shape, strict=True)), path, axes)
         if ("S", "Z") in renames:
             return None
         if (("C", "Z") in renames or ("Z", "C") in renames) and not _may_have_default_names(tiff, letters, shape):
@@ -293,11 +292,11 @@ def _fourth_sample_is_data(tiff: TiffFile, letters: str, shape: tuple[int, ...],
     return shape[letters.index("S")] == 4 and states_no_axes(tiff) and not is_picture
 
 
-def _warn_of_swapped_names(tiff: TiffFile, sizes: dict[str, int], path: Path, axes: str) -> None:
+def _check_names_are_not_swapped(tiff: TiffFile, sizes: dict[str, int], path: Path, axes: str) -> None:
     """tifffile names any four axes ZCYX unless it is told otherwise, which shows in too many channels."""
     if "tifffile" in tiff.pages.first.software and sizes["C"] > max(sizes["Z"], *USUAL_CHANNELS):
-        warnings.warn(
-            f"{path} says that it has {sizes['C']} channels and {sizes['Z']} slices, and is read so despite "
-            f"--axes {axes}. If that is wrong, save it with tifffile.imwrite and metadata={{'axes': '{axes}'}}.",
-            stacklevel=2,
+        raise ValueError(
+            f"{path} says that it has {sizes['C']} channels and {sizes['Z']} slices, but --axes {axes} says the "
+            "reverse, and tifffile names any four axes ZCYX by default. If the file is right, leave --axes out. "
+            "Otherwise save it with tifffile.imwrite and metadata={'axes': 'ZCYX'}, with its axes in that order."
         )

@@ -13,10 +13,11 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import RESUNIT, TiffFile, TiffPage
 
+from densefield.images.formats.side_files import nnunet_sources, read_entry
 from densefield.images.formats.tiff.series import SLICE_AXES, SOFTWARE
 from densefield.images.guards import decoding, without_warnings
 from densefield.images.image import Image, Resolution, unoriented_header
-from densefield.images.units import INCH, Steps, millimetres, spacing_from
+from densefield.images.units import INCH, Steps, are_proportional, millimetres, spacing_from
 
 _TAG_UNITS = {RESUNIT.INCH: "inch", RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm", RESUNIT.MICROMETER: "um"}
 _USUAL_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200, 2400)
@@ -48,6 +49,42 @@ def read_spacing(
     axes = "ZYX" if is_stack else "YX"
     advice = "Set all of them, for example in ImageJ's Image > Properties, and save it again."
     return spacing_from(steps, axes, path, advice=advice)
+
+
+def read_side_spacing(
+    tiff: TiffFile, page: TiffPage, letters: str, path: Path, *, as_labels: bool
+) -> tuple[float, ...] | None:
+    """Return the spacing in nnU-Net's file beside a TIFF, unless the TIFF states the same with a unit.
+
+    nnU-Net lists the sizes in the order in which the array is stored, and names no unit.
+    """
+    entry = read_entry(nnunet_sources(path), "spacing")
+    if entry is None or not isinstance(entry[0], list):
+        return None
+    sizes, side_file = entry
+    axes = [letter for letter in letters if letter in SLICE_AXES + "YX"]
+    are_sizes = all(isinstance(size, int | float) and 0 < size < math.inf for size in sizes)
+    if not are_sizes or len(sizes) not in (len(axes), 3):
+        raise ValueError(
+            f"{side_file} gives {path.name} the spacing {sizes}, but {len(axes)} sizes above zero were expected, in "
+            "the order of the stored axes. Correct it, or remove the file."
+        )
+    size_along = dict(zip(axes, sizes[-len(axes) :], strict=True))
+    spacing = tuple(float(size_along[letter]) for letter in SLICE_AXES + "YX" if letter in axes)
+
+    with without_warnings():
+        own_spacing, own_unit = read_spacing(tiff, page, letters, path)
+    is_default = set(spacing) == {1}  # what nnU-Net writes beside a prediction when it knows no better
+    if own_spacing is None or own_unit is None:
+        if is_default and as_labels:
+            return None
+        return spacing
+    if is_default or are_proportional(spacing, own_spacing):
+        return None
+    raise ValueError(
+        f"{path} states a voxel size of {own_spacing} mm, but {side_file.name} gives it {spacing}, which is not the "
+        f"same in any unit. Correct the one that is wrong, or remove {side_file.name}."
+    )
 
 
 def read_stack_spacing(path: Path) -> tuple[float, ...] | None:
