@@ -63,6 +63,8 @@ def table(root, heading, cells, paths=None):
         "PATIENT {a} VISIT {b}",
         "Patient{a:02}Frame{b}",
         "Subject{A}_{b}",
+        "Patient_{A}_E{B}",
+        "patient_{A}X{a:02}_{machine}",
         "patient200{a}_{b}",
         "patient.{a}.{n}",
         "img{n}_patient{a}",
@@ -121,6 +123,7 @@ def test_a_subject_is_found_in_the_names(pattern, count):
         "IMG_2021030{a}_1200{b:02}",
         "scan_2021-03-0{a}_12-30-{b:02}",
         "patient_2021030{a}_{b}",
+        "20210304T10{a}500_{b}",
         "200{a}_{b:06}",
         "case_200{a}_{b:03}",
         "BraTS2021_{n:05}",
@@ -135,6 +138,12 @@ def test_a_subject_is_found_in_the_names(pattern, count):
 def test_sites_dates_breeds_and_counters_are_no_subjects(pattern):
     names = [spelled(pattern, group, number) for group in range(1, 5) for number in range(1, 10)]
     assert len(set(subjects_in_names(names).values())) == len(names)
+
+
+@pytest.mark.parametrize("pattern", ["embryo{a}_{b}", "vol{a}_{b:03}", "P{a}_{b}", "10{a}_{b}", "{a}_slice{b}"])
+def test_a_few_subjects_with_many_cases_are_no_sites(pattern):
+    subjects = {spelled(pattern, subject, scan): subject for subject in (1, 2, 3) for scan in range(12)}
+    assert groups_of(subjects_in_names(subjects)) == groups_of(subjects)
 
 
 def test_random_identifiers_are_no_subjects():
@@ -198,7 +207,7 @@ def test_a_tables_paths_may_hold_the_subjects(tmp_path, pattern, count):
     ],
 )
 def test_a_column_of_subjects_is_known_by_its_heading(tmp_path, heading):
-    dataset = open_dataset(table(tmp_path, heading, ["Doe^Jo", "x7", "DOE^JO^^", "X7"]))
+    dataset = open_dataset(table(tmp_path, heading, ["Doe^Jo", "x7", "DOE JO^^", "X-7\u200b"]))
     assert [case.subject for case in dataset.cases] == list("1212")
 
 

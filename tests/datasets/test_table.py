@@ -117,6 +117,15 @@ def test_prediction_and_scoring_take_the_test_cases_unless_told_otherwise(table,
     assert [name for name, *_ in pair_files(predicted, path, split="test")[0]] == ["c"]
 
 
+@pytest.mark.parametrize(
+    ("splits", "is_unclear"), [(("train", "test", ""), True), (("train", "", "test"), False), (("", "test", ""), False)]
+)
+def test_an_empty_split_that_may_be_a_merged_cell_is_a_fault(table, splits, is_unclear):
+    rows = [f"{case}/f.nii,{case}/l.nii,{split}" for case, split in zip("abc", splits, strict=True)]
+    faults = open_dataset(table("\n".join(["image,label,split", *rows]))).split_faults
+    assert ["follow a validation or test case: 4" in fault for fault in faults] == [True] * is_unclear
+
+
 def test_a_second_label_map_is_no_channel(table):
     dataset = open_dataset(table(CLEAN.replace("t1", "label_rater2")))
     assert (dataset.channel_names, dataset.left_out) == (("flair",), ("label_rater2",))

@@ -14,7 +14,8 @@ from densefield.images.label_codes import as_label
 
 def split_problems(dataset: Dataset, findings: Findings) -> list[Problem]:
     """What keeps a new run from using these splits. A resumed one keeps the split that it began with."""
-    problems = [Problem("subjects", f"{fault} {IF_MISREAD}") for fault in subject_faults(dataset)]
+    problems = [Problem("listing", fault) for fault in dataset.split_faults]
+    problems += [Problem("subjects", f"{fault} {IF_MISREAD}") for fault in subject_faults(dataset)]
     return [*problems, *_labels_not_in_validation(dataset, findings)]
 
 

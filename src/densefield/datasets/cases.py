@@ -46,6 +46,7 @@ class Dataset:
         spare_channels: Those of `channel_names` that are used only if they are asked for.
         ignore_label: The value that the data set itself calls unlabelled.
         faults: What is wrong with the listing itself, such as two cases of one name.
+        split_faults: What is unclear about the splits. These stop only a new run.
         doubts: What may be wrong with the listing. These become warnings.
         left_out: The spare channels that were dropped. None if the channels were chosen by name.
         classes: Every label value, if the layout fixes them.
@@ -63,6 +64,7 @@ class Dataset:
     spare_channels: tuple[str, ...] = ()
     ignore_label: int | None = None
     faults: tuple[str, ...] = ()
+    split_faults: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
     left_out: tuple[str, ...] | None = ()
     classes: tuple[int, ...] | None = None

@@ -2,7 +2,7 @@
 
 A name is read as words and identifiers. What only tells the scans of one subject apart, such as a session, a side or
 a slice, is taken out. The subject is then the name up to its first identifier that numbers subjects, and not sites or
-dates: one that follows a word such as `patient`, or one that takes too many values to be a site's.
+dates: one that follows a word such as `patient`, or one that is too long or too varied to be a site's.
 """
 
 import re
@@ -17,7 +17,12 @@ SUBJECT_WORDS = (
 )
 # These mean a subject too, unless another identifier comes first: rock3_sub1 is a part of rock3.
 _WEAK_SUBJECT_WORDS = "sub|sbj|pat|pt|p|id|no|nr|case|specimen|sample|scan|vol|volume|stack|slide|video"
-_SITE_WORDS = "site|center|centre|hospital|clinic|institution|inst|lab|scanner|vendor|cohort|group|batch|fold|class"
+_SITE_WORDS = (
+    "site|center|centre|centro|zentrum|hospital|hosp|clinic|klinik|institute|institution|inst|lab|location|region|country"
+    "|scanner|vendor|device|machine|camera|source|domain|dataset|data|set|cohort|group|batch|fold|split|part"
+    "|tcia|class|category|type|grade|stage"
+)
+_PART_WORDS = "ses|session|visit|timepoint|tp|day|week|month|phase|run|echo|view|tile|patch|crop|fov|aug"
 # A subject's scans may differ in these. But ct_001 and mr_001, with no word for a subject, may well be two people.
 _MODALITIES = {"ct", "mr", "mri", "pet", "us", "ed", "es", "l", "r"}
 
@@ -29,7 +34,7 @@ _NUMBER = rf"(\d+|{_SEPARATOR}\d+(?!{_SEPARATOR}?\d))"
 _SLICE = re.compile(rf"(?<!{_LETTER})((slice|frame|section|plane){_NUMBER}|[zt]{_NUMBER}(?![^\W_]{{3}}))")
 _PART = re.compile(
     rf"(?<!{_LETTER})(ses-[^\W_]+"
-    rf"|(ses|session|visit|timepoint|tp|day|week|month|phase|run|echo|view|tile|patch|crop|fov|aug){_NUMBER}"
+    rf"|({_PART_WORDS}){_NUMBER}"
     rf"|(left|right|pre|post|baseline|follow{_SEPARATOR}?up|t[12](w|c|ce|gd)?|flair|dwi|adc)(?![^\W_]))"
 )
 
@@ -43,12 +48,13 @@ _DATE = re.compile(
 # Separators lie inside these identifiers: a date with any time, and a DICOM UID.
 _SPLIT_IDENTIFIER = re.compile(
     rf"(?<!\d)(({_YEAR}[-_.]\d\d[-_.]\d\d|\d\d[-_.]\d\d[-_.]{_YEAR}|\d\d-{_MONTH}-{_DAY}(?=[_ ]))"
-    r"([-_ ]\d\d[-_.]\d\d[-_.]\d\d)?|\d+(\.\d+){4,})(?!\d)"
+    r"([-_ t]\d\d[-_.]\d\d[-_.]\d\d)?|\d{8}t\d{6}|\d+(\.\d+){4,})(?!\d)"
 )
-# And these have letters: BIDS's labels, The Cancer Genome Atlas's barcodes, and the A of "patient A".
+# And these have letters: BIDS's labels, The Cancer Genome Atlas's barcodes, "patient A" and "patient AB12".
 _LETTERED_IDENTIFIER = re.compile(
     rf"^sub-(?P<bids>[^\W_]+)(?=_[a-z])|tcga[-_](?P<tcga>\w\w[-_]\w{{4}})"
-    rf"|(?<!{_LETTER})({SUBJECT_WORDS}|case|vol|volume){_SEPARATOR}(?P<letter>[a-z])(?={_SEPARATOR}+\d+$|$)"
+    rf"|(?<!{_LETTER})({SUBJECT_WORDS}|case|vol|volume){_SEPARATOR}(?P<letter>[a-z])(?={_SEPARATOR}+(\d+|\w\w?)$|$)"
+    rf"|(?<!{_LETTER})(subject|subj|participant|patient){_SEPARATOR}(?P<code>[a-z]{{1,3}}\d{{2,}})(?![^\W_])"
 )
 _CAPITAL_INSIDE = re.compile(r"(?<=[a-z]{2})(?=[A-Z]([a-z]{2}|_|\b))")
 # Letters and digits that mix in any other way are one identifier, such as a hash.
@@ -60,7 +66,7 @@ _MEASURE = re.compile(r"[23]d|[37]t|\d+x")
 _MARK = "#"  # starts each token that is an identifier
 _FEWEST_SUBJECTS = 3
 _MOST_SITES = 9
-_MOST_SITE_DIGITS = 2
+_LONGEST_SITE_CODE = 2  # digits, or letters before them
 
 _Tokens = tuple[str, ...]
 
@@ -94,7 +100,7 @@ def subjects_in_names(names: Collection[str]) -> dict[str, str]:
 def _plain(name: str) -> str:
     """Put a name in lower case, with its words apart and each identifier in one piece."""
     text = _CAPITAL_INSIDE.sub("_", unicodedata.normalize("NFKC", name)).casefold()
-    return _SPLIT_IDENTIFIER.sub(lambda match: re.sub(_SEPARATOR, "", match[0]), text)
+    return _SPLIT_IDENTIFIER.sub(lambda match: re.sub(f"{_SEPARATOR}|(?<=[0-9])t", "", match[0]), text)
 
 
 def _tokens(text: str) -> _Tokens:
@@ -103,7 +109,9 @@ def _tokens(text: str) -> _Tokens:
     lettered = _LETTERED_IDENTIFIER.search(text)
     if lettered:
         word = re.findall(f"{_LETTER}+", lettered[0])[0]
-        identifier = re.sub(_SEPARATOR, "", lettered["bids"] or lettered["tcga"] or lettered["letter"])
+        identifier = re.sub(
+            _SEPARATOR, "", lettered["bids"] or lettered["tcga"] or lettered["letter"] or lettered["code"]
+        )
         return (*_tokens(text[: lettered.start()]), word, _MARK + identifier)
 
     tokens = []
@@ -188,8 +196,12 @@ def _number_subjects(previous: str, values: Collection[str], name_count: int) ->
         return False
     if all(_DATE.fullmatch(value) or _DATE.fullmatch(previous.removeprefix(_MARK) + value) for value in values):
         return False
-    are_long = all(len(value) > _MOST_SITE_DIGITS for value in values)
-    return _are_many(values, name_count) or (are_long and len(values) >= _FEWEST_SUBJECTS)
+    if _are_many(values, name_count):
+        return True
+    # A site's code is short, as H1 or 02 is, and unlike 00005 or embryo3.
+    is_word = previous.isalpha() and len(previous) > _LONGEST_SITE_CODE and not re.fullmatch(_PART_WORDS, previous)
+    are_long = all(len(value) > _LONGEST_SITE_CODE for value in values)
+    return (is_word or are_long) and len(values) >= _FEWEST_SUBJECTS
 
 
 def _are_many(groups: Collection[str], name_count: int) -> bool:

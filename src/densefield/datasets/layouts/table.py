@@ -5,6 +5,7 @@ makes a case of each row. Only the cases' names and the paths go any further, as
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
 
@@ -77,6 +78,7 @@ def _open(source: DatasetSource) -> Dataset:
         label_names=description.label_names,
         ignore_label=description.ignore_label,
         faults=tuple(_faults(rows, names, columns, table)),
+        split_faults=tuple(_split_faults(rows, columns, table)),
         doubts=tuple(_doubts(rows, columns, table)),
         label_home=label_home,
         reading=columns.describe(),
@@ -124,12 +126,12 @@ def _split_of(row: Row, columns: Columns) -> Split:
 
 
 def _subjects(rows: Mapping[int, Row], names: Mapping[int, str], columns: Columns) -> dict[str, str]:
-    """Number the subject of each case that has one. Neither letter case nor the spaces and carets of a name count."""
+    """Number the subject of each case that has one. Neither letter case nor spaces and punctuation count."""
     keys = {}
     for number, row in rows.items():
-        words = cell_text(row, columns.subject).casefold().replace("^", " ").split()
-        if words:
-            keys[names[number]] = tuple(words)
+        text = unicodedata.normalize("NFKC", cell_text(row, columns.subject)).casefold()
+        if text:
+            keys[names[number]] = tuple(re.findall(r"\d+|[^\W\d_]+", text)) or text
     return numbered(keys)
 
 
@@ -180,9 +182,21 @@ def _doubts(rows: Mapping[int, Row], columns: Columns, table: Path) -> Iterator[
     for heading in columns.unused:
         if holds_for_most(_LOOKS_LIKE_PATH.search, column_cells(rows, heading)):
             yield f"{table}: the column {heading} seems to hold paths, but none leads to an image, so it is not used."
-    if columns.split:
-        # Of merged cells, only the first keeps its text when the table is saved.
-        blank_rows = [str(number) for number, row in rows.items() if not row[columns.split]]
-        names_training = any(split_named(row[columns.split]) == "train" for row in rows.values())
-        if blank_rows and names_training:
-            yield f"{table}: these rows have no split, and so are trained on: {first_few(blank_rows)}."
+
+
+def _split_faults(rows: Mapping[int, Row], columns: Columns, table: Path) -> Iterator[str]:
+    """Find empty cells that may not mean train. Of merged cells, only the first keeps its text in a CSV."""
+    if not columns.split or not any(split_named(row[columns.split]) == "train" for row in rows.values()):
+        return
+    unclear_rows = []
+    split_above: Split | None = "train"
+    for number, row in rows.items():
+        if row[columns.split]:
+            split_above = split_named(row[columns.split])
+        elif split_above != "train":
+            unclear_rows.append(str(number))
+    if unclear_rows:
+        yield (
+            f"{table}: these rows have no split, and follow a validation or test case: {first_few(unclear_rows)}. "
+            "They may be for training, or the rest of merged cells. Fill in each."
+        )

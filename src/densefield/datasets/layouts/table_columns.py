@@ -21,7 +21,7 @@ from densefield.datasets.roles import choose_label, is_brain_mask, is_label_like
 from densefield.datasets.splits import split_named
 
 # Doe^John, as DICOM has it, or "Doe, John" or "John Doe".
-_PERSON = re.compile(r"[^\W\d_][^\d_]*[ ^][^\d_]*[^\W\d_][^\d_]*")
+_PERSON = re.compile(r"(?=.*\w[,.]?[ ^]+\w)[^\d_]+")
 _PLACEHOLDER = re.compile("anon.*|unknown|removed|redacted|0*")
 
 
