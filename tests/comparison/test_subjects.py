@@ -25,3 +25,11 @@ def test_a_comparison_of_one_subject_is_refused_but_one_that_began_resumes(tmp_p
     with ungrouped():
         begun = compared(data, tmp_path / "out")
     assert compared(data, tmp_path / "out", resume=True, splits=2)[:1] == begun
+
+
+def test_predictions_of_a_model_that_saw_the_tested_cases_are_refused(tmp_path):
+    data = named(tmp_path / "data", "abcd")
+    densefield.train(data, tmp_path / "run", steps=1, **BRIEFLY)
+    densefield.predict(tmp_path / "run", data / "images", out=tmp_path / "predicted", progress=False)
+    with pytest.raises(ValueError, match="trained or validated on 1 of the 1 cases"):
+        compared(data, tmp_path / "out", predictions=tmp_path / "predicted")

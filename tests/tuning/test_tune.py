@@ -325,10 +325,10 @@ def test_where_a_threshold_wins_the_verdict_leads_with_it_and_its_advice_works(t
     assert densefield.evaluate(tmp_path / "refined", tmp_path / "labels").summary["mean"]["dice"] == 1
 
 
-def test_mirrored_predictions_are_pointed_out(tmp_path):
+def test_mirrored_predictions_are_refused(tmp_path):
     truth = np.pad(TRUTH, ((0, 0), (0, 20)))
     write_cases(tmp_path, [speckled(truth[:, ::-1])] * 3, [truth] * 3)
-    with pytest.warns(UserWarning, match="when mirrored"):
+    with pytest.raises(ValueError, match="when mirrored"):
         tune(tmp_path, trials=2)
 
 

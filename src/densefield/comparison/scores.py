@@ -20,6 +20,7 @@ from densefield.datasets.folders import predictions_in
 from densefield.datasets.loading import naming_case
 from densefield.datasets.pairing import match_predictions
 from densefield.evaluation.scoring import Scorer
+from densefield.evaluation.unseen import noted_splits
 from densefield.images.atomic import atomic_write, remove_folder
 from densefield.images.files import write_image
 from densefield.images.guards import first_few
@@ -104,8 +105,17 @@ def find_outside_predictions(plan: Plan, arm: Arm) -> dict[str, Path]:
     if folder is None or not folder.is_dir():
         raise FileNotFoundError(f"{folder}, given for {arm.title!r}, is not a folder. Check the path.")
     files = predictions_in(folder)
-    files_by_case = {case: files[name] for name, case in match_predictions(files, plan.cases).items()}
+    cases_by_name = match_predictions(files, plan.cases)
+    files_by_case = {case: files[name] for name, case in cases_by_name.items()}
     tested = plan.tested_cases
+    seen = {cases_by_name.get(name) for name, split in noted_splits(folder).items() if split in ("train", "validation")}
+    flattered = [name for name in tested if name in seen]
+    if flattered:
+        raise ValueError(
+            f"The model that predicted {folder} was trained or validated on {len(flattered)} of the {len(tested)} "
+            f"cases that are tested: {first_few(flattered)}. Give predictions of a cross-validation, or those for the "
+            "data set's test cases with --use-test-set."
+        )
     missing = [name for name in tested if name not in files_by_case]
     if missing:
         holds_test_set = any(case.name in files_by_case for case in plan.data.test_cases)

@@ -28,6 +28,7 @@ from densefield.tuning.options import SearchOptions
 # Anatomy is roughly symmetric, so a poor model's mirror image can be a little ahead by chance.
 _LEAST_MIRRORED_FACTOR = 1.5
 _LEAST_MIRRORED_GAIN = 0.1
+_SURELY_MIRRORED_DICE = 0.5  # below this, the mirror image is a poor prediction too
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,8 @@ def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, 
     return tuple(sorted(named))
 
 
-def warn_if_mirrored(cases: Sequence[LabelledCase]) -> None:
-    """Warn of predictions that were saved the other way round than their labels, which would spoil every score."""
+def check_not_mirrored(cases: Sequence[LabelledCase]) -> None:
+    """Refuse predictions that were saved the other way round than their labels, which would spoil every score."""
     overlaps: Counter[tuple[int, ...]] = Counter()  # for each set of flipped axes
     foreground_voxels = 1
     for case in cases:
@@ -185,9 +186,12 @@ def warn_if_mirrored(cases: Sequence[LabelledCase]) -> None:
                 overlaps[axes] += int(np.count_nonzero(np.flip(predicted, axes) & true))
     dice = 2 * overlaps[()] / foreground_voxels
     best_dice = 2 * max(overlaps.values()) / foreground_voxels
-    if best_dice > max(_LEAST_MIRRORED_FACTOR * dice, dice + _LEAST_MIRRORED_GAIN):
-        warnings.warn(
-            f"The predictions' foreground has Dice {dice:.2f}, but {best_dice:.2f} when mirrored. If they were "
-            "reoriented, undo that or save them with their geometry, as NIfTI: otherwise this search means nothing.",
-            stacklevel=3,
-        )
+    if best_dice <= max(_LEAST_MIRRORED_FACTOR * dice, dice + _LEAST_MIRRORED_GAIN):
+        return
+    message = (
+        f"The predictions' foreground has Dice {dice:.2f}, but {best_dice:.2f} when mirrored. If they were "
+        "reoriented, undo that or save them with their geometry, as NIfTI: otherwise this search means nothing."
+    )
+    if best_dice > _SURELY_MIRRORED_DICE:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=3)

@@ -26,11 +26,11 @@ from densefield.refinement.settings import choose_settings, plain_numbers, write
 from densefield.reports.pages import PAGE_FILE
 from densefield.tuning.cases import (
     LabelledCase,
+    check_not_mirrored,
     ignored_code,
     load_cases,
     numbered_alike,
     scored_labels,
-    warn_if_mirrored,
 )
 from densefield.tuning.explanation import draw_explanation, explain, why_unexplained
 from densefield.tuning.options import Metric, SearchOptions
@@ -124,7 +124,8 @@ def tune(
                 "for. List those as label_values."
             )
         cases, classes = numbered_alike(cases, kind, search_options)
-        warn_if_mirrored(cases)
+        if not stored:
+            check_not_mirrored(cases)
         settings = _with_labels_and_channels(settings, cases[0], predicted.channel_names)
         scored = scored_labels(classes, search_options)
         goal = TargetMetric(metric, classes, scored, ignored_code(search_options), search_options.protocol)
