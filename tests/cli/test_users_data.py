@@ -201,7 +201,7 @@ def test_dicom_series_train_and_give_nifti_with_no_patient_tags(tmp_path):
         )
         assert written[0].name == f"{name}.nii.gz"
         np.testing.assert_allclose(read_image(written[0]).affine, read_image(series).affine, atol=1e-4)
-    assert densefield.evaluate(tmp_path / "out/0", tmp_path / "data").summary["cases"] == 3
+    assert densefield.evaluate(tmp_path / "out/0", tmp_path / "data", split="all").summary["cases"] == 3
     for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         assert not any(str(tag).encode() in content for tag in PATIENT.values())

@@ -122,7 +122,7 @@ def test_another_file_of_the_same_name_size_and_time_is_another_input(predict, t
 @pytest.mark.parametrize("options", [{}, {"crf": False, "overwrite": True}], ids=str)
 def test_a_second_command_is_refused_and_harms_nothing_while_the_first_works(predict, monkeypatch, options):
     def with_a_rival(self, *arguments, fill=job.TiledJob.fill):
-        with pytest.raises(ValueError, match="Another command is making"):
+        with pytest.raises(FileExistsError, match="Another command is making"):
             predict(**options)
         fill(self, *arguments)
 
