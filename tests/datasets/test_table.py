@@ -145,3 +145,8 @@ def test_an_empty_cell_keeps_its_place_and_fails_its_own_case(table):
     assert [file.name for file in whole.images] == ["t.nii", "f.nii"]
     with pytest.raises(ValueError, match=r"cases\.csv, row 3: the file under t2 does not exist"):
         load_case(partial)
+
+
+def test_scoring_refuses_a_subject_in_two_splits(table, tmp_path):
+    with pytest.raises(ValueError, match=r"cases\.csv: The cases a \(train\) and c \(test\) are of one subject"):
+        pair_files(touch(tmp_path / "predicted", "c.nii"), table(CLEAN.replace("test,p3", "test,P1")))

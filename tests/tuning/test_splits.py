@@ -1,9 +1,11 @@
 """The searched and the held-out cases share no subject, and each hold every label."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from named_scans import VISITS, named, subjects_in, ungrouped
-from small_scans import save
+from small_scans import save, scan
 from speckle import speckled
 
 import densefield
@@ -68,3 +70,22 @@ def test_each_side_gets_a_rare_label(tmp_path):
     for test_cases, side in {"c": "held-out", "ab": "searched"}.items():
         with pytest.raises(ValueError, match=rf"No {side} case holds the label\(s\) \[2\], so this validation"):
             tuned(tmp_path, test_cases=list(test_cases), overwrite=True)
+
+
+def test_the_label_values_that_probabilities_carry_are_used_with_a_given_voxel_size(tmp_path):
+    (tmp_path / "predicted").mkdir()
+    for seed in range(3):
+        classes = scan(seed)[1]
+        save(tmp_path / f"data/masks/{seed}.png", np.array([2, 1, 3], np.uint8)[classes])
+        probabilities = densefield.Image.from_array(speckled(classes, 3, seed=seed))
+        densefield.write_image(tmp_path / f"predicted/{seed}.tif", replace(probabilities, label_values=(2, 1, 3)))
+    (tmp_path / "data/dataset.json").write_text('{"labels": {"1": "pet", "2": "background", "3": "border"}}')
+    tuning = tuned(tmp_path, "data", kind="probabilities", voxel_size=(2, 2))
+    assert (tuning.summary["labels"], tuning.settings.voxel_size) == ((1, 3), (2, 2))
+    assert tuning.summary["held_out"]["no_crf"] > 0.6
+
+    for seed in range(3):
+        path = tmp_path / f"predicted/{seed}.tif"
+        densefield.write_image(path, densefield.Image.from_array(densefield.read_image(path).data), overwrite=True)
+    with pytest.raises(ValueError, match="do not say which label"):
+        tuned(tmp_path, "data", kind="probabilities", overwrite=True)

@@ -35,6 +35,13 @@ LabelFile = Annotated[
     str | None,
     Parameter(group=_FILES, help="The name of the label map in each subject's folder, or its column in a CSV."),
 ]
+Subject = Annotated[
+    str | None,
+    Parameter(
+        group=_FILES,
+        help="What tells whose scan a case is: a CSV's column, a regular expression for the names, or 'none'.",
+    ),
+]
 Channels = Annotated[
     list[str] | None, Parameter(group=_FILES, help="The names of the files or columns to use as channels, in order.")
 ]

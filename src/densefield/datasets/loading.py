@@ -4,7 +4,6 @@
 voxels in memory.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,11 +14,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from densefield.datasets.cases import Case
+from densefield.datasets.digest import scan_digest
 from densefield.images.files import open_image, read_image
 from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import InMemory, LazyImage, Window, lazy_of
 from densefield.images.orientation import align, for_model
+from densefield.images.turned_masks import check_not_turned
 from densefield.images.voxel_size import with_option_voxel_size
 
 OpenFile = tuple[Path, LazyImage]
@@ -43,8 +44,8 @@ class LoadedCase:
 
     @property
     def digest(self) -> bytes:
-        """Of the voxels alone. Once they are turned for the model, a copy has it in any format and orientation."""
-        return hashlib.sha256(np.ascontiguousarray(self.image.data).data).digest()
+        """Of the voxels alone. A copy has it in any format, type and orientation."""
+        return scan_digest(self.image.data)
 
     def for_model(self, *, slices: bool = False) -> "LoadedCase":
         """Return the case turned so that every case has the same axes, however it was stored."""
@@ -127,7 +128,10 @@ def open_case(case: Case, first: LazyImage | None = None) -> OpenedCase:
         try:
             image = open_file(path, case.axes, in_parts)
             if first is not None:
+                stored = image
                 image = _regridded(image, partial(on_grid, path=path, first=first.grid, first_path=case.images[0]))
+                if path in (case.label, case.mask):
+                    _check_not_turned(stored, path, first, case.images[0])
         except (ValueError, OSError) as error:
             faults.append(str(error))
             return None
@@ -227,6 +231,15 @@ def _open_mask(path: Path, axes: str | None, in_parts: bool) -> LazyImage:
     if isinstance(mask.voxels, InMemory) and not mask.voxels.data.any():
         raise empty_mask(path)
     return mask
+
+
+def _check_not_turned(labels: LazyImage, path: Path, image: LazyImage, image_path: Path) -> None:
+    if not isinstance(labels.voxels, InMemory) or not isinstance(image.voxels, InMemory):
+        return
+    try:
+        check_not_turned(_with_voxels(labels), _with_voxels(image))
+    except ValueError as error:
+        raise ValueError(f"{path} does not match {image_path}: {error}") from error
 
 
 def _regridded(image: LazyImage, change: Callable[[Image], Image]) -> LazyImage:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
+from densefield.datasets.grouping import subject_faults
 from densefield.datasets.known_splits import RunSplit, with_splits
 from densefield.datasets.layouts import check_label_file, find_dataset
 from densefield.datasets.layouts.pets import list_of_test_cases
@@ -31,6 +32,7 @@ def pair_files(
     if not is_one_image(predicted):
         if dataset is None:
             raise _folder_and_file_error(predicted, checked_image(reference))
+        raise_faults([f"{reference}: {fault}" for fault in subject_faults(dataset)])
         if known_splits and any(case.images for case in dataset.cases):
             dataset = with_splits(dataset, known_splits)
         return _pair_folder(predicted, reference, dataset, split, only_predicted), dataset

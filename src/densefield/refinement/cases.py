@@ -144,7 +144,8 @@ def _read_channels(images: Sequence[OpenFile]) -> np.ndarray | None:
 def _with_spacing(grid: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
     sizes = one_each("spacing", spacing, grid.data.ndim - 1, "axis")
     if isinstance(grid.header, UnorientedHeader) and grid.unit is None:
-        return unoriented_grid(grid.data.shape, grid.data.dtype, grid.header, spacing=sizes, unit="mm")
+        sized = unoriented_grid(grid.data.shape, grid.data.dtype, grid.header, spacing=sizes, unit="mm")
+        return replace(sized, label_values=grid.label_values)
     if not np.allclose(grid.spacing or 0, sizes, rtol=0.01):
         raise ValueError(
             f"spacing is {sizes}, but {case.grid_file} states {grid.spacing}. Leave it out, or correct the header."

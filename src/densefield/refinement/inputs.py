@@ -19,7 +19,7 @@ import numpy as np
 from densefield.datasets.loading import OpenFile, on_grid
 from densefield.images.extents import may_be_cropped
 from densefield.images.files import open_image, read_image
-from densefield.images.formats.arrays import is_array, read_array
+from densefield.images.formats.arrays import describes_itself, is_array, read_array
 from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
 from densefield.images.image import RGB, Image, UnorientedHeader, placeholder, unoriented_grid
 from densefield.images.labels import as_labels, open_labels, read_labels
@@ -73,7 +73,7 @@ class PredictedCase:
 
     def is_bare(self, path: Path) -> bool:
         """Whether this is an array whose axes must be told from the other files'."""
-        has_named_axes = self.axes and path.suffix.lower() == ".npy"
+        has_named_axes = path.suffix.lower() == ".npy" and (self.axes or describes_itself(path))
         return is_array(path) and not has_named_axes
 
 
@@ -102,13 +102,15 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
         grid = _as_image(truth)
 
     prediction = _open_with_axes(case, kind, grid, opener)
-    if is_array(case.prediction) and case.axes and grid and is_oriented(grid):
+    is_unplaced_array = is_array(case.prediction) and not is_oriented(prediction.grid)
+    if is_unplaced_array and case.axes and grid and is_oriented(grid):
         # Naming an array's axes does not place it.
+        grid = replace(grid, label_values=prediction.grid.label_values)
         prediction = _from_bare_array(_BareArray.of(read_whole(prediction).data, case, kind), kind, grid)
     if case.sibling and grid and kind == "probabilities":
         _check_order(read_whole(prediction).data, grid.data, case)
-    if not is_oriented(prediction.grid) and prediction.grid.spacing is None:
-        prediction = _with_spacing_of(prediction, images.values())
+    if not is_oriented(prediction.grid):
+        prediction = _with_geometry_of(prediction, images.values())
 
     aligned_images = [(path, _aligned(path, images.get(path), prediction.grid, case)) for path in case.images]
     labels = None
@@ -365,10 +367,11 @@ def _check_order(probabilities: np.ndarray, sibling: np.ndarray, case: Predicted
                 )
 
 
-def _with_spacing_of(prediction: LazyImage, images: Iterable[LazyImage]) -> LazyImage:
-    """Tools often drop the calibration when they save probabilities."""
+def _with_geometry_of(prediction: LazyImage, images: Iterable[LazyImage]) -> LazyImage:
+    """Tools often drop the calibration and the directions when they save probabilities."""
     for image in images:
-        if image.grid.spacing and image.voxels.shape[1:] == prediction.voxels.shape[1:]:
+        adds_spacing = image.grid.spacing and prediction.grid.spacing is None
+        if (adds_spacing or is_oriented(image.grid)) and image.voxels.shape[1:] == prediction.voxels.shape[1:]:
             with suppress(ValueError):  # a mismatch is reported, with both files' names, when the image is aligned
                 return _prediction_on(align(prediction.grid, like=image.grid), prediction.voxels)
     return prediction
