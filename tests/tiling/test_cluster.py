@@ -117,7 +117,7 @@ def test_a_lost_scheduler_ends_the_batch(job, cluster, tmp_path, monkeypatch):
         saved(tmp_path / f"in/{name}.h5", blobs((20, 20))[None])
     connect = engines.Cluster.__init__
     monkeypatch.setattr(engines.Cluster, "__init__", lambda self, address: connect(self, address) or self.close())
-    with pytest.raises(ValueError, match=r"^The scheduler at .* has gone[^\n]*$"):
+    with pytest.raises(ValueError, match=r"^1 of 3 .* not tried\.\nThe scheduler at .* has gone[^\n]*$"):
         densefield.predict(job[0], tmp_path / "in", out=tmp_path / "out", scheduler=cluster[0], progress=False)
 
 

@@ -53,8 +53,9 @@ def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *
     )
     if has_channel_files and (len(names) > 1 or are_named):
         raise ValueError(f"{mismatch} Name its own with --channels, in the model's order.")
-    if sorted(names) == sorted(expected_names):
-        raise ValueError(f"{mismatch} Store them in the model's order.")
+    for name, expected_name in zip(names, expected_names, strict=False):
+        if name != expected_name and name in expected_names:
+            raise ValueError(f"{mismatch} Store them in the model's order.")
     warnings.warn(f"{mismatch} They are taken in the order in which they are stored.", stacklevel=4)
     return dataset
 

@@ -32,7 +32,9 @@ def pair_files(
     if not is_one_image(predicted):
         if dataset is None:
             raise _folder_and_file_error(predicted, checked_image(reference))
-        raise_faults([f"{reference}: {fault}" for fault in subject_faults(dataset)])
+        faults = subject_faults(dataset)
+        if faults and split != "all":
+            raise ValueError(f"{reference}: {faults[0]} To score the cases anyway, pass --split all --only-predicted.")
         if known_splits and any(case.images for case in dataset.cases):
             dataset = with_splits(dataset, known_splits)
         return _pair_folder(predicted, reference, dataset, split, only_predicted), dataset

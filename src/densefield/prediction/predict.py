@@ -78,7 +78,7 @@ def predict(
     sources = as_paths(inputs)
     axes = checked_axes(axes) or config.axes
     voxel_size = checked_voxel_size(voxel_size)
-    known = TrainingScans(Path(run), axes=axes, slices=config.preprocessing.slices)
+    known = TrainingScans(Path(run), axes=axes)
     cases, protected = find_cases(sources, config.needs, channels=channels, split=split, resplit=known.with_run_splits)
     cases = [replace(case, axes=axes, voxel_size=voxel_size) for case in cases]
     outputs = _result_files(cases, out, config.label_values, probabilities, format)

@@ -25,15 +25,14 @@ class TrainingScan:
 
     @classmethod
     def of(cls, split: Split, shape: tuple[int, ...], digest: bytes) -> Self:
-        return cls(split, math.prod(shape), digest[:_DIGEST_BYTES].hex())
+        return cls(split, math.prod(shape), _short(digest))
 
 
 class TrainingScans:
     """The scans in a run's record. A model that was saved alone has none, and an older run has only some names."""
 
-    def __init__(self, run: Path, *, axes: str | None, slices: bool) -> None:
+    def __init__(self, run: Path, *, axes: str | None) -> None:
         self._axes = axes
-        self._slices = slices
         record = {}
         if (run / RECORD_FILE).is_file():
             record = json.loads((run / RECORD_FILE).read_bytes())
@@ -75,7 +74,8 @@ class TrainingScans:
         None if the record does not tell. The voxels are read only if they are needed and not `loaded`.
         """
         if math.prod(grid.data.shape[1:]) in self._sizes:
-            digest = self._digest(loaded or self._load(case))
+            loaded = loaded or self._load(case)
+            digest = _short(loaded.digest)
             if digest in self._split_by_digest:
                 return self._split_by_digest[digest]
         if self._scans:
@@ -90,8 +90,8 @@ class TrainingScans:
             loaded = self._load(case)
         except ValueError:
             return True  # its name still counts, and the fault is reported if the case is predicted
-        return self._digest(loaded) == scan.digest
+        return _short(loaded.digest) == scan.digest
 
-    def _digest(self, loaded: LoadedCase) -> str:
-        turned = LoadedCase(loaded.image).for_model(slices=self._slices)
-        return turned.digest[:_DIGEST_BYTES].hex()
+
+def _short(digest: bytes) -> str:
+    return digest[:_DIGEST_BYTES].hex()

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from densefield.crf.kernel import one_each
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
-from densefield.images.image import Image, UnorientedHeader, unoriented_grid
+from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn, as_label
 from densefield.images.lazy import LazyImage, Voxels, lazy_of
 from densefield.images.orientation import align, canonical
-from densefield.images.voxel_size import checked_voxel_size
+from densefield.images.voxel_size import checked_voxel_size, with_option_voxel_size
 from densefield.preprocessing.resampling import as_label_values
 from densefield.refinement.axes import check_logits_layout
 from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction, read_whole
@@ -92,7 +91,7 @@ def open_upright(
         else:
             check_logits_layout(prediction.grid.data, axes_are_named=True)
     if spacing is not None:
-        prediction = replace(prediction, grid=_with_spacing(prediction.grid, spacing, case))
+        prediction = replace(prediction, grid=with_option_voxel_size(prediction.grid, tuple(spacing)))
 
     if is_large and is_large(prediction.voxels.shape, _count_channels(images)) and not is_oriented(prediction.grid):
         return ReorientedCase(case, prediction.grid, prediction, images, labels)
@@ -139,15 +138,3 @@ def _read_channels(images: Sequence[OpenFile]) -> np.ndarray | None:
     if len(arrays) == 1:
         return arrays[0]
     return np.concatenate(arrays)
-
-
-def _with_spacing(grid: Image, spacing: Sequence[float], case: PredictedCase) -> Image:
-    sizes = one_each("spacing", spacing, grid.data.ndim - 1, "axis")
-    if isinstance(grid.header, UnorientedHeader) and grid.unit is None:
-        sized = unoriented_grid(grid.data.shape, grid.data.dtype, grid.header, spacing=sizes, unit="mm")
-        return replace(sized, label_values=grid.label_values)
-    if not np.allclose(grid.spacing or 0, sizes, rtol=0.01):
-        raise ValueError(
-            f"spacing is {sizes}, but {case.grid_file} states {grid.spacing}. Leave it out, or correct the header."
-        )
-    return grid
