@@ -40,6 +40,7 @@ class TrainingState:
     checksums: dict[str, int]  # of each case, to notice a data set that has changed
     validation_cases: tuple[str, ...]
     test_cases: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # how the split flatters the scores
     progress: Progress
     precision: Precision | None = None  # if the user chose one
 

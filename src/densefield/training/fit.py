@@ -29,7 +29,7 @@ from densefield.training.planning import aligned, plan, plan_lines
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.training.sizing import batch_size
-from densefield.training.splits import choose_test, choose_validation
+from densefield.training.splits import choose_split, validation_caveats
 from densefield.training.volumes import Preparation, Volumes
 
 _Named = TypeVar("_Named", Case, Fingerprint)
@@ -44,6 +44,7 @@ _FILE_OPTIONS = {
     "label_file": "Give each case's labels as the second item of its pair.",
     "channels": "Pick channels by indexing each image, as in image[[0, 2]], and name them with channel_names.",
     "axes": "Transpose each image to (channels, z, y, x) or (channels, y, x).",
+    "subject": "Each pair is a subject of its own. To keep several together, use densefield.train.",
     "test_share": "Leave the test cases out of the pairs, and score model.predict on them.",
 }
 
@@ -186,8 +187,10 @@ def fit_cases(
     if run is None:
         # The plan depends on the device, so only one rank may make it.
         run = ranks.from_first(lambda: _plan_run(findings, data, settings, device))
-    run = replace(run, precision=precision)
+    run = replace(run, precision=precision, caveats=validation_caveats(findings, run.validation_cases, run.test_cases))
     display.note(aligned(plan_lines(run.description)))
+    for caveat in run.caveats:
+        display.note(caveat)
 
     # The caller may have turned gradients off, in either way.
     with torch.inference_mode(False), torch.enable_grad():
@@ -205,11 +208,8 @@ def fit_cases(
 
 def _plan_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> TrainingState:
     """Split the cases, and plan the model from the training ones."""
-    listed_validation = tuple(case.name for case in data.cases if case.is_validation)
-    test = choose_test(_without(findings.cases, listed_validation), settings)
-    remaining = _without(findings.cases, test)
-    validation = listed_validation or choose_validation(remaining, settings)
-    training = _without(remaining, validation)
+    validation, test = choose_split(data, findings, settings)
+    training = _without(findings.cases, (*validation, *test))
     named_data = replace(data, label_names=findings.label_names)
     description = plan(training, findings.label_values, named_data, settings, device)
     return TrainingState(

@@ -37,6 +37,9 @@ def write_run_page(
         f"That Dice is of patches from {len(run.validation_cases)} case(s), which also chose the model, so it can "
         "flatter."
     )
+    if not run.validation_cases:
+        caveat = "No case was kept for validation, so that Dice is of training cases, and flatters."
+    caveat = " ".join([caveat, *run.caveats])
     tables = []
     ranked = {}
     if tested is None:
