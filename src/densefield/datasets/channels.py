@@ -11,6 +11,8 @@ from densefield.images.guards import first_few
 from densefield.images.names import split_name
 
 _GENERIC_NAME = re.compile(r"channel \d+|images?|red|green|blue")
+_CT_NAME = re.compile(r"(?<![a-z])(ct|cta|ncct|cect|hu)(?![a-z])", re.IGNORECASE)
+_MRI_NAME = re.compile(r"(?<![a-z])(mr|t1|t2|flair|dwi|adc)", re.IGNORECASE)
 
 
 def choose_channels(dataset: Dataset, wanted: Sequence[str] | None, source: Path) -> Dataset:
@@ -56,6 +58,11 @@ def channels_for_model(dataset: Dataset, trained: Sequence[str], source: Path, *
     for name, expected_name in zip(names, expected_names, strict=False):
         if name != expected_name and name in expected_names:
             raise ValueError(f"{mismatch} Store them in the model's order.")
+        if {named_modality(name), named_modality(expected_name)} == {"CT", "MR"}:
+            raise ValueError(
+                f"{mismatch} The intensities of CT and MRI mean different things. Use a model of this kind of scan "
+                "or, if the name is wrong, correct it in dataset.json."
+            )
     warnings.warn(f"{mismatch} They are taken in the order in which they are stored.", stacklevel=4)
     return dataset
 
@@ -73,6 +80,15 @@ def channel_indices(wanted: Sequence[str], names: Sequence[str]) -> list[int] | 
     if any(known_names.count(name) != 1 for name in wanted_names):
         return None
     return [known_names.index(name) for name in wanted_names]
+
+
+def named_modality(name: str) -> str | None:
+    """Return "CT" or "MR" if a channel's name says so."""
+    if _CT_NAME.search(name):
+        return "CT"
+    if _MRI_NAME.search(name):
+        return "MR"
+    return None
 
 
 def _are_generic(names: Sequence[str]) -> bool:

@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from densefield.preprocessing.hounsfield import AIR_AND_LUNG, LOWEST_TISSUE
 from densefield.preprocessing.intensities import Clipped, EightBit, Measured, Normalization
 from densefield.preprocessing.summary import ChannelSummary, Levels
 
@@ -22,6 +23,7 @@ _ODD_WITH_VIEW = math.sqrt(10)
 _ODD_ALONE = 8.0
 _LEVEL_MARGIN = 0.25  # in widths of the training scans' tissue
 _ODD_WIDTH = 30.0
+_WIDTH_MARGIN = 1.3
 _ODD_REACH = 20.0
 _HARMLESS_CUT = 0.05  # of a CT window
 
@@ -90,26 +92,19 @@ class ChannelRange:
         if isinstance(kind, EightBit):  # which refuses any other scale itself
             return None
         # Only its values can tell whether a CT scan is like scans of an unknown kind.
-        is_calibrated = not isinstance(kind, Measured) or (modality == "CT" and not self.modalities)
-        fault = None
-        if is_calibrated:
-            fault = self._scale_fault(channel.levels, others)
+        is_new_ct = modality == "CT" and not self.modalities
+        if is_new_ct and channel.looks_like_ct:
+            return self._other_scale(channel.levels, others)
+        is_calibrated = is_new_ct or not isinstance(kind, Measured)
+        if is_calibrated and (self._is_shifted(channel.levels) or self._is_rescaled(channel)):
+            return self._other_scale(channel.levels, others)
         if isinstance(kind, Clipped):
-            return fault or self._window_fault(channel, kind, others)
-        return fault or self._reach_fault(channel.levels, others)
+            return self._window_fault(channel, kind, others)
+        return self._reach_fault(channel.levels, others)
 
-    def _scale_fault(self, levels: Levels, others: str) -> str | None:
+    def _other_scale(self, levels: Levels, others: str) -> str:
         least = self.least
         greatest = self.greatest
-        margin = _LEVEL_MARGIN * greatest.tissue_width
-        is_higher = levels.lower_quartile > greatest.upper_quartile + margin
-        is_lower = levels.upper_quartile < least.lower_quartile - margin
-        is_narrower = 0 < levels.tissue_width < least.tissue_width / _ODD_WIDTH
-        is_wider = 0 < greatest.tissue_width < levels.tissue_width / _ODD_WIDTH
-        # Fat lies below zero in every CT scan, even one without air. Interpolation can push other scans just below.
-        lacks_negatives = greatest.tissue_low < 0 and levels.darkest > greatest.tissue_low / 10
-        if not (is_higher or is_lower or is_narrower or is_wider or lacks_negatives):
-            return None
         return (
             f"its intensities run from {levels.minimum:.4g} to {levels.maximum:.4g}, with the middle half of its "
             f"tissue from {levels.lower_quartile:.4g} to {levels.upper_quartile:.4g}, but in {others} they run from "
@@ -117,6 +112,29 @@ class ChannelRange:
             f"{greatest.upper_quartile:.4g}. Check that it is the same kind of scan, and export it on their scale, "
             "without any shift, window or rescaling"
         )
+
+    def _is_shifted(self, levels: Levels) -> bool:
+        # Fat lies below zero in every CT scan, even one without air. Interpolation can push other scans just below.
+        if self.greatest.tissue_low < 0 and levels.darkest > self.greatest.tissue_low / 4:
+            return True
+        is_all_air = AIR_AND_LUNG[0] <= levels.minimum and levels.upper_quartile <= LOWEST_TISSUE
+        if is_all_air and self.least.minimum <= AIR_AND_LUNG[1]:
+            return False
+        margin = _LEVEL_MARGIN * self.greatest.tissue_width
+        is_higher = levels.lower_quartile > self.greatest.upper_quartile + margin
+        return is_higher or levels.upper_quartile < self.least.lower_quartile - margin
+
+    def _is_rescaled(self, channel: ChannelSummary) -> bool:
+        """A crop may be far narrower than a whole scan, so a small factor counts only if it has moved the air too."""
+        width = channel.levels.tissue_width
+        if width == 0 or self.greatest.tissue_width == 0 or self._has_width(width, _WIDTH_MARGIN):
+            return False
+        if "CT" in self.modalities and channel.ct_gain != 1 and self._has_width(width / channel.ct_gain, 2):
+            return True
+        return channel.levels.upper_quartile > LOWEST_TISSUE and not self._has_width(width, _ODD_WIDTH)
+
+    def _has_width(self, width: float, margin: float) -> bool:
+        return self.least.tissue_width / margin <= width <= self.greatest.tissue_width * margin
 
     def _window_fault(self, channel: ChannelSummary, window: Clipped, others: str) -> str | None:
         """A scan that was clipped to a wider window than the model's own looks no different to the model."""

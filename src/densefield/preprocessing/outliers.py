@@ -16,7 +16,7 @@ from densefield.images.windows import sizes_of, within
 
 # Both are distances from the bulk, in its own widths. The brightest voxel of clean MRI has been seen at 1.2.
 _FARTHEST_CLEAN = 2.0
-_CLIPPED_TO = 0.5  # where a voxel still stands out, in case it is signal
+_CLIPPED_TO = 1.0  # where a voxel still stands out, in case it is signal
 _MOST_TOUCHING = 8
 _MOST_LONE = 1024
 
