@@ -11,6 +11,7 @@ from typing import Any
 from densefield.datasets.cases import Dataset
 from densefield.evaluation.case_views import scan_if_readable, view_of_images, with_only_scored
 from densefield.evaluation.scoring import Scorer
+from densefield.evaluation.unseen import remarks_on_seen
 from densefield.images.label_codes import as_label
 from densefield.reports.overlays import CaseView
 from densefield.reports.plots import best_median_worst, draw_ranked
@@ -49,7 +50,8 @@ def write_evaluation_page(
             scores[label] = [row[metric] for row in rows_by_label[label]]
         plots[title] = draw_ranked(title, scores, lower_is_better=metric == "h95")
 
-    remarks = [MEANS_EXPLAINED]
+    remarks = remarks_on_seen(summary["seen_by_model"], summary["left_out_as_seen"])
+    remarks.append(MEANS_EXPLAINED)
     chunked = summary["scored_in_chunks"]
     if chunked:
         remarks.append(f"{len(chunked)} case(s) were scored in chunks: they have no H95, lesion metrics or overlays.")
@@ -78,6 +80,8 @@ def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     accuracy = as_cell(summary["accuracy"], ".4f")
     mean_iou = as_cell(summary["miou"], ".3f")
     note = f"Accuracy {accuracy}, pooled mIoU {mean_iou}. H95 unit: {summary['distance_unit']}."
+    if summary.get("background"):
+        note += f" Label {summary['background']} is the background."
     if summary.get("ignore_label") is not None:
         note += f" Label {summary['ignore_label']} is ignored."
     title = f"Means over {_count_of(summary['cases'], case)}"
