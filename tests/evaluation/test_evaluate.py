@@ -88,31 +88,6 @@ def test_another_grid_is_refused_naming_both_files(tmp_path):
         evaluate(save(tmp_path / "p.nii", dots()[1:]), save(tmp_path / "r.nii", dots()))
 
 
-def test_where_no_mask_holds_zero_every_value_is_scored(tmp_path):
-    path = save(tmp_path / "r.nii", dots(one=(1, 1, 1)) + 1)
-    with pytest.warns(UserWarning, match="--labels"):
-        assert [row["label"] for row in evaluate(path, path).rows] == [1, 2]
-
-
-@pytest.mark.parametrize(
-    ("true", "guessed", "message"),
-    [
-        ((9, 1), (9, 2), r"has the labels \[2\] but .* has \[1\]"),
-        ((9, 0), (0, 1), "none can match"),
-        ((0, 1), (0, 1), "No mask holds 9"),
-    ],
-)
-def test_warnings_follow_the_background_that_a_data_set_names(tmp_path, true, guessed, message):
-    data, classes = tmp_path / "data", dots(one=(1, 1, 1))
-    data.mkdir()
-    (data / "dataset.json").write_text(json.dumps({"labels": {"9": "background", str(true[1]): "cell"}}))
-    save(data / "images/a.nii", classes)
-    save(data / "masks/a.nii", np.take(true, classes))
-    save(tmp_path / "predicted/a.nii", np.take(guessed, classes))
-    with pytest.warns(UserWarning, match=message):
-        evaluate(tmp_path / "predicted", data)
-
-
 def test_chosen_labels_limit_the_rows_but_not_the_pooled_scores(folders):
     result = evaluate(*folders, labels=[1])
     assert [row["label"] for row in result.rows] == [1, 1]

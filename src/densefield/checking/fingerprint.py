@@ -1,6 +1,5 @@
 """What checking and planning need to know about a case, small enough to keep for thousands of them."""
 
-import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Mapping
@@ -8,15 +7,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from densefield.datasets.background import LabelCounts, count_edge
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import CaseError, LoadedCase
 from densefield.images.image import GREY, Colour, Image
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
+from densefield.metrics.components import count_components
+from densefield.metrics.contacts import count_contacts
 from densefield.preprocessing.intensities import is_eight_bit
 from densefield.preprocessing.pipeline import is_grey_picture
+from densefield.preprocessing.summary import ScanSummary, summarize_scan
 
 _SAMPLES_PER_LABEL = 1000
 _MOST_SAMPLED_BYTES = 2**25
+FEWEST_INSTANCES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,12 @@ class Structure:
     voxels: int
     is_solid: bool = True  # whether it fills a region anywhere, and is not just a rim or a line
     beyond_mask: int = 0  # its voxels outside the brain mask
+    # These three are estimated from the samples, before any are dropped.
+    mean: tuple[float, ...] = ()  # of each channel
+    deviation: tuple[float, ...] = ()
+    centre: tuple[float, ...] = ()  # from 0 to 1 along each axis
+    is_one_piece: bool = False  # looked at only where there are labels enough to be instances
+    contacts: Mapping[int, int] = field(default_factory=dict)  # the voxel faces that it shares with each other value
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +57,15 @@ class Fingerprint:
     digest: bytes | None = None  # of the voxels alone, so a copy has it in any format and orientation
     subject: str | None = None
     has_mask: bool = False
+    summary: ScanSummary | None = None
     label_names: Mapping[int, str] = field(default_factory=dict)  # as the label map gives them
     palette: Mapping[int, Colour] = field(default_factory=dict)
+    edge: Counter[int] = field(default_factory=Counter)  # the labels along the label map's edges
+
+    @property
+    def label_counts(self) -> LabelCounts:
+        voxels = Counter({value: structure.voxels for value, structure in self.structures.items()})
+        return LabelCounts(voxels, self.edge)
 
 
 def fingerprint(
@@ -66,12 +83,14 @@ def fingerprint(
     structures: dict[int, Structure] = {}
     label_names: dict[int, str] = {}
     palette: dict[int, Colour] = {}
+    edge: Counter[int] = Counter()
     labels = loaded.labels
     if labels is not None:
         values = _label_values(case, labels, ignore_label)
         structures = _structures(values, labels.data[0], intensities, spacing, loaded.mask)
         label_names = {value: labels.label_names[value] for value in values if value in labels.label_names}
         palette = {value: labels.palette[value] for value in values if value in labels.palette}
+        edge = count_edge(labels.data[0])
     return Fingerprint(
         name=case.name,
         shape=image.data.shape[1:],
@@ -81,13 +100,15 @@ def fingerprint(
         structures=structures,
         checksum=_checksum(loaded, spacing),
         channel_names=channel_names,
-        is_eight_bit=is_eight_bit(intensities),
+        is_eight_bit=is_eight_bit(image.data),
         blank_channels=tuple(np.flatnonzero(intensities.max(1) == minima).tolist()),
-        digest=hashlib.sha256(image.data.data).digest(),
+        digest=loaded.digest,
         subject=case.subject,
         has_mask=case.mask is not None,
+        summary=summarize_scan(image, loaded.mask),
         label_names=label_names,
         palette=palette,
+        edge=edge,
     )
 
 
@@ -115,6 +136,7 @@ def _structures(
 ) -> dict[int, Structure]:
     generator = np.random.default_rng(0)
     solid = solid_values(labels)
+    contacts_by_axis = count_contacts(labels)
     structures = {}
     for value in values:
         inside = labels == value
@@ -122,23 +144,33 @@ def _structures(
         beyond_mask = 0
         if mask is not None:
             beyond_mask = int(np.count_nonzero(inside & ~mask))
+        sampled = generator.choice(voxels, _SAMPLES_PER_LABEL)
+        samples = intensities[:, sampled]
+        centre = (np.mean(np.unravel_index(sampled, labels.shape), axis=1) + 0.5) / labels.shape
+        contacts = [across_axis[value] for across_axis in contacts_by_axis]
+        could_be_instance = len(values) > FEWEST_INSTANCES and 2 * len(voxels) < labels.size
         structures[value] = Structure(
-            intensities=intensities[:, generator.choice(voxels, _SAMPLES_PER_LABEL)],
-            radius=_radius(inside, len(voxels), spacing),
+            intensities=samples,
+            radius=_radius(len(voxels), [faces.total() for faces in contacts], spacing),
             voxels=len(voxels),
             is_solid=value in solid,
             beyond_mask=beyond_mask,
+            mean=tuple(samples.mean(axis=1, dtype=float).tolist()),
+            deviation=tuple(samples.std(axis=1, dtype=float).tolist()),
+            centre=tuple(centre.tolist()),
+            is_one_piece=could_be_instance and count_components(inside) == 1,
+            contacts=dict(sum(contacts, Counter())),
         )
     return structures
 
 
-def _radius(inside: np.ndarray, voxel_count: int, spacing: tuple[float, ...]) -> float:
-    """The radius of the ball that has the same ratio of volume to surface as the region `inside`."""
-    # Both are in units of a voxel's volume. The surface is that of the voxel faces across each axis.
-    surface = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
+def _radius(voxel_count: int, faces_by_axis: list[int], spacing: tuple[float, ...]) -> float:
+    """The radius of the ball that has the same ratio of volume to surface as a region with these outer faces."""
+    # Both are in units of a voxel's volume.
+    surface = sum(faces / size for faces, size in zip(faces_by_axis, spacing, strict=True))
     if surface == 0:
         return np.inf
-    return inside.ndim * voxel_count / surface
+    return len(spacing) * voxel_count / surface
 
 
 class Fingerprints:

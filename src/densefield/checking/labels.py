@@ -7,18 +7,38 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from densefield.checking.fingerprint import Fingerprint
+from densefield.checking.identity import numbers_instances, renumberings, stands_in_for
 from densefield.checking.problem import Problem
+from densefield.datasets.background import (
+    choose_background,
+    describe_inverted,
+    describe_rival,
+    inverted_cases,
+    pooled,
+    rival_of_zero,
+)
 from densefield.datasets.cases import Dataset, background_of
-from densefield.datasets.splits import group_linked_cases
+from densefield.datasets.label_values import (
+    MANY_CLASSES,
+    VISIBLE_CONTRAST,
+    ValuesByCase,
+    as_argument,
+    cases_with,
+    describe_groups,
+    describe_void,
+    disagreements,
+    far_values,
+    is_default_name,
+    is_usual_void,
+    named_voids,
+)
 from densefield.images.guards import first_few
 from densefield.images.image import Colour
-from densefield.images.label_codes import COLOURS, FRACTIONS, listed
+from densefield.images.label_codes import COLOURS, FRACTIONS, as_label, listed
 from densefield.images.labels import MOST_LABELS, renumbered_colour
 
 _NAME_THEM = 'If they are classes, name them under "labels" in a dataset.json.'
-_MANY_CLASSES = 30
-# Grey levels this far apart were picked to be seen, as 0 and 255 are, and are not a numbering.
-_VISIBLE_CONTRAST = 16
+_SAVE_ALIKE = f"If those mean the same, save all masks in one way. {_NAME_THEM}"
 _MOST_THIN_COLOURS = 7
 
 
@@ -31,17 +51,19 @@ def label_problems(
     """
     labelled = [case for case in cases if case.structures]
     names = named_labels(cases, dataset)
-    unnamed = [value for value in values if value not in names]
+    named = {value for value in names if value in dataset.label_names or not is_default_name(names[value])}
+    unnamed = [value for value in values if value not in named]
 
-    not_classes = _blended_values(labelled, unnamed) or _instance_numbers(labelled, unnamed)
+    not_classes = _blended_values(labelled, unnamed) or _many_instances(labelled, unnamed)
     if not_classes:
         yield not_classes
     else:
+        if len(values) > 1:
+            yield from _misread_values(labelled, dataset, values[0], names, named)
         if is_whole:
-            yield from _too_few_or_many_classes(values, unnamed)
+            yield from _too_few_or_many_classes(values)
             yield from _unnamed_labels(labelled, dataset, unnamed)
             yield from _labels_not_in_training(labelled, dataset, values)
-        yield from _two_numberings(labelled, foreground=[value for value in unnamed if value != values[0]])
     yield from _two_palettes(labelled)
     yield from _two_segment_orders(labelled, dataset)
     if len(values) > 1:
@@ -50,11 +72,7 @@ def label_problems(
 
 
 def voxels_by_label(cases: Sequence[Fingerprint]) -> Counter[int]:
-    voxels: Counter[int] = Counter()
-    for case in cases:
-        for value, structure in case.structures.items():
-            voxels[value] += structure.voxels
-    return voxels
+    return pooled(case.label_counts for case in cases).voxels
 
 
 def named_labels(cases: Sequence[Fingerprint], dataset: Dataset) -> dict[int, str]:
@@ -66,26 +84,36 @@ def named_labels(cases: Sequence[Fingerprint], dataset: Dataset) -> dict[int, st
 
 
 def label_order(cases: Sequence[Fingerprint], names: Mapping[int, str]) -> tuple[int, ...]:
-    """Return the label values in ascending order, but with the background first.
-
-    The background is the label that is named so, or else 0, or else the commonest.
-    """
-    voxels = voxels_by_label(cases)
-    if not voxels:
+    """Return the label values in ascending order, but with the background first."""
+    counts = pooled(case.label_counts for case in cases)
+    if not counts.voxels:
         return ()
-    named_background = background_of(names)
-    if named_background is not None and named_background in voxels:
-        background = named_background
-    elif 0 in voxels:
-        background = 0
-    else:
-        background = max(voxels, key=lambda value: voxels[value])
-    return (background, *sorted(voxels.keys() - {background}))
+    background = choose_background(counts, names)
+    return (background, *sorted(counts.voxels.keys() - {background}))
+
+
+def _values_by_case(cases: Sequence[Fingerprint]) -> ValuesByCase:
+    return {case.name: case.structures.keys() for case in cases}
 
 
 def _cases_with(cases: Sequence[Fingerprint], values: Collection[int]) -> tuple[str, ...]:
-    """Return the names of the cases that hold any of these label values."""
-    return tuple(case.name for case in cases if not case.structures.keys().isdisjoint(values))
+    return cases_with(_values_by_case(cases), values)
+
+
+def _misread_values(
+    cases: Sequence[Fingerprint], dataset: Dataset, background: int, names: Mapping[int, str], named: Collection[int]
+) -> list[Problem]:
+    """Return the problems of the first kind that there is, since each misleads the search for those after it."""
+    if dataset.classes is not None:
+        return list(_labels_outside_the_layout(cases, dataset.classes))
+    unnamed_foreground = voxels_by_label(cases).keys() - {background, *named}
+    return (
+        list(_two_numberings(cases, background, named))
+        or list(_wrong_background(cases, background, names, named))
+        or list(_voids(cases, background, names, unnamed_foreground))
+        or list(_stand_ins(cases, background, unnamed_foreground))
+        or list(_values_of_no_fixed_meaning(cases, background, unnamed_foreground))
+    )
 
 
 # Are the values classes?
@@ -122,12 +150,12 @@ def _are_blends(rim_values: Sequence[int], solid_values: Collection[int]) -> boo
     darkest = min(solid_greys, default=0)
     brightest = max(solid_greys, default=0)
     greys_between = [value for value in rim_values if darkest < value < brightest]
-    return brightest - darkest >= _VISIBLE_CONTRAST and len(greys_between) > max(2, len(solid_values))
+    return brightest - darkest >= VISIBLE_CONTRAST and len(greys_between) > max(2, len(solid_values))
 
 
-def _instance_numbers(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
-    """Report values that seem to number objects."""
-    if len(unnamed) <= _MANY_CLASSES:
+def _many_instances(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Problem | None:
+    """Report values that are too many to be classes."""
+    if len(unnamed) <= MANY_CLASSES:
         return None
     # So many values are classes only if most cases hold just the same ones, as they do an atlas's regions.
     could_be_classes = len(unnamed) <= MOST_LABELS
@@ -143,23 +171,83 @@ def _instance_numbers(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> P
     return Problem("not classes", text)
 
 
-def _too_few_or_many_classes(values: Sequence[int], unnamed: Sequence[int]) -> Iterator[Problem]:
+def _values_of_no_fixed_meaning(
+    cases: Sequence[Fingerprint], background: int, values: Collection[int]
+) -> Iterator[Problem]:
+    """Report values that number objects, or classes anew in each image."""
+    signs = renumberings(cases, values, background)
+    if numbers_instances(cases, values, background):
+        fullest = max(cases, key=lambda case: len(case.structures))
+        text = (
+            f"Each of up to {len(fullest.structures.keys() & values)} values in a label map, as in {fullest.name}, "
+            "marks one object, and none keeps its brightness, shape or place from case to case. So they seem to "
+            "number objects (instances), or classes anew in each image. Give all objects of a class one value, the "
+            f"same in every case. {_NAME_THEM}"
+        )
+        yield Problem("not classes", text)
+    elif signs:
+        first = signs[0]
+        names = tuple(sign.name for sign in signs)
+        text = (
+            f"The label {as_label(first.value)} of {first.name} has the brightness, size and place of the label "
+            f"{as_label(first.other_value)} of {first.other_name}, and not of its {as_label(first.value)}. So the "
+            f"values seem to number classes or instances anew in each image ({first_few(names)}). Give each class "
+            f"one value, the same in every case. {_NAME_THEM}"
+        )
+        yield Problem("two numberings", text, names)
+
+
+def _voids(
+    cases: Sequence[Fingerprint], background: int, names: Mapping[int, str], unnamed: Collection[int]
+) -> Iterator[Problem]:
+    """Report a value that marks unlabelled voxels, and would be learned as a class."""
+    values_by_case = _values_by_case(cases)
+    voids = named_voids(voxels_by_label(cases), background, names)
+    for value in far_values(values_by_case, background):
+        if value in unnamed and (is_usual_void(value) or _is_rim(cases, value, background)):
+            voids.append(value)
+    for value in voids:
+        way_out = 'If it is a class, name it as one under "labels" in a dataset.json.'
+        text = f"{describe_void(values_by_case, value)} {way_out}"
+        yield Problem("not classes", text, cases_with(values_by_case, [value]))
+
+
+def _is_rim(cases: Sequence[Fingerprint], rim: int, background: int) -> bool:
+    """Whether a value lies between the other labels and the background, along most of their outline."""
+    outlines: Counter[int] = Counter()
+    beside_background = 0
+    for case in cases:
+        if rim in case.structures:
+            beside_background += case.structures[rim].contacts.get(background, 0)
+            for value in case.structures.keys() - {rim, background}:
+                outlines.update(case.structures[value].contacts)
+    return min(outlines[rim], beside_background) > outlines[background]
+
+
+def _labels_outside_the_layout(cases: Sequence[Fingerprint], classes: Sequence[int]) -> Iterator[Problem]:
+    others = sorted(voxels_by_label(cases).keys() - set(classes))
+    if others:
+        names = _cases_with(cases, others)
+        text = (
+            f"The classes of this layout are {listed(classes)}, but the label maps hold {listed(others)} (in "
+            f"{first_few(names)}). Correct those, or ignore one with --ignore-label {as_argument(others[-1])}. "
+            "For classes of your own, put the files in images/ and masks/ alone."
+        )
+        yield Problem("unnamed label", text, names)
+
+
+def _too_few_or_many_classes(values: Sequence[int]) -> Iterator[Problem]:
     if not 2 <= len(values) <= MOST_LABELS:
         text = (
             f"The label maps hold {len(values)} different value(s) to learn, starting with {listed(values[:3])}; "
             f"training needs from 2 to {MOST_LABELS}. Check that they are the right files."
         )
         yield Problem("number of classes", text)
-    elif len(unnamed) > _MANY_CLASSES:
-        text = (
-            f"Each of {len(values)} values is learned as a class, which is wrong if they number objects. {_NAME_THEM}"
-        )
-        yield Problem("number of classes", text, is_error=False)
 
 
 def _unnamed_labels(cases: Sequence[Fingerprint], dataset: Dataset, unnamed: Sequence[int]) -> Iterator[Problem]:
     values = sorted(set(unnamed) - {0})
-    if dataset.label_names and 0 < len(values) <= _MANY_CLASSES:
+    if dataset.label_names and dataset.classes is None and 0 < len(values) <= MANY_CLASSES:
         names = _cases_with(cases, values)
         text = f"The data set names its labels, but not {listed(values)} (in {first_few(names)}). Each is a class."
         yield Problem("unnamed label", text, names, is_error=False)
@@ -179,45 +267,31 @@ def _labels_not_in_training(cases: Sequence[Fingerprint], dataset: Dataset, valu
 # Do they mean the same in every case?
 
 
-def _two_numberings(cases: Sequence[Fingerprint], foreground: Sequence[int]) -> Iterator[Problem]:
-    """Find masks that two programs saved differently, which would train one structure as two classes.
+def _two_numberings(cases: Sequence[Fingerprint], background: int, named: Collection[int]) -> Iterator[Problem]:
+    """Find masks that two programs saved differently, which would train one structure as two classes."""
+    for found in disagreements(_values_by_case(cases), background, named):
+        yield Problem("two numberings", f"{found.text} {_SAVE_ALIKE}", found.cases)
 
-    The sign is groups of cases that share no value, and whose values differ in kind.
-    """
-    values_by_case = {}
-    for case in cases:
-        values = case.structures.keys() & foreground
-        if values:
-            values_by_case[case.name] = values
 
-    def values_of(names: Sequence[str]) -> set[int]:
-        return {value for name in names for value in values_by_case[name]}
-
-    names_by_kind: dict[str, list[str]] = defaultdict(list)
-    for names in group_linked_cases(values_by_case):
-        names_by_kind[_kind_of(values_of(names))] += names
-    if len(names_by_kind) < 2:
+def _stand_ins(cases: Sequence[Fingerprint], background: int, unnamed: Collection[int]) -> Iterator[Problem]:
+    """Find a value that a few cases have in place of one that all the others have, and that looks the same."""
+    foregrounds = Counter(frozenset(case.structures.keys() - {background}) for case in cases)
+    del foregrounds[frozenset()]
+    if len(foregrounds) < 2:
         return
-    groups = sorted(names_by_kind.values(), key=len)
-    descriptions = [f"{listed(sorted(values_of(names)))} ({first_few(names)})" for names in groups]
-    text = (
-        f"Some label maps hold {' and others '.join(descriptions)}. "
-        f"If those mean the same, save all masks in one way. {_NAME_THEM}"
-    )
-    outside_largest_group = tuple(name for names in groups[:-1] for name in names)
-    yield Problem("two numberings", text, outside_largest_group)
-
-
-def _kind_of(values: Collection[int]) -> str:
-    if any(value in COLOURS for value in values):
-        return "colours"
-    if any(value in FRACTIONS for value in values):
-        return "fractions"
-    if max(values) <= _MANY_CLASSES:
-        return "numbers"
-    if max(values) <= 255:
-        return "8-bit greys"
-    return "16-bit greys"
+    (usual_values, usual_count), *others = foregrounds.most_common()
+    if usual_count < 3 * (foregrounds.total() - usual_count):
+        return
+    case_counts = Counter(value for values in foregrounds.elements() for value in values)
+    for values, count in others:
+        if len(values) != len(usual_values) or len(values - usual_values) != 1:
+            continue
+        (odd,) = values - usual_values
+        (usual,) = usual_values - values
+        if odd in unnamed and case_counts[odd] == count and stands_in_for(cases, odd, usual, background):
+            found = describe_groups(_values_by_case(cases), [[odd], [usual]])
+            text = f"{found.text} The two look alike, and never occur together. {_SAVE_ALIKE}"
+            yield Problem("two numberings", text, found.cases)
 
 
 def _two_palettes(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
@@ -261,6 +335,31 @@ def _two_segment_orders(cases: Sequence[Fingerprint], dataset: Dataset) -> Itera
 
 
 # Is there foreground to learn from?
+
+
+def _wrong_background(
+    cases: Sequence[Fingerprint], background: int, names: Mapping[int, str], named: Collection[int]
+) -> Iterator[Problem]:
+    """Report a background that looks like a structure, which would have the true one trained and scored."""
+    if background_of(names) == background:
+        return
+    counts = {case.name: case.label_counts for case in cases}
+    total = pooled(counts.values())
+    inverted = inverted_cases(counts, background)
+    rival = rival_of_zero(total, named)
+    if inverted:
+        text = (
+            f"{describe_inverted(inverted, background)} Invert them. If they are right, name {as_label(background)} "
+            '"background" under "labels" in a dataset.json.'
+        )
+        yield Problem("two numberings", text, tuple(inverted))
+    elif background == 0 and rival is not None:
+        text = (
+            f'{describe_rival(total, rival)} Say which is the background under "labels" in a dataset.json: '
+            f'{{"{as_label(rival)}": "background", "0": "structure"}}, or the other way round. If it marks unlabelled '
+            f"voxels, ignore it with --ignore-label {as_argument(rival)}."
+        )
+        yield Problem("background", text)
 
 
 def _empty_label_maps(cases: Sequence[Fingerprint], background: int) -> Iterator[Problem]:

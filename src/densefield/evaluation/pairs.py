@@ -1,15 +1,16 @@
 """Score many pairs of label files together: which labels count, and the summary over the cases."""
 
-import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from densefield.evaluation.labels import ScoredLabels
 from densefield.evaluation.scoring import Scorer
 from densefield.images.label_codes import FRACTIONS, as_label, listed
 from densefield.images.labels import fractions_error
-from densefield.metrics.case import BACKGROUND, CaseScores
+from densefield.metrics.case import CaseScores
 from densefield.metrics.statistics import summarize
 
 
@@ -34,12 +35,15 @@ def score_pairs(
     classes: Sequence[int] | None,
     predicted: str | Path,
     reference: str | Path,
+    *,
+    label_names: Mapping[int, str] | None = None,
 ) -> Evaluation:
     """Score each pair, which is a case's name, its prediction and its reference, and summarise them all.
 
-    `classes` are the data set's, if it declares any. `predicted` and `reference` name the two sides in messages.
+    `classes` are all the label values, where those are fixed, and `label_names` are the data set's. `predicted` and
+    `reference` name the two sides in messages.
     """
-    cases, distance_unit, solid_values = _score_cases(scorer, pairs)
+    cases, distance_unit, solid_values, edges = _score_cases(scorer, pairs)
     present: set[int] = set()
     for case in cases.values():
         present.update(case.overlaps)
@@ -47,16 +51,11 @@ def score_pairs(
     interpolated = [label for label in present - solid_values if label in FRACTIONS]
     if interpolated:
         raise fractions_error(f"{predicted} or {reference}", as_label(min(interpolated)))
-    has_background = scorer.background in present or scorer.background == scorer.ignore_label
-    if classes is not None:
-        _warn_of_undeclared_labels(present, classes, reference)
-        present &= set(classes)
-    elif scorer.labels is None and not has_background:
-        _warn_of_no_background(scorer.background)
-    else:
-        _warn_of_other_numbering(cases.values(), scorer.background, predicted, reference)
+    scored_labels = ScoredLabels(cases, edges, scorer, label_names or {}, str(predicted), str(reference))
+    background = scored_labels.background
+    labels = _labels_to_report(present, background, scorer.labels, reference)
+    scored_labels.check(classes)
 
-    labels = _labels_to_report(present, scorer.background, scorer.labels, reference)
     rows = []
     for name, case in cases.items():
         for label in labels:
@@ -67,10 +66,11 @@ def score_pairs(
         ignore_label = as_label(scorer.ignore_label)
     summary = {
         "protocol": scorer.protocol,
+        "background": as_label(background),
         "ignore_label": ignore_label,
         "distance_unit": distance_unit,
         "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
-        **summarize(list(cases.values()), labels, classes=present),
+        **summarize(list(cases.values()), labels),
     }
     # Colours and fractions are scored under integer codes, and reported as the user knows them.
     for key in ("labels", "pooled_iou"):
@@ -82,15 +82,18 @@ class _ScoredCases(NamedTuple):
     cases: dict[str, CaseScores]
     distance_unit: str
     solid_values: set[int]  # those that fill a region of some reference
+    edges: dict[str, Counter[int]]  # the labels along each reference's edges
 
 
 def _score_cases(scorer: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> _ScoredCases:
     cases = {}
+    edges = {}
     first_file_by_unit: dict[str, Path] = {}
     solid_values: set[int] = set()
     for name, predicted, reference in pairs:
         scored = scorer(name, predicted, reference)
         cases[name] = scored.scores
+        edges[name] = scored.edge
         solid_values |= scored.solid_values
         if scored.distance_unit is not None:
             first_file_by_unit.setdefault(scored.distance_unit, reference)
@@ -102,7 +105,7 @@ def _score_cases(scorer: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> _Sc
             )
     units = list(first_file_by_unit)
     distance_unit = units[0] if len(units) == 1 else "unknown"
-    return _ScoredCases(cases, distance_unit, solid_values)
+    return _ScoredCases(cases, distance_unit, solid_values, edges)
 
 
 def _labels_to_report(
@@ -118,51 +121,3 @@ def _labels_to_report(
             f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
         )
     return sorted(requested)
-
-
-def _warn_of_undeclared_labels(present: set[int], classes: Sequence[int], reference: str | Path) -> None:
-    undeclared = sorted(present - set(classes))
-    if undeclared:
-        warnings.warn(
-            f"The label maps hold {listed(undeclared)}, but the classes of {reference} are {list(classes)}, so those "
-            "voxels count as errors. If the predictions number the classes differently, renumber them.",
-            stacklevel=3,
-        )
-
-
-def _warn_of_no_background(background: int) -> None:
-    warnings.warn(
-        f"No mask holds {as_label(background)}, so every value is scored. If one is the background, it inflates the "
-        "means: name the others with --labels.",
-        stacklevel=3,
-    )
-
-
-def _warn_of_other_numbering(
-    cases: Iterable[CaseScores], background: int, predicted: str | Path, reference: str | Path
-) -> None:
-    """Warn if the two sides share no foreground label.
-
-    Masks of 0 and 1 against masks of 0 and 255 would otherwise pass for a model that finds nothing.
-    """
-    in_predictions: set[int] = set()
-    in_references: set[int] = set()
-    for case in cases:
-        in_predictions.update(label for label, overlap in case.overlaps.items() if overlap.predicted)
-        in_references.update(label for label, overlap in case.overlaps.items() if overlap.reference)
-
-    # Whatever the data set calls its background, a model's own may be 0.
-    for assumed_background in (background, BACKGROUND):
-        predicted_labels = set(in_predictions)
-        reference_labels = set(in_references)
-        if assumed_background in in_references:
-            predicted_labels.discard(assumed_background)
-            reference_labels.discard(assumed_background)
-        if predicted_labels and reference_labels and predicted_labels.isdisjoint(reference_labels):
-            warnings.warn(
-                f"{predicted} has the labels {listed(sorted(predicted_labels))} but {reference} has "
-                f"{listed(sorted(reference_labels))}, so none can match. If they mean the same structures, give them "
-                "the same values.",
-                stacklevel=3,
-            )
-            return

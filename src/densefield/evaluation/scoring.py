@@ -1,7 +1,7 @@
 """Read one prediction with its reference and score them: whole or, if they would not fit, chunk by chunk."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from densefield.datasets.background import count_edge
+from densefield.datasets.label_values import is_default_name
 from densefield.images.image import Image
 from densefield.images.label_codes import FRACTIONS
 from densefield.images.labels import (
@@ -41,6 +43,7 @@ class ScoredPair:
     scores: CaseScores
     grid: Image  # the reference's
     solid_values: set[int]  # the reference's values that fill a region; looked for only if a label is a fraction
+    edge: Counter[int]  # the labels along the reference's edges
 
     @property
     def distance_unit(self) -> str | None:
@@ -90,6 +93,7 @@ class Scorer:
                 raise _too_many_labels_error(predicted)
         if truth.palette and prediction.palette:
             files.check_palettes(prediction, truth, np.unique(truth.data).tolist())
+        files.check_segments(prediction, truth)
         with files.explaining_grid_errors():
             return align_both(prediction, truth)
 
@@ -113,7 +117,8 @@ class Scorer:
             ignore_label=self.ignore_label,
             protocol=self.protocol,
         )
-        return ScoredPair(scores, lazy_of(truth).grid, _solid_values_if_needed(scores.overlaps, truth.data[0]))
+        solid = _solid_values_if_needed(scores.overlaps, truth.data[0])
+        return ScoredPair(scores, lazy_of(truth).grid, solid, count_edge(truth.data[0]))
 
     def _score_in_chunks(self, files: "_FilePair", prediction: LazyImage, truth: LazyImage) -> ScoredPair:
         shape = truth.voxels.shape[1:]
@@ -122,6 +127,7 @@ class Scorer:
         chunks = split(whole(shape), chunk_shape)
         totals: dict[int, Overlap] = defaultdict(Overlap)
         solid: set[int] = set()
+        edge: Counter[int] = Counter()
         with CountDisplay(f"{files.name}: Scoring chunks", len(chunks), 0, show=self.progress) as display:
             for chunk in chunks:
                 predicted = prediction.voxels.read(chunk)[0]
@@ -130,12 +136,13 @@ class Scorer:
                 for label, overlap in overlaps.items():
                     totals[label] += overlap
                 solid |= _solid_values_if_needed(overlaps, reference)
+                edge += count_edge(reference, chunk, shape)
                 if self.labels is None:
                     files.check_label_counts(totals)
                 display.advance()
         reference_labels = [label for label, total in totals.items() if total.reference]
         files.check_palettes(prediction.grid, truth.grid, reference_labels)
-        return ScoredPair(score_overlaps(totals, self.ignore_label), truth.grid, solid)
+        return ScoredPair(score_overlaps(totals, self.ignore_label), truth.grid, solid, edge)
 
     def _chunk_shape(self, prediction: LazyImage, truth: LazyImage) -> tuple[int, ...]:
         """Return the size that was asked for, or else one that holds whole blocks of both files."""
@@ -167,6 +174,16 @@ class _FilePair:
                 f"case {self.name}: one colour is index {indices[0]} in {self.reference} but {indices[1]} in "
                 f"{self.predicted}. Save both as RGB, or with one palette."
             )
+
+    def check_segments(self, prediction: Image, truth: Image) -> None:
+        """Refuse files that give different values to a segment of one name. Slicer numbers them as they are made."""
+        for value, name in truth.label_names.items():
+            values = [other for other in prediction.label_names if prediction.label_names[other] == name]
+            if values and value not in values and not is_default_name(name):
+                raise ValueError(
+                    f"case {self.name}: the segment {name!r} has the label value {value} in {self.reference} but "
+                    f"{values[0]} in {self.predicted}. Export the segments in one order in both."
+                )
 
     def check_label_counts(self, overlaps: Mapping[int, Overlap]) -> None:
         reference_labels = [label for label, overlap in overlaps.items() if overlap.reference]
