@@ -72,12 +72,11 @@ class Scorer:
         prediction = open_labels(predicted, axes=self.axes)
         if not self._needs_chunks(truth or prediction):
             return self._score_in_memory(files)
-        if truth is None:
-            truth = lazy_of(read_labels(reference, axes=self.axes))
-        if prediction is None:
-            prediction = lazy_of(read_labels(predicted, axes=self.axes))
+        if truth is None or prediction is None:  # one must be read whole, so the other fits in memory too
+            whole_prediction, whole_truth = self.read(name, predicted, reference)
+            return self._score_in_chunks(files, lazy_of(whole_prediction), lazy_of(whole_truth))
         with files.explaining_grid_errors():
-            # This only checks the grids. One of them states no directions, so their voxels are paired by index.
+            # This only checks the grids. Neither states directions, so their voxels are paired by index.
             align(prediction.grid, like=truth.grid)
         return self._score_in_chunks(files, prediction, truth)
 
