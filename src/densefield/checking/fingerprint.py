@@ -9,18 +9,18 @@ import numpy as np
 
 from densefield.datasets.background import LabelCounts, count_edge
 from densefield.datasets.cases import Case
+from densefield.datasets.label_values import FEWEST_INSTANCES, VISIBLE_CONTRAST
 from densefield.datasets.loading import CaseError, LoadedCase
 from densefield.images.image import GREY, Colour, Image
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
 from densefield.metrics.components import count_components
-from densefield.metrics.contacts import count_contacts
+from densefield.metrics.runs import box_around
 from densefield.preprocessing.intensities import is_eight_bit
 from densefield.preprocessing.pipeline import is_grey_picture
 from densefield.preprocessing.summary import ScanSummary, summarize_scan
 
 _SAMPLES_PER_LABEL = 1000
 _MOST_SAMPLED_BYTES = 2**25
-FEWEST_INSTANCES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,8 @@ class Structure:
     mean: tuple[float, ...] = ()  # of each channel
     deviation: tuple[float, ...] = ()
     centre: tuple[float, ...] = ()  # from 0 to 1 along each axis
-    is_one_piece: bool = False  # looked at only where there are labels enough to be instances
+    # These two are measured only where a check could need them.
+    is_one_piece: bool = False
     contacts: Mapping[int, int] = field(default_factory=dict)  # the voxel faces that it shares with each other value
 
 
@@ -136,7 +137,10 @@ def _structures(
 ) -> dict[int, Structure]:
     generator = np.random.default_rng(0)
     solid = solid_values(labels)
-    contacts_by_axis = count_contacts(labels)
+    # Only labels that could number instances, or be a void rim, need their pieces and neighbours known.
+    is_doubtful = len(values) > FEWEST_INSTANCES or (
+        len(values) > 2 and (values[0] < 0 or values[-1] > VISIBLE_CONTRAST)
+    )
     structures = {}
     for value in values:
         inside = labels == value
@@ -147,30 +151,47 @@ def _structures(
         sampled = generator.choice(voxels, _SAMPLES_PER_LABEL)
         samples = intensities[:, sampled]
         centre = (np.mean(np.unravel_index(sampled, labels.shape), axis=1) + 0.5) / labels.shape
-        contacts = [across_axis[value] for across_axis in contacts_by_axis]
-        could_be_instance = len(values) > FEWEST_INSTANCES and 2 * len(voxels) < labels.size
+
+        box = box_around(inside)
+        is_one_piece = False
+        contacts: Counter[int] = Counter()
+        if is_doubtful and 2 * len(voxels) < labels.size:
+            is_one_piece = count_components(inside[box]) == 1
+            contacts = _contacts(labels[box], inside[box])
         structures[value] = Structure(
             intensities=samples,
-            radius=_radius(len(voxels), [faces.total() for faces in contacts], spacing),
+            radius=_radius(inside[box], len(voxels), spacing),
             voxels=len(voxels),
             is_solid=value in solid,
             beyond_mask=beyond_mask,
             mean=tuple(samples.mean(axis=1, dtype=float).tolist()),
             deviation=tuple(samples.std(axis=1, dtype=float).tolist()),
             centre=tuple(centre.tolist()),
-            is_one_piece=could_be_instance and count_components(inside) == 1,
-            contacts=dict(sum(contacts, Counter())),
+            is_one_piece=is_one_piece,
+            contacts=dict(contacts),
         )
     return structures
 
 
-def _radius(voxel_count: int, faces_by_axis: list[int], spacing: tuple[float, ...]) -> float:
-    """The radius of the ball that has the same ratio of volume to surface as a region with these outer faces."""
-    # Both are in units of a voxel's volume.
-    surface = sum(faces / size for faces, size in zip(faces_by_axis, spacing, strict=True))
+def _contacts(labels: np.ndarray, inside: np.ndarray) -> Counter[int]:
+    """Count the voxel faces that the region `inside` shares with each other label."""
+    neighbours = []
+    for axis in range(labels.ndim):
+        before = (*[slice(None)] * axis, slice(None, -1))
+        after = (*[slice(None)] * axis, slice(1, None))
+        neighbours.append(labels[after][inside[before] > inside[after]])
+        neighbours.append(labels[before][inside[after] > inside[before]])
+    values, faces = np.unique(np.concatenate(neighbours), return_counts=True)
+    return Counter(dict(zip(values.tolist(), faces.tolist(), strict=True)))
+
+
+def _radius(inside: np.ndarray, voxel_count: int, spacing: tuple[float, ...]) -> float:
+    """The radius of the ball that has the same ratio of volume to surface as the region `inside`."""
+    # Both are in units of a voxel's volume. The surface is that of the voxel faces across each axis.
+    surface = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
     if surface == 0:
         return np.inf
-    return len(spacing) * voxel_count / surface
+    return inside.ndim * voxel_count / surface
 
 
 class Fingerprints:

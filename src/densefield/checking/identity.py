@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from densefield.checking.fingerprint import FEWEST_INSTANCES, Fingerprint
-from densefield.datasets.label_values import kind_of
+from densefield.checking.fingerprint import Fingerprint
+from densefield.datasets.label_values import FEWEST_INSTANCES, kind_of
 
 _MOST_CASES = 200
 _MOST_REFERENCES = 8
@@ -266,7 +266,7 @@ def _usual_differences(looks: Sequence[_Looks]) -> np.ndarray:
     channels = looks[0].contrast.shape[1]
     least = np.array([_USUAL_CONTRAST] * channels + [_USUAL_SIZE, _USUAL_SHAPE] + [_USUAL_PLACE] * len(looks[0].extent))
     fullest = _fullest(looks)[: 2 * _MOST_REFERENCES]
-    differences = []
+    differences: list[list[float]] = []
     for case, other in pairwise(fullest):
         if len(other.values) < len(fullest[0].values) and len(differences) >= _SEVERAL:
             break

@@ -13,15 +13,19 @@ from typing import NamedTuple
 from densefield.datasets.splits import group_linked_cases
 from densefield.images.guards import first_few
 from densefield.images.label_codes import COLOURS, FRACTIONS, as_code, as_label, colour_of, listed
+from densefield.images.labels import MOST_LABELS
 
 ValuesByCase = Mapping[str, Set[int]]
 
 MANY_CLASSES = 30
+# Two values in a case are too few to tell whether they number objects.
+FEWEST_INSTANCES = 3
 # Grey levels this far apart were picked to be seen, as 0 and 255 are, and are not a numbering.
 VISIBLE_CONTRAST = 16
 # Values are near each other if every other value is this many times as far away.
 _NEARER = 4
 _MOST_SPELLINGS = 4
+_MOST_GREYS = 16
 
 # The highest byte and word, what signed types and torch's losses use, and the colour of PASCAL VOC's rims.
 _USUAL_VOIDS = (255, 65535, -1, -100, as_code("#e0e0c0"))
@@ -45,12 +49,20 @@ def is_default_name(name: str) -> bool:
     return re.fullmatch(r"Segment_\d+", name) is not None
 
 
-def kind_of(values: Collection[int]) -> str:
+def highest_number(values: Collection[int]) -> int:
+    """Return the highest value that could still be a class's number among these, which may be a few of many classes."""
+    # Greys that were picked to be seen reach from the middle of their range to its top, in a few wide steps.
+    if len(values) <= _MOST_GREYS and max(values, default=0) > MOST_LABELS:
+        return MANY_CLASSES
+    return MOST_LABELS
+
+
+def kind_of(values: Collection[int], highest_number: int = MANY_CLASSES) -> str:
     if any(value in COLOURS for value in values):
         return "colours"
     if any(value in FRACTIONS for value in values):
         return "fractions"
-    if max(values) <= MANY_CLASSES:
+    if max(values) <= highest_number:
         return "numbers"
     if max(values) <= 255:
         return "8-bit greys"
@@ -105,7 +117,7 @@ def _near_values(cases: ValuesByCase, stated: Collection[int]) -> Iterator[Disag
     case_counts = Counter(value for values in cases.values() for value in values)
     is_numbering = any(0 < value <= MANY_CLASSES for value in case_counts)
     for group in near_groups(case_counts):
-        if group.issubset(stated) or 0 < min(group) <= MANY_CLASSES:
+        if group.issubset(stated) or (is_numbering and 0 < min(group) <= highest_number(case_counts)):
             continue
         are_together = any(len(values & group) > 1 for values in cases.values())
         counts = [case_counts[value] for value in group]
@@ -121,13 +133,13 @@ def _two_kinds(cases: ValuesByCase, background: int, stated: Collection[int]) ->
     case_counts = Counter(value for values in foregrounds.values() for value in values)
     in_all = {value for value, count in case_counts.items() if count == len(foregrounds)}
     own_values = {name: values - in_all for name, values in foregrounds.items() if values - in_all}
-    if in_all and len(own_values) < len(foregrounds):
+    if in_all and len({len(values) for values in foregrounds.values()}) > 1:
         return  # some cases just have more classes than others
 
     values_by_kind: dict[str, set[int]] = defaultdict(set)
     for names in group_linked_cases(own_values):
         values = {value for name in names for value in own_values[name]}
-        values_by_kind[kind_of(values)] |= values
+        values_by_kind[kind_of(values, highest_number(case_counts))] |= values
     groups = list(values_by_kind.values())
     if len(groups) > 1 and not all(group.issubset(stated) for group in groups):
         yield describe_groups(cases, groups)

@@ -15,11 +15,13 @@ from densefield.datasets.background import (
 )
 from densefield.datasets.cases import background_of
 from densefield.datasets.label_values import (
+    FEWEST_INSTANCES,
     as_argument,
     cases_with,
     describe_void,
     disagreements,
     far_values,
+    highest_number,
     is_usual_void,
     kind_of,
     named_voids,
@@ -32,7 +34,9 @@ from densefield.metrics.case import BACKGROUND, CaseScores
 from densefield.metrics.overlap import Overlap
 
 _LIST_THEM = "If they are classes, list them all with --labels."
-_FEWEST_INSTANCES = 3
+# The Dice of the whole foreground above which it counts as found, and the share of it that then has the right value.
+_FOUND = 0.7
+_LEAST_AGREEMENT = 0.4
 
 
 class ScoredLabels:
@@ -141,45 +145,48 @@ class ScoredLabels:
 
     def _check_predicted_values(self) -> None:
         """Refuse a value that only predictions hold, if it is more likely another numbering than a mistake."""
+        has_all_names = len(self._names) > 1 and self._names.keys() >= self._total.voxels.keys()
         for value, overlap in self._overlaps.items():
             if not overlap.is_spurious or value in self._stated or value == self.background:
                 continue
             names = cases_with(self._in_predictions, [value])
-            missed = set(self._total.voxels).difference(*(self._in_predictions[name] for name in names))
-            missed.intersection_update(set().union(*(self._in_references[name] for name in names)))
-            has_all_names = background_of(self._names) is not None and len(self._names) > 1
-            if (has_all_names and self._stated.issuperset(self._total.voxels)) or self._replaces(value, missed):
+            if has_all_names or self._replaces(value, names):
                 raise ValueError(
                     f"{self._predicted} holds the label {as_label(value)} (in {first_few(names)}), but "
                     f"{self._reference} has only {listed(sorted(self._total.voxels))}, so it cannot match. If the two "
                     f"number the same structures differently, give them the same values. {_LIST_THEM}"
                 )
 
-    def _replaces(self, value: int, missed: set[int]) -> bool:
-        """Whether a value that no reference holds stands for one of the labels that its cases' predictions lack."""
+    def _replaces(self, value: int, names: tuple[str, ...]) -> bool:
+        """Whether a value that only these cases' predictions hold stands for a label that they lack."""
+        missed = set().union(*(self._in_references[name] for name in names))
+        missed.difference_update(*(self._in_predictions[name] for name in names))
         if not missed:
             return False
-        names = cases_with(self._in_predictions, [value])
-        predicted_foreground = set().union(*(self._in_predictions[name] for name in names)) - {self.background}
+        predicted_foreground = set().union(*self._in_predictions.values()) - {self.background}
         if value == BACKGROUND or predicted_foreground.isdisjoint(self._total.voxels):
             return True
-        if any(value in group and group & missed for group in near_groups(self._overlaps)):
+        highest = highest_number(self._overlaps)
+        if value > highest and any(value in group and group & missed for group in near_groups(self._overlaps)):
+            return True
+        if all(kind_of([value], highest) != kind_of([label], highest) for label in self._total.voxels if label):
             return True
         # In one case a model may well mistake a class for another, but not wherever that class occurs.
-        always_missed = any(len(names) > 1 and cases_with(self._in_references, [label]) == names for label in missed)
-        return always_missed or kind_of([value]) not in {kind_of([label]) for label in self._total.voxels if label}
+        voxels = self._overlaps[value].predicted
+        of_its_size = [label for label in missed if voxels / 2 < self._total.voxels[label] < 2 * voxels]
+        return len(names) > 1 and any(cases_with(self._in_references, [label]) == names for label in of_its_size)
 
     def _check_instances(self) -> None:
         """Refuse references that number objects, on which the two sides agree in all but the numbers."""
         foreground = self._total.voxels.keys() - {self.background}
         counts = [len(held - {self.background}) for held in self._in_references.values()]
-        if self._scorer.labels is not None or foreground <= self._stated or median(counts) < _FEWEST_INSTANCES:
+        if self._scorer.labels is not None or foreground <= self._stated or median(counts) < FEWEST_INSTANCES:
             return
         ground = self._overlaps[self.background]
         labelled = sum((self._overlaps[label] for label in self._overlaps if label != self.background), Overlap())
         in_both = labelled.reference - (ground.predicted - ground.shared)
         found_share = 2 * in_both / (labelled.predicted + labelled.reference)
-        if found_share > 0.7 and labelled.shared < 0.4 * in_both:
+        if found_share > _FOUND and labelled.shared < _LEAST_AGREEMENT * in_both:
             raise ValueError(
                 f"{self._predicted} and {self._reference} agree on the foreground, with a Dice of {found_share:.2f}, "
                 f"but give only {labelled.shared / in_both:.0%} of it the same value. So the values seem to number "

@@ -36,11 +36,6 @@ def keep_largest_components(labels: np.ndarray, foreground: Iterable[int], backg
 
 
 def count_components(mask: np.ndarray) -> int:
-    """Count the components of a mask that is not empty. Only the box around it is searched."""
-    for axis in range(mask.ndim):
-        other_axes = tuple(other for other in range(mask.ndim) if other != axis)
-        occupied = np.flatnonzero(mask.any(other_axes))
-        mask = mask[*[slice(None)] * axis, occupied[0] : occupied[-1] + 1]
     return _label_components(mask)[1]
 
 

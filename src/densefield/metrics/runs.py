@@ -84,6 +84,16 @@ def find_boxes(predicted: np.ndarray, reference: np.ndarray) -> dict[int, Box]:
     return boxes
 
 
+def box_around(mask: np.ndarray) -> Box:
+    """Return the box around a mask that is not empty, with a margin of one voxel inside the image."""
+    box = []
+    for _ in range(mask.ndim):
+        occupied = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1))
+        box.append(slice(max(occupied[0] - 1, 0), min(occupied[-1] + 2, len(mask))))
+        mask = np.logical_or.reduce(mask[box[-1]])
+    return tuple(box)
+
+
 def crop_label(predicted: np.ndarray, reference: np.ndarray, label: int, box: Box) -> Crop:
     """Crop to `box`, then drop the empty stretches in it: one stray voxel can make a box fill the image."""
     predicted_mask = predicted[box] == label
