@@ -171,7 +171,7 @@ def test_cases_unlike_the_rest_are_named(tmp_path):
         save(tmp_path / f"labels/{seed}.nii", classes, affine)
     assert kinds(check(tmp_path)) == {
         ("unlike the other cases", ("0",), True),
-        ("odd spacing", ("1",), False),
+        ("odd spacing", ("1",), True),
         ("blank image", ("2",), False),
     }
 

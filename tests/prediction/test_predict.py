@@ -68,9 +68,7 @@ def test_overwriting_leaves_no_probabilities_of_an_earlier_prediction(trained_ru
 def test_a_failing_scan_is_named_and_the_others_are_done(trained_run, scan, tmp_path):
     nib.save(nib.Nifti1Image(np.ones((8, 8, 8, 2), np.float32), np.eye(4)), tmp_path / "a_two_channels.nii")
     nib.save(nib.Nifti1Image(np.ones((8, 8, 8), np.float32), np.diag([1e3, 1e3, 1e3, 1])), tmp_path / "b_huge.nii")
-    with pytest.raises(
-        ValueError, match=r"(?s)2 of 3 scans failed.*a_two_channels.*2 channel.*b_huge.*Check the spacing"
-    ):
+    with pytest.raises(ValueError, match=r"(?s)2 of 3 scans failed.*a_two_channels.*2 channel.*b_huge.*voxel size"):
         densefield.predict(trained_run, [tmp_path, scan], out=tmp_path / "out", progress=False)
     assert [path.name for path in results_in(tmp_path / "out")] == [scan.name]
 

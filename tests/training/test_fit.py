@@ -121,9 +121,11 @@ def test_any_kind_of_array_gives_the_same_model(convert):
 
 
 def test_each_pair_may_have_its_own_voxel_size():
-    sizes = [(1, 1), np.array([2.0, 2.0]), None, (2, 2)]
-    with pytest.warns(UserWarning, match="state no spacing.*: pair 2") as caught:
-        model = densefield.fit(make_pairs(4), voxel_size=sizes, validation_share=0, **QUICK)
+    sizes = [(1, 1), np.array([2.0, 2.0]), (2, 2), (2, 2)]
+    cases = make_pairs(4)
+    cases[2] = cases[3]
+    with pytest.warns(UserWarning, match="pair 2, pair 3 are duplicates") as caught:
+        model = densefield.fit(cases, voxel_size=sizes, validation_share=0, **QUICK)
     assert caught[0].filename == __file__
     assert (model.description.preprocessing.spacing, model.description.preprocessing.unit) == ((2, 2), "mm")
 
@@ -310,7 +312,7 @@ def test_duplicates_are_named_by_index():
 def test_no_advice_about_files_has_drifted_from_its_rewording():
     """The phrases belong to other modules, which would otherwise change them unnoticed."""
     package = Path(densefield.__file__).parent
-    files = [path for name in ("checking", "training") for path in (package / name).glob("*.py")]
+    files = [path for name in ("checking", "model", "training") for path in (package / name).glob("*.py")]
     text = "".join(path.read_text(encoding="utf-8") for path in files if path.name != "pairs.py")
     text = re.sub(r'"\s*\n\s*f?"', "", text)  # join the parts of long strings
     assert [pattern for pattern in pairs._REWORDINGS if "pair" not in pattern and not re.search(pattern, text)] == []

@@ -98,7 +98,7 @@ def test_cases_in_different_units_still_get_their_dice(tmp_path):
         for kind, array in zip(("images", "masks"), scan(seed), strict=True):
             (tmp_path / kind).mkdir(exist_ok=True)
             tifffile.imwrite(tmp_path / kind / f"{seed}.tif", array, imagej=True, **calibration)
-    with pytest.warns(UserWarning, match="unit of length|spacing") as caught:
-        trained(tmp_path, tmp_path / "run", test_share=0.67, steps=1)
+    with pytest.warns(UserWarning, match="unit of length") as caught:
+        trained(tmp_path, tmp_path / "run", test_share=0.67, steps=1, in_voxels=True)
     assert "unit of length" in str(caught[-1].message)
     assert all(row["dice"] and not row["h95"] for row in table(tmp_path / "run" / "test_metrics.csv"))

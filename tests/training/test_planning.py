@@ -7,35 +7,23 @@ import torch
 from densefield.checking.fingerprint import Fingerprint, Structure
 from densefield.checking.labels import label_order
 from densefield.datasets.cases import Dataset
+from densefield.images.image import Image
+from densefield.preprocessing.summary import summarize_scan
 from densefield.training.planning import plan
 from densefield.training.settings import TrainingSettings
 from densefield.training.splits import choose_test, choose_validation
 
+SUMMARY = summarize_scan(Image.from_array(np.arange(500.0).reshape(1, 20, 25)))
 
-def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), minimum=0.0, radius=4.0, labels=(0, 1)):
+
+def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), radius=4.0, labels=(0, 1)):
     structures = {value: Structure(np.linspace(100, 400, 1000)[None], radius, 10 + value) for value in labels}
-    return Fingerprint(name, shape, spacing, "mm", np.array([minimum]), structures, 0)
+    return Fingerprint(name, shape, spacing, "mm", np.zeros(1), structures, 0, summary=SUMMARY)
 
 
 def planned(*cases, channel=None, **settings):
     dataset = Dataset((), (channel,) if channel else (), {})
     return plan(cases, label_order(cases, {}), dataset, TrainingSettings(**settings), torch.device("cpu"))
-
-
-@pytest.mark.parametrize(
-    ("channel", "minimum", "kind"),
-    [
-        ("CT", 0, "clipped"),
-        ("chest_ct", 0, "clipped"),
-        (None, -1024, "clipped"),
-        (None, 0, "per-image"),
-        ("MRI", -1024, "per-image"),
-        ("SPECT", 0, "per-image"),
-    ],
-)
-def test_ct_is_recognised_by_name_or_by_its_air(channel, minimum, kind):
-    (normalization,) = planned(case(minimum=minimum), channel=channel).preprocessing.normalization
-    assert normalization.kind == kind
 
 
 def test_the_ct_window_spans_the_foreground():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from densefield.checking.fingerprint import Fingerprint, Fingerprints, fingerprint
-from densefield.checking.images import image_problems
+from densefield.checking.images import image_problems, missing_voxel_sizes, unusual_scans
 from densefield.checking.labels import label_order, label_problems, named_labels
 from densefield.checking.listing import listing_problems
 from densefield.checking.problem import Problem
@@ -59,13 +59,16 @@ def examine(
     ignore_label: int | None = None,
     in_voxels: bool = False,
     slices: bool = False,
+    intensities: str | None = None,
     allow_unusual: bool = False,
+    is_resumed: bool = False,
     on_loaded: Callable[[Case, LoadedCase], None] | None = None,
     map_cases: Callable[[Callable[[Case], _CaseFindings], Iterable[Case]], Iterable[_CaseFindings]] = map,
 ) -> Findings:
     """Check `dataset` and those of its cases that are given, with one of them in memory at a time.
 
     Args:
+        is_resumed: A run has already begun on these cases, and goes on with them as they are.
         on_loaded: Sees each case while it is in memory.
         map_cases: Works as `map` does, and may share out the cases between processes.
     """
@@ -101,6 +104,10 @@ def examine(
     if fingerprints:
         is_whole = not any(problem.is_error for problem in problems)
         problems += image_problems(fingerprints, dataset)
+        if not is_resumed:
+            problems += missing_voxel_sizes(fingerprints)
+        if not (is_resumed or allow_unusual):
+            problems += unusual_scans(fingerprints, dataset, label_values[1:], slices=slices, intensities=intensities)
         problems += label_problems(fingerprints, dataset, label_values, is_whole=is_whole)
     errors = [problem for problem in problems if problem.is_error]
     doubts = [problem for problem in problems if not problem.is_error]

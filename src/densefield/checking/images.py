@@ -11,12 +11,11 @@ import numpy as np
 
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.problem import Problem
+from densefield.checking.unusual import unusual_grids, unusual_intensities
 from densefield.datasets.cases import Dataset
 from densefield.images.guards import first_few
 from densefield.images.image import GREY, RGB
 
-# Scanners differ by less than this along every axis at once. Units differ by more.
-_ODD_SPACING = 8.0
 # A channel with so few values may be a label map, and surely is one if they are all of those that label maps use.
 _MOST_LABEL_MAP_VALUES = 8
 _TYPICAL_LABEL_VALUES = {*range(16), 255}
@@ -28,9 +27,52 @@ def image_problems(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[P
     yield from _miscounted_channel_names(dataset, channel_count)
     yield from _missing_masks(cases)
     yield from _duplicates(cases, dataset)
-    yield from _odd_spacings(usual)
     yield from _blank_images(usual)
     yield from _label_maps_as_channels(usual, dataset)
+
+
+def unusual_scans(
+    cases: Sequence[Fingerprint], dataset: Dataset, foreground: Sequence[int], *, slices: bool, intensities: str | None
+) -> Iterator[Problem]:
+    """Find the cases whose voxel size or intensities are far from those of the others."""
+    usual, _ = usual_cases(cases)
+    axes = len(usual[0].shape)
+    if slices:
+        axes = 2
+    yield from unusual_grids(usual, axes)
+    if has_colour(usual):
+        return
+    scans = [case for case in usual if not case.blank_channels]
+    if scans:
+        for channel, name in enumerate(names_of_channels(scans, dataset)):
+            yield from unusual_intensities(scans, channel, name, foreground, intensities)
+
+
+def missing_voxel_sizes(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
+    unstated = [case.name for case in cases if not case.spacing]
+    if 0 < len(unstated) < len(cases):
+        example = next(case for case in cases if case.spacing)
+        text = (
+            f"These cases state no voxel size, though {example.name} has {example.spacing} mm: {first_few(unstated)}. "
+            "Save them with theirs. If all the cases have one size, give it with --voxel-size. To resample none of "
+            "them, train with --in-voxels."
+        )
+        yield Problem("no spacing", text, tuple(unstated))
+
+
+def names_of_channels(cases: Sequence[Fingerprint], dataset: Dataset) -> tuple[str, ...]:
+    if is_colour(cases):
+        default_names: tuple[str, ...] = RGB
+    else:
+        default_names = tuple(f"channel {index}" for index in range(len(cases[0].minima)))
+    # A file that is named for one channel may hold several, as a photo does.
+    if len(dataset.channel_names) == len(default_names):
+        return dataset.channel_names
+    return default_names
+
+
+def has_colour(cases: Sequence[Fingerprint]) -> bool:
+    return any(case.channel_names == RGB for case in cases)
 
 
 def is_colour(cases: Sequence[Fingerprint]) -> bool:
@@ -96,26 +138,7 @@ def _duplicates(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Prob
         if len(splits) > 1:
             text += f" They lie in the splits {' and '.join(splits)}, which flatters the scores."
         text += " Keep one of them."
-        yield Problem("duplicate images", text, tuple(names), is_error="train" in splits and "validation" in splits)
-
-
-def _odd_spacings(cases: Sequence[Fingerprint]) -> Iterator[Problem]:
-    spacings = {case.name: case.spacing for case in cases if case.spacing}
-    if not spacings:
-        return
-    unstated = [case.name for case in cases if not case.spacing]
-    if unstated:
-        text = f"These cases state no spacing, so they are taken to have the usual one: {first_few(unstated)}."
-        yield Problem("no spacing", text, tuple(unstated), is_error=False)
-    usual_spacing = np.median(list(spacings.values()), axis=0)
-    for name, spacing in spacings.items():
-        ratios = np.divide(spacing, usual_spacing)
-        if ratios.min() > _ODD_SPACING or ratios.max() < 1 / _ODD_SPACING:
-            text = (
-                f"case {name} has a spacing of {spacing}, but the usual one is {tuple(usual_spacing.tolist())}. "
-                "Check the unit in its header."
-            )
-            yield Problem("odd spacing", text, (name,), is_error=False)
+        yield Problem("duplicate images", text, tuple(names), is_error=len(splits) > 1)
 
 
 def _blank_images(cases: Sequence[Fingerprint]) -> Iterator[Problem]:

@@ -137,17 +137,19 @@ class ChannelRange:
         return self.least.tissue_width / margin <= width <= self.greatest.tissue_width * margin
 
     def _window_fault(self, channel: ChannelSummary, window: Clipped, others: str) -> str | None:
-        """A scan that was clipped to a wider window than the model's own looks no different to the model."""
+        """Ends that were clipped beyond the model's own window do no harm, and many converters clip them."""
         tolerance = _HARMLESS_CUT * (window.high - window.low)
         low = max(window.low, self.greatest.minimum)
         high = min(window.high, self.least.maximum)
         is_cut_below = channel.cut_below is not None and channel.cut_below > low + tolerance
         is_cut_above = channel.cut_above is not None and channel.cut_above < high - tolerance
-        if not (is_cut_below or is_cut_above):
+        has_lost_air = channel.has_raised_air and self.greatest.minimum <= AIR_AND_LUNG[1]
+        if not (is_cut_below or is_cut_above or has_lost_air):
             return None
         return (
             f"its intensities were clipped to a window from {channel.levels.minimum:.4g} to "
-            f"{channel.levels.maximum:.4g}, but in {others} the labels span {window.low:.4g} to {window.high:.4g}. "
+            f"{channel.levels.maximum:.4g}, but in {others} they run from {self.least.minimum:.4g} to "
+            f"{self.greatest.maximum:.4g}, and those of the labels from {window.low:.4g} to {window.high:.4g}. "
             "Export it without a window"
         )
 

@@ -35,6 +35,11 @@ def gain_of(values: np.ndarray, darkest: float) -> float:
     return 1.0
 
 
+def has_raised_air(values: np.ndarray) -> bool:
+    """Tell whether many voxels share a least value that no scanner pads with, as air does in a soft-tissue window."""
+    return bool(LOWEST_TISSUE < values[0] < 0 and _count(values, values[0], values[0]) > len(values) / 100 + _FEW)
+
+
 def shift_of(values: np.ndarray, unpadded: np.ndarray) -> int:
     """Return the intercept by which CT is off, or else 0. Its air or its bone would otherwise pass for soft tissue."""
     air, tissue = np.split(unpadded, [np.searchsorted(unpadded, LOWEST_TISSUE + _INTERCEPT)])

@@ -46,6 +46,7 @@ class ChannelSummary(NamedTuple):
     levels: Levels
     looks_like_ct: bool
     ct_gain: float  # the factor that it would look like CT without, or else 1
+    has_raised_air: bool
     cut_below: float | None  # the value at which it was clipped, if it was
     cut_above: float | None
 
@@ -92,7 +93,8 @@ def summarize_channel(sample: np.ndarray, limits: Limits) -> ChannelSummary:
         reach = (limits.high - limits.low) / (last - first)
     levels = Levels(*limits, float(darkest), low, lower_quartile, upper_quartile, high - low, reach)
     cuts = (_cut_at_start(values), _cut_at_start(values[::-1]))
-    return ChannelSummary(levels, hounsfield.looks_like_ct(values), ct_gain, *cuts)
+    has_raised_air = hounsfield.has_raised_air(values)
+    return ChannelSummary(levels, hounsfield.looks_like_ct(values), ct_gain, has_raised_air, *cuts)
 
 
 def _tissue(values: np.ndarray, ct_gain: float) -> np.ndarray:

@@ -1,6 +1,5 @@
 """From the cases' fingerprints to the configuration of the model to train, and that plan in a few lines."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -8,17 +7,20 @@ import numpy as np
 import torch
 
 from densefield.checking.fingerprint import Fingerprint, Structure
-from densefield.checking.images import is_colour
+from densefield.checking.images import has_colour, is_colour, names_of_channels
+from densefield.checking.scales import NORMALIZATIONS, channel_modalities, choose_normalization
+from densefield.checking.unusual import channel_range, grid_range
 from densefield.crf.kernel import build_kernels, one_each
 from densefield.datasets.cases import Dataset
 from densefield.datasets.loading import naming_case
 from densefield.images.axes import checked_axes
-from densefield.images.image import RGB, Colour
+from densefield.images.image import Colour
 from densefield.images.label_codes import as_label
 from densefield.model.config import CRFConfig, ImageUnit, ModelConfig
+from densefield.model.ranges import TrainingRanges
 from densefield.networks.timm_encoder import published_config
 from densefield.options.crf import Reference
-from densefield.preprocessing.intensities import Clipped, EightBit, NonZero, Normalization, PerImage, Raw
+from densefield.preprocessing.intensities import EightBit, Normalization, PerImage
 from densefield.preprocessing.pipeline import Preprocessing
 from densefield.training.presets import is_posterior_crf_preset
 from densefield.training.settings import TrainingSettings
@@ -27,23 +29,11 @@ from densefield.training.tuned import carries_feature_sigma, feature_sigmas, pos
 
 _RARE_FOREGROUND = 0.1
 
-_CT_NAME = re.compile(r"(?<![a-z])(ct|cta|ncct|cect|hu)(?![a-z])", re.IGNORECASE)
-_MRI_NAME = re.compile(r"(?<![a-z])(mr|t1|t2|flair|dwi|adc)", re.IGNORECASE)
-# Air, and the lower values that scanners put outside their field of view.
-_CT_MINIMUM = (-3100, -900)
-_NARROWEST_CT_WINDOW = 100.0
 # ImageNet's, averaged over its colours.
 _PHOTO = EightBit(mean=115.0, deviation=58.0)
-_NORMALIZATIONS: dict[str, Normalization] = {
-    "per-image": PerImage(),
-    "non-zero": NonZero(),
-    "8-bit": EightBit(mean=0.0, deviation=255.0),
-    "raw": Raw(),
-}
 
 _REFERENCES: dict[str, Reference | None] = {"posterior": "posterior", "intensity": "image", "spatial": None}
 _FEATURE_SIGMAS = {"probability": 0.3, "normalised intensity": 0.5, "grey levels": 30.0, "raw intensity": 30.0}
-_IMAGE_UNITS: dict[str, ImageUnit] = {"8-bit": "grey levels", "raw": "raw intensity"}
 
 _Foreground = list[list[Structure]]
 """For each label but the background, its structure in every case that has it."""
@@ -64,9 +54,9 @@ def plan(
     if settings.slices:
         axes = 2
     _check_sizes(settings, axes)
-    channel_names = _channel_names(cases, dataset)
+    channel_names = names_of_channels(cases, dataset)
     foreground = [_structures_of(label, cases) for label in label_values[1:]]
-    preprocessing = _plan_preprocessing(cases, foreground, channel_names, axes, settings)
+    preprocessing = _plan_preprocessing(cases, label_values[1:], channel_names, axes, settings)
 
     shape = _median_shape(cases, preprocessing, axes)
     spacing = np.array(preprocessing.spacing or (1.0,) * axes)
@@ -103,6 +93,7 @@ def plan(
         channel_files=dataset.channel_files,
         file_names=file_names,
         axes=checked_axes(settings.axes),
+        trained_on=_training_ranges(cases, channel_names, preprocessing),
     )
 
 
@@ -127,17 +118,6 @@ def _check_sizes(settings: TrainingSettings, axes: int) -> None:
         if settings.preset:
             message += f". The preset {settings.preset} may not suit these data"
         raise ValueError(f"{message}.")
-
-
-def _channel_names(cases: Sequence[Fingerprint], dataset: Dataset) -> tuple[str, ...]:
-    if is_colour(cases):
-        default_names: tuple[str, ...] = RGB
-    else:
-        default_names = tuple(f"channel {index}" for index in range(len(cases[0].minima)))
-    # A file that is named for one channel may hold several, as a photo does.
-    if len(dataset.channel_names) == len(default_names):
-        return dataset.channel_names
-    return default_names
 
 
 def _palette(cases: Sequence[Fingerprint], label_values: tuple[int, ...]) -> tuple[Colour, ...] | None:
@@ -177,7 +157,7 @@ def _median_spacing(cases: Sequence[Fingerprint], axes: int) -> tuple[float, ...
 
 def _plan_preprocessing(
     cases: Sequence[Fingerprint],
-    foreground: _Foreground,
+    foreground: Sequence[int],
     channel_names: Sequence[str],
     axes: int,
     settings: TrainingSettings,
@@ -200,7 +180,7 @@ def _plan_preprocessing(
 
 
 def _plan_normalization(
-    cases: Sequence[Fingerprint], foreground: _Foreground, channel_names: Sequence[str], settings: TrainingSettings
+    cases: Sequence[Fingerprint], foreground: Sequence[int], channel_names: Sequence[str], settings: TrainingSettings
 ) -> tuple[Normalization, ...]:
     channels = len(channel_names)
     are_photos = is_colour(cases) and all(case.is_eight_bit for case in cases)
@@ -208,45 +188,28 @@ def _plan_normalization(
         config = published_config(settings.timm_name)
         return tuple(EightBit(255 * mean, 255 * std) for mean, std in zip(config.mean, config.std, strict=True))
     if settings.intensities:
-        return (_NORMALIZATIONS[settings.intensities],) * channels
+        return (NORMALIZATIONS[settings.intensities],) * channels
     if are_photos:
         return (_PHOTO,) * channels
-    if is_colour(cases):
+    if has_colour(cases):
         return (PerImage(),) * channels
-    normalizations: list[Normalization] = []
-    for channel, name in enumerate(channel_names):
-        if _is_ct(name, channel, cases):
-            normalizations.append(_ct_window(foreground, channel))
-        elif cases[0].has_mask:
-            normalizations.append(NonZero())
-        else:
-            normalizations.append(PerImage())
-    return tuple(normalizations)
+    return tuple(choose_normalization(cases, index, name, foreground, None) for index, name in enumerate(channel_names))
 
 
-def _is_ct(name: str, channel: int, cases: Sequence[Fingerprint]) -> bool:
-    if _CT_NAME.search(name):
-        return True
-    if _MRI_NAME.search(name):
-        return False
-    minimum = np.median([case.minima[channel] for case in cases])
-    lowest, highest = _CT_MINIMUM
-    return lowest <= minimum <= highest
-
-
-def _ct_window(foreground: _Foreground, channel: int) -> Clipped:
-    """A window that holds 99% of each label's intensities, however rare the label."""
-    samples = []
-    for structures in foreground:
-        samples.append(np.concatenate([structure.intensities[channel] for structure in structures]))
-    ends = np.array([np.percentile(sample, (0.5, 99.5)) for sample in samples])
-    # A structure of even intensity would otherwise get a window that hides its own edge.
-    widening = max(0.0, _NARROWEST_CT_WINDOW - float(np.ptp(ends))) / 2
-    low = float(ends.min()) - widening
-    high = float(ends.max()) + widening
-    clipped = np.concatenate(samples).clip(low, high)
-    deviation = max(float(clipped.std()), (high - low) / 10)
-    return Clipped(low, high, float(clipped.mean()), deviation)
+def _training_ranges(
+    cases: Sequence[Fingerprint], channel_names: Sequence[str], preprocessing: Preprocessing
+) -> TrainingRanges:
+    grid = None
+    if preprocessing.spacing:
+        grid = grid_range(cases, len(preprocessing.spacing)).including(preprocessing.spacing)
+    if has_colour(cases):
+        return TrainingRanges(grid, ())
+    channels = []
+    for index, name in enumerate(channel_names):
+        # A blank channel says nothing of the scale.
+        scans = [case for case in cases if index not in case.blank_channels] or cases
+        channels.append(channel_range(scans, index, channel_modalities(scans, index, name)))
+    return TrainingRanges(grid, tuple(channels))
 
 
 def _thinnest_radius(foreground: _Foreground) -> float:
@@ -286,7 +249,7 @@ def _plan_crf(
     finest = float(spacing.min())
     reach = min(max(thinnest, 2 * finest), 8 * finest)
     reference = _REFERENCES.get(settings.crf, "features")
-    image_unit = _IMAGE_UNITS.get(preprocessing.normalization[0].kind, "normalised intensity")
+    image_unit = _image_unit(preprocessing, settings)
     feature_unit = image_unit if reference == "image" else "probability"
     kernels = settings.kernels or build_kernels(
         reference=reference,
@@ -319,6 +282,15 @@ def _plan_crf(
         position_unit=position_unit,
         image_unit=image_unit,
     )
+
+
+def _image_unit(preprocessing: Preprocessing, settings: TrainingSettings) -> ImageUnit:
+    if all(isinstance(kind, EightBit) for kind in preprocessing.normalization):
+        return "grey levels"
+    # A data set that asks for no normalisation has had its own.
+    if settings.intensities == "raw":
+        return "raw intensity"
+    return "normalised intensity"
 
 
 def plan_lines(config: ModelConfig) -> dict[str, str]:
