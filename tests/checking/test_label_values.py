@@ -193,9 +193,9 @@ def test_fit_refuses_as_train_does_and_has_the_same_ways_out():
     dark = [nested(seed, [255, 0]) for seed in SEEDS]
     with pytest.raises(ValueError, match="which is the background with label_names"):
         fitted(dark)
-    assert fitted(dark, label_names={255: "background"}) == (255, 0)
+    assert fitted(dark, label_names={"255": "background"}) == (255, 0)
     with_rims = [rimmed(seed, 1, 255) for seed in SEEDS]
-    with pytest.raises(ValueError, match=r"pair 0.*ignore"):
+    with pytest.raises(ValueError, match=r"pair 0.*ignore_label=255"):
         fitted(with_rims)
     assert fitted(with_rims, ignore_label=255) == (0, 1)
 

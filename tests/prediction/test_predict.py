@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import nibabel as nib
@@ -41,7 +42,7 @@ def test_a_finer_scan_is_resampled_and_comes_back_at_its_own_size(trained_run, s
 @pytest.mark.parametrize("values", [(0, 7, 255, 1000), (3, -1, 2, 4)])
 def test_predictions_carry_the_users_label_values(phantom, tmp_path, scan, values):
     data = shutil.copytree(phantom, tmp_path / "data")
-    (data / "dataset.json").unlink()
+    (data / "dataset.json").write_text(json.dumps({"labels": {value: f"class {value}" for value in values}}))
     for path in (data / "labelsTr").iterdir():
         labels = nib.load(path)
         nib.save(nib.Nifti1Image(np.array(values, np.int16)[np.asarray(labels.dataobj)], labels.affine), path)

@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.loading import LoadedCase, as_finite
 from densefield.devices import as_numpy
 from densefield.images.image import RGB, Image
-from densefield.images.label_codes import colour_codes
+from densefield.images.label_codes import as_code, colour_codes
 from densefield.images.labels import as_labels
 from densefield.images.orientation import align
 from densefield.images.voxel_size import stated_voxel_size, with_voxel_size
@@ -47,6 +47,7 @@ _REWORDINGS = {
     r"save all masks in one way": "give them the same values in all masks",
     r"unusable file": "unusable pair",
     r"Pass --cache disk\.": "Use densefield.train, which can keep the cases on disk.",
+    r"--ignore-label ": "ignore_label=",
     r"--(?=[a-z])": "",
 }
 
@@ -260,9 +261,10 @@ def _checked_channel_names(names: Sequence[str] | None, images: Sequence[np.ndar
 def _checked_label_names(names: Mapping[int, str] | None) -> dict[int, str]:
     if names is None:
         return {}
-    if not isinstance(names, Mapping) or not all(isinstance(value, Integral) for value in names):
-        raise ValueError(f'label_names is {names!r}; expected names by label value, such as {{1: "liver"}}.')
-    return {int(value): str(name) for value, name in names.items()}
+    if isinstance(names, Mapping):
+        with suppress(ValueError):
+            return {as_code(value): str(name) for value, name in names.items()}
+    raise ValueError(f'label_names is {names!r}; expected names by label value, such as {{1: "liver"}}.')
 
 
 def _load_image(voxels: np.ndarray | Image, channel_names: tuple[str, ...]) -> Image:
