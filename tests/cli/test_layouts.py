@@ -9,7 +9,7 @@ import tifffile
 from result_folders import results_in
 from small_scans import pictures, save
 
-from densefield import cli
+from densefield import cli, evaluate
 from densefield.simulation.simulate import simulate
 
 TRIMAP = np.repeat(np.array([[1, 1, 3, 2]], np.uint8), 4, axis=1).repeat(16, axis=0)
@@ -60,21 +60,20 @@ def test_a_list_scores_its_own_cases_and_knows_the_background(command, test_list
     assert [summary(tmp_path)[key] for key in ("ignore_label", "accuracy", "pooled_iou")] == [3, 1, {"1": 1, "2": 1}]
 
 
-def test_a_value_outside_a_lists_classes_is_an_error_and_no_fourth_class(command, test_list, tmp_path):
+def test_a_value_outside_a_lists_classes_is_refused(command, test_list, tmp_path):
     save(tmp_path / "predicted/d.png", np.where(TRIMAP == 3, 0, TRIMAP))
-    with pytest.warns(UserWarning, match=r"hold \[0\], but the classes .* are \[1, 2, 3\]"):
-        command("evaluate", "predicted", test_list, "--out", "scores")
-    assert [summary(tmp_path)[key] for key in ("accuracy", "miou")] == pytest.approx([0.75, 2 / 3])
+    with pytest.raises(ValueError, match=r"classes are \[1, 2, 3\], but predicted holds \[0\]"):
+        evaluate("predicted", test_list)
 
 
-def test_masks_of_0_and_255_are_scored_and_other_numbering_is_pointed_out(command, tmp_path):
+def test_masks_of_0_and_255_are_scored_and_other_numbering_is_refused(command, tmp_path):
     save(tmp_path / "true.png", np.uint8(255) * (TRIMAP != 2))
     save(tmp_path / "guess.png", np.uint8(255) * (TRIMAP == 1))
     command("evaluate", "guess.png", "true.png", "--out", "scores")
     assert (summary(tmp_path)["labels"]["255"]["mean"]["dice"], summary(tmp_path)["distance_unit"]) == (0.8, "voxel")
     save(tmp_path / "guess.png", np.uint8(1) * (TRIMAP == 1))
-    with pytest.warns(UserWarning, match=r"labels \[1\] but true\.png has \[255\]"):
-        command("evaluate", "guess.png", "true.png", "--out", "scores", "--overwrite")
+    with pytest.raises(ValueError, match=r"label 1 .* but true\.png has only \[0, 255\]"):
+        evaluate("guess.png", "true.png")
 
 
 @pytest.mark.parametrize(("value", "suffix"), [(1000, ".png"), (-1, ".tif"), (70000, ".tif")])
@@ -126,3 +125,16 @@ def test_check_prints_its_findings_and_fails_only_on_errors(command, tmp_path, c
         command("check", "data")
     assert "case 2: " in capsys.readouterr().out
     assert (tmp_path / "densefield-check-2/contact-sheet.png").exists()
+
+
+def test_the_names_that_a_data_set_declares_say_which_labels_are_classes(tmp_path):
+    labels = np.uint8([0, 255, 0, 1])[TRIMAP]
+    save(tmp_path / "data/images/a.png", photo(0))
+    save(tmp_path / "data/masks/a.png", labels)
+    save(tmp_path / "predicted/a.png", labels)
+    (tmp_path / "data/dataset.json").write_text('{"labels": {"0": "background", "1": "coat", "255": "pet"}}')
+    assert list(evaluate(tmp_path / "predicted", tmp_path / "data").summary["labels"]) == ["1", "255"]
+    labels[0, 0] = 7
+    save(tmp_path / "predicted/a.png", labels)
+    with pytest.raises(ValueError, match="holds the label 7"):
+        evaluate(tmp_path / "predicted", tmp_path / "data")

@@ -1,6 +1,7 @@
 """Score predicted label maps against their references."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from densefield.datasets.cases import Dataset, background_of
@@ -91,7 +92,7 @@ def evaluate(
         tile=checked_tile(tile),
         progress=progress,
     )
-    evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference)
+    evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference, label_names=dataset.label_names)
     evaluation.summary["seen_by_model"] = selection.seen
     evaluation.summary["left_out_as_seen"] = selection.left_out
     for remark in remarks_on_seen(selection.seen, selection.left_out):
@@ -139,5 +140,6 @@ def _write_results(
 
     drawable_rows = [row for row in rows if row["case"] not in summary["scored_in_chunks"]]
     labels = list(dict.fromkeys(as_code(row["label"]) for row in rows))
+    scorer = replace(scorer, background=as_code(summary["background"]))
     views = read_views(caption_example_cases(drawable_rows), pairs, dataset, scorer, labels)
     write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.label_names, views)

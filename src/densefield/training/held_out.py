@@ -81,8 +81,8 @@ def _evaluate(job: RunConfig, model: Model, cases: Sequence[Case], predictions: 
         assert case.label is not None
         pairs.append((case.name, prediction, case.label))
     try:
-        return score_pairs(scorer, pairs, None, *_SIDES)
+        return score_pairs(scorer, pairs, model.description.label_values, *_SIDES)
     except MixedUnitsError:
         warn_user("The test cases differ in their unit of length, so they get no H95 or lesion metrics.")
         # Scoring by tiles counts overlaps alone, which need no unit.
-        return score_pairs(replace(scorer, tile=_TILE), pairs, None, *_SIDES)
+        return score_pairs(replace(scorer, tile=_TILE), pairs, model.description.label_values, *_SIDES)
