@@ -128,7 +128,8 @@ def _draft_plan(
     test_set = []
     if request.options.use_test_set:
         test_set = _labelled_test_cases(data)
-    findings = checked_cases(data, [*data.cases, *test_set], settings, Ranks(), display.show)
+    cases = [*data.cases, *test_set]
+    findings = checked_cases(data, cases, settings, Ranks(), display.show, is_resumed=resumed is not None)
     test_set_names = {case.name for case in test_set}
     fingerprints = findings.cases
     if resumed and resumed.parts_a_subject(fingerprints):

@@ -164,7 +164,8 @@ def _test_arm(plan: Plan, split: Split, arm: Arm) -> ArmScores:
 
     def predict(case: Case) -> Image:
         loaded = load_case(replace(case, label=None))
-        return model.predict(loaded.image, mask=loaded.mask).labels
+        # The case was checked beside all the others, of which one split's model has seen only some.
+        return model.predict(loaded.image, mask=loaded.mask, allow_unusual=True).labels
 
     def keep_largest(case: Case) -> Image:
         labels = read_labels(plan.prediction_file(split, model_arm, case), axes=case.axes)

@@ -53,6 +53,8 @@ def checked_cases(
     ranks: Ranks,
     progress: bool,
     loader: CaseLoader = FROM_FILES,
+    *,
+    is_resumed: bool = False,
 ) -> Findings:
     """Check `cases` as `check` does, raise their errors and warn of the rest. Other cases of `data` stay unread."""
     findings = examine(
@@ -62,7 +64,9 @@ def checked_cases(
         ignore_label=settings.ignored_code,
         in_voxels=settings.in_voxels or bool(settings.resize),
         slices=settings.slices,
+        intensities=settings.intensities,
         allow_unusual=settings.allow_unusual,
+        is_resumed=is_resumed,
         map_cases=ranks.map,
     )
     errors = [problem for problem in findings.problems if problem.is_error]

@@ -79,7 +79,8 @@ def fit(
             budget), `seconds`, `seconds_left`, `validation_dice` and `best_dice`. If it returns False, the steps so
             far are validated and the best model is returned. One from the warm-up keeps its CRF's starting values,
             with which it was validated.
-        channel_names: A name for each channel, as in a dataset.json. A channel named "CT" is scaled as CT.
+        channel_names: A name for each channel, as in a dataset.json. A channel named "CT" is scaled as CT, and one
+            named "noNorm" not at all.
         label_names: The names of label values, likewise. The one named "background" is the background, and
             otherwise 0 is.
         config: A TOML file of settings. Keywords override it, and it overrides a preset.
@@ -150,6 +151,8 @@ def _refuse_file_options(options: Mapping[str, Any]) -> None:
 class Storage:
     """Where a run is kept. This base class keeps it in memory alone, and `RunFolder` keeps it on disk."""
 
+    is_resumed = False
+
     def run_to_resume(self, findings: Findings) -> TrainingState | None:
         """An earlier run on these cases to go on with, if there is one."""
         return None
@@ -182,7 +185,7 @@ def fit_cases(
     on_step: StepCallback | None = None,
 ) -> FitResult:
     """Train on the cases that `data` lists and `loader` loads. `started` is on the monotonic clock."""
-    findings = checked_cases(data, data.cases, settings, ranks, display.show, loader)
+    findings = checked_cases(data, data.cases, settings, ranks, display.show, loader, is_resumed=storage.is_resumed)
     run = storage.run_to_resume(findings)
     if run is None:
         # The plan depends on the device, so only one rank may make it.

@@ -144,6 +144,7 @@ class RunFolder(Storage):
     """Keeps a run's cache, checkpoints and records in its folder."""
 
     def __init__(self, job: RunConfig, ranks: Ranks, display: TrainingDisplay) -> None:
+        self.is_resumed = job.resumed is not None
         self._job = job
         self._ranks = ranks
         self._display = display
