@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from spies import listening, spying
 
 import densefield
-from densefield.outputs.checks import locked
+from densefield.outputs.locks import locked
 from densefield.training import cache, crf_history, loop, records
 from densefield.training.distributed import rendezvous
 from densefield.training.distributed.group import Ranks

@@ -16,7 +16,7 @@ import densefield
 from densefield.comparison import budget, tuned_arm
 from densefield.comparison.training import ArmTrainer
 from densefield.images.labels import read_labels
-from densefield.outputs.checks import locked
+from densefield.outputs.locks import locked
 from densefield.training import loop, sizing
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.patches import PatchSampler

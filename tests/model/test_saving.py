@@ -8,7 +8,7 @@ from run_folders import contents
 from untrained import blobs, saved, untrained
 
 import densefield
-from densefield.outputs.checks import locked
+from densefield.outputs.locks import locked
 
 MODEL_FILES = ["model.json", "weights.safetensors"]
 

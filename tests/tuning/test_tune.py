@@ -15,7 +15,7 @@ from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.images.files import write_image
 from densefield.images.labels import read_labels
 from densefield.metrics.target import TargetMetric
-from densefield.outputs.checks import locked
+from densefield.outputs.locks import locked
 from densefield.refinement.settings import read_settings
 from densefield.tuning import explanation
 from densefield.tuning import tune as workflow

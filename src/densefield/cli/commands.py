@@ -128,6 +128,7 @@ def evaluate(
     only_predicted: Switch = False,
     label_file: LabelFile = None,
     axes: Axes = None,
+    voxel_size: VoxelSize = None,
     tile: Tile = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -169,6 +170,7 @@ def evaluate(
         only_predicted=only_predicted,
         label_file=label_file,
         axes=axes,
+        voxel_size=voxel_size,
         tile=tile,
         overwrite=overwrite,
     )

@@ -137,6 +137,7 @@ def _score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
         ignore_label=plan.settings.ignored_code,
         protocol=plan.options.protocol,
         axes=plan.settings.axes,
+        voxel_size=plan.settings.voxel_size,
         tile=None,
         progress=False,
     )

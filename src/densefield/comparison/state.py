@@ -24,7 +24,8 @@ from densefield.comparison.splits import Split
 from densefield.images.atomic import atomic_write, remove_folder
 from densefield.model.config import ModelConfig
 from densefield.model.storage import reading
-from densefield.outputs.checks import check_not_among_inputs, check_resumable, locked
+from densefield.outputs.checks import check_not_among_inputs, check_resumable
+from densefield.outputs.locks import locked
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.cases import check_same_cases
 from densefield.training.settings import parse_settings

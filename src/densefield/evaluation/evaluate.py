@@ -1,6 +1,6 @@
 """Score predicted label maps against their references."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from densefield.evaluation.report import caption_example_cases, read_views, writ
 from densefield.evaluation.scoring import Scorer
 from densefield.evaluation.unseen import noted_splits, remarks_on_seen, select_unseen
 from densefield.images.label_codes import Label, as_code, as_label
+from densefield.images.voxel_size import checked_voxel_size
 from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.ledger import Ledger
@@ -37,6 +38,7 @@ def evaluate(
     only_predicted: bool = False,
     label_file: str | None = None,
     axes: str | None = None,
+    voxel_size: Sequence[float] | None = None,
     tile: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -55,6 +57,7 @@ def evaluate(
         only_predicted: Leave out the references that have no prediction, which are otherwise an error.
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
         axes: For arrays that do not name theirs.
+        voxel_size: In millimetres, slowest axis first, for references that state none.
         tile: Score in chunks of this many voxels a side, which gives no H95 and no lesion metrics. By default
             only maps that would not fit in memory are.
         overwrite: Whether to replace earlier results in `out`.
@@ -89,6 +92,7 @@ def evaluate(
         ignore_label=ignored_code,
         protocol=protocol,
         axes=axes,
+        voxel_size=checked_voxel_size(voxel_size),
         tile=checked_tile(tile),
         progress=progress,
     )

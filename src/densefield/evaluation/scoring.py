@@ -11,6 +11,7 @@ import numpy as np
 
 from densefield.datasets.background import count_edge
 from densefield.datasets.label_values import is_default_name
+from densefield.datasets.loading import naming_case
 from densefield.images.image import Image
 from densefield.images.label_codes import FRACTIONS
 from densefield.images.labels import (
@@ -24,6 +25,7 @@ from densefield.images.labels import (
 from densefield.images.lazy import LazyImage, lazy_of, whole
 from densefield.images.memory import memory_limit
 from densefield.images.orientation import align, align_both
+from densefield.images.voxel_size import with_option_voxel_size
 from densefield.images.windows import batch_of_blocks, split
 from densefield.metrics.case import CaseScores, Protocol, as_scored, score_case, score_overlaps
 from densefield.metrics.overlap import Overlap, count_overlap
@@ -62,6 +64,7 @@ class Scorer:
     ignore_label: int | None
     protocol: Protocol
     axes: str | None
+    voxel_size: tuple[float, ...] | None
     tile: int | None
     progress: bool
 
@@ -94,7 +97,10 @@ class Scorer:
             files.check_palettes(prediction, truth, np.unique(truth.data).tolist())
         files.check_segments(prediction, truth)
         with files.explaining_grid_errors():
-            return align_both(prediction, truth)
+            prediction, truth = align_both(prediction, truth)
+        with naming_case(name):
+            truth = with_option_voxel_size(truth, self.voxel_size)
+        return prediction.on_grid_of(truth), truth
 
     def _needs_chunks(self, label_map: LazyImage | None) -> bool:
         if label_map is None:

@@ -60,7 +60,8 @@ def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Ten
 
 def export_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], *, overwrite: bool) -> None:
     """Write a model that belongs to no run. With `overwrite`, it replaces the model or the run in `folder`."""
-    from densefield.outputs.checks import check_outputs, locked  # which imports asyncio
+    from densefield.outputs.checks import check_outputs
+    from densefield.outputs.locks import locked  # which imports asyncio
 
     if _holds_nan(weights):
         raise ValueError("The model's weights hold NaN, so it could not be loaded again. Nothing was saved.")

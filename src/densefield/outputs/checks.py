@@ -7,7 +7,6 @@ from pathlib import Path
 from densefield.images.files import source_files
 from densefield.images.names import ZARR, suffix_of
 from densefield.outputs.ledger import Ledger
-from densefield.outputs.locks import locked as locked
 
 
 def unused_folder(name: str) -> Path:

@@ -73,6 +73,7 @@ def _evaluate(job: RunConfig, model: Model, cases: Sequence[Case], predictions: 
         ignore_label=job.settings.ignored_code,
         protocol="standard",
         axes=job.settings.axes,
+        voxel_size=job.settings.voxel_size,
         tile=None,
         progress=False,
     )

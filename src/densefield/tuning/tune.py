@@ -15,7 +15,8 @@ from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.metrics.target import CustomMetric, TargetMetric
 from densefield.options.files import SETTINGS_FILE, check_names
-from densefield.outputs.checks import check_resumable, locked
+from densefield.outputs.checks import check_resumable
+from densefield.outputs.locks import locked
 from densefield.outputs.progress import SearchDisplay, counted
 from densefield.outputs.result_files import Paths, as_paths
 from densefield.outputs.tables import write_csv, write_json
