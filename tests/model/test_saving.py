@@ -37,13 +37,21 @@ def test_a_saved_model_loads_and_predicts_files(model, tmp_path, exists):
     np.testing.assert_array_equal(densefield.read_image(path).data, expected.labels.data)
 
 
-@pytest.mark.parametrize("name", [*MODEL_FILES, "checkpoint.safetensors"])
-def test_a_model_or_a_run_is_not_replaced_unasked(model, tmp_path, name):
+@pytest.mark.parametrize(
+    ("files", "overwrite", "message"),
+    [
+        (MODEL_FILES, False, "overwrite=True"),
+        (["checkpoint.safetensors"], False, "overwrite=True"),
+        (["history.csv", "model.json"], True, "your own work"),
+    ],
+)
+def test_a_model_or_a_run_is_not_replaced_unasked_nor_a_users_files_at_all(model, tmp_path, files, overwrite, message):
     (tmp_path / "run").mkdir()
-    (tmp_path / "run" / name).write_text("old")
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        model.save(tmp_path / "run")
-    assert contents(tmp_path / "run") == {tmp_path / "run" / name: b"old"}
+    for name in files:
+        (tmp_path / "run" / name).write_text("old")
+    with pytest.raises(FileExistsError, match=message):
+        model.save(tmp_path / "run", overwrite=overwrite)
+    assert contents(tmp_path / "run") == {tmp_path / "run" / name: b"old" for name in files}
 
 
 def test_overwriting_leaves_nothing_of_the_run_and_all_of_the_users_files(model, phantom, tmp_path):

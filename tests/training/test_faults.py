@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from result_folders import results_in
 from safetensors.torch import load_file, save_file
 from small_scans import BRIEFLY, pictures
 
@@ -66,7 +67,7 @@ def test_a_full_disk_leaves_only_whole_predictions(trained_run, phantom, tmp_pat
     fill_disk(monkeypatch, after=1)
     with pytest.raises(ValueError, match=r"(?s)1 of 2 scans failed.*No space left"):
         densefield.predict(trained_run, phantom, out=tmp_path, progress=False)
-    assert [read_labels(path).data.shape for path in tmp_path.iterdir()] == [(1, 16, 24, 24)]
+    assert [read_labels(path).data.shape for path in results_in(tmp_path)] == [(1, 16, 24, 24)]
 
 
 def test_a_header_beyond_memory_is_refused(phantom, monkeypatch):

@@ -31,3 +31,17 @@ def test_a_run_that_began_without_the_check_resumes(mixed, tmp_path, monkeypatch
         patch.setattr(findings, "unusual_scans", lambda *_, **__: [])
         densefield.train(mixed, tmp_path / "run", **QUICK)
     densefield.train(mixed, tmp_path / "run", resume=True, steps=2, progress=False)
+
+
+def test_so_does_one_whose_label_values_are_now_in_doubt(mixed, tmp_path, monkeypatch):
+    labels = np.pad(np.ones((1, 8, 8), np.uint8), ((0, 0), (1, 1), (1, 1)), constant_values=255)
+    for path in (mixed / "labels").iterdir():
+        path.unlink()
+        saved(path, np.pad(labels, ((0, 0), (7, 7), (7, 7))), (1.0, 1.0))
+    with pytest.raises(ValueError, match="--ignore-label 255"):
+        densefield.train(mixed, tmp_path / "run", allow_unusual=True, **QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(findings, "label_problems", lambda *_, **__: [])
+        densefield.train(mixed, tmp_path / "run", allow_unusual=True, **QUICK)
+    model = densefield.train(mixed, tmp_path / "run", resume=True, steps=2, progress=False)
+    assert model.description.label_values == (0, 1, 255)

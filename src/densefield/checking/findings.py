@@ -98,15 +98,15 @@ def examine(
         if case_findings.fingerprint is not None:
             collected.add(case_findings.fingerprint)
 
+    is_whole = not any(problem.is_error for problem in problems)
     fingerprints = collected.cases
     label_names = named_labels(fingerprints, dataset)
     label_values = label_order(fingerprints, label_names)
     if fingerprints:
-        is_whole = not any(problem.is_error for problem in problems)
         problems += image_problems(fingerprints, dataset)
-        if not is_resumed:
-            problems += missing_voxel_sizes(fingerprints)
-        if not (is_resumed or allow_unusual):
+    if fingerprints and not is_resumed:
+        problems += missing_voxel_sizes(fingerprints)
+        if not allow_unusual:
             problems += unusual_scans(fingerprints, dataset, label_values[1:], slices=slices, intensities=intensities)
         problems += label_problems(fingerprints, dataset, label_values, is_whole=is_whole)
     errors = [problem for problem in problems if problem.is_error]

@@ -12,9 +12,10 @@ from densefield.comparison.arms import Arm
 from densefield.comparison.plan import Plan
 from densefield.comparison.schedule import ArmSchedule, WarmUpSchedule, end_of_warm_up
 from densefield.comparison.splits import Split
+from densefield.model.storage import CHECKPOINT_FILE
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cache import Cache
-from densefield.training.checkpoint import CHECKPOINT_FILE, Tensors, TrainingState, read_checkpoint
+from densefield.training.checkpoint import Tensors, TrainingState, read_checkpoint
 from densefield.training.distributed.group import Ranks
 from densefield.training.loop import Trainer
 from densefield.training.records import RECORD_FILE, RunRecorder

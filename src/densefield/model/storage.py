@@ -22,9 +22,10 @@ from densefield.model.config import FORMAT_VERSION, ModelConfig
 
 DESCRIPTION_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
 # What `train` writes beside a model. Each describes that model alone, and must go when another takes its place.
 RUN_FILES = (
-    "checkpoint.safetensors",
+    CHECKPOINT_FILE,
     "training.json",
     "history.csv",
     "curves.png",
@@ -58,15 +59,23 @@ def save_model(folder: Path, description: ModelConfig, weights: Mapping[str, Ten
     write_tensors(folder / WEIGHTS_FILE, weights)
 
 
+def holds_model(folder: Path) -> bool:
+    """Whether this is a model's or a run's folder, in which the files of those names are densefield's."""
+    has_model = (folder / DESCRIPTION_FILE).exists() and (folder / WEIGHTS_FILE).exists()
+    return has_model or (folder / CHECKPOINT_FILE).exists()
+
+
 def export_model(folder: Path, config: ModelConfig, weights: Mapping[str, Tensor], *, overwrite: bool) -> None:
     """Write a model that belongs to no run. With `overwrite`, it replaces the model or the run in `folder`."""
     from densefield.outputs.checks import check_outputs
+    from densefield.outputs.ledger import Ledger
     from densefield.outputs.locks import locked  # which imports asyncio
 
     if _holds_nan(weights):
         raise ValueError("The model's weights hold NaN, so it could not be loaded again. Nothing was saved.")
     paths = [folder / name for name in (DESCRIPTION_FILE, WEIGHTS_FILE, *RUN_FILES)]
-    check_outputs(paths, inputs=(), overwrite=True)
+    ledger = None if holds_model(folder) else Ledger(folder)
+    check_outputs(paths, inputs=(), overwrite=True, ledger=ledger)
     with locked(folder):
         existing = [path for path in paths if path.exists()]
         if existing and not overwrite:

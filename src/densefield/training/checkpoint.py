@@ -13,6 +13,7 @@ from torch import Tensor
 
 from densefield.model.config import FORMAT_VERSION, ModelConfig
 from densefield.model.storage import (
+    CHECKPOINT_FILE,
     current_description,
     current_names,
     read_tensors,
@@ -23,8 +24,6 @@ from densefield.model.storage import (
 from densefield.training.options import Precision
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
-
-CHECKPOINT_FILE = "checkpoint.safetensors"
 
 Tensors = dict[str, dict[str, Tensor]]
 """Named groups of named tensors."""

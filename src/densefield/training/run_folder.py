@@ -12,7 +12,7 @@ from densefield.checking.findings import FROM_FILES, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Dataset
 from densefield.model.model import Model
-from densefield.model.storage import DESCRIPTION_FILE, WEIGHTS_FILE
+from densefield.model.storage import CHECKPOINT_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, holds_model
 from densefield.options.base import check_choice
 from densefield.outputs.checks import check_resumable
 from densefield.outputs.locks import locked
@@ -20,7 +20,7 @@ from densefield.outputs.progress import TrainingDisplay
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.cache import Cache
 from densefield.training.cases import check_same_cases, open_for, with_ignore_label
-from densefield.training.checkpoint import CHECKPOINT_FILE, TrainingState, read_checkpoint
+from densefield.training.checkpoint import TrainingState, read_checkpoint
 from densefield.training.distributed.group import Ranks
 from densefield.training.fit import Storage, combine_options, fit_cases
 from densefield.training.loop import Recorder, Trainer
@@ -74,9 +74,14 @@ def open_run(
     settings = with_ignore_label(settings, data)
     inputs = [dataset, *data.files]
     outputs = [folder / name for name in _RUN_FILES]
-    holds_model = (folder / DESCRIPTION_FILE).exists() and (folder / WEIGHTS_FILE).exists()
     check_resumable(
-        folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite, is_own=holds_model
+        folder / CHECKPOINT_FILE,
+        outputs,
+        "run",
+        inputs=inputs,
+        resume=resume,
+        overwrite=overwrite,
+        is_own=holds_model(folder),
     )
     return RunConfig(
         data=data,
