@@ -280,3 +280,10 @@ def test_a_subject_in_two_splits_is_a_fault(tmp_path, training, split, others, i
 def test_a_case_with_no_subject_is_a_fault(tmp_path):
     (fault,) = subject_faults(open_dataset(table(tmp_path, "subject", ["a", "", "b"])))
     assert "no subject for c1" in fault
+
+
+@pytest.mark.parametrize(("prefix", "faults"), [("", 0), ("case_", 0), ("patient", 3)])
+def test_a_split_at_the_end_of_a_name_may_number_its_cases_anew(tmp_path, prefix, faults):
+    for split in ("train", "test"):
+        folder(tmp_path, [f"{prefix}00{number}_{split}" for number in range(3)], f"{split}/")
+    assert len(subject_faults(open_dataset(tmp_path))) == faults

@@ -150,3 +150,30 @@ def test_an_empty_cell_keeps_its_place_and_fails_its_own_case(table):
 def test_scoring_refuses_a_subject_in_two_splits(table, tmp_path):
     with pytest.raises(ValueError, match=r"cases\.csv: The cases a \(train\) and c \(test\) are of one subject"):
         pair_files(touch(tmp_path / "predicted", "c.nii"), table(CLEAN.replace("test,p3", "test,P1")))
+
+
+@pytest.mark.parametrize(
+    ("heading", "cell", "subjects"),
+    [
+        ("pseudonym", "p{}", 4),
+        ("ID", "10{}", 4),
+        ("owner", "x{}", 4),
+        ("hospital number", "77{}", 4),
+        ("age", "4{}", 0),
+        ("scanned", "2021-03-0{}", 0),
+        ("site", "s{}", 0),
+    ],
+)
+def test_repeating_identifiers_are_subjects_under_any_heading(table, tmp_path, heading, cell, subjects):
+    touch(tmp_path, *(f"{part}/{number}.nii" for part in "il" for number in range(12)))
+    rows = [f"i/{number}.nii,l/{number}.nii,{cell.format(number % 4)}" for number in range(12)]
+    dataset = open_dataset(table("\n".join([f"image,label,{heading}", *rows])))
+    assert len({case.subject for case in dataset.cases} - {None}) == subjects
+    assert dataset.cases[0].subject == next(case.subject for case in dataset.cases if case.name == "4")
+
+
+def test_subjects_in_the_names_outrank_a_guess_at_a_column(table, tmp_path):
+    names = [f"patient{number // 4}_visit{number % 4}.nii" for number in range(12)]
+    touch(tmp_path, *(f"{part}/{name}" for part in "il" for name in names))
+    rows = [f"i/{name},l/{name},s{number // 2}" for number, name in enumerate(names)]
+    assert len({case.subject for case in open_dataset(table("\n".join(["image,label,series", *rows]))).cases}) == 3

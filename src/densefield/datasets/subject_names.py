@@ -10,6 +10,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from densefield.datasets.splits import split_named
+
 SUBJECT_WORDS = (
     "subject|subj|participant|patient|proband|volunteer|individual|person|donor|animal|mouse|rat"
     "|sujet|sujeto|sujeito|soggetto|paciente|paziente|participante|partecipante|teilnehmer|pacient|pacjent|pasient"
@@ -91,6 +93,10 @@ def subjects_in_names(names: Collection[str]) -> dict[str, str]:
             unnumbered[name] = "".join(stem)
 
     keys = _cut_after_subjects(stems)
+    for name, stem in stems.items():
+        # 001_train and 001_test are numbered anew, unless a word says that the number is a subject's.
+        if stem and split_named(stem[-1]) and not re.search(SUBJECT_WORDS, keys[name]):
+            keys[name] += f"/{stem[-1]}"
     # smith_visit1 names a subject, but benign_patch1 does not.
     if _are_many(set(unnumbered.values()), len(unnumbered)):
         keys |= unnumbered

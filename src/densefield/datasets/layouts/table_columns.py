@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from densefield.datasets.layouts.base import DatasetSource
 from densefield.datasets.layouts.table_headings import (
     CASE_HEADINGS,
+    ID_HEADING,
     LABEL_HEADING,
     MASK_HEADING,
+    NOT_SUBJECT_HEADINGS,
     PLAIN_SUBJECT_HEADINGS,
     SPLIT_HEADINGS,
     SUBJECT_HEADINGS,
@@ -19,9 +21,13 @@ from densefield.datasets.layouts.table_headings import (
 from densefield.datasets.layouts.table_rows import Row, column_cells, file_in, is_scan, names_image
 from densefield.datasets.roles import choose_label, is_brain_mask, is_label_like, is_label_map
 from densefield.datasets.splits import split_named
+from densefield.datasets.subject_names import subjects_in_names
+from densefield.images.names import split_name
 
 # Doe^John, as DICOM has it, or "Doe, John" or "John Doe".
 _PERSON = re.compile(r"(?=.*\w[,.]?[ ^]+\w)[^\d_]+")
+_MEASUREMENT = re.compile(r"[-+\d.,:/ ]+\s*(mm|kg|y|%)?", re.IGNORECASE)  # or a date
+_FEWEST_SUBJECTS = 4
 _PLACEHOLDER = re.compile("anon.*|unknown|removed|redacted|0*")
 
 
@@ -59,6 +65,8 @@ def find_columns(rows: Mapping[int, Row], source: DatasetSource) -> Columns:
         people = "name"
     if source.subject is None:
         subject = _find_subject_column(other_headings, cells) or people
+        if subject is None and not _names_show_subjects(cells[file_headings[0]]):
+            subject = _find_repeating_ids(other_headings, cells)
     else:
         subject = _stated_column(source.subject, other_headings)
     # A case's name reaches every output, so it must not be a person's. Nor can it be one that cases share.
@@ -134,6 +142,35 @@ def _find_subject_column(headings: Sequence[str], cells: Mapping[str, Sequence[s
     varying = [heading for heading in headings if len(set(cells[heading])) > 1]
     filled = [heading for heading in headings if not _PLACEHOLDER.fullmatch(cells[heading][0].casefold())]
     return first_match(varying, SUBJECT_HEADINGS) or first_match(filled, PLAIN_SUBJECT_HEADINGS)
+
+
+def _names_show_subjects(files: Sequence[str]) -> bool:
+    """Whether the files' names group them into several subjects, which is surer than a guess at a column."""
+    names = {split_name(PureWindowsPath(file).name)[0] for file in files}
+    subjects = set(subjects_in_names(names).values())
+    return 1 < len(subjects) < len(names)
+
+
+def _find_repeating_ids(headings: Sequence[str], cells: Mapping[str, Sequence[str]]) -> str | None:
+    """Return the column that groups the rows as subjects would, whatever its heading: the finest, if several do.
+
+    To keep together cases that need not be costs little, and to part a subject's flatters every score.
+    """
+    group_counts = {}
+    for heading in headings:
+        column = cells[heading]
+        count = len(set(column))
+        is_filled = len(column) == max(map(len, cells.values()))
+        if not is_filled or not _FEWEST_SUBJECTS <= count < len(column) or first_match([heading], NOT_SUBJECT_HEADINGS):
+            continue
+        if all(_MEASUREMENT.fullmatch(cell) for cell in column):
+            holds_ids = first_match([heading], [ID_HEADING]) is not None
+        else:
+            # A few words that many rows share are categories, such as diagnoses.
+            holds_ids = count**2 >= len(column) or all(re.search(r"\d", cell) for cell in column)
+        if holds_ids:
+            group_counts[heading] = count
+    return max(group_counts, key=lambda heading: group_counts[heading], default=None)
 
 
 def _stated_column(subject: str, headings: Sequence[str]) -> str | None:

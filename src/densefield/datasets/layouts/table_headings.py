@@ -40,6 +40,13 @@ SUBJECT_HEADINGS = (
     "(sub|pat|pt|p|specimen)(anon|hash|pseudonym)?",
 )
 
+# Under any other heading, repeating values may still be subjects. Plain numbers are so only under one like this.
+ID_HEADING = f".*{_NUMBER}|{_ID}"
+NOT_SUBJECT_HEADINGS = (
+    ".*(slice|frame|visit|session|time|date|fold|site|cent(er|re)|scanner|vendor|model|stage|grade|class).*",
+    ".*(split|diagnosis|note|comment|rater|reader|annotator|modality|sequence)s?.*",
+)
+
 SPLIT_HEADINGS = (".*splits?|splitname", "set|subset|partition")
 LABEL_HEADING = "labels?(map)?(path|file|name)*"
 MASK_HEADING = "masks?(path|file|name)*"
