@@ -126,9 +126,22 @@ def test_what_a_file_states_counts(ct_model, mri_model):
 
 
 def test_a_saturated_region_is_refused_but_a_bright_lesion_is_not(mri_model):
-    with pytest.raises(ValueError, match="saturated region"):
-        mri_model.predict(with_value(mri(), np.s_[0, :4, :4], 65535), ONE_MM)
-    mri_model.predict(with_value(mri(), np.s_[0, :4, :4], 2000), ONE_MM)
+    for region, value in ((np.s_[0, :4, :4], 65535), (np.s_[:4, :4, :4], 2000)):
+        with pytest.raises(ValueError, match="saturated region"):
+            mri_model.predict(with_value(mri(), region, value), ONE_MM)
+    mri_model.predict(with_value(mri(), np.s_[0, :4, :4], 2000 + 12 * noise(0)[0, 0, :4, :4]), ONE_MM)
+
+
+def test_a_drawing_has_no_saturated_region():
+    shades = LABELS[None] + 0.1 * np.roll(LABELS, 3, 0)
+    assert fitted([shades, shades + 5 * LABELS]).description.label_values == (0, 1)
+
+
+def test_ct_and_signed_mri_are_told_apart_where_no_file_states_which(mri_model):
+    with pytest.raises(ValueError, match="same kind of scan"):
+        mri_model.predict(ct(), ONE_MM)
+    with pytest.raises(ValueError, match="same kind of scan"):
+        fitted([ct(0), ct(1)]).predict(1500.0 * LABELS + 330 * noise(9), ONE_MM)
 
 
 @pytest.mark.parametrize("spacing", [(1e-3,) * 3, (0.1,) * 3, (10,) * 3, (1e3,) * 3, (1, 1e3, 1e3), (0.1, 0.2, 0.2)])

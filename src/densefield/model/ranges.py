@@ -25,6 +25,9 @@ _LEVEL_MARGIN = 0.25  # in widths of the training scans' tissue
 _ODD_WIDTH = 30.0
 _WIDTH_MARGIN = 1.3
 _ODD_REACH = 20.0
+_ODD_PLATEAU = 2.0
+_ODD_THIN_SHARE = 0.1
+_FAR_BEYOND = 3.0  # times the training scans' greatest plateau or thin share
 _HARMLESS_CUT = 0.05  # of a CT window
 
 
@@ -95,6 +98,8 @@ class ChannelRange:
         is_new_ct = modality == "CT" and not self.modalities
         if is_new_ct and channel.looks_like_ct:
             return self._other_scale(channel.levels, others)
+        if modality is None and self._is_other_kind(channel):
+            return self._other_scale(channel.levels, others)
         is_calibrated = is_new_ct or not isinstance(kind, Measured)
         if is_calibrated and (self._is_shifted(channel.levels) or self._is_rescaled(channel)):
             return self._other_scale(channel.levels, others)
@@ -112,6 +117,15 @@ class ChannelRange:
             f"{greatest.upper_quartile:.4g}. Check that it is the same kind of scan, and export it on their scale, "
             "without any shift, window or rescaling"
         )
+
+    def _is_other_kind(self, channel: ChannelSummary) -> bool:
+        """Tell CT from MRI by the histogram alone: CT for scans that are never negative, or signed MRI for CT."""
+        if "CT" not in self.modalities:
+            return channel.looks_like_ct and self.least.minimum >= 0
+        most_thin_share = max(_ODD_THIN_SHARE, _FAR_BEYOND * self.greatest.thin_share)
+        # A crop of lung has such values too, but little bone.
+        is_spread_both_ways = channel.levels.upper_quartile > -LOWEST_TISSUE / 4
+        return not channel.looks_like_ct and channel.levels.thin_share > most_thin_share and is_spread_both_ways
 
     def _is_shifted(self, levels: Levels) -> bool:
         # Fat lies below zero in every CT scan, even one without air. Interpolation can push other scans just below.
@@ -155,6 +169,11 @@ class ChannelRange:
 
     def _reach_fault(self, levels: Levels, others: str) -> str | None:
         """Find a saturated region too large to pass for outliers. A higher gain or a sparser signal fails one test."""
+        if levels.plateau > max(_ODD_PLATEAU, _FAR_BEYOND * self.greatest.plateau):
+            return (
+                f"a region has one intensity, {levels.maximum:.6g}, which lies {levels.plateau:.3g} times the range of "
+                f"the rest above it, as none does in {others}. Replace or crop the saturated region"
+            )
         span = self.greatest.maximum - self.least.minimum
         if levels.reach <= _ODD_REACH * self.greatest.reach or levels.maximum - levels.minimum <= _ODD_REACH * span:
             return None

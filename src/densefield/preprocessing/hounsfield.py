@@ -26,6 +26,11 @@ def looks_like_ct(values: np.ndarray) -> bool:
     return bool(has_air and _count(values, *_SOFT_TISSUE) > between)
 
 
+def thin_share(values: np.ndarray) -> float:
+    """Return the share of the values between the two peaks, where CT has little but the edges of its air."""
+    return _count(values, *_BETWEEN_PEAKS) / len(values)
+
+
 def gain_of(values: np.ndarray, darkest: float) -> float:
     """Return the factor by which CT is off if its `darkest` values are air that is out of place, or else 1."""
     gain = darkest / _AIR

@@ -13,6 +13,8 @@ from densefield.preprocessing.outliers import Limits, limits_of
 
 _SAMPLE = 2**15
 _END = 0.005  # the share of the values at each end that the figures leave out
+_LEAST_PILE = 3  # voxels of one value
+_FEWEST_LEVELS = 32
 # DICOM's "other" and "secondary capture" say nothing of how the scan was made.
 _VAGUE_MODALITIES = ("OT", "SC")
 
@@ -28,6 +30,8 @@ class Levels:
             but padding and air. The amount of those depends on the field of view.
         tissue_width: From the 0.5th to the 99.5th percentile of its tissue.
         reach: From its minimum to its maximum, in multiples of the width from its 0.5th to its 99.5th percentile.
+        plateau: How far a maximum that several voxels share lies above all the others, in multiples of their range.
+        thin_share: The share of it that lies between CT's air and its soft tissue.
     """
 
     minimum: float
@@ -38,6 +42,8 @@ class Levels:
     upper_quartile: float
     tissue_width: float
     reach: float
+    plateau: float
+    thin_share: float
 
 
 class ChannelSummary(NamedTuple):
@@ -91,7 +97,17 @@ def summarize_channel(sample: np.ndarray, limits: Limits) -> ChannelSummary:
     reach = 1.0
     if last > first:
         reach = (limits.high - limits.low) / (last - first)
-    levels = Levels(*limits, float(darkest), low, lower_quartile, upper_quartile, high - low, reach)
+    levels = Levels(
+        *limits,
+        float(darkest),
+        low,
+        lower_quartile,
+        upper_quartile,
+        high - low,
+        reach,
+        _plateau(values),
+        hounsfield.thin_share(values),
+    )
     cuts = (_cut_at_start(values), _cut_at_start(values[::-1]))
     has_raised_air = hounsfield.has_raised_air(values)
     return ChannelSummary(levels, hounsfield.looks_like_ct(values), ct_gain, has_raised_air, *cuts)
@@ -108,6 +124,14 @@ def _tissue(values: np.ndarray, ct_gain: float) -> np.ndarray:
     return unpadded[unpadded > lowest]
 
 
+def _plateau(values: np.ndarray) -> float:
+    others = values[values < values[-1]]
+    # In a drawing of a few levels, every region has one value.
+    if len(values) - len(others) < _LEAST_PILE or np.count_nonzero(np.diff(others)) < _FEWEST_LEVELS:
+        return 0.0
+    return float((values[-1] - others[-1]) / (others[-1] - others[0]))
+
+
 def _cut_at_start(values: np.ndarray) -> float | None:
     """Return the first of some sorted values if they pile up at it, as they do where an image was clipped."""
     others = values[values != values[0]]
@@ -116,7 +140,7 @@ def _cut_at_start(values: np.ndarray) -> float | None:
     pile = len(values) - len(others)
     # Padding, or a region of one value, stands apart from the rest.
     is_adjoining = abs(others[0] - values[0]) < abs(values[-1] - values[0]) / 20
-    if is_adjoining and pile >= 3 + 2 * np.count_nonzero(others == others[0]):
+    if is_adjoining and pile >= _LEAST_PILE + 2 * np.count_nonzero(others == others[0]):
         return float(values[0])
     return None
 
