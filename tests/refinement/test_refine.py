@@ -295,3 +295,16 @@ def test_nor_is_it_beside_a_batch_of_colour_pictures():
 @pytest.mark.parametrize("shape", [(1, 6, 32, 32), (1, 21, 32, 32), (2, 3, 32, 32), (4, 10, 32, 32)], ids=str)
 def test_a_volume_of_logits_is_no_batch(shape):
     assert refine(smooth_noise(shape, (0, 1, 2, 2)), kind="logits", reference="none").shape == shape
+
+
+@pytest.mark.parametrize(
+    "shape", [(4, 1, 32, 32), (4, 3, 32, 32), (2, 21, 48, 48), (1, 32, 32, 3), (2, 40, 40, 21)], ids=str
+)
+def test_logits_that_nothing_shows_to_be_a_volume_may_be_a_batch(shape):
+    with pytest.raises(ValueError, match="batch axis"):
+        refine(np.random.default_rng(0).normal(size=shape), kind="logits")
+
+
+def test_a_noisy_volume_is_still_one():
+    logits = np.log(speckled(ball((12, 32, 32))))
+    assert refine(logits, kind="logits", reference="none").shape == logits.shape

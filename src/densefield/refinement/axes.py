@@ -23,7 +23,8 @@ FEW_CLASSES = 4
 _MANY_CLASSES = 8
 _VALUES_AT_ONCE = 2**22
 _SAMPLED_VOXELS = 4096
-# A correlation beyond this is no chance.
+# Correlations between planes: what noise can give, and what smooth but unrelated maps can.
+_CHANCE = 0.05
 _ALIKE = 0.25
 
 
@@ -248,8 +249,8 @@ def check_logits_layout(logits: np.ndarray, *, axes_are_named: bool) -> None:
 
 def check_logits_and_image(logits: np.ndarray, image: np.ndarray, *, axes_are_named: bool) -> None:
     """Refuse logits whose image confirms nothing, as it has their very shape."""
-    may_be_colour_pictures = logits.ndim == 4 and logits.shape == image.shape and logits.shape[1] == len(RGB)
-    if may_be_colour_pictures and not axes_are_named and _looks_like_batch(logits):
+    may_be_pictures = logits.ndim == 4 and logits.shape == image.shape and logits.shape[1] in (1, len(RGB))
+    if may_be_pictures and not axes_are_named and _looks_like_batch(logits):
         raise ValueError(
             f"The logits and the image both have shape {logits.shape}, and seem to be a batch of pictures. Refine one "
             "item at a time. If they are a volume, give a spacing for each axis."
@@ -262,22 +263,23 @@ def check_logits_and_image(logits: np.ndarray, image: np.ndarray, *, axes_are_na
 
 
 def _looks_like_batch(logits: np.ndarray) -> bool:
-    """Whether (C, z, y, x) logits are rather (batch, classes, y, x): whether their second axis is not one of space."""
+    """Whether (C, z, y, x) logits may rather be a batch of pictures, whose classes come second or last."""
+    if logits.shape[-1] < min(logits.shape[1:-1]):
+        logits = np.moveaxis(logits, -1, 1)
     items, depth, *plane = logits.shape
-    if depth == 1 or depth > MOST_CLASSES or min(plane) <= FEW_CLASSES:
+    if depth > MOST_CLASSES or min(plane) <= FEW_CLASSES or plane == [depth, depth]:
         return False
+    if depth == 1:
+        return items > 1
     if items == 1 and depth <= FEW_CLASSES:
         return True
     if items == 1 and depth >= _MANY_CLASSES:
         return not _looks_like_slices(logits[0])
-    # Neighbouring slices show nearly the same. Neighbouring classes show opposite or unrelated things.
+    # Neighbouring slices show nearly the same, as far as noise lets them. Classes show opposite or unrelated things.
     between_slices = _neighbour_correlations(logits)
-    are_unlike = between_slices.min() < -_ALIKE or np.median(between_slices) < _ALIKE
-    if items == 1:
-        return bool(are_unlike)
-    # In pure noise no neighbours are alike, which says nothing.
     between_rows = _neighbour_correlations(logits.swapaxes(1, 2))
-    return bool(are_unlike and np.median(between_rows) > 2 * _ALIKE)
+    least_likeness = max(_CHANCE, _ALIKE * np.median(between_rows))
+    return bool(between_slices.min() < -_ALIKE or np.median(between_slices) < least_likeness)
 
 
 def _neighbour_correlations(logits: np.ndarray) -> np.ndarray:

@@ -323,6 +323,11 @@ def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image |
     if grid is not None:
         image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
         return _prediction_on(replace(grid, data=image.grid.data), image.voxels)
+    if kind == "logits" and len(array.shape) == 4 and array.shape[0] > 1 and array.shape[1] == 1:
+        raise ValueError(
+            f"{name} has shape {array.shape}, and may be a batch of pictures. Save each by itself or, if the first "
+            "axis holds classes, give the image."
+        )
     is_labels = kind == "labels"
     channels_last = not is_labels and _has_classes_last(array)
     return array.open(layout_without_grid(array.shape, name, is_labels=is_labels, channels_last=channels_last))

@@ -79,7 +79,9 @@ def refine(
 
 
 def _as_array(name: str, values: Any) -> np.ndarray:
-    if isinstance(values, str | Path | Image):
+    if isinstance(values, Image):
+        raise TypeError(f"{name} is an Image, not an array. Pass its data, and its spacing as spacing.")
+    if isinstance(values, str | Path):
         raise TypeError(f"{name} is a {type(values).__name__}, not an array. For files, use densefield.refine_files.")
     return as_numpy(values)
 
