@@ -46,6 +46,7 @@ def fitted(masks, **options):
 ORDINARY = {
     "three greys": lambda seed: nested(seed, [0, 127, 255]),
     "four greys": lambda seed: scattered(seed, [85, 170, 255]),
+    "three alike, anywhere": lambda seed: scattered(seed, [1, 2, 3]),
     "a gap": lambda seed: scattered(seed, [1, 2, 4]),
     "no zero": lambda seed: nested(seed, [2, 3, 1]),
     "shells": lambda seed: nested(seed, range(6)),
@@ -114,7 +115,7 @@ def by_size(labels):
 
 INSTANCES = {
     "a few": lambda seed: scattered(seed, range(1, 3 + 2 * seed)),
-    "three in each": lambda seed: scattered(seed, [1, 2, 3]),
+    "three or four, numbered on": lambda seed: scattered(seed, range(1 + 4 * seed, 4 + 4 * seed + seed % 2)),
     "in reading order": lambda seed: scattered(seed, range(1, 9), in_reading_order=True),
     "by size": lambda seed: by_size(scattered(seed, range(1, 9))),
     "numbered on": lambda seed: scattered(seed, range(1 + 5 * seed, 6 + 5 * seed)),
@@ -214,3 +215,18 @@ def test_the_edges_of_windows_add_up_to_those_of_the_whole(shape):
     parts = [count_edge(labels[window], window, shape) for window in split(whole(shape), (4,) * len(shape))]
     assert sum(parts[1:], parts[0]) == count_edge(labels)
     assert count_edge(np.pad(np.ones((2, 3, 4), int), 1)) == {0: 4 * (4 + 5 + 6)}
+
+
+def test_noise_that_differs_between_cases_renumbers_nothing():
+    pairs = []
+    for seed, noise in enumerate((0.1, 0.2, 0.3)):
+        labels = scattered(seed, [1, 2, 3])
+        pairs.append((np.random.default_rng(seed).normal(labels, noise)[None], labels))
+    assert densefield.fit(pairs, steps=1, **BRIEFLY).description.label_values == (0, 1, 2, 3)
+
+
+def test_dark_vessels_that_reach_the_edges_are_not_the_background(tmp_path):
+    vessels = np.full((48, 48), 255)
+    vessels[:, 10:14] = 0
+    (problem,) = errors(write(tmp_path, [np.roll(vessels, seed, 1) for seed in SEEDS]))
+    assert "255 looks like the background" in problem.text

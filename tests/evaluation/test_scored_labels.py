@@ -86,7 +86,7 @@ def test_one_reference_with_other_values_is_named(score, odd):
         score(shells([0, 255]), shells([0, 255], range(3)) + shells(odd, [3]))
 
 
-@pytest.mark.parametrize("rim", [255, 99])
+@pytest.mark.parametrize("rim", [255, -1])
 @pytest.mark.parametrize("labels", [None, [1, 2]])
 def test_a_void_rim_is_not_scored_as_a_class(score, rim, labels):
     references = [rimmed(seed, 1 + seed % 2, rim) for seed in SEEDS]
@@ -98,10 +98,16 @@ def test_a_void_rim_is_not_scored_as_a_class(score, rim, labels):
 
 
 def test_instances_are_not_scored_as_classes(score):
-    references = [scattered(seed, range(1, 9)) for seed in SEEDS]
+    references = [scattered(seed, range(1, 6 + seed)) for seed in SEEDS]
     with pytest.raises(ValueError, match="instances"):
         score([labels > 0 for labels in references], references)
     assert score([0 * labels for labels in references], references)["mean"]["dice"] == 0
+
+
+def test_a_poor_model_gets_its_poor_score(score):
+    references = [scattered(seed, [1, 2, 50]) for seed in SEEDS]
+    assert score([labels % 50 for labels in references], references)["mean"]["dice"] == pytest.approx(2 / 3)
+    assert score([labels > 0 for labels in references], references)["mean"]["dice"] < 0.3
 
 
 def test_segments_of_one_name_must_have_one_value(tmp_path):

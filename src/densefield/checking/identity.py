@@ -42,6 +42,7 @@ _HIGH_CONTRAST = 6
 _SAME = 1.3
 _ALIKE = 2.0
 _UNLIKE = 3.5
+_FACTOR_TOLERANCE = 0.2  # of the step from one contrast to the next
 # The share of comparisons between two cases that must show a structure under another value.
 _OFTEN = 0.25
 _MANY_CASES = 10
@@ -80,11 +81,15 @@ def numbers_instances(cases: Sequence[Fingerprint], values: Collection[int], bac
         return False
     counts = [len(case.values) for case in looks]
     has_several = np.median(counts) >= _SEVERAL
+    has_same_values = all(case.values == looks[0].values for case in looks)
+    if has_same_values and not has_several:
+        return False  # a few classes are likelier than just as many objects in every image
     counts_from_one = np.mean([case.values == list(range(1, len(case.values) + 1)) for case in looks]) >= _MOST
     if max(counts) == FEWEST_INSTANCES:
         counts_from_one &= not any(case.touches.any() for case in looks)
     can_be_compared = sum(count > 1 for count in counts) > 1
-    if not (counts_from_one and can_be_compared) and not (has_several and _are_alike(crowded)):
+    may_be_any_numbers = has_several or (can_be_compared and _are_rarely_reused(looks))
+    if not (counts_from_one and can_be_compared) and not (may_be_any_numbers and _are_alike(crowded)):
         return False
     # Layers and shells each touch the next.
     if np.concatenate([case.touches.diagonal(1) for case in looks]).mean() >= _NEARLY_ALL:
@@ -112,8 +117,13 @@ def renumberings(cases: Sequence[Fingerprint], values: Collection[int], backgrou
     units = _usual_differences(looks)
     is_sharp = _has_sharp_levels(pairs)
 
+    alike_pairs = [(case, reference) for case, reference in pairs if case.values == reference.values]
+    only_gain_differs = 2 * sum(_differ_by_a_factor(*pair) for pair in alike_pairs) > len(alike_pairs)
+
     signs: dict[str, list[Renumbering]] = defaultdict(list)
     for case, reference in pairs:
+        if only_gain_differs and case.values == reference.values and _differ_by_a_factor(case, reference):
+            continue
         sign = _misplaced(case, reference, units, is_sharp)
         if sign:
             signs[case.name].append(sign)
@@ -196,6 +206,12 @@ def _are_alike(looks: Sequence[_Looks]) -> bool:
         spread = np.median(np.linalg.norm(case.contrast - usual, axis=1))
         ratios.append(spread / max(np.linalg.norm(usual), 1))
     return bool(np.median(ratios) < 1 / 3)
+
+
+def _are_rarely_reused(looks: Sequence[_Looks]) -> bool:
+    """Whether most values are in one case alone, as numbers that run on from image to image are."""
+    case_counts = Counter(value for case in looks for value in case.values)
+    return bool(np.mean([count == 1 for count in case_counts.values()]) >= _MOST)
 
 
 def _are_sorted_by_size(looks: Sequence[_Looks]) -> bool:
@@ -309,6 +325,17 @@ def _misplaced(case: _Looks, reference: _Looks, units: np.ndarray, is_sharp: boo
     if not found and (distances.min(axis=1) <= _ALIKE).all():
         found = _first_misplaced(case, reference, distances, _ALIKE)
     return found
+
+
+def _differ_by_a_factor(case: _Looks, other: _Looks) -> bool:
+    """Whether the distinct contrasts of one case are the other's times one factor, as gain or noise makes them."""
+    lengths = [np.linalg.norm(looks.contrast) for looks in (case, other)]
+    if min(lengths) == 0:
+        return False
+    shares = case.contrast / lengths[0]
+    difference = np.abs(shares - other.contrast / lengths[1]).max()
+    least_step = np.diff(np.sort(shares, axis=0), axis=0).min(axis=0).max()
+    return bool(difference < _FACTOR_TOLERANCE * least_step)
 
 
 def _first_misplaced(case: _Looks, reference: _Looks, distances: np.ndarray, alike: float) -> Renumbering | None:

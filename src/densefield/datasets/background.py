@@ -17,8 +17,8 @@ _MOST_OF_THE_EDGE = 0.75
 _MOST_CASES = 0.85
 # Pores are as common at the edge as anywhere. An object is at least this many times rarer there.
 _RARER_AT_THE_EDGE = 3
-# Above the solid share of all but the tightest rocks.
-_NEARLY_EVERYTHING = 0.94
+# Above the solid share of porous rocks, and below the background's around vessels.
+_NEARLY_EVERYTHING = 0.9
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ def rival_of_zero(counts: LabelCounts, named: Collection[int]) -> int | None:
     if surrounding is not None and (surrounding not in named or 0 in named):
         return surrounding
     commonest = counts.commonest()
-    if commonest != 0 and commonest not in named and counts.share(commonest) >= _NEARLY_EVERYTHING:
+    is_everywhere = counts.share(commonest) >= _NEARLY_EVERYTHING and counts.edge_share(commonest) >= _MOST_OF_THE_EDGE
+    if is_everywhere and commonest != 0 and commonest not in named:
         return commonest
     return None
 

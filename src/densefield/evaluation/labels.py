@@ -37,6 +37,7 @@ _LIST_THEM = "If they are classes, list them all with --labels."
 # The Dice of the whole foreground above which it counts as found, and the share of it that then has the right value.
 _FOUND = 0.7
 _LEAST_AGREEMENT = 0.4
+_FEW_CLASSES = 8
 
 
 class ScoredLabels:
@@ -133,8 +134,8 @@ class ScoredLabels:
         voids = named_voids(self._total.voxels, self.background, self._names)
         for value in far_values(self._in_references, self.background):
             # A model that was trained to ignore a value never predicts it.
-            is_void = self._overlaps[value].is_missed or (is_usual_void(value) and requested is None)
-            if is_void and value not in self._names:
+            is_unlearned = self._overlaps[value].is_missed
+            if is_usual_void(value) and value not in self._names and (is_unlearned or requested is None):
                 voids.append(value)
         for value in voids:
             if value not in (requested or ()):
@@ -182,6 +183,8 @@ class ScoredLabels:
         counts = [len(held - {self.background}) for held in self._in_references.values()]
         if self._scorer.labels is not None or foreground <= self._stated or median(counts) < FEWEST_INSTANCES:
             return
+        if len(foreground) <= _FEW_CLASSES and min(counts) == len(foreground):
+            return  # a poor model is likelier than as many objects in every case
         ground = self._overlaps[self.background]
         labelled = sum((self._overlaps[label] for label in self._overlaps if label != self.background), Overlap())
         in_both = labelled.reference - (ground.predicted - ground.shared)
