@@ -56,3 +56,8 @@ def test_refine_takes_it_under_either_name(data, command, name):
 def test_a_size_that_cannot_be_the_scans_is_refused(trained_run, phantom, tmp_path, size, message):
     with pytest.raises(ValueError, match=message):
         densefield.predict(trained_run, phantom, out=tmp_path, voxel_size=size, progress=False)
+
+
+def test_simulated_scans_get_it(data, command):
+    command("simulate", "shifted/0.tif", "--out", "simulated", *SIZE)
+    assert densefield.read_image(min(data.parent.glob("simulated/imagesTr/*"))).spacing == (4, 0.5, 0.5)

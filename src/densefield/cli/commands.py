@@ -189,6 +189,7 @@ def simulate(
     salt_and_pepper: float = 0.05,
     rings: float = 30.0,
     seed: int = 0,
+    voxel_size: VoxelSize = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a training set by corrupting binary volumes.
@@ -213,7 +214,14 @@ def simulate(
     from densefield.simulation.simulate import simulate
 
     dataset = simulate(
-        volumes, out, noise=noise, salt_and_pepper=salt_and_pepper, rings=rings, seed=seed, overwrite=overwrite
+        volumes,
+        out,
+        noise=noise,
+        salt_and_pepper=salt_and_pepper,
+        rings=rings,
+        seed=seed,
+        voxel_size=voxel_size,
+        overwrite=overwrite,
     )
     print(f"Wrote {len(dataset.cases)} case(s) to {out}")
 

@@ -20,6 +20,7 @@ from densefield.images.files import write_image
 from densefield.images.image import UnorientedHeader, unoriented_image
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
+from densefield.images.voxel_size import checked_voxel_size, with_option_voxel_size
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.progress import counted
 from densefield.outputs.tables import write_json
@@ -36,7 +37,8 @@ class _VolumePlan:
 
     path: Path
     cases: dict[str, range]
-    keeps_spacing: bool
+    spacing: tuple[float, ...] | None
+    unit: str | None
 
 
 class _VolumeGrid(NamedTuple):
@@ -53,6 +55,7 @@ def simulate(
     salt_and_pepper: float = Corruption.salt_and_pepper,
     rings: float = Corruption.rings,
     seed: int = 0,
+    voxel_size: Sequence[float] | None = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Dataset:
@@ -65,6 +68,7 @@ def simulate(
         salt_and_pepper: The fraction of voxels set to 0 or 255, half of them to each.
         rings: The amplitude of ring artefacts, in grey levels.
         seed: The same seed gives the same files.
+        voxel_size: In millimetres, slowest axis first, for volumes that state none.
         overwrite: Whether to replace a data set that an earlier call wrote to `out`.
     """
     corruption = Corruption(noise=float(noise), salt_and_pepper=float(salt_and_pepper), rings=float(rings))
@@ -76,7 +80,7 @@ def simulate(
     if not paths:
         raise ValueError("no volume was given. Name at least one binary image file.")
     out = Path(out)
-    plans = _plan_volumes(paths)
+    plans = _plan_volumes(paths, checked_voxel_size(voxel_size))
     new_files = [Path(DESCRIPTION_FILE)]
     for name in _case_names(plans):
         new_files += _case_files(name)
@@ -125,9 +129,9 @@ def equal_slabs(depths: Sequence[int]) -> list[list[range]]:
     return slabs_by_volume
 
 
-def _plan_volumes(paths: Sequence[Path]) -> list[_VolumePlan]:
+def _plan_volumes(paths: Sequence[Path], voxel_size: tuple[float, ...] | None) -> list[_VolumePlan]:
     """Check every volume before anything is written. Each is read again later, to hold only one at a time."""
-    grids = [_check_binary(path) for path in paths]
+    grids = [_check_binary(path, voxel_size) for path in paths]
     path_by_ndim = {len(grid.shape): path for grid, path in zip(grids, paths, strict=True)}
     if len(path_by_ndim) > 1:
         raise ValueError(
@@ -138,21 +142,25 @@ def _plan_volumes(paths: Sequence[Path]) -> list[_VolumePlan]:
     if len({name.casefold() for name in names}) < len(names):
         names = [f"{number}-{name}" for number, name in enumerate(names, start=1)]
     # Training would resample volumes of different voxel sizes, which blurs the noise and unbalances the mix.
-    keeps_spacing = len({(grid.spacing, grid.unit) for grid in grids}) == 1
+    spacing = None
+    unit = None
+    if len({(grid.spacing, grid.unit) for grid in grids}) == 1:
+        spacing = grids[0].spacing
+        unit = grids[0].unit
 
     if 2 in path_by_ndim:
-        return [_VolumePlan(path, {name: range(1)}, keeps_spacing) for path, name in zip(paths, names, strict=True)]
+        return [_VolumePlan(path, {name: range(1)}, spacing, unit) for path, name in zip(paths, names, strict=True)]
     plans = []
     slabs_by_volume = equal_slabs([grid.shape[0] for grid in grids])
     for path, name, slabs in zip(paths, names, slabs_by_volume, strict=True):
         cases = {f"{name}_z{slab.start:04}": slab for slab in slabs}
-        plans.append(_VolumePlan(path, cases, keeps_spacing))
+        plans.append(_VolumePlan(path, cases, spacing, unit))
     return plans
 
 
-def _check_binary(path: Path) -> _VolumeGrid:
+def _check_binary(path: Path, voxel_size: tuple[float, ...] | None) -> _VolumeGrid:
     """Refuse a volume that does not have exactly two values, and return its grid."""
-    image = read_labels(path, fractions=False)
+    image = with_option_voxel_size(read_labels(path, fractions=False), voxel_size)
     low = image.data.min()
     high = image.data.max()
     expected = "but a binary volume has exactly two, such as 0 and 255."
@@ -210,15 +218,11 @@ def _write_cases(plan: _VolumePlan, folder: Path, corruption: Corruption, *, see
     volume = read_labels(plan.path)
     voxels = volume.data[0]
     high = voxels.max()
-    spacing = None
-    unit = None
-    if plan.keeps_spacing:
-        spacing = volume.spacing
-        unit = volume.unit
 
     def write(file: Path, data: np.ndarray) -> None:
         (folder / file).parent.mkdir(exist_ok=True)
-        write_image(folder / file, unoriented_image(data[None], UnorientedHeader(), spacing=spacing, unit=unit))
+        image = unoriented_image(data[None], UnorientedHeader(), spacing=plan.spacing, unit=plan.unit)
+        write_image(folder / file, image)
 
     for name, slab in plan.cases.items():
         if voxels.ndim == 3:
