@@ -133,7 +133,7 @@ def test_tune_holds_out_whole_subjects_or_the_test_cases_and_names_the_rest(stud
     first, second = found = list(tuning.summary["held_out"]["cases"])
     assert int(first[1]) // 2 == int(second[1]) // 2
     assert found == (held_out or found)
-    assert f"no prediction, and are left out: v{0 if held_out else 6}" in capsys.readouterr().err
+    assert f"trained the model, and are left out: v{0 if held_out else 6}" in capsys.readouterr().err
 
 
 def test_nnunets_ignore_label_is_no_class(tmp_path):

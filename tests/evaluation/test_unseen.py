@@ -32,18 +32,36 @@ def held_out(phantom, tmp_path_factory):
     return folder / "data", folder / "run", json.loads((folder / "run" / "training.json").read_text())
 
 
-@pytest.mark.parametrize("keeps_scans", [True, False], ids=["now", "as released"])
-def test_the_training_data_set_gives_its_held_out_cases(held_out, tmp_path, keeps_scans):
+def test_the_training_data_set_gives_its_held_out_cases(held_out, tmp_path):
     data, run, record = held_out
-    if not keeps_scans:
-        run = shutil.copytree(run, tmp_path / "run")
-        (run / "training.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"scans"}}))
     written = densefield.predict(run, data, out=tmp_path / "out", **QUIET)
     assert names(written) == scored(tmp_path / "out", data) == set(record["test_cases"])
     assert len(written) == 2
     written = densefield.predict(run, data, out=tmp_path / "validation", split="validation", **QUIET)
     assert names(written) == scored(tmp_path / "validation", data, split="validation")
     assert names(written) == set(record["validation_cases"])
+    written = densefield.predict(run, data, out=tmp_path / "train", split="train", **QUIET)
+    assert names(written) == scored(tmp_path / "train", data, split="train")
+    assert len(written) == 3
+
+
+def test_a_run_without_the_record_takes_no_data_set_for_its_own(held_out, tmp_path):
+    data, run, record = held_out
+    run = shutil.copytree(run, tmp_path / "run")
+    (run / "training.json").write_text(json.dumps({key: record[key] for key in record.keys() - {"scans"}}))
+    assert len(densefield.predict(run, data, out=tmp_path / "out", **QUIET)) == len(scored(tmp_path / "out", data)) == 6
+
+
+def test_a_note_outlasts_an_edit_of_its_file_but_not_the_file(held_out, tmp_path):
+    data, run, record = held_out
+    written = densefield.predict(run, data, out=tmp_path, split="all", **QUIET)
+    for path in written:
+        densefield.write_image(path, densefield.read_image(data / "labels" / path.name), overwrite=True)
+    assert scored(tmp_path, data) == set(record["test_cases"])
+    for path in written:
+        densefield.write_image(path.with_suffix(""), densefield.read_image(path))
+        path.unlink()
+    assert len(scored(tmp_path, data)) == 6
 
 
 def test_a_held_out_case_that_failed_is_missed(held_out, tmp_path):
@@ -108,3 +126,29 @@ def test_another_tools_predictions_of_every_split_are_scored_on_the_test_cases(p
         shutil.copytree(phantom / part, tmp_path, dirs_exist_ok=True)
     assert scored(tmp_path, phantom) == names((phantom / "labelsTs").iterdir())
     assert len(scored(tmp_path, phantom, split="all")) == 8
+
+
+def test_refining_does_not_hide_what_the_model_has_seen(held_out, tmp_path):
+    data, run, record = held_out
+    densefield.predict(run, data / "images", out=tmp_path / "out", probabilities=True, **QUIET)
+    densefield.refine_files(tmp_path / "out" / "probabilities", out=tmp_path / "refined", use_crf=False, **QUIET)
+    assert scored(tmp_path / "refined", data) == set(record["test_cases"])
+
+
+def test_training_refuses_a_test_scan_that_is_a_copy(phantom, tmp_path):
+    data = shutil.copytree(phantom, tmp_path / "data")
+    shutil.copy(min((data / "imagesTr").iterdir()), max((data / "imagesTs").iterdir()))
+    with pytest.raises(ValueError, match="phantom_007 is a duplicate of phantom_000"):
+        densefield.train(data, tmp_path / "run", steps=1, **QUIET)
+
+
+def test_tune_leaves_out_training_cases_or_says_that_it_has_no_others(phantom, trained_run, tmp_path):
+    def tuned(split):
+        out = tmp_path / split
+        densefield.predict(trained_run, phantom, out=out, split=split, probabilities=True, **QUIET)
+        return densefield.tune(out / "probabilities", phantom, out=tmp_path / f"{split}-tuned", trials=2, **QUIET)
+
+    assert "trained on 5 of these scans" in tuned("train").verdict
+    tuning = tuned("all")
+    assert len(tuning.summary["searched"]["cases"] + tuning.summary["held_out"]["cases"]) == 3
+    assert "trained on" not in tuning.verdict

@@ -156,3 +156,19 @@ def test_a_scan_that_runs_out_of_memory_does_not_end_the_batch(predict, phantom,
     with pytest.raises(ValueError, match=r"(?s)1 of 2 scans failed.*out of memory.*--tile"):
         predict(tmp_path)
     assert [(tmp_path / scan.name).exists() for scan in (first, second)] == [False, True]
+
+
+def test_a_folder_holds_one_models_results(predict, phantom, tmp_path, monkeypatch):
+    first, second = sorted((phantom / "imagesTs").iterdir())
+
+    def with_a_rival(*arguments, segment=Model.predict, **options):
+        monkeypatch.undo()
+        with pytest.raises(FileExistsError, match="Another command is making"):
+            predict(tmp_path, second, crf=False)
+        return segment(*arguments, **options)
+
+    monkeypatch.setattr(Model, "predict", with_a_rival)
+    predict(tmp_path, first)
+    with pytest.raises(FileExistsError, match=f"another model.*{first.name}"):
+        predict(tmp_path, second, crf=False, overwrite=True)
+    predict(tmp_path, [first, second], crf=False, overwrite=True)

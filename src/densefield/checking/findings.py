@@ -8,7 +8,7 @@ from typing import NamedTuple
 from densefield.checking.fingerprint import Fingerprint, Fingerprints, fingerprint
 from densefield.checking.images import image_problems, missing_voxel_sizes, unusual_scans
 from densefield.checking.labels import label_order, label_problems, named_labels
-from densefield.checking.listing import listing_problems
+from densefield.checking.listing import copied_test_scans, listing_problems
 from densefield.checking.problem import Problem
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.loading import CaseError, LoadedCase, load_case
@@ -106,6 +106,7 @@ def examine(
         problems += image_problems(fingerprints, dataset)
     if fingerprints and not is_resumed:
         problems += missing_voxel_sizes(fingerprints)
+        problems += copied_test_scans(dataset, fingerprints)
         if not allow_unusual:
             problems += unusual_scans(fingerprints, dataset, label_values[1:], slices=slices, intensities=intensities)
         problems += label_problems(fingerprints, dataset, label_values, is_whole=is_whole)

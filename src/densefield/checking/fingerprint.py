@@ -68,6 +68,10 @@ class Fingerprint:
         voxels = Counter({value: structure.voxels for value, structure in self.structures.items()})
         return LabelCounts(voxels, self.edge)
 
+    @property
+    def is_blank(self) -> bool:
+        return len(self.blank_channels) == len(self.minima)
+
 
 def fingerprint(
     case: Case, loaded: LoadedCase, *, ignore_label: int | None = None, in_voxels: bool = False

@@ -127,8 +127,7 @@ def _duplicates(cases: Sequence[Fingerprint], dataset: Dataset) -> Iterator[Prob
     split_by_name = {case.name: split for split, case in dataset.by_split}
     names_by_digest = defaultdict(list)
     for case in cases:
-        is_blank = len(case.blank_channels) == len(case.minima)
-        if not is_blank:
+        if not case.is_blank:
             names_by_digest[case.digest].append(case.name)
     for names in names_by_digest.values():
         if len(names) == 1:

@@ -3,11 +3,14 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.problem import Problem
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import entries, image_files, is_other_format, is_results, subfolders
+from densefield.datasets.loading import load_case
 from densefield.images.formats.dicom import holds_dicom
 from densefield.images.guards import first_few
 from densefield.images.names import PHOTOS, suffix_of
@@ -64,6 +67,34 @@ def _shared_images(dataset: Dataset) -> Iterator[Problem]:
             places = " and ".join(f"{name} ({split})" for split, name in name_by_split.items())
             text = f"{image} is the image of {places}, which flatters the scores. Keep it in one split."
             yield Problem("shared file", text, tuple(name_by_split.values()))
+
+
+def copied_test_scans(dataset: Dataset, examined: Sequence[Fingerprint]) -> Iterator[Problem]:
+    """Find the test scans that are copies of examined ones, reading only those whose file has such a one's size."""
+    names = {case.name for case in examined}
+    unread = [case for case in dataset.test_cases if case.name not in names]
+    if not unread:
+        return
+    sizes = {_file_size(case) for case in dataset.cases}
+    originals = {case.digest: case.name for case in examined if not case.is_blank}
+    for case in unread:
+        if _file_size(case) not in sizes:
+            continue
+        try:
+            original = originals.get(load_case(replace(case, label=None, mask=None)).digest)
+        except ValueError:
+            continue  # a faulty test case does not stand in the way of training
+        if original is not None:
+            text = (
+                f"The test case {case.name} is a duplicate of {original}, which flatters the scores. Keep one of them."
+            )
+            yield Problem("duplicate images", text, (case.name, original))
+
+
+def _file_size(case: Case) -> int | None:
+    if not case.images or not case.images[0].is_file():
+        return None
+    return case.images[0].stat().st_size
 
 
 def _shared_label_maps(dataset: Dataset) -> Iterator[Problem]:

@@ -20,7 +20,6 @@ from densefield.datasets.folders import predictions_in
 from densefield.datasets.loading import naming_case
 from densefield.datasets.pairing import match_predictions
 from densefield.evaluation.scoring import Scorer
-from densefield.evaluation.unseen import noted_splits
 from densefield.images.atomic import atomic_write, remove_folder
 from densefield.images.files import write_image
 from densefield.images.guards import first_few
@@ -28,6 +27,7 @@ from densefield.images.image import Image
 from densefield.images.label_codes import listed
 from densefield.metrics.case import CaseScores
 from densefield.model.storage import reading
+from densefield.outputs.ledger import noted_splits
 
 SCORES_FILE = "scores.json"
 

@@ -37,6 +37,8 @@ def pair_files(
             raise ValueError(f"{reference}: {faults[0]} To score the cases anyway, pass --split all --only-predicted.")
         if known_splits and any(case.images for case in dataset.cases):
             dataset = with_splits(dataset, known_splits)
+            if split == "train" and "train" in known_splits.values():
+                only_predicted = True  # the others that the data set calls so are those that the run held out
         return _pair_folder(predicted, reference, dataset, split, only_predicted), dataset
 
     checked_image(predicted)

@@ -10,12 +10,12 @@ from densefield.datasets.splits import Part
 from densefield.evaluation.pairs import Evaluation, score_pairs
 from densefield.evaluation.report import caption_example_cases, read_views, write_evaluation_page
 from densefield.evaluation.scoring import Scorer
-from densefield.evaluation.unseen import noted_splits, remarks_on_seen, select_unseen
+from densefield.evaluation.unseen import remarks_on_seen, select_unseen
 from densefield.images.label_codes import Label, as_code, as_label
 from densefield.images.voxel_size import checked_voxel_size
 from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol
 from densefield.outputs.checks import check_outputs
-from densefield.outputs.ledger import Ledger
+from densefield.outputs.ledger import Ledger, noted_splits
 from densefield.outputs.progress import note
 from densefield.outputs.tables import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE

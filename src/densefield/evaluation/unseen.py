@@ -13,7 +13,6 @@ from densefield.datasets.known_splits import RunSplit
 from densefield.datasets.splits import Part
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
-from densefield.outputs.ledger import Ledger
 
 Pair = tuple[str, Path, Path]
 _UNSEEN: set[RunSplit] = {"test", "unseen"}
@@ -26,15 +25,6 @@ class Selection:
     pairs: list[Pair]
     seen: list[str]
     left_out: list[str]
-
-
-def noted_splits(predicted: Path) -> dict[str, RunSplit]:
-    """What the scan of each prediction in a folder was to its model, by name, where that is known."""
-    splits = {}
-    for path, note in Ledger(predicted).notes().items():
-        name, _ = split_name(path)
-        splits[name] = note["split"]
-    return splits
 
 
 def select_unseen(

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from densefield.images.files import source_files
+from densefield.images.names import is_image, split_name
+from densefield.outputs.result_files import PROBABILITIES_FOLDER
 
 LEDGER_FILE = ".densefield-outputs"
 UNFINISHED_SUFFIX = ".unfinished"
@@ -38,13 +40,14 @@ class Ledger:
             return False
         return recorded in (_WRITING, _content_digest(path))
 
-    def notes(self) -> dict[Path, dict[str, Any]]:
-        """What was noted of each file that is unchanged or missing, if anything was."""
+    def notes(self, key: str) -> dict[Path, Any]:
+        """What was noted under `key` of each file that is there, even if it has been edited, or is still expected."""
         notes = {}
         for name, entry in self._entries.items():
             path = self.folder / name
-            if entry.get("note") and (not path.exists() or path in self):
-                notes[path] = entry["note"]
+            is_expected = "digest" not in entry
+            if key in entry.get("note", ()) and (is_expected or path.exists()):
+                notes[path] = entry["note"][key]
         return notes
 
     def expect(self, notes: Mapping[Path, Mapping[str, Any]]) -> None:
@@ -93,6 +96,23 @@ class Ledger:
             stream.write(text)
         for entry in entries:
             self._entries[entry["file"]] = entry
+
+
+def noted_splits(path: Path) -> dict[str, Any]:
+    """What each scan was to the model that predicted it, by name, where that is known.
+
+    `path` is a folder of results, its folder of probabilities, or a file in either.
+    """
+    folder = path.absolute()
+    if is_image(folder):
+        folder = folder.parent
+    if folder.name == PROBABILITIES_FOLDER:
+        folder = folder.parent
+    splits = {}
+    for file, split in Ledger(folder).notes("split").items():
+        name, _ = split_name(file)
+        splits[name] = split
+    return splits
 
 
 def stamp(path: Path) -> list[tuple[str, int, int]]:

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -30,8 +31,9 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(folder: Path, names: Collection[str]) -> Iterator[None]:
-    """Keep the results of these names for this command. Others may write other results to the folder meanwhile.
+def claimed(folder: Path, names: Collection[str], source: str | None = None) -> Iterator[None]:
+    """Keep the results of these names for this command. Others may write other results to the folder meanwhile,
+    unless those come from another `source`.
 
     A claim is a list of the names, and a lock that shows that its command is still running.
     """
@@ -39,28 +41,32 @@ def claimed(folder: Path, names: Collection[str]) -> Iterator[None]:
     list_file = lock_file.with_suffix(".json")
     with _made(folder), ExitStack() as stack:
         with _holding(folder / _CLAIMS_LOCK, waits=True):
-            taken = sorted(_claimed_names(folder).intersection(names))
-            if taken:
-                raise FileExistsError(
-                    f"Another command is making {folder / taken[0]}. Wait for it, stop it, or choose another --out."
-                )
+            for claim in _live_claims(folder):
+                taken = set(claim["names"])
+                if source is None or claim["source"] in (None, source):
+                    taken &= set(names)
+                if taken:
+                    raise FileExistsError(
+                        f"Another command is making {folder / min(taken)}. Wait for it, stop it, or choose another "
+                        "--out."
+                    )
             stack.enter_context(_holding(lock_file))
             stack.callback(list_file.unlink, missing_ok=True)
-            list_file.write_text(json.dumps(list(names)), encoding="ascii")
+            list_file.write_text(json.dumps({"names": list(names), "source": source}), encoding="ascii")
         yield
 
 
-def _claimed_names(folder: Path) -> set[str]:
-    """The names that running commands have claimed. The claims of killed ones are removed."""
-    names = set()
+def _live_claims(folder: Path) -> list[dict[str, Any]]:
+    """The claims of running commands. Those of killed ones are removed."""
+    claims = []
     for list_file in folder.glob(f"{_CLAIM}*.json"):
         try:
             with _holding(list_file.with_suffix("")):
                 list_file.unlink(missing_ok=True)
         except Timeout:
             with suppress(FileNotFoundError):  # its command is just ending
-                names.update(json.loads(list_file.read_bytes()))
-    return names
+                claims.append(json.loads(list_file.read_bytes()))
+    return claims
 
 
 @contextmanager

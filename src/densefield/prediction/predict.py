@@ -12,6 +12,7 @@ from densefield.datasets.splits import Part
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
 from densefield.images.formats.ome_zarr import is_store
+from densefield.images.guards import first_few
 from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
@@ -29,6 +30,8 @@ from densefield.tiling.batch import check_records, run_batch
 from densefield.tiling.job import TiledJob
 from densefield.tiling.manifest import TileManifest
 from densefield.tiling.runner import Runner
+
+_IDENTITY_LENGTH = 16
 
 
 def predict(
@@ -93,6 +96,7 @@ def predict(
     else:
         check_not_among_inputs(out, protected)
     if ledger is not None:
+        _check_one_model(ledger, predictor.source, outputs)
         # So that `evaluate` misses a test case that fails, though the data set itself does not call it one.
         held_out = [files for case, files in zip(cases, outputs, strict=True) if known.listed_split(case) == "test"]
         ledger.expect({files.labels: {"split": "test"} for files in held_out})
@@ -111,6 +115,14 @@ class Predictor:
     allow_unusual: bool
     known: TrainingScans | None = None
 
+    @property
+    def source(self) -> str:
+        """What makes the results, so that a folder holds those of one model."""
+        identity = self.model.identity[:_IDENTITY_LENGTH]
+        if self.crf or self.model.get().crf is None:
+            return identity
+        return f"{identity} without its CRF"
+
     def record(self, case: Case, files: ResultFiles, overwrite: bool, ledger: Ledger | None) -> TileManifest:
         """Return the manifest of one case's job, by which a stopped run is recognised."""
         inputs = list(case.images)
@@ -118,7 +130,10 @@ class Predictor:
             inputs.append(case.mask)
         settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes, "size": case.voxel_size}
         recipe = {"model": self.model.identity, "settings": settings}
-        return TileManifest(files, inputs, recipe, self.runner.tile, overwrite, ledger)
+        record = TileManifest(files, inputs, recipe, self.runner.tile, overwrite, ledger)
+        if ledger is not None:
+            record.note["source"] = self.source
+        return record
 
     def run(self, cases: Sequence[Case], records: Sequence[TileManifest]) -> None:
         with self.runner:
@@ -180,6 +195,20 @@ class Predictor:
         if self.runner.is_forced or record.is_begun:
             return True
         return whole_bytes(self.model.get().description, grid, self.probabilities) > self.runner.memory
+
+
+def _check_one_model(ledger: Ledger, source: str, outputs: Sequence[ResultFiles]) -> None:
+    """Refuse to leave another model's results beside the new ones, where they would be scored and used as one set."""
+    replaced = {files.labels for files in outputs}
+    others = []
+    for path, other_source in ledger.notes("source").items():
+        if other_source != source and path not in replaced:
+            others.append(path.name)
+    if others:
+        raise FileExistsError(
+            f"{ledger.folder} holds results of another model, or of this one with or without its CRF, which would be "
+            f"mixed with the new ones: {first_few(others)}. Delete them, or choose another --out."
+        )
 
 
 def _is_file(out: Path) -> bool:

@@ -29,16 +29,15 @@ class TrainingScan:
 
 
 class TrainingScans:
-    """The scans in a run's record. A model that was saved alone has none, and an older run has only some names."""
+    """The scans in a run's record. A model that was saved alone, or by an older release, has none."""
 
     def __init__(self, run: Path, *, axes: str | None) -> None:
         self._axes = axes
         record = {}
         if (run / RECORD_FILE).is_file():
             record = json.loads((run / RECORD_FILE).read_bytes())
-        self._held_out: dict[str, Split] = dict.fromkeys(record.get("validation_cases", ()), "validation")
-        self._held_out |= dict.fromkeys(record.get("test_cases", ()), "test")
         self._scans = {name: TrainingScan(**scan) for name, scan in record.get("scans", {}).items()}
+        self._held_out = {name: scan.split for name, scan in self._scans.items() if scan.split != "train"}
         self._sizes = {scan.voxels for scan in self._scans.values()}
         self._split_by_files: dict[tuple[Path, ...], Split] = {}
         self._split_by_digest: dict[str, Split] = {}
@@ -53,12 +52,10 @@ class TrainingScans:
             return dataset
         # Another data set may well number its cases alike.
         name = min(self._held_out)
-        if name in self._scans and not self._is_scan(cases[name], self._scans[name]):
+        if not self._is_scan(cases[name], self._scans[name]):
             return dataset
-        for name, case in cases.items():
-            is_added_since = bool(self._scans) and name not in self._scans
-            if not is_added_since:
-                self._split_by_files[case.images] = self._held_out.get(name, "train")
+        for name in cases.keys() & self._scans.keys():
+            self._split_by_files[cases[name].images] = self._scans[name].split
         splits = self._held_out
         if dataset.test_cases:  # which are then the ones that a user means by that
             splits = {name: split for name, split in splits.items() if split != "test"}
@@ -73,14 +70,14 @@ class TrainingScans:
 
         None if the record does not tell. The voxels are read only if they are needed and not `loaded`.
         """
+        if not self._scans:
+            return None
         if math.prod(grid.data.shape[1:]) in self._sizes:
             loaded = loaded or self._load(case)
             digest = _short(loaded.digest)
             if digest in self._split_by_digest:
                 return self._split_by_digest[digest]
-        if self._scans:
-            return self.listed_split(case) or "unseen"
-        return self.listed_split(case)
+        return self.listed_split(case) or "unseen"
 
     def _load(self, case: Case) -> LoadedCase:
         return load_case(Case(case.name, case.images, axes=self._axes))

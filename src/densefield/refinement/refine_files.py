@@ -15,7 +15,7 @@ from densefield.images.guards import TooLarge
 from densefield.images.names import suffix_of
 from densefield.images.orientation import align
 from densefield.outputs.checks import check_not_among_inputs
-from densefield.outputs.ledger import Ledger
+from densefield.outputs.ledger import Ledger, noted_splits
 from densefield.outputs.result_files import Paths, ResultFiles, as_paths
 from densefield.refinement.cases import ReorientedCase, given_voxel_size, label_image, open_upright, probability_image
 from densefield.refinement.inputs import IsLarge, PredictedCase
@@ -91,10 +91,14 @@ def refine_files(
     recipe = {"settings": [vars(settings), kind, plain_numbers({"spacing": spacing}), probabilities, axes]}
     is_folder = _is_folder(out, source)
     ledger = Ledger(out) if is_folder else None
+    splits = noted_splits(source)
     records = []
     for case in predictions.cases:
         files = _result_files(case, out, is_folder, probabilities, format)
-        records.append(TileManifest(files, case.files, recipe, runner.tile, overwrite, ledger))
+        record = TileManifest(files, case.files, recipe, runner.tile, overwrite, ledger)
+        if case.name in splits:  # so that `evaluate` still knows which scans the model has seen
+            record.note["split"] = splits[case.name]
+        records.append(record)
     check_records(records, inputs=predictions.protected, overwrite=overwrite)
     if not is_one_image(out):
         check_not_among_inputs(out, predictions.protected, [source])

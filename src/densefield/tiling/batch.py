@@ -54,7 +54,8 @@ def run_batch(
     results = []
     failures = []
     is_cluster_lost = False
-    with claimed(out, [record.files.labels.name for record in records]):
+    names = [record.files.labels.name for record in records]
+    with claimed(out, names, records[0].source):
         for case, record in counted(list(zip(cases, records, strict=True)), task, show=progress):
             try:
                 with naming_case(case.name), _explaining_lack_of_memory():

@@ -64,6 +64,11 @@ class TileManifest:
     def __getitem__(self, name: str) -> Any:
         return self._stored[name]
 
+    @property
+    def source(self) -> str | None:
+        """What makes the result, if a folder should hold results of one source alone."""
+        return self.note.get("source")
+
     @cached_property
     def recipe(self) -> dict[str, str]:
         """A digest of each thing that decides the result."""

@@ -16,6 +16,7 @@ from densefield.images.label_codes import as_label
 from densefield.metrics.target import CustomMetric, TargetMetric
 from densefield.options.files import SETTINGS_FILE, check_names
 from densefield.outputs.checks import check_resumable
+from densefield.outputs.ledger import noted_splits
 from densefield.outputs.locks import locked
 from densefield.outputs.progress import SearchDisplay, counted
 from densefield.outputs.result_files import Paths, as_paths
@@ -47,6 +48,7 @@ SUMMARY_FILE = "summary.json"
 SHAP_TABLE = "shap.csv"
 SHAP_PICTURE = "shap.png"
 _RESULTS = (SETTINGS_FILE, SUMMARY_FILE, TRIALS_FILE, SHAP_TABLE, SHAP_PICTURE, PAGE_FILE)
+_FEWEST_UNTRAINED = 2  # one to search on, and one to hold out
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,12 @@ def tune(
     predicted = find_predictions(
         source, as_paths(images), is_labels=kind == "labels", channels=channels, label_file=label_file, axes=axes
     )
+    splits = noted_splits(source)
+    untrained = [case for case in predicted.cases if splits.get(case.name) != "train"]
+    if len(untrained) >= _FEWEST_UNTRAINED:
+        predicted = replace(predicted, cases=untrained)
     names = [case.name for case in predicted.cases]
+    trained = [name for name in names if splits.get(name) == "train"]
     references, dataset = find_references(names, Path(labels), source, label_file=label_file)
     grouped = _with_subjects(dataset, Path(labels), label_file, subject)
     search_options = _with_dataset_defaults(search_options, references, dataset)
@@ -143,13 +150,16 @@ def tune(
             notes.insert(0, f"Taking {grouped.reading}.")
         unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
         if unpredicted:
-            notes.append(f"These cases of {labels} have no prediction, and are left out: {first_few(unpredicted)}")
+            notes.append(
+                f"These cases of {labels} have no prediction or trained the model, and are left out: "
+                f"{first_few(unpredicted)}"
+            )
 
         jobs = search_options.jobs or usual_jobs(searched, space.base, torch_device)
         with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
             search = Search(goal, space, searched, workers)
             trials = _run_recorded(search, search_options, folder, identity, notes, resume=resume, progress=progress)
-            tuning, changes = _conclude(search, trials, unseen, has_threshold=kind != "labels")
+            tuning, changes = _conclude(search, trials, unseen, trained, has_threshold=kind != "labels")
         _write_results(folder, tuning, trials, goal)
         if not tuning.summary["unexplained"]:
             tuning = _write_explanation(folder, tuning, trials, goal)
@@ -260,9 +270,12 @@ def _run_recorded(
 
 
 def _conclude(
-    search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], has_threshold: bool
+    search: Search, trials: Sequence[Trial], unseen: Sequence[LabelledCase], trained: Sequence[str], has_threshold: bool
 ) -> tuple[Tuning, CaseChanges]:
-    """Judge the best trial on the unseen cases or, if there are none, on the searched ones."""
+    """Judge the best trial on the unseen cases or, if there are none, on the searched ones.
+
+    `trained` names the cases that the model behind the predictions was trained on.
+    """
     best = search.space.settings(search.best(trials).parameters)
     threshold = None
     if has_threshold:
@@ -279,7 +292,12 @@ def _conclude(
     verdict = judge(
         search.goal, searched_scores, unseen_scores, interval, dice=dice, threshold=threshold, start=best.threshold
     )
-    text = " ".join([verdict.text, *split_caveats(search.cases, unseen, search.goal.labels)])
+    caveats = list(split_caveats(search.cases, unseen, search.goal.labels))
+    if trained:
+        caveats.append(
+            f"The model was trained on {len(trained)} of these scans, so none of this need hold for new ones."
+        )
+    text = " ".join([verdict.text, *caveats])
     summary = {
         "verdict": text,
         "use_crf": verdict.use_crf,
