@@ -177,3 +177,10 @@ def test_subjects_in_the_names_outrank_a_guess_at_a_column(table, tmp_path):
     touch(tmp_path, *(f"{part}/{name}" for part in "il" for name in names))
     rows = [f"i/{name},l/{name},s{number // 2}" for number, name in enumerate(names)]
     assert len({case.subject for case in open_dataset(table("\n".join(["image,label,series", *rows]))).cases}) == 3
+
+
+def test_a_spoiled_cell_makes_no_measurement_the_subject(table, tmp_path):
+    touch(tmp_path, *(f"{part}/{number}.nii" for part in "il" for number in range(12)))
+    rows = [f"i/{number}.nii,l/{number}.nii,k{number % 4},{40 + number % 6}" for number in range(12)]
+    text = "\n".join(["image,label,code,age", *rows]).replace(",40", ",#N/A", 1)
+    assert len({case.subject for case in open_dataset(table(text)).cases}) == 4

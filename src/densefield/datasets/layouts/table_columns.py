@@ -26,8 +26,10 @@ from densefield.images.names import split_name
 
 # Doe^John, as DICOM has it, or "Doe, John" or "John Doe".
 _PERSON = re.compile(r"(?=.*\w[,.]?[ ^]+\w)[^\d_]+")
-_MEASUREMENT = re.compile(r"[-+\d.,:/ ]+\s*(mm|kg|y|%)?", re.IGNORECASE)  # or a date
+_MEASUREMENT = re.compile(r"[-+\d.,:/ ]+(e[-+]\d+)?\s*(mm|kg|y|%)?", re.IGNORECASE)  # or a date
+_DIGIT = re.compile(r"\d")
 _FEWEST_SUBJECTS = 4
+_LEAST_FILLED = 0.8  # of the rows. The others are then reported.
 _PLACEHOLDER = re.compile("anon.*|unknown|removed|redacted|0*")
 
 
@@ -160,14 +162,14 @@ def _find_repeating_ids(headings: Sequence[str], cells: Mapping[str, Sequence[st
     for heading in headings:
         column = cells[heading]
         count = len(set(column))
-        is_filled = len(column) == max(map(len, cells.values()))
+        is_filled = len(column) >= _LEAST_FILLED * max(map(len, cells.values()))
         if not is_filled or not _FEWEST_SUBJECTS <= count < len(column) or first_match([heading], NOT_SUBJECT_HEADINGS):
             continue
-        if all(_MEASUREMENT.fullmatch(cell) for cell in column):
+        if holds_for_most(_MEASUREMENT.fullmatch, column):
             holds_ids = first_match([heading], [ID_HEADING]) is not None
         else:
             # A few words that many rows share are categories, such as diagnoses.
-            holds_ids = count**2 >= len(column) or all(re.search(r"\d", cell) for cell in column)
+            holds_ids = count**2 >= len(column) or holds_for_most(_DIGIT.search, column)
         if holds_ids:
             group_counts[heading] = count
     return max(group_counts, key=lambda heading: group_counts[heading], default=None)
