@@ -1,9 +1,10 @@
 """What every group of options shares. It imports no torch, because the command line's help is made from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
@@ -19,6 +20,8 @@ _RULES = {
     "share": (lambda number: 0 <= number < 1, "a share from 0 up to, but not including, 1"),
 }
 
+_type_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -27,7 +30,7 @@ class Options:
     _RANGES: ClassVar[dict[str, str]] = {}
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
+        hints = _type_hints(type(self))
         ranges: dict[str, str] = {}
         for base in type(self).__mro__:
             ranges |= vars(base).get("_RANGES", {})
@@ -42,7 +45,7 @@ class Options:
     @classmethod
     def with_tuples(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Where an option takes several numbers or names, turn a list or a single one into a tuple."""
-        hints = get_type_hints(cls)
+        hints = _type_hints(cls)
         result = dict(values)
         for name, value in values.items():
             takes_several = any(get_origin(member) is tuple for member in get_args(hints.get(name)))
