@@ -153,7 +153,10 @@ def guess_axes(shape: tuple[int, ...], path: Path, *, as_labels: bool) -> str:
             f"{path} has shape {shape} and does not name its axes, so it is unclear which holds channels, if any. "
             f"Give their order, such as {' or '.join(f'--axes {axes}' for axes in candidates)}."
         )
-    return "Q" * start + candidates[0] + "Q" * (len(shape) - stop)
+    (letters,) = candidates
+    dropped_before = "Q" * start
+    dropped_after = "Q" * (len(shape) - stop)
+    return dropped_before + letters + dropped_after
 
 
 def _likely_axes(shape: tuple[int, ...], as_labels: bool) -> list[str]:

@@ -90,12 +90,11 @@ def predict(
     ledger = None if _is_file(out) else Ledger(out)
     records = [predictor.record(case, files, overwrite, ledger) for case, files in zip(cases, outputs, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
-    if _is_file(out):
-        # It may lie beside a scan that was named alone, since no later command reads that folder as a whole.
+    if ledger is None:
+        # The file may lie beside a scan that was named alone, since no later command reads that folder as a whole.
         check_not_among_inputs(out.parent, (), sources)
     else:
         check_not_among_inputs(out, protected)
-    if ledger is not None:
         _check_one_model(ledger, predictor.source, outputs)
         # So that `evaluate` misses a test case that fails, though the data set itself does not call it one.
         held_out = [files for case, files in zip(cases, outputs, strict=True) if known.listed_split(case) == "test"]
