@@ -93,7 +93,7 @@ def test_a_tiff_that_names_no_axes_means_the_same_in_tiles(tmp_path, stored):
 @pytest.mark.parametrize("form", ["logits", "three samples"])
 def test_axes_that_a_file_names_are_trusted_without_reading_it_whole(tmp_path, monkeypatch, form):
     monkeypatch.delattr(inputs, "read_image")
-    monkeypatch.delattr(cases, "read_whole")
+    monkeypatch.delattr(cases.LazyImage, "view")
     if form == "logits":
         probability = noisy(VOLUME)[0]
         path = saved(tmp_path / "p.ome.zarr", np.log(probability / (1 - probability))[None])

@@ -91,14 +91,14 @@ class OpenedCase:
 
     def loaded(self) -> LoadedCase:
         """Return a case that was opened with its voxels in memory as arrays."""
-        channels = [_with_voxels(image).data for _, image in self.images]
+        channels = [image.view().data for _, image in self.images]
         data = channels[0] if len(channels) == 1 else np.concatenate(channels)
         labels = None
         if self.labels is not None:
-            labels = _with_voxels(self.labels[1])
+            labels = self.labels[1].view()
         mask = None
         if self.mask is not None:
-            mask = _with_voxels(self.mask[1]).data[0] != 0
+            mask = self.mask[1].view().data[0] != 0
         return LoadedCase(replace(self.grid, data=data), labels, mask)
 
 
@@ -237,7 +237,7 @@ def _check_not_turned(labels: LazyImage, path: Path, image: LazyImage, image_pat
     if not isinstance(labels.voxels, InMemory) or not isinstance(image.voxels, InMemory):
         return
     try:
-        check_not_turned(_with_voxels(labels), _with_voxels(image))
+        check_not_turned(labels.view(), image.view())
     except ValueError as error:
         raise ValueError(f"{path} does not match {image_path}: {error}") from error
 
@@ -245,12 +245,6 @@ def _check_not_turned(labels: LazyImage, path: Path, image: LazyImage, image_pat
 def _regridded(image: LazyImage, change: Callable[[Image], Image]) -> LazyImage:
     """Apply a change of orientation or of header to an open file."""
     if isinstance(image.voxels, InMemory):
-        return lazy_of(change(_with_voxels(image)))
+        return lazy_of(change(image.view()))
     # Only a file that states no directions is left on disk, and the voxels of such a file never move.
     return replace(image, grid=change(image.grid))
-
-
-def _with_voxels(image: LazyImage) -> Image:
-    """Return an image that is in memory, without the copy that reading it would make."""
-    assert isinstance(image.voxels, InMemory)
-    return replace(image.grid, data=image.voxels.data)

@@ -42,6 +42,12 @@ class LazyImage:
         """Read the whole image into memory."""
         return replace(self.grid, data=self.voxels.read(whole(self.voxels.shape[1:])))
 
+    def view(self) -> Image:
+        """As `read`, but voxels that are in memory already are not copied, and so must not be changed."""
+        if isinstance(self.voxels, InMemory):
+            return replace(self.grid, data=self.voxels.data)
+        return self.read()
+
 
 @dataclass(frozen=True, eq=False)
 class InMemory:

@@ -15,7 +15,7 @@ from densefield.images.orientation import align, canonical
 from densefield.images.voxel_size import checked_voxel_size, with_option_voxel_size
 from densefield.preprocessing.resampling import as_label_values
 from densefield.refinement.axes import check_logits_layout
-from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction, read_whole
+from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.plan import RefinementInput, one_tile_refiner
 from densefield.refinement.refiner import Refiner
@@ -87,7 +87,7 @@ def open_upright(
     prediction, images, labels = open_prediction(case, kind, is_large)
     if kind == "logits" and len(case.files) == 1:
         if case.is_bare(case.prediction):
-            check_logits_layout(read_whole(prediction).data, axes_are_named=len(spacing or ()) == 3)
+            check_logits_layout(prediction.view().data, axes_are_named=len(spacing or ()) == 3)
         else:
             check_logits_layout(prediction.grid.data, axes_are_named=True)
     if spacing is not None:
@@ -97,7 +97,7 @@ def open_upright(
         return ReorientedCase(case, prediction.grid, prediction, images, labels)
     image = _read_channels(images)
     del images  # which would otherwise stay in memory beside their concatenation and its turned copy
-    return as_upright(case, read_whole(prediction), image, labels)
+    return as_upright(case, prediction.view(), image, labels)
 
 
 def as_upright(
@@ -132,7 +132,7 @@ def _count_channels(images: Sequence[OpenFile]) -> int:
 
 
 def _read_channels(images: Sequence[OpenFile]) -> np.ndarray | None:
-    arrays = [read_whole(image).data for _, image in images]
+    arrays = [image.view().data for _, image in images]
     if not arrays:
         return None
     if len(arrays) == 1:

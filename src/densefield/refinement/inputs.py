@@ -106,9 +106,9 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
     if is_unplaced_array and case.axes and grid and is_oriented(grid):
         # Naming an array's axes does not place it.
         grid = replace(grid, label_values=prediction.grid.label_values)
-        prediction = _from_bare_array(_BareArray.of(read_whole(prediction).data, case, kind), kind, grid)
+        prediction = _from_bare_array(_BareArray.of(prediction.view().data, case, kind), kind, grid)
     if case.sibling and grid and kind == "probabilities":
-        _check_order(read_whole(prediction).data, grid.data, case)
+        _check_order(prediction.view().data, grid.data, case)
     if not is_oriented(prediction.grid):
         prediction = _with_geometry_of(prediction, images.values())
 
@@ -116,15 +116,8 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
     labels = None
     if case.label:
         aligned_truth = _aligned(case.label, truth, prediction.grid, case)
-        labels = as_labels(read_whole(aligned_truth).data, case.label)[0]
+        labels = as_labels(aligned_truth.view().data, case.label)[0]
     return OpenedPrediction(prediction, aligned_images, labels)
-
-
-def read_whole(image: LazyImage) -> Image:
-    """As `image.read()`, but voxels that are in memory already are not copied."""
-    if isinstance(image.voxels, InMemory):
-        return replace(image.grid, data=image.voxels.data)
-    return image.read()
 
 
 def is_oriented(image: Image) -> bool:
@@ -135,7 +128,7 @@ def is_oriented(image: Image) -> bool:
 def _as_image(image: LazyImage) -> Image:
     """The image with its voxels if they are in memory, and otherwise its grid alone, which never needs turning."""
     if isinstance(image.voxels, InMemory):
-        return read_whole(image)
+        return image.view()
     return image.grid
 
 
@@ -172,7 +165,7 @@ def _open_with_axes(case: PredictedCase, kind: Kind, grid: Image | None, opener:
     if kind == "labels":
         labels = opener.labels(path, case.axes)
         if grid and may_be_cropped(labels.grid):
-            padded, _ = align_both(read_whole(labels), grid)
+            padded, _ = align_both(labels.view(), grid)
             return lazy_of(padded)
         return labels
     if case.axes:
