@@ -61,5 +61,5 @@ def test_a_job_takes_no_more_threads_than_its_quota(thread_count, monkeypatch, b
 def test_nor_does_the_drop_in(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(threads.os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    monkeypatch.setattr(threads, "cpu_quota", lambda: 2)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 2)
     assert threads._default_thread_count.__wrapped__() == 2

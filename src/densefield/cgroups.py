@@ -1,12 +1,26 @@
 """The limits that a container or a cluster's job sets on this process, through Linux control groups."""
 
 import math
+import os
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _MOUNT = Path("/sys/fs/cgroup")
+
+
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that the process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def core_count() -> int:
+    """How many cores the process can keep busy."""
+    count = len(allowed_cores())
+    return min(count, cpu_quota() or count)
 
 
 @cache

@@ -119,7 +119,7 @@ def test_tasks_on_one_node_listen_on_loopback_alone(pair):
 def test_our_own_ranks_resume_to_the_unbroken_model_on_loopback_alone(
     pair, phantom, tmp_path, thread_count, monkeypatch
 ):
-    monkeypatch.setattr("densefield.training.distributed.hardware._cores", lambda: {0, 1})
+    monkeypatch.setattr("densefield.training.distributed.hardware.allowed_cores", lambda: {0, 1})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "one-that-was-meant-for-a-cluster")
     thread_count(2)
     run, before = shutil.copytree(pair.folder / "stopped", tmp_path / "run"), set(psutil.Process().children())

@@ -19,7 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
-from densefield.cgroups import cpu_quota
+from densefield.cgroups import core_count
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -87,10 +87,7 @@ def _loaded_torch() -> ModuleType | None:
 @cache
 def _default_thread_count() -> int:
     """The cores that this process may use, or OMP_NUM_THREADS if that is fewer."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    cores = min(cores, cpu_quota() or cores)
+    cores = core_count()
     # The variable may list a count for each level of nesting.
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:

@@ -4,7 +4,6 @@ A chunk is what the format stores and compresses as one. A piece is a box of who
 """
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from densefield.cgroups import core_count
 from densefield.images.axes import spatial_axes, to_stored_order
 from densefield.images.formats.signals import signals_deferred
 from densefield.images.image import Image
@@ -91,7 +91,7 @@ def deflated_chunks(
         return bytes(imagecodecs.deflate_encode(content, level=_DEFLATE_LEVEL))
 
     chunk_boxes = split(box, chunk)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    threads = min(core_count(), _MOST_THREADS)
     # An interruption inside the pool's own locks can leave it waiting for ever.
     with signals_deferred(), ThreadPoolExecutor(threads) as pool:
         return list(zip(chunk_boxes, pool.map(deflate, chunk_boxes), strict=True))

@@ -6,6 +6,7 @@ from numbers import Integral
 
 import torch
 
+from densefield.cgroups import allowed_cores
 from densefield.devices import choose_device
 from densefield.training.distributed.group import Ranks
 from densefield.training.distributed.placement import Placement
@@ -21,7 +22,7 @@ def check_device_count(count: int, name: str | None) -> None:
         available = torch.cuda.device_count()
         unit = "GPU(s)"
     else:
-        available = len(_cores())
+        available = len(allowed_cores())
         unit = "CPU core(s)"
     if count > available:
         raise ValueError(
@@ -61,16 +62,10 @@ def _device_type(name: str | None) -> str:
 
 def _take_threads(ranks: Ranks) -> None:
     """Divide the threads between the ranks that have the same cores of the same machine."""
-    place = (socket.gethostname(), _cores())
+    place = (socket.gethostname(), allowed_cores())
     ranks_here = ranks.gather(place).count(place)
     if "OMP_NUM_THREADS" not in os.environ:
-        threads = min(torch.get_num_threads(), len(_cores()))
+        threads = min(torch.get_num_threads(), len(allowed_cores()))
         torch.set_num_threads(max(1, threads // ranks_here))
         # A script may train again, and must not divide its share a second time.
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
-
-
-def _cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
