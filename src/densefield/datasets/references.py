@@ -6,11 +6,10 @@ from pathlib import Path
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume, predictions_in, raise_faults
 from densefield.datasets.grouping import subject_faults
-from densefield.datasets.known_splits import RunSplit, with_splits
 from densefield.datasets.layouts import check_label_file, find_dataset
 from densefield.datasets.layouts.pets import list_of_test_cases
 from densefield.datasets.pairing import ADVICE, match_predictions
-from densefield.datasets.splits import Part, cases_of
+from densefield.datasets.splits import Part, RunSplit, cases_of, with_splits
 from densefield.images.guards import first_few
 from densefield.images.names import is_image, split_name
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,8 @@ from densefield.datasets.cases import Case, Dataset, Split
 from densefield.datasets.pairing import match_predictions
 
 Part = Literal["train", "validation", "test", "all"]
+RunSplit = Split | Literal["unseen"]
+"""What a scan was to a model: a case of one of its run's splits, or no part of that run."""
 
 SPELLINGS: dict[Split, tuple[str, ...]] = {
     "train": ("train", "training", "tr", "trainval"),
@@ -62,6 +65,21 @@ def parted_group(groups: Iterable[Sequence[str]], side: Iterable[str]) -> Sequen
         if not names.isdisjoint(group) and not names.issuperset(group):
             return group
     return ()
+
+
+def with_splits(dataset: Dataset, splits: Mapping[str, RunSplit]) -> Dataset:
+    """Move the named cases to those splits. The data set's own test cases stay what they are."""
+    cases = []
+    test_cases = list(dataset.test_cases)
+    for case in dataset.cases:
+        split = splits.get(case.name, "unseen")
+        if split != "unseen":
+            case = replace(case, is_validation=split == "validation")
+        if split == "test":
+            test_cases.append(case)
+        else:
+            cases.append(case)
+    return replace(dataset, cases=tuple(cases), test_cases=tuple(test_cases))
 
 
 def group_linked_cases(ties: Mapping[str, Iterable[Hashable]]) -> list[list[str]]:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from densefield.datasets.cases import Dataset
-from densefield.datasets.known_splits import RunSplit
-from densefield.datasets.splits import Part
+from densefield.datasets.splits import Part, RunSplit
 from densefield.images.guards import first_few
 from densefield.images.names import split_name
 

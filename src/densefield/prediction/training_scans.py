@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.known_splits import RunSplit, with_splits
 from densefield.datasets.loading import LoadedCase, load_case
+from densefield.datasets.splits import RunSplit, with_splits
 from densefield.images.image import Image
 
 RECORD_FILE = "training.json"
