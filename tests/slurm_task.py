@@ -58,9 +58,9 @@ def main(data, folder, rank):
         if run.progress.step == 20:
             shutil.copytree(run_folder, folder / "stopped")
 
-    def on_validation(scores, model, batches, loss, ranks, _):
-        seen["scores"].append([scores, alone(model, batches, loss, Ranks())])
-        seen["scores"].append([alone(model, [batches[0]], loss, group) for group in (ranks, Ranks())])
+    def on_validation(scores, model, batches, loss, precision, ranks, _):
+        seen["scores"].append([scores, alone(model, batches, loss, precision, Ranks())])
+        seen["scores"].append([alone(model, [batches[0]], loss, precision, group) for group in (ranks, Ranks())])
         seen["validation batches"] = len(batches)
 
     alone = partial(loop.validate, on_first=lambda *_: None)
@@ -85,8 +85,8 @@ def main(data, folder, rank):
     fault = OSError(errno.ENOSPC, "No space left") if rank == 1 else None
     with patch.object(cache, "write_volume", side_effect=fault, wraps=cache.write_volume):
         seen["full disk"] = failure("full", steps=1)
-    overflow = (lambda *_: (torch.tensor(torch.inf), None)) if rank == 1 else Objective._unaries
-    with patch.object(Objective, "_unaries", overflow):
+    overflow = (lambda *_: (torch.tensor(torch.inf), None, [])) if rank == 1 else densefield.Network.outputs
+    with patch.object(densefield.Network, "outputs", overflow):
         seen["diverged"] = failure("diverged", steps=1)
 
     # The first rank's clock gains ten seconds whenever it is read, and the second's stands still.

@@ -38,6 +38,20 @@ def _keep_to_cpu_quota() -> None:
         torch.set_num_threads(quota)
 
 
+def device_memory(device: torch.device) -> int:
+    """The bytes that work on this device can count on, at most."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return memory_limit()
+
+
+def device_of_job(device: torch.device, job: int) -> torch.device:
+    """The device for one of several jobs that run side by side. They take the GPUs in turn, unless one is named."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    return torch.device("cuda", job % torch.cuda.device_count())
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Torch has no exception of its own for a failed allocation on the CPU.
     if isinstance(error, RuntimeError):

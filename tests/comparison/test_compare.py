@@ -276,23 +276,23 @@ def test_all_arms_stop_together_when_validation_stops_improving(data, tmp_path, 
     histories = [csv_rows(path) for path in tmp_path.glob("split-1/*/history.csv")]
     assert len({tuple((row["step"], row["learning_rate"]) for row in history) for history in histories}) == 1
     assert read_checkpoint(tmp_path / "split-1/posterior-crf")[0].progress.crf_steps == round(steps * (1 - warm_up))
-    # Every score is the same, so each arm keeps the first model that it may choose.
+    # Every score is the same, so each arm keeps its last model.
     kept = {json.loads(path.read_text())["best_step"] for path in tmp_path.glob("split-1/*/training.json")}
-    assert kept == {steps if warm_up else 20}
+    assert kept == {steps}
     assert not any("budget" in remark for remark in result.summary["remarks"])
 
 
 def test_arms_and_splits_that_join_later_get_the_network_that_the_first_began_with(data, tmp_path, monkeypatch):
     options = {"resume": True, "steps": 2, "batch_size": 1, "device": "cpu", "progress": False}
-    monkeypatch.setattr(sizing, "_affords", lambda *_: False)
+    monkeypatch.setattr(sizing, "assumed_speed", lambda _: 1)
     densefield.compare(data, tmp_path, methods=[{"name": "U-Net"}, "e5"], splits=1, **options)
-    monkeypatch.setattr(sizing, "_affords", lambda *_: True)
+    monkeypatch.setattr(sizing, "assumed_speed", lambda _: 1e20)
     result = densefield.compare(data, tmp_path, methods=["posterior", "cnn+loss=ce"], splits=2, **options)
     assert result.results[0]["method"] == "U-Net"
     described = [json.loads(path.read_text()) for path in tmp_path.glob("split-*/*/model.json")]
     assert len(described) == 9
     assert len({(*one["patch_size"], *one["network"]["filters"]) for one in described}) == 1
-    assert described[0]["network"]["filters"] == [8, 16, 32, 64, 128]
+    assert described[0]["network"]["filters"] == [8, 16, 32, 64, 64]
 
 
 def test_a_protocol_that_scores_no_label_is_refused(tmp_path):

@@ -19,9 +19,10 @@ def image_of(data):
 def test_windows_leave_no_seams(trained_run):
     """With a network that has no context to lose, many windows must equal one pass over the whole scan."""
     model = densefield.load(trained_run)
+    model.description = replace(model.description, largest_component=())
     torch.manual_seed(0)
     pointwise = torch.nn.Conv3d(1, 4, 1)
-    model.network.with_auxiliary = lambda windows: (pointwise(windows), None)
+    model.network.forward = pointwise.forward
     image = image_of(np.random.default_rng(0).random((21, 50, 61)))
     prepared = torch.from_numpy(model.description.preprocessing(image.data, image.spacing))[None]
     whole = model(prepared).softmax(1)[0].detach().numpy()

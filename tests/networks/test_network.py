@@ -10,7 +10,9 @@ import torch
 from monai.networks.nets import DynUNet
 from safetensors.torch import save_file
 
+import densefield
 from densefield import DenseCRF, Network, WithCRF, segmentation_loss
+from densefield.networks.blocks import InstanceNorm, depth_to_space, space_to_depth
 from densefield.options.base import Loss
 
 
@@ -192,3 +194,34 @@ def test_a_stack_of_heads_is_not_taken_for_classes():
     network = DynUNet(2, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[2] * 4, deep_supervision=True)
     with pytest.raises(ValueError, match="deep supervision"):
         WithCRF(network, DenseCRF(2))(torch.rand(1, 1, 16, 16))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 5, 6, 7), (3, 4, 9, 8), (2, 4, 1, 1)])
+def test_instance_normalisation_is_torchs_in_value_and_gradient(shape):
+    ours, theirs = InstanceNorm(4), torch.nn.GroupNorm(4, 4)
+    torch.nn.init.normal_(ours.weight)
+    theirs.load_state_dict(ours.state_dict())
+    features = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    cotangent, results = torch.randn(shape), []
+    for norm in (ours, theirs):
+        output = norm.eval()(features)
+        results.append([output, *torch.autograd.grad(output, [features, *norm.parameters()], cotangent)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_cells_are_torchs_pixel_unshuffle_and_can_be_undone():
+    image, volume = torch.randn(2, 3, 4, 6), torch.randn(1, 2, 3, 5, 7)
+    torch.testing.assert_close(space_to_depth(image, (2, 2)), torch.nn.functional.pixel_unshuffle(image, 2))
+    torch.testing.assert_close(depth_to_space(space_to_depth(volume, (1, 2, 3)), (1, 2, 3))[..., :5, :7], volume)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 13, 10)])
+@pytest.mark.parametrize("options", [{"feature_level": "d2"}, {"decoder": "fcn8"}, {"encoder": "resnet34"}], ids=str)
+def test_a_network_on_cells_labels_every_voxel(shape, options):
+    network = densefield.Network(2, 3, axes=3, filters=2, levels=3, cell_size=(1, 2, 2), **options)
+    image = torch.randn(2, 2, *shape)
+    before = network(image)
+    network.favour_first_class(2.0)
+    logits, auxiliary = network.with_auxiliary(image)
+    torch.testing.assert_close(logits - before, torch.tensor([2.0, 0, 0]).view(3, 1, 1, 1).expand(2, 3, *shape))
+    assert auxiliary is None or auxiliary.shape == logits.shape

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import SimpleITK
 import tifffile
+import torch
 from result_folders import results_in
 from small_scans import save
+from spies import spying
+from tiled_results import PICTURE, VOLUME, assert_same, both_ways
 from untrained import blobs, saved, untrained
 
 import densefield
@@ -15,34 +18,6 @@ from densefield.model import tile_plan as regions
 from densefield.prediction import tiles as predicting
 from densefield.preprocessing.intensities import Clipped, EightBit, NonZero, PerImage
 from densefield.tiling import runner
-
-VOLUME, PICTURE = (14, 30, 53), (70, 85)
-
-
-def both_ways(run, source, folder, tile=20, **options):
-    """The label map and the probabilities, whole and then tiled."""
-    results = []
-    for name, size in (("whole", None), ("tiled", tile)):
-        out = folder / name
-        (path,) = densefield.predict(run, source, out=out, tile=size, probabilities=True, progress=False, **options)
-        (scores,) = (out / "probabilities").iterdir()
-        assert sorted(entry.name for entry in results_in(out)) == sorted([path.name, "probabilities"])
-        results.append((path.name, read_image(path), read_image(scores)))
-    return results
-
-
-def assert_same(run, source, folder, tile=20, **options):
-    (name, labels, scores), (tiled_name, tiled_labels, tiled_scores) = both_ways(run, source, folder, tile, **options)
-    assert name == tiled_name
-    assert len(np.unique(labels.data)) > 1
-    for whole, tiled in ((labels, tiled_labels), (scores, tiled_scores)):
-        for field in ("spacing", "unit", "channel_names", "palette"):
-            assert getattr(tiled, field) == getattr(whole, field)
-        assert tiled.data.dtype == whole.data.dtype
-        np.testing.assert_array_equal(tiled.affine, whole.affine)
-    np.testing.assert_allclose(tiled_scores.data, scores.data, atol=2e-3)
-    assert np.mean(tiled_labels.data != labels.data) < 2e-4
-    return tiled_labels
 
 
 @pytest.fixture(scope="module")
@@ -180,3 +155,36 @@ def test_bad_input_is_refused_and_leaves_nothing(run, tmp_path, data, options, m
     with pytest.raises(ValueError, match=message):
         densefield.predict(run, source, out=tmp_path / "out", progress=False, **options)
     assert not list(tmp_path.glob("out/*"))
+
+
+def test_running_out_of_memory_goes_on_in_smaller_tiles(run, tmp_path):
+    source = saved(tmp_path / "in/a.tif", blobs((8, 20, 150))[None])
+    expected, widths = densefield.load(run).predict(source).labels.data, []
+
+    def fail_if_wide(_, __, logits, *___, **____):
+        widths.append(logits.shape[-1])
+        if logits.shape[-1] > 100:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with spying(densefield.DenseCRF, "forward", fail_if_wide):
+        (path,) = densefield.predict(run, source, out=tmp_path / "out", progress=False)
+    assert widths[0] == 150
+    assert any(128 < width < 150 for width in widths)
+    assert np.mean(read_image(path).data != expected) < 2e-4
+    assert results_in(tmp_path / "out") == [path]
+
+
+def test_running_out_of_memory_late_keeps_the_finished_tiles(run, tmp_path, thread_count):
+    thread_count(1)
+    source, calls = saved(tmp_path / "in/a.tif", blobs((8, 20, 200))[None]), []
+
+    def fail_once(*_, **__):
+        calls.append(1)
+        if len(calls) == 4:
+            raise MemoryError
+
+    with spying(densefield.DenseCRF, "forward", fail_once):
+        with pytest.raises(ValueError, match="out of memory"):
+            densefield.predict(run, source, out=tmp_path / "out", tile=40, progress=False)
+        densefield.predict(run, source, out=tmp_path / "out", tile=40, progress=False)
+    assert len(calls) == 5 + 1

@@ -10,6 +10,7 @@ import pytest
 
 import densefield
 from densefield.datasets import write_phantom_dataset
+from densefield.model.config import FORMAT_VERSION
 from densefield.model.storage import current_description
 from densefield.networks.settings import NetworkSettings
 
@@ -36,7 +37,7 @@ def test_a_version_1_run_resumes_as_it_would_have(data, tmp_path):
     assert [(row["epoch"], row["step"]) for row in rows] == [("1", "20"), ("2", "40"), ("3", "60"), ("4", "65")]
     losses = [float(rows[-1][name]) for name in ("training_loss", "validation_loss")]
     assert losses == pytest.approx([1.582469, 1.536370], abs=1e-4)
-    assert densefield.load(run).description.format_version == 2
+    assert densefield.load(run).description.format_version == FORMAT_VERSION
 
 
 def test_a_version_1_network_of_one_level_stays_one_level():

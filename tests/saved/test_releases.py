@@ -10,6 +10,8 @@ import pytest
 
 import densefield
 from densefield.model.config import FORMAT_VERSION
+from densefield.model.storage import read_tensors, write_tensors
+from densefield.training.checkpoint import read_checkpoint
 
 RELEASES = sorted(Path(__file__).parent.glob("release-*"))
 CASE = "phantom_000.nii.gz"
@@ -20,8 +22,10 @@ def stored(request, tmp_path):
     return copytree(request.param, tmp_path / "stored")
 
 
-def test_the_newest_release_has_todays_format():
-    assert json.loads((RELEASES[-1] / "run" / "model.json").read_bytes())["format_version"] == FORMAT_VERSION
+def test_the_newest_release_has_todays_format_unless_that_is_unreleased():
+    newest = json.loads((RELEASES[-1] / "run" / "model.json").read_bytes())["format_version"]
+    is_unreleased = "## Unreleased" in (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert newest <= FORMAT_VERSION <= newest + is_unreleased
 
 
 def test_the_model_predicts_what_it_did(stored):
@@ -60,3 +64,22 @@ def test_the_search_resumes(stored):
 def test_the_comparison_resumes_with_its_own_arms_and_steps(stored):
     result = densefield.compare(stored / "cases", stored / "comparison", resume=True, progress=False)
     assert {row["method"]: row.get("steps") for row in result.results if row["label"] == "all"}["Spatial-CRF"] == 2
+
+
+def test_an_arm_that_joins_the_comparison_trains_as_its_first_arms_did(stored):
+    densefield.compare(stored / "cases", stored / "comparison", methods=["posterior"], resume=True, progress=False)
+    record = json.loads((stored / "comparison/split-1/posterior-crf/training.json").read_bytes())
+    settings = record["settings"]
+    assert record["precision"] == "float32"
+    assert (settings["optimizer"], settings["deep_supervision"], settings["foreground_share"]) == (
+        "adamw",
+        False,
+        1 / 3,
+    )
+
+
+def test_a_run_that_began_with_mirror_still_flips_every_axis(stored):
+    path = stored / "run" / "checkpoint.safetensors"
+    tensors, metadata = read_tensors(path)
+    write_tensors(path, tensors, {"run": metadata["run"].replace('"mirror": false', '"mirror": true')})
+    assert read_checkpoint(stored / "run")[0].description.mirror_axes == (0, 1, 2)

@@ -89,7 +89,7 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
     before = contents(tmp_path)
     monkeypatch.setattr(objective, "segmentation_loss", out_of_memory)
     for name in ("run", "new/run"):
-        with pytest.raises(MemoryError):
+        with pytest.raises(ValueError, match="Out of memory"):
             prepared_by(data, tmp_path / name, overwrite=True, intensities="raw")
     assert contents(tmp_path) == before
 
@@ -156,7 +156,7 @@ def test_no_file_stays_open_or_mapped_between_batches(tmp_path):
     classes[0] = IGNORED
     write_volume(tmp_path / "a.case", Volume.of(image[None].astype(np.float32), classes), np.zeros(1))
     stored = StoredVolumes(tmp_path, ["a.case"] * 40)
-    sampler = PatchSampler(patch_size=(8, 8), spacing=(1.0, 1.0), batch_size=4, seed=0, mirror=False)
+    sampler = PatchSampler(patch_size=(8, 8), spacing=(1.0, 1.0), batch_size=4, seed=0, foreground_share=0.5)
     validation = sampler.validation_batches(stored)
     batches = [sampler.training_batch(stored, 0), *validation]
     assert (len(batches), in_use()) == (11, [])

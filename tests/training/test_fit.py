@@ -219,7 +219,7 @@ def test_an_error_in_the_callback_reaches_the_caller():
 
 def test_a_run_that_diverges_in_its_last_step_returns_no_model():
     def spoil(_, optimizer, __):
-        next(optimizer._model.parameters()).data.fill_(torch.nan)
+        next(iter(optimizer._parameters.values())).data.fill_(torch.nan)
 
     with spying(loop.Optimizer, "step", spoil), pytest.raises(ValueError, match="diverged at step 1"):
         densefield.fit(make_pairs(), **QUICK)

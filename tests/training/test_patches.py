@@ -7,7 +7,7 @@ from densefield.training.patches import OUTSIDE, PatchSampler, Volume
 
 
 def sampler(patch_size, **options):
-    defaults = {"spacing": (1.0,) * len(patch_size), "batch_size": 6, "seed": 0, "mirror": False}
+    defaults = {"spacing": (1.0,) * len(patch_size), "batch_size": 6, "seed": 0, "foreground_share": 0.75}
     return PatchSampler(patch_size=patch_size, **defaults | options)
 
 
@@ -25,15 +25,18 @@ def test_a_batch_depends_on_the_seed_and_step_alone():
     assert not torch.equal(first, sampler((16, 16), seed=1).training_batch(volumes, 3).images)
 
 
-def test_a_third_of_the_patches_hold_a_tiny_lesion():
-    volumes = [box((400, 400), np.s_[100:103, 300:303])]
-    classes = torch.cat([sampler((24, 24)).training_batch(volumes, step).classes for step in range(20)])
-    assert 0.3 <= (classes == 1).flatten(1).any(1).float().mean() <= 0.4
+@pytest.mark.parametrize("share", [0, 1 / 3, 0.75])
+def test_the_foreground_share_of_the_patches_hold_a_tiny_lesion(share):
+    volumes, patches = [box((400, 400), np.s_[100:103, 300:303])], sampler((24, 24), foreground_share=share)
+    classes = torch.cat([patches.training_batch(volumes, step).classes for step in range(20)])
+    assert (classes == 1).flatten(1).any(1).float().mean() == pytest.approx(share, abs=0.05)
 
 
 @pytest.mark.parametrize(("shape", "region"), [((40, 30), np.s_[5:20, 8:28]), ((14, 30, 22), np.s_[2:9, 5:20, 8:20])])
 def test_augmented_images_and_classes_stay_aligned(shape, region):
-    patches = sampler(shape, mirror=True, batch_size=40).training_batch([box(shape, region)], 0)
+    patches = sampler(shape, mirror_axes=tuple(range(len(shape))), batch_size=40).training_batch(
+        [box(shape, region)], 0
+    )
     for image, classes in zip(*patches, strict=True):
         disagreeing = ((image[0] > image.max() / 2) != (classes == 1)).sum()
         assert disagreeing < 0.08 * (classes == 1).sum()

@@ -3,27 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from planned_cases import case, planned
+from torch.utils.flop_counter import FlopCounterMode
 
-from densefield.checking.fingerprint import Fingerprint, Structure
+from densefield import Network
 from densefield.checking.labels import label_order
-from densefield.datasets.cases import Dataset
-from densefield.images.image import Image
-from densefield.preprocessing.summary import summarize_scan
-from densefield.training.planning import plan
+from densefield.training import costs, sizing
+from densefield.training.costs import step_operations
 from densefield.training.settings import TrainingSettings
 from densefield.training.splits import choose_test, choose_validation
-
-SUMMARY = summarize_scan(Image.from_array(np.arange(500.0).reshape(1, 20, 25)))
-
-
-def case(name="a", shape=(64, 64, 64), spacing=(1.0, 1.0, 1.0), radius=4.0, labels=(0, 1)):
-    structures = {value: Structure(np.linspace(100, 400, 1000)[None], radius, 10 + value) for value in labels}
-    return Fingerprint(name, shape, spacing, "mm", np.zeros(1), structures, 0, summary=SUMMARY)
-
-
-def planned(*cases, channel=None, **settings):
-    dataset = Dataset((), (channel,) if channel else (), {})
-    return plan(cases, label_order(cases, {}), dataset, TrainingSettings(**settings), torch.device("cpu"))
 
 
 def test_the_ct_window_spans_the_foreground():
@@ -52,18 +40,18 @@ def test_the_spacing_is_the_median():
 
 
 def test_thick_slices_are_pooled_and_convolved_last():
-    network = planned(case(shape=(20, 200, 176), spacing=(7.0, 0.9, 0.9)), minutes=600).network
-    assert network.strides[:2] == ((1, 2, 2), (1, 2, 2))
-    assert network.kernel_sizes[:3] == ((1, 3, 3), (1, 3, 3), (3, 3, 3))
-    assert network.strides[2] == (2, 2, 2)
+    network = planned(case(shape=(20, 200, 176), spacing=(7.0, 0.9, 0.9), radius=1), steps=1, minutes=60000).network
+    assert network.strides[:3] == ((1, 2, 2),) * 3
+    assert network.kernel_sizes[:4] == ((1, 3, 3), (1, 3, 3), (1, 3, 3), (3, 3, 3))
+    assert network.strides[3] == (2, 2, 2)
 
 
 def test_a_longer_budget_buys_a_wider_network_and_a_larger_patch(thread_count):
     thread_count(2)
-    short, long = (planned(case(shape=(300, 512, 512)), minutes=minutes) for minutes in (2, 600))
+    short, long = (planned(case(shape=(300, 512, 512)), steps=1, minutes=minutes) for minutes in (2, 600))
     assert short.network.filters[0] < long.network.filters[0]
     assert np.prod(short.patch_size) < np.prod(long.patch_size)
-    assert not (np.array(long.patch_size) % np.prod(long.network.strides, axis=0)).any()
+    assert not (np.array(long.patch_size) % np.prod(long.network.strides[:-1], axis=0)).any()
 
 
 def test_what_the_user_sets_is_kept():
@@ -128,3 +116,66 @@ def test_a_draw_that_holds_every_label_is_that_of_earlier_releases():
     cases = [case(f"{n:02}") for n in range(20)]
     drawn = np.random.default_rng(7).permutation(20)[:3]
     assert choose_validation(cases, TrainingSettings(seed=7)) == tuple(f"{n:02}" for n in sorted(drawn))
+
+
+HEART = {"shape": (10, 220, 260), "spacing": (10.0, 1.5, 1.5), "radius": 8.0}
+
+
+def test_a_faster_machine_gets_a_larger_network_unless_the_run_is_by_steps(monkeypatch):
+    def cost(speed, **budget):
+        monkeypatch.setattr(sizing, "measured_speed", lambda *_: speed)
+        description = planned(case(shape=(300, 512, 512)), minutes=10, **budget)
+        return step_operations(description.patch_size, description.network, 2)
+
+    assert cost(1e12) > 5 * cost(1e10)
+    assert cost(1e12, steps=100) == cost(1e10, steps=100)
+
+
+def test_the_measured_speed_is_the_operations_of_the_fastest_pass(monkeypatch):
+    network = planned(case(), steps=1, filters=2, levels=2).network
+    monkeypatch.setattr(costs.time, "perf_counter", iter([0, 9, 10, 12, 20, 23]).__next__)
+    speed = costs.measured_speed((8, 8, 8), network, 2, torch.device("cpu"), None)
+    assert speed == step_operations((8, 8, 8), network, 2) / 2
+
+
+def test_the_count_of_operations_is_near_torchs():
+    description = planned(case(**HEART), steps=1)
+    network, patch = Network(**vars(description.network)).to("meta"), description.patch_size
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(2, 1, *patch, device="meta")).sum().backward()
+    assert step_operations(patch, description.network, 2) == pytest.approx(counter.get_total_flops(), rel=0.3)
+
+
+def test_many_classes_get_a_patch_that_fits_in_memory(monkeypatch):
+    monkeypatch.setattr(sizing, "device_memory", lambda _: 2 * 10**9)
+    few, many = (planned(case(shape=(200,) * 3, labels=range(count)), steps=1, minutes=6000) for count in (2, 100))
+    assert np.prod(many.patch_size) * 5 < np.prod(few.patch_size)
+    assert costs.step_bytes(many.patch_size, many.network, 2) < 2 * 10**9
+
+
+def test_a_patch_of_thick_slices_is_thin_and_wide(thread_count):
+    thread_count(2)
+    slices, height, width = planned(case(**HEART), steps=1).patch_size
+    assert slices <= 5
+    assert height * width > 220 * 260 / 3
+
+
+def test_slices_too_few_to_pool_do_not_narrow_the_kernels_within_them():
+    network = planned(case(**HEART), patch_size=(3, 512, 512)).network
+    assert {kernel[1:] for kernel in network.kernel_sizes} == {(3, 3)}
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cell"),
+    [
+        (HEART, {}, (1, 2, 2)),
+        ({"shape": (200,) * 3}, {}, (2, 2, 2)),
+        ({"shape": (200,) * 3, "radius": 1.5}, {}, (1, 1, 1)),
+        ({"shape": (20,) * 3}, {}, (1, 1, 1)),
+        (HEART, {"filters": 8}, (1, 1, 1)),
+        (HEART, {"encoder": "resnet34"}, (1, 1, 1)),
+        (HEART, {"cell_size": (1, 1, 3)}, (1, 1, 3)),
+    ],
+)
+def test_cells_buy_context_unless_a_structure_is_thin_or_the_user_has_chosen(data, options, cell):
+    assert planned(case(**data), steps=1, **options).network.cell_size == cell

@@ -117,7 +117,9 @@ def test_a_crop_warns_of_lost_foreground_and_leaves_the_rim_as_background(tmp_pa
 
 def test_ignored_voxels_keep_their_intensities_and_stay_in_the_crf():
     volume = Volume.of(np.full((1, 8, 8), 5, np.float32), np.full((8, 8), IGNORED, np.uint8))
-    sampler = PatchSampler(patch_size=(8, 12), spacing=(1, 1), batch_size=1, seed=0, mirror=False, augmentation="none")
+    sampler = PatchSampler(
+        patch_size=(8, 12), spacing=(1, 1), batch_size=1, seed=0, foreground_share=0, augmentation="none"
+    )
     images, classes, inside = sampler.training_batch([volume], 0).on("cpu")
     assert (inside.sum(), images.sum()) == (64, 320)
     assert (classes == IGNORED).all()
@@ -128,7 +130,7 @@ def test_the_first_papers_augmentation_shifts_turns_and_flips_within_its_ranges(
     shape = (64, 90, 90)
     offsets = np.indices(shape, np.float32) - (np.array(shape, np.float32).reshape(3, 1, 1, 1) - 1) / 2
     volume = Volume.of(offsets, np.zeros(shape, np.uint8))
-    options = {"spacing": (1, 1, 1), "batch_size": 1, "seed": 0, "mirror": False, "augmentation": "posterior-crf"}
+    options = {"spacing": (1, 1, 1), "batch_size": 1, "seed": 0, "foreground_share": 0, "augmentation": "posterior-crf"}
     sampler = PatchSampler(patch_size=shape, **options)
     centres = np.stack([sampler.training_batch([volume], step).images[0, :, 31:33, 44:46, 44:46] for step in range(60)])
     assert np.abs(centres.mean((2, 3, 4))).max(0) == pytest.approx((7, 24, 24), abs=1.01)
@@ -176,7 +178,13 @@ def test_non_zero_scaling_leaves_a_stripped_skull_out():
 
 def test_the_first_papers_shifts_keep_a_small_patch_on_the_image():
     volume = Volume.of(np.ones((1, 20, 20, 20), np.float32), np.zeros((20, 20, 20), np.uint8))
-    options = {"spacing": (1, 1, 1), "batch_size": 60, "seed": 0, "mirror": False, "augmentation": "posterior-crf"}
+    options = {
+        "spacing": (1, 1, 1),
+        "batch_size": 60,
+        "seed": 0,
+        "foreground_share": 0,
+        "augmentation": "posterior-crf",
+    }
     assert PatchSampler(patch_size=(8, 8, 8), **options).training_batch([volume], 0).images.flatten(1).any(1).all()
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from densefield.cli.app import (
+    HARDWARE,
     Axes,
     Channels,
     Device,
@@ -21,6 +22,7 @@ from densefield.cli.app import (
     VoxelSize,
     app,
 )
+from densefield.options.base import Precision
 
 
 @app.command(sort_key=0)
@@ -60,6 +62,9 @@ def predict(
     out: Path,
     probabilities: Switch = False,
     no_crf: Switch = False,
+    no_postprocess: Switch = False,
+    mirror: Switch = False,
+    precision: Annotated[Precision | None, HARDWARE] = None,
     split: Split = None,
     channels: Channels = None,
     axes: Axes = None,
@@ -86,7 +91,13 @@ def predict(
     probabilities
         Also write each label's probability, to a subfolder.
     no_crf
-        Stop after the network.
+        Leave the CRF out.
+    no_postprocess
+        Keep every component, even of labels for which training chose the largest alone.
+    mirror
+        Average over flips of each scan, for a model that was trained with --mirror.
+    precision
+        Of the network. By default bf16 for a large scan on a device that has it, and otherwise float32.
     split
         Which cases of a data set. By default its test cases, or else those that train held out, or else all.
     allow_unusual
@@ -100,6 +111,9 @@ def predict(
         out=out,
         probabilities=probabilities,
         crf=not no_crf,
+        postprocess=not no_postprocess,
+        mirror=mirror,
+        precision=precision,
         split=split,
         channels=channels,
         axes=axes,

@@ -22,6 +22,8 @@ from densefield.cli.train import BudgetFirst
 from densefield.comparison.options import ComparisonOptions
 from densefield.training.options import CRFKind, DataOptions, NetworkOptions, TrainingCRFOptions
 
+_HIDDEN = Parameter(show=False)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _CompareRunOptions(BudgetFirst):
@@ -39,12 +41,19 @@ class _CompareRunOptions(BudgetFirst):
         End the shared warm-up after this many epochs in a row without improvement, and every arm in proportion.
     """
 
-    test_share: Annotated[float, Parameter(show=False)] = BudgetFirst.test_share  # --test-cases stands for it
+    test_share: Annotated[float, _HIDDEN] = BudgetFirst.test_share  # --test-cases stands for it
+    folds: Annotated[int | None, _HIDDEN] = None  # and --splits for this
+    postprocess: Annotated[bool, _HIDDEN] = BudgetFirst.postprocess  # the largest component is an arm of its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CompareNetworkOptions(NetworkOptions):
+    init: Annotated[str | None, _HIDDEN] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _CompareCRFOptions(TrainingCRFOptions):
-    crf: Annotated[CRFKind, Parameter(show=False)] = TrainingCRFOptions.crf  # --methods chooses it
+    crf: Annotated[CRFKind, _HIDDEN] = TrainingCRFOptions.crf  # --methods chooses it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +65,7 @@ class _ComparisonOptions(ComparisonOptions):
 _TERMINAL_COLUMNS = (0, 2, 3, 5)
 _COMPARISON = _ComparisonOptions()
 _RUN = _CompareRunOptions()
-_NETWORK = NetworkOptions()
+_NETWORK = _CompareNetworkOptions()
 _CRF = _CompareCRFOptions()
 _DATA = DataOptions()
 
@@ -70,7 +79,7 @@ def compare(
     methods: list[str] | None = None,
     comparison: Annotated[_ComparisonOptions, heading("Comparison")] = _COMPARISON,
     run: Annotated[_CompareRunOptions, heading("Training, for every arm")] = _RUN,
-    network: Annotated[NetworkOptions, heading("Network, for every arm")] = _NETWORK,
+    network: Annotated[_CompareNetworkOptions, heading("Network, for every arm")] = _NETWORK,
     crf: Annotated[_CompareCRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
     data: Annotated[DataOptions, heading("Data, for every arm")] = _DATA,
     predictions: list[str] | None = None,

@@ -17,6 +17,7 @@ from densefield.cli.app import (
     only_typed,
     resumable,
 )
+from densefield.options.base import Precision
 from densefield.training.distributed.errors import ReportedElsewhereError
 from densefield.training.distributed.placement import outside_placement
 from densefield.training.options import (
@@ -24,7 +25,6 @@ from densefield.training.options import (
     CRFKind,
     DataOptions,
     NetworkOptions,
-    Precision,
     RunOptions,
     TrainingCRFOptions,
 )
@@ -36,11 +36,13 @@ class BudgetFirst(RunOptions):
     minutes: Annotated[float | None, COMMON] = None
     steps: Annotated[int | None, COMMON] = None
     test_share: Annotated[float, COMMON] = RunOptions.test_share
+    folds: Annotated[int | None, COMMON] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _NetworkOptions(NetworkOptions):
     encoder: Annotated[str, COMMON] = NetworkOptions.encoder
+    init: Annotated[str | None, COMMON] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +92,7 @@ def train(
     devices
         How many GPUs, or processes on the CPU, train together on this machine. Leave it out under torchrun or srun.
     precision
-        Of the network. By default bf16 on a GPU that has it, fp16 on another, and float32 on a CPU.
+        Of the network. By default bf16 on a device that has it, and otherwise fp16 on a GPU and float32 on a CPU.
     cache
         Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes.
         'keep' leaves them there. 'auto' takes the disk for a large data set or several devices.

@@ -25,10 +25,11 @@ _MIN_STEPS = 2
 
 
 class _Timing(NamedTuple):
-    """The seconds that one step and one validation take."""
+    """The seconds that one step and one validation take, and the fewest and most steps between validations."""
 
     step: float
     validation: float
+    gaps: tuple[int, int] = STEPS_BETWEEN_VALIDATIONS
 
 
 def with_networks(plan: Plan) -> Plan:
@@ -103,7 +104,7 @@ def _plan_cnn(plan: Plan, split: Split, cnn: Arm, planned: Mapping[str, ModelCon
 
 
 def _sized_like(settings: TrainingSettings, template: ModelConfig, *, has_same_spacing: bool) -> TrainingSettings:
-    """Fill in the patch size, the levels and the filters from `template`, where the user has left them open."""
+    """Fill in the patch size and the size of the network from `template`, where the user has left them open."""
     network = template.network
     if has_same_spacing and not settings.patch_size:
         settings = replace(settings, patch_size=template.patch_size)
@@ -116,7 +117,8 @@ def _sized_like(settings: TrainingSettings, template: ModelConfig, *, has_same_s
     filters = network.filters
     if levels != network.levels:
         filters = network.filters[:1]  # the deeper levels' widths follow from the first
-    return replace(settings, levels=levels, filters=settings.filters or filters)
+    cell_size = settings.cell_size or network.cell_size
+    return replace(settings, levels=levels, filters=settings.filters or filters, cell_size=cell_size)
 
 
 def _deepest_feature_level(plan: Plan, encoder: str) -> Any:
@@ -150,7 +152,7 @@ def _time_arm(plan: Plan, arm: Arm, trainer: ArmTrainer, folder: Path) -> _Timin
     trainer.fit(run, Schedule(run.settings, run.progress), folder, stopwatch)
     durations = [end - start for start, end in pairwise(stopwatch.step_times)]
     # The median passes over the first duration, which holds a checkpoint too.
-    return _Timing(step=statistics.median_low(durations), validation=run.progress.seconds_to_validate)
+    return _Timing(statistics.median_low(durations), run.progress.seconds_to_validate, run.progress.validation_gaps)
 
 
 def _timing_of_all_arms(plan: Plan, timings: Mapping[str, _Timing]) -> _Timing:
@@ -167,14 +169,14 @@ def _timing_of_all_arms(plan: Plan, timings: Mapping[str, _Timing]) -> _Timing:
             validation += warm_up * timing.validation
         step += (1 - warm_up) * timing.step
         validation += (1 - warm_up) * timing.validation
-    return _Timing(step, validation)
+    return _Timing(step, validation, timings[plan.arms[0].title].gaps)
 
 
 def _steps_within(seconds: float, timing: _Timing) -> int:
     """Return how many steps fit into `seconds`, with their validations."""
     steps = (seconds - VALIDATIONS * timing.validation) / timing.step
     # Short runs validate fewer times than that, and long ones more, since the gap between validations is bounded.
-    shortest_gap, longest_gap = STEPS_BETWEEN_VALIDATIONS
+    shortest_gap, longest_gap = timing.gaps
     steps = max(steps, seconds / (timing.step + timing.validation / shortest_gap))
     steps = min(steps, seconds / (timing.step + timing.validation / longest_gap))
     return max(int(steps), _MIN_STEPS)

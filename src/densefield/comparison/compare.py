@@ -31,7 +31,7 @@ from densefield.images.label_codes import listed
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cases import checked_cases, open_for, with_ignore_label
 from densefield.training.distributed.group import Ranks
-from densefield.training.planning import aligned
+from densefield.training.plan_text import aligned
 from densefield.training.splits import absent_labels
 
 

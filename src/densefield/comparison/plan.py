@@ -16,10 +16,11 @@ from densefield.comparison.splits import Split
 from densefield.datasets.cases import Case, Dataset
 from densefield.metrics.case import WMH_OTHER_PATHOLOGY
 from densefield.model.config import ModelConfig
+from densefield.options.base import Precision
 from densefield.outputs.result_files import ResultFiles
 from densefield.training.checkpoint import TrainingState
+from densefield.training.plan_text import plan_lines
 from densefield.training.planning import plan as plan_model
-from densefield.training.planning import plan_lines
 from densefield.training.records import RECORD_FILE
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
@@ -46,6 +47,7 @@ class Plan:
     device: torch.device
     steps: int  # the budget of each arm
     networks: Mapping[str, ModelConfig]  # of each CNN in each split, by `network_key`
+    precision: Precision | None = None  # for a comparison that began before the device chose it
     unlisted_titles: Sequence[str] = ()  # of the arms that earlier calls began in the folder, and this one leaves out
 
     @cached_property
@@ -143,7 +145,8 @@ class Plan:
         network = replace(cnn.network, feature_level=arm.settings.feature_level)
         crf = None
         if arm.has_crf:
-            crf = self.configure_model(split, arm.settings).crf
+            # With steps, planning does not time a network, which the CRF does not depend on.
+            crf = self.configure_model(split, replace(arm.settings, steps=steps or 1)).crf
         seed = self.seed_of(split)
         if arm.kind == "reseeded":
             seed += _RESEEDING_OFFSET
@@ -154,4 +157,5 @@ class Plan:
             checksums={name: self.fingerprints[name].checksum for name in (*split.training, *split.validation)},
             validation_cases=split.validation,
             progress=Progress(),
+            precision=self.precision,
         )

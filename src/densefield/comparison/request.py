@@ -77,6 +77,9 @@ def read_request(
     settings |= plain_numbers(keywords)
     if settings.get("test_share"):
         raise ValueError("test_share is for train. A comparison tests in every split: give test_cases, a number.")
+    for option in ("folds", "init"):
+        if settings.get(option):
+            raise ValueError(f"{option} is for train. A comparison trains each arm from the start, in every split.")
 
     # What remains after the methods and the comparison's own options are taken out is for training.
     method_tables = settings.pop("methods", None)

@@ -24,15 +24,17 @@ from densefield.comparison.splits import Split
 from densefield.images.atomic import atomic_write, remove_folder
 from densefield.model.config import ModelConfig
 from densefield.model.storage import reading
+from densefield.options.base import Precision
 from densefield.outputs.checks import check_not_among_inputs, check_resumable
 from densefield.outputs.locks import locked
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.cases import check_same_cases
+from densefield.training.checkpoint import VERSION_2_SETTINGS, version_2_description
 from densefield.training.settings import parse_settings
 from densefield.training.splits import parted_subject
 
 STATE_FILE = "comparison.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _MAY_CHANGE_ON_RESUME = ("splits", "test_cases", "use_test_set")
 
 
@@ -66,6 +68,7 @@ class ComparisonState:
     networks: dict[str, ModelConfig]
     checksums: dict[str, int]
     test_set_checksums: dict[str, int]
+    precision: Precision | None = None
 
     def check_options(self, shared: Mapping[str, Any], options: ComparisonOptions) -> None:
         """Refuse to resume with options that differ from those that the comparison began with."""
@@ -103,7 +106,9 @@ class ComparisonState:
         self._check_splits(plan)
         listed_folders = {arm.folder_name for arm in plan.arms}
         unlisted_titles = [arm.title for folder, arm in self.begun.items() if folder not in listed_folders]
-        return replace(plan, steps=self.steps, networks=self.networks, unlisted_titles=unlisted_titles)
+        return replace(
+            plan, steps=self.steps, networks=self.networks, precision=self.precision, unlisted_titles=unlisted_titles
+        )
 
     def _with_first_titles(self, arms: Sequence[Arm]) -> tuple[Arm, ...]:
         """Give each arm the title that it began with. Under another it would train again, unlike its partners."""
@@ -148,9 +153,24 @@ def read_state(folder: Path) -> ComparisonState | None:
     with reading(path):
         content = json.loads(path.read_bytes())
         version = content["format_version"]
-        if version != _FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and this densefield reads {_FORMAT_VERSION}")
+        if version not in (1, _FORMAT_VERSION):
+            raise ValueError(f"it has format version {version}, and this densefield reads up to {_FORMAT_VERSION}")
+        if version == 1:
+            _migrate_version_1(content)
         return _STATE_ADAPTER.validate_python(content)
+
+
+def _migrate_version_1(content: dict[str, Any]) -> None:
+    """State what were then the defaults, so that arms that are added train as the others did."""
+    content["format_version"] = _FORMAT_VERSION
+    content["precision"] = "float32"
+    for arm in (*content["arms"], *content["begun"].values()):
+        arm["settings"] = VERSION_2_SETTINGS | arm["settings"]
+    first_settings = content["arms"][0]["settings"]
+    content["shared"] |= {name: first_settings[name] for name in VERSION_2_SETTINGS}
+    for key, description in content["networks"].items():
+        _, folder_name = key.split("/")
+        content["networks"][key] = version_2_description(description, content["begun"][folder_name]["settings"])
 
 
 def write_state(plan: Plan, shared: Mapping[str, Any], resumed: ComparisonState | None) -> None:
@@ -184,6 +204,7 @@ def write_state(plan: Plan, shared: Mapping[str, Any], resumed: ComparisonState 
         networks=dict(plan.networks),
         checksums=checksums,
         test_set_checksums=test_set_checksums,
+        precision=plan.precision,
     )
     with atomic_write(plan.folder / STATE_FILE) as temporary:
         temporary.write_bytes(_STATE_ADAPTER.dump_json(state, indent=1) + b"\n")

@@ -19,6 +19,7 @@ from densefield.comparison.training import ArmTrainer, is_trained
 from densefield.comparison.tuned_arm import tune_and_score
 from densefield.datasets.cases import Case
 from densefield.datasets.loading import load_case
+from densefield.devices import device_of_job
 from densefield.images.image import Image
 from densefield.images.labels import read_labels
 from densefield.metrics.components import keep_largest_components
@@ -79,7 +80,10 @@ def _prerequisites(plan: Plan, task: _Task) -> set[_Task]:
 def _run_worker(plan: Plan, tasks: Sequence[_Task], progress: bool, placement: Placement | None) -> None:
     """Do tasks until none is left. `placement` is None if this is the only process."""
     work_folder = plan.folder / WORK_FOLDER
-    rank = placement.rank if placement else 0
+    rank = 0
+    if placement is not None:
+        rank = placement.rank
+        plan = replace(plan, device=device_of_job(plan.device, rank))
     with ArmTrainer(plan, work_folder / str(rank)) as trainer:
         for index in _ready_tasks(plan, tasks, work_folder):
             if not _claim(work_folder / f"{index}.taken"):
@@ -165,7 +169,7 @@ def _test_arm(plan: Plan, split: Split, arm: Arm) -> ArmScores:
     def predict(case: Case) -> Image:
         loaded = load_case(replace(case, label=None))
         # The case was checked beside all the others, of which one split's model has seen only some.
-        return model.predict(loaded.image, mask=loaded.mask, allow_unusual=True).labels
+        return model.predict(loaded.image, mask=loaded.mask, precision=plan.precision, allow_unusual=True).labels
 
     def keep_largest(case: Case) -> Image:
         labels = read_labels(plan.prediction_file(split, model_arm, case), axes=case.axes)

@@ -83,7 +83,9 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, base: RefineSettings) 
 def _run_cnn(plan: Plan, cnn: Model, case: Case, base: RefineSettings) -> tuple[ReorientedCase, LabelledCase]:
     """Predict a case's probabilities, and make them ready to refine. Without a label map, its truth is empty."""
     loaded = load_case(case)
-    probabilities = cnn.predict(loaded.image, mask=loaded.mask, probabilities=True, allow_unusual=True).probabilities
+    probabilities = cnn.predict(
+        loaded.image, mask=loaded.mask, probabilities=True, precision=plan.precision, allow_unusual=True
+    ).probabilities
     assert probabilities is not None
     image = cnn.description.preprocessing.channels_of(loaded.image)
     labels = None

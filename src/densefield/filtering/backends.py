@@ -3,6 +3,7 @@
 Numba and Triton are imported only when they are used: each takes a while to load, and a machine may lack one.
 """
 
+import math
 import warnings
 from functools import cache
 from importlib.util import find_spec
@@ -51,7 +52,36 @@ def _triton_works(device: torch.device) -> bool:
     except Exception as error:  # of several types, for a missing compiler, Python header or driver library
         warnings.warn(f"Triton cannot start, so densefield uses its torch back end: {error}", stacklevel=1)
         return False
+    return passes_self_test("triton", device)
+
+
+def passes_self_test(backend: Backend, device: torch.device) -> bool:
+    """Whether a back end gives the results of the torch one on a small problem. If not, a warning says so."""
+    expected = _small_problem("torch", device)
+    try:
+        for result, twin in zip(_small_problem(backend, device), expected, strict=True):
+            torch.testing.assert_close(result, twin, rtol=1e-3, atol=1e-3 * float(twin.abs().max()))
+    except Exception as error:  # a kernel can also fail to compile or to launch
+        message = f"The {backend} back end failed its self-test on {device}, so densefield uses its torch back end"
+        warnings.warn(f"{message}, which is slower: {error}", stacklevel=1)
+        return False
     return True
+
+
+def _small_problem(backend: Backend, device: torch.device) -> list[Tensor]:
+    """The results of every kind of kernel: both filters, their adjoints, and the gradient in the features."""
+    shape = (3, 6, 7)
+    noise = torch.rand(2, 9, math.prod(shape), generator=torch.Generator().manual_seed(0), device="cpu")
+    values, cotangent, features = (part.contiguous() for part in noise.to(device, torch.float32).chunk(3, dim=1))
+    features = 4 * features
+    lattice = feature_operator(Points(features), None, torch.float32, backend)
+    grid = grid_operator(shape, (1.0, 0.7, 0.5), backend, device)
+    return [
+        lattice.multiply(values),
+        lattice.multiply(values, adjoint=True),
+        lattice.source_gradient(features, values, cotangent),
+        grid.multiply(values),
+    ]
 
 
 def feature_operator(points: Points, mask: Tensor | None, dtype: torch.dtype, backend: Backend) -> FeatureOperator:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from densefield.metrics.runs import box_around
+
 
 class LesionScores(NamedTuple):
     recall: float
@@ -24,19 +26,23 @@ def lesion_scores(predicted: np.ndarray, reference: np.ndarray) -> LesionScores:
 
 
 def keep_largest_components(labels: np.ndarray, foreground: Iterable[int], background: int) -> np.ndarray:
-    """Return a copy in which each label keeps only its largest component."""
+    """Return a copy in which each label keeps only its largest component. Of equals, that is the first."""
     result = labels.copy()
     for label in foreground:
         mask = labels == label
-        components, count = _label_components(mask)
+        if not mask.any():
+            continue
+        box = box_around(mask)
+        mask = mask[box]
+        components, count = label_components(mask)
         if count > 1:
             largest = np.bincount(components[mask]).argmax()
-            result[mask & (components != largest)] = background
+            result[box][mask & (components != largest)] = background
     return result
 
 
 def count_components(mask: np.ndarray) -> int:
-    return _label_components(mask)[1]
+    return label_components(mask)[1]
 
 
 def _fraction_of_lesions_hit(mask: np.ndarray, shared: np.ndarray) -> float:
@@ -44,12 +50,12 @@ def _fraction_of_lesions_hit(mask: np.ndarray, shared: np.ndarray) -> float:
         if mask.any():
             return 0.0
         return 1.0  # there was no lesion to miss
-    lesions, count = _label_components(mask)
+    lesions, count = label_components(mask)
     is_hit = np.zeros(count + 1, bool)
     is_hit[lesions[shared]] = True
     return int(is_hit.sum()) / count
 
 
-def _label_components(mask: np.ndarray) -> tuple[np.ndarray, int]:
+def label_components(mask: np.ndarray) -> tuple[np.ndarray, int]:
     full_connectivity = np.ones((3,) * mask.ndim, bool)
     return ndimage.label(mask, full_connectivity)

@@ -12,10 +12,11 @@ from densefield.images.image import Colour, Image
 from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
 from densefield.model.ranges import TrainingRanges
 from densefield.networks.settings import NetworkSettings
+from densefield.options.base import MOST_MEMBERS
 from densefield.options.crf import LearningOptions, Normalization, Weights
 from densefield.preprocessing.pipeline import Preprocessing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 ImageUnit = Literal["normalised intensity", "grey levels", "raw intensity"]
 _StoredLabel = Annotated[int, BeforeValidator(as_code), PlainSerializer(as_label)]
@@ -43,6 +44,9 @@ class ModelConfig:
         palette: The colour in which the training label maps showed each label.
         channel_files, file_names, axes: How the training files held an image, which is how `predict` looks for one.
         trained_on: The range of the training scans. Models from earlier releases have none.
+        mirror_axes: The network's axes along which training flipped the patches.
+        largest_component: The labels of which a prediction keeps only the largest component.
+        members: How many models of this description predict together.
     """
 
     format_version: int = FORMAT_VERSION
@@ -58,6 +62,9 @@ class ModelConfig:
     file_names: tuple[str, ...] = ()
     axes: str | None = None
     trained_on: TrainingRanges | None = None
+    mirror_axes: tuple[int, ...] = ()
+    largest_component: tuple[_StoredLabel, ...] = ()
+    members: int = 1
 
     def __post_init__(self) -> None:
         network = self.network
@@ -87,6 +94,12 @@ class ModelConfig:
         sizes = (self.patch_size, preprocessing.spacing, preprocessing.crop, preprocessing.resize)
         if any(min(size) <= 0 for size in sizes if size):
             raise ValueError("its sizes and spacing must be above zero")
+        if not set(self.mirror_axes) <= set(range(network.axes)):
+            raise ValueError("it mirrors an axis that its network lacks")
+        if not set(self.largest_component) <= set(self.label_values[1:]):
+            raise ValueError("it keeps the largest component of what is no foreground label")
+        if not 1 <= self.members <= MOST_MEMBERS:
+            raise ValueError(f"it must have 1 to {MOST_MEMBERS} members")
 
     @property
     def needs(self) -> InputSpec:
@@ -100,18 +113,19 @@ class ModelConfig:
 
     @property
     def logit_channels(self) -> int:
-        """The network gives a logit for each class and, with a feature level, a second one."""
+        """Each member gives a logit for each class and, with a feature level, a second one."""
         if self.network.feature_level:
-            return 2 * self.network.num_classes
-        return self.network.num_classes
+            return 2 * self.network.num_classes * self.members
+        return self.network.num_classes * self.members
 
     @property
     def bytes_to_segment(self) -> int:
         """The memory for each voxel that the network's windows and the CRF hold at once."""
         with_crf = 120 + 24 * self.network.num_classes
+        other_members = 4 * self.logit_channels * (self.members - 1) // self.members
         if self.crf is None:
-            return with_crf // 2
-        return with_crf
+            return with_crf // 2 + other_members
+        return with_crf + other_members
 
     def takes_as_pictures(self, shape: tuple[int, ...]) -> bool:
         """Tell whether `shape` is a stack given to a model that has only seen 2D images.
@@ -134,6 +148,13 @@ class ModelConfig:
             raise ValueError(
                 "the model was trained inside brain masks, but this scan has none. "
                 "Give it one, as a CSV column or a file in its folder named brain_mask."
+            )
+
+    def check_mirror(self) -> None:
+        if not self.mirror_axes:
+            raise ValueError(
+                "This model has no record of being trained on mirrored patches, so mirroring could swap labels that "
+                "have a side, and would lower the others' accuracy. Leave --mirror out, or train with --mirror."
             )
 
     def check_voxel_size(self, spacing: tuple[float, ...] | None) -> None:

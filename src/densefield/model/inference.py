@@ -9,9 +9,10 @@
 same steps, with storage and workers around them, and never calls `segment`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
@@ -24,8 +25,11 @@ from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
 from densefield.images.windows import sizes_of, within
 from densefield.model.config import ModelConfig
-from densefield.model.postprocessing import TileResult, label_image, postprocess, probability_image
-from densefield.model.tile_plan import WINDOW_OVERLAP, Regions, TilePlan
+from densefield.model.postprocessing import TileResult, clear_outside_mask, keep_largest, label_image, probability_image
+from densefield.model.tile_plan import Regions, TilePlan
+from densefield.model.windows import blended_logits
+from densefield.networks.precision import has_bf16
+from densefield.options.base import Precision, check_choice
 from densefield.preprocessing.intensities import Clipped
 from densefield.preprocessing.pipeline import Scales
 from densefield.preprocessing.resampling import most_likely
@@ -35,7 +39,8 @@ from densefield.preprocessing.summary import stated_modality
 if TYPE_CHECKING:
     from densefield.model.model import Model
 
-_WINDOWS_AT_ONCE = 2
+# A smaller scan takes a fraction of a second, and is not worth any rounding.
+_MOST_FLOAT32_VOXELS = 2**18
 # Resampling to more voxels than this for each of the scan's means a wrong header, and could take days.
 _MOST_ENLARGEMENT = 8**3
 _MOST_ALLOWED_ENLARGEMENT = 32**3  # with `allow_unusual`
@@ -49,13 +54,37 @@ class Prediction:
     probabilities: Image | None
 
 
-def segment(
-    model: "Model", image: Image, mask: np.ndarray | None, *, probabilities: bool, crf: bool, allow_unusual: bool
-) -> Prediction:
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    """The choices of `Model.predict`, which describes them."""
+
+    probabilities: bool = False
+    crf: bool = True
+    postprocess: bool = True
+    mirror: bool = False
+    precision: Precision | None = None
+    allow_unusual: bool = False
+
+    def check(self, config: ModelConfig) -> None:
+        check_choice("precision", self.precision, (*get_args(Precision), None))
+        if self.mirror:
+            config.check_mirror()
+
+    def precision_for(self, shape: Sequence[int], device: torch.device) -> Precision:
+        """Return the network's precision on a scan of this shape, on the model's grid."""
+        if self.precision is not None:
+            return self.precision
+        if math.prod(shape) > _MOST_FLOAT32_VOXELS and has_bf16(device):
+            return "bf16"
+        return "float32"
+
+
+def segment(model: "Model", image: Image, mask: np.ndarray | None, options: PredictOptions) -> Prediction:
     """Segment an image of finite values in memory. `mask` is (*S) on its grid, and False where all is background."""
     config = model.description
+    options.check(config)
     turned = turn_for_model(image, config)
-    plan = plan_tiles(config, turned, has_mask=mask is not None, allow_unusual=allow_unusual)
+    plan = plan_tiles(config, turned, has_mask=mask is not None, allow_unusual=options.allow_unusual)
     require_memory(
         [plan.model_shape[-config.network.axes :]],
         4 * len(config.channel_names) + config.bytes_to_segment,
@@ -67,14 +96,16 @@ def segment(
         turned_mask = _Uncopied(turn_for_model(replace(image, data=mask[None]), config).data)
 
     scan = ModelInput(config, plan, one_voxel_of(turned), _Uncopied(turned.data), turned_mask)
-    scales = scan.measure(scan_whole, allow_unusual=allow_unusual)
+    scales = scan.measure(scan_whole, allow_unusual=options.allow_unusual)
     prepared = PreparedInput(scan, scales)
 
     everything = whole(turned.data.shape[1:])
     tiles = [everything]
     if len(everything) > config.network.axes:
         tiles = _slices_of(everything)  # a 2D model gains nothing from several slices at once
-    result = _join_slices([segment_tile(model, prepared, tile, probabilities=probabilities, crf=crf) for tile in tiles])
+    result = _join_slices([segment_tile(model, prepared, tile, options) for tile in tiles])
+    if options.postprocess:
+        keep_largest(result, config)
 
     labels = align(label_image(config, turned, result.classes), like=image)
     if result.probabilities is None:
@@ -90,12 +121,12 @@ def turn_for_model(image: Image, config: ModelConfig) -> Image:
 
 
 def plan_tiles(
-    config: ModelConfig, grid: Image, *, has_mask: bool, allow_unusual: bool, crf: DenseCRF | None = None
+    config: ModelConfig, grid: Image, *, has_mask: bool, allow_unusual: bool, crfs: Sequence[DenseCRF] = ()
 ) -> TilePlan:
     """Plan for a turned scan, and refuse one whose header shows that the model cannot take it.
 
     Args:
-        crf: The layer whose halo the tiles need. A scan that is not cut needs none.
+        crfs: The layers whose halo the tiles need. A scan that is not cut needs none.
     """
     config.check_mask(is_given=has_mask)
     config.check_channels(config.preprocessing.channels_of(one_voxel_of(grid)).shape)
@@ -107,7 +138,7 @@ def plan_tiles(
             config.trained_on.check_grid(shape, grid.spacing)
         config.preprocessing.check_not_too_fine(grid.spacing)
         most_enlargement = _MOST_ENLARGEMENT
-    plan = TilePlan.of(config, shape, grid.spacing, crf)
+    plan = TilePlan.of(config, shape, grid.spacing, crfs)
     if plan.enlargement > most_enlargement and not config.preprocessing.resize:
         raise ValueError(
             f"Resampled from a spacing of {grid.spacing} to the model's {config.preprocessing.spacing}, the image "
@@ -223,13 +254,7 @@ class PreparedInput:
 
 
 def segment_tile(
-    model: "Model",
-    prepared: PreparedInput,
-    tile: Window,
-    *,
-    probabilities: bool,
-    crf: bool,
-    logits: Voxels | None = None,
+    model: "Model", prepared: PreparedInput, tile: Window, options: PredictOptions, logits: Voxels | None = None
 ) -> TileResult:
     """Segment one window of a turned scan. All that is beyond the crop or outside the mask is background.
 
@@ -242,10 +267,10 @@ def segment_tile(
     if scan.mask is not None:
         mask = scan.mask.read(tile)[0]
     if regions is None or (mask is not None and not mask.any()):
-        return _background(scan.config, tile, probabilities=probabilities)
+        return _background(scan.config, tile, probabilities=options.probabilities)
 
-    scores = _refined_scores(model, prepared, regions, crf, logits)
-    result = _background(scan.config, tile, probabilities=probabilities)
+    scores = _refined_scores(model, prepared, regions, options, logits)
+    result = _background(scan.config, tile, probabilities=options.probabilities)
     in_crop = within(scan.plan.in_scan(regions.result), tile)
     resampled = (scan.plan.to_scan(score, regions.result) for score in scores)  # one class in memory at a time
     if result.probabilities is None:
@@ -255,13 +280,13 @@ def segment_tile(
             result.probabilities[index][in_crop] = score
         result.classes[in_crop] = most_likely(result.probabilities[:, *in_crop])
 
-    postprocess(result, mask)
+    clear_outside_mask(result, mask)
     return result
 
 
-def network_logits(model: "Model", prepared: PreparedInput, window: Window) -> Tensor:
-    """Return the network's logits in a window of the model's grid, followed by those of any feature level."""
-    logits, _ = _run_network(model, prepared, window)
+def network_logits(model: "Model", prepared: PreparedInput, window: Window, options: PredictOptions) -> Tensor:
+    """Return the `logit_channels` in a window of the model's grid."""
+    logits, _ = _run_network(model, prepared, window, options)
     return logits
 
 
@@ -284,72 +309,68 @@ def _turn_pictures(stack: Image) -> Image:
     return replace(stack, data=data, spacing=spacing, affine=np.column_stack([stack.affine[:, 0], turned.affine]))
 
 
-def _run_network(model: "Model", prepared: PreparedInput, window: Window) -> tuple[Tensor, Tensor]:
+def _run_network(
+    model: "Model", prepared: PreparedInput, window: Window, options: PredictOptions
+) -> tuple[Tensor, Tensor]:
     """Return the logits and the preprocessed image in `window`."""
-    covered = prepared.scan.plan.under_windows(window)
+    plan = prepared.scan.plan
+    covered = plan.under_windows(window)
     image = prepared.read(covered)
-    if len(window) > model.description.network.axes:
-        logits = _stack_slices([_sliding_windows(model, picture) for picture in image.unbind(1)])
-    else:
-        logits = _sliding_windows(model, image)
+    logits = image_logits(model, image, options.precision_for(plan.model_shape, model.device), mirror=options.mirror)
     place = within(window, covered)
     return logits[:, *place], image[:, *place]
 
 
-@torch.no_grad()
-def _sliding_windows(model: "Model", image: Tensor) -> Tensor:
-    """Run the network on overlapping patches of a preprocessed (C, *S) image, and blend their logits."""
-    from monai.inferers.utils import sliding_window_inference  # takes seconds to import
-
-    def network(windows: Tensor) -> Tensor:
-        count = len(windows)
-        if count == 1 and windows.is_cpu and windows.ndim == 5:
-            windows = torch.cat([windows, windows])  # torch convolves one small volume many times slower than two
-        logits, auxiliary = model.unaries(windows)
-        if auxiliary is not None:
-            logits = torch.cat([logits, auxiliary], dim=1)
-        return logits[:count]
-
-    batch = image[None].to(model.device)
-    patch = model.description.patch_size
-    blended = sliding_window_inference(batch, patch, _WINDOWS_AT_ONCE, network, WINDOW_OVERLAP, "gaussian")
-    assert isinstance(blended, Tensor)
-    return blended[0]
+def image_logits(model: "Model", image: Tensor, precision: Precision, *, mirror: bool = False) -> Tensor:
+    """Return the `logit_channels` of a preprocessed (C, *S) image, which for a 2D model may be a stack."""
+    if image.ndim - 1 == model.description.network.axes:
+        return blended_logits(model, image, precision, mirror=mirror)
+    return _stack_slices([blended_logits(model, picture, precision, mirror=mirror) for picture in image.unbind(1)])
 
 
 def _refined_scores(
-    model: "Model", prepared: PreparedInput, regions: Regions, crf: bool, stored_logits: Voxels | None
+    model: "Model", prepared: PreparedInput, regions: Regions, options: PredictOptions, stored_logits: Voxels | None
 ) -> np.ndarray:
     """Return the probabilities in `regions.scores` of the model's grid, as (classes, *S)."""
     window = regions.refined
+    crf = model.description.crf
     if stored_logits is None:
-        logits, image = _run_network(model, prepared, window)
+        logits, image = _run_network(model, prepared, window, options)
     else:
         logits = torch.from_numpy(stored_logits.read(window))
-        if crf and model.crf is not None and any(kernel.reference == "image" for kernel in model.crf.kernels):
+        if options.crf and crf is not None and any(kernel.reference == "image" for kernel in crf.kernels):
             image = prepared.read(window)
         else:  # nothing looks at it, so it is not read and prepared a second time
             image = torch.zeros(()).expand(prepared.scan.shape[0], *sizes_of(window))
-
     origin = [side.start for side in window]
-    if len(window) > model.description.network.axes:
-        slices = []
-        for slice_logits, picture in zip(logits.unbind(1), image.unbind(1), strict=True):
-            slices.append(_probabilities(model, slice_logits, picture, crf, origin[1:]))
-        scores = _stack_slices(slices)
-    else:
-        scores = _probabilities(model, logits, image, crf, origin)
+    scores = image_probabilities(model, logits, image, origin, crf=options.crf)
     return scores.numpy()[:, *within(regions.scores, window)]
 
 
 @torch.no_grad()
-def _probabilities(model: "Model", blended: Tensor, image: Tensor, crf: bool, origin: Sequence[int]) -> Tensor:
-    """Return the probabilities for the blended logits of one image or slice, after the CRF if it is wanted."""
-    logits, *auxiliary = blended[None].to(model.device).split(model.description.network.num_classes, dim=1)
-    if crf:
-        # The CRF sees all the network's windows at once: run on each, it would draw their edges.
-        logits = model.refine(logits, image[None].to(model.device), *auxiliary, origin=origin)
-    return logits.softmax(1)[0].cpu()
+def image_probabilities(model: "Model", logits: Tensor, image: Tensor, origin: Sequence[int], *, crf: bool) -> Tensor:
+    """Return the members' mean probabilities for the result of `image_logits`, each after its CRF if that is wanted."""
+    network = model.description.network
+    if len(origin) > network.axes:
+        slices = []
+        for slice_logits, picture in zip(logits.unbind(1), image.unbind(1), strict=True):
+            slices.append(image_probabilities(model, slice_logits, picture, origin[1:], crf=crf))
+        return _stack_slices(slices)
+
+    members = model.members
+    total = None
+    for member, channels in zip(members, logits[None].chunk(len(members), dim=1), strict=True):
+        scores, *auxiliary = channels.to(model.device).split(network.num_classes, dim=1)
+        if crf:
+            # The CRF sees all the network's windows at once: run on each, it would draw their edges.
+            scores = member.refine(scores, image[None].to(model.device), *auxiliary, origin=origin)
+        probabilities = scores.softmax(1)[0]
+        if total is None:
+            total = probabilities
+        else:
+            total += probabilities
+    assert total is not None
+    return total.div_(len(members)).cpu()
 
 
 def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:

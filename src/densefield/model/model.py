@@ -1,20 +1,24 @@
 """`Model`: a trained network with its CRF, which can segment a scan and be saved and loaded."""
 
+import math
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from densefield.crf.layer import DenseCRF
 from densefield.devices import choose_device
 from densefield.model.config import ModelConfig
-from densefield.model.inference import Prediction, segment
+from densefield.model.inference import Prediction, PredictOptions, segment
 from densefield.model.inputs import ImageSource, MaskSource, as_image, as_mask
 from densefield.model.storage import DESCRIPTION_FILE, export_model, read_config, read_weights, reading
 from densefield.networks.network import Network
 from densefield.networks.with_crf import WithCRF
+from densefield.options.base import Precision
 from densefield.preprocessing.intensities import EightBit
 
 
@@ -34,6 +38,11 @@ class Model(WithCRF):
         network = Network(**vars(description.network), pretrained=pretrained)
         super().__init__(network, crf, spacing=description.preprocessing.spacing)
         self.description = description
+
+    @property
+    def members(self) -> Sequence["Model"]:
+        """The models that predict together: this one alone, or an ensemble's."""
+        return (self,)
 
     @property
     def device(self) -> torch.device:
@@ -66,6 +75,9 @@ class Model(WithCRF):
         mask: MaskSource | None = None,
         probabilities: bool = False,
         crf: bool = True,
+        postprocess: bool = True,
+        mirror: bool = False,
+        precision: Precision | None = None,
         allow_unusual: bool = False,
     ) -> Prediction:
         """Segment an array, a file, a file for each channel, or an image from `read_image`.
@@ -78,19 +90,28 @@ class Model(WithCRF):
                 file or an image that states a size needs none, and is refused if it states another.
             mask: A brain mask, as a file or an array on the image's grid. All outside it is background.
             probabilities: Also return each label's probability.
-            crf: False stops after the network.
+            crf: False leaves the CRF out.
+            postprocess: False keeps every component, even of labels for which training chose the largest alone.
+            mirror: Average over flips of the image. The model must have been trained with `mirror`.
+            precision: The network's. By default "bf16" for a large image on a device that has it, else "float32".
             allow_unusual: Segment an image even if it is far from all that the model was trained on.
         """
+        options = PredictOptions(
+            probabilities=probabilities,
+            crf=crf,
+            postprocess=postprocess,
+            mirror=mirror,
+            precision=precision,
+            allow_unusual=allow_unusual,
+        )
+        model = self
         if any(module.training for module in self.modules()):
             # Switching this model's mode would disturb any other thread that is using it.
-            copy = deepcopy(self).eval()
-            return copy.predict(
-                image, spacing, mask=mask, probabilities=probabilities, crf=crf, allow_unusual=allow_unusual
-            )
+            model = deepcopy(self).eval()
         image = as_image(image, spacing, self.description)
         if mask is not None:
             mask = as_mask(mask, image, self.description)
-        return segment(self, image, mask, probabilities=probabilities, crf=crf, allow_unusual=allow_unusual)
+        return segment(model, image, mask, options)
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
         """Write the model to `folder`, where `densefield.load` and `densefield.predict` can open it.
@@ -100,6 +121,32 @@ class Model(WithCRF):
             overwrite: Replace a model or a run in `folder`. That run's checkpoint, history and report are deleted.
         """
         export_model(Path(folder), self.description, self.state_dict(), overwrite=overwrite)
+
+
+class Ensemble(Model):
+    """Models of one description whose probabilities are averaged. Its `members` hold the networks and the CRFs.
+
+    Called as a module, it returns the logarithm of that mean.
+    """
+
+    def __init__(self, description: ModelConfig) -> None:
+        nn.Module.__init__(self)
+        self.description = description
+        single = replace(description, members=1)
+        self.folds = nn.ModuleList(Model(single) for _ in range(description.members))
+
+    @property
+    def members(self) -> Sequence[Model]:
+        return cast(list[Model], list(self.folds))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("network", "crf", "_has_feature_head"):
+            raise AttributeError("An ensemble has no single network or CRF. Use each of its `members`.")
+        return super().__getattr__(name)
+
+    def forward(self, image: Tensor, *, spacing: Sequence[float] | None = None, mask: Tensor | None = None) -> Tensor:
+        each = [member(image, spacing=spacing, mask=mask).log_softmax(1) for member in self.members]
+        return torch.stack(each).logsumexp(0) - math.log(len(each))
 
 
 def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model:
@@ -117,4 +164,6 @@ def build_model(description: ModelConfig, seed: int, *, pretrained: bool | str =
     """Return a model whose starting weights depend on the seed alone. The caller's generator is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        if description.members > 1:
+            return Ensemble(description)
         return Model(description, pretrained=pretrained)

@@ -1,7 +1,8 @@
 """What is done to the classes that a model has picked, up to the label map that the user gets.
 
-A new post-processing step belongs here. Scans in memory and scans in tiles both pass through `postprocess`, a tile
-at a time.
+A new post-processing step belongs here. One that looks at each voxel alone is called by `segment_tile`, for whole and
+tiled scans alike. One that needs the whole label map is called by `segment`, and has a twin that joins tiles, as
+`keep_largest` has in `prediction/components.py`.
 """
 
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from densefield.images.image import Image
+from densefield.metrics.components import keep_largest_components
 from densefield.model.config import ModelConfig
 from densefield.preprocessing.resampling import as_label_values
 
@@ -21,19 +23,38 @@ class TileResult(NamedTuple):
     probabilities: np.ndarray | None
 
 
-def postprocess(result: TileResult, mask: np.ndarray | None) -> None:
-    """Apply every step to a tile, in place. Where `mask` is zero, the tile becomes background.
+def clear_outside_mask(result: TileResult, mask: np.ndarray | None) -> None:
+    if mask is not None:
+        _make_background(result, mask == 0)
 
-    A scan that fits in memory is one tile, or one for each slice under a 2D model. A step that needs more than
-    that, as keeping the largest component does, must join the tiles' findings: in `inference.segment` for the
-    slices, and in `prediction/tiles.py` for a larger scan.
-    """
-    if mask is None:
+
+def keep_largest(result: TileResult, config: ModelConfig) -> None:
+    """In a whole scan, keep only the largest component of each label that the model has chosen that for."""
+    classes = classes_to_clean(config, result.classes.ndim)
+    if not classes:
         return
-    outside = mask == 0
-    result.classes[outside] = 0
+    if config.takes_as_pictures(result.classes.shape):
+        kept = np.stack([keep_largest_components(picture, classes, 0) for picture in result.classes])
+    else:
+        kept = keep_largest_components(result.classes, classes, 0)
+    _make_background(result, kept != result.classes)
+
+
+def classes_to_clean(config: ModelConfig, axes: int) -> list[int]:
+    """Return the class numbers of which only the largest component is kept, in a scan with this many axes."""
+    if config.preprocessing.slices and axes == 2:
+        return []  # what is one piece in a volume can be several in a slice
+    return [config.label_values.index(label) for label in config.largest_component]
+
+
+def set_to_background(probabilities: np.ndarray, voxels: np.ndarray) -> None:
+    probabilities[:, voxels] = np.eye(len(probabilities), 1)
+
+
+def _make_background(result: TileResult, voxels: np.ndarray) -> None:
+    result.classes[voxels] = 0
     if result.probabilities is not None:
-        result.probabilities[:, outside] = np.eye(len(result.probabilities), 1)
+        set_to_background(result.probabilities, voxels)
 
 
 def label_image(config: ModelConfig, grid: Image, classes: np.ndarray) -> Image:

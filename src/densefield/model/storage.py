@@ -169,8 +169,8 @@ def stored_version(content: Mapping[str, Any]) -> int:
 
 def current_description(content: dict[str, Any]) -> dict[str, Any]:
     """Return the content of a model.json as the current format version would store it."""
-    if stored_version(content) == FORMAT_VERSION:
-        return content
+    if stored_version(content) > 1:  # the keys that version 3 added have defaults
+        return content | {"format_version": FORMAT_VERSION}
     # Version 1 had a single network, so it did not store these choices.
     network = content["network"] | {
         "axes": len(content["patch_size"]),

@@ -1,6 +1,7 @@
 """Which voxels each step of a model needs, to give one tile of the result what the whole image would."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,8 +12,10 @@ from densefield.images.windows import common, grown, sizes_of, within
 from densefield.model.config import ModelConfig
 from densefield.preprocessing.resampling import Resampling
 
-# The share of a patch by which the network's neighbouring windows overlap.
-WINDOW_OVERLAP = 0.5
+
+def window_stride(side: int) -> int:
+    """Return the distance between the network's neighbouring windows, which overlap by half."""
+    return max(side // 2, 1)
 
 
 class Regions(NamedTuple):
@@ -48,15 +51,16 @@ class TilePlan:
 
     @classmethod
     def of(
-        cls, config: ModelConfig, shape: tuple[int, ...], spacing: tuple[float, ...] | None, crf: DenseCRF | None
+        cls, config: ModelConfig, shape: tuple[int, ...], spacing: tuple[float, ...] | None, crfs: Sequence[DenseCRF]
     ) -> Self:
-        """Plan for a scan of `shape`, with a halo for `crf` if one is given."""
+        """Plan for a scan of `shape`, with a halo that is wide enough for each of `crfs`."""
         preprocessing = config.preprocessing
         patch = config.patch_size
         halo = (0,) * len(patch)
-        if crf is not None:
+        for crf in crfs:
             sigmas = [kernel["position_sigma"].tolist() for kernel in crf.sigmas()]
-            halo = reach(sigmas, crf.iterations, preprocessing.spacing or (1.0,) * len(patch))
+            needed = reach(sigmas, crf.iterations, preprocessing.spacing or (1.0,) * len(patch))
+            halo = tuple(map(max, halo, needed))
         if len(shape) > len(patch):
             patch = (1, *patch)
             halo = (0, *halo)
@@ -77,7 +81,7 @@ class TilePlan:
     @property
     def strides(self) -> tuple[int, ...]:
         """The distances between the network's windows."""
-        return tuple(max(int(side * (1 - WINDOW_OVERLAP)), 1) for side in self.patch)
+        return tuple(window_stride(side) for side in self.patch)
 
     def regions(self, tile: Window) -> Regions | None:
         """Return what a tile of the scan needs, or None if it lies beyond the crop."""

@@ -1,5 +1,6 @@
 """The parts that networks are built from. The length of a kernel size or stride says whether a part is 2D or 3D."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,6 @@ from densefield.options.network import Activation, Norm, Pooling, Upsampling
 Sizes = tuple[int, ...]
 """One number for each axis of space."""
 
-_CONVOLUTIONS: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
 TRANSPOSED_CONVOLUTIONS: dict[int, Any] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
 BATCH_NORMS: dict[int, Any] = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 _POOLS: dict[tuple[str, int], Any] = {
@@ -24,6 +24,51 @@ _POOLS: dict[tuple[str, int], Any] = {
 }
 _LINEAR_MODES = {2: "bilinear", 3: "trilinear"}
 _NEGATIVE_SLOPE = 0.01
+
+
+class _Conv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input)
+
+
+class _Conv3d(nn.Conv3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input)
+
+
+_CONVOLUTIONS: dict[int, Any] = {2: _Conv2d, 3: _Conv3d}
+
+
+def _convolve(layer: nn.Conv2d | nn.Conv3d, features: Tensor) -> Tensor:
+    """On a CPU, torch's bfloat16 gradients are wrong for some maps that are smaller than the kernel or the stride."""
+    if features.is_cpu and torch.is_autocast_enabled("cpu"):
+        axes = zip(features.shape[2:], layer.kernel_size, layer.stride, strict=True)
+        if any(size < width or (stride > 1 and size <= stride) for size, width, stride in axes):
+            with torch.autocast("cpu", enabled=False):
+                result = layer._conv_forward(features.float(), layer.weight, layer.bias)
+            return result.to(torch.get_autocast_dtype("cpu"))
+    return layer._conv_forward(features, layer.weight, layer.bias)
+
+
+class InstanceNorm(nn.GroupNorm):
+    """Normalises each channel of each image.
+
+    With the channels last, torch's own backward pass on a CPU takes longer than all the convolutions. A batch
+    normalisation of one image is the same function, and over ten times faster.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(channels, channels)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu or torch.compiler.is_compiling() or input.shape[2:].numel() == 1:
+            return super().forward(input)
+        if len(input) == 1:
+            return self._normalize(input)
+        return torch.cat([self._normalize(image) for image in input.split(1)])
+
+    def _normalize(self, image: Tensor) -> Tensor:
+        return nn.functional.batch_norm(image, None, None, self.weight, self.bias, training=True, eps=self.eps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +101,7 @@ class Style(Options):
         if self.norm == "batch":
             layers.append(BATCH_NORMS[axes](out_channels))
         elif self.norm == "instance":
-            layers.append(nn.GroupNorm(out_channels, out_channels))
+            layers.append(InstanceNorm(out_channels))
         elif self.norm == "group":
             layers.append(nn.GroupNorm(1, out_channels))
         if activate and not activates_first:
@@ -198,6 +243,34 @@ def pad(image: Tensor, shape: Sequence[int]) -> Tensor:
     for margin in reversed(margins):  # torch lists the last axis first
         padding += [0, margin]
     return nn.functional.pad(image, padding)
+
+
+def space_to_depth(image: Tensor, cell_size: Sizes) -> Tensor:
+    """Make each cell of voxels one voxel, with the channels last. Channel c becomes channels c·n to c·n + n − 1.
+
+    The image is padded to a whole number of cells.
+    """
+    axes = len(cell_size)
+    cells = [math.ceil(size / side) for size, side in zip(image.shape[2:], cell_size, strict=True)]
+    image = pad(image, [count * side for count, side in zip(cells, cell_size, strict=True)])
+    for axis in reversed(range(axes)):
+        image = image.unflatten(2 + axis, (cells[axis], cell_size[axis]))
+    between_cells = range(2, image.ndim, 2)
+    within_cell = range(3, image.ndim, 2)
+    grouped = image.permute(0, *between_cells, 1, *within_cell).flatten(1 + axes).movedim(-1, 1)
+    # Convolutions tell the layout from the strides, which `contiguous` leaves alone if there is only one channel.
+    return grouped.clone(memory_format=channels_last(axes))
+
+
+def depth_to_space(scores: Tensor, cell_size: Sizes) -> Tensor:
+    """Undo `space_to_depth`, apart from its padding."""
+    axes = len(cell_size)
+    shape = [count * side for count, side in zip(scores.shape[2:], cell_size, strict=True)]
+    order = [0, 1]
+    for axis in range(axes):
+        order += [2 + axes + axis, 2 + axis]
+    by_voxel = scores.unflatten(1, (-1, *cell_size)).permute(order)
+    return by_voxel.reshape(*by_voxel.shape[:2], *shape)
 
 
 def channels_last(axes: int) -> torch.memory_format:

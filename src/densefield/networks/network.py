@@ -2,20 +2,26 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, channels_last, crop, pad
+from densefield.networks.blocks import BATCH_NORMS, Pointwise, Style, crop, depth_to_space, pad, space_to_depth
 from densefield.networks.decoders import FCN8Decoder, LearnedInterpolation, UNetDecoder
-from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder
+from densefield.networks.encoders import Encoder, PlainEncoder, ResNetEncoder, reduced_further
 from densefield.networks.settings import NetworkSettings
 from densefield.networks.timm_encoder import TimmEncoder
 from densefield.options.network import FeatureLevel
 
 _VGG16_CONVOLUTIONS = (2, 2, 3, 3, 3)
 _RESNET_BLOCKS = {"resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+
+
+class Outputs(NamedTuple):
+    logits: Tensor
+    auxiliary: Tensor | None  # the logits of a feature level, at the image's size
+    decoded: list[Tensor]  # the decoder's maps, the finest first
 
 
 class Network(nn.Module):
@@ -72,16 +78,19 @@ class Network(nn.Module):
             )
         self.feature_head = Pointwise(part.channels[index], self.settings.num_classes)
         self._feature_index = index
-        self._feature_reduction = part.reductions[index]
+        self._feature_reduction = reduced_further(part.reductions[index], self.settings.cell)
         if self.settings.initialization == "he":
             he_initialize(self.feature_head)
 
     def forward(self, image: Tensor) -> Tensor:
-        logits, _ = self.with_auxiliary(image)
-        return logits
+        return self.outputs(image).logits
 
     def with_auxiliary(self, image: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the logits and, with a `feature_level`, that level's own logits at the image's size."""
+        logits, auxiliary, _ = self.outputs(image)
+        return logits, auxiliary
+
+    def outputs(self, image: Tensor) -> Outputs:
         settings = self.settings
         shape = image.shape[2:]
         if image.ndim != settings.axes + 2 or image.shape[1] != settings.in_channels:
@@ -90,28 +99,27 @@ class Network(nn.Module):
                 f"The image has shape {tuple(image.shape)}; "
                 f"this network expects (batch, {settings.in_channels}, {space})."
             )
-        deepest = self.encoder.reductions[-1]
+        deepest = reduced_further(self.encoder.reductions[-1], settings.cell)
         if all(size <= step for size, step in zip(shape, deepest, strict=True)):
             # One voxel would be left at the deepest level, and normalisation needs several.
             image = pad(image, (*shape[:-2], 2 * deepest[-2], 2 * deepest[-1]))
-        # Convolutions tell the layout from the strides, which `contiguous` leaves alone if there is only one channel.
-        image = image.clone(memory_format=channels_last(settings.axes))
+        image = space_to_depth(image, settings.cell)
         encoded = self.encoder(image)
         decoded = self.decoder(image, encoded)
-        logits = crop(self.head(decoded[0]), shape).contiguous()
+        logits = crop(depth_to_space(self.head(decoded[0]), settings.cell), shape).contiguous()
         if self.feature_head is None:
-            return logits, None
+            return Outputs(logits, None, decoded)
         maps = encoded if str(settings.feature_level).startswith("e") else decoded
         coarse_logits = self.feature_head(maps[self._feature_index])
         auxiliary = nn.functional.interpolate(coarse_logits, scale_factor=self._feature_reduction)
-        return logits, crop(auxiliary, shape).contiguous()
+        return Outputs(logits, crop(auxiliary, shape).contiguous(), decoded)
 
     @torch.no_grad()
     def favour_first_class(self, log_odds: float) -> None:
         """Add `log_odds` to the bias of class 0, in the logits and in those of a feature level."""
         for layer in (self.head[-1], self.feature_head):
             if layer is not None:
-                layer.get_parameter("bias")[0] += log_odds
+                layer.get_parameter("bias").view(self.settings.num_classes, -1)[0] += log_odds
 
 
 def he_initialize(module: nn.Module) -> None:
@@ -145,10 +153,11 @@ class _Bias(nn.Module):
 
 
 def _build_encoder(settings: NetworkSettings, style: Style, pretrained: bool | str | Path) -> Encoder:
+    in_channels = settings.in_channels * settings.cell_voxels
     if settings.timm_name:
-        return TimmEncoder(settings.timm_name, settings.in_channels, levels=settings.levels, pretrained=pretrained)
+        return TimmEncoder(settings.timm_name, in_channels, levels=settings.levels, pretrained=pretrained)
     settings.check_pretrained(pretrained)
-    layout = (settings.in_channels, settings.filters or (), settings.kernel_sizes or (), settings.strides or ())
+    layout = (in_channels, settings.filters or (), settings.kernel_sizes or (), settings.strides or ())
     if settings.is_plain:
         convolutions = _VGG16_CONVOLUTIONS if settings.encoder == "vgg16" else None
         return PlainEncoder(*layout, style, convolutions=convolutions, pooling=settings.pooling)
@@ -161,7 +170,7 @@ def _build_decoder(settings: NetworkSettings, style: Style, encoder: Encoder) ->
     if settings.decoder == "fcn8":
         return FCN8Decoder(
             encoder,
-            settings.num_classes,
+            settings.num_classes * settings.cell_voxels,
             style,
             upsampling=settings.upsampling,
             pooled=settings.is_plain,
@@ -180,10 +189,11 @@ def _build_decoder(settings: NetworkSettings, style: Style, encoder: Encoder) ->
 def _build_head(settings: NetworkSettings, decoder: UNetDecoder | FCN8Decoder) -> nn.Sequential:
     """Return the layers that turn the decoder's finest map into logits. The last of them holds the bias."""
     head = nn.Sequential()
+    width = settings.num_classes * settings.cell_voxels
     if isinstance(decoder, UNetDecoder):
-        head.append(Pointwise(decoder.channels[0], settings.num_classes, bias=not settings.normalize_logits))
+        head.append(Pointwise(decoder.channels[0], width, bias=not settings.normalize_logits))
     elif not settings.normalize_logits:
-        head.append(_Bias(settings.num_classes))
+        head.append(_Bias(width))
     if settings.normalize_logits:
-        head.append(BATCH_NORMS[settings.axes](settings.num_classes))
+        head.append(BATCH_NORMS[settings.axes](width))
     return head

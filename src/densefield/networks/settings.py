@@ -1,5 +1,6 @@
 """A network's options with every default filled in, so that a saved model does not depend on the defaults."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ _NARROW_DECODER_FILTERS = 16
 class NetworkSettings(Architecture):
     """All the arguments of a `Network`.
 
-    `kernel_sizes` has an entry for each scale from the image's own down, and `strides` one between each two.
+    `kernel_sizes` has an entry for each scale from that of the cells down, and `strides` one between each two.
     """
 
     in_channels: int
@@ -37,6 +38,11 @@ class NetworkSettings(Architecture):
         self._set_default("norm", norm)
         self._set_default("activation", activation)
         self._set_default("upsampling", upsampling)
+        self._set_default("cell_size", (1,) * self.axes)
+        if len(self.cell) != self.axes:
+            raise ValueError(
+                f"cell_size is {self.cell_size}, but the network is {self.axes}D: give {self.axes} numbers."
+            )
         if self.decoder == "unet" and not self.is_plain:
             self._set_default("decoder_filters", _NARROW_DECODER_FILTERS)
 
@@ -52,6 +58,15 @@ class NetworkSettings(Architecture):
             )
         elif self.kernel_sizes or self.strides:
             raise ValueError(f"{self.encoder} has its own kernel sizes and strides. Leave those options out.")
+
+    @property
+    def cell(self) -> Sizes:
+        assert self.cell_size is not None
+        return self.cell_size
+
+    @property
+    def cell_voxels(self) -> int:
+        return math.prod(self.cell)
 
     def _fill_in_filters(self, levels: int) -> None:
         if self.filters and len(self.filters) > 1:

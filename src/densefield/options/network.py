@@ -30,6 +30,8 @@ class Architecture(Options):
         The depth: how many levels the encoder has.
     filters
         Filters at the encoder's first level, from which the deeper ones follow, or a number for each level.
+    cell_size
+        The voxels along each axis that the network takes as one, such as 1 2 2. It still labels each of them.
     decoder_filters
         Filters at the U-Net decoder's finest level. Each coarser level has twice as many.
     norm
@@ -55,6 +57,7 @@ class Architecture(Options):
     decoder: Literal["unet", "fcn8"] = "unet"
     levels: int | None = None
     filters: tuple[int, ...] | None = None
+    cell_size: tuple[int, ...] | None = None
     decoder_filters: int | None = None
     norm: Norm | None = None
     norm_after_activation: bool = False

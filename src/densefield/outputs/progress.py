@@ -72,7 +72,7 @@ class TrainingDisplay(_Display):
 
     def validation(self, row: Mapping[str, Any], seconds_left: float, *, is_best: bool) -> None:
         """Show a row of the run's history."""
-        mark = "(best)" if is_best else ""
+        mark = "(kept)" if is_best else ""
         self.note(
             f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation Dice {row['validation_dice']:.4f} "
             f"{mark:<6}  {_clock(seconds_left)} left"

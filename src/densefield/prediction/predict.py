@@ -9,6 +9,7 @@ from densefield.datasets.cases import Case
 from densefield.datasets.inputs import find_cases
 from densefield.datasets.loading import LoadedCase, open_case
 from densefield.datasets.splits import Part
+from densefield.devices import is_out_of_memory
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
 from densefield.images.formats.ome_zarr import is_store
@@ -17,10 +18,12 @@ from densefield.images.image import Image
 from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
 from densefield.images.voxel_size import checked_voxel_size
-from densefield.model.inference import turn_for_model
+from densefield.model.inference import PredictOptions, turn_for_model
 from densefield.model.model import load
+from densefield.options.base import Precision
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.ledger import Ledger
+from densefield.outputs.progress import note
 from densefield.outputs.result_files import ResultFiles, as_paths
 from densefield.prediction.memory import whole_bytes
 from densefield.prediction.shared_model import SharedModel
@@ -32,6 +35,8 @@ from densefield.tiling.manifest import TileManifest
 from densefield.tiling.runner import Runner
 
 _IDENTITY_LENGTH = 16
+_FIRST_SMALLER_TILE = 128
+_LAST_SMALLER_TILE = 16
 
 
 def predict(
@@ -41,6 +46,9 @@ def predict(
     out: str | Path,
     probabilities: bool = False,
     crf: bool = True,
+    postprocess: bool = True,
+    mirror: bool = False,
+    precision: Precision | None = None,
     split: Part | None = None,
     channels: Sequence[str] | None = None,
     axes: str | None = None,
@@ -62,7 +70,7 @@ def predict(
         inputs: Images, folders of them, or data sets.
         out: A folder or, for one scan, a file.
         probabilities: Also write each label's probability, to the subfolder `probabilities`.
-        crf: False stops after the network.
+        crf, postprocess, mirror, precision: As in `Model.predict`.
         split: Which cases of a data set. By default its test cases, or else those that `train` held out, or else
             all.
         channels: The names of the inputs' files or columns, in the order of the model's channels.
@@ -77,6 +85,15 @@ def predict(
     runner = Runner(tile, scheduler, device, progress=progress)
     model = SharedModel(load(run, device=runner.device), Path(run), device)
     config = model.get().description
+    options = PredictOptions(
+        probabilities=probabilities,
+        crf=crf,
+        postprocess=postprocess,
+        mirror=mirror,
+        precision=precision,
+        allow_unusual=allow_unusual,
+    )
+    options.check(config)
     out = Path(out)
     sources = as_paths(inputs)
     axes = checked_axes(axes) or config.axes
@@ -86,7 +103,7 @@ def predict(
     cases = [replace(case, axes=axes, voxel_size=voxel_size) for case in cases]
     outputs = _result_files(cases, out, config.label_values, probabilities, format)
 
-    predictor = Predictor(model, runner, probabilities, crf, allow_unusual, known)
+    predictor = Predictor(model, runner, options, known)
     ledger = None if _is_file(out) else Ledger(out)
     records = [predictor.record(case, files, overwrite, ledger) for case, files in zip(cases, outputs, strict=True)]
     check_records(records, inputs=[*sources, *protected], overwrite=overwrite)
@@ -109,25 +126,29 @@ class Predictor:
 
     model: SharedModel
     runner: Runner
-    probabilities: bool
-    crf: bool
-    allow_unusual: bool
+    options: PredictOptions
     known: TrainingScans | None = None
 
     @property
     def source(self) -> str:
         """What makes the results, so that a folder holds those of one model."""
-        identity = self.model.identity[:_IDENTITY_LENGTH]
-        if self.crf or self.model.get().crf is None:
-            return identity
-        return f"{identity} without its CRF"
+        config = self.model.get().description
+        source = self.model.identity[:_IDENTITY_LENGTH]
+        if config.crf is not None and not self.options.crf:
+            source += " without its CRF"
+        if config.largest_component and not self.options.postprocess:
+            source += " without post-processing"
+        if self.options.mirror:
+            source += " with mirroring"
+        return source
 
     def record(self, case: Case, files: ResultFiles, overwrite: bool, ledger: Ledger | None) -> TileManifest:
         """Return the manifest of one case's job, by which a stopped run is recognised."""
         inputs = list(case.images)
         if case.mask is not None:
             inputs.append(case.mask)
-        settings = {"crf": self.crf, "probabilities": self.probabilities, "axes": case.axes, "size": case.voxel_size}
+        settings = vars(self.options) | {"axes": case.axes, "size": case.voxel_size}
+        del settings["allow_unusual"]  # which changes no result
         recipe = {"model": self.model.identity, "settings": settings}
         record = TileManifest(files, inputs, recipe, self.runner.tile, overwrite, ledger)
         if ledger is not None:
@@ -141,19 +162,37 @@ class Predictor:
     def _predict(self, case: Case, record: TileManifest) -> None:
         if record.is_finished:
             return
+        runner = self.runner
+        while not self._fits_in_memory(runner, case, record):
+            side = _FIRST_SMALLER_TILE
+            if runner.tile is not None:
+                side = runner.tile // 2
+            if side < _LAST_SMALLER_TILE:
+                raise ValueError("out of memory, even in small tiles. Free some memory, or choose another --device.")
+            note(f"{case.name}: out of memory. Starting it again in tiles of {side}.", show=runner.progress)
+            record.discard_tiles()
+            runner = runner.with_tile(side)
+
+    def _fits_in_memory(self, runner: Runner, case: Case, record: TileManifest) -> bool:
+        """Predict the case, and return False if memory ran out. The error's traceback would hold that memory."""
+        try:
+            self._predict_with(runner, case, record)
+        except (MemoryError, RuntimeError) as error:
+            # Once a job is under way, its tiles do fit, and they are worth more than going on unasked.
+            is_under_way = record.finished_tiles > runner.tiles_at_once or (record.is_begun and record.written)
+            if is_under_way or not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def _predict_with(self, runner: Runner, case: Case, record: TileManifest) -> None:
         model = self.model.get()
-        on_disk = self._open_if_tiled(case, record)
+        on_disk = self._open_if_tiled(runner, case, record)
         opened = open_case(replace(case, label=None), on_disk)
-        if on_disk is None and not self._needs_tiles(opened.grid, record):
+        if on_disk is None and not self._needs_tiles(runner, opened.grid, record):
             loaded = opened.loaded()
             del opened  # which holds a second copy of channels that came from several files
-            result = model.predict(
-                loaded.image,
-                mask=loaded.mask,
-                probabilities=self.probabilities,
-                crf=self.crf,
-                allow_unusual=self.allow_unusual,
-            )
+            result = model.predict(loaded.image, mask=loaded.mask, **vars(self.options))
             self._note_split(record, case, loaded.image, loaded)
             with record.writing():
                 record.files.write(result.labels, result.probabilities)
@@ -162,15 +201,7 @@ class Predictor:
         self._note_split(record, case, stored_grid, None)
         opened = opened.turned(partial(turn_for_model, config=model.description))
         with record.begun():
-            job = TiledJob(record, self.runner, stored_grid)
-            predict_tiles(
-                job,
-                self.model,
-                opened,
-                probabilities=self.probabilities,
-                crf=self.crf,
-                allow_unusual=self.allow_unusual,
-            )
+            predict_tiles(TiledJob(record, runner, stored_grid), self.model, opened, self.options)
 
     def _note_split(self, record: TileManifest, case: Case, grid: Image, loaded: LoadedCase | None) -> None:
         """Leave word for `evaluate` of whether the model has seen this scan."""
@@ -180,20 +211,20 @@ class Predictor:
         if split is not None:
             record.note["split"] = split
 
-    def _open_if_tiled(self, case: Case, record: TileManifest) -> LazyImage | None:
+    def _open_if_tiled(self, runner: Runner, case: Case, record: TileManifest) -> LazyImage | None:
         """Return the case's first file, if it can be read in parts and needs to be."""
         try:
             first = open_image(case.images[0], axes=case.axes)
         except (ValueError, OSError):
             return None  # `open_case` reports it, with the faults of the case's other files
-        if first is not None and self._needs_tiles(first.grid, record):
+        if first is not None and self._needs_tiles(runner, first.grid, record):
             return first
         return None
 
-    def _needs_tiles(self, grid: Image, record: TileManifest) -> bool:
-        if self.runner.is_forced or record.is_begun:
+    def _needs_tiles(self, runner: Runner, grid: Image, record: TileManifest) -> bool:
+        if runner.is_forced or record.is_begun:
             return True
-        return whole_bytes(self.model.get().description, grid, self.probabilities) > self.runner.memory
+        return whole_bytes(self.model.get().description, grid, self.options.probabilities) > runner.memory
 
 
 def _check_one_model(ledger: Ledger, source: str, outputs: Sequence[ResultFiles]) -> None:
@@ -205,7 +236,7 @@ def _check_one_model(ledger: Ledger, source: str, outputs: Sequence[ResultFiles]
             others.append(path.name)
     if others:
         raise FileExistsError(
-            f"{ledger.folder} holds results of another model, or of this one with or without its CRF, which would be "
+            f"{ledger.folder} holds results of another model, or of this one with other options, which would be "
             f"mixed with the new ones: {first_few(others)}. Delete them, or choose another --out."
         )
 

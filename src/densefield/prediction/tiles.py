@@ -13,6 +13,7 @@ from densefield.images.windows import sizes_of
 from densefield.model.config import ModelConfig
 from densefield.model.inference import (
     ModelInput,
+    PredictOptions,
     PreparedInput,
     network_logits,
     one_voxel_of,
@@ -21,6 +22,7 @@ from densefield.model.inference import (
 )
 from densefield.model.postprocessing import label_image, probability_image
 from densefield.model.tile_plan import TilePlan
+from densefield.prediction.components import keep_largest_in_tiles
 from densefield.prediction.memory import ModelCosts
 from densefield.prediction.shared_model import SharedModel
 from densefield.preprocessing.pipeline import Scales
@@ -31,15 +33,15 @@ from densefield.tiling.manifest import TILES
 from densefield.tiling.store import TileStore, copying
 
 
-def predict_tiles(
-    job: TiledJob, model: SharedModel, case: OpenedCase, *, probabilities: bool, crf: bool, allow_unusual: bool
-) -> None:
+def predict_tiles(job: TiledJob, model: SharedModel, case: OpenedCase, options: PredictOptions) -> None:
     """Segment a case that is turned for the model, and write the job's outputs."""
     config = model.get().description
     grid = case.grid
     shape = grid.data.shape[1:]
-    layer = model.get().crf if crf else None
-    plan = plan_tiles(config, grid, has_mask=case.mask is not None, allow_unusual=allow_unusual, crf=layer)
+    probabilities = options.probabilities
+    allow_unusual = options.allow_unusual
+    crfs = [member.crf for member in model.get().members if options.crf and member.crf is not None]
+    plan = plan_tiles(config, grid, has_mask=case.mask is not None, allow_unusual=allow_unusual, crfs=crfs)
 
     costs = ModelCosts(config, plan, probabilities)
     is_given = job.runner.tile is not None
@@ -53,12 +55,15 @@ def predict_tiles(
     key = "unchecked scales" if allow_unusual else "checked scales"
     prepared = PreparedInput(scan, job.record.remembered(key, measure))
 
-    logits = NetworkLogits(model, prepared)
+    logits = NetworkLogits(model, prepared, options)
     logit_store = TileStore(job.record.scratch, f"{TILES}-network", logits.shape, network_tile)
     network_step = copying(logits, np.dtype(np.float32), logit_store, costs.network(network_tile).memory)
     cache = LogitCache(network_step, logit_store, partial(_logits_needed, plan))
-    work = PredictionTask(model, prepared, logit_store, crf, label_store, probability_store)
-    job.fill(work, costs.result(result_tile).memory, cache)
+    work = PredictionTask(model, prepared, logit_store, options, label_store, probability_store)
+    job.run_tiles(work, costs.result(result_tile).memory, cache)
+    if options.postprocess:
+        keep_largest_in_tiles(job, config, scan.header, label_store, probability_store)
+    job.write_outputs()
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class NetworkLogits:
 
     model: SharedModel
     prepared: PreparedInput
+    options: PredictOptions
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,7 +84,7 @@ class NetworkLogits:
         return self.prepared.scan.plan.patch
 
     def read(self, window: Window) -> np.ndarray:
-        return network_logits(self.model.get(), self.prepared, window).contiguous().cpu().numpy()
+        return network_logits(self.model.get(), self.prepared, window, self.options).contiguous().cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -88,20 +94,13 @@ class PredictionTask:
     model: SharedModel
     prepared: PreparedInput
     logits: TileStore
-    crf: bool
+    options: PredictOptions
     labels: TileStore
     probabilities: TileStore | None
 
     def __call__(self, tile: Window) -> int:
         scan = self.prepared.scan
-        result = segment_tile(
-            self.model.get(),
-            self.prepared,
-            tile,
-            probabilities=self.probabilities is not None,
-            crf=self.crf,
-            logits=self.logits,
-        )
+        result = segment_tile(self.model.get(), self.prepared, tile, self.options, self.logits)
         self.labels.write(tile, label_image(scan.config, scan.header, result.classes).data)
         if self.probabilities is not None and result.probabilities is not None:
             self.probabilities.write(tile, result.probabilities)

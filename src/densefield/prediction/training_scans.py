@@ -25,7 +25,7 @@ class TrainingScan:
 
     @classmethod
     def of(cls, split: Split, shape: tuple[int, ...], digest: bytes) -> Self:
-        return cls(split, math.prod(shape), _short(digest))
+        return cls(split, math.prod(shape), short_digest(digest))
 
 
 class TrainingScans:
@@ -44,6 +44,11 @@ class TrainingScans:
         # A scan that was also trained on counts as that.
         for split in ("test", "validation", "train"):
             self._split_by_digest |= {scan.digest: scan.split for scan in self._scans.values() if scan.split == split}
+
+    @property
+    def seen(self) -> tuple[TrainingScan, ...]:
+        """The scans that the model was trained or validated on."""
+        return tuple(scan for scan in self._scans.values() if scan.split != "test")
 
     def with_run_splits(self, dataset: Dataset) -> Dataset:
         """Split a data set as the run did, if it is the run's."""
@@ -74,7 +79,7 @@ class TrainingScans:
             return None
         if math.prod(grid.data.shape[1:]) in self._sizes:
             loaded = loaded or self._load(case)
-            digest = _short(loaded.digest)
+            digest = short_digest(loaded.digest)
             if digest in self._split_by_digest:
                 return self._split_by_digest[digest]
         return self.listed_split(case) or "unseen"
@@ -87,8 +92,8 @@ class TrainingScans:
             loaded = self._load(case)
         except ValueError:
             return True  # its name still counts, and the fault is reported if the case is predicted
-        return _short(loaded.digest) == scan.digest
+        return short_digest(loaded.digest) == scan.digest
 
 
-def _short(digest: bytes) -> str:
+def short_digest(digest: bytes) -> str:
     return digest[:_DIGEST_BYTES].hex()

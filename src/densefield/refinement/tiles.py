@@ -64,7 +64,8 @@ def refine_tiles(
     work = _TileRefinement(
         plan, complete_settings, halo, job.runner.worker_device, header, label_store, probability_store
     )
-    job.fill(work, footprint(tile).memory)
+    job.run_tiles(work, footprint(tile).memory)
+    job.write_outputs()
 
 
 def recorded_outcome(record: TileManifest) -> tuple[RefineSettings, int]:

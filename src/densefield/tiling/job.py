@@ -51,6 +51,7 @@ class TiledJob:
         self.runner = runner
         self._stored = stored
         self._outputs: list[_Output] = []
+        self._total = 0
 
     def tile(self, name: str, sides: Sides, footprint: Footprint) -> tuple[int, ...]:
         """Choose the shape of one kind of tile. A resumed job keeps its shape, whatever the memory is now."""
@@ -88,13 +89,15 @@ class TiledJob:
         """Call `work` on each part of `window`, in the order in which `voxels` are cheapest to read."""
         return self.run("Measuring", work, batches(voxels, window))
 
-    def run(self, task: str, work: Work[Result], windows: Sequence[Window]) -> list[Result]:
+    def run(
+        self, task: str, work: Work[Result], windows: Sequence[Window], bytes_each: int = _BATCH_BYTES
+    ) -> list[Result]:
         """Call `work` on each window, under a progress display named `task`. Nothing is kept for resuming."""
         with self._display(task, len(windows), len(windows)) as display:
-            return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=_BATCH_BYTES)
+            return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=bytes_each)
 
-    def fill(self, work: Work[int], bytes_each: int, logits: LogitCache | None = None) -> None:
-        """Run the tiles, join them into the outputs, and record the sum of their counts as "finished".
+    def run_tiles(self, work: Work[int], bytes_each: int, logits: LogitCache | None = None) -> None:
+        """Run the tiles that are not done yet, each of which fills its part of the stores and returns a count.
 
         Args:
             logits: The network's logits, if `work` reads them. They are made as the tiles come to need them.
@@ -110,10 +113,13 @@ class TiledJob:
                 self._run_step(step, pending, display)
             else:
                 self._run_in_rounds(step, logits, tiles, pending, pending_bytes, display)
-        total = step.total(tiles)
+        self._total = step.total(tiles)
+
+    def write_outputs(self) -> None:
+        """Join the tiles into the outputs, and record the sum of their counts as "finished"."""
         for output in self._outputs:
             self.record.write(output.path, partial(self._write, output))
-        self.record.remembered("finished", lambda: total)
+        self.record.remembered("finished", lambda: self._total)
         shutil.rmtree(self.record.scratch, ignore_errors=True)
 
     @property

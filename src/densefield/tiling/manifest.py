@@ -93,6 +93,13 @@ class TileManifest:
         return any(self.folder.glob(f"{scratch}/{TILES}-*.json"))
 
     @property
+    def finished_tiles(self) -> int:
+        """How many tiles of this job's result are finished."""
+        if not self.is_begun:
+            return 0
+        return len(list(self.scratch.glob(f"{TILES}-[0-9]*.json")))
+
+    @property
     def has_progress(self) -> bool:
         """Whether any step has finished a part, be it only a copy of the input."""
         return any(self.scratch.glob("*.json"))
@@ -174,6 +181,12 @@ class TileManifest:
             with self.writing():
                 write()
             self._store(written=self["written"] | {name: _stamp(path)})
+
+    def discard_tiles(self) -> None:
+        """Forget what this job has done, so that it can begin again with other tiles."""
+        if self.is_begun and self.folder.exists():
+            self._remove()
+        self._stored = {}
 
     def tidy(self) -> None:
         """Remove the folder once the whole batch is done. Another job's tiles go only with `overwrite`."""

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from densefield.devices import affordable_jobs, choose_device
+from densefield.devices import affordable_jobs, choose_device, device_memory
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
 from densefield.outputs.progress import CountDisplay
@@ -47,6 +48,12 @@ class Runner:
         if self._cluster:
             self._cluster.close()
 
+    def with_tile(self, side: int) -> Self:
+        """Return a runner on the same device or cluster, with tiles of this side."""
+        other = copy(self)
+        other.tile = side
+        return other
+
     @property
     def is_forced(self) -> bool:
         """Whether the options ask for tiles, even for an image that would fit in memory."""
@@ -55,10 +62,7 @@ class Runner:
     @property
     def memory(self) -> int:
         """The most that a whole image, or one tile, should be planned to take. Estimates are rough."""
-        limit = memory_limit()
-        if self.device.type == "cuda":
-            limit = min(limit, torch.cuda.get_device_properties(self.device).total_memory)
-        return limit // 2
+        return min(memory_limit(), device_memory(self.device)) // 2
 
     @property
     def tiles_at_once(self) -> int:

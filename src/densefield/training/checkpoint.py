@@ -21,12 +21,23 @@ from densefield.model.storage import (
     stored_version,
     write_tensors,
 )
-from densefield.training.options import Precision
+from densefield.options.base import Precision
+from densefield.prediction.training_scans import TrainingScan
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
 
 Tensors = dict[str, dict[str, Tensor]]
 """Named groups of named tensors."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeScores:
+    """The mean foreground Dice of the finished model on whole validation cases."""
+
+    cases: int
+    dice: float
+    before_postprocessing: float
+    before_crf: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +53,21 @@ class TrainingState:
     caveats: tuple[str, ...] = ()  # how the split flatters the scores
     progress: Progress
     precision: Precision | None = None  # if the user chose one
+    inherited_scans: tuple[TrainingScan, ...] = ()  # that the model of `init` had seen
+    is_finished: bool = False
+    whole_scores: WholeScores | None = None
+    # The test cases of each fold. Such a run has no tensors, since each fold is a run of its own.
+    folds: tuple[tuple[str, ...], ...] = ()
 
 
+# What training did up to version 2, so that a run ends as it began.
+VERSION_2_SETTINGS = {
+    "optimizer": "adamw",
+    "deep_supervision": False,
+    "postprocess": False,
+    "dice_tolerance": 0.0,
+    "foreground_share": 1 / 3,
+}
 _STATE_ADAPTER = TypeAdapter(TrainingState)
 
 
@@ -66,17 +90,34 @@ def read_checkpoint(folder: Path) -> tuple[TrainingState, Tensors]:
         for full_name, tensor in current_names(by_full_name, version).items():
             group, name = full_name.split("/", 1)
             tensors.setdefault(group, {})[name] = tensor
-        if "model" not in tensors:
-            raise KeyError("model")
         if version == 1:
             _migrate_version_1(content)
-        return _STATE_ADAPTER.validate_python(content), tensors
+        if version <= 2:
+            _migrate_version_2(content)
+        run = _STATE_ADAPTER.validate_python(content)
+        if "model" not in tensors and not run.folds:
+            raise KeyError("model")
+        return run, tensors
 
 
 def _migrate_version_1(content: dict[str, Any]) -> None:
-    content["format_version"] = FORMAT_VERSION
-    content["description"] = current_description(content["description"])
     content["settings"]["crf_learning_rate"] = 0.01  # it was fixed then
     content["settings"] = TrainingSettings.with_tuples(content["settings"])
     progress = content["progress"]
     progress["history"] = [{"epoch": epoch, **row} for epoch, row in enumerate(progress["history"], start=1)]
+
+
+def _migrate_version_2(content: dict[str, Any]) -> None:
+    content["format_version"] = FORMAT_VERSION
+    content["settings"] = VERSION_2_SETTINGS | content["settings"]
+    content["description"] = version_2_description(content["description"], content["settings"])
+    content["progress"]["highest_dice"] = content["progress"]["best_dice"]
+    content["precision"] = content.get("precision") or "float32"
+
+
+def version_2_description(description: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The description of a model that began training under version 1 or 2, when `mirror` flipped every axis."""
+    description = current_description(description)
+    if settings["mirror"]:
+        description["mirror_axes"] = list(range(len(description["patch_size"])))
+    return description

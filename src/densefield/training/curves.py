@@ -26,7 +26,7 @@ History = Sequence[Mapping[str, float | None]]
 CURVES_HEADING = "Training curves"
 WARM_UP_NOTE = (
     "Until the CRF is attached, the network trains alone, and the whole model is validated with an untrained CRF. "
-    "The model that is kept is the best from then on."
+    "The model that is kept comes from the time after that."
 )
 # The mean loss of fewer steps than this is mostly that of which patches were drawn.
 _FEWEST_STEPS = 10

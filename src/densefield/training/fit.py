@@ -16,21 +16,24 @@ from densefield.checking.findings import CaseLoader, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Case, Dataset
 from densefield.devices import choose_device
+from densefield.images.guards import first_few
 from densefield.model.model import Model
-from densefield.options.base import check_choice
+from densefield.options.base import Precision, check_choice
 from densefield.outputs.progress import TrainingDisplay
+from densefield.prediction.training_scans import TrainingScan, TrainingScans, short_digest
 from densefield.training.cases import check_encoder, checked_cases
 from densefield.training.checkpoint import TrainingState
 from densefield.training.distributed.group import Ranks
 from densefield.training.loop import Recorder, StepCallback, Trainer
-from densefield.training.options import Precision
 from densefield.training.pairs import Pair, PairLoader, VoxelSize
-from densefield.training.planning import aligned, plan, plan_lines
+from densefield.training.plan_text import aligned, plan_lines
+from densefield.training.planning import plan
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.training.sizing import batch_size
 from densefield.training.splits import choose_split, validation_caveats
 from densefield.training.volumes import Preparation, Volumes
+from densefield.training.whole_validation import steps_to_validate, validate_whole, whole_remarks
 
 _Named = TypeVar("_Named", Case, Fingerprint)
 
@@ -45,6 +48,7 @@ _FILE_OPTIONS = {
     "channels": "Pick channels by indexing each image, as in image[[0, 2]], and name them with channel_names.",
     "axes": "Transpose each image to (channels, z, y, x) or (channels, y, x).",
     "subject": "Each pair is a subject of its own. To keep several together, use densefield.train.",
+    "folds": "For cross-validation and an ensemble, use densefield.train.",
     "test_share": "Leave the test cases out of the pairs, and score model.predict on them.",
 }
 
@@ -85,7 +89,7 @@ def fit(
             otherwise 0 is.
         config: A TOML file of settings. Keywords override it, and it overrides a preset.
         device: By default a CUDA GPU if there is one, and else the CPU.
-        precision: "float32", "bf16" or "fp16" for the network. By default it is mixed on a CUDA GPU.
+        precision: "float32", "bf16" or "fp16" for the network. By default it is the fastest on the device.
         progress: Show the plan and the scores on standard error.
         settings: The options of `train`, such as `steps=200`, `minutes=5` or `crf="intensity"`. The budget is
             30 minutes by default. Options that need files, such as `resume` and `test_share`, are refused.
@@ -152,9 +156,10 @@ class Storage:
     """Where a run is kept. This base class keeps it in memory alone, and `RunFolder` keeps it on disk."""
 
     is_resumed = False
+    findings: Findings | None = None  # if the cases have been checked already
 
-    def run_to_resume(self, findings: Findings) -> TrainingState | None:
-        """An earlier run on these cases to go on with, if there is one."""
+    def planned_run(self, findings: Findings) -> TrainingState | None:
+        """The run on these cases, if it is planned already: an earlier one to go on with, or a fold."""
         return None
 
     def prepare(self, preparation: Preparation) -> Volumes:
@@ -185,12 +190,16 @@ def fit_cases(
     on_step: StepCallback | None = None,
 ) -> FitResult:
     """Train on the cases that `data` lists and `loader` loads. `started` is on the monotonic clock."""
-    findings = checked_cases(data, data.cases, settings, ranks, display.show, loader, is_resumed=storage.is_resumed)
-    run = storage.run_to_resume(findings)
+    findings = storage.findings
+    if findings is None:
+        findings = checked_cases(data, data.cases, settings, ranks, display.show, loader, is_resumed=storage.is_resumed)
+    run = storage.planned_run(findings)
     if run is None:
         # The plan depends on the device, so only one rank may make it.
-        run = ranks.from_first(lambda: _plan_run(findings, data, settings, device))
-    run = replace(run, precision=precision, caveats=validation_caveats(findings, run.validation_cases, run.test_cases))
+        run = ranks.from_first(
+            lambda: plan_run(findings, data, settings, device, precision, *choose_split(data, findings, settings))
+        )
+    run = replace(run, precision=precision, caveats=_caveats(run, findings))
     display.note(aligned(plan_lines(run.description)))
     for caveat in run.caveats:
         display.note(caveat)
@@ -203,18 +212,34 @@ def fit_cases(
         fingerprints = _without(findings.cases, run.test_cases)
         volumes = storage.prepare(Preparation(run, cases, fingerprints, loader, display))
         recorder = storage.attach(trainer)
+        run.progress.whole_validation_steps = steps_to_validate(run, volumes)
         trainer.fit(volumes, recorder, on_step)
+        if not run.is_finished:
+            trainer.run = replace(validate_whole(run, trainer.best_model(), volumes, ranks), is_finished=True)
+            recorder.on_finish()
         model = trainer.best_model()
+    for remark in whole_remarks(trainer.run):
+        display.note(remark)
     progress = run.progress
     return FitResult(model, f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}")
 
 
-def _plan_run(findings: Findings, data: Dataset, settings: TrainingSettings, device: torch.device) -> TrainingState:
-    """Split the cases, and plan the model from the training ones."""
-    validation, test = choose_split(data, findings, settings)
+def plan_run(
+    findings: Findings,
+    data: Dataset,
+    settings: TrainingSettings,
+    device: torch.device,
+    precision: Precision | None,
+    validation: tuple[str, ...],
+    test: tuple[str, ...],
+) -> TrainingState:
+    """Plan the model from the cases that are in neither `validation` nor `test`."""
     training = _without(findings.cases, (*validation, *test))
     named_data = replace(data, label_names=findings.label_names)
-    description = plan(training, findings.label_values, named_data, settings, device)
+    description = plan(training, findings.label_values, named_data, settings, device, precision)
+    inherited_scans: tuple[TrainingScan, ...] = ()
+    if settings.init:
+        inherited_scans = TrainingScans(Path(settings.init), axes=None).seen
     return TrainingState(
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,
@@ -222,7 +247,26 @@ def _plan_run(findings: Findings, data: Dataset, settings: TrainingSettings, dev
         validation_cases=validation,
         test_cases=test,
         progress=Progress(),
+        inherited_scans=inherited_scans,
     )
+
+
+def _caveats(run: TrainingState, findings: Findings) -> tuple[str, ...]:
+    """What the user should know before trusting the run's scores, or its options."""
+    caveats = list(validation_caveats(findings, run.validation_cases, run.test_cases))
+    inherited = {scan.digest for scan in run.inherited_scans}
+    held_out = {*run.validation_cases, *run.test_cases}
+    known = []
+    for case in findings.cases:
+        if case.name in held_out and case.digest is not None and short_digest(case.digest) in inherited:
+            known.append(case.name)
+    if known:
+        caveats.append(
+            f"The model that this run started from has already seen {first_few(known)}, which flatters the scores."
+        )
+    if run.settings.mirror and not run.description.mirror_axes:
+        caveats.append("Some label keeps to one side along every axis, so no patch is mirrored.")
+    return tuple(caveats)
 
 
 def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:

@@ -1,6 +1,6 @@
-"""Scores the finished model on the cases that `test_share` kept from it."""
+"""Scores a finished run on the cases that `test_share` kept from it, or each fold on its own test cases."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +10,8 @@ from densefield.evaluation.evaluate import COLUMNS
 from densefield.evaluation.pairs import Evaluation, MixedUnitsError, score_pairs
 from densefield.evaluation.report import means_table
 from densefield.evaluation.scoring import Scorer
-from densefield.model.model import Model
+from densefield.model.inference import PredictOptions
+from densefield.model.model import Model, load
 from densefield.outputs.locks import locked
 from densefield.outputs.result_files import ResultFiles
 from densefield.outputs.tables import write_csv
@@ -21,8 +22,8 @@ from densefield.tiling.runner import Runner
 from densefield.training.cases import warn_user
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.records import TEST_FILE
-from densefield.training.report import write_run_page
-from densefield.training.run_folder import RunConfig
+from densefield.training.report import write_folds_page, write_run_page
+from densefield.training.run_folder import RunConfig, stored_folds
 
 _TILE = 256
 _SIDES = ("the model's output", "the data set")
@@ -30,42 +31,48 @@ _SIDES = ("the model's output", "the data set")
 
 def score_held_out(job: RunConfig, model: Model, *, progress: bool) -> None:
     """Score the test cases as `predict` and `evaluate` would. Only the scores stay, since people share run folders."""
-    if not job.settings.test_share:
+    if not job.settings.test_share and not job.settings.folds:
         return
     with locked(job.folder), TemporaryDirectory() as scratch:
         run, tensors = read_checkpoint(job.folder)
+        folders = stored_folds(job.folder) or [job.folder]
+        runs = {folder.name: read_checkpoint(folder)[0] for folder in folders}
         by_name = {case.name: case for case in job.data.cases}
-        cases = [by_name[name] for name in run.test_cases]
+        predictions: dict[str, Path] = {}
         try:
-            predictions = _predict(job, model, cases, Path(scratch), progress)
-            evaluation = _evaluate(job, model, cases, predictions)
+            for folder in folders:
+                cases = [by_name[name] for name in runs[folder.name].test_cases]
+                # A fold's own post-processing was chosen without its test cases, and the ensemble's was not.
+                shared = SharedModel(load(folder, device=model.device), folder, str(model.device))
+                predictions |= _predict(shared, cases, Path(scratch), progress)
+            evaluation = _evaluate(job, model, predictions)
         except (ValueError, OSError) as error:
             raise ValueError(f"The model is saved in {job.folder}, but testing it failed: {error}") from error
         write_csv(job.folder / TEST_FILE, evaluation.rows, columns=COLUMNS)
-        write_run_page(job.folder, run, tensors["snapshots"], evaluation)
+        if run.folds:
+            write_folds_page(job.folder, runs, evaluation)
+        else:
+            write_run_page(job.folder, run, tensors["snapshots"], evaluation)
     if progress:
         print_table(means_table(evaluation.summary, "unseen case"))
 
 
-def _predict(job: RunConfig, model: Model, cases: Sequence[Case], out: Path, progress: bool) -> list[Path]:
-    """Write a label map for each case in the folder `out`, and return their paths."""
-    device = str(model.device)
-    runner = Runner(None, None, device, progress=progress)
+def _predict(model: SharedModel, cases: Sequence[Case], out: Path, progress: bool) -> dict[str, Path]:
+    """Write a label map for each case in the folder `out`, and return their paths by the cases' names."""
+    runner = Runner(None, None, str(model.get().device), progress=progress)
     # The test cases were checked beside the others, before training.
-    predictor = Predictor(
-        SharedModel(model, job.folder, device), runner, probabilities=False, crf=True, allow_unusual=True
-    )
+    predictor = Predictor(model, runner, PredictOptions(allow_unusual=True))
     manifests = []
-    label_maps = []
+    label_maps = {}
     for case in cases:
-        files = ResultFiles.in_folder(out, case.name, case.images[0], False, model.description.label_values)
+        files = ResultFiles.in_folder(out, case.name, case.images[0], False, model.get().description.label_values)
         manifests.append(predictor.record(case, files, overwrite=False, ledger=None))
-        label_maps.append(files.labels)
+        label_maps[case.name] = files.labels
     predictor.run(cases, manifests)
     return label_maps
 
 
-def _evaluate(job: RunConfig, model: Model, cases: Sequence[Case], predictions: Sequence[Path]) -> Evaluation:
+def _evaluate(job: RunConfig, model: Model, predictions: Mapping[str, Path]) -> Evaluation:
     background, *foreground = model.description.label_values
     scorer = Scorer(
         labels=foreground,
@@ -78,9 +85,10 @@ def _evaluate(job: RunConfig, model: Model, cases: Sequence[Case], predictions: 
         progress=False,
     )
     pairs = []
-    for case, prediction in zip(cases, predictions, strict=True):
-        assert case.label is not None
-        pairs.append((case.name, prediction, case.label))
+    for case in sorted(job.data.cases, key=lambda case: case.name):
+        if case.name in predictions:
+            assert case.label is not None
+            pairs.append((case.name, predictions[case.name], case.label))
     try:
         return score_pairs(scorer, pairs, model.description.label_values, *_SIDES)
     except MixedUnitsError:

@@ -4,25 +4,32 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densefield.model.model import Model, build_model
+from densefield.devices import is_out_of_memory
+from densefield.model.model import Model, build_model, load
+from densefield.networks.precision import without_tf32
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.checkpoint import Tensors, TrainingState
+from densefield.training.deep_supervision import DeepSupervision
 from densefield.training.distributed.group import Ranks
+from densefield.training.fine_tuning import start_from
 from densefield.training.objective import SEEDING_LOCK, Objective, choose_precision, divergence_error
 from densefield.training.optimizer import Optimizer
-from densefield.training.patches import Batch, PatchSampler, Volume
+from densefield.training.patches import Batch, PatchSampler
+from densefield.training.prefetch import Prefetcher, spare_threads
 from densefield.training.schedule import Schedule
 from densefield.training.sizing import batch_size
 from densefield.training.validation import validate
 from densefield.training.volumes import Volumes
 
 _MOST_BACKGROUND_LOG_ODDS = 3.0
+_CASES_TO_MATCH = 8  # on which fine-tuning pairs the new labels with the old
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +57,7 @@ class StepProgress:
 
 
 StepCallback = Callable[[StepProgress], object]
+_ComputeLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, float]]
 
 
 class Recorder:
@@ -66,6 +74,9 @@ class Recorder:
 
     def on_validation(self) -> None:
         """Called after each validation, once the best model has been chosen."""
+
+    def on_finish(self) -> None:
+        """Called once the post-processing has been chosen."""
 
 
 class Trainer:
@@ -93,6 +104,9 @@ class Trainer:
         self._display = display
         self._progress = run.progress
         self._schedule = schedule or Schedule(run.settings, run.progress)
+        # A rank cannot repeat a step alone, and runs that follow one schedule must have the same batches.
+        self._may_halve_batch = ranks.count == 1 and schedule is None
+        self._batch_halvings = 0
         self._time_zero = started - run.progress.seconds
         self._rate_factor = self._schedule.rate_factor  # that the latest step used
 
@@ -101,9 +115,14 @@ class Trainer:
             pretrained = False  # the checkpoint has the weights
         with SEEDING_LOCK:
             self.model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
+            with torch.random.fork_rng(devices=[]):
+                self._supervision = DeepSupervision(self.model.network, enabled=run.settings.deep_supervision).to(
+                    device
+                )
         self.best_weights: dict[str, Tensor] = {}
         self.precision = choose_precision(run.precision, device, ranks)
-        self._optimizer = Optimizer(self.model, run.settings, self.precision)
+        parameters = dict(self.model.named_parameters()) | dict(self._supervision.named_parameters("supervision"))
+        self._optimizer = Optimizer(parameters, run.settings, run.description.network, self.precision, device)
 
     def fit(self, volumes: Volumes, recorder: Recorder, on_step: StepCallback | None = None) -> None:
         """Train until the schedule is over or `on_step` returns False."""
@@ -111,15 +130,18 @@ class Trainer:
         schedule = self._schedule
         sampler = self._patch_sampler()
         validation_batches = sampler.validation_batches(volumes.validation, volumes.training)
-        if progress.step == 0 and self.run.settings.initialization != "he":
-            self.model.network.favour_first_class(_background_log_odds(volumes.class_voxels))
+        progress.validation_batches = len(validation_batches)
+        if progress.step == 0:
+            self._prepare_network(sampler, volumes)
         objective = self._objective(sampler.batch_size)
         self._start_clock()
         recorder.on_start()
 
-        with self._display:
+        make_batch = partial(sampler.training_batch, volumes.training)
+        batches = Prefetcher(make_batch, stride=self.ranks.count, workers=spare_threads(self.model.device))
+        with self._display, batches, without_tf32():
             while not schedule.is_over:
-                loss = self._step(objective, sampler, volumes.training)
+                loss = self._step(objective, batches)
                 self._read_clock()
                 self._display.step(progress.step, schedule.done, schedule.seconds_left)
                 if schedule.wants_validation:
@@ -144,10 +166,12 @@ class Trainer:
 
     def state(self) -> Tensors:
         """The tensors from which `restore` can go on."""
-        return {"model": self.model.state_dict(), "best": self.best_weights} | self._optimizer.state()
+        tensors = {"model": self.model.state_dict(), "best": self.best_weights}
+        return tensors | {"supervision": self._supervision.state_dict()} | self._optimizer.state()
 
     def restore(self, tensors: Tensors) -> None:
         self.model.load_state_dict(tensors["model"])
+        self._supervision.load_state_dict(tensors.get("supervision", {}))
         self.best_weights = tensors.get("best", {})
         self._optimizer.restore(tensors)
 
@@ -165,13 +189,25 @@ class Trainer:
             spacing=description.preprocessing.spacing or (1.0,) * axes,
             batch_size=batch_size(settings, axes),
             seed=settings.seed,
-            mirror=settings.mirror,
+            foreground_share=settings.foreground_share,
+            mirror_axes=description.mirror_axes,
             augmentation=settings.augmentation,
         )
 
+    def _prepare_network(self, sampler: PatchSampler, volumes: Volumes) -> None:
+        """Set the starting weights that depend on the cases."""
+        settings = self.run.settings
+        if settings.init:
+            with SEEDING_LOCK:
+                source = load(settings.init, device=self.model.device)
+            some_cases = [volumes.training[index] for index in range(min(len(volumes.training), _CASES_TO_MATCH))]
+            start_from(source, self.model, sampler.validation_batches(some_cases, volumes.training))
+        elif settings.initialization != "he":
+            self.model.network.favour_first_class(_background_log_odds(volumes.class_voxels))
+
     def _objective(self, patches: int) -> nn.Module:
         """The module that computes the loss of a batch of this many patches."""
-        objective = Objective(self.model, self.run.settings.loss, self.precision)
+        objective = Objective(self.model, self._supervision, self.run.settings.loss, self.precision)
         if self.precision != "float32":
             self._display.note(f"The network computes in {self.precision}, and the CRF and the loss in float32.")
         count = self.ranks.count
@@ -182,7 +218,7 @@ class Trainer:
         self._display.note(f"{count} ranks take {patches} patches each, so a step has {count * patches}.")
         return with_averaged_gradients(objective, self.model.device, self.ranks)
 
-    def _step(self, objective: nn.Module, sampler: PatchSampler, volumes: Sequence[Volume]) -> float:
+    def _step(self, objective: nn.Module, batches: Prefetcher) -> float:
         """Take one optimisation step, and return its mean loss over the ranks."""
         progress = self._progress
         with_crf = self._schedule.wants_crf
@@ -192,16 +228,13 @@ class Trainer:
             progress.forget_best()
 
         batch_number = progress.step + progress.extra_batches + self.ranks.rank
-        batch = sampler.training_batch(volumes, batch_number).on(self.model.device)
+        batch = batches(batch_number)
         # Dropout must depend on the seed and the batch's number alone, as the batch does.
         generator = np.random.default_rng([self.run.settings.seed, 3, batch_number])
         dropout_seed = int(generator.integers(2**63))
         self.model.train()
-        total_loss, rank_loss = objective(*batch, with_crf=with_crf, dropout_seed=dropout_seed, step=progress.step)
-        # This is also the last moment at which a rank can say that it has failed.
-        loss = fmean(self.ranks.gather(rank_loss))
-        with self.ranks.in_step():
-            self._optimizer.backward(total_loss)
+        compute_loss = partial(objective, with_crf=with_crf, dropout_seed=dropout_seed, step=progress.step)
+        loss = self._backward_within_memory(compute_loss, batch, generator)
         self._rate_factor = self._schedule.rate_factor
         self._optimizer.step(self._rate_factor)
 
@@ -212,12 +245,41 @@ class Trainer:
             progress.crf_steps += 1
         return loss
 
+    def _backward_within_memory(
+        self, compute_loss: _ComputeLoss, batch: Batch, generator: np.random.Generator
+    ) -> float:
+        """Compute the gradients. Whenever memory runs out, this batch and all later ones are halved."""
+        while True:
+            patches = math.ceil(len(batch.images) / 2**self._batch_halvings)
+            # Not the first ones, which are always those that lie on the foreground.
+            chosen = sorted(generator.choice(len(batch.images), patches, replace=False).tolist())
+            try:
+                return self._backward(compute_loss, Batch(batch.images[chosen], batch.classes[chosen]))
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or not self._may_halve_batch:
+                    raise
+                if patches == 1:
+                    raise ValueError(
+                        f"Out of memory at step {self._progress.step}, with a batch of one patch of "
+                        f"{self.run.description.patch_size} voxels. Start again with a smaller --patch-size."
+                    ) from error
+            self._batch_halvings += 1
+            self._display.note(f"Out of memory. Going on with {math.ceil(patches / 2)} patch(es) in a batch.")
+
+    def _backward(self, compute_loss: _ComputeLoss, batch: Batch) -> float:
+        total_loss, rank_loss = compute_loss(*batch.on(self.model.device))
+        # This is also the last moment at which a rank can say that it has failed.
+        loss = fmean(self.ranks.gather(rank_loss))
+        with self.ranks.in_step():
+            self._optimizer.backward(total_loss)
+        return loss
+
     def _validate(self, batches: Sequence[Batch], recorder: Recorder) -> None:
         progress = self._progress
         settings = self.run.settings
         began = progress.seconds
         self._share_buffers()
-        scores = validate(self.model, batches, settings.loss, self.ranks, recorder.on_first_batch)
+        scores = validate(self.model, batches, settings.loss, self.precision, self.ranks, recorder.on_first_batch)
         row = {
             "epoch": len(progress.history) + 1,
             "step": progress.step,
@@ -227,7 +289,7 @@ class Trainer:
             "training_loss": fmean(progress.losses),
             **scores,
         }
-        is_best = progress.record(row, self._schedule.done)
+        is_best = progress.record(row, self._schedule.done, settings.dice_tolerance)
         if is_best:
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
         self._read_clock()

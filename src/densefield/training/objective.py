@@ -3,75 +3,65 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from densefield.model.model import Model
 from densefield.networks.loss import segmentation_loss
-from densefield.options.base import Loss
+from densefield.networks.precision import autocast, fastest_precision
+from densefield.options.base import Loss, Precision
+from densefield.training.deep_supervision import DeepSupervision
 from densefield.training.distributed.group import Ranks
-from densefield.training.options import Precision
 from densefield.training.patches import IGNORED
 
 SEEDING_LOCK = threading.Lock()
 """Held while torch's generator is reseeded. It belongs to the process, so runs in two threads must take turns."""
 
-_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 class Objective(nn.Module):
     """Computes the loss of a batch. It is a module because DDP follows only what happens inside one `forward`."""
 
-    def __init__(self, model: Model, loss: Loss, precision: Precision) -> None:
+    def __init__(self, model: Model, supervision: DeepSupervision, loss: Loss, precision: Precision) -> None:
         super().__init__()
         self.model = model
+        self.supervision = supervision
         self._loss = loss
         self._precision = precision
 
     def forward(
         self, images: Tensor, classes: Tensor, inside: Tensor, *, with_crf: bool, dropout_seed: int, step: int
     ) -> tuple[Tensor, float]:
-        """Return the loss to minimise, and the loss to report, which lacks an FL-CRF's auxiliary term."""
-        logits, auxiliary = self._unaries(images, dropout_seed)
-        for output in (logits, auxiliary):
-            if output is not None and not math.isfinite(output.detach().sum()):
-                raise divergence_error(step, self._precision)
+        """Return the loss to minimise, and the loss to report, which is that of the model's output alone."""
+        with _seeded(dropout_seed, images.device), autocast(self._precision, images.device):
+            logits, auxiliary, decoded = self.model.network.outputs(images)
+        logits = self._checked(logits, step)
+        other_losses = self.supervision(decoded, classes, self._loss)
+        if auxiliary is not None:
+            auxiliary = self._checked(auxiliary, step)
+            other_losses = other_losses + segmentation_loss(auxiliary, classes, self._loss, ignore_label=IGNORED)
         if with_crf:
             logits = self.model.refine(logits, images, auxiliary, mask=inside)
         loss = segmentation_loss(logits, classes, self._loss, ignore_label=IGNORED)
-        if auxiliary is None:
-            return loss, loss.item()
-        auxiliary_loss = segmentation_loss(auxiliary, classes, self._loss, ignore_label=IGNORED)
-        return loss + auxiliary_loss, loss.item()
+        return loss + other_losses, loss.item()
 
-    def _unaries(self, images: Tensor, dropout_seed: int) -> tuple[Tensor, Tensor | None]:
-        """The network's logits and any auxiliary ones, in float32 whatever it computes in."""
-        with _seeded(dropout_seed, images.device), self._autocast(images.device):
-            logits, auxiliary = self.model.unaries(images)
-        if auxiliary is None:
-            return logits.float(), None
-        return logits.float(), auxiliary.float()
-
-    def _autocast(self, device: torch.device) -> AbstractContextManager[object]:
-        """Only the network runs under it, or the image that the CRF compares would be rounded."""
-        if self._precision == "float32":
-            return nullcontext()
-        return torch.autocast(device.type, _HALF_DTYPES[self._precision])
+    def _checked(self, logits: Tensor, step: int) -> Tensor:
+        """The logits in float32, whatever the network computes in."""
+        logits = logits.float()
+        if not math.isfinite(logits.detach().sum()):
+            raise divergence_error(step, self._precision)
+        return logits
 
 
 def choose_precision(asked: Precision | None, device: torch.device, ranks: Ranks) -> Precision:
-    """The precision that was asked for, or else mixed precision on a CUDA GPU and float32 elsewhere."""
-    if device.type != "cuda":
-        return asked or "float32"
-    with torch.cuda.device(device):
-        has_bf16 = all(ranks.gather(torch.cuda.is_bf16_supported(including_emulation=False)))
-    if has_bf16:
+    """The precision that was asked for, or else the fastest that every rank's device has."""
+    slower = set(ranks.gather(fastest_precision(device))) - {"bf16"}
+    if not slower:
         return asked or "bf16"
-    if asked == "bf16":
+    if asked == "bf16" and device.type == "cuda":
         raise ValueError("The precision is bf16, which needs a GPU of compute capability 8.0. Pass --precision fp16.")
-    return asked or "fp16"
+    return asked or slower.pop()
 
 
 def divergence_error(step: int, precision: Precision) -> ValueError:

@@ -9,7 +9,6 @@ from densefield.options.network import Architecture
 
 Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
 CRFKind = Literal["posterior", "intensity", "spatial", "none", "e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4"]
-Precision = Literal["float32", "bf16", "fp16"]
 CacheMode = Literal["auto", "memory", "disk", "keep"]
 
 
@@ -34,11 +33,20 @@ class RunOptions(Options):
     learning_rate
         The highest learning rate of the network.
     optimizer
-        'adamw' decays the weights and the rate, and clips gradients. 'adam' is the papers', and does none of that.
+        'adamw' decays the weights and the rate, and clips gradients. 'muon' also orthogonalises the convolutions'
+        updates. 'adam' is the papers', and does none of that.
+    deep_supervision
+        Also train the U-Net decoder's next two coarser levels to segment.
     validation_share
         The share of cases kept out of training, to choose the best model.
     test_share
         The share of cases kept out of everything, on which the finished model is scored.
+    folds
+        Cross-validate in this many folds, which share the minutes. Their models then predict as an ensemble.
+    postprocess
+        Keep only a label's largest component, where that helps on whole validation scans.
+    dice_tolerance
+        Keep the latest model whose validation Dice is within this of the highest.
     patience
         Stop after this many epochs in a row without improvement.
     """
@@ -50,12 +58,21 @@ class RunOptions(Options):
     loss: Loss = "foreground-dice+ce"
     batch_size: int | None = None
     learning_rate: float = 3e-3
-    optimizer: Literal["adamw", "adam"] = "adamw"
+    optimizer: Literal["muon", "adamw", "adam"] = "muon"
+    deep_supervision: bool = True
     validation_share: float = 0.15
     test_share: float = 0.0
+    folds: int | None = None
+    postprocess: bool = True
+    dice_tolerance: float = 0.02
     patience: int = 10
 
-    _RANGES: ClassVar = {"seed": "not negative", "validation_share": "share", "test_share": "share"}
+    _RANGES: ClassVar = {
+        "seed": "not negative",
+        "validation_share": "share",
+        "test_share": "share",
+        "dice_tolerance": "share",
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +85,13 @@ class NetworkOptions(Architecture):
         Start a timm encoder from its published weights, which are downloaded once.
     encoder_weights
         Start it from this file of such weights instead.
+    init
+        Fine-tune the model in this folder, which may have other labels or channels. The folder is only read.
     """
 
     pretrained: bool = False
     encoder_weights: str | None = None
+    init: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +161,10 @@ class DataOptions(Options):
         Scale each image alone, or alone by its non-zero voxels; divide 8-bit values by 255; or leave them raw.
     augmentation
         'standard' changes pose and intensity. 'posterior-crf' is that paper's rotation, shift and sideways flip.
+    foreground_share
+        The share of the standard augmentation's patches that are placed on a foreground label.
     mirror
-        Flip patches along every axis. Leave it off when labels depend on a side or direction.
+        Flip patches along every axis on which no label has a side. Only such a model can predict with --mirror.
     """
 
     label_file: str | None = None
@@ -160,4 +182,7 @@ class DataOptions(Options):
     crop: tuple[int, ...] | None = None
     intensities: Literal["per-image", "non-zero", "8-bit", "raw"] | None = None
     augmentation: Augmentation = "standard"
+    foreground_share: float = 0.75
     mirror: bool = False
+
+    _RANGES: ClassVar = {"foreground_share": "share"}

@@ -23,7 +23,6 @@ IGNORED = 255
 
 _Patch = tuple[Tensor, Tensor]
 _PAPER_OVERLAP = 0.8
-_FOREGROUND_EVERY = 3
 _LANDMARKS_PER_CLASS = 2000
 _VALIDATION_PATCHES = 32
 
@@ -79,7 +78,8 @@ class PatchSampler:
     spacing: tuple[float, ...]
     batch_size: int
     seed: int
-    mirror: bool
+    foreground_share: float
+    mirror_axes: tuple[int, ...] = ()
     augmentation: Augmentation = "standard"
 
     def training_batch(self, volumes: Sequence[Volume], step: int) -> Batch:
@@ -91,14 +91,16 @@ class PatchSampler:
             volume = volumes[order[place]]
             generator = np.random.default_rng([self.seed, 1, number])
             if self.augmentation == "standard":
-                on_foreground = number % _FOREGROUND_EVERY == 0
+                # Evenly spread, so that no run of batches lacks either kind.
+                share = self.foreground_share
+                on_foreground = math.ceil((number + 1) * share) > math.ceil(number * share)
                 image, classes = self._standard_patch(volume, on_foreground, generator)
             elif self.augmentation == "posterior-crf":
                 image, classes = self._paper_patch(volume, generator)
             else:
                 image, classes = self.cut(volume, self._corner(volume, False, generator))
-            if self.mirror:
-                axes = [axis for axis in range(-classes.ndim, 0) if generator.random() < 0.5]
+            if self.mirror_axes:
+                axes = [axis - classes.ndim for axis in self.mirror_axes if generator.random() < 0.5]
                 image = image.flip(axes)
                 classes = classes.flip(axes)
             patches.append((image, classes))

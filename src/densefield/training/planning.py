@@ -1,6 +1,6 @@
-"""From the cases' fingerprints to the configuration of the model to train, and that plan in a few lines."""
+"""From the cases' fingerprints to the configuration of the model to train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,12 +19,15 @@ from densefield.images.label_codes import as_label
 from densefield.model.config import CRFConfig, ImageUnit, ModelConfig
 from densefield.model.ranges import TrainingRanges
 from densefield.networks.timm_encoder import published_config
+from densefield.options.base import Precision
 from densefield.options.crf import Reference
 from densefield.preprocessing.intensities import EightBit, Normalization, PerImage
 from densefield.preprocessing.pipeline import Preprocessing
+from densefield.training.fine_tuning import source_config, with_photo_scale_of, with_spacing_of
 from densefield.training.presets import is_posterior_crf_preset
 from densefield.training.settings import TrainingSettings
-from densefield.training.sizing import size_network
+from densefield.training.sides import axes_without_sides
+from densefield.training.sizing import TypicalCase, size_network
 from densefield.training.tuned import carries_feature_sigma, feature_sigmas, position_sigmas
 
 _RARE_FOREGROUND = 0.1
@@ -45,6 +48,7 @@ def plan(
     dataset: Dataset,
     settings: TrainingSettings,
     device: torch.device,
+    precision: Precision | None = None,
 ) -> ModelConfig:
     """Choose the preprocessing, the network and the CRF.
 
@@ -57,6 +61,14 @@ def plan(
     channel_names = names_of_channels(cases, dataset)
     foreground = [_structures_of(label, cases) for label in label_values[1:]]
     preprocessing = _plan_preprocessing(cases, label_values[1:], channel_names, axes, settings)
+    trained = None
+    if settings.init:
+        source = source_config(settings, axes)
+        trained = source.network
+        if not settings.intensities:
+            preprocessing = with_photo_scale_of(source, preprocessing)
+        if not settings.spacing:
+            preprocessing = with_spacing_of(source, preprocessing)
 
     shape = _median_shape(cases, preprocessing, axes)
     spacing = np.array(preprocessing.spacing or (1.0,) * axes)
@@ -65,19 +77,25 @@ def plan(
         settings = replace(settings, norm="batch")
     if axes == 2 and settings.patch_size is None:
         settings = replace(settings, patch_size=settings.resize)
-    patch_size, network = size_network(shape, spacing, len(channel_names), len(label_values), settings, device)
+    thinnest = _thinnest_radius(foreground)
+    if settings.resize:
+        zooms = [np.min(shape / case.shape[-axes:]) for case in cases]
+        thinnest *= float(np.median(zooms))
+    typical = TypicalCase(
+        shape=shape, spacing=spacing, channels=len(channel_names), classes=len(label_values), thinnest_radius=thinnest
+    )
+    patch_size, network = size_network(typical, settings, device, precision, trained)
 
     crf = None
     if settings.crf != "none":
         if settings.tuned and settings.crf == "intensity":
             settings.tuned.check_channel_order(channel_names)
-        thinnest = _thinnest_radius(foreground)
-        if settings.resize:
-            zooms = [np.min(shape / case.shape[-axes:]) for case in cases]
-            thinnest *= float(np.median(zooms))
         settings = _with_tuned_sigmas(settings, cases, preprocessing, axes)
         crf = _plan_crf(thinnest, len(label_values), preprocessing, spacing, settings)
 
+    mirror_axes: tuple[int, ...] = ()
+    if settings.mirror:
+        mirror_axes = axes_without_sides(cases, label_values[1:], axes)
     file_names: tuple[str, ...] = ()
     if dataset.channel_files == "named":
         file_names = dataset.channel_names
@@ -94,6 +112,7 @@ def plan(
         file_names=file_names,
         axes=checked_axes(settings.axes),
         trained_on=_training_ranges(cases, channel_names, preprocessing),
+        mirror_axes=mirror_axes,
     )
 
 
@@ -107,7 +126,7 @@ def resampled_shapes(cases: Sequence[Fingerprint], preprocessing: Preprocessing)
 
 
 def _check_sizes(settings: TrainingSettings, axes: int) -> None:
-    for name in ("patch_size", "spacing", "resize"):
+    for name in ("patch_size", "cell_size", "spacing", "resize"):
         sizes = getattr(settings, name)
         if sizes is None or len(sizes) == axes:
             continue
@@ -291,63 +310,3 @@ def _image_unit(preprocessing: Preprocessing, settings: TrainingSettings) -> Ima
     if settings.intensities == "raw":
         return "raw intensity"
     return "normalised intensity"
-
-
-def plan_lines(config: ModelConfig) -> dict[str, str]:
-    """The plan for people: a line of text under each heading."""
-    preprocessing = config.preprocessing
-    network = config.network
-
-    channels = []
-    for name, normalization in zip(config.channel_names, preprocessing.normalization, strict=True):
-        channels.append(f"{name} ({normalization.kind})")
-
-    labels = []
-    for value, name in zip(config.label_values, config.label_names, strict=True):
-        if name == str(as_label(value)):
-            labels.append(name)
-        else:
-            labels.append(f"{as_label(value)} {name}")
-
-    patch = f"{_as_size(config.patch_size)} voxels"
-    if preprocessing.spacing:
-        patch += f" of {_as_size(preprocessing.spacing)}"
-        if preprocessing.unit:
-            patch += f" {preprocessing.unit}"
-    if preprocessing.slices:
-        patch += ", slice by slice"
-
-    encoder = f"{network.encoder} encoder"
-    if network.filters:
-        encoder += f" of {', '.join(map(str, network.filters))} filters"
-
-    return {
-        "channels": ", ".join(channels),
-        "labels": ", ".join(labels),
-        "patch": patch,
-        "network": f"{encoder}, {network.decoder} decoder",
-        "CRF": _crf_line(config),
-    }
-
-
-def aligned(lines: Mapping[str, str]) -> str:
-    """Lines under their headings, for a terminal."""
-    return "\n".join(f"  {heading:<10}{line}" for heading, line in lines.items())
-
-
-def _crf_line(config: ModelConfig) -> str:
-    if config.crf is None:
-        return "none"
-    names = {None: "smoothness", "features": f"level {config.network.feature_level}"}
-    kernels = []
-    for kernel in config.crf.kernels:
-        name = names.get(kernel.reference, kernel.reference)
-        kernels.append(f"{name} over {_as_size(kernel.position_sigma)}")
-    return f"{', '.join(kernels)} {config.crf.position_unit}"
-
-
-def _as_size(sizes: Sequence[float] | float) -> str:
-    """Such as "40×56×40" or "3×0.7×0.7"."""
-    array = np.ravel(sizes)
-    form = ".3g" if array.dtype.kind == "f" else "d"
-    return "×".join(format(size, form) for size in array.tolist())

@@ -4,7 +4,10 @@ from typing import Any
 
 from densefield.training.tuned import carries_feature_sigma
 
-_CHEN = {
+# Neither paper does these.
+_PLAIN = {"deep_supervision": False, "postprocess": False, "dice_tolerance": 0.0}
+
+_CHEN = _PLAIN | {
     "levels": 5,
     "filters": 32,
     "norm": "group",
@@ -23,7 +26,7 @@ _CHEN = {
 }
 _CHEN_MRI = _CHEN | {"crop": (200, 200), "patch_size": (16, 200, 200), "intensities": "non-zero"}
 
-_AVAYLON = {
+_AVAYLON = _PLAIN | {
     "levels": 5,
     "filters": 64,
     "norm": "batch",

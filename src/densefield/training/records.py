@@ -1,8 +1,9 @@
 """Writes a run to its folder as it goes: the checkpoint, the best model, and the tables and pictures of the run."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -18,7 +19,6 @@ from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, C
 from densefield.training.curves import plot_curves
 from densefield.training.loop import Recorder, Trainer
 from densefield.training.report import CURVES_FILE, write_run_page
-from densefield.training.schedule import Schedule
 from densefield.training.snapshots import Snapshots
 
 HISTORY_FILE = "history.csv"
@@ -26,6 +26,8 @@ TEST_FILE = "test_metrics.csv"
 RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
+# Drawing takes as long as several steps.
+_SECONDS_BETWEEN_PICTURES = 30
 
 
 class RunRecorder(Recorder):
@@ -48,11 +50,12 @@ class RunRecorder(Recorder):
     ) -> None:
         self._folder = folder
         self._trainer = trainer
-        self._scans = _describe_scans(cases, trainer.run)
+        self._scans = describe_scans(cases, trainer.run)
         self._progress = trainer.run.progress
         self._checkpoints_only = checkpoints_only
         self._around_checkpoint = around_first_checkpoint or nullcontext()
         self._saved_at = self._progress.seconds
+        self._drawn_at = -math.inf
         self._crf_history = CRFHistory()
         self._snapshots = Snapshots()
 
@@ -80,26 +83,30 @@ class RunRecorder(Recorder):
         self._record_crf()
         self._save()
 
+    def on_finish(self) -> None:
+        self._save()
+
     def write_records(self) -> None:
-        """Write the files that are made from a checkpoint. The page waits until the run is over."""
+        """Write the files that are made from a checkpoint. The page waits until the run is finished."""
         folder = self._folder
         run = self._trainer.run
-        is_over = Schedule(run.settings, run.progress).is_over
-        draws = not self._checkpoints_only
+        is_due = run.is_finished or run.progress.seconds - self._drawn_at > _SECONDS_BETWEEN_PICTURES
+        draws = is_due and not self._checkpoints_only
         # They would describe another model: that of a run which this one replaces, or goes on from.
         for stale in (PAGE_FILE, TEST_FILE):
             (folder / stale).unlink(missing_ok=True)
         save_model(folder, run.description, self._trainer.best_weights)
         write_csv(folder / HISTORY_FILE, run.progress.history)
-        self._crf_history.write(folder, run.description, is_last=is_over or self._checkpoints_only, draws=draws)
+        self._crf_history.write(folder, run.description, is_last=run.is_finished or self._checkpoints_only, draws=draws)
         write_json(folder / RECORD_FILE, self._summary())
         if not draws:
             return
+        self._drawn_at = run.progress.seconds
         crf_attached_at = None
         if run.progress.crf_steps:
             crf_attached_at = run.progress.step - run.progress.crf_steps
         plot_curves(folder / CURVES_FILE, run.progress.history, crf_attached_at)
-        if is_over:
+        if run.is_finished:
             write_run_page(folder, run, self._snapshots.tensors)
 
     def _summary(self) -> dict[str, object]:
@@ -115,6 +122,7 @@ class RunRecorder(Recorder):
             "seconds": run.progress.seconds,
             "best_step": run.progress.best_step,
             "best_dice": run.progress.best_dice,
+            "whole_validation": run.whole_scores and asdict(run.whole_scores),
             "scans": self._scans,
         }
 
@@ -139,11 +147,13 @@ class RunRecorder(Recorder):
         self._around_checkpoint = nullcontext()
 
 
-def _describe_scans(cases: Sequence[Fingerprint], run: TrainingState) -> dict[str, dict[str, object]]:
+def describe_scans(cases: Sequence[Fingerprint], run: TrainingState) -> dict[str, dict[str, object]]:
     splits: dict[str, Split] = dict.fromkeys(run.validation_cases, "validation")
     splits |= dict.fromkeys(run.test_cases, "test")
     scans = {}
     for case in cases:
         assert case.digest is not None
         scans[case.name] = asdict(TrainingScan.of(splits.get(case.name, "train"), case.shape, case.digest))
+    for number, scan in enumerate(run.inherited_scans, start=1):
+        scans[f"scan {number} of the initial model"] = asdict(replace(scan, split="train"))
     return scans

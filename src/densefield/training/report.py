@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
@@ -15,8 +17,9 @@ from densefield.reports.tables import TextTable, as_cell
 from densefield.training.checkpoint import TrainingState
 from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HEADING, CRF_NOTE
 from densefield.training.curves import CURVES_HEADING, WARM_UP_NOTE
-from densefield.training.planning import plan_lines
+from densefield.training.plan_text import plan_lines
 from densefield.training.snapshots import as_evolution
+from densefield.training.whole_validation import whole_remarks
 
 CURVES_FILE = "curves.png"
 JOINT_TRAINING_CAVEAT = (
@@ -40,18 +43,15 @@ def write_run_page(
     if not run.validation_cases:
         caveat = "No case was kept for validation, so that Dice is of training cases, and flatters."
     caveat = " ".join([caveat, *run.caveats])
-    tables = []
-    ranked = {}
     if tested is None:
         verdict = best_model
         remarks = [f"{caveat} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
     else:
-        dice = as_cell(tested.summary["mean"]["dice"], ".3f")
-        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {dice}."
+        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {_mean_dice(tested)}."
         remarks = [f"{best_model} {caveat}", MEANS_EXPLAINED]
-        tables.append(means_table(tested.summary, "unseen case"))
-        scores = list(dice_by_case(tested.rows).values())
-        ranked["Dice"] = draw_ranked("Dice", {"unseen cases": scores})
+    whole = whole_remarks(run)
+    if whole:
+        remarks.append(" ".join(whole))
     if run.description.crf is not None:
         warm_up_steps = progress.step - progress.crf_steps
         crf_steps = (progress.best_step or 0) - warm_up_steps
@@ -61,12 +61,58 @@ def write_run_page(
         title="Training",
         verdict=verdict,
         remarks=remarks,
-        tables=tables,
-        ranked=ranked,
+        **_test_sections(tested),
         pictures=run_pictures(folder),
         evolutions=run_evolutions(snapshots, run),
         details=[TextTable("The plan", ("", ""), list(plan_lines(run.description).items()))],
     )
+
+
+def write_folds_page(folder: Path, folds: Mapping[str, TrainingState], tested: Evaluation) -> None:
+    """`folds` are the finished runs, by the names of their folders."""
+    dice_of = dice_by_case(tested.rows)
+    rows = []
+    caveats: dict[str, None] = {}
+    for name, run in folds.items():
+        scores = [dice_of[case] for case in run.test_cases if case in dice_of]
+        mean = fmean(scores) if scores else None
+        rows.append((name, str(len(run.test_cases)), as_cell(mean, ".3f"), " ".join(whole_remarks(run))))
+        caveats |= dict.fromkeys(run.caveats)
+    plan = plan_lines(next(iter(folds.values())).description)
+    write_report(
+        folder / PAGE_FILE,
+        title="Cross-validation",
+        verdict=(
+            f"On {tested.summary['cases']} cases, each scored by the one of {len(folds)} models that had not seen it, "
+            f"the mean Dice is {_mean_dice(tested)}."
+        ),
+        remarks=[
+            "The folder predicts with all the models together. That ensemble has seen every case, so it has no score "
+            "here. Each fold's folder has its own report. The voxel size, the intensity scale and the size of the "
+            "network were planned once, from all the cases.",
+            *caveats,
+            MEANS_EXPLAINED,
+        ],
+        **_test_sections(tested),
+        details=[
+            TextTable("The folds", ("fold", "test cases", "Dice", "validation"), rows),
+            TextTable("The plan", ("", ""), list(plan.items())),
+        ],
+    )
+
+
+def _mean_dice(tested: Evaluation) -> str:
+    return as_cell(tested.summary["mean"]["dice"], ".3f")
+
+
+def _test_sections(tested: Evaluation | None) -> dict[str, Any]:
+    if tested is None:
+        return {}
+    scores = list(dice_by_case(tested.rows).values())
+    return {
+        "tables": [means_table(tested.summary, "unseen case")],
+        "ranked": {"Dice": draw_ranked("Dice", {"unseen cases": scores})},
+    }
 
 
 def run_pictures(folder: Path) -> dict[str, list[Picture]]:

@@ -1,7 +1,7 @@
 """The files around `fit_cases`: opening a run's folder, locking it, resuming from it, and saving in it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -12,8 +12,8 @@ from densefield.checking.findings import FROM_FILES, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Dataset
 from densefield.model.model import Model
-from densefield.model.storage import CHECKPOINT_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, holds_model
-from densefield.options.base import check_choice
+from densefield.model.storage import CHECKPOINT_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, holds_model, read_config
+from densefield.options.base import Precision, check_choice
 from densefield.outputs.checks import check_resumable
 from densefield.outputs.locks import locked
 from densefield.outputs.progress import TrainingDisplay
@@ -22,14 +22,15 @@ from densefield.training.cache import Cache
 from densefield.training.cases import check_same_cases, open_for, with_ignore_label
 from densefield.training.checkpoint import TrainingState, read_checkpoint
 from densefield.training.distributed.group import Ranks
+from densefield.training.fine_tuning import check_apart
 from densefield.training.fit import Storage, combine_options, fit_cases
 from densefield.training.loop import Recorder, Trainer
-from densefield.training.options import CacheMode, Precision
+from densefield.training.options import CacheMode
 from densefield.training.records import RECORD_FILES, RunRecorder
 from densefield.training.settings import TrainingSettings, parse_settings
 from densefield.training.volumes import Preparation, Volumes
 
-_RUN_FILES = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
+RUN_OUTPUTS = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
 _BUDGET_OPTIONS = ("minutes", "steps")
 
 
@@ -44,6 +45,9 @@ class RunConfig:
     overwrite: bool
     cache: CacheMode
     precision: Precision | None
+    # A fold gets these from the run that it is part of.
+    planned: TrainingState | None = None
+    findings: Findings | None = None
 
 
 def open_run(
@@ -65,24 +69,17 @@ def open_run(
     resumed = None
     if resume and (folder / CHECKPOINT_FILE).exists():
         stored, _ = read_checkpoint(folder)
-        resumed = _with_new_budget(stored, options)
+        resumed = with_new_budget(stored, options)
         settings = resumed.settings
         precision = precision or resumed.precision
     else:
         settings = parse_settings(options)
+        if settings.init:
+            check_apart(Path(settings.init), folder)
+            read_config(Path(settings.init))  # so that a wrong folder is reported before the cases are read
     data = open_for(dataset, [settings])
     settings = with_ignore_label(settings, data)
-    inputs = [dataset, *data.files]
-    outputs = [folder / name for name in _RUN_FILES]
-    check_resumable(
-        folder / CHECKPOINT_FILE,
-        outputs,
-        "run",
-        inputs=inputs,
-        resume=resume,
-        overwrite=overwrite,
-        is_own=holds_model(folder),
-    )
+    check_run_folder(folder, [dataset, *data.files], resume=resume, overwrite=overwrite)
     return RunConfig(
         data=data,
         folder=folder,
@@ -94,7 +91,15 @@ def open_run(
     )
 
 
-def _with_new_budget(run: TrainingState, options: Mapping[str, Any]) -> TrainingState:
+def check_run_folder(folder: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+    outputs = [folder / name for name in RUN_OUTPUTS]
+    is_own = holds_model(folder)
+    check_resumable(
+        folder / CHECKPOINT_FILE, outputs, "run", inputs=inputs, resume=resume, overwrite=overwrite, is_own=is_own
+    )
+
+
+def with_new_budget(run: TrainingState, options: Mapping[str, Any]) -> TrainingState:
     """The run with any budget that `options` give. Any other change would make it another run, and is refused."""
     requested = parse_settings(options, base=run.settings)
     for name in options:
@@ -111,7 +116,44 @@ def _with_new_budget(run: TrainingState, options: Mapping[str, Any]) -> Training
     settings = replace(run.settings, minutes=minutes, steps=steps)
     if settings == run.settings or not (minutes or steps):
         return run
-    return replace(run, settings=settings, progress=replace(run.progress, validated_at=0, stale_validations=0))
+    return replace(
+        run,
+        settings=settings,
+        description=replace(run.description, largest_component=()),
+        progress=replace(run.progress, validated_at=0, stale_validations=0),
+        is_finished=False,
+        whole_scores=None,
+    )
+
+
+def fold_folder(folder: Path, number: int) -> Path:
+    return folder / f"fold-{number}"
+
+
+def remove_run(folder: Path) -> None:
+    """Delete a run's own files. The checkpoint, which marks it, goes last."""
+    for name in RUN_OUTPUTS:
+        if name != CHECKPOINT_FILE:
+            (folder / name).unlink(missing_ok=True)
+    Cache(folder).remove()
+    (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+
+
+def stored_folds(folder: Path) -> list[Path]:
+    """The folders of the folds that the run in `folder` lists. Nothing else shows such a folder to be that run's."""
+    try:
+        run, _ = read_checkpoint(folder)
+    except (ValueError, OSError):
+        return []
+    return [fold_folder(folder, number) for number in range(1, len(run.folds) + 1)]
+
+
+def remove_folds(folder: Path) -> None:
+    """Delete any folds of the run in `folder`, as another run is about to replace it."""
+    for fold in stored_folds(folder):
+        remove_run(fold)
+        with suppress(OSError):  # it holds files of the user's
+            fold.rmdir()
 
 
 def fit_in_folder(job: RunConfig, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> Model:
@@ -150,17 +192,18 @@ class RunFolder(Storage):
 
     def __init__(self, job: RunConfig, ranks: Ranks, display: TrainingDisplay) -> None:
         self.is_resumed = job.resumed is not None
+        self.findings = job.findings
         self._job = job
         self._ranks = ranks
         self._display = display
         self._cache = Cache(job.folder)
         self._cases: Sequence[Fingerprint] = ()
 
-    def run_to_resume(self, findings: Findings) -> TrainingState | None:
+    def planned_run(self, findings: Findings) -> TrainingState | None:
         self._cases = findings.cases
         if self._job.resumed:
             check_same_cases(self._job.resumed.checksums, findings.cases, "run")
-        return self._job.resumed
+        return self._job.resumed or self._job.planned
 
     def prepare(self, preparation: Preparation) -> Volumes:
         self._ranks.from_first(self._check_no_other_run)
@@ -196,6 +239,8 @@ class RunFolder(Storage):
     def _taking_folder(self) -> Iterator[None]:
         """The context of the first checkpoint, with which the folder becomes this run's."""
         self._check_no_other_run()
+        if self._job.overwrite:
+            remove_folds(self._job.folder)
         yield
         self._cache.commit()
 

@@ -13,6 +13,9 @@ _RAMP_SHARE = 0.02
 _RAMP_STEPS = 100
 _LOWEST_RATE_FACTOR = 0.01
 _READING_SECONDS_ALWAYS_CHARGED = 300
+# A batch takes under half a step to validate, so this keeps validation below a tenth of the time.
+_STEPS_FOR_EACH_VALIDATION_BATCH = 5
+WHOLE_VALIDATION_SHARE = 0.05  # of the training's work, at most
 
 
 @dataclass
@@ -22,23 +25,39 @@ class Progress:
     step: int = 0
     crf_steps: int = 0
     extra_batches: int = 0  # drawn by ranks besides the first, whose number may change on resuming
+    validation_batches: int = 0
+    whole_validation_steps: float = 0.0  # as many steps as it would take to segment every validation case
     seconds: float = 0.0
     seconds_before_training: float = 0.0
     seconds_to_validate: float = 0.0
     losses: list[float] = field(default_factory=list)  # since the last validation
     validated_at: float = 0.0  # as a share of the budget
     stale_validations: int = 0  # in a row, without improvement
-    best_step: int | None = None
+    best_step: int | None = None  # of the model that is kept
     best_dice: float = 0.0
     best_loss: float | None = None  # of the best model, or None while there is none to beat
+    highest_dice: float = 0.0  # of any model
     lowest_loss: float | None = None  # of any model
     history: list[dict[str, Any]] = field(default_factory=list)
 
-    def record(self, row: dict[str, Any], done: float) -> bool:
-        """Add a validation to the history, and return whether its model is the best so far."""
+    @property
+    def validation_gaps(self) -> tuple[int, int]:
+        """The fewest and the most steps between two validations."""
+        fewest, most = STEPS_BETWEEN_VALIDATIONS
+        affordable = _STEPS_FOR_EACH_VALIDATION_BATCH * self.validation_batches
+        return min(max(fewest, affordable), most), most
+
+    def record(self, row: dict[str, Any], done: float, tolerance: float) -> bool:
+        """Add a validation to the history, and return whether to keep its model.
+
+        Within `tolerance`, the highest Dice is mostly luck, and the latest model has had the lowest rate.
+        """
         dice = row["validation_dice"]
         loss = row["validation_loss"]
-        is_best = self._beats_best(dice, loss)
+        is_highest = self.best_loss is None or dice > self.highest_dice
+        if is_highest:
+            self.highest_dice = dice
+        is_best = dice >= self.highest_dice - tolerance
         if is_best:
             self.best_step = self.step
             self.best_dice = dice
@@ -47,7 +66,7 @@ class Progress:
         if is_lowest:
             self.lowest_loss = loss
         # Dice stays at zero until a small structure is first found, so a falling loss counts as progress.
-        if is_best or is_lowest:
+        if is_highest or is_lowest:
             self.stale_validations = 0
         else:
             self.stale_validations += 1
@@ -61,13 +80,6 @@ class Progress:
         self.best_loss = None
         self.lowest_loss = None
         self.stale_validations = 0
-
-    def _beats_best(self, dice: float, loss: float) -> bool:
-        if self.best_loss is None:
-            return True
-        if dice == self.best_dice:
-            return loss < self.best_loss
-        return dice > self.best_dice
 
 
 @dataclass(frozen=True)
@@ -135,7 +147,7 @@ class Schedule:
 
     @property
     def wants_validation(self) -> bool:
-        fewest, most = STEPS_BETWEEN_VALIDATIONS
+        fewest, most = self.progress.validation_gaps
         steps = len(self.progress.losses)
         is_due = steps >= fewest and self.done >= self.progress.validated_at + 1 / VALIDATIONS
         return is_due or steps >= most or self.is_over
@@ -155,8 +167,9 @@ class Schedule:
 
     @property
     def _time_spent(self) -> float:
-        """The share of the time for training that is gone. Time for a last validation is set aside."""
+        """The share of the time for training that is gone. Time for the last validations is set aside."""
         available = self.settings.seconds - self.progress.seconds_before_training - self.progress.seconds_to_validate
         if available <= 0:
             return 1.0
-        return min(self._training_seconds / available, 1.0)
+        extra_share = min(self.progress.whole_validation_steps / max(self.progress.step, 1), WHOLE_VALIDATION_SHARE)
+        return min(self._training_seconds * (1 + extra_share) / available, 1.0)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from densefield.crf.kernel import Kernel
 from densefield.images.label_codes import as_code
+from densefield.options.base import MOST_MEMBERS
 from densefield.options.files import check_names, read_toml, validated
 from densefield.options.network import FeatureLevel
 from densefield.refinement.options import RefineSettings
@@ -19,6 +20,7 @@ from densefield.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
 from densefield.training.tuned import starting_options
 
 DEFAULT_MINUTES = 30.0
+_PATH_OPTIONS = ("encoder_weights", "init")
 IDLE_WITH = {
     "none": tuple(field.name for field in fields(TrainingCRFOptions) if field.name != "crf"),
     "spatial": ("appearance_weight", "position_sigma", "feature_sigma", "reference_gradient"),
@@ -41,6 +43,12 @@ class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptio
             raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
         if self.crop and len(self.crop) != 2:
             raise ValueError(f"crop is {self.crop}; expected a height and a width.")
+        if self.folds and not 2 <= self.folds <= MOST_MEMBERS:
+            raise ValueError(f"folds is {self.folds}; expected 2 to {MOST_MEMBERS}. Leave it out to train one model.")
+        if self.folds and self.test_share:
+            raise ValueError("folds tests every case once, so it cannot go with test_share. Leave one out.")
+        if self.init and (self.starting_weights or self.preset):
+            raise ValueError("init gives the network and its weights, so it cannot go with pretrained or a preset.")
         self.check_pretrained(self.starting_weights)
         if self.kernels is not None:
             self._check_kernels(self.kernels)
@@ -95,8 +103,9 @@ def read_config(path: Path) -> dict[str, Any]:
         _check_names(options)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-    if isinstance(options.get("encoder_weights"), str):
-        options["encoder_weights"] = path.parent / Path(options["encoder_weights"]).expanduser()
+    for name in _PATH_OPTIONS:
+        if isinstance(options.get(name), str):
+            options[name] = path.parent / Path(options[name]).expanduser()
     return options
 
 
@@ -104,9 +113,9 @@ def parse_settings(given: Mapping[str, Any], base: TrainingSettings | None = Non
     """Check what is `given`, and fill in the rest from `base`, or else from the preset and the defaults."""
     _check_names(given)
     options = TrainingSettings.with_tuples(dict(given))
-    weights_file = options.get("encoder_weights")
-    if isinstance(weights_file, str | Path):
-        options["encoder_weights"] = str(Path(weights_file).resolve())
+    for name in _PATH_OPTIONS:
+        if isinstance(options.get(name), str | Path):
+            options[name] = str(Path(options[name]).resolve())
     if options.get("kernels") and options.get("crf") in ("posterior", "intensity", "spatial"):
         raise ValueError(f"crf={options['crf']!r} and kernels both say what the CRF compares. Leave one out.")
     _warn_of_idle(options)

@@ -1,41 +1,71 @@
-"""Chooses the patch and the network from the shape of the data, the device and the time budget."""
+"""Chooses the patch and the network from the shape of the data, the device's speed and the time budget."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Literal, cast
+from dataclasses import dataclass, fields, replace
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import torch
 
+from densefield.devices import device_memory, is_out_of_memory
 from densefield.images.orientation import THICK_SLICE_RATIO
 from densefield.networks.settings import NetworkSettings
+from densefield.options.base import Precision
 from densefield.options.network import PUBLISHED_LEVELS, Architecture
+from densefield.training.costs import assumed_speed, measured_speed, step_bytes, step_operations
 from densefield.training.settings import DEFAULT_MINUTES, TrainingSettings
 
 # (filters, voxels in a 3D patch, of which a 2D one has half), from the cheapest up.
 _SIZES = (
-    (8, 2**15),
-    (8, 2**16),
+    (8, 2**14),
+    (16, 2**14),
+    (16, 2**15),
+    (16, 3 * 2**14),
     (16, 2**16),
+    (16, 3 * 2**15),
     (16, 2**17),
-    (16, 2**18),
+    (16, 3 * 2**16),
+    (32, 3 * 2**15),
+    (32, 2**17),
     (32, 2**18),
+    (32, 2**19),
     (32, 2**20),
     (32, 2**21),
 )
 _BATCH_SIZES = {2: 8, 3: 2}
-# Roughly, the filters of a U-Net that takes as long.
-_VGG_COSTS_LIKE = 64
-_RESNET_COSTS_LIKE = 24
 # Five poolings must leave several voxels.
 _SMALLEST_DEEP_PATCH = {2: 2**15, 3: 2**18}
-# A small network that gets this many steps beats a larger one that gets fewer.
-_WANTED_STEPS = 2000
+# A step is as large as this many operations for each step of the run. So four times the budget buys twice the
+# steps, each twice as large.
+_OPERATIONS_PER_STEP_SQUARED = 2e7
+_TIMED_SIZES = 2
 _MOST_LEVELS = 6
-_MOST_FILTERS = 256
+_MOST_WIDENING = 8
 _SMALLEST_POOLED_SIZE = 4
-# An estimate: it has not been measured on a GPU.
-_GPU_IN_CPU_THREADS = 100
+# The network then sees all of its patch. Another level would double the weights to update, for little.
+_LONGEST_DEEPEST_SIDE = 10
+# In voxels. With a thinner structure, a first level at the image's own scale pays for itself.
+_THINNEST_RADIUS_FOR_CELLS = 2.0
+# The next thick slice tells less than a wider view does, so a patch is this many times shorter across them.
+_THICK_AXIS_WEIGHT = 6
+_FEWEST_SLICES = 3
+_CAUGHT_UP = 1.5
+
+
+class Size(NamedTuple):
+    patch_size: tuple[int, ...]
+    network: NetworkSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypicalCase:
+    """What sizing needs to know of the data, on the model's grid."""
+
+    shape: np.ndarray
+    spacing: np.ndarray
+    channels: int
+    classes: int
+    thinnest_radius: float  # of any label, in the unit of `spacing`
 
 
 @dataclass(frozen=True)
@@ -48,59 +78,42 @@ class _Topology:
 
 
 def size_network(
-    shape: np.ndarray,
-    spacing: np.ndarray,
-    channels: int,
-    classes: int,
+    case: TypicalCase,
     settings: TrainingSettings,
     device: torch.device,
-) -> tuple[tuple[int, ...], NetworkSettings]:
-    """The largest patch and U-Net that the budget affords, for images of this typical shape.
+    precision: Precision | None = None,
+    trained: NetworkSettings | None = None,
+) -> Size:
+    """The largest patch and U-Net that the budget affords.
 
-    Another encoder has its published width, so only its patch is chosen.
+    Another encoder has its published width, and a `trained` network stays as it is, so only their patch is chosen.
     """
-    axes = len(shape)
+    batch = batch_size(settings, len(case.shape))
+    sizes = list(dict.fromkeys(_size(case, filters, voxels, settings, trained) for filters, voxels in _SIZES))
+    memory = 0.8 * device_memory(device)
+    sizes = [size for size in sizes if step_bytes(*size, batch) <= memory] or sizes[:1]
     seconds = 60 * (settings.minutes or DEFAULT_MINUTES)
-    candidates = []
-    affordable = []
-    for filters, voxels in _SIZES:
-        if settings.encoder != "unet":
-            filters = _VGG_COSTS_LIKE if settings.is_plain else _RESNET_COSTS_LIKE
-            voxels = max(voxels, _SMALLEST_DEEP_PATCH[axes])
-        if settings.filters:
-            filters = settings.filters[0]
-        if axes == 2:
-            voxels //= 2
-        if settings.patch_size:
-            patch = np.array(settings.patch_size)
-        else:
-            patch = _fit_patch(shape, spacing, voxels)
-        topology = _plan_topology(patch, spacing, settings)
-        candidates.append((filters, topology))
-        voxels_in_batch = batch_size(settings, axes) * math.prod(topology.patch_size)
-        if _affords(device, seconds, filters, voxels_in_batch, axes):
-            affordable.append((filters, topology))
-    if affordable:
-        filters, topology = affordable[-1]
-    else:
-        filters, topology = candidates[0]
 
-    options = {field.name: getattr(settings, field.name) for field in fields(Architecture)}
-    if not settings.timm_name:
-        levels = len(topology.kernel_sizes)
-        if not settings.is_plain:
-            levels -= 1  # the image's own scale is no level of a ResNet
-        options |= {"levels": levels, "kernel_sizes": topology.kernel_sizes, "strides": topology.strides}
-        if settings.encoder == "unet" and not settings.filters:
-            options["filters"] = tuple(min(filters * 2**level, _MOST_FILTERS) for level in range(levels))
-    network = NetworkSettings(
-        in_channels=channels,
-        num_classes=classes,
-        axes=cast(Literal[2, 3], axes),
-        feature_level=settings.feature_level,
-        **options,
-    )
-    return topology.patch_size, network
+    def largest_at(speed: float) -> Size:
+        most_operations = math.sqrt(_OPERATIONS_PER_STEP_SQUARED * speed * seconds)
+        affordable = [size for size in sizes if step_operations(*size, batch) <= most_operations]
+        return affordable[-1] if affordable else sizes[0]
+
+    chosen = largest_at(assumed_speed(device))
+    if settings.steps or len(sizes) == 1:  # timings vary, and a run by steps must repeat
+        return chosen
+    # A device is faster on a larger network, so the first measurement may lead to a second.
+    for _ in range(_TIMED_SIZES):
+        timed = chosen
+        try:
+            chosen = largest_at(measured_speed(*timed, batch, device, precision))
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return sizes[sizes.index(timed) // 2]
+        if chosen == timed:
+            break
+    return chosen
 
 
 def batch_size(settings: TrainingSettings, axes: int) -> int:
@@ -115,26 +128,68 @@ def scales_for(level: str) -> int:
     return depth
 
 
-def _affords(device: torch.device, seconds: float, filters: int, voxels: int, axes: int) -> bool:
-    # A formula, fitted to one core of a 2.6 GHz Xeon, and not a trial run: timings vary, and the same
-    # seed must give the same model.
-    seconds_per_step = voxels * (0.15 * filters + 0.007 * filters**2) * 1e-6 / 3 ** (3 - axes)
-    if device.type == "cpu":
-        speed = torch.get_num_threads() ** 0.9
+def _size(
+    case: TypicalCase, filters: int, voxels: int, settings: TrainingSettings, trained: NetworkSettings | None
+) -> Size:
+    """The patch and the network for one row of `_SIZES`, with all that the user has set."""
+    axes = len(case.shape)
+    most_filters = _MOST_WIDENING * filters
+    if (trained or settings).encoder != "unet":
+        voxels = max(voxels, _SMALLEST_DEEP_PATCH[axes])
+    if axes == 2:
+        voxels //= 2
+    cell = np.array(trained.cell) if trained else _cell_size(case, voxels, settings)
+    if cell.prod() > 1:  # which saves about enough for both
+        filters *= 2
+        voxels *= 2
+
+    if settings.patch_size:
+        patch = np.array(settings.patch_size)
     else:
-        speed = _GPU_IN_CPU_THREADS
-    if device.type == "cuda":
-        bytes_per_voxel = 100 * filters + 1000  # the network's activations, and the CRF's lattice
-        if voxels * bytes_per_voxel > 0.8 * torch.cuda.get_device_properties(device).total_memory:
-            return False
-    return _WANTED_STEPS * seconds_per_step / speed <= seconds
+        patch = _fit_patch(case.shape, case.spacing, voxels)
+    topology = _plan_topology(patch, cell, case.spacing, settings)
+    counts = {"in_channels": case.channels, "num_classes": case.classes, "feature_level": settings.feature_level}
+    if trained:
+        return Size(topology.patch_size, replace(trained, **counts))
+
+    options = {field.name: getattr(settings, field.name) for field in fields(Architecture)}
+    options["cell_size"] = tuple(cell.tolist())
+    if not settings.timm_name:
+        levels = len(topology.kernel_sizes)
+        if not settings.is_plain:
+            levels -= 1  # the image's own scale is no level of a ResNet
+        options |= {"levels": levels, "kernel_sizes": topology.kernel_sizes, "strides": topology.strides}
+        if settings.encoder == "unet" and not settings.filters:
+            options["filters"] = tuple(min(filters * 2**level, most_filters) for level in range(levels))
+    return Size(topology.patch_size, NetworkSettings(axes=cast(Literal[2, 3], axes), **counts, **options))
+
+
+def _cell_size(case: TypicalCase, voxels: int, settings: TrainingSettings) -> np.ndarray:
+    """Two voxels along each fine axis, if a patch of `voxels` would miss context and no structure is too thin."""
+    if settings.cell_size:
+        return np.array(settings.cell_size)
+    one_voxel = np.ones(len(case.shape), int)
+    is_set_by_user = settings.filters or settings.levels or settings.feature_level or settings.in_voxels
+    if is_set_by_user or settings.encoder != "unet" or settings.decoder != "unet":
+        return one_voxel
+    is_fine = ~_is_thick(case.spacing)
+    is_thin = case.thinnest_radius < _THINNEST_RADIUS_FOR_CELLS * case.spacing[is_fine].max()
+    if is_thin or math.prod(settings.patch_size or case.shape) <= voxels:
+        return one_voxel
+    can_pool = np.array(settings.patch_size or case.shape) >= 2 * _SMALLEST_POOLED_SIZE
+    return np.where(is_fine & can_pool, 2, 1)
+
+
+def _is_thick(spacing: np.ndarray) -> np.ndarray:
+    return spacing > THICK_SLICE_RATIO * spacing.min()
 
 
 def _fit_patch(shape: np.ndarray, spacing: np.ndarray, voxels: int) -> np.ndarray:
     """Trim the physically longest side until the patch is small enough."""
     patch = np.ceil(shape).astype(int)
+    weights = np.where(_is_thick(spacing), _THICK_AXIS_WEIGHT, 1)
     while patch.prod() > voxels:
-        lengths = np.where(patch > 1, patch * spacing, 0)
+        lengths = np.where(patch > _FEWEST_SLICES, patch * spacing * weights, 0)
         longest = np.argmax(lengths)
         patch[longest] -= max(1, patch[longest] // 32)
     return patch
@@ -152,30 +207,38 @@ def _scale_range(settings: TrainingSettings) -> tuple[int, int]:
     return 1, _MOST_LEVELS
 
 
-def _plan_topology(patch: np.ndarray, spacing: np.ndarray, settings: TrainingSettings) -> _Topology:
+def _plan_topology(patch: np.ndarray, cell: np.ndarray, spacing: np.ndarray, settings: TrainingSettings) -> _Topology:
     """Pool the fine axes first. A thick axis is neither pooled nor convolved until the others catch up."""
     fewest, most = _scale_range(settings)
     as_published = settings.in_voxels or settings.encoder != "unet"
-    reduction = np.ones(len(patch), int)
+    reduction = cell.copy()
     kernel_sizes = []
     strides = []
     while True:
         voxel_size = spacing
         if not settings.in_voxels:
             voxel_size = spacing * reduction
-        is_fine = voxel_size <= THICK_SLICE_RATIO * voxel_size.min()
+        is_fine = ~_is_thick(voxel_size)
+        if not as_published:
+            # Across slices a convolution costs three times as much, which the finer levels would spend on little.
+            is_fine = ~_is_thick(spacing) | (voxel_size <= _CAUGHT_UP * voxel_size[spacing.argmin()])
         kernel_sizes.append(tuple(np.where(is_fine, 3, 1).tolist()))
         can_pool = patch / reduction >= 2 * _SMALLEST_POOLED_SIZE
-        if len(kernel_sizes) == most or (len(kernel_sizes) >= fewest and not can_pool.any()):
+        is_deep_enough = not can_pool.any() or (patch / reduction).max() <= _LONGEST_DEEPEST_SIDE
+        if len(kernel_sizes) == most or (len(kernel_sizes) >= fewest and is_deep_enough):
             break
         if as_published or not can_pool.any():
             can_pool = np.ones_like(can_pool)
         is_pooled = can_pool & (voxel_size < THICK_SLICE_RATIO * voxel_size[can_pool].min())
+        if not as_published and (is_pooled & is_fine).any():
+            is_pooled &= is_fine
         stride = np.where(is_pooled, 2, 1)
         strides.append(tuple(stride.tolist()))
         reduction *= stride
     # The last level looks along every axis, so that even the thickest slices inform each other.
     kernel_sizes[-1] = (3,) * len(patch)
     if not settings.patch_size and not as_published:
-        patch = np.ceil(patch / reduction).astype(int) * reduction
+        # An odd size may reach the deepest level, whose voxels are too large to round a patch to.
+        multiple = np.maximum(reduction // 2, cell)
+        patch = np.ceil(patch / multiple).astype(int) * multiple
     return _Topology(tuple(patch.tolist()), tuple(kernel_sizes), tuple(strides))

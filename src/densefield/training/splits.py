@@ -60,6 +60,40 @@ def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Na
     return tuple(sorted(names))
 
 
+def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names, ...]:
+    """Deal whole subjects to the folds, so that each label is spread over them and their sizes are alike."""
+    count = settings.folds or 0
+    subjects = _shuffled_subjects(findings.cases, np.random.default_rng([settings.seed, 6]))
+    advice = "If the cases are grouped wrongly, give --subject."
+    if len(subjects) < count:
+        raise ValueError(f"{count} folds need as many subjects, but there are {len(subjects)}. Lower --folds. {advice}")
+    structures = {case.name: case.structures for case in findings.cases}
+    labels_of = {}
+    for subject in subjects:
+        labels_of[tuple(subject)] = {label for name in subject for label in structures[name]}
+    holders = Counter(chain.from_iterable(labels_of.values()))
+
+    def rarest_label(subject: _Names) -> tuple[int, int]:
+        return min(((holders[label], label) for label in labels_of[subject]), default=(len(subjects), 0))
+
+    folds: list[list[str]] = [[] for _ in range(count)]
+    held: list[Counter[int]] = [Counter() for _ in range(count)]
+    for names in sorted(labels_of, key=lambda names: (rarest_label(names), -len(names))):
+        _, label = rarest_label(names)
+        # A fold without the label comes first, and otherwise the smallest.
+        _, _, index = min((held[index][label] > 0, len(fold), index) for index, fold in enumerate(folds))
+        folds[index] += names
+        held[index].update(labels_of[names])
+
+    confined = [label for label in findings.label_values if sum(label in labels for labels in held) < 2]
+    if confined:
+        raise ValueError(
+            f"The label(s) {listed(confined)} are in too few subjects: the fold that tests them would have none to "
+            f"train on. Add cases, or leave --folds out. {advice}"
+        )
+    return tuple(tuple(sorted(fold)) for fold in folds)
+
+
 def validation_count(cases: Sequence[Fingerprint], settings: TrainingSettings) -> int:
     wanted = max(1, round(settings.validation_share * len(cases)))
     axes = len(cases[0].shape)

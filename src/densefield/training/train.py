@@ -9,13 +9,15 @@ import torch
 
 from densefield.devices import choose_device
 from densefield.model.model import Model, load
+from densefield.options.base import Precision
 from densefield.training.distributed.group import Ranks
 from densefield.training.distributed.hardware import check_device_count, take_device
 from densefield.training.distributed.launcher import launch
 from densefield.training.distributed.placement import Placement, outside_placement
 from densefield.training.distributed.rendezvous import meet
+from densefield.training.folds import fit_folds
 from densefield.training.held_out import score_held_out
-from densefield.training.options import CacheMode, Precision
+from densefield.training.options import CacheMode
 from densefield.training.run_folder import RunConfig, fit_in_folder, open_run
 
 
@@ -35,15 +37,15 @@ def train(
 ) -> Model:
     """Train on the labelled cases of `dataset`, keep the best model in the folder `out`, and return it.
 
-    This is `fit` with files around it. Under torchrun or srun, every process makes the same call and gets the
-    same model.
+    This is `fit` with files around it. With `folds`, the result is the ensemble of the folds' models. Under torchrun
+    or srun, every process makes the same call and gets the same model.
 
     Args:
         config: A TOML file of settings. Keywords override it, and it overrides a preset.
         resume: Go on from the checkpoint in `out`, with its settings. Only the budget may change.
         overwrite: Replace an earlier run in `out`.
         devices: How many GPUs, or processes on the CPU, train together. Each takes a batch of its own.
-        precision: "float32", "bf16" or "fp16" for the network. By default it is mixed on a CUDA GPU.
+        precision: "float32", "bf16" or "fp16" for the network. By default it is the fastest on the device.
         cache: Where the preprocessed cases are held: in "memory", or on "disk" in `out` until the run finishes.
             "keep" leaves them there.
         settings: The command's options, such as `crf="intensity"` or `minutes=20`, and `kernels`.
@@ -70,7 +72,7 @@ def train(
             _check_same_command(placement, ranks, folder, devices)
             target = take_device(device, placement, ranks)
             job = ranks.from_first(open_job)
-        model = fit_in_folder(job, ranks, target, started=started, progress=progress)
+        model = _fit(job, ranks, target, started=started, progress=progress)
         if ranks.is_first:  # alone, as the others would give up waiting for a long test
             score_held_out(job, model, progress=progress)
         return model
@@ -80,7 +82,7 @@ def train(
     check_device_count(count, device)
     job = open_job()
     if count == 1:
-        model = fit_in_folder(job, Ranks(), target, started=started, progress=progress)
+        model = _fit(job, Ranks(), target, started=started, progress=progress)
     else:
         work = partial(_train_as_rank, job, device, started, progress)
         launch(work, count, torch.get_num_threads())
@@ -94,7 +96,13 @@ def _train_as_rank(job: RunConfig, device: str | None, started: float, progress:
     ranks = meet(placement)
     with ranks.failing_together():
         target = take_device(device, placement, ranks)
-    fit_in_folder(job, ranks, target, started=started, progress=progress)
+    _fit(job, ranks, target, started=started, progress=progress)
+
+
+def _fit(job: RunConfig, ranks: Ranks, device: torch.device, *, started: float, progress: bool) -> Model:
+    if job.settings.folds:
+        return fit_folds(job, ranks, device, started=started, progress=progress)
+    return fit_in_folder(job, ranks, device, started=started, progress=progress)
 
 
 def _check_same_command(placement: Placement, ranks: Ranks, folder: Path, devices: int | None) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 from densefield.metrics.overlap import Overlap, count_overlap
 from densefield.model.model import Model
 from densefield.networks.loss import segmentation_loss
-from densefield.options.base import Loss
+from densefield.networks.precision import autocast
+from densefield.options.base import Loss, Precision
 from densefield.training.distributed.group import Ranks
 from densefield.training.patches import IGNORED, Batch
 
@@ -26,11 +27,16 @@ class _BatchScores(NamedTuple):
 
 @torch.no_grad()
 def validate(
-    model: Model, batches: Sequence[Batch], loss: Loss, ranks: Ranks, on_first: Callable[[Tensor, Tensor, Tensor], None]
+    model: Model,
+    batches: Sequence[Batch],
+    loss: Loss,
+    precision: Precision,
+    ranks: Ranks,
+    on_first: Callable[[Tensor, Tensor, Tensor], None],
 ) -> dict[str, float | None]:
     """Return the loss, and the Dice after and before the CRF, named as in a run's history.
 
-    The CRF is on even during the warm-up, and all is float32, so that a saved model was scored as it will run.
+    The CRF is on even during the warm-up, so that a saved model was scored as it will run.
     Each whole batch goes to one rank, so the scores do not depend on how many there are. `on_first` sees the
     first batch's classes, and its logits before and after the CRF.
     """
@@ -38,7 +44,11 @@ def validate(
     rank_scores = []
     for index in range(ranks.rank, len(batches), ranks.count):
         images, classes, inside = batches[index].on(model.device)
-        logits, auxiliary = model.unaries(images)
+        with autocast(precision, model.device):
+            logits, auxiliary = model.unaries(images)
+        logits = logits.float()
+        if auxiliary is not None:
+            auxiliary = auxiliary.float()
         refined = model.refine(logits, images, auxiliary, mask=inside)
         if index == 0:
             on_first(classes, logits, refined)

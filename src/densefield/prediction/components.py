@@ -1,0 +1,157 @@
+"""Keeps the largest component of a label in a result that is stored in tiles, as `keep_largest` does in a whole one.
+
+The components within one tile are its pieces. Pieces that touch across the tiles' borders are one component.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from densefield.images.image import Image
+from densefield.images.lazy import Window, whole
+from densefield.images.windows import split
+from densefield.metrics.components import label_components
+from densefield.model.config import ModelConfig
+from densefield.model.postprocessing import classes_to_clean, label_image, set_to_background
+from densefield.tiling.job import TiledJob
+from densefield.tiling.store import TileStore
+
+_BYTES_PER_VOXEL = 40
+
+
+class _Pieces(NamedTuple):
+    """The pieces of one tile or of all, numbered from 0. Voxels are flat indices in the whole result."""
+
+    groups: np.ndarray  # each keeps one component: a label or, in a stack of pictures, a label in one picture
+    sizes: np.ndarray
+    first_voxels: np.ndarray
+    border_voxels: np.ndarray
+    border_pieces: np.ndarray
+
+
+def keep_largest_in_tiles(
+    job: TiledJob, config: ModelConfig, header: Image, labels: TileStore, probabilities: TileStore | None
+) -> None:
+    """Rewrite the tiles that hold other components. If this is stopped, running it again gives the same result."""
+    shape = labels.shape[1:]
+    classes = classes_to_clean(config, len(shape))
+    if not classes:
+        return
+    values = []
+    for index in (0, *classes):
+        values.append(label_image(config, header, np.full((1,) * len(shape), index, np.uint8)).data)
+    store = _LabelTiles(labels, values[0], values[1:], config.takes_as_pictures(shape))
+    tiles = split(whole(shape), labels.tile)
+    bytes_each = math.prod(labels.tile) * (_BYTES_PER_VOXEL + 8 * len(config.label_values))
+    by_tile = job.run("Finding components", store.pieces, tiles, bytes_each)
+
+    offsets = np.cumsum([0, *(len(pieces.sizes) for pieces in by_tile)])
+    renumbered = []
+    for pieces, offset in zip(by_tile, offsets, strict=False):
+        renumbered.append(pieces._replace(border_pieces=pieces.border_pieces + offset))
+    is_kept = _is_in_largest(_Pieces(*map(np.concatenate, zip(*renumbered, strict=True))), shape)
+
+    to_rewrite = []
+    kept_by_corner = {}
+    for tile, is_kept_here in zip(tiles, np.split(is_kept, offsets[1:-1]), strict=True):
+        if not is_kept_here.all():
+            to_rewrite.append(tile)
+            kept_by_corner[_corner(tile)] = np.flatnonzero(is_kept_here)
+    job.run("Removing components", partial(store.keep, kept_by_corner, probabilities), to_rewrite, bytes_each)
+
+
+@dataclass(frozen=True)
+class _LabelTiles:
+    """`background` and `values` are single voxels as the store holds them, so a colour has three channels."""
+
+    labels: TileStore
+    background: np.ndarray
+    values: Sequence[np.ndarray]
+    is_pictures: bool
+
+    def pieces(self, tile: Window) -> _Pieces:
+        piece_map, groups = self._piece_map(self.labels.read(tile), tile)
+        is_piece = piece_map >= 0
+        _, first, sizes = np.unique(piece_map[is_piece], return_index=True, return_counts=True)
+        first_voxels = self._in_result(np.flatnonzero(is_piece)[first], piece_map.shape, tile)
+
+        interior = [slice(1, -1)] * len(tile)
+        if self.is_pictures:
+            interior[0] = slice(None)
+        is_piece[*interior] = False
+        border_voxels = self._in_result(np.flatnonzero(is_piece), piece_map.shape, tile)
+        return _Pieces(groups, sizes, first_voxels, border_voxels, piece_map[is_piece])
+
+    def keep(
+        self, kept_by_corner: Mapping[tuple[int, ...], np.ndarray], probabilities: TileStore | None, tile: Window
+    ) -> None:
+        labels = self.labels.read(tile)
+        piece_map, _ = self._piece_map(labels, tile)
+        is_removed = (piece_map >= 0) & ~np.isin(piece_map, kept_by_corner[_corner(tile)])
+        if probabilities is not None:  # first, since it is the labels that show what is left to do
+            scores = probabilities.read(tile)
+            set_to_background(scores, is_removed)
+            probabilities.write(tile, scores)
+        self.labels.write(tile, np.where(is_removed, self.background, labels))
+
+    def _piece_map(self, labels: np.ndarray, tile: Window) -> tuple[np.ndarray, np.ndarray]:
+        """Return the piece of each voxel, which is −1 where there is none, and the group of each piece."""
+        piece_map = np.full(labels.shape[1:], -1, np.int32)
+        parts = {0: slice(None)}
+        if self.is_pictures:
+            parts = {tile[0].start + index: slice(index, index + 1) for index in range(len(piece_map))}
+        groups: list[int] = []
+        for (picture, part), (index, value) in product(parts.items(), enumerate(self.values)):
+            mask = (labels[:, part] == value).all(0)
+            components, count = label_components(mask)
+            piece_map[part][mask] = components[mask] - 1 + len(groups)
+            groups += [picture * len(self.values) + index] * count
+        return piece_map, np.array(groups, np.int64)
+
+    def _in_result(self, voxels: np.ndarray, shape: tuple[int, ...], tile: Window) -> np.ndarray:
+        positions = np.add(np.unravel_index(voxels, shape), np.array(_corner(tile))[:, None])
+        return np.ravel_multi_index(tuple(positions), self.labels.shape[1:])
+
+
+def _is_in_largest(pieces: _Pieces, shape: tuple[int, ...]) -> np.ndarray:
+    """Tell for each piece whether it is part of its group's largest component. Of equals, that is the first."""
+    if len(pieces.sizes) == 0:
+        return np.zeros(0, bool)
+    components = _components(pieces, shape)
+    component_sizes = np.bincount(components, pieces.sizes)[components]
+    ranking = np.lexsort((pieces.first_voxels, -component_sizes, pieces.groups))
+    _, group_starts = np.unique(pieces.groups[ranking], return_index=True)
+    return np.isin(components, components[ranking[group_starts]])
+
+
+def _components(pieces: _Pieces, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the component of each piece."""
+    count = len(pieces.sizes)
+    order = pieces.border_voxels.argsort()
+    owners = pieces.border_pieces[order]
+    # With a margin around the result, no step from a voxel wraps round to the next row.
+    padded_shape = np.add(shape, 2)
+    voxels = np.ravel_multi_index(tuple(np.add(np.unravel_index(pieces.border_voxels[order], shape), 1)), padded_shape)
+    strides = [math.prod(padded_shape[axis + 1 :]) for axis in range(len(shape))]
+
+    links = sparse.csr_array((count, count), dtype=bool)
+    for direction in product((-1, 0, 1), repeat=len(shape)):
+        step = int(np.dot(direction, strides))
+        if step <= 0:  # the link is found from its other end
+            continue
+        places = np.searchsorted(voxels, voxels + step).clip(max=len(voxels) - 1)
+        neighbours = owners[places]
+        is_link = (voxels[places] == voxels + step) & (pieces.groups[owners] == pieces.groups[neighbours])
+        ends = (owners[is_link], neighbours[is_link])
+        links += sparse.csr_array((is_link[is_link], ends), shape=(count, count))
+    return sparse.csgraph.connected_components(links, directed=False)[1]
+
+
+def _corner(tile: Window) -> tuple[int, ...]:
+    return tuple(side.start for side in tile)
