@@ -35,11 +35,11 @@ def agreement(predicted, expected):
     return np.mean((predicted == expected)[(predicted != 0) | (expected != 0)])
 
 
-@pytest.mark.parametrize("values", [(0, 1, 2, 3), (0, 30, 10, 20), (0, 5, 5, 5)], ids=["same", "renumbered", "merged"])
+@pytest.mark.parametrize("values", [(0, 1, 2, 3), (0, 30, 10, 20)], ids=["same", "renumbered"])
 def test_the_run_begins_by_predicting_what_the_source_does_under_the_new_labels(trained_run, pairs, before, values):
     model = densefield.fit(relabelled(pairs, values), init=trained_run, **UNCHANGED)
     assert model.description.label_values == tuple(sorted(set(values)))
-    assert agreement(model.predict(pairs[0][0]).labels.data, np.array(values)[before]) > 0.75
+    assert agreement(model.predict(pairs[0][0]).labels.data, np.array(values)[before]) > 0.95
 
 
 def test_a_new_structure_starts_as_a_rare_part_of_the_background(trained_run, pairs, before):

@@ -78,8 +78,8 @@ def with_spacing_of(source: ModelConfig, preprocessing: Preprocessing) -> Prepro
 def start_from(source: Model, model: Model, batches: Iterable[Batch]) -> None:
     """Give `model` the weights of the source's network, so that it begins by predicting what that one does.
 
-    Label values and names say little across data sets. So each class starts from the source's classes as far as they
-    cover it in these batches. For a new structure, that is the background.
+    Label values and names say little across data sets. So each class starts from the source's class that covers most
+    of it in these batches, which for a new structure is the background.
     """
     old = source.members[0].network
     new = model.network
@@ -91,13 +91,11 @@ def start_from(source: Model, model: Model, batches: Iterable[Batch]) -> None:
     weights[first] = torch.einsum("fo...,on->fn...", by_channel, mixing).flatten(1, 2)
 
     overlaps = _overlaps(old, mixing, new.settings.num_classes, batches) + 1
-    origins = overlaps / overlaps.sum(1, keepdim=True)
+    sizes, matches = overlaps.max(1)
     for name, value in old.head.state_dict().items():
         if value.ndim > 0:
-            by_class = value.unflatten(0, (old.settings.num_classes, -1))
-            weights[f"head.{name}"] = torch.tensordot(origins, by_class, dims=1).flatten(0, 1)
+            weights[f"head.{name}"] = value.unflatten(0, (old.settings.num_classes, -1))[matches].flatten(0, 1)
     # Classes that start from the same one share its probability, as they share its voxels.
-    sizes, matches = overlaps.max(1)
     shares = sizes / overlaps.sum(0)[matches]
     bias = f"head.{len(old.head) - 1}.bias"
     weights[bias] = weights[bias] + shares.log().repeat_interleave(old.settings.cell_voxels)
