@@ -1,8 +1,12 @@
 """Memory settings for the command's own process. Importing the library never changes them."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -18,3 +22,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
         libc.mallopt(_M_ARENA_MAX, 1)  # or each thread would keep that much for itself
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Keep the garbage collector from the objects that these imports make, which last as long as the process.
+
+    It would go through them again and again while they load, and once more at the exit.
+    """
+    if "torch" in sys.modules:  # the process is someone else's
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from densefield.cli.allocator import importing_torch
 from densefield.cli.app import (
     HARDWARE,
     Axes,
@@ -103,7 +104,8 @@ def predict(
     allow_unusual
         Segment a scan even if its intensities, voxel size or field of view are far from the training scans'.
     """
-    from densefield.prediction.predict import predict
+    with importing_torch():
+        from densefield.prediction.predict import predict
 
     written = predict(
         run,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from densefield.cli.allocator import importing_torch
 from densefield.cli.app import (
     COMMON,
     HARDWARE,
@@ -101,7 +102,8 @@ def train(
     placement = outside_placement()
     try:
         with resumable(tell=placement is None or placement.rank == 0):
-            from densefield.training.train import train
+            with importing_torch():
+                from densefield.training.train import train
 
             train(
                 dataset,

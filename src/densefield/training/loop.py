@@ -116,9 +116,8 @@ class Trainer:
         with SEEDING_LOCK:
             self.model = build_model(run.description, run.settings.seed, pretrained=pretrained).to(device)
             with torch.random.fork_rng(devices=[]):
-                self._supervision = DeepSupervision(self.model.network, enabled=run.settings.deep_supervision).to(
-                    device
-                )
+                self._supervision = DeepSupervision(self.model.network, enabled=run.settings.deep_supervision)
+        self._supervision.to(device)
         self.best_weights: dict[str, Tensor] = {}
         self.precision = choose_precision(run.precision, device, ranks)
         parameters = dict(self.model.named_parameters()) | dict(self._supervision.named_parameters("supervision"))
