@@ -16,6 +16,8 @@ def gpu(monkeypatch):
     triton, gpu = pytest.importorskip("triton"), SimpleNamespace(capability=(9, 0), get_current_target=lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: gpu.capability)
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=gpu))
+    gpu.is_right = True
+    monkeypatch.setattr(backends, "passes_self_test", lambda *_: gpu.is_right)
     backends._triton_works.cache_clear()
     yield gpu
     backends._triton_works.cache_clear()
@@ -24,6 +26,11 @@ def gpu(monkeypatch):
 def test_each_device_has_its_default(gpu):
     devices = torch.device("cpu"), CUDA, torch.device("mps")
     assert [choose_backend(None, device) for device in devices] == ["numba", "triton", "torch"]
+
+
+def test_kernels_that_fail_their_self_test_are_not_used(gpu):
+    gpu.is_right = False
+    assert choose_backend(None, CUDA) == "torch"
 
 
 def test_a_card_too_old_for_triton_gets_the_torch_back_end(gpu):

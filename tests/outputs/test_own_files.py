@@ -11,6 +11,7 @@ import densefield
 from densefield.model.model import Model
 from densefield.outputs.ledger import LEDGER_FILE, Ledger
 from densefield.outputs.locks import claimed
+from densefield.prediction.predict import Predictor
 
 QUIET = {"progress": False}
 
@@ -147,13 +148,14 @@ def test_a_second_predict_may_write_other_results_but_not_the_same(predict, phan
 
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")], ids=repr)
 def test_a_scan_that_runs_out_of_memory_does_not_end_the_batch(predict, phantom, tmp_path, monkeypatch, error):
-    def fail_once(*arguments, **options):
-        monkeypatch.undo()
-        raise error
+    def fail_on_the_first(self, runner, case, record, real=Predictor._predict_with):
+        if first.name.startswith(case.name):
+            raise error
+        real(self, runner, case, record)
 
     first, second = sorted((phantom / "imagesTs").iterdir())
-    monkeypatch.setattr(Model, "predict", fail_once)
-    with pytest.raises(ValueError, match=r"(?s)1 of 2 scans failed.*out of memory.*--tile"):
+    monkeypatch.setattr(Predictor, "_predict_with", fail_on_the_first)
+    with pytest.raises(ValueError, match=r"(?s)1 of 2 scans failed.*out of memory, even in small tiles"):
         predict(tmp_path)
     assert [(tmp_path / scan.name).exists() for scan in (first, second)] == [False, True]
 

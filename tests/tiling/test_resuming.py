@@ -27,7 +27,7 @@ def tiles(monkeypatch):
         stop_after = None
 
     seen = Seen()
-    fill = job.TiledJob.fill
+    fill = job.TiledJob.run_tiles
 
     def counting_fill(self, work, *arguments, **options):
         def counted(tile):
@@ -38,7 +38,7 @@ def tiles(monkeypatch):
 
         return fill(self, counted, *arguments, **options)
 
-    monkeypatch.setattr(job.TiledJob, "fill", counting_fill)
+    monkeypatch.setattr(job.TiledJob, "run_tiles", counting_fill)
     return seen
 
 
@@ -121,13 +121,13 @@ def test_another_file_of_the_same_name_size_and_time_is_another_input(predict, t
 
 @pytest.mark.parametrize("options", [{}, {"crf": False, "overwrite": True}], ids=str)
 def test_a_second_command_is_refused_and_harms_nothing_while_the_first_works(predict, monkeypatch, options):
-    def with_a_rival(self, *arguments, fill=job.TiledJob.fill):
+    def with_a_rival(self, *arguments, fill=job.TiledJob.run_tiles):
         with pytest.raises(FileExistsError, match="Another command is making"):
             predict(**options)
         fill(self, *arguments)
 
     expected = read_image(predict(out="alone")[0]).data
-    monkeypatch.setattr(job.TiledJob, "fill", with_a_rival)
+    monkeypatch.setattr(job.TiledJob, "run_tiles", with_a_rival)
     np.testing.assert_array_equal(read_image(predict()[0]).data, expected)
 
 
@@ -145,7 +145,7 @@ def test_an_output_that_appears_during_a_batch_is_not_replaced(predict, tmp_path
 
 def test_a_copy_of_the_input_outlives_a_stop_before_the_first_tile(predict, monkeypatch, capsys):
     monkeypatch.setattr(job, "_WORST_READING", 0)
-    with mock.patch.object(job.TiledJob, "fill", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(job.TiledJob, "run_tiles", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         predict(progress=True)
     assert "Copying the input: 1\n" in capsys.readouterr().err
     predict(progress=True)

@@ -25,8 +25,8 @@ MODELS = {
 def test_tiles_fit_the_memory_and_are_mostly_not_halo(tmp_path, monkeypatch, name):
     patch, shape, spacing = MODELS[name]
     model = densefield.load(untrained(tmp_path / "run", patch, spacing=spacing and (1.0,) * 3))
-    for crf in (model.crf, None):
-        costs = ModelCosts(model.description, TilePlan.of(model.description, shape, spacing, crf), False)
+    for crfs in ([model.crf], []):
+        costs = ModelCosts(model.description, TilePlan.of(model.description, shape, spacing, crfs), False)
         for cores, memory in ((2, 8e9), (64, 8e9), (2, 500e9), (64, 500e9)):
             monkeypatch.setattr(sizing, "memory_limit", lambda memory=memory: memory)
             runner = SimpleNamespace(tile=None, tiles_at_once=cores, memory=memory / 2)

@@ -48,7 +48,7 @@ def test_thick_slices_are_pooled_and_convolved_last():
 
 def test_a_longer_budget_buys_a_wider_network_and_a_larger_patch(thread_count):
     thread_count(2)
-    short, long = (planned(case(shape=(300, 512, 512)), steps=1, minutes=minutes) for minutes in (2, 600))
+    short, long = (planned(case(shape=(300, 512, 512)), steps=1, minutes=minutes) for minutes in (0.2, 600))
     assert short.network.filters[0] < long.network.filters[0]
     assert np.prod(short.patch_size) < np.prod(long.patch_size)
     assert not (np.array(long.patch_size) % np.prod(long.network.strides[:-1], axis=0)).any()

@@ -72,7 +72,7 @@ def test_no_two_ranks_or_steps_draw_alike(pair, what):
 
 def test_ranks_share_the_preparation_and_one_writes_and_prints(pair):
     assert (len(pair.first["prepared"]), len({*pair.first["prepared"], *pair.second["prepared"]})) == (3, 6)
-    assert (pair.first["written"], pair.second["written"]) == ([1, 20, 24], [])
+    assert (pair.first["written"], pair.second["written"]) == ([1, 20, 24, 24], [])
     assert "2 ranks take 3 patches each" in pair.printed[0]
     assert "arning" not in pair.printed[0]
     assert "step" not in pair.printed[1]

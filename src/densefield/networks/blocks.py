@@ -26,17 +26,17 @@ _LINEAR_MODES = {2: "bilinear", 3: "trilinear"}
 _NEGATIVE_SLOPE = 0.01
 
 
-class _Conv2d(nn.Conv2d):
+class Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         return _convolve(self, input)
 
 
-class _Conv3d(nn.Conv3d):
+class Conv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
         return _convolve(self, input)
 
 
-_CONVOLUTIONS: dict[int, Any] = {2: _Conv2d, 3: _Conv3d}
+_CONVOLUTIONS: dict[int, Any] = {2: Conv2d, 3: Conv3d}
 
 
 def _convolve(layer: nn.Conv2d | nn.Conv3d, features: Tensor) -> Tensor:
