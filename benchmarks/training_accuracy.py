@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from printing import print_header, print_row
+from real_data import data_folder
 
 # What to train on, what to predict, and its references.
 DATA_SETS = {
@@ -39,7 +40,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--checkout", type=Path, default=HERE)
     options = parser.parse_args()
-    training, scans, references = (Path(os.environ["DENSEFIELD_DATA"], part) for part in DATA_SETS[options.name])
+    data = data_folder("the real data sets")
+    training, scans, references = (data / part for part in DATA_SETS[options.name])
     run = options.out / "run"
     predicted = options.out / "predicted"
     scores = options.out / "scores"
