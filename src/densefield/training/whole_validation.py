@@ -87,7 +87,7 @@ def whole_remarks(run: TrainingState) -> list[str]:
     if scores.before_crf is not None:
         gain = scores.before_postprocessing - scores.before_crf
         if gain < _HELPFUL_GAIN:
-            remarks.append(f"The CRF does not help on them: it changes the network's Dice by {gain:+.4f}.")
+            remarks.append(f"The CRF does not help this network: it changes its Dice by {gain:+z.4f}.")
         else:
             remarks.append(f"The CRF adds {gain:.4f} to the Dice of the network that was trained with it.")
     return remarks
