@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from densefield.comparison.compare import compare
     from densefield.crf.kernel import Kernel
     from densefield.crf.layer import DenseCRF
+    from densefield.crf.loss import CRFLoss
     from densefield.evaluation.evaluate import evaluate
     from densefield.filtering.function import gaussian_filter
     from densefield.images.files import read_image, write_image
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` does not load torch and the layer loads no file reader.
 _MODULE_OF = {
+    "CRFLoss": "crf.loss",
     "DenseCRF": "crf.layer",
     "Image": "images.image",
     "Kernel": "crf.kernel",
@@ -52,6 +54,7 @@ _MODULE_OF = {
 }
 
 __all__ = [
+    "CRFLoss",
     "DenseCRF",
     "Image",
     "Kernel",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from densefield.checking.findings import examine
 from densefield.checking.problem import Problem
@@ -20,6 +20,8 @@ from densefield.datasets.cases import Case
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import LoadedCase
 from densefield.images.label_codes import Label
+from densefield.images.sparse_labels import EMPTY_SLICE
+from densefield.options.base import Labelled, check_choice
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.ledger import Ledger
 from densefield.outputs.progress import counted
@@ -61,6 +63,7 @@ def check(
     voxel_size: Sequence[float] | None = None,
     subject: str | None = None,
     ignore_label: Label | None = None,
+    labelled: Labelled = "auto",
     allow_unusual: bool = False,
     overwrite: bool = False,
     progress: bool = True,
@@ -73,7 +76,10 @@ def check(
     data = open_dataset(
         dataset, label_file=label_file, channels=channels, axes=axes, voxel_size=voxel_size, subject=subject
     )
+    check_choice("labelled", labelled, get_args(Labelled))
     ignored_label = data.ignored(ignore_label)
+    if labelled == "slices" and ignored_label is None:
+        ignored_label = EMPTY_SLICE
     pictured_cases: set[Case] = set()
     if out is not None:
         out = Path(out)
@@ -87,7 +93,14 @@ def check(
             thumbnails[case.name] = cut_thumbnail(loaded.image, loaded.labels)
 
     cases = counted(data.every_case, "Checking cases", show=progress)
-    findings = examine(data, cases, ignore_label=ignored_label, allow_unusual=allow_unusual, on_loaded=keep_thumbnail)
+    findings = examine(
+        data,
+        cases,
+        ignore_label=ignored_label,
+        labelled=labelled,
+        allow_unusual=allow_unusual,
+        on_loaded=keep_thumbnail,
+    )
     findings = replace(findings, problems=[*split_problems(data, findings), *findings.problems])
     summary = summarize_dataset(data, findings)
     rows = case_rows(data, findings)

@@ -10,8 +10,10 @@ from densefield.checking.images import image_problems, missing_voxel_sizes, unus
 from densefield.checking.labels import label_order, label_problems, named_labels
 from densefield.checking.listing import copied_test_scans, listing_problems
 from densefield.checking.problem import Problem
+from densefield.checking.unpainted import unpainted_problems
 from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.loading import CaseError, LoadedCase, load_case
+from densefield.options.base import Labelled
 
 
 class CaseLoader:
@@ -57,6 +59,7 @@ def examine(
     *,
     loader: CaseLoader = FROM_FILES,
     ignore_label: int | None = None,
+    labelled: Labelled = "auto",
     in_voxels: bool = False,
     slices: bool = False,
     intensities: str | None = None,
@@ -75,6 +78,8 @@ def examine(
 
     def take_fingerprint(case: Case, parts_to_load: Case) -> Fingerprint:
         loaded = loader.load(parts_to_load).for_model(slices=slices)
+        if labelled == "slices" and ignore_label is not None:
+            loaded = loaded.only_painted_slices(ignore_label)
         result = fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels)
         if on_loaded:
             on_loaded(case, loaded)
@@ -109,7 +114,11 @@ def examine(
         problems += copied_test_scans(dataset, fingerprints)
         if not allow_unusual:
             problems += unusual_scans(fingerprints, dataset, label_values[1:], slices=slices, intensities=intensities)
-        problems += label_problems(fingerprints, dataset, label_values, is_whole=is_whole)
+        unpainted = []
+        if labelled == "auto":
+            unpainted = list(unpainted_problems({case.name: case.paint for case in fingerprints if case.paint}))
+        # A 0 that is no label would mislead every other check of the values.
+        problems += unpainted or label_problems(fingerprints, dataset, label_values, is_whole=is_whole)
     errors = [problem for problem in problems if problem.is_error]
     doubts = [problem for problem in problems if not problem.is_error]
     return Findings(fingerprints, label_values, label_names, errors + doubts)

@@ -6,13 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.spatial import KDTree
 
+from densefield.checking.unpainted import PaintSigns, paint_signs
 from densefield.datasets.background import LabelCounts, count_edge
 from densefield.datasets.cases import Case
 from densefield.datasets.label_values import FEWEST_INSTANCES, VISIBLE_CONTRAST
 from densefield.datasets.loading import CaseError, LoadedCase
 from densefield.images.image import GREY, Colour, Image
 from densefield.images.labels import MOST_LABELS, solid_values, too_many_values
+from densefield.images.sparse_labels import Labelling, labelling_of
 from densefield.metrics.components import count_components
 from densefield.metrics.runs import box_around
 from densefield.preprocessing.intensities import is_eight_bit
@@ -21,6 +24,7 @@ from densefield.preprocessing.summary import ScanSummary, summarize_scan
 
 _SAMPLES_PER_LABEL = 1000
 _MOST_SAMPLED_BYTES = 2**25
+_MOST_STROKE_VOXELS = 20_000  # among which the nearest is looked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +32,15 @@ class Structure:
     """One label's voxels in one case."""
 
     intensities: np.ndarray  # (C, samples)
-    radius: float  # of the ball with the same ratio of volume to surface
+    radius: float  # of the ball with the same ratio of volume to surface, or a guess at that from strokes
     voxels: int
     is_solid: bool = True  # whether it fills a region anywhere, and is not just a rim or a line
     beyond_mask: int = 0  # its voxels outside the brain mask
-    # These three are estimated from the samples, before any are dropped.
+    # These four are estimated from the samples, before any are dropped.
     mean: tuple[float, ...] = ()  # of each channel
     deviation: tuple[float, ...] = ()
     centre: tuple[float, ...] = ()  # from 0 to 1 along each axis
+    spread: float = 0.0  # the deviation of those positions
     # These two are measured only where a check could need them.
     is_one_piece: bool = False
     contacts: Mapping[int, int] = field(default_factory=dict)  # the voxel faces that it shares with each other value
@@ -62,6 +67,8 @@ class Fingerprint:
     label_names: Mapping[int, str] = field(default_factory=dict)  # as the label map gives them
     palette: Mapping[int, Colour] = field(default_factory=dict)
     edge: Counter[int] = field(default_factory=Counter)  # the labels along the label map's edges
+    labelling: Labelling = "dense"
+    paint: PaintSigns | None = None  # for a dense label map with some foreground
 
     @property
     def label_counts(self) -> LabelCounts:
@@ -89,10 +96,19 @@ def fingerprint(
     label_names: dict[int, str] = {}
     palette: dict[int, Colour] = {}
     edge: Counter[int] = Counter()
+    labelling: Labelling = "none"
+    paint = None
     labels = loaded.labels
     if labels is not None:
         values = _label_values(case, labels, ignore_label)
         structures = _structures(values, labels.data[0], intensities, spacing, loaded.mask)
+        labelling = labelling_of(labels.data[0], ignore_label)
+        if labelling == "dense" and len(values) > 1:
+            paint = paint_signs(labels.data[0], values, image.data, spacing)
+        elif labelling != "dense":
+            for value, structure in structures.items():
+                radius = _sparse_radius(labels.data[0], value, ignore_label, labelling, spacing)
+                structures[value] = replace(structure, radius=radius)
         label_names = {value: labels.label_names[value] for value in values if value in labels.label_names}
         palette = {value: labels.palette[value] for value in values if value in labels.palette}
         edge = count_edge(labels.data[0])
@@ -114,6 +130,8 @@ def fingerprint(
         label_names=label_names,
         palette=palette,
         edge=edge,
+        labelling=labelling,
+        paint=paint,
     )
 
 
@@ -154,7 +172,7 @@ def _structures(
             beyond_mask = int(np.count_nonzero(inside & ~mask))
         sampled = generator.choice(voxels, _SAMPLES_PER_LABEL)
         samples = intensities[:, sampled]
-        centre = (np.mean(np.unravel_index(sampled, labels.shape), axis=1) + 0.5) / labels.shape
+        positions = (np.column_stack(np.unravel_index(sampled, labels.shape)) + 0.5) / labels.shape
 
         box = box_around(inside)
         is_one_piece = False
@@ -164,13 +182,14 @@ def _structures(
             contacts = _contacts(labels[box], inside[box])
         structures[value] = Structure(
             intensities=samples,
-            radius=_radius(inside[box], len(voxels), spacing),
+            radius=_radius(inside[box], spacing),
             voxels=len(voxels),
             is_solid=value in solid,
             beyond_mask=beyond_mask,
             mean=tuple(samples.mean(axis=1, dtype=float).tolist()),
             deviation=tuple(samples.std(axis=1, dtype=float).tolist()),
-            centre=tuple(centre.tolist()),
+            centre=tuple(positions.mean(0).tolist()),
+            spread=float(np.linalg.norm(positions.std(0))),
             is_one_piece=is_one_piece,
             contacts=dict(contacts),
         )
@@ -189,13 +208,37 @@ def _contacts(labels: np.ndarray, inside: np.ndarray) -> Counter[int]:
     return Counter(dict(zip(values.tolist(), faces.tolist(), strict=True)))
 
 
-def _radius(inside: np.ndarray, voxel_count: int, spacing: tuple[float, ...]) -> float:
+def _radius(inside: np.ndarray, spacing: tuple[float, ...], is_labelled: np.ndarray | None = None) -> float:
     """The radius of the ball that has the same ratio of volume to surface as the region `inside`."""
     # Both are in units of a voxel's volume. The surface is that of the voxel faces across each axis.
-    surface = sum(np.count_nonzero(np.diff(inside, axis=axis)) / size for axis, size in enumerate(spacing))
+    surface = 0.0
+    for axis, size in enumerate(spacing):
+        faces = np.diff(inside, axis=axis)
+        if is_labelled is not None:
+            faces &= ~np.diff(is_labelled, axis=axis)
+        surface += np.count_nonzero(faces) / size
     if surface == 0:
         return np.inf
-    return inside.ndim * voxel_count / surface
+    return inside.ndim * np.count_nonzero(inside) / surface
+
+
+def _sparse_radius(
+    labels: np.ndarray, value: int, unlabelled: int | None, labelling: Labelling, spacing: tuple[float, ...]
+) -> float:
+    """A structure's radius, from the part of its outline that is drawn, or else halfway to other labels' strokes."""
+    inside = labels == value
+    is_labelled = labels != unlabelled
+    if labelling == "slices":
+        return _radius(inside, spacing, is_labelled)
+    generator = np.random.default_rng(0)
+
+    def some_positions(region: np.ndarray, most: int) -> np.ndarray:
+        voxels = generator.permutation(np.flatnonzero(region))[:most]
+        return np.column_stack(np.unravel_index(voxels, labels.shape)) * spacing
+
+    others = KDTree(some_positions(is_labelled & ~inside, _MOST_STROKE_VOXELS))
+    distances, _ = others.query(some_positions(inside, _SAMPLES_PER_LABEL))
+    return float(np.median(distances)) / 2
 
 
 class Fingerprints:

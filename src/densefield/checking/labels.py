@@ -61,7 +61,7 @@ def label_problems(
         if len(values) > 1:
             yield from _misread_values(labelled, dataset, values[0], names, named)
         if is_whole:
-            yield from _too_few_or_many_classes(values)
+            yield from _too_few_or_many_classes(labelled, values)
             yield from _unnamed_labels(labelled, dataset, unnamed)
             yield from _labels_not_in_training(labelled, dataset, values)
     yield from _two_palettes(labelled)
@@ -89,7 +89,19 @@ def label_order(cases: Sequence[Fingerprint], names: Mapping[int, str]) -> tuple
     if not counts.voxels:
         return ()
     background = choose_background(counts, names)
+    is_stated = background in (0, background_of(names))
+    if not is_stated and not any(case.labelling in ("dense", "slices") for case in cases):
+        background = _widest_strokes(cases)
     return (background, *sorted(counts.voxels.keys() - {background}))
+
+
+def _widest_strokes(cases: Sequence[Fingerprint]) -> int:
+    """The label whose strokes lie around the others. Their lengths say nothing of the structures' sizes."""
+    spreads: dict[int, float] = defaultdict(float)
+    for case in cases:
+        for value, structure in case.structures.items():
+            spreads[value] += structure.spread
+    return max(spreads, key=lambda value: spreads[value])
 
 
 def _values_by_case(cases: Sequence[Fingerprint]) -> ValuesByCase:
@@ -236,8 +248,14 @@ def _labels_outside_the_layout(cases: Sequence[Fingerprint], classes: Sequence[i
         yield Problem("unnamed label", text, names)
 
 
-def _too_few_or_many_classes(values: Sequence[int]) -> Iterator[Problem]:
-    if not 2 <= len(values) <= MOST_LABELS:
+def _too_few_or_many_classes(cases: Sequence[Fingerprint], values: Sequence[int]) -> Iterator[Problem]:
+    if len(values) == 1 and all(case.labelling == "strokes" for case in cases):
+        text = (
+            f"All the strokes have the label {listed(values)}, so nothing shows what is not that. Draw strokes on the "
+            "background too, with a value of their own."
+        )
+        yield Problem("number of classes", text)
+    elif not 2 <= len(values) <= MOST_LABELS:
         text = (
             f"The label maps hold {len(values)} different value(s) to learn, starting with {listed(values[:3])}; "
             f"training needs from 2 to {MOST_LABELS}. Check that they are the right files."

@@ -30,9 +30,13 @@ def listing_problems(dataset: Dataset) -> Iterator[Problem]:
     if not any(case.images for case in dataset.cases):
         yield Problem("no images", "There are label maps but no images. Add the scans, or choose some with --channels.")
         return
-    if all(case.is_validation for case in dataset.cases):
+    if all(case.is_validation for case in dataset.cases if case.label):
         yield Problem("listing", "Every labelled case is for validation or testing. Give some the split train.")
-    yield from _unpaired_files(dataset.cases, where=f" in {dataset.label_home}", is_error=True)
+    # A label map that is left over shows a slip in a name. Otherwise an image without one is an unlabelled scan.
+    if any(case.label and not case.images for case in dataset.cases):
+        yield from _unpaired_files(dataset.cases, where=f" in {dataset.label_home}", is_error=True)
+    else:
+        yield from _unlabelled_scans(dataset)
     if any(case.label for case in dataset.test_cases):
         yield from _unpaired_files(dataset.test_cases, where="", is_error=False)
     yield from _shared_images(dataset)
@@ -48,6 +52,19 @@ def _unpaired_files(cases: Sequence[Case], *, where: str, is_error: bool) -> Ite
         elif case.images and not case.label:
             text = f"{case.images[0]} has no partner{where}. Add or rename its label map, or move the case away."
             yield Problem("image without a label map", f"case {case.name}: {text}", (case.name,), is_error)
+
+
+def _unlabelled_scans(dataset: Dataset) -> Iterator[Problem]:
+    unlabelled = [case for case in dataset.cases if case.images and not case.label]
+    for_validation = [case for case in unlabelled if case.is_validation]
+    yield from _unpaired_files(for_validation, where=f" in {dataset.label_home}", is_error=True)
+    names = tuple(case.name for case in unlabelled if not case.is_validation)
+    if names:
+        text = (
+            f"{len(names):,} scan(s) have no label map in {dataset.label_home}, and join the training unlabelled: "
+            f"{first_few(names)}."
+        )
+        yield Problem("image without a label map", text, names, is_error=False)
 
 
 def _shared_images(dataset: Dataset) -> Iterator[Problem]:

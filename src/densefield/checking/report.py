@@ -12,6 +12,7 @@ import PIL.Image
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from densefield.checking.coverage import Coverage
 from densefield.checking.findings import Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.images import is_colour, usual_cases
@@ -45,6 +46,9 @@ def summarize_dataset(dataset: Dataset, findings: Findings) -> dict[str, str]:
         lines["read as"] = dataset.reading
     if findings.cases:
         lines |= _image_lines(findings.cases, dataset)
+        coverage = Coverage.of(findings.cases)
+        if coverage.is_sparse:
+            lines["labelled"] = coverage.describe()
         lines |= _label_lines(findings)
     return lines
 

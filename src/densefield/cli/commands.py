@@ -23,7 +23,7 @@ from densefield.cli.app import (
     VoxelSize,
     app,
 )
-from densefield.options.base import Precision
+from densefield.options.base import Labelled, Precision
 
 
 @app.command(sort_key=0)
@@ -254,6 +254,7 @@ def check(
     voxel_size: VoxelSize = None,
     subject: Subject = None,
     ignore_label: str | None = None,
+    labelled: Labelled = "auto",
     allow_unusual: Switch = False,
     overwrite: Overwrite = False,
 ) -> None:
@@ -270,6 +271,8 @@ def check(
         The folder for the report and the contact sheet. By default a new one, named densefield-check.
     ignore_label
         A value or colour in the label maps that marks voxels with no known label.
+    labelled
+        'slices' takes slices that hold only 0 as unlabelled. 'all' accepts masks that look like strokes or slices.
     allow_unusual
         Accept a scan whose intensities, voxel size or field of view are far from those of the others.
     """
@@ -288,6 +291,7 @@ def check(
         subject=subject,
         voxel_size=voxel_size,
         ignore_label=ignore_label,
+        labelled=labelled,
         allow_unusual=allow_unusual,
         overwrite=overwrite,
     )

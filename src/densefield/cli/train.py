@@ -27,6 +27,7 @@ from densefield.training.options import (
     DataOptions,
     NetworkOptions,
     RunOptions,
+    SparseOptions,
     TrainingCRFOptions,
 )
 
@@ -54,6 +55,7 @@ class _TrainCRFOptions(TrainingCRFOptions):
 _RUN = BudgetFirst()
 _NETWORK = _NetworkOptions()
 _CRF = _TrainCRFOptions()
+_SPARSE = SparseOptions()
 _DATA = DataOptions()
 
 
@@ -66,6 +68,7 @@ def train(
     run: Annotated[BudgetFirst, heading("Training")] = _RUN,
     network: Annotated[_NetworkOptions, heading("Network")] = _NETWORK,
     crf: Annotated[_TrainCRFOptions, heading("CRF")] = _CRF,
+    sparse: Annotated[SparseOptions, heading("Sparse labels")] = _SPARSE,
     data: Annotated[DataOptions, heading("Data")] = _DATA,
     config: Path | None = None,
     resume: Switch = False,
@@ -98,7 +101,7 @@ def train(
         Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes.
         'keep' leaves them there. 'auto' takes the disk for a large data set or several devices.
     """
-    options = only_typed(typed, run, network, crf, data)
+    options = only_typed(typed, run, network, crf, sparse, data)
     placement = outside_placement()
     try:
         with resumable(tell=placement is None or placement.rank == 0):

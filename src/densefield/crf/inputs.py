@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf.kernel import as_numbers
+from densefield.crf.kernel import as_numbers, one_each
 from densefield.crf.sigmas import current_sigmas, scale_posterior, scale_reference
 from densefield.filtering.backends import (
     Backend,
@@ -78,10 +78,7 @@ class MeanFieldInputs(NamedTuple):
             {"logits": self.unary, "image": self.image, "features": self.features},
             parameters={"The CRF's weights": self.mixing, "The CRF's learned sigmas": self.log_factors},
         )
-        if self.mask is None or self.mask.dtype == torch.bool:
-            return
-        if ((self.mask != 0) & (self.mask != 1)).any():
-            raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")
+        check_mask_values(self.mask)
 
     def terms(self) -> list[PairwiseTerm]:
         sigmas = current_sigmas(self.sigmas, self.log_factors)
@@ -146,3 +143,40 @@ class MeanFieldInputs(NamedTuple):
 
 # The tensors come first.
 TENSOR_FIELDS = MeanFieldInputs._fields[: SCHEMA.count("Tensor")]
+
+
+def per_axis(name: str, value: Any, axes: int, *, default: float, positive: bool) -> Tensor:
+    """One float64 number for each axis, on the CPU."""
+    if value is None:
+        value = default
+    if not torch.compiler.is_compiling():
+        return torch.tensor(one_each(name, value, axes, "axis", positive=positive), dtype=torch.float64, device="cpu")
+    # To read the values here would tie the graph to them. The operation checks them.
+    if not isinstance(value, Sequence):
+        value = [value]
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    numbers = []
+    for number in value:
+        if not isinstance(number, (int, float)):
+            number = torch.as_tensor(number).cpu()
+        numbers.append((one * number).flatten())
+    return torch.cat(numbers).detach().expand(axes).contiguous()
+
+
+def flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
+    """A mask of (B, *S) or (B, 1, *S) as (B, 1, N), on the device of the logits."""
+    batch, _, *shape = logits.shape
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"mask is a {type(mask).__name__}, not a tensor: convert it with torch.as_tensor.")
+    if mask.shape not in ((batch, *shape), (batch, 1, *shape)):
+        raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
+    if mask.dtype == torch.float64:  # which Apple's GPUs lack
+        mask = mask.float()
+    return mask.detach().to(logits.device).reshape(batch, 1, -1)
+
+
+def check_mask_values(mask: Tensor | None) -> None:
+    if mask is None or mask.dtype == torch.bool:
+        return
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("mask holds values other than 0 and 1; pass a boolean tensor, True where valid.")

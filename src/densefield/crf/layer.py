@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from densefield.crf.inputs import MeanFieldInputs
+from densefield.crf.inputs import MeanFieldInputs, flat_mask, per_axis
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
 from densefield.crf.operation import solve
 from densefield.crf.sigmas import clamp_log_factor, current_sigmas, sigma_names, zero_log_factors
@@ -155,7 +155,7 @@ class DenseCRF(nn.Module):
             features = features.clone()
 
         if mask is not None:
-            mask = _flat_mask(mask, logits)
+            mask = flat_mask(mask, logits)
         inputs = MeanFieldInputs(
             unary=unary,
             link=None,
@@ -164,8 +164,8 @@ class DenseCRF(nn.Module):
             image=image,
             features=features,
             mask=mask,
-            spacing=_per_axis("spacing", spacing, axes, default=1.0, positive=True),
-            origin=_per_axis("origin", origin, axes, default=0.0, positive=False),
+            spacing=per_axis("spacing", spacing, axes, default=1.0, positive=True),
+            origin=per_axis("origin", origin, axes, default=0.0, positive=False),
             references=" ".join(kernel.reference or "none" for kernel in self.kernels),
             sigmas=sigmas,
             iterations=self.iterations,
@@ -276,32 +276,3 @@ def _refuse_beside_kernels(**options: Any) -> None:
 
 def _is_tracked(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
-def _per_axis(name: str, value: Any, axes: int, *, default: float, positive: bool) -> Tensor:
-    """One float64 number for each axis, on the CPU."""
-    if value is None:
-        value = default
-    if not torch.compiler.is_compiling():
-        return torch.tensor(one_each(name, value, axes, "axis", positive=positive), dtype=torch.float64, device="cpu")
-    # To read the values here would tie the graph to them. The operation checks them.
-    if not isinstance(value, Sequence):
-        value = [value]
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    numbers = []
-    for number in value:
-        if not isinstance(number, (int, float)):
-            number = torch.as_tensor(number).cpu()
-        numbers.append((one * number).flatten())
-    return torch.cat(numbers).detach().expand(axes).contiguous()
-
-
-def _flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
-    batch, _, *shape = logits.shape
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"mask is a {type(mask).__name__}, not a tensor: convert it with torch.as_tensor.")
-    if mask.shape not in ((batch, *shape), (batch, 1, *shape)):
-        raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
-    if mask.dtype == torch.float64:  # which Apple's GPUs lack
-        mask = mask.float()
-    return mask.detach().to(logits.device).reshape(batch, 1, -1)

@@ -20,6 +20,7 @@ from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import InMemory, LazyImage, Window, lazy_of
 from densefield.images.orientation import align, for_model
+from densefield.images.sparse_labels import without_empty_slices
 from densefield.images.turned_masks import check_not_turned
 from densefield.images.voxel_size import with_option_voxel_size
 
@@ -56,6 +57,13 @@ class LoadedCase:
         if self.mask is not None:
             mask = for_model(replace(self.image, data=self.mask[None]), slices=slices).data[0]
         return LoadedCase(for_model(self.image, slices=slices), labels, mask)
+
+    def only_painted_slices(self, unlabelled: int) -> "LoadedCase":
+        """Return the case with `unlabelled` in every slice on which nothing was painted."""
+        if self.labels is None:
+            return self
+        data = without_empty_slices(self.labels.data[0], unlabelled)
+        return replace(self, labels=replace(self.labels, data=data[None]))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from densefield.outputs.tables import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
 from densefield.tiling.limits import checked_tile
 
-COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
 _TABLE_FILE = "metrics.csv"
 _SUMMARY_FILE = "summary.json"
 
@@ -139,7 +138,7 @@ def _write_results(
     rows = evaluation.rows
     summary = evaluation.summary
     (folder / PAGE_FILE).unlink(missing_ok=True)  # an earlier page would pass for that of the new tables
-    write_csv(folder / _TABLE_FILE, rows, columns=COLUMNS)
+    write_csv(folder / _TABLE_FILE, rows, columns=evaluation.columns)
     write_json(folder / _SUMMARY_FILE, summary)
 
     drawable_rows = [row for row in rows if row["case"] not in summary["scored_in_chunks"]]

@@ -13,6 +13,8 @@ from densefield.images.labels import fractions_error
 from densefield.metrics.case import CaseScores
 from densefield.metrics.statistics import summarize
 
+COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
+
 
 class MixedUnitsError(ValueError):
     """The references measure distance in different units, so their H95 cannot be averaged."""
@@ -27,6 +29,13 @@ class Evaluation:
 
     rows: list[dict[str, Any]]
     summary: dict[str, Any]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of metrics.csv."""
+        if self.summary["scored_on_strokes"]:
+            return (*COLUMNS, "on_strokes")
+        return COLUMNS
 
 
 def score_pairs(
@@ -61,6 +70,11 @@ def score_pairs(
         for label in labels:
             rows.append({"case": name, "label": as_label(label), **asdict(case.of(label))})
 
+    on_strokes = [name for name, case in cases.items() if case.on_strokes]
+    if on_strokes:
+        for row in rows:
+            row["on_strokes"] = cases[row["case"]].on_strokes
+
     ignore_label = None
     if scorer.ignore_label is not None:
         ignore_label = as_label(scorer.ignore_label)
@@ -69,7 +83,8 @@ def score_pairs(
         "background": as_label(background),
         "ignore_label": ignore_label,
         "distance_unit": distance_unit,
-        "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts],
+        "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts and not case.on_strokes],
+        "scored_on_strokes": on_strokes,
         **summarize(list(cases.values()), labels),
     }
     # Colours and fractions are scored under integer codes, and reported as the user knows them.

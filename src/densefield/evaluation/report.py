@@ -13,6 +13,7 @@ from densefield.evaluation.case_views import scan_if_readable, view_of_images, w
 from densefield.evaluation.scoring import Scorer
 from densefield.evaluation.unseen import remarks_on_seen
 from densefield.images.label_codes import as_label
+from densefield.images.sparse_labels import NOT_MEASURED, SCORE_NAMES
 from densefield.reports.overlays import CaseView
 from densefield.reports.plots import best_median_worst, draw_ranked
 from densefield.reports.report import write_report
@@ -20,7 +21,7 @@ from densefield.reports.tables import TextTable, as_cell
 
 _Rows = Sequence[Mapping[str, Any]]
 
-MEANS_EXPLAINED = (
+_MEANS_EXPLAINED = (
     "Dice and IoU measure overlap, and are 1 at best. H95 is the distance between the boundaries, less the worst 5%, "
     "and AVD the error in volume. 'missed' counts cases in which none of a label was predicted, and 'undefined' "
     "those in which it is in neither map."
@@ -34,6 +35,7 @@ _TABLE_COLUMNS = {
     "recall": ("recall", ".3f"),
     "lesion_f1": ("lesion\nF1", ".3f"),
 }
+_STROKE_COLUMNS = {"dice": ("agreement\nwith strokes", ".3f"), "recall": ("strokes\nfound", ".3f")}
 _MAX_PLOTTED_LABELS = 24
 
 
@@ -42,7 +44,9 @@ def write_evaluation_page(
 ) -> None:
     rows_by_label = _group_by_label(rows, label_names)
     plotted = list(rows_by_label)[:_MAX_PLOTTED_LABELS]
-    plot_titles = {"dice": "Dice", "h95": f"H95 ({summary['distance_unit']})"}
+    plot_titles = {"dice": score_name(summary)}
+    if not summary["scored_on_strokes"]:
+        plot_titles["h95"] = f"H95 ({summary['distance_unit']})"
     plots = {}
     for metric, title in plot_titles.items():
         scores = {}
@@ -51,7 +55,7 @@ def write_evaluation_page(
         plots[title] = draw_ranked(title, scores, lower_is_better=metric == "h95")
 
     remarks = remarks_on_seen(summary["seen_by_model"], summary["left_out_as_seen"])
-    remarks.append(MEANS_EXPLAINED)
+    remarks.append(explain_means(summary))
     chunked = summary["scored_in_chunks"]
     if chunked:
         remarks.append(f"{len(chunked)} case(s) were scored in chunks: they have no H95, lesion metrics or overlays.")
@@ -70,16 +74,33 @@ def write_evaluation_page(
     )
 
 
+def score_name(summary: Mapping[str, Any]) -> str:
+    """What to call the overlap, which on strokes is not a structure's Dice."""
+    if summary.get("scored_on_strokes"):
+        return SCORE_NAMES["strokes"]
+    return SCORE_NAMES["dense"]
+
+
+def explain_means(summary: Mapping[str, Any]) -> str:
+    on_strokes = summary.get("scored_on_strokes")
+    if on_strokes:
+        return f"{len(on_strokes)} of the {summary['cases']} reference(s) hold only strokes. {NOT_MEASURED}"
+    return _MEANS_EXPLAINED
+
+
 def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     """Tabulate an evaluation's means, with a row for each label and one for all. `case` is the title's noun."""
-    headings = [heading for heading, _ in _TABLE_COLUMNS.values()]
-    rows = [_means_row(label, statistics) for label, statistics in summary["labels"].items()]
+    columns = _STROKE_COLUMNS if summary.get("scored_on_strokes") else _TABLE_COLUMNS
+    headings = [heading for heading, _ in columns.values()]
+    rows = [_means_row(label, statistics, columns) for label, statistics in summary["labels"].items()]
     if len(rows) != 1:
-        rows.append(_means_row("all", summary))
+        rows.append(_means_row("all", summary, columns))
 
     accuracy = as_cell(summary["accuracy"], ".4f")
     mean_iou = as_cell(summary["miou"], ".3f")
     note = f"Accuracy {accuracy}, pooled mIoU {mean_iou}. H95 unit: {summary['distance_unit']}."
+    if summary.get("scored_on_strokes"):
+        note = explain_means(summary)
     if summary.get("background"):
         note += f" Label {summary['background']} is the background."
     if summary.get("ignore_label") is not None:
@@ -100,9 +121,11 @@ def dice_by_case(rows: _Rows) -> dict[str, float]:
 def caption_example_cases(rows: _Rows) -> dict[str, str]:
     """Return the names of the best, the median and the worst case, each with a caption."""
     dice = dice_by_case(rows)
+    on_strokes = {row["case"] for row in rows if row.get("on_strokes")}
     captions = {}
     for rank, name in best_median_worst(dice).items():
-        caption = f"{name}, Dice {dice[name]:.3f}"
+        score = SCORE_NAMES["strokes" if name in on_strokes else "dense"]
+        caption = f"{name}, {score} {dice[name]:.3f}"
         if len(dice) > 1:
             caption = f"{rank}: {caption}"
         captions[name] = caption
@@ -151,15 +174,15 @@ def _headline(rows: _Rows, summary: Mapping[str, Any]) -> str:
     dice = dice_by_case(rows).values()
     if not dice:
         return f"Dice is undefined in {cases}, as no map holds a label to score."
-    text = f"The mean Dice over {cases} is {summary['mean']['dice']:.3f}"
+    text = f"The mean {score_name(summary)} over {cases} is {summary['mean']['dice']:.3f}"
     if len(dice) > 1:
         text += f", from {min(dice):.3f} in the worst to {max(dice):.3f} in the best"
     return f"{text}."
 
 
-def _means_row(label: str, statistics: Mapping[str, Any]) -> list[str]:
+def _means_row(label: str, statistics: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:
     cells = [str(label)]
-    for metric, (_, number_format) in _TABLE_COLUMNS.items():
+    for metric, (_, number_format) in columns.items():
         mean = statistics["mean"][metric]
         if metric == "h95" and mean is not None and 0 < mean < 0.1:
             # Micro-CT has distances of a few thousandths of a millimetre.

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +25,10 @@ from densefield.images.labels import (
 from densefield.images.lazy import LazyImage, lazy_of, whole
 from densefield.images.memory import memory_limit
 from densefield.images.orientation import align, align_both
+from densefield.images.sparse_labels import Labelling, labelling_of, without_empty_slices
 from densefield.images.voxel_size import with_option_voxel_size
 from densefield.images.windows import batch_of_blocks, split
-from densefield.metrics.case import CaseScores, Protocol, as_scored, score_case, score_overlaps
+from densefield.metrics.case import CaseScores, Protocol, as_on_strokes, as_scored, score_case, score_overlaps
 from densefield.metrics.overlap import Overlap, count_overlap
 from densefield.metrics.runs import holds_more_values_than
 from densefield.outputs.progress import CountDisplay
@@ -67,13 +68,14 @@ class Scorer:
     voxel_size: tuple[float, ...] | None
     tile: int | None
     progress: bool
+    only_painted_slices: bool = False  # whether the reference's other slices get the ignore label
 
     def __call__(self, name: str, predicted: Path, reference: Path) -> ScoredPair:
         files = _FilePair(name, predicted, reference)
         # Each is None if its format can only be read whole.
         truth = open_labels(reference, axes=self.axes)
         prediction = open_labels(predicted, axes=self.axes)
-        if not self._needs_chunks(truth or prediction):
+        if self.only_painted_slices or not self._needs_chunks(truth or prediction):
             return self._score_in_memory(files)
         if truth is None or prediction is None:  # one must be read whole, so the other fits in memory too
             whole_prediction, whole_truth = self.read(name, predicted, reference)
@@ -100,6 +102,8 @@ class Scorer:
             prediction, truth = align_both(prediction, truth)
         with naming_case(name):
             truth = with_option_voxel_size(truth, self.voxel_size)
+        if self.only_painted_slices and self.ignore_label is not None:
+            truth = replace(truth, data=without_empty_slices(truth.data[0], self.ignore_label)[None])
         return prediction.on_grid_of(truth), truth
 
     def _needs_chunks(self, label_map: LazyImage | None) -> bool:
@@ -122,6 +126,8 @@ class Scorer:
             ignore_label=self.ignore_label,
             protocol=self.protocol,
         )
+        if labelling_of(truth.data[0], self.ignore_label) == "strokes":
+            scores = as_on_strokes(scores)
         solid = _solid_values_if_needed(scores.overlaps, truth.data[0])
         return ScoredPair(scores, lazy_of(truth).grid, solid, count_edge(truth.data[0]))
 
@@ -133,6 +139,7 @@ class Scorer:
         totals: dict[int, Overlap] = defaultdict(Overlap)
         solid: set[int] = set()
         edge: Counter[int] = Counter()
+        labellings: Counter[Labelling] = Counter()
         with CountDisplay(f"{files.name}: Scoring chunks", len(chunks), 0, show=self.progress) as display:
             for chunk in chunks:
                 predicted = prediction.voxels.read(chunk)[0]
@@ -141,13 +148,17 @@ class Scorer:
                 for label, overlap in overlaps.items():
                     totals[label] += overlap
                 solid |= _solid_values_if_needed(overlaps, reference)
+                labellings[labelling_of(reference, self.ignore_label)] += 1
                 edge += count_edge(reference, chunk, shape)
                 if self.labels is None:
                     files.check_label_counts(totals)
                 display.advance()
         reference_labels = [label for label, total in totals.items() if total.reference]
         files.check_palettes(prediction.grid, truth.grid, reference_labels)
-        return ScoredPair(score_overlaps(totals, self.ignore_label), truth.grid, solid, edge)
+        scores = score_overlaps(totals, self.ignore_label)
+        if labellings["strokes"] > labellings["dense"] + labellings["slices"]:
+            scores = as_on_strokes(scores)
+        return ScoredPair(scores, truth.grid, solid, edge)
 
     def _chunk_shape(self, prediction: LazyImage, truth: LazyImage) -> tuple[int, ...]:
         """Return the size that was asked for, or else one that holds whole blocks of both files."""

@@ -43,12 +43,14 @@ _ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=Non
 class CaseScores:
     """The `scores` of the labels that were asked for, and the `overlaps` of all that occur, for pooling.
 
-    A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None.
+    A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None. So has one that was scored
+    `on_strokes`, whose overlaps are not those of whole structures.
     """
 
     scores: dict[int, Scores]
     overlaps: dict[int, Overlap]
     has_only_counts: bool = False
+    on_strokes: bool = False
 
     def of(self, label: int) -> Scores:
         """Return a label's scores, even if it is in neither mask."""
@@ -113,6 +115,12 @@ def score_overlaps(overlaps: Mapping[int, Overlap], ignore_label: int | None) ->
     class_overlaps = {label: overlaps[label] for label in sorted(overlaps) if label != ignore_label}
     scores = {label: _scores_from_counts(overlap) for label, overlap in class_overlaps.items()}
     return CaseScores(scores, class_overlaps, has_only_counts=True)
+
+
+def as_on_strokes(case: CaseScores) -> CaseScores:
+    """Keep the scores that mean something where only strokes are labelled, which show no boundary or volume."""
+    scores = {label: replace(_scores_from_counts(case.overlaps[label]), avd=None) for label in case.scores}
+    return CaseScores(scores, case.overlaps, has_only_counts=True, on_strokes=True)
 
 
 def as_scored(

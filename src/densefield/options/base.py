@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 # Each has a function in networks/loss.py.
 Loss = Literal["foreground-dice+ce", "dice+ce", "dice", "ce"]
 Augmentation = Literal["standard", "posterior-crf", "none"]
+Labelled = Literal["auto", "all", "slices"]
 Precision = Literal["float32", "bf16", "fp16"]
 # Text comes first, or the command line would round 0.25 to a whole number.
 Label = str | int | float

@@ -70,11 +70,11 @@ class TrainingDisplay(_Display):
     def step(self, step: int, done: float, seconds_left: float) -> None:
         self._move_bar(done, f"step {step}, {_clock(seconds_left)} left")
 
-    def validation(self, row: Mapping[str, Any], seconds_left: float, *, is_best: bool) -> None:
+    def validation(self, row: Mapping[str, Any], seconds_left: float, *, is_best: bool, score: str = "Dice") -> None:
         """Show a row of the run's history."""
         mark = "(kept)" if is_best else ""
         self.note(
-            f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation Dice {row['validation_dice']:.4f} "
+            f"step {row['step']:>6}  loss {row['training_loss']:.3f}  validation {score} {row['validation_dice']:.4f} "
             f"{mark:<6}  {_clock(seconds_left)} left"
         )
 

@@ -80,16 +80,31 @@ def resample_classes(classes: np.ndarray, count: int, shape: tuple[int, ...]) ->
 
 
 def resample_sparse_classes(classes: np.ndarray, count: int, shape: tuple[int, ...], unlabelled: int) -> np.ndarray:
-    """Give each new voxel the commonest class that it covers, so that shrinking cannot erase a thin scribble."""
+    """Give each new voxel the commonest class of the old ones whose centres it holds, or else that of the nearest.
+
+    So shrinking cannot erase a thin stroke. Counting every voxel that it touches would widen all strokes, until they
+    crossed the boundaries beside them.
+    """
     if classes.shape == shape:
         return classes
     winner = np.full(shape, unlabelled, np.uint8)
     best = np.zeros(shape, np.float32)
     for index in range(count):
-        share = interpolate(torch.from_numpy(classes == index).float()[None, None], shape, mode="area")[0, 0].numpy()
-        winner[share > best] = index
-        np.maximum(best, share, out=best)
+        votes = (classes == index).astype(np.float32)
+        for axis, size in enumerate(shape):
+            votes = _pooled_along(votes, axis, size)
+        winner[votes > best] = index
+        np.maximum(best, votes, out=best)
     return winner
+
+
+def _pooled_along(votes: np.ndarray, axis: int, new: int) -> np.ndarray:
+    old = votes.shape[axis]
+    if new >= old:
+        nearest = np.rint(_source_positions(np.arange(new), old, new)).astype(int)
+        return votes.take(nearest, axis)
+    first_centres = np.ceil(np.arange(new) * old / new - 0.5).astype(int)
+    return np.add.reduceat(votes, first_centres, axis)
 
 
 def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = None) -> np.ndarray:

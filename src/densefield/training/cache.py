@@ -46,7 +46,7 @@ _TAG = (
 )
 
 # Raise it whenever a case would be prepared or stored differently.
-_VERSION = 2
+_VERSION = 3
 _CASE_FILE = re.compile(r"(\.[0-9a-f]{8}-)?[0-9a-f]{32}\.case")  # whole, or left half-written by a kill
 _CHECKSUM_BYTES = 4
 _READ_AT_ONCE = 2**20
@@ -85,9 +85,9 @@ class Cache:
 
         cases = counted(preparation.cases, "Preparing cases", show=preparation.display.show)
         tallies = list(ranks.map(prepare_case, cases))
-        training = StoredVolumes(self.folder, [file_of[case.name] for case in preparation.training_cases])
-        validation = StoredVolumes(self.folder, [file_of[case.name] for case in preparation.validation_cases])
-        return preparation.finish(training, validation, tallies)
+        return preparation.finish(
+            lambda some: StoredVolumes(self.folder, [file_of[case.name] for case in some]), tallies
+        )
 
     def commit(self) -> None:
         """Keep this run's files for resuming, now that it has a checkpoint, and delete those of a run it replaced."""

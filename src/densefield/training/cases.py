@@ -62,6 +62,7 @@ def checked_cases(
         counted(cases, "Checking cases", show=progress),
         loader=loader,
         ignore_label=settings.ignored_code,
+        labelled=settings.labelled,
         in_voxels=settings.in_voxels or bool(settings.resize),
         slices=settings.slices,
         intensities=settings.intensities,

@@ -4,13 +4,15 @@ That file is replaced in one move, so a kill leaves the last one whole.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from densefield.checking.coverage import Coverage
+from densefield.images.sparse_labels import SCORE_NAMES, Labelling
 from densefield.model.config import FORMAT_VERSION, ModelConfig
 from densefield.model.storage import (
     CHECKPOINT_FILE,
@@ -23,6 +25,7 @@ from densefield.model.storage import (
 )
 from densefield.options.base import Precision
 from densefield.prediction.training_scans import TrainingScan
+from densefield.training.options import LABELLED_ONLY
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
 
@@ -32,7 +35,7 @@ Tensors = dict[str, dict[str, Tensor]]
 
 @dataclass(frozen=True, kw_only=True)
 class WholeScores:
-    """The mean foreground Dice of the finished model on whole validation cases."""
+    """The mean foreground Dice of the finished model on the labelled voxels of whole validation cases."""
 
     cases: int
     dice: float
@@ -50,6 +53,8 @@ class TrainingState:
     checksums: dict[str, int]  # of each case, to notice a data set that has changed
     validation_cases: tuple[str, ...]
     test_cases: tuple[str, ...] = ()
+    coverage: Coverage = field(default_factory=Coverage)  # of the training cases
+    validated_on: Labelling = "dense"
     caveats: tuple[str, ...] = ()  # how the split flatters the scores
     progress: Progress
     precision: Precision | None = None  # if the user chose one
@@ -59,6 +64,15 @@ class TrainingState:
     # The test cases of each fold. Such a run has no tensors, since each fold is a run of its own.
     folds: tuple[tuple[str, ...], ...] = ()
 
+    @property
+    def score_name(self) -> str:
+        """What validation measures, as people should read it."""
+        return SCORE_NAMES[self.validated_on]
+
+    @property
+    def is_judged_by_strokes(self) -> bool:
+        return self.validated_on == "strokes"
+
 
 # What training did up to version 2, so that a run ends as it began.
 VERSION_2_SETTINGS = {
@@ -67,6 +81,7 @@ VERSION_2_SETTINGS = {
     "postprocess": False,
     "dice_tolerance": 0.0,
     "foreground_share": 1 / 3,
+    **LABELLED_ONLY,
 }
 _STATE_ADAPTER = TypeAdapter(TrainingState)
 

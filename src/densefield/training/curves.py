@@ -35,23 +35,23 @@ _ARM_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, VERMILION)
 _ARM_PANELS = {
     "training_loss": "Training loss",
     "validation_loss": "Validation loss",
-    "validation_dice": "Validation Dice",
+    "validation_dice": "Validation {score}",
 }
 
 
-def plot_curves(path: Path, history: History, attached: int | None) -> None:
+def plot_curves(path: Path, history: History, attached: int | None, score: str = "Dice") -> None:
     """Draw the losses and the validation Dice against the step. The CRF was `attached` after that step, if at all."""
-    save_figure(path, draw_curves(history, attached))
+    save_figure(path, draw_curves(history, attached, score))
 
 
-def draw_curves(history: History, attached: int | None) -> Figure:
+def draw_curves(history: History, attached: int | None, score: str = "Dice") -> Figure:
     """The figure that `plot_curves` saves."""
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     loss, dice = figure.subplots(1, 2, sharex=True)
     loss.set_title("Loss")
     _draw_series(loss, history, "training_loss", BLUE, name="training")
     _draw_series(loss, history, "validation_loss", ORANGE, name="validation")
-    dice.set_title("Validation Dice")
+    dice.set_title(f"Validation {score}")
     _draw_series(dice, history, "validation_dice", ORANGE, name="whole model")
     _draw_series(dice, history, "validation_dice_cnn", GREEN, name="CNN, before the CRF", style="--")
 
@@ -66,17 +66,17 @@ def draw_curves(history: History, attached: int | None) -> Figure:
     return figure
 
 
-def draw_arm_curves(histories: Mapping[str, Sequence[History]]) -> Iterator[Figure]:
+def draw_arm_curves(histories: Mapping[str, Sequence[History]], score: str = "Dice") -> Iterator[Figure]:
     """A curve for each arm and split, with no more arms in a figure than can be told apart."""
     arms = [arm for arm, splits in histories.items() if any(splits)]
     figures = math.ceil(len(arms) / len(_ARM_COLOURS))
     for number in range(figures):
         start = number * len(arms) // figures
         stop = (number + 1) * len(arms) // figures
-        yield _draw_arms({arm: histories[arm] for arm in arms[start:stop]})
+        yield _draw_arms({arm: histories[arm] for arm in arms[start:stop]}, score)
 
 
-def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
+def _draw_arms(histories: Mapping[str, Sequence[History]], score: str) -> Figure:
     figure = Figure(figsize=(11, 4), layout="constrained")
     panels = dict(zip(_ARM_PANELS, figure.subplots(1, len(_ARM_PANELS), sharex=True), strict=True))
     legend = list(zip(histories, _ARM_COLOURS, strict=False))
@@ -92,7 +92,7 @@ def _draw_arms(histories: Mapping[str, Sequence[History]]) -> Figure:
     for key, panel in panels.items():
         for warm_up in warm_ups:
             _draw_series(panel, warm_up, key, GREY, width=1)
-        panel.set_title(_ARM_PANELS[key])
+        panel.set_title(_ARM_PANELS[key].format(score=score))
         mark_steps(panel, 4)
     if warm_ups:
         legend.append(("shared warm-up", GREY))

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 
+from densefield.checking.coverage import Coverage
 from densefield.checking.findings import CaseLoader, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Case, Dataset
 from densefield.devices import choose_device
 from densefield.images.guards import first_few
+from densefield.images.sparse_labels import NOT_MEASURED
 from densefield.model.model import Model
 from densefield.options.base import Precision, check_choice
 from densefield.outputs.progress import TrainingDisplay
@@ -26,12 +28,12 @@ from densefield.training.checkpoint import TrainingState
 from densefield.training.distributed.group import Ranks
 from densefield.training.loop import Recorder, StepCallback, Trainer
 from densefield.training.pairs import Pair, PairLoader, VoxelSize
-from densefield.training.plan_text import aligned, plan_lines
+from densefield.training.plan_text import aligned, run_lines
 from densefield.training.planning import plan
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.training.sizing import batch_size
-from densefield.training.splits import choose_split, validation_caveats
+from densefield.training.splits import choose_split, validated_on, validation_caveats
 from densefield.training.volumes import Preparation, Volumes
 from densefield.training.whole_validation import steps_to_validate, validate_whole, whole_remarks
 
@@ -75,6 +77,7 @@ def fit(
         pairs: An (image, labels) pair for each case, as NumPy arrays, tensors or `Image`s. An image is (C, z, y, x)
             or (C, y, x), and cases may differ in size. Its labels are whole numbers of any type, with the image's
             shape less the channel axis, or with one channel. A uint8 array of (3, y, x) is taken for an RGB photo.
+            Labels of None make an unlabelled scan, and `ignore_label` names the value of unlabelled voxels.
             An `Image` counts as its file would: it is turned by its orientation, and labels are aligned to it.
         voxel_size: The size of a voxel in millimetres, slowest axis first: one for all the pairs, or a list with
             one for each. An `Image` that states its own must agree with it. Without any, distances are in voxels.
@@ -200,7 +203,7 @@ def fit_cases(
             lambda: plan_run(findings, data, settings, device, precision, *choose_split(data, findings, settings))
         )
     run = replace(run, precision=precision, caveats=_caveats(run, findings))
-    display.note(aligned(plan_lines(run.description)))
+    display.note(aligned(run_lines(run)))
     for caveat in run.caveats:
         display.note(caveat)
 
@@ -221,7 +224,8 @@ def fit_cases(
     for remark in whole_remarks(trainer.run):
         display.note(remark)
     progress = run.progress
-    return FitResult(model, f"Kept the model of step {progress.best_step}, validation Dice {progress.best_dice:.4f}")
+    score = f"validation {run.score_name} {progress.best_dice:.4f}"
+    return FitResult(model, f"Kept the model of step {progress.best_step}, {score}")
 
 
 def plan_run(
@@ -241,6 +245,8 @@ def plan_run(
     if settings.init:
         inherited_scans = TrainingScans(Path(settings.init), axes=None).seen
     return TrainingState(
+        coverage=Coverage.of(training),
+        validated_on=validated_on(findings.cases, validation, test),
         settings=replace(settings, batch_size=batch_size(settings, description.network.axes)),
         description=description,
         checksums={case.name: case.checksum for case in findings.cases},
@@ -254,6 +260,8 @@ def plan_run(
 def _caveats(run: TrainingState, findings: Findings) -> tuple[str, ...]:
     """What the user should know before trusting the run's scores, or its options."""
     caveats = list(validation_caveats(findings, run.validation_cases, run.test_cases))
+    if run.is_judged_by_strokes:
+        caveats.append(NOT_MEASURED)
     inherited = {scan.digest for scan in run.inherited_scans}
     held_out = {*run.validation_cases, *run.test_cases}
     known = []

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 
 import torch
 
+from densefield.checking.coverage import Coverage
 from densefield.checking.findings import FROM_FILES, Findings
 from densefield.checking.problem import abridged
 from densefield.checking.splits import split_problems
@@ -39,7 +40,7 @@ from densefield.training.run_folder import (
 )
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
-from densefield.training.splits import choose_folds, choose_validation
+from densefield.training.splits import choose_folds, choose_validation, validated_on
 from densefield.training.volumes import Preparation
 
 
@@ -141,6 +142,10 @@ def _fold_job(job: RunConfig, run: TrainingState, findings: Findings, number: in
     validation = choose_validation([case for case in findings.cases if case.name not in test], settings)
     planned = replace(
         run, settings=settings, validation_cases=validation, test_cases=test, progress=Progress(), folds=()
+    )
+    training = [case for case in findings.cases if case.name not in (*validation, *test)]
+    planned = replace(
+        planned, coverage=Coverage.of(training), validated_on=validated_on(findings.cases, validation, test)
     )
     return replace(job, planned=planned)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from densefield.datasets.cases import Case
-from densefield.evaluation.evaluate import COLUMNS
 from densefield.evaluation.pairs import Evaluation, MixedUnitsError, score_pairs
 from densefield.evaluation.report import means_table
 from densefield.evaluation.scoring import Scorer
@@ -41,14 +40,14 @@ def score_held_out(job: RunConfig, model: Model, *, progress: bool) -> None:
         predictions: dict[str, Path] = {}
         try:
             for folder in folders:
-                cases = [by_name[name] for name in runs[folder.name].test_cases]
+                cases = [by_name[name] for name in runs[folder.name].test_cases if by_name[name].label]
                 # A fold's own post-processing was chosen without its test cases, and the ensemble's was not.
                 shared = SharedModel(load(folder, device=model.device), folder, str(model.device))
                 predictions |= _predict(shared, cases, Path(scratch), progress)
             evaluation = _evaluate(job, model, predictions)
         except (ValueError, OSError) as error:
             raise ValueError(f"The model is saved in {job.folder}, but testing it failed: {error}") from error
-        write_csv(job.folder / TEST_FILE, evaluation.rows, columns=COLUMNS)
+        write_csv(job.folder / TEST_FILE, evaluation.rows, columns=evaluation.columns)
         if run.folds:
             write_folds_page(job.folder, runs, evaluation)
         else:
@@ -78,6 +77,7 @@ def _evaluate(job: RunConfig, model: Model, predictions: Mapping[str, Path]) -> 
         labels=foreground,
         background=background,
         ignore_label=job.settings.ignored_code,
+        only_painted_slices=job.settings.labelled == "slices",
         protocol="standard",
         axes=job.settings.axes,
         voxel_size=job.settings.voxel_size,

@@ -25,6 +25,7 @@ from densefield.training.patches import Batch, PatchSampler
 from densefield.training.prefetch import Prefetcher, spare_threads
 from densefield.training.schedule import Schedule
 from densefield.training.sizing import batch_size
+from densefield.training.sparse import SparseRecipe
 from densefield.training.validation import validate
 from densefield.training.volumes import Volumes
 
@@ -42,7 +43,8 @@ class StepProgress:
         done: The share of the budget that is spent, from 0 to 1. A run that stops improving ends below 1.
         seconds: The time that has counted against the budget, including the checking of the cases.
         seconds_left: An estimate of the time until the budget is spent.
-        validation_dice: The mean foreground Dice of the latest validation, or None before the first.
+        validation_dice: The mean foreground Dice of the latest validation, or None before the first. It counts
+            labelled voxels alone, so on strokes it is not the Dice of a structure.
         best_dice: That of the best model so far, or None if there is none yet. The choice starts again when the
             CRF is attached at the end of the warm-up, so it is then None until the next validation.
     """
@@ -57,7 +59,7 @@ class StepProgress:
 
 
 StepCallback = Callable[[StepProgress], object]
-_ComputeLoss = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, float]]
+_ComputeLoss = Callable[[Batch], tuple[Tensor, float]]
 
 
 class Recorder:
@@ -103,7 +105,8 @@ class Trainer:
         self.ranks = ranks
         self._display = display
         self._progress = run.progress
-        self._schedule = schedule or Schedule(run.settings, run.progress)
+        self._schedule = schedule or Schedule(run.settings, run.progress, is_judged_by_strokes=run.is_judged_by_strokes)
+        self._recipe = SparseRecipe.of(run)
         # A rank cannot repeat a step alone, and runs that follow one schedule must have the same batches.
         self._may_halve_batch = ranks.count == 1 and schedule is None
         self._batch_halvings = 0
@@ -136,7 +139,7 @@ class Trainer:
         self._start_clock()
         recorder.on_start()
 
-        make_batch = partial(sampler.training_batch, volumes.training)
+        make_batch = partial(sampler.training_batch, volumes.training, unlabelled=volumes.unlabelled)
         batches = Prefetcher(make_batch, stride=self.ranks.count, workers=spare_threads(self.model.device))
         with self._display, batches, without_tf32():
             while not schedule.is_over:
@@ -191,6 +194,8 @@ class Trainer:
             foreground_share=settings.foreground_share,
             mirror_axes=description.mirror_axes,
             augmentation=settings.augmentation,
+            covers_scan=self._recipe.covers_scan,
+            pasting_share=self._recipe.pasting_share,
         )
 
     def _prepare_network(self, sampler: PatchSampler, volumes: Volumes) -> None:
@@ -206,7 +211,7 @@ class Trainer:
 
     def _objective(self, patches: int) -> nn.Module:
         """The module that computes the loss of a batch of this many patches."""
-        objective = Objective(self.model, self._supervision, self.run.settings.loss, self.precision)
+        objective = Objective(self.model, self._supervision, self.run.settings.loss, self.precision, self._recipe)
         if self.precision != "float32":
             self._display.note(f"The network computes in {self.precision}, and the CRF and the loss in float32.")
         count = self.ranks.count
@@ -232,7 +237,9 @@ class Trainer:
         generator = np.random.default_rng([self.run.settings.seed, 3, batch_number])
         dropout_seed = int(generator.integers(2**63))
         self.model.train()
-        compute_loss = partial(objective, with_crf=with_crf, dropout_seed=dropout_seed, step=progress.step)
+        compute_loss = partial(
+            objective, with_crf=with_crf, dropout_seed=dropout_seed, step=progress.step, done=self._schedule.done
+        )
         loss = self._backward_within_memory(compute_loss, batch, generator)
         self._rate_factor = self._schedule.rate_factor
         self._optimizer.step(self._rate_factor)
@@ -253,7 +260,7 @@ class Trainer:
             # Not the first ones, which are always those that lie on the foreground.
             chosen = sorted(generator.choice(len(batch.images), patches, replace=False).tolist())
             try:
-                return self._backward(compute_loss, Batch(batch.images[chosen], batch.classes[chosen]))
+                return self._backward(compute_loss, batch.take(chosen))
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or not self._may_halve_batch:
                     raise
@@ -266,7 +273,7 @@ class Trainer:
             self._display.note(f"Out of memory. Going on with {math.ceil(patches / 2)} patch(es) in a batch.")
 
     def _backward(self, compute_loss: _ComputeLoss, batch: Batch) -> float:
-        total_loss, rank_loss = compute_loss(*batch.on(self.model.device))
+        total_loss, rank_loss = compute_loss(batch)
         # This is also the last moment at which a rank can say that it has failed.
         loss = fmean(self.ranks.gather(rank_loss))
         with self.ranks.in_step():
@@ -288,14 +295,14 @@ class Trainer:
             "training_loss": fmean(progress.losses),
             **scores,
         }
-        is_best = progress.record(row, self._schedule.done, settings.dice_tolerance)
+        is_best = progress.record(row, self._schedule.done, self._schedule.tolerance)
         if is_best:
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
         self._read_clock()
         # It only ever grows, or a run that was over could find time left.
         progress.seconds_to_validate = max(progress.seconds_to_validate, progress.seconds - began)
         recorder.on_validation()
-        self._display.validation(row, self._schedule.seconds_left, is_best=is_best)
+        self._display.validation(row, self._schedule.seconds_left, is_best=is_best, score=self.run.score_name)
 
     def _share_buffers(self) -> None:
         """Give every rank the first one's batch statistics, since those are the ones that are saved."""

@@ -14,7 +14,8 @@ from densefield.networks.precision import autocast, fastest_precision
 from densefield.options.base import Loss, Precision
 from densefield.training.deep_supervision import DeepSupervision
 from densefield.training.distributed.group import Ranks
-from densefield.training.patches import IGNORED
+from densefield.training.patches import IGNORED, OUTSIDE, PASTED, Batch
+from densefield.training.sparse import SparseRecipe, ramp
 
 SEEDING_LOCK = threading.Lock()
 """Held while torch's generator is reseeded. It belongs to the process, so runs in two threads must take turns."""
@@ -23,17 +24,22 @@ SEEDING_LOCK = threading.Lock()
 class Objective(nn.Module):
     """Computes the loss of a batch. It is a module because DDP follows only what happens inside one `forward`."""
 
-    def __init__(self, model: Model, supervision: DeepSupervision, loss: Loss, precision: Precision) -> None:
+    def __init__(
+        self, model: Model, supervision: DeepSupervision, loss: Loss, precision: Precision, recipe: SparseRecipe
+    ) -> None:
         super().__init__()
         self.model = model
         self.supervision = supervision
         self._loss = loss
         self._precision = precision
+        self._recipe = recipe
 
     def forward(
-        self, images: Tensor, classes: Tensor, inside: Tensor, *, with_crf: bool, dropout_seed: int, step: int
+        self, batch: Batch, *, with_crf: bool, dropout_seed: int, step: int, done: float
     ) -> tuple[Tensor, float]:
-        """Return the loss to minimise, and the loss to report, which is that of the model's output alone."""
+        """Return the loss to minimise, and the loss to report, which is that of the model's output on the labels."""
+        images, classes, inside = batch.on(self.model.device)
+        own_labels = self._own_labels(batch, dropout_seed)
         with _seeded(dropout_seed, images.device), autocast(self._precision, images.device):
             logits, auxiliary, decoded = self.model.network.outputs(images)
         logits = self._checked(logits, step)
@@ -42,9 +48,24 @@ class Objective(nn.Module):
             auxiliary = self._checked(auxiliary, step)
             other_losses = other_losses + segmentation_loss(auxiliary, classes, self._loss, ignore_label=IGNORED)
         if with_crf:
-            logits = self.model.refine(logits, images, auxiliary, mask=inside)
+            logits = self.model.refine(logits, images, auxiliary, mask=batch.classes != OUTSIDE)
         loss = segmentation_loss(logits, classes, self._loss, ignore_label=IGNORED)
-        return loss + other_losses, loss.item()
+        # These follow the CRF, which would otherwise learn to undo them.
+        unlabelled_losses = self._recipe.losses(logits, images, classes, inside)
+        if own_labels is not None:
+            own_loss = segmentation_loss(logits, own_labels, self._loss, ignore_label=IGNORED)
+            unlabelled_losses = unlabelled_losses + self._recipe.self_training * own_loss
+        return loss + other_losses + ramp(done) * unlabelled_losses, loss.item()
+
+    @torch.no_grad()
+    def _own_labels(self, batch: Batch, dropout_seed: int) -> Tensor | None:
+        """The classes that the network gives the pasted voxels when it sees them in their own surroundings."""
+        if batch.unlabelled is None:
+            return None
+        device = self.model.device
+        with _seeded(dropout_seed, device), autocast(self._precision, device):
+            logits, _ = self.model.unaries(batch.unlabelled.to(device))
+        return logits.max(1).indices.where(batch.classes.to(device) == PASTED, IGNORED)
 
     def _checked(self, logits: Tensor, step: int) -> Tensor:
         """The logits in float32, whatever the network computes in."""

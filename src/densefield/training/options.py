@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from densefield.options.base import Augmentation, Label, Loss, Options
+from densefield.options.base import Augmentation, Label, Labelled, Loss, Options
 from densefield.options.crf import KernelOptions, LearningOptions, Weights
 from densefield.options.network import Architecture
 
 Preset = Literal["ct-arteries", "wmh", "isles", "pets", "micro-ct"]
 CRFKind = Literal["posterior", "intensity", "spatial", "none", "e1", "e2", "e3", "e4", "e5", "d1", "d2", "d3", "d4"]
 CacheMode = Literal["auto", "memory", "disk", "keep"]
+
+LABELLED_ONLY = {"crf_loss": 0.0, "thinning": 0.0, "self_training": 0.0}
+"""The options with which unlabelled voxels teach nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +129,30 @@ class TrainingCRFOptions(LearningOptions, KernelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SparseOptions(Options):
+    """What is learned from unlabelled voxels. Each is chosen from the labels, and 0 switches it off.
+
+    Parameters
+    ----------
+    crf_loss
+        The weight of the CRF loss, which draws boundaries to the image's edges. By default it is on for strokes.
+    crf_loss_sigmas
+        Its reach, in millimetres or else voxels, and its width in normalised intensity.
+    thinning
+        The weight of a penalty that keeps thin labels from spreading beyond their strokes. By default 1 for strokes.
+    self_training
+        The weight of the network's own labels for scans that have none. By default it is on if there are any.
+    """
+
+    crf_loss: float | None = None
+    crf_loss_sigmas: tuple[float, ...] | None = None
+    thinning: float | None = None
+    self_training: float | None = None
+
+    _RANGES: ClassVar = {"crf_loss": "not negative", "thinning": "not negative", "self_training": "not negative"}
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
     """From files to patches.
 
@@ -147,6 +174,8 @@ class DataOptions(Options):
         Train a 2D network on the slices of 3D images.
     ignore_label
         A value, or a colour such as '#ffffff', in the label maps that marks voxels with no known label.
+    labelled
+        'slices' takes slices that hold only 0 as unlabelled. 'all' accepts masks that look like strokes or slices.
     patch_size
         Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
     spacing
@@ -175,6 +204,7 @@ class DataOptions(Options):
     allow_unusual: bool = False
     slices: bool = False
     ignore_label: Label | None = None
+    labelled: Labelled = "auto"
     patch_size: tuple[int, ...] | None = None
     spacing: tuple[float, ...] | None = None
     resize: tuple[int, ...] | None = None

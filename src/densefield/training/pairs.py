@@ -22,7 +22,7 @@ from densefield.images.orientation import align
 from densefield.images.voxel_size import stated_voxel_size, with_voxel_size
 
 Voxels = np.ndarray | torch.Tensor | Image
-Pair = tuple[Voxels, Voxels]
+Pair = tuple[Voxels, Voxels | None]
 VoxelSize = Sequence[float]
 
 _EXPECTED_SHAPES = "Expected an image of (C, z, y, x) with labels of (z, y, x), or (C, y, x) with (y, x)."
@@ -48,6 +48,7 @@ _REWORDINGS = {
     r"unusable file": "unusable pair",
     r"Pass --cache disk\.": "Use densefield.train, which can keep the cases on disk.",
     r"--ignore-label ": "ignore_label=",
+    r"--labelled (\w+)": r'labelled="\1"',
     r"--(?=[a-z])": "",
 }
 
@@ -57,7 +58,7 @@ class _CheckedPair:
     """A pair of the caller's own arrays. They are converted only on loading, so that no second copy is kept."""
 
     image: np.ndarray | Image
-    labels: np.ndarray | Image
+    labels: np.ndarray | Image | None
     voxel_size: VoxelSize | None
 
 
@@ -111,11 +112,15 @@ class PairLoader(CaseLoader):
         pair = self._pairs[case.name]
         try:
             image = _load_image(pair.image, self.dataset.channel_names)
-            labels = _load_labels(pair.labels, image)
+            labels = None
+            if pair.labels is not None:
+                labels = _load_labels(pair.labels, image)
             if pair.voxel_size is not None:
                 image = _with_voxel_size(image, pair)
         except ValueError as error:
             raise ValueError(f"{case.name}: {error}") from error
+        if labels is None:
+            return LoadedCase(image)
         return LoadedCase(image, labels.on_grid_of(image))
 
     def reword(self, message: str) -> str:
@@ -176,6 +181,10 @@ def _checked_pair(item: Any, voxel_size: VoxelSize | None) -> _CheckedPair:
             f"found {len(item)} item(s); expected two, an image and its labels. zip(images, labels) pairs up two lists."
         )
     image = _as_array_or_image(item[0], "the image")
+    if item[1] is None:
+        shape = _data_of(image).shape
+        _check_shapes(shape, shape[1:])
+        return _CheckedPair(image, None, voxel_size)
     labels = _as_array_or_image(item[1], "the label map")
     # Two Images may store one grid in different orders, so `align` compares those.
     if not (isinstance(image, Image) and isinstance(labels, Image)):

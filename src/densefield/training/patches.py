@@ -18,6 +18,8 @@ from densefield.training.augmentation import paper_pose, random_intensity, rando
 
 OUTSIDE = -1
 """The class of a patch's voxels that lie beyond the image."""
+PASTED = -2
+"""The class of voxels that were pasted in from a scan with no labels."""
 IGNORED = 255
 """The class of voxels with the ignore label. The network and the CRF see them, but no loss or score does."""
 
@@ -25,18 +27,27 @@ _Patch = tuple[Tensor, Tensor]
 _PAPER_OVERLAP = 0.8
 _LANDMARKS_PER_CLASS = 2000
 _VALIDATION_PATCHES = 32
+_PASTED_SIDES = (0.4, 0.9)  # as shares of the patch's
+_SHORTEST_CUT_SIDE = 8
 
 
 class Batch(NamedTuple):
     images: Tensor  # (B, C, *S)
     classes: Tensor  # (B, *S)
+    unlabelled: Tensor | None = None  # (B, C, *S), the whole patches from which parts were pasted
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """The images, their classes with IGNORED wherever there is none, and which voxels lie inside the image."""
+        """The images, their classes with IGNORED wherever there is none, and which voxels are of their own image."""
         images = self.images.to(device)
         classes = self.classes.to(device)
-        inside = classes != OUTSIDE
+        inside = classes >= 0
         return images, classes.where(inside, IGNORED), inside
+
+    def take(self, patches: list[int]) -> "Batch":
+        unlabelled = self.unlabelled
+        if unlabelled is not None:
+            unlabelled = unlabelled[patches]
+        return Batch(self.images[patches], self.classes[patches], unlabelled)
 
 
 @dataclass(frozen=True)
@@ -81,30 +92,27 @@ class PatchSampler:
     foreground_share: float
     mirror_axes: tuple[int, ...] = ()
     augmentation: Augmentation = "standard"
+    covers_scan: bool = False  # whether patches also go where nothing is labelled
+    pasting_share: float = 0.0  # of the batches
 
-    def training_batch(self, volumes: Sequence[Volume], step: int) -> Batch:
-        """Augmented patches from the cases in shuffled rounds."""
+    def training_batch(self, volumes: Sequence[Volume], step: int, unlabelled: Sequence[Volume] = ()) -> Batch:
+        """Augmented patches from the cases in shuffled rounds. Parts of `unlabelled` scans may be pasted over them."""
         patches = []
         for number in range(step * self.batch_size, (step + 1) * self.batch_size):
             round_number, place = divmod(number, len(volumes))
             order = np.random.default_rng([self.seed, 0, round_number]).permutation(len(volumes))
             volume = volumes[order[place]]
+            if self.covers_scan:
+                volume = replace(volume, labelled=None)
             generator = np.random.default_rng([self.seed, 1, number])
-            if self.augmentation == "standard":
-                # Evenly spread, so that no run of batches lacks either kind.
-                share = self.foreground_share
-                on_foreground = math.ceil((number + 1) * share) > math.ceil(number * share)
-                image, classes = self._standard_patch(volume, on_foreground, generator)
-            elif self.augmentation == "posterior-crf":
-                image, classes = self._paper_patch(volume, generator)
-            else:
-                image, classes = self.cut(volume, self._corner(volume, False, generator))
-            if self.mirror_axes:
-                axes = [axis - classes.ndim for axis in self.mirror_axes if generator.random() < 0.5]
-                image = image.flip(axes)
-                classes = classes.flip(axes)
-            patches.append((image, classes))
-        return _stack(patches)
+            patches.append(self._training_patch(volume, _is_due(number, self.foreground_share), generator))
+        batch = _stack(patches)
+        if not unlabelled or not _is_due(step, self.pasting_share):
+            return batch
+        generator = np.random.default_rng([self.seed, 7, step])
+        donors = [unlabelled[index] for index in generator.integers(len(unlabelled), size=self.batch_size)]
+        donor_patches = [self._training_patch(donor, False, generator) for donor in donors]
+        return _pasted(batch, _stack(donor_patches), generator)
 
     def validation_batches(self, volumes: Sequence[Volume], training: Sequence[Volume] = ()) -> Sequence[Batch]:
         """A fixed, plain sample, so that validating costs little however large the scans are.
@@ -152,6 +160,18 @@ class PatchSampler:
                 patches.append((image, classes.masked_fill(is_sampled, IGNORED)))
                 found.update(classes.unique().tolist())
         return patches
+
+    def _training_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
+        if self.augmentation == "standard":
+            image, classes = self._standard_patch(volume, on_foreground, generator)
+        elif self.augmentation == "posterior-crf":
+            image, classes = self._paper_patch(volume, generator)
+        else:
+            image, classes = self.cut(volume, self._corner(volume, False, generator))
+        if not self.mirror_axes:
+            return image, classes
+        axes = [axis - classes.ndim for axis in self.mirror_axes if generator.random() < 0.5]
+        return image.flip(axes), classes.flip(axes)
 
     def _standard_patch(self, volume: Volume, on_foreground: bool, generator: np.random.Generator) -> _Patch:
         corner = self._corner(volume, on_foreground, generator)
@@ -235,6 +255,30 @@ class _FixedBatches(Sequence[Batch]):
         count = len(self._places)
         patches += self._extras[max(start - count, 0) : max(stop - count, 0)]
         return _stack(patches)
+
+
+def _is_due(number: int, share: float) -> bool:
+    """True for this share of the numbers, evenly spread, so that no run of batches lacks either kind."""
+    return math.ceil((number + 1) * share) > math.ceil(number * share)
+
+
+def _pasted(batch: Batch, donors: Batch, generator: np.random.Generator) -> Batch:
+    """Replace a random box of each patch, or all but such a box, by the same part of its donor."""
+    is_pasted = torch.zeros(batch.classes.shape, dtype=torch.bool)
+    for region in is_pasted:
+        box = []
+        for size in region.shape:
+            side = size
+            if size >= _SHORTEST_CUT_SIDE:
+                side = int(size * generator.uniform(*_PASTED_SIDES))
+            start = generator.integers(size - side + 1)
+            box.append(slice(start, start + side))
+        region[*box] = True
+        if generator.random() < 0.5:
+            region.logical_not_()
+    is_pasted &= donors.classes != OUTSIDE
+    images = torch.where(is_pasted[:, None], donors.images, batch.images)
+    return Batch(images, batch.classes.masked_fill(is_pasted, PASTED), donors.images)
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:

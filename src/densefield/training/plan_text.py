@@ -6,6 +6,8 @@ import numpy as np
 
 from densefield.images.label_codes import as_label
 from densefield.model.config import ModelConfig
+from densefield.training.checkpoint import TrainingState
+from densefield.training.sparse import SparseRecipe
 
 
 def plan_lines(config: ModelConfig) -> dict[str, str]:
@@ -47,6 +49,16 @@ def plan_lines(config: ModelConfig) -> dict[str, str]:
     }
     if config.mirror_axes:
         lines["mirror"] = ", ".join("zyx"[axis - network.axes] for axis in config.mirror_axes)
+    return lines
+
+
+def run_lines(run: TrainingState) -> dict[str, str]:
+    """The model's plan and, for sparse labels, what they are and how they are learned from."""
+    lines = plan_lines(run.description)
+    recipe = SparseRecipe.of(run)
+    if run.coverage.is_sparse or recipe.covers_scan:
+        lines["cases"] = run.coverage.describe()
+        lines["recipe"] = recipe.describe()
     return lines
 
 

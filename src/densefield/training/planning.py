@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from densefield.checking.coverage import best_labelled
 from densefield.checking.fingerprint import Fingerprint, Structure
 from densefield.checking.images import has_colour, is_colour, names_of_channels
 from densefield.checking.scales import NORMALIZATIONS, channel_modalities, choose_normalization
@@ -59,7 +60,7 @@ def plan(
         axes = 2
     _check_sizes(settings, axes)
     channel_names = names_of_channels(cases, dataset)
-    foreground = [_structures_of(label, cases) for label in label_values[1:]]
+    foreground = [_structures_of(label, best_labelled(cases)) for label in label_values[1:]]
     preprocessing = _plan_preprocessing(cases, label_values[1:], channel_names, axes, settings)
     trained = None
     if settings.init:

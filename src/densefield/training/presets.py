@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from densefield.training.options import LABELLED_ONLY
 from densefield.training.tuned import carries_feature_sigma
 
 # Neither paper does these.
-_PLAIN = {"deep_supervision": False, "postprocess": False, "dice_tolerance": 0.0}
+_PLAIN = {"deep_supervision": False, "postprocess": False, "dice_tolerance": 0.0} | LABELLED_ONLY
 
 _CHEN = _PLAIN | {
     "levels": 5,

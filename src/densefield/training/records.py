@@ -20,6 +20,7 @@ from densefield.training.curves import plot_curves
 from densefield.training.loop import Recorder, Trainer
 from densefield.training.report import CURVES_FILE, write_run_page
 from densefield.training.snapshots import Snapshots
+from densefield.training.sparse import SparseRecipe
 
 HISTORY_FILE = "history.csv"
 TEST_FILE = "test_metrics.csv"
@@ -105,7 +106,7 @@ class RunRecorder(Recorder):
         crf_attached_at = None
         if run.progress.crf_steps:
             crf_attached_at = run.progress.step - run.progress.crf_steps
-        plot_curves(folder / CURVES_FILE, run.progress.history, crf_attached_at)
+        plot_curves(folder / CURVES_FILE, run.progress.history, crf_attached_at, run.score_name)
         if run.is_finished:
             write_run_page(folder, run, self._snapshots.tensors)
 
@@ -115,6 +116,9 @@ class RunRecorder(Recorder):
             "settings": asdict(run.settings),
             "validation_cases": run.validation_cases,
             "test_cases": run.test_cases,
+            "labels": asdict(run.coverage),
+            "recipe": asdict(SparseRecipe.of(run)),
+            "validated_on": run.validated_on,
             "devices": self._trainer.ranks.count,
             "precision": self._trainer.precision,
             "step": run.progress.step,

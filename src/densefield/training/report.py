@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from densefield.evaluation.pairs import Evaluation
-from densefield.evaluation.report import MEANS_EXPLAINED, dice_by_case, means_table
+from densefield.evaluation.report import dice_by_case, explain_means, means_table, score_name
 from densefield.reports.evolution import Evolution
 from densefield.reports.pages import PAGE_FILE, Picture
 from densefield.reports.plots import draw_ranked
@@ -17,7 +17,7 @@ from densefield.reports.tables import TextTable, as_cell
 from densefield.training.checkpoint import TrainingState
 from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HEADING, CRF_NOTE
 from densefield.training.curves import CURVES_HEADING, WARM_UP_NOTE
-from densefield.training.plan_text import plan_lines
+from densefield.training.plan_text import run_lines
 from densefield.training.snapshots import as_evolution
 from densefield.training.whole_validation import whole_remarks
 
@@ -34,21 +34,21 @@ def write_run_page(
     progress = run.progress
     best_model = (
         f"The model of step {progress.best_step} of {progress.step} was kept, "
-        f"with a validation Dice of {progress.best_dice:.4f}."
+        f"with a validation {run.score_name} of {progress.best_dice:.4f}."
     )
     caveat = (
-        f"That Dice is of patches from {len(run.validation_cases)} case(s), which also chose the model, so it can "
-        "flatter."
+        f"That {run.score_name} is of patches from {len(run.validation_cases)} case(s), which also chose the model, "
+        "so it can flatter."
     )
     if not run.validation_cases:
-        caveat = "No case was kept for validation, so that Dice is of training cases, and flatters."
+        caveat = f"No case was kept for validation, so that {run.score_name} is of training cases, and flatters."
     caveat = " ".join([caveat, *run.caveats])
     if tested is None:
         verdict = best_model
         remarks = [f"{caveat} For whole, unseen scans, train with --test-share, or run predict and evaluate."]
     else:
-        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean Dice of {_mean_dice(tested)}."
-        remarks = [f"{best_model} {caveat}", MEANS_EXPLAINED]
+        verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean {_mean_score(tested, 'of')}."
+        remarks = [f"{best_model} {caveat}", explain_means(tested.summary)]
     whole = whole_remarks(run)
     if whole:
         remarks.append(" ".join(whole))
@@ -64,7 +64,7 @@ def write_run_page(
         **_test_sections(tested),
         pictures=run_pictures(folder),
         evolutions=run_evolutions(snapshots, run),
-        details=[TextTable("The plan", ("", ""), list(plan_lines(run.description).items()))],
+        details=[TextTable("The plan", ("", ""), list(run_lines(run).items()))],
     )
 
 
@@ -78,40 +78,42 @@ def write_folds_page(folder: Path, folds: Mapping[str, TrainingState], tested: E
         mean = fmean(scores) if scores else None
         rows.append((name, str(len(run.test_cases)), as_cell(mean, ".3f"), " ".join(whole_remarks(run))))
         caveats |= dict.fromkeys(run.caveats)
-    plan = plan_lines(next(iter(folds.values())).description)
+    plan = run_lines(next(iter(folds.values())))
     write_report(
         folder / PAGE_FILE,
         title="Cross-validation",
         verdict=(
             f"On {tested.summary['cases']} cases, each scored by the one of {len(folds)} models that had not seen it, "
-            f"the mean Dice is {_mean_dice(tested)}."
+            f"the mean {_mean_score(tested, 'is')}."
         ),
         remarks=[
             "The folder predicts with all the models together. That ensemble has seen every case, so it has no score "
             "here. Each fold's folder has its own report. The voxel size, the intensity scale and the size of the "
             "network were planned once, from all the cases.",
             *caveats,
-            MEANS_EXPLAINED,
+            explain_means(tested.summary),
         ],
         **_test_sections(tested),
         details=[
-            TextTable("The folds", ("fold", "test cases", "Dice", "validation"), rows),
+            TextTable("The folds", ("fold", "test cases", score_name(tested.summary), "validation"), rows),
             TextTable("The plan", ("", ""), list(plan.items())),
         ],
     )
 
 
-def _mean_dice(tested: Evaluation) -> str:
-    return as_cell(tested.summary["mean"]["dice"], ".3f")
+def _mean_score(tested: Evaluation, link: str) -> str:
+    """Such as "Dice of 0.812"."""
+    return f"{score_name(tested.summary)} {link} {as_cell(tested.summary['mean']['dice'], '.3f')}"
 
 
 def _test_sections(tested: Evaluation | None) -> dict[str, Any]:
     if tested is None:
         return {}
     scores = list(dice_by_case(tested.rows).values())
+    name = score_name(tested.summary)
     return {
         "tables": [means_table(tested.summary, "unseen case")],
-        "ranked": {"Dice": draw_ranked("Dice", {"unseen cases": scores})},
+        "ranked": {name: draw_ranked(name, {"unseen cases": scores})},
     }
 
 

@@ -15,6 +15,9 @@ _LOWEST_RATE_FACTOR = 0.01
 _READING_SECONDS_ALWAYS_CHARGED = 300
 # A batch takes under half a step to validate, so this keeps validation below a tenth of the time.
 _STEPS_FOR_EACH_VALIDATION_BATCH = 5
+# Strokes are matched long before boundaries are, and best by structures that are too thick. So a score on them
+# stops no run, and passes over the latest model only if that has collapsed.
+_STROKES_TOLERANCE = 0.1
 WHOLE_VALIDATION_SHARE = 0.05  # of the training's work, at most
 
 
@@ -88,6 +91,14 @@ class Schedule:
 
     settings: TrainingSettings
     progress: Progress
+    is_judged_by_strokes: bool = field(default=False, kw_only=True)
+
+    @property
+    def tolerance(self) -> float:
+        """How far below the highest validation score a later model may be, and still be kept."""
+        if self.is_judged_by_strokes:
+            return max(self.settings.dice_tolerance, _STROKES_TOLERANCE)
+        return self.settings.dice_tolerance
 
     @property
     def done(self) -> float:
@@ -137,6 +148,8 @@ class Schedule:
 
     @property
     def has_stalled(self) -> bool:
+        if self.is_judged_by_strokes:
+            return False
         return self.progress.stale_validations >= self.settings.patience
 
     @property

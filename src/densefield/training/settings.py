@@ -11,11 +11,12 @@ from pydantic import TypeAdapter
 
 from densefield.crf.kernel import Kernel
 from densefield.images.label_codes import as_code
+from densefield.images.sparse_labels import EMPTY_SLICE
 from densefield.options.base import MOST_MEMBERS
 from densefield.options.files import check_names, read_toml, validated
 from densefield.options.network import FeatureLevel
 from densefield.refinement.options import RefineSettings
-from densefield.training.options import DataOptions, NetworkOptions, RunOptions, TrainingCRFOptions
+from densefield.training.options import DataOptions, NetworkOptions, RunOptions, SparseOptions, TrainingCRFOptions
 from densefield.training.presets import KERNEL_OPTIONS, PRESETS, preset_options
 from densefield.training.tuned import starting_options
 
@@ -28,7 +29,7 @@ IDLE_WITH = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptions):
+class TrainingSettings(DataOptions, SparseOptions, TrainingCRFOptions, NetworkOptions, RunOptions):
     """`kernels` are any kernels, in place of the two that `crf`, the weights and the sigmas describe.
 
     `tuned` is a file of `tune`'s, whose sigmas fill in for those that are not set.
@@ -43,6 +44,8 @@ class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptio
             raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
         if self.crop and len(self.crop) != 2:
             raise ValueError(f"crop is {self.crop}; expected a height and a width.")
+        if self.crf_loss_sigmas and len(self.crf_loss_sigmas) != 2:
+            raise ValueError(f"crf_loss_sigmas is {self.crf_loss_sigmas}; expected a distance and an intensity.")
         if self.folds and not 2 <= self.folds <= MOST_MEMBERS:
             raise ValueError(f"folds is {self.folds}; expected 2 to {MOST_MEMBERS}. Leave it out to train one model.")
         if self.folds and self.test_share:
@@ -73,9 +76,11 @@ class TrainingSettings(DataOptions, TrainingCRFOptions, NetworkOptions, RunOptio
 
     @property
     def ignored_code(self) -> int | None:
-        if self.ignore_label is None:
-            return None
-        return as_code(self.ignore_label)
+        if self.ignore_label is not None:
+            return as_code(self.ignore_label)
+        if self.labelled == "slices":
+            return EMPTY_SLICE
+        return None
 
     @property
     def starting_weights(self) -> bool | str:

@@ -1,11 +1,13 @@
 """Chooses the validation and test cases. The cases of one subject stay together, and validation holds every label."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
+from densefield.checking.coverage import Coverage, best_labelled
 from densefield.checking.findings import Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.problem import abridged
@@ -15,11 +17,13 @@ from densefield.datasets.splits import group_linked_cases, parted_group
 from densefield.images.guards import first_few
 from densefield.images.label_codes import listed
 from densefield.images.names import natural_order
+from densefield.images.sparse_labels import Labelling
 from densefield.training.settings import TrainingSettings
 
 _MOST_VALIDATION_CASES = {2: 64, 3: 32}
 
 _Names = tuple[str, ...]
+_Take = Callable[[Sequence[Fingerprint], Sequence[Sequence[str]], int, int], list[str]]
 
 
 def choose_split(data: Dataset, findings: Findings, settings: TrainingSettings) -> tuple[_Names, _Names]:
@@ -36,21 +40,24 @@ def choose_split(data: Dataset, findings: Findings, settings: TrainingSettings) 
 def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.validation_share == 0:
         return ()
-    wanted = validation_count(cases, settings)
+    labelled = [case for case in cases if case.labelling != "none"]
+    wanted = validation_count(labelled, settings)
     generator = np.random.default_rng(settings.seed)
-    if _are_one_subject(cases):
-        groups = _from_the_end(cases)
+    if _are_one_subject(labelled):
+        cases = labelled
+        groups = _from_the_end(labelled)
     else:
         groups = _shuffled_subjects(cases, generator)
-    return tuple(sorted(take_validation(cases, groups, wanted, most=max(wanted, len(cases) // 2))))
+    return tuple(sorted(_take_labelled(cases, groups, wanted, take_validation)))
 
 
 def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.test_share == 0:
         return ()
-    wanted = max(1, round(settings.test_share * len(cases)))
+    labelled = [case for case in cases if case.labelling != "none"]
+    wanted = max(1, round(settings.test_share * len(labelled)))
     subjects = _shuffled_subjects(cases, np.random.default_rng([settings.seed, 4]))
-    names = take_test(cases, subjects, wanted, most=max(wanted, len(cases) // 2), needs_foreground=True)
+    names = _take_labelled(cases, subjects, wanted, partial(take_test, needs_foreground=True))
     if not names:
         raise ValueError(
             f"None of the {len(cases)} case(s) of {len(subjects)} subject(s) can be kept for testing, as subjects stay "
@@ -60,10 +67,42 @@ def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Na
     return tuple(sorted(names))
 
 
+def _take_labelled(
+    cases: Sequence[Fingerprint], groups: Sequence[Sequence[str]], wanted: int, take: _Take
+) -> list[str]:
+    """Hold out `wanted` labelled cases, with their subjects' unlabelled scans.
+
+    Beside strokes, only subjects with fuller labels are taken if there are any, as only those give a true score.
+    """
+    labelled = [case for case in cases if case.labelling != "none"]
+    names = {case.name for case in labelled}
+    labelled_groups = [[name for name in group if name in names] for group in groups if names.intersection(group)]
+    if Coverage.of(cases).has_strokes:
+        best = {case.name for case in best_labelled(cases)}
+        labelled_groups.sort(key=best.isdisjoint)
+        wanted = min(wanted, len(best))
+    taken = set(take(labelled, labelled_groups, wanted, max(wanted, len(labelled) // 2)))
+    return [name for group in groups if taken.intersection(group) for name in group]
+
+
+def validated_on(cases: Sequence[Fingerprint], validation: Collection[str], test: Collection[str]) -> Labelling:
+    """The kind of labels that validation scores, which are the training cases' if it has none of its own."""
+    scored = best_labelled([case for case in cases if case.name in validation])
+    coverage = Coverage.of(scored or _without(cases, test))
+    if coverage.has_strokes:
+        return "strokes"
+    if coverage.slices:
+        return "slices"
+    return "dense"
+
+
 def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names, ...]:
     """Deal whole subjects to the folds, so that each label is spread over them and their sizes are alike."""
     count = settings.folds or 0
     subjects = _shuffled_subjects(findings.cases, np.random.default_rng([settings.seed, 6]))
+    # A subject with no labels is tested by no fold, and helps to train them all.
+    labelled = {case.name for case in findings.cases if case.labelling != "none"}
+    subjects = [subject for subject in subjects if labelled.intersection(subject)]
     advice = "If the cases are grouped wrongly, give --subject."
     if len(subjects) < count:
         raise ValueError(f"{count} folds need as many subjects, but there are {len(subjects)}. Lower --folds. {advice}")

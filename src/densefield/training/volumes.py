@@ -1,12 +1,13 @@
 """Preprocesses a run's cases into the volumes that patches are cut from, and checks what that leaves of the labels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from densefield.checking.coverage import best_labelled
 from densefield.checking.findings import CaseLoader
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Case
@@ -31,6 +32,7 @@ class Volumes:
     training: Sequence[Volume]
     validation: Sequence[Volume]
     class_voxels: list[int]  # in the training cases
+    unlabelled: Sequence[Volume] = ()
 
 
 class Tally(NamedTuple):
@@ -44,7 +46,7 @@ class Preparation:
     """The work of preprocessing a run's cases. `in_memory` does it all, and `Cache.prepare` may use the disk.
 
     Args:
-        cases: The training and validation cases.
+        cases: The training and validation cases. Validation uses only its best labelled ones.
         fingerprints: Theirs, in the same order.
     """
 
@@ -57,13 +59,18 @@ class Preparation:
         display: TrainingDisplay,
     ) -> None:
         self.run = run
-        self.cases = cases
-        self.fingerprints = fingerprints
+        self._validation_names = set(run.validation_cases)
+        held_out = [case for case in fingerprints if case.name in self._validation_names]
+        unused = self._validation_names - {case.name for case in best_labelled(held_out)}
+        self.cases = [case for case in cases if case.name not in unused]
+        self.fingerprints = [case for case in fingerprints if case.name not in unused]
         self.display = display
         self._loader = loader
-        self._validation_names = set(run.validation_cases)
-        self.training_cases = [case for case in cases if case.name not in self._validation_names]
-        self.validation_cases = [case for case in cases if case.name in self._validation_names]
+        unlabelled = {case.name for case in fingerprints if case.labelling == "none"}
+        others = self._validation_names | unlabelled
+        self.training_cases = [case for case in self.cases if case.name not in others]
+        self.validation_cases = [case for case in self.cases if case.name in self._validation_names]
+        self.unlabelled_cases = [case for case in self.cases if case.name in unlabelled]
         self.sizes = self._checked_sizes()
 
     def in_memory(self) -> Volumes:
@@ -74,25 +81,28 @@ class Preparation:
         for case in counted(self.cases, "Preparing cases", show=self.display.show):
             volumes[case.name], tally = self.prepare(case)
             tallies.append(tally)
-        training = [volumes[case.name] for case in self.training_cases]
-        validation = [volumes[case.name] for case in self.validation_cases]
-        return self.finish(training, validation, tallies)
+        return self.finish(lambda cases: [volumes[case.name] for case in cases], tallies)
 
     def prepare(self, case: Case) -> tuple[Volume, Tally]:
         """Load one case, and bring it to the model's grid, intensities and class indices."""
         preprocessing = self.run.description.preprocessing
         label_values = self.run.description.label_values
         loaded = self._loader.load(case).for_model(slices=preprocessing.slices)
-        assert loaded.labels is not None
+        ignored_code = self.run.settings.ignored_code
+        if self.run.settings.labelled == "slices" and ignored_code is not None:
+            loaded = loaded.only_painted_slices(ignored_code)
         image = loaded.image
-        labels = loaded.labels.data[0]
         if loaded.mask is not None:
             image = replace(image, data=image.data * loaded.mask)
-            labels = np.where(loaded.mask, labels, np.int64(label_values[0]))
         with naming_case(case.name):
             intensities = preprocessing(preprocessing.channels_of(image), image.spacing)
 
-        whole = _class_indices(labels, label_values, self.run.settings.ignored_code)
+        whole = np.full(image.data.shape[1:], IGNORED, np.uint8)
+        if loaded.labels is not None:
+            labels = loaded.labels.data[0]
+            if loaded.mask is not None:
+                labels = np.where(loaded.mask, labels, np.int64(label_values[0]))
+            whole = _class_indices(labels, label_values, ignored_code)
         cropped = np.ascontiguousarray(whole[preprocessing.window(whole.shape)])
         loses_foreground = _count_foreground(cropped) < _count_foreground(whole)
         if (cropped == IGNORED).any():
@@ -102,16 +112,19 @@ class Preparation:
         tally = Tally(_count_classes(classes, len(label_values)), loses_foreground)
         return Volume.of(intensities, classes), tally
 
-    def finish(self, training: Sequence[Volume], validation: Sequence[Volume], tallies: Sequence[Tally]) -> Volumes:
+    def finish(self, volumes_of: Callable[[Sequence[Case]], Sequence[Volume]], tallies: Sequence[Tally]) -> Volumes:
         """Check the prepared cases as a whole. There is a tally for each of `cases`, in their order."""
         class_voxels = self._training_voxels(tallies)
         self._warn_of_unused_ignore_label()
         self._warn_of_cropped_foreground(tallies)
-        if not validation:
+        training = volumes_of(self.training_cases)
+        validation = volumes_of(self.validation_cases)
+        if validation:
+            self.display.note(f"Training on {len(training)} cases and validating on {len(validation)}.")
+        else:
             self.display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
-            return Volumes(training, training, class_voxels)
-        self.display.note(f"Training on {len(training)} cases and validating on {len(validation)}.")
-        return Volumes(training, validation, class_voxels)
+            validation = training
+        return Volumes(training, validation, class_voxels, volumes_of(self.unlabelled_cases))
 
     def _checked_sizes(self) -> list[int]:
         """The bytes of each case once prepared. One that would not fit in memory is refused."""

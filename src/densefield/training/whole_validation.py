@@ -30,6 +30,10 @@ _LEAST_WINDOW_VOXELS = 2**22
 _MOST_SCATTERED = 0.01
 _TRAINING_CASES_FOR_EACH_VALIDATED = 8
 _HELPFUL_GAIN = 0.002
+_LOST_STROKES = 3  # a row of a case's scores
+_CASES_TO_JUDGE_BY_STROKES = 6
+_FEWEST_CASES_WITH_STROKES = 3
+_MOST_LOST_STROKES = 0.03
 
 
 def steps_to_validate(run: TrainingState, volumes: Volumes) -> float:
@@ -43,18 +47,19 @@ def steps_to_validate(run: TrainingState, volumes: Volumes) -> float:
 def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ranks) -> TrainingState:
     """Return the run with its scores on whole cases, and with the post-processing that those call for."""
     chosen = ranks.from_first(lambda: _affordable_cases(run, volumes, model.device))
-    results = ranks.map(partial(_dice_by_stage, model, volumes.validation), chosen)
-    scored = [dice for dice in results if dice is not None]
-    means = _mean_over_cases(scored, run.description)
-    if np.isnan(means[0]).all():
-        return run
-    before_crf, plain, largest = means
-
+    results = ranks.map(partial(_scores_by_stage, model, volumes.validation), chosen)
+    scored = [scores for scores in results if scores is not None]
     config = run.description
     classes: list[int] = []
-    if run.settings.postprocess:
+    if run.settings.postprocess and run.is_judged_by_strokes:
+        classes = _one_piece_by_strokes(run, model, volumes, scored, ranks)
+    before_crf, plain, largest, _ = _mean_over_cases(scored, config)
+    if run.settings.postprocess and not run.is_judged_by_strokes:
         helped = (np.flatnonzero(largest > plain) + 1).tolist()
         classes = [index for index in helped if _is_one_piece(index, _true_classes(volumes, chosen))]
+    config = replace(config, largest_component=tuple(config.label_values[index] for index in classes))
+    if np.isnan(plain).all():
+        return replace(run, description=config)
     final = plain.copy()
     for index in classes:
         final[index - 1] = largest[index - 1]
@@ -65,7 +70,6 @@ def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ra
         before_postprocessing=float(np.nanmean(plain)),
         before_crf=None if config.crf is None else float(np.nanmean(before_crf)),
     )
-    config = replace(config, largest_component=tuple(config.label_values[index] for index in classes))
     return replace(run, description=config, whole_scores=scores)
 
 
@@ -73,13 +77,22 @@ def whole_remarks(run: TrainingState) -> list[str]:
     """What the whole validation cases showed, in sentences."""
     scores = run.whole_scores
     config = run.description
+    names = [config.label_names[config.label_values.index(label)] for label in config.largest_component]
+    if run.is_judged_by_strokes:  # which cannot say what either the CRF or the post-processing is worth
+        if not names:
+            return []
+        return [
+            f"The model keeps only the largest component of {', '.join(names)}, as that holds nearly all the strokes. "
+            "If there are others that you did not mark, predict with --no-postprocess."
+        ]
     if scores is None:
         if run.validation_cases and run.settings.postprocess:
             return ["No whole validation case could be scored in this budget, so no post-processing was chosen."]
         return []
-    remarks = [f"On {scores.cases} whole validation case(s), the model has a mean Dice of {scores.dice:.4f}."]
-    if config.largest_component:
-        names = [config.label_names[config.label_values.index(label)] for label in config.largest_component]
+    remarks = [
+        f"On {scores.cases} whole validation case(s), the model has a mean {run.score_name} of {scores.dice:.4f}."
+    ]
+    if names:
         remarks.append(
             f"It keeps only the largest component of {', '.join(names)}, without which it has "
             f"{scores.before_postprocessing:.4f}."
@@ -101,13 +114,20 @@ def _affordable_cases(run: TrainingState, volumes: Volumes, device: torch.device
     """The validation cases that fit in memory, and together in a small share of the work that training took."""
     if not run.validation_cases:
         return []
+    order = np.random.default_rng([run.settings.seed, 5]).permutation(len(volumes.validation)).tolist()
+    return _within_budget(run, volumes.validation, order, device)
+
+
+def _within_budget(
+    run: TrainingState, volumes: Sequence[Volume], order: Iterable[int], device: torch.device, *, budgets: int = 1
+) -> list[int]:
     config = run.description
     batches = run.progress.step + run.progress.extra_batches
     windows_left = WHOLE_VALIDATION_SHARE * batches * _windows_for_a_step(run)
-    windows_left = max(windows_left, _LEAST_WINDOW_VOXELS / math.prod(config.patch_size))
+    windows_left = budgets * max(windows_left, _LEAST_WINDOW_VOXELS / math.prod(config.patch_size))
     chosen = []
-    for index in np.random.default_rng([run.settings.seed, 5]).permutation(len(volumes.validation)).tolist():
-        shape = volumes.validation[index].classes.shape
+    for index in order:
+        shape = volumes[index].classes.shape
         windows = window_count(shape, config.patch_size)
         if windows <= windows_left and math.prod(shape) * config.bytes_to_segment <= device_memory(device) / 2:
             chosen.append(index)
@@ -115,9 +135,32 @@ def _affordable_cases(run: TrainingState, volumes: Volumes, device: torch.device
     return chosen
 
 
-def _dice_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.ndarray | None:
+def _one_piece_by_strokes(
+    run: TrainingState, model: Model, volumes: Volumes, scored: Sequence[np.ndarray], ranks: Ranks
+) -> list[int]:
+    """The classes whose strokes lie in their largest predicted component, in several cases.
+
+    Strokes cannot show that removing the other components helps, only that it loses nothing that the user marked.
+    Training cases tell that as well as validation cases do, so they make up the number.
+    """
+    lacking = max(_CASES_TO_JUDGE_BY_STROKES - len(scored), 0)
+    order = np.random.default_rng([run.settings.seed, 5]).permutation(len(volumes.training)).tolist()[:lacking]
+    chosen = ranks.from_first(lambda: _within_budget(run, volumes.training, order, model.device, budgets=2))
+    results = ranks.map(partial(_scores_by_stage, model, volumes.training), chosen)
+    cases = [*scored, *(scores for scores in results if scores is not None)]
+    classes = []
+    for index in range(1, run.description.network.num_classes):
+        lost = np.array([scores[_LOST_STROKES, index - 1] for scores in cases])
+        lost = lost[~np.isnan(lost)]
+        if len(lost) >= _FEWEST_CASES_WITH_STROKES and lost.mean() <= _MOST_LOST_STROKES:
+            classes.append(index)
+    return classes
+
+
+def _scores_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.ndarray | None:
     """A case's Dice for each foreground class: before the CRF, after it, and with the largest component alone.
 
+    A last row has the share of each class's rightly predicted voxels that lie outside that component.
     It is None if memory ran out, which must not cost the user a trained model.
     """
     volume = volumes[index]
@@ -136,7 +179,7 @@ def _dice_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.nd
     stages.append(keep_largest_components(stages[-1], foreground, 0))
 
     is_counted = volume.classes != IGNORED
-    dice = np.full((len(stages), len(foreground)), np.nan)
+    dice = np.full((_LOST_STROKES + 1, len(foreground)), np.nan)
     if not is_counted.any():
         return dice
     truth = volume.classes[is_counted]
@@ -144,12 +187,17 @@ def _dice_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.nd
         for label, overlap in count_overlap(classes[is_counted][None], truth[None]).items():
             if label in foreground:
                 dice[stage, label - 1] = overlap.dice
+    *_, plain, largest = (classes[is_counted] for classes in stages)
+    for label in foreground:
+        is_found = (truth == label) & (plain == label)
+        if is_found.any():
+            dice[_LOST_STROKES, label - 1] = np.mean(largest[is_found] != label)
     return dice
 
 
 def _mean_over_cases(cases: Sequence[np.ndarray], config: ModelConfig) -> np.ndarray:
     """The mean of each stage and class over the cases in which it is defined, and NaN if there are none."""
-    dice = np.reshape(cases, (-1, 3, config.network.num_classes - 1))
+    dice = np.reshape(cases, (-1, _LOST_STROKES + 1, config.network.num_classes - 1))
     return np.ma.masked_invalid(dice).mean(0).filled(np.nan)
 
 
@@ -166,6 +214,8 @@ def _is_one_piece(index: int, truths: Iterable[np.ndarray]) -> bool:
     """Whether the true label is. A few cases can favour the largest of several lesions by chance."""
     scattered = []
     for truth in truths:
+        if 2 * np.count_nonzero(truth == IGNORED) > truth.size:
+            continue  # sparse labels are in pieces whatever the structure is
         voxels = np.count_nonzero(truth == index)
         if voxels:
             kept = np.count_nonzero(keep_largest_components(truth, [index], 0) == index)
