@@ -19,6 +19,7 @@ from real_data import data_folder
 # What to train on, what to predict, and its references.
 DATA_SETS = {
     "heart": ("heart/dense.csv", "heart/imagesTs", "heart/labelsTs"),
+    "scribbles": ("heart/scribbles.csv", "heart/imagesTs", "heart/labelsTs"),
     "headneck": ("headneck", "headneck/imagesTs", "headneck/labelsTs"),
     "hippocampus": ("hippocampus", "hippocampus/imagesTs", "hippocampus/labelsTs"),
     "pets": ("pets", "pets/annotations/test.txt", "pets/annotations/test.txt"),
