@@ -18,12 +18,13 @@ from densefield.checking.findings import FROM_FILES
 from densefield.cli.allocator import keep_freed_memory
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cases import checked_cases, open_for, with_ignore_label
+from densefield.training.checkpoint import TrainingState
 from densefield.training.distributed.group import Ranks
 from densefield.training.fit import plan_run
 from densefield.training.loop import Recorder, StepProgress, Trainer
 from densefield.training.schedule import Progress
 from densefield.training.settings import parse_settings
-from densefield.training.volumes import Preparation
+from densefield.training.volumes import Preparation, Volumes
 
 MINUTES = 20  # that the network is sized for
 STEPS = 8
@@ -32,7 +33,7 @@ CPU = torch.device("cpu")
 SILENT = TrainingDisplay(show=False)
 
 
-def step_seconds(run, volumes, crf_loss: float | None) -> list[float]:
+def step_seconds(run: TrainingState, volumes: Volumes, crf_loss: float | None) -> list[float]:
     settings = replace(run.settings, minutes=None, steps=STEPS, crf_loss=crf_loss)
     trainer = Trainer(replace(run, settings=settings, progress=Progress()), Ranks(), CPU, SILENT, time.monotonic())
     ends = []

@@ -85,6 +85,7 @@ def test_the_demo_draws_its_picture_in_a_new_folder(command, tmp_path, monkeypat
     with pytest.raises(SystemExit, match="not empty"):
         command("demo", "--out", "densefield-demo")
     command("demo", "--minutes", 0.01)
+    assert (tmp_path / "densefield-demo-2" / "strokes" / "cases.csv").exists()
     assert (tmp_path / "densefield-demo-2" / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert "<h3>Worst: " in (tmp_path / "densefield-demo-2" / "report.html").read_text(encoding="utf-8")
     assert (tmp_path / "densefield-demo-2" / "scores-crf" / "metrics.csv").exists()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from twins import DEVICE, assert_twins_agree, random
 
-from densefield import DenseCRF, gaussian_filter
+from densefield import CRFLoss, DenseCRF, gaussian_filter
 
 
 @pytest.mark.parametrize(
@@ -66,3 +66,13 @@ def test_the_crf_is_a_well_formed_operation(monkeypatch):
     ]
     outcomes = torch.library.opcheck(torch.ops.densefield.mean_field.default, tuple(arguments))
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_the_crf_loss_and_its_gradient_equal_the_twins():
+    logits, image = random(2, 3, 5, 6).requires_grad_(), 0.4 * random(2, 1, 5, 6)
+    mask = random(2, 5, 6) > -0.7
+
+    def run(backend):
+        return CRFLoss(position_sigma=2, feature_sigma=0.5, backend=backend)(logits, image, mask=mask), [logits]
+
+    assert_twins_agree(run)

@@ -27,8 +27,10 @@ from densefield.options.base import Labelled, Precision
 
 
 @app.command(sort_key=0)
-def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None, overwrite: Overwrite = False) -> None:
-    """Train, predict and score on a generated phantom, and draw the result.
+def demo(
+    *, out: Path | None = None, minutes: float | None = None, device: Device = None, overwrite: Overwrite = False
+) -> None:
+    """Learn a generated phantom from strokes, with and without the CRF, and draw the results.
 
     Example: densefield demo --out demo
 
@@ -37,9 +39,9 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     out
         The folder to write. By default a new one, named densefield-demo.
     minutes
-        How long to train.
+        How long to train the two models. By default each takes a fixed number of steps.
     """
-    from densefield.cli.demo import PICTURE_FILE, run_demo
+    from densefield.cli.demo import ONE_SEED, PICTURE_FILE, run_demo
     from densefield.evaluation.report import means_table
     from densefield.outputs.checks import unused_folder
     from densefield.reports.pages import PAGE_FILE
@@ -50,7 +52,7 @@ def demo(*, out: Path | None = None, minutes: float = 1.0, device: Device = None
     for title, scores in evaluations.items():
         print(f"\n{title}")
         print_table(means_table(scores.summary))
-    print("'CNN' is the same model stopped before its CRF, not a network trained without one.")
+    print(ONE_SEED)
     print(f"The picture is {folder / PICTURE_FILE}")
     print(f"The report is {folder / PAGE_FILE}")
 

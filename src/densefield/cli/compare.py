@@ -20,7 +20,7 @@ from densefield.cli.app import (
 )
 from densefield.cli.train import BudgetFirst
 from densefield.comparison.options import ComparisonOptions
-from densefield.training.options import CRFKind, DataOptions, NetworkOptions, TrainingCRFOptions
+from densefield.training.options import CRFKind, DataOptions, NetworkOptions, SparseOptions, TrainingCRFOptions
 
 _HIDDEN = Parameter(show=False)
 
@@ -57,6 +57,11 @@ class _CompareCRFOptions(TrainingCRFOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _CompareSparseOptions(SparseOptions):
+    crf_loss: Annotated[float | None, _HIDDEN] = None  # --methods chooses it
+
+
+@dataclass(frozen=True, kw_only=True)
 class _ComparisonOptions(ComparisonOptions):
     splits: Annotated[int, COMMON] = ComparisonOptions.splits
 
@@ -67,6 +72,7 @@ _COMPARISON = _ComparisonOptions()
 _RUN = _CompareRunOptions()
 _NETWORK = _CompareNetworkOptions()
 _CRF = _CompareCRFOptions()
+_SPARSE = _CompareSparseOptions()
 _DATA = DataOptions()
 
 
@@ -81,6 +87,7 @@ def compare(
     run: Annotated[_CompareRunOptions, heading("Training, for every arm")] = _RUN,
     network: Annotated[_CompareNetworkOptions, heading("Network, for every arm")] = _NETWORK,
     crf: Annotated[_CompareCRFOptions, heading("CRF, for every arm that trains one")] = _CRF,
+    sparse: Annotated[_CompareSparseOptions, heading("Sparse labels, for every arm")] = _SPARSE,
     data: Annotated[DataOptions, heading("Data, for every arm")] = _DATA,
     predictions: list[str] | None = None,
     config: Path | None = None,
@@ -102,6 +109,7 @@ def compare(
         The folder for the report, the tables and each arm's model.
     methods
         Any of postproc, spatial, intensity, posterior, e1 to e5, d1 to d4 and the encoders; by default the first four.
+        For sparse labels, by default labelled-only, posterior, crf-loss, default and dense.
         Join options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10.
         The CNN, a reseeded CNN and its largest components are always there.
     predictions
@@ -113,7 +121,7 @@ def compare(
     jobs
         How many arms run side by side, sharing the cores.
     """
-    options = only_typed(typed, comparison, run, network, crf, data)
+    options = only_typed(typed, comparison, run, network, crf, sparse, data)
     with resumable():
         from densefield.comparison.compare import compare
         from densefield.reports.pages import PAGE_FILE

@@ -10,10 +10,10 @@ from densefield.training.options import TrainingCRFOptions
 from densefield.training.presets import KERNEL_OPTIONS
 from densefield.training.settings import IDLE_WITH, TrainingSettings, parse_settings
 
-Kind = Literal["trained", "reseeded", "largest-component", "postproc", "outside"]
+Kind = Literal["trained", "reseeded", "largest-component", "postproc", "dense", "outside"]
 
 # A method's `crf` may name one of these kinds of arm, none of which trains a CRF.
-SPECIAL_KINDS = ("postproc", "reseeded", "largest-component")
+SPECIAL_KINDS = ("postproc", "reseeded", "largest-component", "dense")
 
 # The value that every option of the CRF has in an arm without one.
 _NO_CRF: dict[str, Any] = {
@@ -21,6 +21,7 @@ _NO_CRF: dict[str, Any] = {
     "crf": "none",
     "kernels": None,
 }
+_NO_CRF_LOSS: dict[str, Any] = {"crf_loss": 0.0, "crf_loss_sigmas": None}
 # These options decide the budget, the splits, or what a case is.
 _SAME_FOR_ALL_ARMS = (
     "minutes",
@@ -42,6 +43,7 @@ _SAME_FOR_ALL_ARMS = (
     "allow_unusual",
     "slices",
     "ignore_label",
+    "labelled",
     "in_voxels",
     "resize",
 )
@@ -49,6 +51,7 @@ _TITLES = {
     "none": "CNN",
     "reseeded": "Reseeded CNN",
     "largest-component": "Largest component",
+    "dense": "Dense masks",
     "postproc": "Postproc-CRF",
     "spatial": "Spatial-CRF",
     "intensity": "Intensity-CRF",
@@ -74,16 +77,21 @@ class Arm:
 
     @property
     def is_trained(self) -> bool:
-        return self.kind in ("trained", "reseeded")
+        return self.kind in ("trained", "reseeded", "dense")
 
     @property
     def is_cnn(self) -> bool:
         """Whether it is a network with no CRF, which the other arms of that network start from."""
-        return self.kind == "trained" and self.settings.crf == "none"
+        return self.kind == "trained" and not self.has_crf
 
     @property
     def has_crf(self) -> bool:
-        return self.kind == "postproc" or self.settings.crf != "none"
+        """Whether it has one as post-processing, as a layer or as a loss."""
+        return self.kind == "postproc" or self.has_crf_layer or bool(self.settings.crf_loss)
+
+    @property
+    def has_crf_layer(self) -> bool:
+        return self.settings.crf != "none"
 
     @property
     def identity(self) -> tuple[Kind, TrainingSettings, Path | None]:
@@ -148,9 +156,9 @@ def _build_arm(method: Mapping[str, Any], shared: Mapping[str, Any], base: Train
     for option in options:
         if getattr(settings, option) != getattr(base, option):
             changes[option] = getattr(settings, option)
-    network_changes = {option: value for option, value in changes.items() if option not in _NO_CRF}
+    network_changes = {option: value for option, value in changes.items() if option not in _NO_CRF | _NO_CRF_LOSS}
 
-    cnn_settings = replace(settings, **_NO_CRF)
+    cnn_settings = replace(settings, **_NO_CRF, **_NO_CRF_LOSS)
     cnn_settings = replace(cnn_settings, warm_up=base.warm_up)  # a CNN trains the warm-up that its CRFs share
     cnn = Arm(title=_title("none", network_changes), kind="trained", settings=cnn_settings)
 
@@ -161,8 +169,13 @@ def _build_arm(method: Mapping[str, Any], shared: Mapping[str, Any], base: Train
         return _ArmWithCNN(arm, cnn)
 
     title = str(name or _title(crf, changes))
-    if crf in SPECIAL_KINDS:
+    if crf == "dense":
+        arm = Arm(title=title, kind="dense", settings=replace(cnn_settings, labelled="all"))
+    elif crf in SPECIAL_KINDS:
         arm = Arm(title=title, kind=cast(Kind, crf), settings=cnn_settings)
+    elif crf == "none" and settings.crf_loss:
+        loss_options = {option: getattr(settings, option) for option in _NO_CRF_LOSS}
+        arm = Arm(title=title, kind="trained", settings=replace(cnn_settings, **loss_options))
     elif crf == "none":
         arm = replace(cnn, title=title)
     else:
@@ -193,6 +206,7 @@ def _method_settings(
     elif _trains_crf(crf):
         unused = IDLE_WITH.get(crf, ())
     values = {option: value for option, value in shared.items() if option not in unused}
+    values["crf_loss"] = 0.0  # unless the method asks for it
     values.update(options)
 
     kernels_define_crf = "kernels" in options and not names_crf
@@ -215,6 +229,8 @@ def _describe_option(option: str, value: Any) -> str:
         return words
     if value is False:
         return f"no {words}"
+    if option in _NO_CRF_LOSS:
+        words = words.replace("crf", "CRF")
     if option in ("encoder", "decoder"):
         return str(value)
     if not isinstance(value, tuple | list):
@@ -232,6 +248,8 @@ def _check_shared_options(shared: Mapping[str, Any]) -> None:
     for option in ("crf", "kernels", "tuned"):
         if option in shared:
             raise ValueError(f"{option} would give every arm the same CRF. Set it for one arm, in methods.")
+    if shared.get("crf_loss"):
+        raise ValueError("crf_loss would give every arm a CRF. Set it for one arm, as in --methods crf-loss=2.")
     has_pretrained_weights = shared.get("pretrained") or shared.get("encoder_weights")
     if has_pretrained_weights and "encoder" not in shared:
         raise ValueError(
@@ -246,6 +264,8 @@ def _check_method(options: Mapping[str, Any], crf: str, *, has_predictions: bool
     crf_options = sorted(option for option in options if option in _NO_CRF)
     if crf_options and not _trains_crf(crf):
         raise ValueError(f"it trains no CRF, so {crf_options[0]} would do nothing. Leave that out.")
+    if options.get("crf_loss") and crf in SPECIAL_KINDS:
+        raise ValueError("it trains no CRF, so crf_loss would do nothing. Leave that out.")
     for option in _SAME_FOR_ALL_ARMS:
         if option in options:
             raise ValueError(f"{option} must be the same for every arm. Set it for the whole comparison.")

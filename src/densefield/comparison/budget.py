@@ -137,7 +137,7 @@ def _minutes_per_run(plan: Plan) -> float | None:
         return None
     shares = []
     for arm in plan.trained_arms:
-        if arm.has_crf and plan.shares_warm_up(arm):
+        if arm.has_crf_layer and plan.shares_warm_up(arm):
             shares.append(1 - arm.settings.warm_up)
         else:
             shares.append(1.0)
@@ -149,7 +149,7 @@ def _time_arm(plan: Plan, arm: Arm, trainer: ArmTrainer, folder: Path) -> _Timin
     run = plan.new_run(plan.splits[0], arm, _TIMED_STEPS)
     run = replace(run, settings=replace(run.settings, warm_up=0.0))
     stopwatch = _Stopwatch()
-    trainer.fit(run, Schedule(run.settings, run.progress), folder, stopwatch)
+    trainer.fit(arm, run, Schedule(run.settings, run.progress), folder, stopwatch)
     durations = [end - start for start, end in pairwise(stopwatch.step_times)]
     # The median passes over the first duration, which holds a checkpoint too.
     return _Timing(statistics.median_low(durations), run.progress.seconds_to_validate, run.progress.validation_gaps)
@@ -161,7 +161,7 @@ def _timing_of_all_arms(plan: Plan, timings: Mapping[str, _Timing]) -> _Timing:
     validation = 0.0
     for arm in plan.trained_arms:
         timing = timings[arm.title]
-        warm_up = arm.settings.warm_up if arm.has_crf else 0.0
+        warm_up = arm.settings.warm_up if arm.has_crf_layer else 0.0
         if not plan.shares_warm_up(arm):
             # It pays for a warm-up of its own, whose steps have no CRF and so cost what its CNN's do.
             cnn_timing = timings[plan.cnn_of(arm).title]

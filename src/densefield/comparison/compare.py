@@ -5,10 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from densefield.checking.coverage import Coverage
+from densefield.checking.findings import Findings
 from densefield.checking.labels import label_order
 from densefield.comparison.budget import affordable_steps, with_networks
 from densefield.comparison.outcomes import gather_outcomes
-from densefield.comparison.plan import Plan
+from densefield.comparison.plan import DenseMasks, Plan
 from densefield.comparison.report import Comparison, write_results
 from densefield.comparison.request import Method, Predictions, Request, read_request
 from densefield.comparison.scores import score_outside_predictions
@@ -27,6 +31,7 @@ from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.folders import raise_faults
 from densefield.datasets.grouping import unassigned_faults
 from densefield.devices import choose_device
+from densefield.images.guards import first_few
 from densefield.images.label_codes import listed
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cases import checked_cases, open_for, with_ignore_label
@@ -53,7 +58,7 @@ def compare(
 
     Args:
         methods: Names such as "posterior", "e1" or "resnet50+intensity+iterations=10", or dictionaries of `train`'s
-            options with a "name". By default the first paper's five.
+            options with a "name". By default the first paper's five, or the ways to learn from sparse labels.
         predictions: Folders of label maps that were made elsewhere, or a dictionary of them by name.
         config: A TOML file of settings and methods. Keywords override it.
         resume: Go on with the comparison in `out`. Methods, splits and test cases may change.
@@ -72,13 +77,26 @@ def compare(
     request = _with_ignore_label(request, data)
 
     outside_folders = [arm.predictions for arm in request.arms if arm.predictions]
-    check_folder(folder, [Path(dataset), *data.files, *outside_folders], resume=resume, overwrite=overwrite)
+    inputs = [Path(dataset), *data.files, *outside_folders]
+    dense_data = None
+    if request.options.dense:
+        dense_data = open_for(Path(request.options.dense), [replace(request.arms[0].settings, label_file=None)])
+        inputs += [Path(request.options.dense), *dense_data.files]
+    check_folder(folder, inputs, resume=resume, overwrite=overwrite)
     with lock_folder(folder):
         # Another command may have begun or finished here in the meantime.
         if not overwrite and read_state(folder) != resumed:
             raise FileExistsError(f"Another comparison has just written to {folder}. Run the command again.")
 
-        plan = _draft_plan(data, request, resumed, folder, device, display)
+        torch_device = choose_device(device)
+        findings = _check_cases(data, request, resumed, display)
+        test_names = {case.name for case in _test_set(data, request)}
+        coverage = Coverage.of([case for case in findings.cases if case.name not in test_names])
+        if coverage.is_sparse:  # which has arms of its own
+            request = _with_ignore_label(read_request(methods, predictions, settings, config, resumed, coverage), data)
+        plan = _draft_plan(data, findings, request, resumed, folder, torch_device, display)
+        if dense_data is not None:
+            plan = replace(plan, dense=_checked_dense_masks(dense_data, plan, display))
         if resumed:
             plan = resumed.continue_plan(plan)
         plan = with_networks(plan)
@@ -110,27 +128,62 @@ def _with_ignore_label(request: Request, data: Dataset) -> Request:
     return replace(request, arms=tuple(arms))
 
 
-def _draft_plan(
-    data: Dataset,
-    request: Request,
-    resumed: ComparisonState | None,
-    folder: Path,
-    device: str | None,
-    display: TrainingDisplay,
-) -> Plan:
-    """Check the cases and draw the splits. The plan's networks and steps are filled in later."""
-    settings = request.arms[0].settings
-    torch_device = choose_device(device)
+def _test_set(data: Dataset, request: Request) -> list[Case]:
+    if request.options.use_test_set:
+        return _labelled_test_cases(data)
+    return []
+
+
+def _check_cases(
+    data: Dataset, request: Request, resumed: ComparisonState | None, display: TrainingDisplay
+) -> Findings:
     if data.reading:
         display.note(f"Taking {data.reading}.")
     if not resumed:
         raise_faults(unassigned_faults(data.every_case))
-    test_set = []
-    if request.options.use_test_set:
-        test_set = _labelled_test_cases(data)
-    cases = [*data.cases, *test_set]
-    findings = checked_cases(data, cases, settings, Ranks(), display.show, is_resumed=resumed is not None)
-    test_set_names = {case.name for case in test_set}
+    cases = [*data.cases, *_test_set(data, request)]
+    return checked_cases(data, cases, request.arms[0].settings, Ranks(), display.show, is_resumed=resumed is not None)
+
+
+def _checked_dense_masks(dense: Dataset, plan: Plan, display: TrainingDisplay) -> DenseMasks:
+    """Check that `dense` has a full mask for each of the plan's training cases, on the same scan and numbered alike."""
+    source = plan.options.dense
+    cases = [case for case in dense.every_case if case.label and case.name in plan.fingerprints]
+    missing = sorted({case.name for case in plan.data.cases} - {case.name for case in cases})
+    if missing:
+        raise ValueError(
+            f"{source} has no mask for {first_few(missing)}. --dense needs one for every case, under the same name. If "
+            "you have only a few, put them in the data set in place of those cases' sparse labels."
+        )
+    # As on resuming, the values are not judged: they need only match the data set's.
+    settings = replace(plan.settings, labelled="all")
+    findings = checked_cases(dense, cases, settings, Ranks(), display.show, is_resumed=True)
+    other_scans = [case.name for case in findings.cases if case.digest != plan.fingerprints[case.name].digest]
+    if other_scans:
+        raise ValueError(
+            f"In {source}, {first_few(other_scans)} have other scans than in the data set. Match the names."
+        )
+    not_dense = [case.name for case in findings.cases if case.labelling != "dense"]
+    if not_dense or set(findings.label_values) != set(plan.label_values):
+        raise ValueError(
+            f"{source} must hold full masks with the labels {listed(plan.label_values)}, as the data set numbers them. "
+            f"It has {listed(findings.label_values)}, and {len(not_dense)} of its masks are mostly unlabelled."
+        )
+    return DenseMasks(dense, {case.name: case for case in findings.cases})
+
+
+def _draft_plan(
+    data: Dataset,
+    findings: Findings,
+    request: Request,
+    resumed: ComparisonState | None,
+    folder: Path,
+    device: torch.device,
+    display: TrainingDisplay,
+) -> Plan:
+    """Draw the splits. The plan's networks and steps are filled in later."""
+    settings = request.arms[0].settings
+    test_set_names = {case.name for case in _test_set(data, request)}
     fingerprints = findings.cases
     if resumed and resumed.parts_a_subject(fingerprints):
         fingerprints = [replace(case, subject=None) for case in fingerprints]
@@ -152,7 +205,7 @@ def _draft_plan(
         options=request.options,
         arms=request.arms,
         splits=splits,
-        device=torch_device,
+        device=device,
         steps=0,
         networks={},
     )
@@ -177,6 +230,9 @@ def _labels_absent_from_validation(plan: Plan) -> set[int]:
 def _describe_plan(plan: Plan) -> str:
     split = plan.splits[0]
     lines = plan.network_lines()
+    coverage = Coverage.of([plan.fingerprints[name] for name in split.training])
+    if coverage.is_sparse:
+        lines["cases"] = coverage.describe()
     lines["arms"] = "; ".join(arm.title for arm in plan.arms)
     lines["splits"] = (
         f"{len(plan.splits)}, the first with {len(split.training)} cases to train, "

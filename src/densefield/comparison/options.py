@@ -28,6 +28,8 @@ class ComparisonOptions(Options):
         How many are scored. By default a fifth or, with --train-cases, all that are left.
     use_test_set
         Score on the data set's own test cases, which are otherwise never read.
+    dense
+        For sparse labels: a data set with full masks of the same cases. They score every arm, and train one more.
     metric
         What the verdict goes by, and what the post-processing is tuned for.
     protocol
@@ -43,6 +45,7 @@ class ComparisonOptions(Options):
     validation_cases: int | None = None
     test_cases: int | None = None
     use_test_set: bool = False
+    dense: str | None = None
     metric: CaseMetric = "dice"
     protocol: Literal["standard", "wmh"] = "standard"
     search: Literal["optuna", "paper"] = "optuna"

@@ -78,6 +78,12 @@ class Outcomes:
                 return arm
         return None
 
+    @cached_property
+    def on_strokes(self) -> bool:
+        """Whether any test case has nothing but strokes to be scored on."""
+        first_arm = self.analysis.scores[self.plan.arms[0].title]
+        return any(case.on_strokes for case in first_arm.values())
+
     @property
     def separate_labels(self) -> Sequence[int]:
         """The labels that are also reported one by one. A single label is not, as it would repeat the mean."""

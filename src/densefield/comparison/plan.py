@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from densefield.checking.coverage import Coverage
 from densefield.checking.fingerprint import Fingerprint
 from densefield.comparison.arms import Arm
 from densefield.comparison.options import ComparisonOptions
@@ -25,12 +27,20 @@ from densefield.training.records import RECORD_FILE
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
 from densefield.training.sizing import batch_size
+from densefield.training.splits import validated_on
 
 WARM_UP_FOLDER = "warm-up"
 PREDICTED_FOLDER = "predicted"
 WORK_FOLDER = ".densefield-work"
 # This exceeds the number of splits, so the reseeded CNN never gets the seed of another split.
 _RESEEDING_OFFSET = 1000
+
+
+class DenseMasks(NamedTuple):
+    """A second data set, with full masks for cases that have sparse labels."""
+
+    data: Dataset
+    fingerprints: Mapping[str, Fingerprint]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +57,39 @@ class Plan:
     device: torch.device
     steps: int  # the budget of each arm
     networks: Mapping[str, ModelConfig]  # of each CNN in each split, by `network_key`
+    dense: DenseMasks | None = None
     precision: Precision | None = None  # for a comparison that began before the device chose it
     unlisted_titles: Sequence[str] = ()  # of the arms that earlier calls began in the folder, and this one leaves out
 
     @cached_property
     def cases(self) -> dict[str, Case]:
         return {case.name: case for case in self.data.every_case}
+
+    @cached_property
+    def with_dense_masks(self) -> "Plan":
+        """The plan with the full masks, if there are any, in place of the sparse labels."""
+        if self.dense is None:
+            return self
+        masks = {case.name: case.label for case in self.dense.data.every_case}
+        data = self.data.with_each(lambda case: replace(case, label=masks.get(case.name) or case.label))
+        return replace(self, data=data, fingerprints={**self.fingerprints, **self.dense.fingerprints}, dense=None)
+
+    @cached_property
+    def postprocesses(self) -> bool:
+        """Whether the first CNN chooses a post-processing for all the arms. Sparse labels leave stray islands."""
+        return self.settings.postprocess and Coverage.of(list(self.fingerprints.values())).is_sparse
+
+    def source_of(self, arm: Arm) -> "Plan":
+        """The plan whose labels the arm trains on."""
+        if arm.kind == "dense":
+            return self.with_dense_masks
+        return self
+
+    def reference_of(self, name: str) -> Path:
+        """The label map against which a test case is scored."""
+        label = self.with_dense_masks.cases[name].label
+        assert label is not None  # only labelled cases are tested
+        return label
 
     @property
     def tested_cases(self) -> list[str]:
@@ -101,7 +138,8 @@ class Plan:
         if arm.is_cnn:
             return True
         # An FL-CRF's head must learn from the first step, and changes the network as it does.
-        if arm.kind != "trained" or arm.settings.feature_level:
+        # So does a CRF loss.
+        if arm.kind != "trained" or arm.settings.feature_level or arm.settings.crf_loss:
             return False
         return arm.settings.warm_up > 0 and arm.settings.warm_up == self.settings.warm_up
 
@@ -144,17 +182,21 @@ class Plan:
         cnn = self.networks[self.network_key(split, arm)]
         network = replace(cnn.network, feature_level=arm.settings.feature_level)
         crf = None
-        if arm.has_crf:
+        if arm.has_crf_layer:
             # With steps, planning does not time a network, which the CRF does not depend on.
             crf = self.configure_model(split, replace(arm.settings, steps=steps or 1)).crf
         seed = self.seed_of(split)
         if arm.kind == "reseeded":
             seed += _RESEEDING_OFFSET
         batch = batch_size(arm.settings, network.axes)
+        fingerprints = self.source_of(arm).fingerprints
+        cases = [fingerprints[name] for name in (*split.training, *split.validation)]
         return TrainingState(
             settings=replace(arm.settings, seed=seed, steps=steps, minutes=None, batch_size=batch),
             description=replace(cnn, network=network, crf=crf),
-            checksums={name: self.fingerprints[name].checksum for name in (*split.training, *split.validation)},
+            checksums={case.name: case.checksum for case in cases},
+            coverage=Coverage.of([fingerprints[name] for name in split.training]),
+            validated_on=validated_on(cases, split.validation, ()),
             validation_cases=split.validation,
             progress=Progress(),
             precision=self.precision,

@@ -36,7 +36,7 @@ from densefield.reports.overlays import CaseView
 from densefield.reports.pages import Picture
 from densefield.reports.plots import Paired, best_median_worst
 from densefield.reports.report import write_report
-from densefield.reports.tables import METRIC_NAMES, TextTable, as_markdown
+from densefield.reports.tables import TextTable, as_markdown
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.crf_history import CRF_HEADING, CRF_NOTE, CRFHistory, draw_crf_curves
 from densefield.training.curves import CURVES_HEADING, History, draw_arm_curves
@@ -87,13 +87,13 @@ def write_results(outcomes: Outcomes) -> Comparison:
 
 
 def arm_pictures(
-    histories: Mapping[str, Sequence[History]], crf_rows: Mapping[str, Iterable[Mapping[str, Any]]]
+    histories: Mapping[str, Sequence[History]], crf_rows: Mapping[str, Iterable[Mapping[str, Any]]], score: str = "Dice"
 ) -> dict[str, list[Picture]]:
     """Draw the training curves and the CRFs' parameters, and return the pictures by their heading.
 
     Both arguments go by the arm's title. An arm has a history for each split, and its CRF's rows from the first.
     """
-    curves = [Picture(as_png(figure)) for figure in draw_arm_curves(histories)]
+    curves = [Picture(as_png(figure)) for figure in draw_arm_curves(histories, score)]
     crf_curves = []
     for title, rows in crf_rows.items():
         figure = draw_crf_curves(rows)
@@ -143,7 +143,7 @@ def _write_page(
         evolution = as_evolution(tensors.get("snapshots", {}), run)
         if evolution:
             evolutions[arm.title] = evolution
-        if arm.has_crf:
+        if arm.has_crf_layer:
             crf_rows[arm.title] = CRFHistory(tensors["crf history"]).rows(run.description)
     write_report(
         path,
@@ -153,7 +153,7 @@ def _write_page(
         tables=main_tables,
         pairs=_paired_scores(outcomes),
         cases=_case_views(outcomes),
-        pictures=arm_pictures(histories, crf_rows),
+        pictures=arm_pictures(histories, crf_rows, plan.new_run(plan.splits[0], plan.arms[0], plan.steps).score_name),
         evolutions=evolutions,
         details=detail_tables,
     )
@@ -186,7 +186,7 @@ def _case_views(outcomes: Outcomes) -> Iterator[CaseView]:
     outside_files = {arm.title: find_outside_predictions(plan, arm) for arm in plan.arms if arm.predictions}
     for rank, name in best_median_worst(scores, lower_is_better=metric in LOWER_IS_BETTER).items():
         split = next(split for split in plan.splits if name in split.test)
-        score = f"{METRIC_NAMES[metric]} {scores[name]:.3g}"
+        score = f"{metric_title(outcomes, metric)} {scores[name]:.3g}"
         caption = f"{rank} for {cnn.title}: {name}, {score}, as in split {split.number}"
         yield _read_view(outcomes, split, name, caption, outside_files)
 
@@ -197,8 +197,7 @@ def _read_view(
     """Read one case with every arm's prediction of it."""
     plan = outcomes.plan
     case = plan.cases[name]
-    assert case.label is not None  # only labelled cases are tested
-    truth = read_labels(case.label, axes=case.axes)
+    truth = read_labels(plan.reference_of(name), axes=case.axes)
     predictions = {}
     for arm in plan.arms:
         if arm.predictions:

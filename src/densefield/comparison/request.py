@@ -14,6 +14,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
+from densefield.checking.coverage import Coverage
 from densefield.comparison.arms import SPECIAL_KINDS, Arm, build_arms
 from densefield.comparison.options import ComparisonOptions
 from densefield.comparison.state import ComparisonState
@@ -22,11 +23,16 @@ from densefield.options.network import ENCODERS, TIMM
 from densefield.refinement.settings import plain_numbers
 from densefield.training.options import CRFKind
 from densefield.training.settings import TrainingSettings
+from densefield.training.sparse import crf_loss_weight
 
 Method = str | Mapping[str, Any]
 Predictions = Mapping[str, str | Path] | str | Path | Iterable[str | Path]
 
 PAPER_METHODS = ("cnn", "postproc", "spatial", "intensity", "posterior")
+
+# These stand for weights of the CRF loss, until the labels have been read.
+_WEIGHT_FROM_LABELS = "on"
+_AS_IN_TRAIN = "as in train"
 
 # The words that a method can be typed with, and the option that each one sets.
 _WORDS: dict[str, dict[str, Any]] = {
@@ -35,6 +41,9 @@ _WORDS: dict[str, dict[str, Any]] = {
     **{encoder: {"encoder": encoder} for encoder in ENCODERS},
     "cnn": {"crf": "none"},
     "fcn8": {"decoder": "fcn8"},
+    "labelled-only": {"name": "Labelled voxels alone", "thinning": 0.0, "self_training": 0.0},
+    "crf-loss": {"crf_loss": _WEIGHT_FROM_LABELS},
+    "default": {"name": "Default", "crf": TrainingSettings.crf, "crf_loss": _AS_IN_TRAIN},
 }
 _SWITCHES = tuple(field.name for field in fields(TrainingSettings) if isinstance(field.default, bool))
 
@@ -65,10 +74,12 @@ def read_request(
     keywords: Mapping[str, Any],
     config: str | Path | None,
     resumed: ComparisonState | None,
+    coverage: Coverage | None = None,
 ) -> Request:
     """Combine and check the settings, and build the arms.
 
     Keywords override the file. Both override what a resumed comparison began with, where that may change.
+    `coverage` is that of the data set's labels, once they have been read.
     """
     check_names(keywords, TrainingSettings, ComparisonOptions)
     settings = {}
@@ -90,8 +101,15 @@ def read_request(
         method_tables = read_methods(methods)
     prediction_tables = _read_predictions(predictions)
 
+    coverage = coverage or Coverage()
     if resumed is None:
-        method_tables = method_tables or read_methods(PAPER_METHODS)
+        method_tables = method_tables or _usual_methods(coverage, has_dense_masks=bool(options.dense))
+    if method_tables is not None:
+        method_tables = [_with_crf_loss_weight(table, coverage) for table in method_tables]
+        if not options.dense and any(table.get("crf") == "dense" for table in method_tables):
+            raise ValueError("The method dense needs full masks. Give the data set that has them as --dense.")
+
+    if resumed is None:
         return Request(options, settings, build_arms(method_tables + prediction_tables, settings))
 
     shared = resumed.shared | settings
@@ -100,6 +118,27 @@ def read_request(
         return Request(options, shared, build_arms(method_tables + prediction_tables, shared))
     outside_arms = [arm for arm in build_arms(prediction_tables, shared) if arm.predictions]
     return Request(options, shared, _add_outside_arms(resumed.arms, outside_arms))
+
+
+def _usual_methods(coverage: Coverage, *, has_dense_masks: bool) -> list[dict[str, Any]]:
+    if not coverage.is_sparse:
+        return read_methods(PAPER_METHODS)
+    methods: list[Method] = []
+    if coverage.has_strokes or coverage.unlabelled:  # otherwise the CNN learns from labelled voxels alone
+        methods += [{"name": "Best without a CRF"}, "labelled-only"]
+    methods += ["posterior", {"name": "CRF loss", **_WORDS["crf-loss"]}, "default"]
+    if has_dense_masks:
+        methods.append("dense")
+    return read_methods(methods)
+
+
+def _with_crf_loss_weight(table: Mapping[str, Any], coverage: Coverage) -> dict[str, Any]:
+    weight = table.get("crf_loss")
+    if weight == _AS_IN_TRAIN and not coverage.has_strokes:
+        return {**table, "crf_loss": 0.0}
+    if weight in (_AS_IN_TRAIN, _WEIGHT_FROM_LABELS):
+        return {**table, "crf_loss": round(crf_loss_weight(coverage), 2)}
+    return dict(table)
 
 
 def read_methods(methods: Method | Iterable[Method]) -> list[dict[str, Any]]:
@@ -131,7 +170,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     for table in (content, *content.get("methods", ())):
-        for name in ("encoder_weights", "predictions"):
+        for name in ("encoder_weights", "predictions", "dense"):
             if name in table:
                 table[name] = path.parent / Path(str(table[name])).expanduser()
     return content
@@ -143,6 +182,8 @@ def _pop_options(settings: dict[str, Any], resumed: ComparisonState | None) -> C
     for field in fields(ComparisonOptions):
         if field.name in settings:
             new_values[field.name] = settings.pop(field.name)
+    if new_values.get("dense"):
+        new_values["dense"] = str(Path(new_values["dense"]).resolve())
     earlier_values = {}
     if resumed:
         earlier_values = dict(vars(resumed.options))
@@ -262,7 +303,7 @@ def _unknown_method_error(part: str, method: str) -> ValueError:
     if close_matches:
         message += f"Did you mean {close_matches[0]}? "
     message += (
-        f"Choose from {', '.join(PAPER_METHODS)}, e1 to e5, d1 to d4 and the encoders, and add options of train "
-        "with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10."
+        f"Choose from {', '.join(PAPER_METHODS)}, e1 to e5, d1 to d4, the encoders, labelled-only, crf-loss, default "
+        "and dense. Add options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10."
     )
     return ValueError(message)

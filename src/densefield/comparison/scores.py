@@ -6,7 +6,7 @@ were made elsewhere, such as nnU-Net's, are only read and scored.
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from densefield.images.files import write_image
 from densefield.images.guards import first_few
 from densefield.images.image import Image
 from densefield.images.label_codes import listed
+from densefield.images.sparse_labels import SCORE_NAMES
 from densefield.metrics.case import CaseScores
 from densefield.model.storage import reading
 from densefield.outputs.ledger import noted_splits
@@ -44,6 +45,13 @@ class ArmScores:
 
 
 _SCORES_ADAPTER = TypeAdapter(ArmScores)
+
+
+def score_name(cases: Iterable[CaseScores]) -> str:
+    """What to call the overlap, which on strokes is not a structure's Dice."""
+    if any(case.on_strokes for case in cases):
+        return SCORE_NAMES["strokes"]
+    return SCORE_NAMES["dense"]
 
 
 def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Case], Image]) -> ArmScores:
@@ -135,6 +143,7 @@ def _score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
         labels=plan.scored_labels,
         background=plan.label_values[0],
         ignore_label=plan.settings.ignored_code,
+        only_painted_slices=plan.settings.labelled == "slices" and plan.dense is None,
         protocol=plan.options.protocol,
         axes=plan.settings.axes,
         voxel_size=plan.settings.voxel_size,
@@ -144,9 +153,7 @@ def _score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
     cases = {}
     units = set()
     for name, path in files.items():
-        reference = plan.cases[name].label
-        assert reference is not None  # only labelled cases are tested
-        scored = scorer(name, path, reference)
+        scored = scorer(name, path, plan.reference_of(name))
         cases[name] = scored.scores
         if scored.distance_unit:
             units.add(scored.distance_unit)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from densefield.checking.coverage import best_labelled
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.splits import subjects_of
 from densefield.comparison.options import ComparisonOptions
@@ -49,6 +50,29 @@ def draw_splits(
 
     A split does not depend on how many there are. Successive ones leave out different cases until all have had a turn.
     """
+    labelled = [case for case in cases if case.labelling != "none" and case.name not in test_set]
+    scored = best_labelled(labelled)
+    if not test_set and 2 * len(scored) < len(labelled):  # a few full masks are best spent on the test
+        test_set = [case.name for case in scored]
+        scored = labelled
+    names = {*test_set, *(case.name for case in scored)}
+    splits = _draw([case for case in cases if case.name in names], test_set, options, settings)
+    return [_with_other_cases(split, cases, names) for split in splits]
+
+
+def _with_other_cases(split: Split, cases: Sequence[Fingerprint], drawn: Collection[str]) -> Split:
+    """Let the cases that are not worth scoring train, unless their subject validates or is tested."""
+    held_out = {*split.validation, *split.test}
+    training = list(split.training)
+    for subject in subjects_of(cases):
+        if held_out.isdisjoint(subject):
+            training += [name for name in subject if name not in drawn]
+    return replace(split, training=tuple(sorted(training)))
+
+
+def _draw(
+    cases: Sequence[Fingerprint], test_set: Collection[str], options: ComparisonOptions, settings: TrainingSettings
+) -> list[Split]:
     # A subject in the test set must not also be trained on.
     subjects = [subject for subject in subjects_of(cases) if set(subject).isdisjoint(test_set)]
     min_subjects = 2 if test_set else 3

@@ -11,6 +11,7 @@ from typing import Any
 from densefield.comparison.analysis import Contrast, MeanAndSD, mean_and_sd
 from densefield.comparison.outcomes import CONVERGED_WITHIN, Outcomes
 from densefield.images.label_codes import Label, as_label
+from densefield.images.sparse_labels import SCORE_NAMES
 from densefield.metrics.case import METRICS
 from densefield.reports.tables import METRIC_NAMES, TextTable, as_cell
 
@@ -94,7 +95,7 @@ def costs_table(outcomes: Outcomes) -> TextTable:
         ]
         rows.append(row)
     note = (
-        "Means over the splits. An arm has converged once its validation Dice is within "
+        "Means over the splits. An arm has converged once its validation score is within "
         f"{CONVERGED_WITHIN} of the model's that it kept. Training includes any warm-up and tuning."
     )
     if outcomes.plan.settings.warm_up:
@@ -126,6 +127,8 @@ def network_table(outcomes: Outcomes) -> TextTable:
 
 def metric_title(outcomes: Outcomes, metric: str) -> str:
     """Return a metric's name, with its unit if it has one."""
+    if metric == "dice" and outcomes.on_strokes:
+        return SCORE_NAMES["strokes"]
     name = METRIC_NAMES[metric]
     if metric == "h95":
         return f"{name} ({outcomes.distance_unit})"

@@ -13,7 +13,7 @@ import torch
 
 from densefield.comparison.arms import Arm
 from densefield.comparison.plan import WORK_FOLDER, Plan
-from densefield.comparison.scores import ArmScores, predict_and_score, read_scores, write_scores
+from densefield.comparison.scores import ArmScores, predict_and_score, read_scores, score_name, write_scores
 from densefield.comparison.splits import Split
 from densefield.comparison.training import ArmTrainer, is_trained
 from densefield.comparison.tuned_arm import tune_and_score
@@ -73,6 +73,8 @@ def _prerequisites(plan: Plan, task: _Task) -> set[_Task]:
     prerequisites = {_Task(task.split, plan.arms[0], is_warm_up=True)}
     if plan.shares_warm_up(task.arm):
         prerequisites.add(_Task(task.split, cnn, is_warm_up=True))
+    if plan.postprocesses and not task.is_warm_up:
+        prerequisites.add(_Task(task.split, plan.arms[0]))
     prerequisites.discard(task)
     return prerequisites
 
@@ -150,7 +152,7 @@ def _run_task(plan: Plan, task: _Task, trainer: ArmTrainer, display: ArmDisplay)
     dice = summarize(list(scores.cases.values()), plan.scored_labels)["mean"]["dice"]
     if dice is None:
         return "scored"
-    return f"test Dice {dice:.4f}"
+    return f"test {score_name(scores.cases.values())} {dice:.4f}"
 
 
 def _describe_warm_up(plan: Plan, split: Split) -> str:

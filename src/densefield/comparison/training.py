@@ -12,7 +12,7 @@ from densefield.comparison.arms import Arm
 from densefield.comparison.plan import Plan
 from densefield.comparison.schedule import ArmSchedule, WarmUpSchedule, end_of_warm_up
 from densefield.comparison.splits import Split
-from densefield.model.storage import CHECKPOINT_FILE
+from densefield.model.storage import CHECKPOINT_FILE, read_config
 from densefield.outputs.progress import TrainingDisplay
 from densefield.training.cache import Cache
 from densefield.training.checkpoint import Tensors, TrainingState, read_checkpoint
@@ -22,6 +22,7 @@ from densefield.training.records import RECORD_FILE, RunRecorder
 from densefield.training.schedule import Progress, Schedule
 from densefield.training.settings import TrainingSettings
 from densefield.training.volumes import Preparation, Volumes
+from densefield.training.whole_validation import validate_whole
 
 
 def is_trained(folder: Path) -> bool:
@@ -53,7 +54,7 @@ class ArmTrainer:
         folder = plan.warm_up_folder(split, cnn)
         if cnn == plan.arms[0]:
             run = plan.new_run(split, cnn, plan.steps)
-            self._finish_run(run, WarmUpSchedule, folder, display, warm_up=None)
+            self._finish_run(cnn, run, WarmUpSchedule, folder, display, warm_up=None)
         else:
             self._follow_timetable(split, cnn, folder, display, until=plan.timetable(split).turn, warm_up=None)
 
@@ -68,14 +69,17 @@ class ArmTrainer:
 
     def fit(
         self,
+        arm: Arm,
         run: TrainingState,
         schedule: Schedule,
         folder: Path,
         display: TrainingDisplay,
         tensors: Tensors | None = None,
+        *,
+        chooses_postprocessing: bool = False,
     ) -> RunRecorder:
         """Train `run`, from any `tensors`, with only checkpoints in `folder`. The result can write the other files."""
-        volumes = self._prepare(run)
+        volumes = self._prepare(self._plan.source_of(arm), run)
         trainer = Trainer(run, Ranks(), self._plan.device, display, time.monotonic(), schedule=schedule)
         recorder = RunRecorder(folder, trainer, checkpoints_only=True)
         if tensors:
@@ -83,6 +87,8 @@ class ArmTrainer:
             recorder.restore(tensors)
         folder.mkdir(parents=True, exist_ok=True)
         trainer.fit(volumes, recorder)
+        if chooses_postprocessing:
+            trainer.run = validate_whole(run, trainer.best_model(), volumes, Ranks())
         return recorder
 
     def _follow_timetable(
@@ -96,16 +102,24 @@ class ArmTrainer:
             attach = end_of_warm_up(share, timetable.steps)
         run = self._plan.new_run(split, arm, timetable.steps)
         make_schedule = partial(ArmSchedule, timetable=timetable, attach=attach, until=until)
-        self._finish_run(run, make_schedule, folder, display, warm_up=warm_up)
+        first_folder = self._plan.folder_of(split, self._plan.arms[0])
+        postprocesses = self._plan.postprocesses and folder == self._plan.folder_of(split, arm)
+        if postprocesses and folder != first_folder:
+            chosen = read_config(first_folder).largest_component
+            run = replace(run, description=replace(run.description, largest_component=chosen))
+        chooses = postprocesses and folder == first_folder
+        self._finish_run(arm, run, make_schedule, folder, display, warm_up=warm_up, chooses_postprocessing=chooses)
 
     def _finish_run(
         self,
+        arm: Arm,
         run: TrainingState,
         make_schedule: Callable[[TrainingSettings, Progress], Schedule],
         folder: Path,
         display: TrainingDisplay,
         *,
         warm_up: Path | None,
+        chooses_postprocessing: bool = False,
     ) -> None:
         """Train what is left of a run: from its own checkpoint, or else from `warm_up`, or else from the start."""
         if is_trained(folder):
@@ -117,18 +131,19 @@ class ArmTrainer:
         if source is not None:
             stored, tensors = read_checkpoint(source)
             run = replace(run, progress=stored.progress)
-        recorder = self.fit(run, make_schedule(run.settings, run.progress), folder, display, tensors)
+        schedule = make_schedule(run.settings, run.progress)
+        recorder = self.fit(arm, run, schedule, folder, display, tensors, chooses_postprocessing=chooses_postprocessing)
         recorder.write_records()
 
-    def _prepare(self, run: TrainingState) -> Volumes:
-        key = (tuple(run.checksums), run.validation_cases, run.description.preprocessing)
+    def _prepare(self, source: Plan, run: TrainingState) -> Volumes:
+        key = (tuple(run.checksums.items()), run.validation_cases, run.description.preprocessing)
         if self._volumes is not None and self._volumes_key == key:
             return self._volumes
         self._volumes = None  # to free their memory first
         self._cache.remove()
         names = sorted(run.checksums)
-        cases = [self._plan.cases[name] for name in names]
-        fingerprints = [self._plan.fingerprints[name] for name in names]
+        cases = [source.cases[name] for name in names]
+        fingerprints = [source.fingerprints[name] for name in names]
         preparation = Preparation(run, cases, fingerprints, FROM_FILES, TrainingDisplay(show=False))
         self._volumes = self._cache.prepare(preparation, "auto", Ranks())
         self._volumes_key = key

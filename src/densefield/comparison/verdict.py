@@ -10,6 +10,7 @@ import numpy as np
 
 from densefield.comparison.analysis import Contrast
 from densefield.comparison.outcomes import Outcomes
+from densefield.images.sparse_labels import NOT_MEASURED
 from densefield.metrics.statistics import t_interval
 from densefield.metrics.target import sign_of
 from densefield.reports.tables import METRIC_NAMES
@@ -89,6 +90,10 @@ class _Evidence:
 def reach_verdict(outcomes: Outcomes) -> ComparisonVerdict:
     """Judge the CRFs or, with none among the arms, whatever else was listed, and add the comparison's caveats."""
     plan = outcomes.plan
+    if outcomes.on_strokes:
+        text = "Whether anything helps is unknown: the test cases have only strokes."
+        advice = "Add such masks to the data set, or give a data set of them as --dense."
+        return ComparisonVerdict("unknown", text, (f"{NOT_MEASURED} {advice}",))
     _, reseeded, largest, *listed_arms = plan.arms
     crf_arms = [arm for arm in listed_arms if arm.has_crf]
     candidates = crf_arms or listed_arms
@@ -239,6 +244,8 @@ def _caveats(outcomes: Outcomes) -> list[str]:
             f"{plan.arms[0].title} alone decided the steps and was reseeded. Another network may need more steps, and "
             "may vary more from seed to seed."
         )
+    if plan.postprocesses:
+        caveats.append(f"Every trained arm has the post-processing that {plan.arms[0].title} chose in its split.")
     if plan.unlisted_titles:
         titles = "; ".join(plan.unlisted_titles)
         caveats.append(f"Holm's correction does not allow for the other arms that this folder holds: {titles}.")

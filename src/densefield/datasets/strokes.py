@@ -1,9 +1,23 @@
-"""Draws strokes on a dense label map, as a person in a hurry would. They serve the demo, tests and benchmarks."""
+"""Makes sparse labels from full masks, for the demo, the tests and the benchmarks."""
+
+import csv
+import json
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-# All in voxels.
+from densefield.datasets.cases import Dataset
+from densefield.datasets.dataset_json import DESCRIPTION_FILE
+from densefield.images.files import write_image
+from densefield.images.labels import read_labels
+from densefield.images.names import suffix_of
+
+_SPARE_VALUE = 255  # for unlabelled voxels, if the labels are not named
+# These are in voxels.
 _DEEPEST = 8.0
 _RADIUS_WINDOW = 9
 _WOBBLE_LENGTH = 8.0
@@ -25,6 +39,40 @@ def draw_strokes(labels: np.ndarray, unlabelled: int, random: np.random.Generato
             if curve.any():
                 strokes[index][curve & (pressure >= np.quantile(pressure[curve], 1 - drawn))] = value
     return strokes
+
+
+def write_sparse_dataset(dense: Dataset, folder: Path, thin_out: Callable[[np.ndarray, int], np.ndarray]) -> Path:
+    """Write new label maps for the training cases of `dense`, and return a table of them in the new `folder`.
+
+    `thin_out(labels, unlabelled)` makes each from a (*S) full mask. The table lists the scans where they are, and any
+    validation and test cases with their full masks.
+    """
+    unlabelled = max(dense.label_names, default=_SPARE_VALUE - 1) + 1
+    folder.mkdir(parents=True)
+    channel = "image"
+    if len(dense.channel_names) == 1:
+        channel = dense.channel_names[0]
+    rows = []
+    for split, case in dense.by_split:
+        label = case.label
+        if label is not None and split == "train":
+            labels = read_labels(label, axes=case.axes)
+            label = folder / f"{case.name}{suffix_of(label)}"
+            write_image(label, replace(labels, data=thin_out(labels.data[0], unlabelled)[None], palette={}))
+        row = {"case": case.name, "split": split, "subject": case.subject or case.name}
+        row[channel] = ";".join(os.path.relpath(path, folder) for path in case.images)
+        row["label"] = os.path.relpath(label, folder) if label else ""
+        rows.append(row)
+
+    table = folder / "cases.csv"
+    with table.open("x", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    names = {name: value for value, name in dense.label_names.items()} | {"ignore": unlabelled}
+    description = {"channel_names": dict(enumerate(dense.channel_names)), "labels": names}
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+    return table
 
 
 def _curve_inside(region: np.ndarray, random: np.random.Generator) -> np.ndarray:

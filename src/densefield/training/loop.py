@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -105,7 +105,7 @@ class Trainer:
         self.ranks = ranks
         self._display = display
         self._progress = run.progress
-        self._schedule = schedule or Schedule(run.settings, run.progress, is_judged_by_strokes=run.is_judged_by_strokes)
+        self._schedule = replace(schedule or Schedule(run.settings, run.progress), on_strokes=run.is_judged_by_strokes)
         self._recipe = SparseRecipe.of(run)
         # A rank cannot repeat a step alone, and runs that follow one schedule must have the same batches.
         self._may_halve_batch = ranks.count == 1 and schedule is None

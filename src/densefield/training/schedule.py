@@ -91,12 +91,12 @@ class Schedule:
 
     settings: TrainingSettings
     progress: Progress
-    is_judged_by_strokes: bool = field(default=False, kw_only=True)
+    on_strokes: bool = field(default=False, kw_only=True)  # whether validation has nothing better
 
     @property
     def tolerance(self) -> float:
         """How far below the highest validation score a later model may be, and still be kept."""
-        if self.is_judged_by_strokes:
+        if self.on_strokes:
             return max(self.settings.dice_tolerance, _STROKES_TOLERANCE)
         return self.settings.dice_tolerance
 
@@ -148,7 +148,7 @@ class Schedule:
 
     @property
     def has_stalled(self) -> bool:
-        if self.is_judged_by_strokes:
+        if self.on_strokes:
             return False
         return self.progress.stale_validations >= self.settings.patience
 

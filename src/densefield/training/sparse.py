@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from densefield.checking.coverage import Coverage
 from densefield.crf.loss import CRFLoss
 from densefield.images.orientation import THICK_SLICE_RATIO
 from densefield.training.checkpoint import TrainingState
@@ -50,7 +51,7 @@ class SparseRecipe:
         thinning = 0.0
         self_training = 1.0
         if coverage.has_strokes:
-            crf_loss = min(_CRF_LOSS_FOR_A_VOXEL / coverage.labelled_share, _HEAVIEST_CRF_LOSS)
+            crf_loss = crf_loss_weight(coverage)
             thinning = 1.0
             self_training = _STROKES_SELF_TRAINING
         self_training = _given_or(settings.self_training, self_training)
@@ -105,6 +106,10 @@ class SparseRecipe:
             spacing = spacing[1:]
         loss = CRFLoss(position_sigma=self.position_sigma, feature_sigma=self.feature_sigma)
         return loss(logits, images, spacing, inside)
+
+
+def crf_loss_weight(coverage: Coverage) -> float:
+    return min(_CRF_LOSS_FOR_A_VOXEL / coverage.labelled_share, _HEAVIEST_CRF_LOSS)
 
 
 def ramp(done: float) -> float:
