@@ -77,9 +77,7 @@ def examine(
     """
 
     def take_fingerprint(case: Case, parts_to_load: Case) -> Fingerprint:
-        loaded = loader.load(parts_to_load).for_model(slices=slices)
-        if labelled == "slices" and ignore_label is not None:
-            loaded = loaded.only_painted_slices(ignore_label)
+        loaded = loader.load(parts_to_load).for_model(slices=slices).as_labelled(labelled, ignore_label)
         result = fingerprint(case, loaded, ignore_label=ignore_label, in_voxels=in_voxels)
         if on_loaded:
             on_loaded(case, loaded)

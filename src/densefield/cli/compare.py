@@ -37,13 +37,14 @@ class _CompareRunOptions(BudgetFirst):
         The most steps that an arm takes.
     seed
         Decides the splits, the starting weights and the patches.
+    postprocess
+        With sparse labels, give every arm the post-processing that the first one chooses.
     patience
         End the shared warm-up after this many epochs in a row without improvement, and every arm in proportion.
     """
 
     test_share: Annotated[float, _HIDDEN] = BudgetFirst.test_share  # --test-cases stands for it
     folds: Annotated[int | None, _HIDDEN] = None  # and --splits for this
-    postprocess: Annotated[bool, _HIDDEN] = BudgetFirst.postprocess  # the largest component is an arm of its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from densefield.comparison.plan import Plan
 from densefield.comparison.scores import ArmScores, read_scores
 from densefield.comparison.splits import Split
 from densefield.images.label_codes import as_label
+from densefield.images.sparse_labels import Labelling, poorest
 from densefield.metrics.case import METRICS, CaseScores
 from densefield.metrics.statistics import summarize
 from densefield.training.checkpoint import read_checkpoint
@@ -79,10 +80,10 @@ class Outcomes:
         return None
 
     @cached_property
-    def on_strokes(self) -> bool:
-        """Whether any test case has nothing but strokes to be scored on."""
+    def references(self) -> Labelling:
+        """The poorest kind of labels that a test case is scored on."""
         first_arm = self.analysis.scores[self.plan.arms[0].title]
-        return any(case.on_strokes for case in first_arm.values())
+        return poorest(case.reference for case in first_arm.values())
 
     @property
     def separate_labels(self) -> Sequence[int]:

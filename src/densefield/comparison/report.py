@@ -118,6 +118,7 @@ def _summary(outcomes: Outcomes, verdict: ComparisonVerdict) -> dict[str, Any]:
         "winner": verdict.winner,
         "remarks": verdict.remarks,
         "metric": plan.options.metric,
+        "references": outcomes.references,
         "chance": seed_margin(contrasts[reseeded.title]),
         "distance_unit": outcomes.distance_unit,
         "splits": [asdict(split) for split in plan.splits],

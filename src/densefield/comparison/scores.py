@@ -25,7 +25,7 @@ from densefield.images.files import write_image
 from densefield.images.guards import first_few
 from densefield.images.image import Image
 from densefield.images.label_codes import listed
-from densefield.images.sparse_labels import SCORE_NAMES
+from densefield.images.sparse_labels import SCORE_NAMES, poorest
 from densefield.metrics.case import CaseScores
 from densefield.model.storage import reading
 from densefield.outputs.ledger import noted_splits
@@ -49,9 +49,7 @@ _SCORES_ADAPTER = TypeAdapter(ArmScores)
 
 def score_name(cases: Iterable[CaseScores]) -> str:
     """What to call the overlap, which on strokes is not a structure's Dice."""
-    if any(case.on_strokes for case in cases):
-        return SCORE_NAMES["strokes"]
-    return SCORE_NAMES["dense"]
+    return SCORE_NAMES[poorest(case.reference for case in cases)]
 
 
 def predict_and_score(plan: Plan, split: Split, arm: Arm, predict: Callable[[Case], Image]) -> ArmScores:

@@ -52,8 +52,9 @@ def draw_splits(
     """
     labelled = [case for case in cases if case.labelling != "none" and case.name not in test_set]
     scored = best_labelled(labelled)
-    if not test_set and 2 * len(scored) < len(labelled):  # a few full masks are best spent on the test
-        test_set = [case.name for case in scored]
+    if 2 * len(scored) < len(labelled):  # a few full masks are best spent on the test
+        if not test_set and not options.dense:
+            test_set = [case.name for case in scored][: options.test_cases]
         scored = labelled
     names = {*test_set, *(case.name for case in scored)}
     splits = _draw([case for case in cases if case.name in names], test_set, options, settings)

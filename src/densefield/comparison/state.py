@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,7 @@ class ComparisonState:
     networks: dict[str, ModelConfig]
     checksums: dict[str, int]
     test_set_checksums: dict[str, int]
+    dense_checksums: dict[str, int] = field(default_factory=dict)  # of the cases with the masks of `dense`
     precision: Precision | None = None
 
     def check_options(self, shared: Mapping[str, Any], options: ComparisonOptions) -> None:
@@ -126,6 +127,9 @@ class ComparisonState:
         retested = [name for name in self.test_set_checksums if name in plan.fingerprints]
         checksums = {name: self.test_set_checksums[name] for name in retested}
         check_same_cases(checksums, [plan.fingerprints[name] for name in retested], "comparison")
+        if plan.dense:
+            masks = [case for case in plan.dense.fingerprints.values() if case.name in self.dense_checksums]
+            check_same_cases({case.name: self.dense_checksums[case.name] for case in masks}, masks, "comparison")
 
     def _check_arms(self, plan: Plan) -> None:
         for arm in plan.arms:
@@ -193,6 +197,9 @@ def write_state(plan: Plan, shared: Mapping[str, Any], resumed: ComparisonState 
             checksums[name] = fingerprint.checksum
         else:
             test_set_checksums[name] = fingerprint.checksum
+    dense_checksums = {}
+    if plan.dense:
+        dense_checksums = {name: case.checksum for name, case in plan.dense.fingerprints.items()}
 
     state = ComparisonState(
         shared=dict(shared),
@@ -204,6 +211,7 @@ def write_state(plan: Plan, shared: Mapping[str, Any], resumed: ComparisonState 
         networks=dict(plan.networks),
         checksums=checksums,
         test_set_checksums=test_set_checksums,
+        dense_checksums=dense_checksums,
         precision=plan.precision,
     )
     with atomic_write(plan.folder / STATE_FILE) as temporary:

@@ -127,8 +127,8 @@ def network_table(outcomes: Outcomes) -> TextTable:
 
 def metric_title(outcomes: Outcomes, metric: str) -> str:
     """Return a metric's name, with its unit if it has one."""
-    if metric == "dice" and outcomes.on_strokes:
-        return SCORE_NAMES["strokes"]
+    if metric == "dice":
+        return SCORE_NAMES[outcomes.references]
     name = METRIC_NAMES[metric]
     if metric == "h95":
         return f"{name} ({outcomes.distance_unit})"

@@ -14,6 +14,7 @@ from densefield.datasets.loading import load_case
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.label_codes import as_label
+from densefield.metrics.components import keep_largest_components
 from densefield.metrics.target import TargetMetric
 from densefield.model.model import Model
 from densefield.options.files import SETTINGS_FILE
@@ -40,6 +41,7 @@ def tune_and_score(plan: Plan, split: Split, arm: Arm, cnn: Model) -> ArmScores:
         reoriented, labelled = _run_cnn(plan, cnn, replace(case, label=None), base)
         refiner = labelled.refiner
         labels = labelled.labels(refiner.logits(refiner.complete(best)))
+        labels = keep_largest_components(labels, cnn.description.largest_component, plan.label_values[0])
         return cnn.description.as_drawn(reoriented.as_stored(labels[None]))
 
     scores = predict_and_score(plan, split, arm, refine)
@@ -82,9 +84,14 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, base: RefineSettings) 
 
 def _run_cnn(plan: Plan, cnn: Model, case: Case, base: RefineSettings) -> tuple[ReorientedCase, LabelledCase]:
     """Predict a case's probabilities, and make them ready to refine. Without a label map, its truth is empty."""
-    loaded = load_case(case)
+    loaded = load_case(case).as_labelled(plan.settings.labelled, plan.settings.ignored_code)
     probabilities = cnn.predict(
-        loaded.image, mask=loaded.mask, probabilities=True, precision=plan.precision, allow_unusual=True
+        loaded.image,
+        mask=loaded.mask,
+        probabilities=True,
+        postprocess=False,
+        precision=plan.precision,
+        allow_unusual=True,
     ).probabilities
     assert probabilities is not None
     image = cnn.description.preprocessing.channels_of(loaded.image)

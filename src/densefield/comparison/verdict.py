@@ -90,9 +90,9 @@ class _Evidence:
 def reach_verdict(outcomes: Outcomes) -> ComparisonVerdict:
     """Judge the CRFs or, with none among the arms, whatever else was listed, and add the comparison's caveats."""
     plan = outcomes.plan
-    if outcomes.on_strokes:
+    if outcomes.references == "strokes":
         text = "Whether anything helps is unknown: the test cases have only strokes."
-        advice = "Add such masks to the data set, or give a data set of them as --dense."
+        advice = "Put such masks in the data set, or give a data set of them as --dense, and compare again."
         return ComparisonVerdict("unknown", text, (f"{NOT_MEASURED} {advice}",))
     _, reseeded, largest, *listed_arms = plan.arms
     crf_arms = [arm for arm in listed_arms if arm.has_crf]
@@ -244,8 +244,10 @@ def _caveats(outcomes: Outcomes) -> list[str]:
             f"{plan.arms[0].title} alone decided the steps and was reseeded. Another network may need more steps, and "
             "may vary more from seed to seed."
         )
+    if outcomes.references == "slices":
+        caveats.append("The test cases are only partly labelled, and their other voxels count in no score.")
     if plan.postprocesses:
-        caveats.append(f"Every trained arm has the post-processing that {plan.arms[0].title} chose in its split.")
+        caveats.append(f"Every arm made here has the post-processing that {plan.arms[0].title} chose in its split.")
     if plan.unlisted_titles:
         titles = "; ".join(plan.unlisted_titles)
         caveats.append(f"Holm's correction does not allow for the other arms that this folder holds: {titles}.")

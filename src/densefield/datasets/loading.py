@@ -23,6 +23,7 @@ from densefield.images.orientation import align, for_model
 from densefield.images.sparse_labels import without_empty_slices
 from densefield.images.turned_masks import check_not_turned
 from densefield.images.voxel_size import with_option_voxel_size
+from densefield.options.base import Labelled
 
 OpenFile = tuple[Path, LazyImage]
 
@@ -58,9 +59,9 @@ class LoadedCase:
             mask = for_model(replace(self.image, data=self.mask[None]), slices=slices).data[0]
         return LoadedCase(for_model(self.image, slices=slices), labels, mask)
 
-    def only_painted_slices(self, unlabelled: int) -> "LoadedCase":
-        """Return the case with `unlabelled` in every slice on which nothing was painted."""
-        if self.labels is None:
+    def as_labelled(self, labelled: Labelled, unlabelled: int | None) -> "LoadedCase":
+        """Return the case as the option `labelled` reads it. With "slices", unpainted ones become `unlabelled`."""
+        if labelled != "slices" or self.labels is None or unlabelled is None:
             return self
         data = without_empty_slices(self.labels.data[0], unlabelled)
         return replace(self, labels=replace(self.labels, data=data[None]))

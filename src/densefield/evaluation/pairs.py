@@ -10,6 +10,7 @@ from densefield.evaluation.labels import ScoredLabels
 from densefield.evaluation.scoring import Scorer
 from densefield.images.label_codes import FRACTIONS, as_label, listed
 from densefield.images.labels import fractions_error
+from densefield.images.sparse_labels import poorest
 from densefield.metrics.case import CaseScores
 from densefield.metrics.statistics import summarize
 
@@ -70,10 +71,10 @@ def score_pairs(
         for label in labels:
             rows.append({"case": name, "label": as_label(label), **asdict(case.of(label))})
 
-    on_strokes = [name for name, case in cases.items() if case.on_strokes]
+    on_strokes = [name for name, case in cases.items() if case.reference == "strokes"]
     if on_strokes:
         for row in rows:
-            row["on_strokes"] = cases[row["case"]].on_strokes
+            row["on_strokes"] = cases[row["case"]].reference == "strokes"
 
     ignore_label = None
     if scorer.ignore_label is not None:
@@ -83,8 +84,11 @@ def score_pairs(
         "background": as_label(background),
         "ignore_label": ignore_label,
         "distance_unit": distance_unit,
-        "scored_in_chunks": [name for name, case in cases.items() if case.has_only_counts and not case.on_strokes],
+        "scored_in_chunks": [
+            name for name, case in cases.items() if case.has_only_counts and case.reference != "strokes"
+        ],
         "scored_on_strokes": on_strokes,
+        "references": poorest(case.reference for case in cases.values()),
         **summarize(list(cases.values()), labels),
     }
     # Colours and fractions are scored under integer codes, and reported as the user knows them.

@@ -76,9 +76,7 @@ def write_evaluation_page(
 
 def score_name(summary: Mapping[str, Any]) -> str:
     """What to call the overlap, which on strokes is not a structure's Dice."""
-    if summary.get("scored_on_strokes"):
-        return SCORE_NAMES["strokes"]
-    return SCORE_NAMES["dense"]
+    return SCORE_NAMES[summary.get("references", "dense")]
 
 
 def explain_means(summary: Mapping[str, Any]) -> str:
@@ -101,6 +99,8 @@ def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     note = f"Accuracy {accuracy}, pooled mIoU {mean_iou}. H95 unit: {summary['distance_unit']}."
     if summary.get("scored_on_strokes"):
         note = explain_means(summary)
+    elif summary.get("references") == "slices":
+        note += " Most voxels of some references are unlabelled, and count in no score."
     if summary.get("background"):
         note += f" Label {summary['background']} is the background."
     if summary.get("ignore_label") is not None:

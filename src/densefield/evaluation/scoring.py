@@ -28,7 +28,7 @@ from densefield.images.orientation import align, align_both
 from densefield.images.sparse_labels import Labelling, labelling_of, without_empty_slices
 from densefield.images.voxel_size import with_option_voxel_size
 from densefield.images.windows import batch_of_blocks, split
-from densefield.metrics.case import CaseScores, Protocol, as_on_strokes, as_scored, score_case, score_overlaps
+from densefield.metrics.case import CaseScores, Protocol, against, as_scored, score_case, score_overlaps
 from densefield.metrics.overlap import Overlap, count_overlap
 from densefield.metrics.runs import holds_more_values_than
 from densefield.outputs.progress import CountDisplay
@@ -126,8 +126,7 @@ class Scorer:
             ignore_label=self.ignore_label,
             protocol=self.protocol,
         )
-        if labelling_of(truth.data[0], self.ignore_label) == "strokes":
-            scores = as_on_strokes(scores)
+        scores = against(scores, labelling_of(truth.data[0], self.ignore_label))
         solid = _solid_values_if_needed(scores.overlaps, truth.data[0])
         return ScoredPair(scores, lazy_of(truth).grid, solid, count_edge(truth.data[0]))
 
@@ -156,8 +155,9 @@ class Scorer:
         reference_labels = [label for label, total in totals.items() if total.reference]
         files.check_palettes(prediction.grid, truth.grid, reference_labels)
         scores = score_overlaps(totals, self.ignore_label)
-        if labellings["strokes"] > labellings["dense"] + labellings["slices"]:
-            scores = as_on_strokes(scores)
+        del labellings["none"]
+        if labellings:
+            scores = against(scores, max(labellings, key=lambda kind: labellings[kind]))
         return ScoredPair(scores, truth.grid, solid, edge)
 
     def _chunk_shape(self, prediction: LazyImage, truth: LazyImage) -> tuple[int, ...]:

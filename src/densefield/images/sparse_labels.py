@@ -1,5 +1,6 @@
 """How much of a label map is labelled, and in what manner."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -19,6 +20,7 @@ EMPTY_SLICE = -1
 
 # Strokes of two labels touch only by accident, along less than this share of their outlines.
 _MOST_TOUCHING = 0.15
+_FEWEST_FACES_OF_A_STROKE = 0.2  # for each voxel, which is a brush ten voxels wide
 
 
 def labelling_of(labels: np.ndarray, unlabelled: int | None) -> Labelling:
@@ -33,15 +35,30 @@ def labelling_of(labels: np.ndarray, unlabelled: int | None) -> Labelling:
         return "dense"
 
     values, counts = np.unique(labels[is_labelled], return_counts=True)
-    structures = is_labelled
-    if len(values) > 1:
-        structures = is_labelled & (labels != values[counts.argmax()])
-    for axis in np.flatnonzero(np.array(labels.shape) > 1).tolist():
+    axes = np.flatnonzero(np.array(labels.shape) > 1).tolist()
+    if len(values) == 1:  # which has no outline to draw, so only its thinness tells
+        faces = [np.count_nonzero(np.diff(is_labelled, axis=axis)) for axis in axes]
+        is_whole_slices = len(axes) == 3 and min(faces) == 0
+        if is_whole_slices or sum(faces) < _FEWEST_FACES_OF_A_STROKE * labelled_voxels:
+            return "slices"
+        return "strokes"
+    structures = is_labelled & (labels != values[counts.argmax()])
+    for axis in axes:
         outline = np.diff(structures, axis=axis)
         drawn = outline & ~np.diff(is_labelled, axis=axis)
         if np.count_nonzero(drawn) >= _MOST_TOUCHING * np.count_nonzero(outline):
             return "slices"
     return "strokes"
+
+
+def poorest(labellings: Iterable[Labelling]) -> Labelling:
+    """The kind of labels that says least, after which a mean over these cases must be named."""
+    present = set(labellings)
+    if "strokes" in present:
+        return "strokes"
+    if "slices" in present:
+        return "slices"
+    return "dense"
 
 
 def painted_areas(is_painted: np.ndarray, axis: int) -> np.ndarray:

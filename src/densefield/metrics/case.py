@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from densefield.images.sparse_labels import Labelling
 from densefield.metrics.components import lesion_scores
 from densefield.metrics.hausdorff import hausdorff95
 from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
@@ -43,14 +44,14 @@ _ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=Non
 class CaseScores:
     """The `scores` of the labels that were asked for, and the `overlaps` of all that occur, for pooling.
 
-    A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None. So has one that was scored
-    `on_strokes`, whose overlaps are not those of whole structures.
+    A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None. So has one whose
+    `reference` is only strokes, and its overlaps are not those of whole structures.
     """
 
     scores: dict[int, Scores]
     overlaps: dict[int, Overlap]
     has_only_counts: bool = False
-    on_strokes: bool = False
+    reference: Labelling = "dense"
 
     def of(self, label: int) -> Scores:
         """Return a label's scores, even if it is in neither mask."""
@@ -117,10 +118,12 @@ def score_overlaps(overlaps: Mapping[int, Overlap], ignore_label: int | None) ->
     return CaseScores(scores, class_overlaps, has_only_counts=True)
 
 
-def as_on_strokes(case: CaseScores) -> CaseScores:
-    """Keep the scores that mean something where only strokes are labelled, which show no boundary or volume."""
+def against(case: CaseScores, reference: Labelling) -> CaseScores:
+    """Note how the reference is labelled. Strokes show no boundary or volume, so those scores are dropped."""
+    if reference != "strokes":
+        return replace(case, reference=reference)
     scores = {label: replace(_scores_from_counts(case.overlaps[label]), avd=None) for label in case.scores}
-    return CaseScores(scores, case.overlaps, has_only_counts=True, on_strokes=True)
+    return CaseScores(scores, case.overlaps, has_only_counts=True, reference=reference)
 
 
 def as_scored(

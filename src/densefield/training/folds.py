@@ -159,7 +159,8 @@ def _save_ensemble(job: RunConfig, run: TrainingState, findings: Findings) -> No
     for index in range(count):
         folder = fold_folder(job.folder, index + 1)
         member = load(folder)
-        if read_checkpoint(folder)[0].whole_scores is not None:
+        fold, _ = read_checkpoint(folder)
+        if fold.whole_scores is not None or fold.is_judged_by_strokes:
             voters += 1
         weights |= member.state_dict(prefix=f"folds.{index}.")
         votes.update(member.description.largest_component)

@@ -47,17 +47,17 @@ class SparseRecipe:
         settings = run.settings
         coverage = run.coverage
         spacing = run.description.preprocessing.spacing or (1.0,) * run.description.network.axes
+        labelled = coverage.dense + coverage.slices + coverage.strokes
         crf_loss = 0.0
         thinning = 0.0
         self_training = 1.0
         if coverage.has_strokes:
-            crf_loss = crf_loss_weight(coverage)
+            crf_loss = crf_loss_weight(coverage) * coverage.strokes / labelled
             thinning = 1.0
             self_training = _STROKES_SELF_TRAINING
         self_training = _given_or(settings.self_training, self_training)
         pasting_share = 0.0
         if self_training and coverage.unlabelled:
-            labelled = coverage.dense + coverage.slices + coverage.strokes
             pasting_share = min(coverage.unlabelled / labelled, 1.0)
         position_sigma, feature_sigma = settings.crf_loss_sigmas or (_REACH_IN_VOXELS * min(spacing), _INTENSITY_SIGMA)
         return cls(

@@ -17,7 +17,7 @@ from densefield.datasets.splits import group_linked_cases, parted_group
 from densefield.images.guards import first_few
 from densefield.images.label_codes import listed
 from densefield.images.names import natural_order
-from densefield.images.sparse_labels import Labelling
+from densefield.images.sparse_labels import Labelling, poorest
 from densefield.training.settings import TrainingSettings
 
 _MOST_VALIDATION_CASES = {2: 64, 3: 32}
@@ -88,12 +88,7 @@ def _take_labelled(
 def validated_on(cases: Sequence[Fingerprint], validation: Collection[str], test: Collection[str]) -> Labelling:
     """The kind of labels that validation scores, which are the training cases' if it has none of its own."""
     scored = best_labelled([case for case in cases if case.name in validation])
-    coverage = Coverage.of(scored or _without(cases, test))
-    if coverage.has_strokes:
-        return "strokes"
-    if coverage.slices:
-        return "slices"
-    return "dense"
+    return poorest(case.labelling for case in scored or _without(cases, test))
 
 
 def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names, ...]:
@@ -166,9 +161,9 @@ def validation_caveats(findings: Findings, validation: Collection[str], test: Co
     cases = _without(findings.cases, test)
     validation_cases = [case for case in cases if case.name in validation]
     parted = parted_subject(findings.cases, validation) or parted_subject(findings.cases, test)
-    if parted and _are_one_subject(cases):
+    if parted and _are_one_subject([case for case in cases if case.labelling != "none"]):
         caveats.append(
-            "Training and validation share their only subject, so the validation Dice does not tell how the model "
+            "Training and validation share their only subject, so the validation score does not tell how the model "
             "does on another. If each case is a subject of its own, pass --subject none."
         )
     elif parted:

@@ -89,8 +89,7 @@ class Preparation:
         label_values = self.run.description.label_values
         loaded = self._loader.load(case).for_model(slices=preprocessing.slices)
         ignored_code = self.run.settings.ignored_code
-        if self.run.settings.labelled == "slices" and ignored_code is not None:
-            loaded = loaded.only_painted_slices(ignored_code)
+        loaded = loaded.as_labelled(self.run.settings.labelled, ignored_code)
         image = loaded.image
         if loaded.mask is not None:
             image = replace(image, data=image.data * loaded.mask)

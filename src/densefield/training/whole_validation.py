@@ -50,13 +50,15 @@ def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ra
     results = ranks.map(partial(_scores_by_stage, model, volumes.validation), chosen)
     scored = [scores for scores in results if scores is not None]
     config = run.description
-    classes: list[int] = []
-    if run.settings.postprocess and run.is_judged_by_strokes:
-        classes = _one_piece_by_strokes(run, model, volumes, scored, ranks)
     before_crf, plain, largest, _ = _mean_over_cases(scored, config)
-    if run.settings.postprocess and not run.is_judged_by_strokes:
-        helped = (np.flatnonzero(largest > plain) + 1).tolist()
+    helped = (np.flatnonzero(largest > plain) + 1).tolist()
+    classes: list[int] = []
+    if run.settings.postprocess and run.validated_on == "dense":
         classes = [index for index in helped if _is_one_piece(index, _true_classes(volumes, chosen))]
+    elif run.settings.postprocess and (helped or run.is_judged_by_strokes):
+        classes = _one_piece_by_strokes(run, model, volumes, scored, ranks)
+        if not run.is_judged_by_strokes:
+            classes = [index for index in classes if index in helped]
     config = replace(config, largest_component=tuple(config.label_values[index] for index in classes))
     if np.isnan(plain).all():
         return replace(run, description=config)
@@ -138,7 +140,7 @@ def _within_budget(
 def _one_piece_by_strokes(
     run: TrainingState, model: Model, volumes: Volumes, scored: Sequence[np.ndarray], ranks: Ranks
 ) -> list[int]:
-    """The classes whose strokes lie in their largest predicted component, in several cases.
+    """The classes whose strokes, or other sparse labels, lie in their largest predicted component, in several cases.
 
     Strokes cannot show that removing the other components helps, only that it loses nothing that the user marked.
     Training cases tell that as well as validation cases do, so they make up the number.

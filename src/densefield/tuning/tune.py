@@ -13,6 +13,7 @@ from densefield.datasets.layouts.table import is_table
 from densefield.devices import choose_device
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
+from densefield.images.sparse_labels import NOT_MEASURED, labelling_of
 from densefield.metrics.target import CustomMetric, TargetMetric
 from densefield.options.files import SETTINGS_FILE, check_names
 from densefield.outputs.checks import check_resumable
@@ -293,6 +294,8 @@ def _conclude(
         search.goal, searched_scores, unseen_scores, interval, dice=dice, threshold=threshold, start=best.threshold
     )
     caveats = list(split_caveats(search.cases, unseen, search.goal.labels))
+    if any(labelling_of(case.truth, search.goal.ignore_label) == "strokes" for case in search.cases):
+        caveats.append(f"The references hold only strokes, so these scores are agreement with those. {NOT_MEASURED}")
     if trained:
         caveats.append(
             f"The model was trained on {len(trained)} of these scans, so none of this need hold for new ones."
