@@ -48,9 +48,9 @@ def main(data, folder, rank):
         except (ValueError, OSError) as error:
             return [type(error).__name__, str(error)]
 
-    def on_forward(_, objective, images, *__, dropout_seed, **___):
+    def on_forward(_, objective, batch, dropout_seed, **__):
         models.append(objective.model)
-        seen["batches"].append(zlib.crc32(images.numpy().tobytes()))
+        seen["batches"].append(zlib.crc32(batch.images.numpy().tobytes()))
         seen["dropout"].append(dropout_seed)
 
     def on_checkpoint(_, run_folder, run, __):

@@ -43,7 +43,9 @@ def has_gradients(module):
 
 CLAIMS = {
     "README.md": lambda logits, model, **_: logits.shape == (2, 3, 16, 64, 64) and has_gradients(model.crf),
-    "docs/crf.md": lambda segmented, model, **_: segmented.shape == (1, 24, 48, 48) and has_gradients(model.crf),
+    "docs/crf.md": lambda segmented, model, total, **_: (
+        segmented.shape == (1, 24, 48, 48) and has_gradients(model.crf) and total.isfinite()
+    ),
     "docs/metrics.md": lambda scores, **_: (scores.scores[1].dice, scores.scores[1].h95) == (0.9, 1),
     "docs/pydensecrf.md": lambda refined, probabilities, **_: refined.shape == probabilities.shape,
     "docs/refine.md": lambda labels, image, **_: labels.shape == image.shape,

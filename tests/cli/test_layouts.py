@@ -120,7 +120,7 @@ def test_check_prints_its_findings_and_fails_only_on_errors(command, tmp_path, c
     save(pictures(tmp_path / "data") / "masks/1.png", np.zeros((24, 32), np.uint8))
     command("check", "data")
     assert "all background: 1" in capsys.readouterr().out
-    (tmp_path / "data/masks/2.png").unlink()
+    (tmp_path / "data/images/2.png").unlink()
     with pytest.raises(SystemExit, match="errors above"):
         command("check", "data")
     assert "case 2: " in capsys.readouterr().out

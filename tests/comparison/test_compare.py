@@ -60,7 +60,11 @@ def compared(data):
 
     with (
         patch.object(loop.Trainer, "fit", fit),
-        spying(PatchSampler, "training_batch", lambda batch, *_: batches[current[0]].append(batch.images.sum().item())),
+        spying(
+            PatchSampler,
+            "training_batch",
+            lambda batch, *_, **__: batches[current[0]].append(batch.images.sum().item()),
+        ),
         spying(tuned_arm, "Search", lambda search, *_: tuned.append([case.name for case in search.cases])),
     ):
         result = densefield.compare(data, data.parent / "out", initialization="he", **MAIN)
@@ -189,7 +193,9 @@ def test_an_interrupted_comparison_resumes_to_the_same_models(data, tmp_path):
 
 def test_methods_and_predictions_can_join_later(data, copy):
     fitted = []
-    with spying(ArmTrainer, "fit", lambda _, trainer, run, schedule, folder, *rest: fitted.append(folder.name)):
+    with spying(
+        ArmTrainer, "fit", lambda _, trainer, arm, run, schedule, folder, *rest, **__: fitted.append(folder.name)
+    ):
         result = densefield.compare(
             data,
             copy,

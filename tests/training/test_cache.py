@@ -94,7 +94,7 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("meanwhile", [(fit, "plan_lines"), (Cache, "prepare")])
+@pytest.mark.parametrize("meanwhile", [(fit, "run_lines"), (Cache, "prepare")])
 def test_a_run_that_began_in_the_folder_meanwhile_is_kept_with_its_cache(data, tmp_path, meanwhile):
     rival, run = tmp_path / "rival", tmp_path / "run"
     prepared_by(data, rival)

@@ -241,7 +241,7 @@ VOLUME, VOLUME_LABELS = make_pairs(1, depth=(4,))[0]
         ([GOOD, (*GOOD, LABELS)], "pair 1: found 3 item"),
         ([GOOD, (Path("a.png"), "b.png")], "pair 1: the image is the path a.png.*read_image"),
         (["a.png", "b.png"], "pair 0: found the path a.png.*read_image"),
-        ([GOOD, (IMAGE, None)], "pair 1: the label map is a NoneType"),
+        ([GOOD, (IMAGE, 3)], "pair 1: the label map is a int"),
         ([GOOD, (IMAGE[0], LABELS)], r"pair 1: the image has shape \(24, 32\).*Expected.*image\[None\]"),
         ([(VOLUME[0], VOLUME_LABELS)], r"pair 0: .*no channel axis"),
         ([(COLOURS[LABELS], LABELS)], r"pair 0: the image has shape \(24, 32, 3\).*moveaxis"),

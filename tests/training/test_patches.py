@@ -37,7 +37,7 @@ def test_augmented_images_and_classes_stay_aligned(shape, region):
     patches = sampler(shape, mirror_axes=tuple(range(len(shape))), batch_size=40).training_batch(
         [box(shape, region)], 0
     )
-    for image, classes in zip(*patches, strict=True):
+    for image, classes in zip(patches.images, patches.classes, strict=True):
         disagreeing = ((image[0] > image.max() / 2) != (classes == 1)).sum()
         assert disagreeing < 0.08 * (classes == 1).sum()
     assert len({classes.numpy().tobytes() for classes in patches.classes}) > 15

@@ -145,7 +145,7 @@ def test_our_own_ranks_resume_to_the_unbroken_model_on_loopback_alone(
 
 def test_one_device_resumes_a_run_of_two_without_repeating_its_batches(pair, phantom, tmp_path):
     run, numbers = shutil.copytree(pair.folder / "stopped", tmp_path / "run"), []
-    with spying(PatchSampler, "training_batch", lambda *call: numbers.append(call[-1])):
+    with spying(PatchSampler, "training_batch", lambda *call, **_: numbers.append(call[-1])):
         densefield.train(phantom, run, resume=True, steps=22, device="cpu", progress=False)
     assert numbers == [40, 41]
 

@@ -71,9 +71,9 @@ def test_prefetching_changes_no_weight(monkeypatch, thread_count):
 
 
 def fitting(most, sizes):
-    def look(_, __, images, *___, **____):
-        sizes.append(len(images))
-        if len(images) > most:
+    def look(_, __, batch, **___):
+        sizes.append(len(batch.images))
+        if len(batch.images) > most:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     return spying(Objective, "forward", look)
@@ -92,7 +92,7 @@ def test_a_halved_batch_still_has_patches_off_the_foreground():
     pairs, on_foreground = [(labels[None] + PAIRS[0][0].mean() + np.eye(200), labels)], []
     with (
         fitting(1, []),
-        spying(Objective, "forward", lambda _, __, ___, classes, *a, **k: on_foreground.append(1 in classes)),
+        spying(Objective, "forward", lambda _, __, batch, **k: on_foreground.append(1 in batch.classes)),
     ):
         densefield.fit(pairs, steps=40, filters=2, batch_size=2, patch_size=(16, 16), crf="none")
     assert 0.5 < np.mean(on_foreground) < 0.9
@@ -132,8 +132,8 @@ def test_a_mirrored_run_leaves_the_sided_axis_alone_and_stores_the_other():
     pairs = [((labels > 0) + image, labels) for image in np.random.default_rng(0).normal(0, 0.1, (3, 1, 24, 24))]
     orders = set()
 
-    def look(_, __, images, classes, *___, **____):
-        for patch in classes:
+    def look(_, __, batch, **___):
+        for patch in batch.classes:
             left, right = (torch.nonzero(patch == index)[:, 1].float().mean() for index in (1, 2))
             orders.add(bool(left < right))
 

@@ -138,21 +138,24 @@ def test_pasted_voxels_come_from_the_unlabelled_scan_and_have_no_label():
     assert pasting.training_batch([labelled], 1, [unlabelled]).unlabelled is None
 
 
-def test_thinning_presses_on_a_thin_class_and_not_on_one_that_loses_its_strokes():
-    predicted = torch.zeros(1, 60, 60, dtype=torch.long)
-    predicted[:, 5:9], predicted[:, 20:50] = 1, 2
+def test_thinning_presses_on_a_thin_class_and_hardly_on_one_that_is_wide_or_loses_its_strokes():
+    predicted = torch.zeros(1, 200, 60, dtype=torch.long)
+    predicted[:, 5:9] = 1
     classes = torch.full_like(predicted, IGNORED)
-    classes[:, 7], classes[:, 35], classes[:, 55] = 1, 2, 0
+    classes[:, 7], classes[:, 55] = 1, 0
 
     def pressure(classes):
-        logits = torch.nn.functional.one_hot(predicted).movedim(-1, 1).float().requires_grad_()
+        logits = torch.nn.functional.one_hot(predicted).movedim(-1, 1).mul(8.0).requires_grad_()
         thinning_penalty(logits, classes, torch.ones_like(classes, dtype=torch.bool), [0, 1]).backward()
-        return logits.grad[0, 1, 5, 0], logits.grad[0, 2, 20, 0]
+        return logits.grad[0, 1, 5, 0]
 
-    thin, wide = pressure(classes)
-    assert thin > 10 * abs(wide)
+    thin = pressure(classes)
+    assert thin > 0
+    predicted[:, :19] = 1
+    assert 0 < pressure(classes) < 0.2 * thin
+    predicted[:, :5] = predicted[:, 9:19] = 0
     classes[:, 7, 10:], classes[:, 12, 10:] = IGNORED, 1
-    assert abs(pressure(classes)[0]) < 0.05 * thin
+    assert abs(pressure(classes)) < 0.05 * thin
 
 
 def test_a_score_on_strokes_stops_no_run():

@@ -31,6 +31,7 @@ from densefield.reports.pages import PAGE_FILE
 from densefield.reports.plots import Paired
 from densefield.reports.report import write_report
 from densefield.training.checkpoint import read_checkpoint
+from densefield.training.options import LABELLED_ONLY
 from densefield.training.report import run_evolutions, run_pictures
 from densefield.training.train import train
 
@@ -48,7 +49,8 @@ class _Arm(NamedTuple):
     options: dict[str, Any]
 
 
-_ARMS = {_WITHOUT: _Arm("run-cnn", "cnn", {"crf": "none", "crf_loss": 0}), _WITH: _Arm("run", "crf", {})}
+# On this phantom, the loss on the strokes alone is the best recipe without a CRF.
+_ARMS = {_WITHOUT: _Arm("run-cnn", "cnn", {"crf": "none", **LABELLED_ONLY}), _WITH: _Arm("run", "crf", {})}
 
 
 def run_demo(
@@ -108,7 +110,7 @@ def _draw_training_case(dense: Dataset, sparse: Dataset, models: Mapping[str, Mo
     # Label 0 is drawn clear, so the background's strokes change places with the unlabelled voxels.
     spare = sparse.ignore_label
     assert spare is not None
-    values = strokes.data[0]
+    values = strokes.data[0].astype(int)
     visible_strokes = np.select([values == spare, values == 0], [0, spare], values)
     masks = {"Truth, never shown": shown.labels.data[0], "Strokes": visible_strokes}
     for title, model in models.items():

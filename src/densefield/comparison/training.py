@@ -105,7 +105,8 @@ class ArmTrainer:
         first_folder = self._plan.folder_of(split, self._plan.arms[0])
         postprocesses = self._plan.postprocesses and folder == self._plan.folder_of(split, arm)
         if postprocesses and folder != first_folder:
-            chosen = read_config(first_folder).largest_component
+            first_model, _ = read_config(first_folder)
+            chosen = first_model.largest_component
             run = replace(run, description=replace(run.description, largest_component=chosen))
         chooses = postprocesses and folder == first_folder
         self._finish_run(arm, run, make_schedule, folder, display, warm_up=warm_up, chooses_postprocessing=chooses)

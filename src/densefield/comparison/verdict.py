@@ -239,6 +239,12 @@ def _caveats(outcomes: Outcomes) -> list[str]:
             "training. A CRF can help an undertrained CNN and not a trained one, so look at the curves."
         )
     cnns = [arm for arm in plan.arms if arm.is_cnn]
+    contrasts = outcomes.against_cnn[plan.options.metric, None]
+    for arm in cnns[1:]:
+        if plan.postprocesses and contrasts[arm.title].gain > 0:
+            caveats.append(
+                f"{arm.title} has no CRF either, and {_effect(contrasts[arm.title])}. Count a CRF's gain from there."
+            )
     if len(cnns) > 1:
         caveats.append(
             f"{plan.arms[0].title} alone decided the steps and was reseeded. Another network may need more steps, and "

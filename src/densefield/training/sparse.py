@@ -25,8 +25,9 @@ _INTENSITY_SIGMA = 0.25
 _STROKES_SELF_TRAINING = 0.5
 _RAMP_SHARE = 0.2  # of the budget
 
-_THINNING_GAIN = 15.0
-_MOST_THINNING = 2.0
+_THINNING_GAIN = 6.0
+# Twice this overshoots once the network fits its strokes, as on easy images or in a long run.
+_MOST_THINNING = 0.75
 _RECALL_POWER = 4
 
 

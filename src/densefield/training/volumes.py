@@ -158,7 +158,7 @@ class Preparation:
 
     def _warn_of_unused_ignore_label(self) -> None:
         ignore_label = self.run.settings.ignore_label
-        if ignore_label is None:
+        if ignore_label is None or self.run.settings.labelled == "all":
             return
         for case in self.fingerprints:
             labelled_voxels = sum(structure.voxels for structure in case.structures.values())
