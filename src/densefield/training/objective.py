@@ -17,6 +17,9 @@ from densefield.training.distributed.group import Ranks
 from densefield.training.patches import IGNORED, OUTSIDE, PASTED, Batch
 from densefield.training.sparse import SparseRecipe, ramp
 
+# In logits. A doubtful find in an unlabelled scan is taken for background, or false ones would be reinforced.
+_DOUBT = 1.5
+
 SEEDING_LOCK = threading.Lock()
 """Held while torch's generator is reseeded. It belongs to the process, so runs in two threads must take turns."""
 
@@ -53,7 +56,8 @@ class Objective(nn.Module):
         # These follow the CRF, which would otherwise learn to undo them.
         unlabelled_losses = self._recipe.losses(logits, images, classes, inside)
         if own_labels is not None:
-            own_loss = segmentation_loss(logits, own_labels, self._loss, ignore_label=IGNORED)
+            # Dice would give a few falsely found voxels the weight of a whole structure, and so keep them.
+            own_loss = segmentation_loss(logits, own_labels, "ce", ignore_label=IGNORED)
             unlabelled_losses = unlabelled_losses + self._recipe.self_training * own_loss
         return loss + other_losses + ramp(done) * unlabelled_losses, loss.item()
 
@@ -65,6 +69,7 @@ class Objective(nn.Module):
         device = self.model.device
         with _seeded(dropout_seed, device), autocast(self._precision, device):
             logits, _ = self.model.unaries(batch.unlabelled.to(device))
+        logits[:, 0] += _DOUBT
         return logits.max(1).indices.where(batch.classes.to(device) == PASTED, IGNORED)
 
     def _checked(self, logits: Tensor, step: int) -> Tensor:

@@ -23,6 +23,7 @@ _HEAVIEST_CRF_LOSS = 5.0
 _REACH_IN_VOXELS = 3.0
 _INTENSITY_SIGMA = 0.25
 _STROKES_SELF_TRAINING = 0.5
+_MOST_PASTING = 0.5  # of the steps. Pasted patches lack the surroundings that tell an organ from its look-alikes.
 _RAMP_SHARE = 0.2  # of the budget
 
 _THINNING_GAIN = 6.0
@@ -59,7 +60,7 @@ class SparseRecipe:
         self_training = _given_or(settings.self_training, self_training)
         pasting_share = 0.0
         if self_training and coverage.unlabelled:
-            pasting_share = min(coverage.unlabelled / labelled, 1.0)
+            pasting_share = min(coverage.unlabelled / labelled, _MOST_PASTING)
         position_sigma, feature_sigma = settings.crf_loss_sigmas or (_REACH_IN_VOXELS * min(spacing), _INTENSITY_SIGMA)
         return cls(
             crf_loss=_given_or(settings.crf_loss, crf_loss),
