@@ -8,6 +8,7 @@ import pytest
 import torch
 from small_scans import BRIEFLY, save
 from sparse_scans import UNLABELLED, disc, strokes_of, write_cases
+from spies import spying
 
 import densefield
 from densefield.preprocessing.resampling import resample_sparse_classes
@@ -15,6 +16,7 @@ from densefield.training.patches import IGNORED, PASTED, PatchSampler, Volume
 from densefield.training.schedule import Progress, Schedule
 from densefield.training.settings import TrainingSettings
 from densefield.training.sparse import thinning_penalty
+from densefield.training.teacher import Teacher
 
 
 def dice_on_a_new_disc(model, value=1, shape=(48, 48)):
@@ -99,6 +101,22 @@ def test_unlabelled_scans_change_the_weights_and_never_validate(tmp_path, cache)
         weights.append(next(model.parameters()))
         assert set(record_of(tmp_path / name)["validation_cases"]) < {"05", "06", "07"}
     assert not torch.equal(*weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*join the training unlabelled")
+def test_a_run_with_a_teacher_resumes_to_the_unbroken_model(tmp_path):
+    data = write_cases(tmp_path / "data", ["none"] * 3 + ["strokes"] * 3)
+    options = BRIEFLY | {"steps": 30, "norm": "batch"}
+    unbroken = densefield.train(data, tmp_path / "unbroken", **options)
+
+    def interrupt(_, __, step):
+        if step == 25:
+            raise KeyboardInterrupt
+
+    with spying(Teacher, "follow", interrupt), pytest.raises(KeyboardInterrupt):
+        densefield.train(data, tmp_path / "broken", **options)
+    resumed = densefield.train(data, tmp_path / "broken", resume=True, device="cpu", progress=False)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
 def test_folds_test_each_labelled_case_once(tmp_path):

@@ -26,6 +26,7 @@ from densefield.training.prefetch import Prefetcher, spare_threads
 from densefield.training.schedule import Schedule
 from densefield.training.sizing import batch_size
 from densefield.training.sparse import SparseRecipe
+from densefield.training.teacher import Teacher
 from densefield.training.validation import validate
 from densefield.training.volumes import Volumes
 
@@ -121,6 +122,9 @@ class Trainer:
             with torch.random.fork_rng(devices=[]):
                 self._supervision = DeepSupervision(self.model.network, enabled=run.settings.deep_supervision)
         self._supervision.to(device)
+        self._teacher = None
+        if self._recipe.pasting_share:
+            self._teacher = Teacher(self.model.network)
         self.best_weights: dict[str, Tensor] = {}
         self.precision = choose_precision(run.precision, device, ranks)
         parameters = dict(self.model.named_parameters()) | dict(self._supervision.named_parameters("supervision"))
@@ -169,11 +173,15 @@ class Trainer:
     def state(self) -> Tensors:
         """The tensors from which `restore` can go on."""
         tensors = {"model": self.model.state_dict(), "best": self.best_weights}
+        if self._teacher is not None:
+            tensors["teacher"] = self._teacher.network.state_dict()
         return tensors | {"supervision": self._supervision.state_dict()} | self._optimizer.state()
 
     def restore(self, tensors: Tensors) -> None:
         self.model.load_state_dict(tensors["model"])
         self._supervision.load_state_dict(tensors.get("supervision", {}))
+        if self._teacher is not None:
+            self._teacher.network.load_state_dict(tensors["teacher"])
         self.best_weights = tensors.get("best", {})
         self._optimizer.restore(tensors)
 
@@ -211,7 +219,9 @@ class Trainer:
 
     def _objective(self, patches: int) -> nn.Module:
         """The module that computes the loss of a batch of this many patches."""
-        objective = Objective(self.model, self._supervision, self.run.settings.loss, self.precision, self._recipe)
+        objective = Objective(
+            self.model, self._supervision, self.run.settings.loss, self.precision, self._recipe, self._teacher
+        )
         if self.precision != "float32":
             self._display.note(f"The network computes in {self.precision}, and the CRF and the loss in float32.")
         count = self.ranks.count
@@ -243,6 +253,8 @@ class Trainer:
         loss = self._backward_within_memory(compute_loss, batch, generator)
         self._rate_factor = self._schedule.rate_factor
         self._optimizer.step(self._rate_factor)
+        if self._teacher is not None:
+            self._teacher.follow(progress.step)
 
         progress.losses.append(loss)
         progress.step += 1

@@ -16,9 +16,7 @@ from densefield.training.deep_supervision import DeepSupervision
 from densefield.training.distributed.group import Ranks
 from densefield.training.patches import IGNORED, OUTSIDE, PASTED, Batch
 from densefield.training.sparse import SparseRecipe, ramp
-
-# In logits. A doubtful find in an unlabelled scan is taken for background, or false ones would be reinforced.
-_DOUBT = 1.5
+from densefield.training.teacher import Teacher
 
 SEEDING_LOCK = threading.Lock()
 """Held while torch's generator is reseeded. It belongs to the process, so runs in two threads must take turns."""
@@ -28,7 +26,13 @@ class Objective(nn.Module):
     """Computes the loss of a batch. It is a module because DDP follows only what happens inside one `forward`."""
 
     def __init__(
-        self, model: Model, supervision: DeepSupervision, loss: Loss, precision: Precision, recipe: SparseRecipe
+        self,
+        model: Model,
+        supervision: DeepSupervision,
+        loss: Loss,
+        precision: Precision,
+        recipe: SparseRecipe,
+        teacher: Teacher | None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -36,13 +40,14 @@ class Objective(nn.Module):
         self._loss = loss
         self._precision = precision
         self._recipe = recipe
+        self._teacher = teacher
 
     def forward(
         self, batch: Batch, *, with_crf: bool, dropout_seed: int, step: int, done: float
     ) -> tuple[Tensor, float]:
         """Return the loss to minimise, and the loss to report, which is that of the model's output on the labels."""
         images, classes, inside = batch.on(self.model.device)
-        own_labels = self._own_labels(batch, dropout_seed)
+        own_labels = self._own_labels(batch)
         with _seeded(dropout_seed, images.device), autocast(self._precision, images.device):
             logits, auxiliary, decoded = self.model.network.outputs(images)
         logits = self._checked(logits, step)
@@ -61,16 +66,14 @@ class Objective(nn.Module):
             unlabelled_losses = unlabelled_losses + self._recipe.self_training * own_loss
         return loss + other_losses + ramp(done) * unlabelled_losses, loss.item()
 
-    @torch.no_grad()
-    def _own_labels(self, batch: Batch, dropout_seed: int) -> Tensor | None:
-        """The classes that the network gives the pasted voxels when it sees them in their own surroundings."""
-        if batch.unlabelled is None:
+    def _own_labels(self, batch: Batch) -> Tensor | None:
+        """The classes that the teacher gives the pasted voxels when it sees them in their own surroundings."""
+        if batch.unlabelled is None or self._teacher is None:
             return None
         device = self.model.device
-        with _seeded(dropout_seed, device), autocast(self._precision, device):
-            logits, _ = self.model.unaries(batch.unlabelled.to(device))
-        logits[:, 0] += _DOUBT
-        return logits.max(1).indices.where(batch.classes.to(device) == PASTED, IGNORED)
+        with autocast(self._precision, device):
+            classes = self._teacher.classes_of(batch.unlabelled.to(device))
+        return classes.where(batch.classes.to(device) == PASTED, IGNORED)
 
     def _checked(self, logits: Tensor, step: int) -> Tensor:
         """The logits in float32, whatever the network computes in."""
