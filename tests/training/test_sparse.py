@@ -69,6 +69,14 @@ def test_the_background_of_ilastiks_strokes_is_the_label_around_the_others():
     assert densefield.fit(pairs, **BRIEFLY, steps=1, ignore_label=0).description.label_values == (2, 1)
 
 
+def test_with_several_channels_the_patches_take_turns_in_the_crf_loss():
+    pairs = [(np.stack([image, image // 2]), strokes_of(mask)) for image, mask in map(disc, range(3))]
+    sizes = []
+    with spying(densefield.CRFLoss, "forward", lambda _, __, logits, *___: sizes.append(len(logits))):
+        densefield.fit(pairs, **BRIEFLY, steps=2, batch_size=5, ignore_label=UNLABELLED)
+    assert sizes == [3, 2]
+
+
 def test_several_stroked_objects_keep_all_their_components():
     pairs = []
     for seed in range(6):

@@ -59,7 +59,7 @@ class Objective(nn.Module):
             logits = self.model.refine(logits, images, auxiliary, mask=batch.classes != OUTSIDE)
         loss = segmentation_loss(logits, classes, self._loss, ignore_label=IGNORED)
         # These follow the CRF, which would otherwise learn to undo them.
-        unlabelled_losses = self._recipe.losses(logits, images, classes, inside)
+        unlabelled_losses = self._recipe.losses(logits, images, classes, inside, step)
         if own_labels is not None:
             # Dice would give a few falsely found voxels the weight of a whole structure, and so keep them.
             own_loss = segmentation_loss(logits, own_labels, "ce", ignore_label=IGNORED)

@@ -88,13 +88,17 @@ class SparseRecipe:
             terms.append("self-training on the unlabelled scans")
         return ", ".join(terms) or "the loss on labelled voxels alone"
 
-    def losses(self, logits: Tensor, images: Tensor, classes: Tensor, inside: Tensor) -> Tensor | float:
+    def losses(self, logits: Tensor, images: Tensor, classes: Tensor, inside: Tensor, step: int) -> Tensor | float:
         """The weighted CRF loss and thinning penalty of a batch."""
         loss: Tensor | float = 0.0
         spacing = np.array(self.spacing)
         is_fine = spacing <= THICK_SLICE_RATIO * spacing.min()
         if self.crf_loss:
-            loss = loss + self.crf_loss * self._crf_loss(logits, images, inside, by_slice=not is_fine[0])
+            # Each further channel about doubles the lattice's cost, so the patches then take turns.
+            stride = min(2 ** (images.shape[1] - 1), len(images))
+            turn = slice(step % stride, None, stride)
+            crf_loss = self._crf_loss(logits[turn], images[turn], inside[turn], by_slice=not is_fine[0])
+            loss = loss + self.crf_loss * crf_loss
         if self.thinning:
             loss = loss + self.thinning * thinning_penalty(logits, classes, inside, np.flatnonzero(is_fine).tolist())
         return loss
