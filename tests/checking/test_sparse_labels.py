@@ -72,6 +72,13 @@ def test_faint_thin_structures_are_accepted(tmp_path, contrast, shape):
     assert errors_of(tmp_path, pairs, ".nii.gz") == ""
 
 
+def test_the_middles_of_thick_membranes_are_accepted(tmp_path):
+    walls = np.zeros((120, 120), np.uint8)
+    walls[10::20] = walls[:, 10::20] = 1
+    image = 150 - 60 * ndimage.maximum_filter(walls, 7) + np.random.default_rng(0).integers(0, 40, walls.shape)
+    assert errors_of(tmp_path, [(image.astype(np.uint8), walls)]) == ""
+
+
 @pytest.mark.parametrize("kept", [np.s_[10], np.s_[8:11], np.s_[2::5]], ids=["one", "three together", "every fifth"])
 def test_a_few_painted_slices_are_refused_with_the_flag(tmp_path, kept):
     pairs = [(image, only(mask, kept)) for image, mask in (disc(seed, (20, 48, 48)) for seed in range(3))]

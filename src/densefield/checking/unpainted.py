@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from densefield.checking.problem import Problem
 from densefield.images.guards import first_few
@@ -23,6 +24,8 @@ _LEAST_ELONGATION = 1.6  # a piece's area over that of a square as wide as it is
 _LEAST_FACES_ACROSS = 1.2
 # Painted slices end at nearly their full area, while a structure tapers.
 _LEAST_ABRUPTNESS = 0.7
+_FEWEST_CELLS = 10
+_LARGEST_CELL = 0.5  # as a share of the unpainted voxels
 _WALKS = 2000
 _FEWEST_WALKS = 30
 _LONGEST_WALK = 16
@@ -72,7 +75,8 @@ def paint_signs(labels: np.ndarray, values: Sequence[int], image: np.ndarray, sp
             signs.slices.update(measure([axis]))
             return signs
     is_scarce = np.count_nonzero(is_painted) < _MOST_STROKE_SHARE * labels.size
-    if is_scarce and all(_has_shape_of_strokes(labels[box] == value) for value in painted_values):
+    are_lines = is_scarce and all(_has_shape_of_strokes(labels[box] == value) for value in painted_values)
+    if are_lines and not _are_walls(is_painted):
         signs.strokes.update(measure(axes))
     return signs
 
@@ -129,6 +133,15 @@ def _has_shape_of_strokes(region: np.ndarray) -> bool:
         return True
     elongation = voxels / (2 * radius) ** 2
     return bool(elongation > _LEAST_ELONGATION and elongation > _LEAST_ELONGATION * count_components(region))
+
+
+def _are_walls(is_painted: np.ndarray) -> bool:
+    """Whether the lines part the image into many cells. A thick membrane is often labelled by its middle alone."""
+    cells, count = ndimage.label(~is_painted)
+    if count < _FEWEST_CELLS:
+        return False
+    sizes = np.bincount(cells[~is_painted])
+    return bool(sizes.max() < _LARGEST_CELL * sizes.sum())
 
 
 def _is_every_nth_slice(is_painted: np.ndarray, axis: int) -> bool:
