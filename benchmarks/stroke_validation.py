@@ -31,6 +31,7 @@ from densefield.training.settings import parse_settings
 
 CASES = 8
 LABELS = (1, 2, 3)
+NETWORK = {"patch_size": (3, 128, 128), "cell_size": (1, 2, 2), "filters": 32, "levels": 3}
 
 
 class TrueDice(Storage, Recorder):
@@ -64,8 +65,7 @@ def main() -> None:
     keep_freed_memory()
     folder = data_folder("heart") / "heart"
     data = open_dataset(folder / "scribbles.csv")
-    options = {"steps": parser.parse_args().steps, "patch_size": (3, 128, 128), "cell_size": (1, 2, 2), "filters": 32}
-    settings = with_ignore_label(parse_settings(options | {"levels": 3}), data)
+    settings = with_ignore_label(parse_settings({"steps": parser.parse_args().steps, **NETWORK}), data)
     scores = TrueDice(folder / "dense.csv")
     print_header("step", "agreement with strokes", "Dice", "with largest components")
     result = fit_cases(

@@ -136,11 +136,14 @@ def _write_page(
     histories = {}
     crf_rows = {}
     evolutions = {}
+    validation_score = ""
     for arm in plan.trained_arms:
         histories[arm.title] = [outcome.training.history for outcome in outcomes.by_arm[arm.title] if outcome.training]
         if arm.kind == "reseeded":
             continue
         run, tensors = read_checkpoint(plan.folder_of(plan.splits[0], arm))
+        if arm == plan.arms[0]:
+            validation_score = run.score_name
         evolution = as_evolution(tensors.get("snapshots", {}), run)
         if evolution:
             evolutions[arm.title] = evolution
@@ -154,7 +157,7 @@ def _write_page(
         tables=main_tables,
         pairs=_paired_scores(outcomes),
         cases=_case_views(outcomes),
-        pictures=arm_pictures(histories, crf_rows, plan.new_run(plan.splits[0], plan.arms[0], plan.steps).score_name),
+        pictures=arm_pictures(histories, crf_rows, validation_score),
         evolutions=evolutions,
         details=detail_tables,
     )
