@@ -52,22 +52,24 @@ class KeyLayout:
     float32_scales: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
 
-def plan_keys(bounds: np.ndarray, batch: int, classic: bool = False) -> KeyLayout:
+def plan_keys(bounds: np.ndarray, batch: int, classic: bool = False, x_first: bool = False) -> KeyLayout:
     """Size the keys from `bounds`, (2, D), each feature's least and greatest value. See `has_huge_features` first.
 
     A `classic` lattice is pydensecrf's, vertex for vertex. It is not narrowed, and its coordinates are rounded as
     there: the last bit chooses a point's simplex, and even a corner of no weight carries its neighbours' blur.
+
+    With `x_first`, the features begin with an image's x and y. Keys then sort by y before x, as the pixels do.
     """
     dimensions = bounds.shape[1]
     narrowing = 1.0 if classic else _NARROWING
     lift = _lift(dimensions, narrowing)
     furthest = np.linalg.norm(np.abs(bounds).max(0))
     if not classic or furthest >= _FURTHEST_IN_FLOAT32:
-        return _lay_out(lift, bounds, batch)
+        return _lay_out(lift, bounds, batch, x_first)
 
     # Rounding in float32 can carry a point out of the box.
     slack = (dimensions + 3) ** 1.5 * float(np.finfo(np.float32).eps) * furthest
-    layout = _lay_out(lift, bounds + np.array([[-slack], [slack]]), batch)
+    layout = _lay_out(lift, bounds + np.array([[-slack], [slack]]), batch, x_first)
     return replace(layout, float32_scales=_float32_scales(dimensions))
 
 
@@ -122,29 +124,41 @@ def _float32_scales(dimensions: int) -> np.ndarray:
     return (1 / np.sqrt(order * (order + 1)) * length).astype(np.float32)
 
 
-def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
+def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int, x_first: bool) -> KeyLayout:
     """Mixed-radix keys that fit the features' box tightly, though the lattice's own axes are oblique to it.
 
     The lift is triangular, so vertices that agree in the features before j lie in evenly spaced layers along
     feature j. With the digits yⱼ = cell[j] − cell[j+1], a vertex's layer is uⱼ = yⱼ + uⱼ₋₁ · j/(j+1). So the key
     Σ strideⱼ · yⱼ is also Σ gainⱼ · uⱼ, and it names one vertex if each gain exceeds all that the later features
     can add.
+
+    With `x_first`, the first two digits are 2y₁ + y₀ and −y₁ instead. Their layers are 2u₁ and u₀/2.
     """
     dimensions = bounds.shape[1]
     layer_bounds = (bounds * lift[0] * np.arange(2, dimensions + 2)).T.tolist()
+    # One more for a neighbour.
+    layer_bounds = [(low - _MARGIN, high + _MARGIN + 1) for low, high in layer_bounds]
+    if x_first:
+        (x_low, x_high), (y_low, y_high) = layer_bounds[:2]
+        layer_bounds[:2] = (2 * y_low, 2 * y_high), (x_low / 2, x_high / 2)
     strides = np.zeros((dimensions + 1, dimensions + 2), np.int64)  # by word and digit, with a zero at each end
     word = stride = 0
     reach = lowest = 0  # in parts of a key, rounded outwards
     for feature in reversed(range(dimensions)):
         low, high = layer_bounds[feature]
-        first_layer = math.floor((low - _MARGIN) * _PARTS)
-        layers = math.ceil((high + _MARGIN + 1) * _PARTS) - first_layer  # one more for a neighbour
+        first_layer = math.floor(low * _PARTS)
+        layers = math.ceil(high * _PARTS) - first_layer
         if (reach + _PARTS) * (layers + _PARTS) > _WORD_CAPACITY * _PARTS**2:
             word += 1
             stride = reach = 0
         # The gain is this stride less a share of the last one. Here both are times the divisor.
         divisor = feature + 2
         carried = stride * (feature + 1)
+        if x_first and feature == 1:  # on whose layer no later one depends
+            carried = 0
+        if x_first and feature == 0:  # a half of its layer is in the next, and a third in the one after
+            divisor = 6
+            carried = 3 * stride + 2 * int(strides[word, 3])
         stride = (reach * divisor + carried * _PARTS) // (divisor * _PARTS) + 1
         strides[word, feature + 1] = stride
         gain = stride * divisor - carried
@@ -154,6 +168,10 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int) -> KeyLayout:
     if item_stride * batch > _WORD_CAPACITY:
         word += 1
         item_stride = 1
+    if x_first:
+        if word > 0:  # such keys are hashed, and their order is lost anyway
+            return _lay_out(lift, bounds, batch, x_first=False)
+        strides[0, 2] = 2 * strides[0, 1] - strides[0, 2]
 
     # Kernels are compiled for each word count, so it is rounded up to a power of two.
     words = 1 << word.bit_length()

@@ -11,14 +11,12 @@ from numpy.typing import DTypeLike
 from densefield.engine.kernels import bitmap, hashing, passes
 from densefield.engine.kernels.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP, PointArrays
 from densefield.engine.kernels.passes import SplatTables
-from densefield.engine.kernels.vectors import Lanes, has_wide_registers, lanes
+from densefield.engine.kernels.widths import WIDEST, width_for
 from densefield.engine.keys import KeyLayout, output_scale
 from densefield.engine.memory import aligned_empty, as_scale, ceil_div, scratch_for
 from densefield.engine.operator import ArrayOperator
 from densefield.engine.threads import thread_count
 
-# More channels than this go in several groups.
-_WIDEST_GROUP = 32
 # A blur of fewer jobs than this stays on one core: it would gain less than moving it between caches costs.
 _FEWEST_JOBS = 3
 _NUMBERS_IN_JOB = 2**14
@@ -85,7 +83,10 @@ class ArrayLattice(ArrayOperator):
             neighbours, islands = hashing.number_vertices(source, layout, vertices, weights, extents)
 
         spread = _VertexSpread(extents, min(most_senders, points))
-        [parts] = _choose_parts([spread], blocks)
+        if len(extents) == 1:  # to choose would take a small image longer than to filter it
+            parts = np.array([[0, 0, 0], [blocks // BLOCKS_IN_STRIP, 0, neighbours.shape[2]]], np.int32)
+        else:
+            [parts] = _choose_parts([spread], blocks)
         return cls(SplatTables(vertices, weights, parts), neighbours, islands.astype(np.int32), spread)
 
     @classmethod
@@ -125,17 +126,16 @@ class VertexSums:
 
     def __init__(self, lattice: ArrayLattice, channels: int, dtype: DTypeLike) -> None:
         self._lattice = lattice
-        self._lanes = channel_lanes(channels)
-        width = len(self._lanes)
+        width = width_for(channels)
         groups = ceil_div(channels, width)
         rows = int(lattice.tables.parts[-1, 2])
-        self._scratch = scratch_for(lattice.part_count, (groups + 1) * width * STRIP, dtype)
+        self._scratch = scratch_for(lattice.part_count, (channels + 2 * WIDEST) * STRIP, dtype)
         self.by_part = aligned_empty((groups, rows, width), dtype)
         self._buffers = aligned_empty((2, groups, lattice.vertex_count, width), dtype)
 
     def splat(self, values: np.ndarray, scale: np.ndarray | None) -> None:
         lattice = self._lattice
-        arguments = values, as_scale(scale, values.dtype), lattice.tables, self.by_part, self._scratch, self._lanes
+        arguments = values, as_scale(scale, values.dtype), lattice.tables, self.by_part, self._scratch
         passes.splat(lattice.part_count, *arguments, max_threads=len(self._scratch))
 
     def blur(self, adjoint: bool) -> np.ndarray:
@@ -149,7 +149,7 @@ class VertexSums:
 
         # A job that has a whole island can do every pass by itself. Others must wait for each other after each.
         island_count = len(lattice.islands) - 1
-        run_length = _NUMBERS_IN_JOB // max(1, len(self._lanes) // 4)
+        run_length = _NUMBERS_IN_JOB // max(1, self.by_part.shape[2] // 4)
         if island_count >= thread_count() or lattice.vertex_count <= _FEWEST_JOBS * run_length * island_count:
             runs = lattice.islands
             launches = axes_and_buffers.reshape(1, -1, 2)
@@ -162,21 +162,13 @@ class VertexSums:
         passes.merge(jobs, runs, self.by_part, lattice.tables.parts, factor, self._buffers[0])
         self._buffers[1, :, 0] = 0  # which every job reads, perhaps before the first has written it
         for launch in launches:
-            passes.blur(jobs, runs, self._buffers, lattice.neighbours, launch, self._lanes)
+            passes.blur(jobs, runs, self._buffers, lattice.neighbours, launch)
         return self._buffers[len(axes) % 2]
 
     def slice_into(self, blurred: np.ndarray, scale: np.ndarray | None, result: np.ndarray) -> None:
         lattice = self._lattice
-        arguments = blurred, lattice.tables, as_scale(scale, result.dtype), result, self._scratch, self._lanes
+        arguments = blurred, lattice.tables, as_scale(scale, result.dtype), result, self._scratch
         passes.slice_(lattice.part_count, *arguments, max_threads=len(self._scratch))
-
-
-def channel_lanes(channels: int) -> Lanes:
-    """The width of the vector that holds a vertex's channels, or one group of them."""
-    if 16 < channels <= 24 and not has_wide_registers():  # three registers a vertex, and not four
-        return lanes(24)
-    power_of_two = 1 << (channels - 1).bit_length()
-    return lanes(min(power_of_two, _WIDEST_GROUP))
 
 
 def senders_in_reach(shape: Sequence[int], steps: Sequence[float]) -> float:

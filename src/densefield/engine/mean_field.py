@@ -15,7 +15,8 @@ import numpy as np
 from densefield.engine.kernels.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
 from densefield.engine.kernels.mean_field import FusedLattice, Messages, backward_step, forward_step, split_gradient
 from densefield.engine.kernels.passes import SplatTables
-from densefield.engine.lattice import ArrayLattice, VertexSums, channel_lanes, with_common_parts
+from densefield.engine.kernels.widths import WIDEST
+from densefield.engine.lattice import ArrayLattice, VertexSums, with_common_parts
 from densefield.engine.memory import aligned_empty, as_scale, ceil_div, scratch_for
 from densefield.engine.normalization import NormalizedFilter
 from densefield.engine.operator import ArrayOperator
@@ -84,7 +85,7 @@ def pull_back(
     """The gradients in the unary and in the mixing, from the `cotangent` of `iterate`'s result."""
     passing = _MessagePassing(filters, cotangent.shape, adjoint=True)
     transposes = np.ascontiguousarray(mixing.mT[passing.order])
-    diagonal = _is_diagonal(transposes)
+    diagonal = is_diagonal(transposes)
     unary_gradient = aligned_empty(cotangent.shape, np.float32)
     gradient_by_part = np.zeros((passing.part_count, *transposes.shape), np.float32)
 
@@ -114,7 +115,7 @@ def _repeat_steps(
 ) -> np.ndarray:
     """Go from a first posterior that has been splatted to the last logits, or their `softmax`."""
     matrices = np.ascontiguousarray(mixing[passing.order])
-    diagonal = _is_diagonal(matrices)
+    diagonal = is_diagonal(matrices)
     state = posteriors[0]
     if not keep:
         posteriors.clear()
@@ -167,9 +168,8 @@ class _MessagePassing:
 
         self._parts = self._fused[0].tables.parts
         self.part_count = len(self._parts) - 1
-        self._lanes = channel_lanes(classes - 1)
         # The step kernels' module describes this layout.
-        scratch_length = ((len(filters) + 2) * classes + 3 * len(self._lanes)) * STRIP
+        scratch_length = ((len(filters) + 2) * classes + 3 * WIDEST) * STRIP
         if adjoint:
             scratch_length += len(filters) * classes**2 * BLOCK
         self._scratch = scratch_for(self.part_count, scratch_length, np.float32)
@@ -203,7 +203,7 @@ class _MessagePassing:
         magnitudes = np.zeros((self.part_count, batch, 2))
         lattice = self._fused[0]
         split_gradient(
-            self.part_count, gradient, lattice.sent_scale, lattice.tables, lattice.sums, self._scratch, self._lanes,
+            self.part_count, gradient, lattice.sent_scale, lattice.tables, lattice.sums, self._scratch,
             other_classes, total, magnitudes, max_threads=len(self._scratch),
         )  # fmt: skip
         # Any loss on a softmax has a total of zero but for rounding, which is not worth a pass of each filter.
@@ -231,7 +231,7 @@ class _MessagePassing:
     def run(self, step: Callable[..., None], messages: Messages, *arguments: object) -> None:
         """Run `forward_step` or `backward_step`. `arguments` are those that the two do not share."""
         scratch = self._scratch
-        step(self.part_count, messages, self._parts, scratch, self._lanes, *arguments, max_threads=len(scratch))
+        step(self.part_count, messages, self._parts, scratch, *arguments, max_threads=len(scratch))
 
     def swap_memory(self, posterior: np.ndarray) -> np.ndarray:
         """Give up a posterior that has been filtered, for memory to write the next one in.
@@ -254,5 +254,5 @@ def _empty_lattice(strips: int) -> FusedLattice:
     return FusedLattice(tables, blurred=_EMPTY, received_scale=_EMPTY, sums=_EMPTY, sent_scale=_EMPTY)
 
 
-def _is_diagonal(matrices: np.ndarray) -> bool:
+def is_diagonal(matrices: np.ndarray) -> bool:
     return np.count_nonzero(matrices) == np.count_nonzero(matrices.diagonal(axis1=1, axis2=2))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -24,6 +25,7 @@ from densefield.cgroups import core_count
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
+_NUMBERS_IN_BLOCK = 2**18
 _FORKED_FLAG = 0x40  # Linux's PF_FORKNOEXEC
 
 
@@ -58,6 +60,20 @@ def in_parallel(function: Callable[[_Job], _Result], jobs: Sequence[_Job]) -> li
     finally:
         wait(futures)
     return [first_result, *(future.result() for future in futures)]
+
+
+def for_blocks(function: Callable[[slice], _Result], length: int, numbers: int) -> list[_Result]:
+    """Call a NumPy function on slices of an axis, for arrays of so many `numbers`, and return the results in order.
+
+    The threads share the slices, and each is small enough to stay in the cache from one operation to the next.
+    """
+    count = min(numbers // _NUMBERS_IN_BLOCK, length)
+    if count <= 1:
+        return [function(slice(0, length))]
+    blocks = [slice(length * block // count, length * (block + 1) // count) for block in range(count)]
+    threads = min(thread_count(), count)
+    shares = [blocks[count * thread // threads : count * (thread + 1) // threads] for thread in range(threads)]
+    return list(chain(*in_parallel(lambda share: [function(block) for block in share], shares)))
 
 
 def run_in_background(function: Callable[..., None], *arguments: object) -> None:

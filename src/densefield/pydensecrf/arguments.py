@@ -40,6 +40,8 @@ def check_finite(name: str, array: np.ndarray) -> None:
 
 
 def as_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, int) and value >= least:
+        return int(value)
     number = np.asarray(value)
     is_whole = number.ndim == 0 and number.dtype.kind in "buif" and float(number).is_integer()
     if not is_whole or number < least:
@@ -63,7 +65,7 @@ def as_sigmas(name: str, value: ArrayLike, count: int, *, forgive: str = "") -> 
     if sigmas.ndim > 1 or not (sigmas > 0).all():
         raise ValueError(f"{name} is {value!r}; expected a number above zero, or {count} of them.")
     if sigmas.ndim == 0 or len(sigmas) == count:
-        return np.broadcast_to(sigmas, count)
+        return np.full(count, sigmas)
     if len(sigmas) > count:
         mistake = "too many"
         outcome = "are ignored"

@@ -1,13 +1,14 @@
 """pydensecrf's models, with its names for every argument. A step is Q = softmax(−U − Σ μ·K(Q))."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from densefield.engine import mean_field
-from densefield.engine.lattice import senders_in_reach
-from densefield.engine.threads import avoid_lost_threads, in_parallel, thread_count
+from densefield.engine.mean_field import ArrayFilter
+from densefield.engine.threads import avoid_lost_threads
 from densefield.pydensecrf import eigen
 from densefield.pydensecrf.arguments import (
     as_batch_of_one,
@@ -18,6 +19,7 @@ from densefield.pydensecrf.arguments import (
     as_sigmas,
     check_finite,
 )
+from densefield.pydensecrf.solvers import infer
 from densefield.pydensecrf.terms import (
     ConstUnary,
     KernelType,
@@ -25,9 +27,9 @@ from densefield.pydensecrf.terms import (
     NormalizationType,
     Unary,
     build_filter,
-    divide_by_sigmas,
+    build_image_filter,
+    build_position_filter,
     mixing_matrix,
-    positions,
 )
 
 __all__ = [
@@ -52,8 +54,6 @@ CONST_KERNEL, DIAG_KERNEL, FULL_KERNEL = KernelType
 NO_NORMALIZATION, NORMALIZE_BEFORE, NORMALIZE_AFTER, NORMALIZE_SYMMETRIC = NormalizationType
 
 _LEAST_PROBABILITY = 1e-20
-# A smaller share of a softmax would not repay waking a thread.
-_NUMBERS_IN_JOB = 2**18
 _RESIZE_HINT = "Resize it, or make a CRF of its size."
 
 
@@ -67,7 +67,7 @@ class DenseCRF:
         self._points = as_count("nvar", nvar)
         self._labels = as_count("nlabels", nlabels)
         self._unary: np.ndarray | None = None
-        self._filters: list[mean_field.ArrayFilter] = []
+        self._filters: list[ArrayFilter] = []
         self._matrices: list[np.ndarray] = []
 
     def setUnary(self, u: Unary) -> None:
@@ -98,7 +98,7 @@ class DenseCRF:
         array = as_float32("features", features)
         self._check_shape("features", array.shape, None)
         check_finite("features", array)
-        self._add_term(array, compat, kernel, normalization, self._points)
+        self._add_term(partial(build_filter, array), compat, kernel, normalization)
 
     def inference(self, niter: int) -> np.ndarray:
         """Q after `niter` steps from softmax(−U)."""
@@ -133,13 +133,13 @@ class DenseCRF:
             return float(energy.sum())
 
     def _add_term(
-        self, features: np.ndarray, compat: ArrayLike, kernel: int, normalization: int, most_senders: float
+        self, build: Callable[[NormalizationType], ArrayFilter], compat: ArrayLike, kernel: int, normalization: int
     ) -> None:
         as_constant("kernel", kernel, KernelType)
         matrix = mixing_matrix(compat, self._labels)
         kind = as_constant("normalization", normalization, NormalizationType)
         avoid_lost_threads()
-        self._filters.append(build_filter(features, kind, most_senders))
+        self._filters.append(build(kind))
         self._matrices.append(matrix)
 
     def _logits(self) -> np.ndarray:
@@ -155,11 +155,8 @@ class DenseCRF:
 
     def _iterate(self, start: np.ndarray | None, steps: int) -> np.ndarray:
         avoid_lost_threads()
-        logits = self._logits()
-        if steps == 0 or not self._filters:
-            return _softmax(logits[0])
         with np.errstate(over="ignore", invalid="ignore"):  # an overflow is refused below
-            result = mean_field.infer(logits, self._filters, np.stack(self._matrices), steps, start)[0]
+            result = infer(self._logits(), self._filters, self._matrices, steps, start)
         if not np.isfinite(result[0]).all():  # a softmax spreads NaN to every label
             raise ValueError("The energies overflowed float32: use a smaller compat, or a normalised kernel.")
         return result
@@ -190,7 +187,7 @@ class DenseCRF2D(DenseCRF):
     ) -> None:
         """A kernel over position. `sxy` is one sigma, or (x, y)."""
         sigmas = as_sigmas("sxy", sxy, 2, forgive="too many")
-        self._add_on_grid([], sigmas, compat, kernel, normalization)
+        self._add_term(partial(build_position_filter, self._grid, sigmas), compat, kernel, normalization)
 
     def addPairwiseBilateral(
         self,
@@ -206,20 +203,11 @@ class DenseCRF2D(DenseCRF):
         if image.ndim not in (2, 3) or image.shape[:2] != self._grid:
             self._refuse_image(image.shape)
         check_finite("rgbim", image)
-        channels = np.moveaxis(np.atleast_3d(image), 2, 0)
+        channels = np.atleast_3d(image).transpose(2, 0, 1)
         position_sigmas = as_sigmas("sxy", sxy, 2, forgive="too many")
         channel_sigmas = as_sigmas("srgb", srgb, len(channels), forgive="too many")
-        sigmas = np.append(position_sigmas, channel_sigmas)
-        self._add_on_grid(list(channels), sigmas, compat, kernel, normalization)
-
-    def _add_on_grid(
-        self, channels: list[np.ndarray], sigmas: np.ndarray, compat: ArrayLike, kernel: int, normalization: int
-    ) -> None:
-        # x comes first, as in pydensecrf: the lattice's approximation depends on the features' order.
-        features = divide_by_sigmas([*positions(self._grid)[::-1], *channels], sigmas, self._grid)
-        steps = 1 / sigmas[:2].astype(float)
-        most_senders = senders_in_reach(self._grid[::-1], steps.tolist())
-        self._add_term(features, compat, kernel, normalization, most_senders)
+        sigmas = np.concatenate([position_sigmas, channel_sigmas])
+        self._add_term(partial(build_image_filter, self._grid, list(channels), sigmas), compat, kernel, normalization)
 
     def _check_shape(self, name: str, shape: tuple[int, ...], rows: int | None) -> None:
         super()._check_shape(name, shape, rows)
@@ -245,20 +233,3 @@ class DenseCRF2D(DenseCRF):
             "Width and height are swapped: DenseCRF2D takes the width first, "
             f"so use DenseCRF2D({height}, {width}, {self._labels})."
         )
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    """The softmax of (labels, points) logits. Unlike the engine's, it keeps the smallest probabilities."""
-    result = np.empty_like(logits)
-
-    def fill(columns: slice) -> None:
-        part = result[:, columns]
-        with np.errstate(over="ignore", under="ignore"):
-            np.subtract(logits[:, columns], logits[:, columns].max(0), out=part)
-            np.exp(part, out=part)
-            part /= part.sum(0)
-
-    points = logits.shape[1]
-    jobs = max(1, min(thread_count(), logits.size // _NUMBERS_IN_JOB))
-    in_parallel(fill, [slice(points * job // jobs, points * (job + 1) // jobs) for job in range(jobs)])
-    return result

@@ -3,19 +3,26 @@
 A unary energy becomes logits. A pairwise term becomes a filter, and a matrix that mixes its messages.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from densefield.engine.keys import close_gaps, has_huge_features, plan_keys
-from densefield.engine.lattice import ArrayLattice
+from densefield.engine.lattice import ArrayLattice, senders_in_reach
+from densefield.engine.mean_field import ArrayFilter
 from densefield.engine.memory import aligned_empty
 from densefield.engine.normalization import NormalizedFilter
+from densefield.engine.threads import for_blocks, thread_count
 from densefield.options.crf import Normalization
 from densefield.pydensecrf.arguments import as_batch_of_one, as_float32, as_real, check_finite
+
+# A kept filter takes up to about 100 bytes a point.
+_MOST_KEPT_POINTS = 2**19
 
 
 class Unary:
@@ -23,11 +30,20 @@ class Unary:
 
     def __init__(self, energy: np.ndarray) -> None:
         self.logits = aligned_empty(energy.shape, np.float32)
-        with np.errstate(over="ignore"):
-            np.negative(energy, out=self.logits, dtype=np.float32)
+        energy = np.atleast_1d(energy)
+        logits = np.atleast_1d(self.logits)
+
+        def negate(labels: slice) -> bool:
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.negative(energy[labels], out=logits[labels], dtype=np.float32)
+                return math.isfinite(logits[labels].min()) and math.isfinite(logits[labels].max())
+
+        self._is_finite = all(for_blocks(negate, len(energy), energy.size))
 
     def check(self) -> None:
         """Require that each point's largest logit is finite. The logits must have the right shape already."""
+        if self._is_finite:
+            return
         usable = np.isfinite(self.logits.max(0))
         if usable.all():
             return
@@ -85,12 +101,36 @@ _ENGINE_NAMES: dict[NormalizationType, Normalization] = {
 }
 
 
+def build_position_filter(grid: tuple[int, int], sigmas: np.ndarray, normalization: NormalizationType) -> ArrayFilter:
+    """An image's filter over position alone. The latest two are kept, as most programs ask for the same again."""
+    if math.prod(grid) > _MOST_KEPT_POINTS:
+        return build_image_filter(grid, [], sigmas, normalization)
+    return _kept_position_filter(grid, tuple(sigmas.tolist()), normalization, thread_count())
+
+
+@lru_cache(maxsize=2)
+def _kept_position_filter(
+    grid: tuple[int, int], sigmas: tuple[float, ...], normalization: NormalizationType, threads: int
+) -> ArrayFilter:
+    """`threads` only tells filters apart, as their last bits depend on it."""
+    return build_image_filter(grid, [], np.array(sigmas), normalization)
+
+
+def build_image_filter(
+    grid: tuple[int, int], channels: list[np.ndarray], sigmas: np.ndarray, normalization: NormalizationType
+) -> ArrayFilter:
+    # x comes first, as in pydensecrf: the lattice's approximation depends on the features' order.
+    features = divide_by_sigmas([*positions(grid)[::-1], *channels], sigmas, grid)
+    steps = 1 / sigmas[:2].astype(float)
+    return build_filter(features, normalization, senders_in_reach(grid[::-1], steps.tolist()), x_first=True)
+
+
 def build_filter(
-    features: np.ndarray, normalization: NormalizationType, most_senders: float
-) -> NormalizedFilter[np.ndarray]:
+    features: np.ndarray, normalization: NormalizationType, most_senders: float = math.inf, x_first: bool = False
+) -> ArrayFilter:
     """A filter on pydensecrf's own lattice, from finite float32 (D, N) features. It keeps no reference to them."""
     channels = as_batch_of_one(features)
-    lattice = _build_classic_lattice(channels, most_senders)
+    lattice = _build_classic_lattice(channels, most_senders, x_first)
     if normalization != NormalizationType.NORMALIZE_BEFORE:
         return NormalizedFilter.build(lattice, _ENGINE_NAMES[normalization], None, channels)
     # This is the mean's scale, but applied before K, and so the result is no mean.
@@ -98,12 +138,12 @@ def build_filter(
     return replace(mean, normalize="none", before=mean.after, after=None)
 
 
-def _build_classic_lattice(features: np.ndarray, most_senders: float) -> ArrayLattice:
+def _build_classic_lattice(features: np.ndarray, most_senders: float, x_first: bool) -> ArrayLattice:
     bounds = _bounds(features)
     if has_huge_features(bounds):
         features = close_gaps(features)
         bounds = _bounds(features)
-    layout = plan_keys(bounds, batch=1, classic=True)
+    layout = plan_keys(bounds, batch=1, classic=True, x_first=x_first)
     return ArrayLattice.build(features, layout, np.float32, most_senders=most_senders)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from densefield.engine.threads import for_blocks
 from densefield.pydensecrf.arguments import as_count, as_real, as_sigmas, check_finite
 from densefield.pydensecrf.terms import divide_by_sigmas, positions
 
@@ -22,15 +23,29 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
     """
     probabilities = np.atleast_1d(as_real("sm", sm))
     probabilities = probabilities.astype(np.result_type(probabilities, np.float32), copy=False)
-    check_finite("sm", probabilities)
-    if scale is not None:
-        if not 0 < scale <= 1:
-            raise ValueError(f"scale is {scale!r}; expected a number above 0 and up to 1, or None.")
-        probabilities = scale * probabilities + np.float64((1 - scale) / len(probabilities))
+    if scale is not None and not 0 < scale <= 1:
+        raise ValueError(f"scale is {scale!r}; expected a number above 0 and up to 1, or None.")
     if clip is not None and not 0 <= clip < 1:
         raise ValueError(f"clip is {clip!r}; expected a number from 0 up to, but not including, 1, or None.")
-    least = probabilities.min()
-    greatest = probabilities.max()
+    energy = np.empty(probabilities.shape, np.float32)
+
+    def fill(labels: slice) -> tuple[float, float]:
+        """Returns the range of these labels' probabilities before clipping."""
+        block = probabilities[labels]
+        if scale is not None:
+            block = scale * block + np.float64((1 - scale) / len(probabilities))
+        extremes = block.min(), block.max()
+        if clip is not None:
+            block = block.clip(clip, 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            np.log(block, out=energy[labels])
+        np.negative(energy[labels], out=energy[labels])
+        return extremes
+
+    extremes = np.array(for_blocks(fill, len(energy), energy.size))
+    check_finite("sm", extremes)
+    least = extremes.min()
+    greatest = extremes.max()
     if clip is None:
         overshoots = False
         is_unusable = least < 0
@@ -46,12 +61,7 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
         if is_unusable:
             raise ValueError(message)
         warnings.warn(f"{message} They are clipped, as in pydensecrf.", stacklevel=2)
-    if clip is not None:
-        probabilities = probabilities.clip(clip, 1)
-    with np.errstate(divide="ignore"):
-        logarithms = np.log(probabilities)
-    del probabilities  # which may be a copy, and would raise the peak
-    return np.negative(logarithms, dtype=np.float32, order="C").reshape(len(logarithms), -1)
+    return energy.reshape(len(energy), -1)
 
 
 def unary_from_labels(labels: ArrayLike, n_labels: int, gt_prob: float, zero_unsure: bool = True) -> np.ndarray:

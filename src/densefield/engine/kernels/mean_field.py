@@ -5,13 +5,13 @@ of the two come W more, as the lattice reads and writes whole vectors of channel
 and, for the backward pass, a block of running sums for each entry of the mixing.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from densefield.engine.kernels.compiling import inlined
 from densefield.engine.kernels.embedding import BLOCK, BLOCK_LANES, STRIP, STRIP_LANES
+from densefield.engine.kernels.functions import EXP_LANES, exp, larger, magnitude
 from densefield.engine.kernels.moves import Pointer, at, load, store
 from densefield.engine.kernels.passes import (
     SplatTables,
@@ -29,22 +29,15 @@ from densefield.engine.kernels.passes import (
 from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.vectors import (
     ONE_LANE,
-    Lanes,
     convert,
-    floor,
     folded,
-    has_wide_registers,
-    power_of_two,
     where_less,
     zeros,
 )
+from densefield.engine.kernels.widths import WIDEST
 
-_LN_2 = math.log(2)
-# Smaller probabilities and gradients become zero: times a weight they would be denormal, which is many times slower.
-_LOWEST_EXPONENT = -50.0
+# Smaller gradients become zero: times a weight they would be denormal, which is many times slower.
 _LEAST_GRADIENT = 1e-28
-# A whole strip's exponentials would not fit in narrower registers.
-_EXP_LANES = STRIP_LANES if has_wide_registers() else BLOCK_LANES
 
 
 class FusedLattice(NamedTuple):
@@ -64,17 +57,6 @@ class Messages(NamedTuple):
     lattices: tuple[FusedLattice, ...]
     filtered: np.ndarray  # (kernels · B, C−1, N), the others' messages
     totals: np.ndarray  # (kernels or 1, B, N), the sum of a message over the classes
-
-
-@inlined
-def _exp(exponent: Any) -> Any:
-    """eˣ for x ≤ 0, to float32 rounding: a power of two times a short series for what is left."""
-    clipped = where_less(exponent, _LOWEST_EXPONENT, _LOWEST_EXPONENT, exponent)
-    power = floor(clipped * (1 / _LN_2) + 0.5)
-    rest = clipped - power * _LN_2
-    tail = 1 / 24 + rest * (1 / 120 + rest * (1 / 720))
-    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * tail)))
-    return where_less(exponent, _LOWEST_EXPONENT, 0, series * power_of_two(power))
 
 
 @inlined
@@ -127,7 +109,6 @@ def forward_step(
     messages: Messages,
     parts: np.ndarray,
     scratch: np.ndarray,
-    width: Lanes,
     unary: np.ndarray,
     matrices: np.ndarray,
     diagonal: bool,
@@ -138,8 +119,8 @@ def forward_step(
     batch, classes, points = unary.shape
     left_out = classes - result.shape[1]
     rows = at(scratch, thread * scratch.shape[1])
-    work = at(rows, (max(len(matrices), 1) * classes + len(width)) * STRIP)
-    by_point = at(work, (classes + len(width)) * STRIP)
+    work = at(rows, (max(len(matrices), 1) * classes + WIDEST) * STRIP)
+    by_point = at(work, (classes + WIDEST) * STRIP)
     for index in range(len(messages.lattices)):
         clear_part(messages.lattices[index].tables, part, messages.lattices[index].sums)
     for strip in range(parts[part, 0], parts[part + 1, 0]):
@@ -147,15 +128,13 @@ def forward_step(
         for index in range(len(messages.lattices)):
             lattice = messages.lattices[index]
             prefetch_strip(lattice.tables, strip)
-            slice_strip(
-                lattice.blurred, lattice.tables, strip, at(rows, (index * classes + 1) * STRIP), by_point, width
-            )
+            slice_strip(lattice.blurred, lattice.tables, strip, at(rows, (index * classes + 1) * STRIP), by_point)
         _receive(messages, 1.0, batch, item, first, rows, len(matrices), classes)
         largest = zeros(rows, STRIP_LANES) - np.inf
         for label in range(classes):
             logit = _add_mixed(read_now(unary, item, label, first), rows, matrices, diagonal, label)
             store(work, label * STRIP, logit)
-            largest = where_less(largest, logit, logit, largest)
+            largest = larger(largest, logit)
         if not softmax:
             for label in range(classes):
                 read_ahead(unary, item, label, first, STRIP_LANES)
@@ -163,12 +142,12 @@ def forward_step(
             continue
 
         store(by_point, 0, largest)
-        for place in range(0, STRIP, len(_EXP_LANES)):
-            top = load(by_point, place, _EXP_LANES)
-            total = zeros(rows, _EXP_LANES)
+        for place in range(0, STRIP, len(EXP_LANES)):
+            top = load(by_point, place, EXP_LANES)
+            total = zeros(rows, EXP_LANES)
             for label in range(classes):
-                read_ahead(unary, item, label, first + place, _EXP_LANES)  # here, where arithmetic hides the wait
-                odds = _exp(load(work, label * STRIP + place, _EXP_LANES) - top)
+                read_ahead(unary, item, label, first + place, EXP_LANES)  # here, where arithmetic hides the wait
+                odds = exp(load(work, label * STRIP + place, EXP_LANES) - top)
                 store(rows, label * STRIP + place, odds)  # over the messages, which are spent
                 total = total + odds
             store(by_point, place, total)
@@ -182,12 +161,7 @@ def forward_step(
             gain = read_scale(lattice.sent_scale, item, first)
             for label in range(1, classes):
                 store(work, label * STRIP, load(rows, label * STRIP, STRIP_LANES) * share * gain)
-            splat_strip(at(work, STRIP), lattice.tables, part, strip, lattice.sums, by_point, width)
-
-
-@inlined
-def _magnitude(value: Any) -> Any:
-    return where_less(value, 0, 0 - value, value)
+            splat_strip(at(work, STRIP), lattice.tables, part, strip, lattice.sums, by_point)
 
 
 @kernel
@@ -199,7 +173,6 @@ def split_gradient(
     tables: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
-    width: Lanes,
     others: np.ndarray,
     totals: np.ndarray,
     sizes: np.ndarray,
@@ -210,7 +183,7 @@ def split_gradient(
     """
     batch, classes, points = gradient.shape
     rows = at(scratch, thread * scratch.shape[1])
-    by_point = at(rows, (classes + len(width)) * STRIP)
+    by_point = at(rows, (classes + WIDEST) * STRIP)
     clear_part(tables, part, sums)
     for strip in range(tables.parts[part, 0], tables.parts[part + 1, 0]):
         item, first = strip_place(strip, points)
@@ -220,15 +193,15 @@ def split_gradient(
         for label in range(classes):
             value = read(gradient, item, label, first)
             total = total + value
-            size = size + _magnitude(value)
+            size = size + magnitude(value)
             if label > 0:
                 write(others, item, label - 1, first, value)
                 store(rows, label * STRIP, value * gain)
         write(totals, item, np.int64(0), first, total)
         item_sizes = at(sizes, 2 * (part * batch + item))
-        store(item_sizes, 0, convert(folded(_magnitude(total), ONE_LANE), item_sizes) + item_sizes[0])
+        store(item_sizes, 0, convert(folded(magnitude(total), ONE_LANE), item_sizes) + item_sizes[0])
         store(item_sizes, 1, convert(folded(size, ONE_LANE), item_sizes) + item_sizes[1])
-        splat_strip(at(rows, STRIP), tables, part, strip, sums, by_point, width)
+        splat_strip(at(rows, STRIP), tables, part, strip, sums, by_point)
 
 
 @kernel
@@ -238,7 +211,6 @@ def backward_step(
     messages: Messages,
     parts: np.ndarray,
     scratch: np.ndarray,
-    width: Lanes,
     posterior: np.ndarray,
     transposes: np.ndarray,
     diagonal: bool,
@@ -253,16 +225,16 @@ def backward_step(
     """
     batch, classes, points = unary_gradient.shape
     rows = at(scratch, thread * scratch.shape[1])
-    work = at(rows, (len(transposes) * classes + len(width)) * STRIP)
-    by_point = at(work, (classes + len(width)) * STRIP)
-    probabilities = at(by_point, len(width) * STRIP)
+    work = at(rows, (len(transposes) * classes + WIDEST) * STRIP)
+    by_point = at(work, (classes + WIDEST) * STRIP)
+    probabilities = at(by_point, WIDEST * STRIP)
     products = at(probabilities, classes * STRIP)
     tables, blurred, _, sums, sent_scale = messages.lattices[0]
     clear_part(tables, part, sums)
     for strip in range(parts[part, 0], parts[part + 1, 0]):
         item, first = strip_place(strip, points)
         prefetch_strip(tables, strip)
-        slice_strip(blurred, tables, strip, at(rows, STRIP), by_point, width)
+        slice_strip(blurred, tables, strip, at(rows, STRIP), by_point)
         _receive(messages, 0.0, batch, item, first, rows, len(transposes), classes)
         # A softmax ignores what its classes' gradients have in common, so the first one's is taken from all.
         expected = zero = zeros(rows, STRIP_LANES)
@@ -291,11 +263,11 @@ def backward_step(
             gradient = gradient * load(probabilities, label * STRIP, STRIP_LANES)
             write(unary_gradient, item, label, first, read(accumulated, item, label, first) + gradient)
             first_gradient = first_gradient - gradient
-            gradient = where_less(_magnitude(gradient), _LEAST_GRADIENT, 0, gradient)
+            gradient = where_less(magnitude(gradient), _LEAST_GRADIENT, 0, gradient)
             write(result, item, label - 1, first, gradient)
             store(work, label * STRIP, gradient * gain)
         write(unary_gradient, item, np.int64(0), first, read(accumulated, item, np.int64(0), first) + first_gradient)
-        splat_strip(at(work, STRIP), tables, part, strip, sums, by_point, width)
+        splat_strip(at(work, STRIP), tables, part, strip, sums, by_point)
 
     for entry in range(transposes.size):
         target = at(mixing_gradients, part * transposes.size + entry)

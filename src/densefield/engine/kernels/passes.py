@@ -26,6 +26,7 @@ from densefield.engine.kernels.moves import (
 from densefield.engine.kernels.runtime import kernel
 from densefield.engine.kernels.transposes import deinterleave, interleave
 from densefield.engine.kernels.vectors import Lanes, convert, outer_columns, zeros
+from densefield.engine.kernels.widths import WIDEST, for_any_width
 
 # Less than `AHEAD`, as the strips of every channel share the first-level cache.
 _STRIPS_AHEAD = 4
@@ -103,74 +104,90 @@ def clear_part(tables: SplatTables, part: int, sums: np.ndarray) -> None:
             group_sums[place] = 0
 
 
-@inlined
-def splat_strip(
-    rows: Pointer, tables: SplatTables, part: int, strip: int, sums: np.ndarray, by_point: Pointer, width: Lanes
+@for_any_width
+def splat_group(
+    width: Lanes, rows: Pointer, vertices: Pointer, weights: Pointer, corners: int, lattice: Pointer, by_point: Pointer
 ) -> None:
-    """Add the strip in `rows` to the part's sums. `by_point` has room for W strips."""
-    size = tables.vertices.shape[1] * BLOCK
+    """Add one group's `rows` of a strip to the strip's `vertices`. `by_point` has room for W strips."""
+    size = corners * BLOCK
     block_stride = len(width) * BLOCK
-    for group in range(len(sums)):
-        lattice = at(sums, (group * sums.shape[1] + tables.parts[part, 2] - tables.parts[part, 1]) * len(width))
-        for block in range(BLOCKS_IN_STRIP):
-            by_channel = at(rows, group * len(width) * STRIP + block * BLOCK)
-            interleave(by_channel, STRIP, at(by_point, block * block_stride), width, BLOCK_LANES)
-        # One point from each of the four blocks at a time: next-door points share most vertices, so each sum
-        # would wait for the last.
-        for lane in range(BLOCK):
-            vertices = at(tables.vertices, strip * BLOCKS_IN_STRIP * size + lane)
-            weights = at(tables.weights, strip * BLOCKS_IN_STRIP * size + lane)
+    for block in range(BLOCKS_IN_STRIP):
+        interleave(at(rows, block * BLOCK), STRIP, at(by_point, block * block_stride), width, BLOCK_LANES)
+    # One point from each of the four blocks at a time: next-door points share most vertices, so each sum
+    # would wait for the last.
+    for lane in range(BLOCK):
+        points = at(by_point, lane * len(width))
+        a = load(points, 0, width)
+        b = load(points, block_stride, width)
+        c = load(points, 2 * block_stride, width)
+        d = load(points, 3 * block_stride, width)
+        for place in range(lane, size, BLOCK):
+            vertex = at(lattice, vertices[place] * len(width))
+            store(vertex, 0, load(vertex, 0, width) + a * weights[place])
+            vertex = at(lattice, vertices[place + size] * len(width))
+            store(vertex, 0, load(vertex, 0, width) + b * weights[place + size])
+            vertex = at(lattice, vertices[place + 2 * size] * len(width))
+            store(vertex, 0, load(vertex, 0, width) + c * weights[place + 2 * size])
+            vertex = at(lattice, vertices[place + 3 * size] * len(width))
+            store(vertex, 0, load(vertex, 0, width) + d * weights[place + 3 * size])
+
+
+@for_any_width
+def slice_group(
+    width: Lanes, rows: Pointer, vertices: Pointer, weights: Pointer, corners: int, lattice: Pointer, by_point: Pointer
+) -> None:
+    """Interpolate one group at a strip's `vertices`, into `rows`. `by_point` has room for W blocks."""
+    size = corners * BLOCK
+    for block in range(BLOCKS_IN_STRIP):
+        start = block * size
+        if len(width) <= _NARROW:
+            first = last = zeros(lattice, BLOCK_LANES)
+            for place in range(start, start + size, BLOCK):
+                weight = convert(load(weights, place, BLOCK_LANES), lattice)
+                corner_values = gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW])
+                first_channel, last_channel = outer_columns(corner_values, width[:_NARROW])
+                first = first + first_channel * weight
+                last = last + last_channel * weight
+            store(rows, block * BLOCK, first)
+            store(rows, (len(width) - 1) * STRIP + block * BLOCK, last)
+            continue
+        for lane in range(0, BLOCK, 4):
+            a = b = c = d = zeros(lattice, width)
+            for place in range(start + lane, start + size, BLOCK):
+                a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
+                b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
+                c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
+                d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
             points = at(by_point, lane * len(width))
-            a = load(points, 0, width)
-            b = load(points, block_stride, width)
-            c = load(points, 2 * block_stride, width)
-            d = load(points, 3 * block_stride, width)
-            for place in range(0, size, BLOCK):
-                vertex = at(lattice, vertices[place] * len(width))
-                store(vertex, 0, load(vertex, 0, width) + a * weights[place])
-                vertex = at(lattice, vertices[place + size] * len(width))
-                store(vertex, 0, load(vertex, 0, width) + b * weights[place + size])
-                vertex = at(lattice, vertices[place + 2 * size] * len(width))
-                store(vertex, 0, load(vertex, 0, width) + c * weights[place + 2 * size])
-                vertex = at(lattice, vertices[place + 3 * size] * len(width))
-                store(vertex, 0, load(vertex, 0, width) + d * weights[place + 3 * size])
+            store(points, 0, a)
+            store(points, len(width), b)
+            store(points, 2 * len(width), c)
+            store(points, 3 * len(width), d)
+        deinterleave(at(rows, block * BLOCK), STRIP, by_point, width, BLOCK_LANES)
 
 
 @inlined
-def slice_strip(
-    blurred: np.ndarray, tables: SplatTables, strip: int, rows: Pointer, by_point: Pointer, width: Lanes
-) -> None:
-    """Interpolate the lattice at one strip's points, into `rows`. `by_point` has room for W blocks."""
-    size = tables.vertices.shape[1] * BLOCK
-    for group in range(len(blurred)):
-        lattice = at(blurred, group * blurred.shape[1] * len(width))
-        for block in range(BLOCKS_IN_STRIP):
-            vertices = at(tables.vertices, (strip * BLOCKS_IN_STRIP + block) * size)
-            weights = at(tables.weights, (strip * BLOCKS_IN_STRIP + block) * size)
-            if len(width) <= _NARROW:
-                first = last = zeros(lattice, BLOCK_LANES)
-                for place in range(0, size, BLOCK):
-                    weight = convert(load(weights, place, BLOCK_LANES), lattice)
-                    corner_values = gather_rows(lattice, at(vertices, place), BLOCK_LANES, width[:_NARROW])
-                    first_channel, last_channel = outer_columns(corner_values, width[:_NARROW])
-                    first = first + first_channel * weight
-                    last = last + last_channel * weight
-                store(rows, block * BLOCK, first)
-                store(rows, (len(width) - 1) * STRIP + block * BLOCK, last)
-                continue
-            for lane in range(0, BLOCK, 4):
-                a = b = c = d = zeros(lattice, width)
-                for place in range(lane, size, BLOCK):
-                    a = a + load(lattice, vertices[place] * len(width), width) * weights[place]
-                    b = b + load(lattice, vertices[place + 1] * len(width), width) * weights[place + 1]
-                    c = c + load(lattice, vertices[place + 2] * len(width), width) * weights[place + 2]
-                    d = d + load(lattice, vertices[place + 3] * len(width), width) * weights[place + 3]
-                points = at(by_point, lane * len(width))
-                store(points, 0, a)
-                store(points, len(width), b)
-                store(points, 2 * len(width), c)
-                store(points, 3 * len(width), d)
-            deinterleave(at(rows, group * len(width) * STRIP + block * BLOCK), STRIP, by_point, width, BLOCK_LANES)
+def splat_strip(rows: Pointer, tables: SplatTables, part: int, strip: int, sums: np.ndarray, by_point: Pointer) -> None:
+    """Add the strip in `rows` to the part's sums."""
+    groups, count, width = sums.shape
+    corners = tables.vertices.shape[1]
+    vertices = at(tables.vertices, strip * corners * STRIP)
+    weights = at(tables.weights, strip * corners * STRIP)
+    for group in range(groups):
+        lattice = at(sums, (group * count + tables.parts[part, 2] - tables.parts[part, 1]) * width)
+        splat_group(width, at(rows, group * width * STRIP), vertices, weights, corners, lattice, by_point)
+
+
+@inlined
+def slice_strip(blurred: np.ndarray, tables: SplatTables, strip: int, rows: Pointer, by_point: Pointer) -> None:
+    """Interpolate the lattice at one strip's points, into `rows`."""
+    groups, count, width = blurred.shape
+    corners = tables.vertices.shape[1]
+    vertices = at(tables.vertices, strip * corners * STRIP)
+    weights = at(tables.weights, strip * corners * STRIP)
+    for group in range(groups):
+        lattice = at(blurred, group * count * width)
+        slice_group(width, at(rows, group * width * STRIP), vertices, weights, corners, lattice, by_point)
 
 
 @kernel
@@ -182,7 +199,6 @@ def splat(
     tables: SplatTables,
     sums: np.ndarray,
     scratch: np.ndarray,
-    width: Lanes,
 ) -> None:
     """Spread one part's scaled values onto its rows of `sums`."""
     _, channels, points = values.shape
@@ -194,7 +210,7 @@ def splat(
         for channel in range(channels):
             store(rows, channel * STRIP, read(values, item, channel, first) * gain)
         prefetch_strip(tables, strip)
-        splat_strip(rows, tables, part, strip, sums, at(rows, len(sums) * len(width) * STRIP), width)
+        splat_strip(rows, tables, part, strip, sums, at(rows, (channels + WIDEST) * STRIP))
 
 
 @kernel
@@ -206,14 +222,13 @@ def slice_(
     scale: np.ndarray,
     result: np.ndarray,
     scratch: np.ndarray,
-    width: Lanes,
 ) -> None:
     """Interpolate the blurred lattice at one part's points, and scale the result."""
     _, channels, points = result.shape
     rows = at(scratch, thread * scratch.shape[1])
     for strip in range(tables.parts[part, 0], tables.parts[part + 1, 0]):
         prefetch_strip(tables, strip)
-        slice_strip(blurred, tables, strip, rows, at(rows, len(blurred) * len(width) * STRIP), width)
+        slice_strip(blurred, tables, strip, rows, at(rows, (channels + WIDEST) * STRIP))
         item, first = strip_place(strip, points)
         gain = read_scale(scale, item, first)
         for channel in range(channels):
@@ -243,37 +258,34 @@ def merge(
                 store_first(total, place, load_first(total, place, BLOCK_LANES, end - place) + share, end - place)
 
 
+@for_any_width
+def _blur_run(width: Lanes, old: Pointer, new: Pointer, ahead: Pointer, behind: Pointer, start: int, stop: int) -> None:
+    narrow = width[:_NARROW]
+    for first in range(start, stop, BLOCK):
+        prefetch(ahead, first + AHEAD, BLOCK_LANES)
+        prefetch(behind, first + AHEAD, BLOCK_LANES)
+        if len(width) <= _NARROW and first + BLOCK <= stop:
+            both = gather_rows(old, at(ahead, first), BLOCK_LANES, narrow)
+            both = both + gather_rows(old, at(behind, first), BLOCK_LANES, narrow)
+            store(new, first * len(width), load_like(old, first * len(width), both) + both * 0.5)
+            continue
+        for vertex in range(first, min(first + BLOCK, stop)):
+            sides = load(old, ahead[vertex] * len(width), width) + load(old, behind[vertex] * len(width), width)
+            store(new, vertex * len(width), load(old, vertex * len(width), width) + sides * 0.5)
+
+
 @kernel
 def blur(
-    job: int,
-    thread: int,
-    runs: np.ndarray,
-    buffers: np.ndarray,
-    neighbours: np.ndarray,
-    passes: np.ndarray,
-    width: Lanes,
+    job: int, thread: int, runs: np.ndarray, buffers: np.ndarray, neighbours: np.ndarray, passes: np.ndarray
 ) -> None:
     """Blur a run of vertices with taps of ½, 1, ½. A row of `passes` is an axis, and which of two buffers it reads."""
-    _, groups, count, _ = buffers.shape
-    start = runs[job]
-    stop = runs[job + 1]
-    narrow = width[:_NARROW]
+    _, groups, count, width = buffers.shape
     for turn in range(len(passes) * groups):
-        index, group = divmod(turn, groups)
+        group, index = divmod(turn, len(passes))
         axis = passes[index, 0]
         source = passes[index, 1]
         ahead = at(neighbours, 2 * axis * count)
         behind = at(neighbours, (2 * axis + 1) * count)
-        old = at(buffers, (source * groups + group) * count * len(width))
-        new = at(buffers, ((1 - source) * groups + group) * count * len(width))
-        for first in range(start, stop, BLOCK):
-            prefetch(ahead, first + AHEAD, BLOCK_LANES)
-            prefetch(behind, first + AHEAD, BLOCK_LANES)
-            if len(width) <= _NARROW and first + BLOCK <= stop:
-                both = gather_rows(old, at(ahead, first), BLOCK_LANES, narrow)
-                both = both + gather_rows(old, at(behind, first), BLOCK_LANES, narrow)
-                store(new, first * len(width), load_like(old, first * len(width), both) + both * 0.5)
-                continue
-            for vertex in range(first, min(first + BLOCK, stop)):
-                sides = load(old, ahead[vertex] * len(width), width) + load(old, behind[vertex] * len(width), width)
-                store(new, vertex * len(width), load(old, vertex * len(width), width) + sides * 0.5)
+        old = at(buffers, (source * groups + group) * count * width)
+        new = at(buffers, ((1 - source) * groups + group) * count * width)
+        _blur_run(width, old, new, ahead, behind, np.int64(runs[job]), np.int64(runs[job + 1]))

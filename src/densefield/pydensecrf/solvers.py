@@ -1,0 +1,59 @@
+"""Which of the engine's loops runs an inference."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from densefield.engine import mean_field, potts
+from densefield.engine.mean_field import ArrayFilter
+from densefield.engine.threads import for_blocks
+from densefield.pydensecrf.terms import NormalizationType, build_filter
+
+# Up to here the fused loop is faster, which shares the points between the threads, and not the classes.
+_FEW_LABELS = 9
+# But it launches more kernels, which on fewer points take longer than their work.
+_FEW_POINTS = 2**11
+
+
+def infer(
+    logits: np.ndarray,
+    filters: Sequence[ArrayFilter],
+    matrices: Sequence[np.ndarray],
+    steps: int,
+    start: np.ndarray | None,
+) -> np.ndarray:
+    """Q after some steps, as (labels, points). The arguments are those of `mean_field.infer`."""
+    _, labels, points = logits.shape
+    if steps == 0 or not filters:
+        return _softmax(logits[0])
+    _load_both_loops(len(filters))
+    mixing = np.array(matrices)
+    suits_fused_loop = labels <= _FEW_LABELS and points > _FEW_POINTS
+    if suits_fused_loop or start is not None or not mean_field.is_diagonal(mixing):
+        return mean_field.infer(logits, filters, mixing, steps, start)[0]
+    return potts.infer(logits, filters, mixing.diagonal(axis1=1, axis2=2), steps)[0]
+
+
+@cache
+def _load_both_loops(kernels: int) -> None:
+    """Have both compiled at the first call, so that no later number of labels must wait for the other."""
+    one_point = np.zeros((1, 2, 1), np.float32)
+    filters = [build_filter(one_point[0], NormalizationType.NORMALIZE_SYMMETRIC)] * kernels
+    mean_field.infer(one_point, filters, np.zeros((kernels, 2, 2), np.float32), 1)
+    potts.infer(one_point, filters, np.zeros((kernels, 2), np.float32), 1)
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """The softmax of (labels, points) logits. Unlike the engine's, it keeps the smallest probabilities."""
+    result = np.empty_like(logits)
+
+    def fill(columns: slice) -> None:
+        part = result[:, columns]
+        with np.errstate(over="ignore", under="ignore"):
+            np.subtract(logits[:, columns], logits[:, columns].max(0), out=part)
+            np.exp(part, out=part)
+            part /= part.sum(0)
+
+    for_blocks(fill, logits.shape[1], logits.size)
+    return result
