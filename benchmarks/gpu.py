@@ -18,8 +18,9 @@ from torch import Tensor
 
 from densefield import DenseCRF
 from densefield.crf.sigmas import scale_posterior
-from densefield.filtering.backends import Backend, feature_operator, grid_operator
+from densefield.filtering.backends import feature_operator, grid_operator
 from densefield.filtering.points import Points, plan_lattice
+from densefield.options.crf import Backend
 
 Stages = dict[str, Callable[[], object]]
 
@@ -82,7 +83,7 @@ def whole_crf(workload: Workload, logits: Tensor, image: Tensor | None, backend:
 def filter_stages(workload: Workload, logits: Tensor, image: Tensor | None, backend: Backend) -> Stages:
     values, shape = logits.softmax(1).flatten(2), workload.shape
     if image is None:
-        channels = scale_posterior(values, np.full(workload.classes, workload.feature_sigma))
+        channels = scale_posterior(values, np.full(workload.classes, workload.feature_sigma), full=False)
     else:
         channels = image.flatten(2) / workload.feature_sigma
     points = Points(channels, shape, (0.0,) * len(shape), (1 / workload.position_sigma,) * len(shape))

@@ -34,13 +34,14 @@ def size(*values: Any) -> int:
 # Each kernel's stage, and the bytes that it moves, from its arguments. A * takes those that are small.
 KERNELS: dict[str, tuple[str, Callable[..., int]]] = {
     "_embed": (EMBED, lambda source, *rest: size(source, *rest[-3:])),
+    "_mark_in_pages": (NUMBER, lambda pages, marks, keys: size(pages, marks, keys, keys)),
     "_count": (NUMBER, size),
     "_renumber": (NUMBER, lambda bitmap, vertices, _: size(bitmap, vertices, vertices)),
     "_link": (NUMBER, size),
     "splat": (FIRST, lambda values, scale, tables, sums, *_: size(values, scale, tables, sums)),
     "slice_": (FIRST, lambda blurred, tables, scale, result, *_: size(blurred, tables, scale, result)),
     "merge": (BLUR, size),
-    "blur": (BLUR, lambda runs, buffers, neighbours, passes, _: len(passes) * size(buffers, neighbours[0])),
+    "blur": (BLUR, lambda runs, buffers, neighbours, passes: len(passes) * size(buffers, neighbours[0])),
     "correlate_strip": (SMOOTH, size),
     "correlate_bands": (SMOOTH, lambda run, field, before, y, x, after, *rest: size(field, before, after, rest[-1])),
     "forward_step": (STEP, lambda messages, tables, scratch, *rest: size(messages, tables, *rest)),

@@ -11,13 +11,14 @@ from densefield.filtering.points import Points
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 
+@pytest.mark.parametrize("backend", ["numba", "torch"])
 @pytest.mark.parametrize("normalize", ["mean", "symmetric", "none"])
 @pytest.mark.parametrize(
     ("batch", "shape", "position_sigma", "tolerance"),
-    [(2, (4, 5, 6), 2.0, 1e-3), (2, (40,), 3.0, 1e-3), (24, (16, 18), 2.0, 0.05), (1, (30, 32), 30.0, 0.05)],
+    [(2, (4, 5, 6), 2.0, 1e-3), (2, (40,), 3.0, 1e-3), (48, (16, 19), 2.0, 0.05), (1, (30, 32), 30.0, 0.05)],
     ids=["every pair", "one axis", "some voxels", "some offsets"],
 )
-def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma, tolerance, normalize):
+def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma, tolerance, normalize, backend):
     generator = torch.Generator().manual_seed(0)
     reference = torch.randn(batch, 2, math.prod(shape), generator=generator)
     valid = (torch.rand(batch, 1, reference.shape[2], generator=generator) > 0.2).float()
@@ -29,4 +30,7 @@ def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma,
     blur = GaussianFilter.build(ExactGaussian.build(points, None, values.dtype), normalize, valid, values)
     calls = [(blur(values), values), (values, blur(values, adjoint=True))]
     expected = -sum((features * blur.source_gradient(features, *call)).sum((0, 2)) for call in calls)
-    assert (sampled_sigma_gradient(blur, points, calls) - expected).norm() < tolerance * expected.norm()
+    sent, received = (torch.cat(fields, dim=1) for fields in zip(*calls, strict=True))
+    assert (
+        sampled_sigma_gradient(blur, points, sent, received, backend) - expected
+    ).norm() < tolerance * expected.norm()

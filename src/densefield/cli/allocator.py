@@ -25,12 +25,12 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def importing_torch() -> Iterator[None]:
+def importing_libraries() -> Iterator[None]:
     """Keep the garbage collector from the objects that these imports make, which last as long as the process.
 
     It would go through them again and again while they load, and once more at the exit.
     """
-    if "torch" in sys.modules:  # the process is someone else's
+    if "numpy" in sys.modules:  # the process is someone else's
         yield
         return
     gc.disable()

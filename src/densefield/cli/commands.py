@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from densefield.cli.allocator import importing_torch
+from densefield.cli.allocator import importing_libraries
 from densefield.cli.app import (
     HARDWARE,
     Axes,
@@ -106,7 +106,7 @@ def predict(
     allow_unusual
         Segment a scan even if its intensities, voxel size or field of view are far from the training scans'.
     """
-    with importing_torch():
+    with importing_libraries():
         from densefield.prediction.predict import predict
 
     written = predict(

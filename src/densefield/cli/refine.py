@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from densefield.cli.allocator import importing_libraries
 from densefield.cli.app import (
     COMMON,
     Axes,
@@ -84,8 +85,9 @@ def refine(
     probabilities
         Also write the refined probabilities, to a subfolder.
     """
-    from densefield.refinement.refine_files import refine_files
-    from densefield.refinement.settings import describe
+    with importing_libraries():
+        from densefield.refinement.refine_files import refine_files
+        from densefield.refinement.settings import describe
 
     results = refine_files(
         prediction,

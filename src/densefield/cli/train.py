@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from densefield.cli.allocator import importing_torch
+from densefield.cli.allocator import importing_libraries
 from densefield.cli.app import (
     COMMON,
     HARDWARE,
@@ -105,7 +105,7 @@ def train(
     placement = outside_placement()
     try:
         with resumable(tell=placement is None or placement.rank == 0):
-            with importing_torch():
+            with importing_libraries():
                 from densefield.training.train import train
 
             train(

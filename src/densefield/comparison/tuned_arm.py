@@ -66,7 +66,7 @@ def _tune(plan: Plan, split: Split, arm: Arm, cnn: Model, base: RefineSettings) 
     )
     in_millimetres = all(refiner.in_millimetres for refiner in refiners)
     space = plan_space(refiners, base, (), in_millimetres, paper=options.search == "paper")
-    jobs = usual_jobs(cases, space.base, plan.device)
+    jobs = usual_jobs(cases, space.base, str(plan.device))
     with Workers(target, jobs, in_millimetres=in_millimetres) as workers:
         search = Search(target, space, cases, workers)
         trials = search.run(options.search_options(plan.seed_of(split)), (), lambda _: None)
@@ -102,5 +102,5 @@ def _run_cnn(plan: Plan, cnn: Model, case: Case, base: RefineSettings) -> tuple[
     truth = reoriented.labels
     if truth is None:
         truth = np.empty(0)
-    refiner = reoriented.refiner("probabilities", base, plan.device)
+    refiner = reoriented.refiner("probabilities", base, str(plan.device))
     return reoriented, LabelledCase(case.name, refiner, truth, plan.label_values)

@@ -1,10 +1,11 @@
 """The engine's mean-field loop for float32 tensors on the CPU, with the interface of its twin, `mean_field.py`.
 
-Posteriors here are (B, C−1, N): the engine leaves out the first class.
+Posteriors here are (B, C−1, N), as are all `cotangents` but the last: the engine leaves out the first class.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,11 +35,18 @@ def iterate(
 
 
 def pull_back(
-    cotangent: Tensor, posteriors: Sequence[Tensor], filters: Sequence[GaussianFilter], mixing: Tensor
+    cotangent: Tensor,
+    posteriors: Sequence[Tensor],
+    filters: Sequence[GaussianFilter],
+    mixing: Tensor,
+    cotangents: list[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     posterior_arrays = [as_array(posterior) for posterior in posteriors]
     array_filters = [as_array_filter(blur) for blur in filters]
+    earlier: list[np.ndarray] | None = None if cotangents is None else []
     unary_gradient, mixing_gradient = mean_field.pull_back(
-        as_array(cotangent), posterior_arrays, array_filters, as_array(mixing)
+        as_array(cotangent), posterior_arrays, array_filters, as_array(mixing), earlier
     )
+    if cotangents is not None:
+        cotangents += [*map(torch.from_numpy, earlier or ()), cotangent]
     return torch.from_numpy(unary_gradient), torch.from_numpy(mixing_gradient)

@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from densefield.crf.inputs import MeanFieldInputs, PairwiseTerm
-from densefield.crf.mean_field import mix, pull_back
-from densefield.crf.sigmas import scale_reference
+from densefield.crf.mean_field import mix, pull_back, through_softmax
+from densefield.crf.sigmas import pull_back_to_posterior, scale_reference
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.registration import stand_in
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
-
-# What a filter was given in each iteration, and the gradient in what it returned.
-_FilterCalls = list[tuple[Tensor, Tensor]]
 
 
 def source_gradients(
@@ -23,45 +20,75 @@ def source_gradients(
     posteriors: Sequence[Tensor],
     cotangents: Sequence[Tensor],
 ) -> dict[str, Tensor]:
-    """The gradient in each of `inputs.sources`, from every iteration's posterior and the gradient in its logits."""
+    """The gradient in each of `inputs.sources`, from every iteration's posterior and the gradient in its result.
+
+    That in "posterior" is taken back to the logits.
+    """
     sources = inputs.sources.split()
+    classes = inputs.unary.shape[1]
+    # (B, iterations, C, N). To a filter, the iterations are just more channels.
+    sent = _stack_all_classes(posteriors, classes, total=1)
+    result_gradients = _stack_all_classes(cotangents, classes, total=0)
+    posterior = sent[:, 0]
+
     gradients: dict[str, Tensor] = {}
     sigma_gradients = []
     for term, blur, matrix in zip(inputs.terms(), filters, inputs.mixing, strict=True):
-        calls = [(sent, mix(matrix.T, cotangent)) for sent, cotangent in zip(posteriors, cotangents, strict=True)]
-        channels = None
-        if term.reference is not None:
-            channels = scale_reference(inputs.reference(term.reference, posteriors[0]), term.feature_sigmas)
-            if term.reference in sources:
-                gradient = scale_reference(_sum_source_gradients(blur, channels, calls), term.feature_sigmas)
-                gradients[term.reference] = gradient + gradients.get(term.reference, 0)
+        if term.reference not in sources and "log_factors" not in sources:
+            continue
+        received = mix(matrix.T, result_gradients.flatten(0, 1)).view_as(sent)
+        if term.reference in sources:
+            gradient = _reference_gradient(inputs, term, blur, sent, received)
+            gradients[term.reference] = gradient + gradients.get(term.reference, 0)
         if inputs.log_factors is not None and "log_factors" in sources:
-            sigma_gradients.append(_log_sigma_gradient(inputs, term, blur, channels, calls).to(inputs.log_factors))
+            gradient = _log_sigma_gradient(inputs, term, blur, sent, received)
+            sigma_gradients.append(gradient.to(inputs.log_factors))
+    if "posterior" in gradients:
+        gradients["posterior"] = through_softmax(gradients["posterior"], posterior)
     if sigma_gradients:
         gradients["log_factors"] = torch.cat(sigma_gradients)
     return gradients
 
 
-def _log_sigma_gradient(
-    inputs: MeanFieldInputs, term: PairwiseTerm, blur: GaussianFilter, channels: Tensor | None, calls: _FilterCalls
+def _stack_all_classes(fields: Sequence[Tensor], classes: int, total: int) -> Tensor:
+    """Stack (B, C, N) fields on a second axis. Where the engine left out the first class, it is the rest of `total`."""
+    batch, _, points = fields[0].shape
+    stack = fields[0].new_empty(batch, len(fields), classes, points)
+    for index, field in enumerate(fields):
+        stack[:, index, -field.shape[1] :] = field
+        if field.shape[1] < classes:
+            stack[:, index, 0] = total - field.sum(1)
+    return stack
+
+
+def _reference_gradient(
+    inputs: MeanFieldInputs, term: PairwiseTerm, blur: GaussianFilter, sent: Tensor, received: Tensor
 ) -> Tensor:
-    """The gradient in one kernel's log sigmas. `channels` is its reference over its sigmas, if it has one."""
+    channels = inputs.channels(term, sent[:, 0])
+    gradient = torch.zeros_like(channels)
+    for iteration in range(sent.shape[1]):  # one at a time, as each takes a lattice of all its channels
+        gradient += blur.source_gradient(channels, sent[:, iteration].contiguous(), received[:, iteration])
+    if term.reference == "posterior":
+        return pull_back_to_posterior(gradient, term.feature_sigmas, full=inputs.full_posterior)
+    return scale_reference(gradient, term.feature_sigmas)
+
+
+def _log_sigma_gradient(
+    inputs: MeanFieldInputs, term: PairwiseTerm, blur: GaussianFilter, sent: Tensor, received: Tensor
+) -> Tensor:
+    """The gradient in one kernel's log sigmas."""
+    values = sent.flatten(1, 2)
+    cotangent = received.flatten(1, 2)
     # A feature is a quantity over its sigma, so its derivative in the log sigma is minus itself.
-    if channels is None:
+    if term.reference is None:
         steps = torch.tensor(term.steps, dtype=torch.float64)
-        return -steps * _sum_source_gradients(blur, steps, calls)
-    points = inputs.points(term, channels)
+        return -steps * blur.source_gradient(steps, values, cotangent)
+    reference = inputs.reference(term.reference, sent[:, 0])
+    points = inputs.points(term, scale_reference(reference, term.feature_sigmas))
     if inputs.backend != "exact":
-        return sampled_sigma_gradient(blur, points, calls)
+        return sampled_sigma_gradient(blur, points, values, cotangent, inputs.chosen_backend)
     features = points.stacked()
-    return -(features * _sum_source_gradients(blur, features, calls)).sum((0, 2))
-
-
-def _sum_source_gradients(blur: GaussianFilter, source: Tensor, calls: _FilterCalls) -> Tensor:
-    total = blur.source_gradient(source, *calls[0])
-    for values, cotangent in calls[1:]:
-        total += blur.source_gradient(source, values, cotangent)
-    return total
+    return -(features * blur.source_gradient(features, values, cotangent)).sum((0, 2))
 
 
 class UnaryLink(torch.autograd.Function):

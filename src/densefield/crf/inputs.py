@@ -10,23 +10,18 @@ from torch import Tensor
 
 from densefield.crf.kernel import as_numbers, one_each
 from densefield.crf.sigmas import current_sigmas, scale_posterior, scale_reference
-from densefield.filtering.backends import (
-    Backend,
-    choose_backend,
-    feature_operator,
-    grid_operator,
-    restore_feature_operator,
-)
+from densefield.engine.features import posterior_dimensions
+from densefield.filtering.backends import choose_backend, feature_operator, grid_operator, restore_feature_operator
 from densefield.filtering.checks import check_finite
 from densefield.filtering.gaussian import SAVED_COUNT, GaussianFilter
 from densefield.filtering.operator import Operator, Tables
 from densefield.filtering.points import Points
-from densefield.options.crf import Normalization
+from densefield.options.crf import Backend, Normalization
 
 SCHEMA = (
     "Tensor unary, Tensor? link, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "
     "Tensor spacing, Tensor origin, str references, float[] sigmas, int iterations, str normalize, str? backend, "
-    "bool keep, str sources"
+    "bool full_posterior, bool keep, str sources"
 )
 
 
@@ -59,6 +54,7 @@ class MeanFieldInputs(NamedTuple):
     iterations: int
     normalize: Normalization
     backend: Backend | None
+    full_posterior: bool
     keep: bool  # whether a backward pass may follow
     sources: str  # which of "log_factors", "image", "features" and "posterior" get a gradient through the filters
 
@@ -104,6 +100,13 @@ class MeanFieldInputs(NamedTuple):
     def points(self, term: PairwiseTerm, channels: Tensor) -> Points:
         return Points(channels, self.shape, tuple(self.origin.tolist()), term.steps)
 
+    def channels(self, term: PairwiseTerm, posterior: Tensor) -> Tensor:
+        """The features that a kernel has from its reference."""
+        assert term.reference is not None
+        if term.reference == "posterior":
+            return scale_posterior(posterior, term.feature_sigmas, full=self.full_posterior)
+        return scale_reference(getattr(self, term.reference), term.feature_sigmas)
+
     def build_filters(self, posterior: Tensor) -> list[GaussianFilter]:
         mask = valid = None
         if self.mask is not None:
@@ -115,11 +118,8 @@ class MeanFieldInputs(NamedTuple):
             if term.reference is None:
                 operator: Operator = grid_operator(self.shape, term.steps, backend, posterior.device)
             else:
-                if term.reference == "posterior":
-                    channels = scale_posterior(posterior, term.feature_sigmas)
-                else:
-                    channels = scale_reference(getattr(self, term.reference), term.feature_sigmas)
-                operator = feature_operator(self.points(term, channels), mask, posterior.dtype, backend)
+                points = self.points(term, self.channels(term, posterior))
+                operator = feature_operator(points, mask, posterior.dtype, backend)
             filters.append(GaussianFilter.build(operator, self.normalize, valid, posterior))
         return filters
 
@@ -133,10 +133,10 @@ class MeanFieldInputs(NamedTuple):
             if term.reference is None:
                 operator: Operator = grid_operator(self.shape, term.steps, backend, after.device)
             else:
-                dimensions = len(self.shape) + len(term.feature_sigmas)
-                if term.reference == "posterior":  # see `scale_posterior`
-                    dimensions -= 1
-                operator = restore_feature_operator(Tables(*tables), dimensions, backend)
+                channels = len(term.feature_sigmas)
+                if term.reference == "posterior":
+                    channels = posterior_dimensions(channels, full=self.full_posterior)
+                operator = restore_feature_operator(Tables(*tables), len(self.shape) + channels, backend)
             filters.append(GaussianFilter.restore(operator, self.normalize, masked, after, batch=len(self.unary)))
         return filters
 

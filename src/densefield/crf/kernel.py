@@ -1,12 +1,9 @@
-"""The settings of a CRF's Gaussian kernels, and the checks on their numbers."""
+"""The settings of a CRF's Gaussian kernels, and the checks on their numbers. This needs no torch."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
-
-import numpy as np
-import torch
 
 from densefield.options.base import check_choice
 from densefield.options.crf import Reference
@@ -65,7 +62,7 @@ def as_numbers(name: str, value: Numbers, *, positive: bool) -> tuple[float, ...
     """A number, or a sequence, array or tensor of them, as a checked tuple."""
     # Plain Python, as a tensor made here would break the graph under torch.compile.
     items: Any = value
-    if isinstance(items, (np.ndarray, torch.Tensor)):
+    if hasattr(items, "tolist"):
         items = items.tolist()
     if not isinstance(items, Sequence):
         items = [items]

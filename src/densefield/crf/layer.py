@@ -12,11 +12,10 @@ from densefield.crf.inputs import MeanFieldInputs, flat_mask, per_axis
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
 from densefield.crf.operation import solve
 from densefield.crf.sigmas import clamp_log_factor, current_sigmas, sigma_names, zero_log_factors
-from densefield.filtering.backends import Backend, check_backend
 from densefield.filtering.checks import check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
 from densefield.options.base import check_choice
-from densefield.options.crf import Compatibility, Normalization, Reference, Weights
+from densefield.options.crf import Backend, Compatibility, Normalization, Reference, Weights, check_backend
 
 
 class DenseCRF(nn.Module):
@@ -40,6 +39,8 @@ class DenseCRF(nn.Module):
             each kernel, (kernels, C, C), as CRF-RNN does.
         reference_gradient: Let the gradient flow into the reference maps, which are otherwise detached.
         learn_sigmas: Train every sigma too, as a positive factor on its starting value.
+        full_posterior: Compare a posterior of over 8 classes in a dimension for each, and not in six. Time and
+            memory then grow far faster than the number of classes.
         backend: "numba", "triton", "torch" or "exact". None picks the fastest for the device.
 
     >>> crf = DenseCRF(3)
@@ -64,6 +65,7 @@ class DenseCRF(nn.Module):
         weights: Weights = "diagonal",
         reference_gradient: bool = False,
         learn_sigmas: bool = False,
+        full_posterior: bool = False,
         backend: Backend | None = None,
     ) -> None:
         super().__init__()
@@ -95,6 +97,7 @@ class DenseCRF(nn.Module):
         self.normalize: Normalization = normalize
         self.backend: Backend | None = backend
         self.reference_gradient = reference_gradient
+        self.full_posterior = full_posterior
 
         classes = max(num_classes, 2)  # a sigmoid's one channel stands for two classes
         starting_weights = torch.tensor(
@@ -171,6 +174,7 @@ class DenseCRF(nn.Module):
             iterations=self.iterations,
             normalize=self.normalize,
             backend=self.backend,
+            full_posterior=self.full_posterior or self.backend == "exact",
             keep=needs_backward,
             sources=" ".join(tracked_sources),
         )

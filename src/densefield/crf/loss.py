@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from densefield.crf.inputs import check_mask_values, flat_mask, per_axis
 from densefield.crf.kernel import Kernel, Numbers, as_numbers, one_each
 from densefield.crf.sigmas import current_sigmas, scale_reference
-from densefield.filtering.backends import Backend, check_backend, choose_backend, feature_operator
+from densefield.filtering.backends import choose_backend, feature_operator
 from densefield.filtering.checks import check_field, check_finite, working_dtype
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.points import Points
 from densefield.filtering.registration import refuse_forward_mode, register, register_gradients, saved_and_inputs
+from densefield.options.crf import Backend, check_backend
 
 _SCHEMA = (
     "(Tensor logits, Tensor image, Tensor? mask, Tensor spacing, float[] sigmas, str? backend, bool keep) "

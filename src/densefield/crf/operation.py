@@ -9,7 +9,6 @@ from torch import Tensor
 from densefield.crf import mean_field
 from densefield.crf.gradients import UnaryLink, source_gradients, tracked_pull_back
 from densefield.crf.inputs import SCHEMA, TENSOR_FIELDS, MeanFieldInputs
-from densefield.filtering.backends import Backend
 from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
     refuse_forward_mode,
@@ -30,19 +29,13 @@ def solve(inputs: MeanFieldInputs) -> Tensor:
     return refined
 
 
-def fastest_solver(backend: Backend, dtype: torch.dtype) -> ModuleType:
+def _choose_solver(inputs: MeanFieldInputs) -> ModuleType:
     """The module `mean_field` or its twin `cpu`. Both have `first_posterior`, `iterate` and `pull_back`."""
-    if backend == "numba" and dtype == torch.float32:
+    if inputs.chosen_backend == "numba" and inputs.unary.dtype == torch.float32:
         from densefield.crf import cpu  # only now, as it loads Numba
 
         return cpu
     return mean_field
-
-
-def _choose_solver(inputs: MeanFieldInputs) -> ModuleType:
-    if inputs.sources:  # whose gradients only the plain solver can give
-        return mean_field
-    return fastest_solver(inputs.chosen_backend, inputs.unary.dtype)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
@@ -93,10 +86,11 @@ def _backward(cotangent: Tensor, saved: list[Tensor], *arguments: Any) -> list[T
         unary_gradient, mixing_gradient = tracked_pull_back(cotangent, posteriors, filters, mixing, link)
     elif inputs.sources:
         cotangents: list[Tensor] = []
-        unary_gradient, mixing_gradient = mean_field.pull_back(cotangent, posteriors, filters, mixing, cotangents)
+        solver = _choose_solver(inputs)
+        unary_gradient, mixing_gradient = solver.pull_back(cotangent, posteriors, filters, mixing, cotangents)
         gradients = source_gradients(inputs, filters, posteriors, cotangents)
         if "posterior" in gradients:
-            unary_gradient += mean_field.through_softmax(gradients["posterior"], posteriors[0])
+            unary_gradient += gradients["posterior"]
     else:
         unary_gradient, mixing_gradient = _choose_solver(inputs).pull_back(cotangent, posteriors, filters, mixing)
     gradients["unary"] = unary_gradient.reshape(inputs.unary.shape)

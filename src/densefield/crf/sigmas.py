@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from densefield.crf.kernel import Kernel
+from densefield.engine.features import SMALLEST_SIGMA, posterior_projection
 from densefield.filtering.checks import working_dtype
 
-# Anything smaller separates the same voxels, and its reciprocal could overflow float32 features.
-_SMALLEST_SIGMA = 1e-20
 # Without a bound, one wild step of the optimiser overflows the exponential.
 _LARGEST_LOG_FACTOR = math.log(1000)
 
@@ -46,7 +45,7 @@ def current_sigmas(starting: float | Sequence[float], clamped_log_factors: Tenso
     sigmas = np.atleast_1d(starting)
     if clamped_log_factors is not None:
         sigmas = sigmas * np.exp(clamped_log_factors.tolist())
-    return np.maximum(sigmas, _SMALLEST_SIGMA)
+    return np.maximum(sigmas, SMALLEST_SIGMA)
 
 
 def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
@@ -54,22 +53,19 @@ def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
     return reference * _as_tensor_like(reference, 1 / sigmas).unsqueeze(1)
 
 
-def scale_posterior(posterior: Tensor, sigmas: np.ndarray) -> Tensor:
-    """Turn C probabilities over their sigmas into C−1 features with the same distances, for a smaller lattice.
-
-    Probabilities sum to one, so the scaled ones lie in a plane whose normal is `sigmas`. A reflection
-    turns that normal onto the last axis, which is then constant and can go. For the same reason the first
-    class is never read, and `posterior` may leave it out.
-    """
-    identity = np.eye(len(sigmas))
-    mirror = sigmas / np.linalg.norm(sigmas) + identity[-1]
-    reflection = identity - 2 * np.outer(mirror, mirror) / (mirror @ mirror)
-    projection = reflection[:-1] / sigmas
-    # The first probability is one less the others, which makes its column a constant term.
-    projection[:, 1:] -= projection[:, :1]
-    constant, matrix = _as_tensor_like(posterior, projection).tensor_split([1], dim=1)
+def scale_posterior(posterior: Tensor, sigmas: np.ndarray, *, full: bool) -> Tensor:
+    """The features of C probabilities with these sigmas. The first class is never read, and may be left out."""
+    constant, matrix = posterior_projection(sigmas, full=full)
+    table = _as_tensor_like(posterior, np.hstack([constant, matrix]))
     other_classes = posterior[:, 1 - len(sigmas) :]
-    return torch.baddbmm(constant, matrix.expand(len(posterior), -1, -1), other_classes)
+    return torch.baddbmm(table[:, :1], table[:, 1:].expand(len(posterior), -1, -1), other_classes)
+
+
+def pull_back_to_posterior(gradient: Tensor, sigmas: np.ndarray, *, full: bool) -> Tensor:
+    """Turn a gradient in the result of `scale_posterior` into one in all C probabilities."""
+    _, matrix = posterior_projection(sigmas, full=full)
+    with_first_class = np.pad(matrix.T, [(1, 0), (0, 0)])
+    return _as_tensor_like(gradient, with_first_class) @ gradient
 
 
 def _as_tensor_like(field: Tensor, table: np.ndarray) -> Tensor:

@@ -12,7 +12,7 @@ from densefield.engine.kernels import bitmap, hashing, passes
 from densefield.engine.kernels.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP, PointArrays
 from densefield.engine.kernels.passes import SplatTables
 from densefield.engine.kernels.widths import WIDEST, width_for
-from densefield.engine.keys import KeyLayout, output_scale
+from densefield.engine.keys import close_gaps, has_huge_features, output_scale, plan_keys
 from densefield.engine.memory import aligned_empty, as_scale, ceil_div, scratch_for
 from densefield.engine.operator import ArrayOperator
 from densefield.engine.threads import thread_count
@@ -50,23 +50,34 @@ class ArrayLattice(ArrayOperator):
     def build(
         cls,
         channels: np.ndarray,
-        layout: KeyLayout,
         dtype: DTypeLike,
         *,
         grid: Sequence[tuple[int, float, float]] = (),
         mask: np.ndarray | None = None,
         most_senders: float = math.inf,
+        classic: bool = False,
+        x_first: bool = False,
     ) -> Self:
         """The lattice of points whose features are a position on a grid, and then (B, R, N) `channels`.
 
         Args:
-            layout: From `plan_keys`, for the bounds of all those features.
             dtype: That of the corners' weights.
             grid: The length, origin and step of each axis. A position is (index + origin) × step.
             mask: (B, 1, N). Where it is False, the lattice makes no vertices.
-            most_senders: What `senders_in_reach` gives, if the points lie on a grid.
+            most_senders: What `senders_in_reach` gives, if the `channels` hold the positions on a grid.
+            classic, x_first: As for `plan_keys`.
         """
         batch, _, points = channels.shape
+        if grid:
+            shape, _, steps = zip(*grid, strict=True)
+            most_senders = senders_in_reach(shape, steps)
+        bounds = _bounds(channels, grid)
+        if has_huge_features(bounds):
+            channels = close_gaps(_with_positions(channels, grid))
+            grid = ()
+            bounds = _bounds(channels, grid)
+        layout = plan_keys(bounds, batch, classic, x_first)
+
         blocks_in_item = ceil_div(points, STRIP) * BLOCKS_IN_STRIP
         blocks = batch * blocks_in_item
         grid_table = np.array(grid, np.float64).reshape(-1, 3)
@@ -108,6 +119,10 @@ class ArrayLattice(ArrayOperator):
     @property
     def vertex_count(self) -> int:
         return self.neighbours.shape[2]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self.flat_tables())
 
     @property
     def part_count(self) -> int:
@@ -169,6 +184,23 @@ class VertexSums:
         lattice = self._lattice
         arguments = blurred, lattice.tables, as_scale(scale, result.dtype), result, self._scratch
         passes.slice_(lattice.part_count, *arguments, max_threads=len(self._scratch))
+
+
+def _bounds(channels: np.ndarray, grid: Sequence[tuple[int, float, float]]) -> np.ndarray:
+    """Each feature's least and greatest value, as (2, D)."""
+    starts = [origin * step for _, origin, step in grid]
+    ends = [(length - 1 + origin) * step for length, origin, step in grid]
+    lows = starts + channels.min((0, 2)).tolist()
+    highs = ends + channels.max((0, 2)).tolist()
+    with np.errstate(over="ignore"):  # which `has_huge_features` refuses
+        return np.array([lows, highs], channels.dtype).astype(np.float64)
+
+
+def _with_positions(channels: np.ndarray, grid: Sequence[tuple[int, float, float]]) -> np.ndarray:
+    batch, _, points = channels.shape
+    along_axes = [(np.arange(length) + origin) * step for length, origin, step in grid]
+    positions = np.array(np.meshgrid(*along_axes, indexing="ij"), channels.dtype).reshape(len(grid), points)
+    return np.concatenate([np.broadcast_to(positions, (batch, *positions.shape)), channels], axis=1)
 
 
 def senders_in_reach(shape: Sequence[int], steps: Sequence[float]) -> float:

@@ -80,9 +80,17 @@ def infer(
 
 
 def pull_back(
-    cotangent: np.ndarray, posteriors: Sequence[np.ndarray], filters: Sequence[ArrayFilter], mixing: np.ndarray
+    cotangent: np.ndarray,
+    posteriors: Sequence[np.ndarray],
+    filters: Sequence[ArrayFilter],
+    mixing: np.ndarray,
+    earlier_cotangents: list[np.ndarray] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The gradients in the unary and in the mixing, from the `cotangent` of `iterate`'s result."""
+    """The gradients in the unary and in the mixing, from the `cotangent` of `iterate`'s result.
+
+    A list given as `earlier_cotangents` is filled with the gradient in each earlier iteration's result, in order.
+    Those sum to zero over the classes, and lack the first.
+    """
     passing = _MessagePassing(filters, cotangent.shape, adjoint=True)
     transposes = np.ascontiguousarray(mixing.mT[passing.order])
     diagonal = is_diagonal(transposes)
@@ -93,6 +101,10 @@ def pull_back(
     accumulated = cotangent
     for iteration in reversed(range(len(posteriors))):
         messages = passing.messages(state, totals, last=iteration == 0)
+        if earlier_cotangents is not None:
+            state = aligned_empty(state.shape, np.float32)
+            if iteration > 0:
+                earlier_cotangents.insert(0, state)
         arguments = posteriors[iteration], transposes, diagonal, accumulated, unary_gradient, gradient_by_part, state
         passing.run(backward_step, messages, *arguments)
         accumulated = unary_gradient

@@ -35,5 +35,6 @@ class ArrayOperator(ABC):
         """K(`valid`), or K(1) for values such as `like`, as a new (B, 1, N) array."""
         if valid is None:
             batch, _, points = like.shape
-            valid = np.ones((batch, 1, points), like.dtype)
+            valid = aligned_empty((batch, 1, points), like.dtype)
+            valid.fill(1)
         return self.multiply(valid)

@@ -31,17 +31,27 @@ _FORKED_FLAG = 0x40  # Linux's PF_FORKNOEXEC
 
 def thread_count() -> int:
     """How many threads a kernel may use."""
-    torch = _loaded_torch()
+    torch = loaded_torch()
     if torch is not None:
         return torch.get_num_threads()
+    if hasattr(_own, "count"):
+        return _own.count
     if _forked:  # probably one worker of many, which share the cores
         return 1
     return _default_thread_count()
 
 
+def set_thread_count(count: int) -> None:
+    """Set how many threads the calling thread's kernels, and torch's operations, may use."""
+    _own.count = count
+    torch = loaded_torch()
+    if torch is not None:
+        torch.set_num_threads(count)
+
+
 def openmp_launcher() -> int:
     """The address of `GOMP_parallel(function, data, threads, flags)` in torch's runtime, or 0 to use the pool."""
-    torch = _loaded_torch()
+    torch = loaded_torch()
     if torch is None or _forked:
         return 0
     return _find_launcher(torch._C.__file__)
@@ -87,12 +97,12 @@ def avoid_lost_threads() -> None:
 
     This is for callers that use torch only through densefield, and so cannot be expected to know.
     """
-    torch = _loaded_torch()
+    torch = loaded_torch()
     if _forked and torch is not None and torch.get_num_threads() > 1:
         torch.set_num_threads(1)
 
 
-def _loaded_torch() -> ModuleType | None:
+def loaded_torch() -> ModuleType | None:
     """Torch, if the program has imported it. It is looked up on every call, as the import may come at any time."""
     torch = sys.modules.get("torch")
     if hasattr(torch, "get_num_threads"):  # which it lacks while another thread is starting to import it
@@ -138,6 +148,7 @@ def _forget_threads() -> None:
     _pool = _start_pool()
 
 
+_own = threading.local()
 _forked = _was_forked()
 _pool = _start_pool()
 if hasattr(os, "register_at_fork"):

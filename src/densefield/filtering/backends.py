@@ -7,23 +7,17 @@ import math
 import warnings
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from densefield.engine.features import gaussian_taps
 from densefield.filtering.exact import ExactGaussian
-from densefield.filtering.grid import TorchGrid, gaussian_taps
+from densefield.filtering.grid import TorchGrid
 from densefield.filtering.lattice import TorchLattice
 from densefield.filtering.operator import FeatureOperator, Tables
 from densefield.filtering.points import Points
-from densefield.options.base import check_choice
-
-Backend = Literal["numba", "triton", "torch", "exact"]
-
-
-def check_backend(backend: Backend | None) -> None:
-    check_choice("backend", backend, (*get_args(Backend), None))
+from densefield.options.crf import Backend
 
 
 def choose_backend(backend: Backend | None, device: torch.device) -> Backend:

@@ -1,6 +1,5 @@
 """The fast CPU back end: the engine's lattice and grid, with tensors converted to arrays and back without a copy."""
 
-import math
 from typing import Self
 
 import numpy as np
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor
 
 from densefield.engine.grid import ArrayGrid
-from densefield.engine.lattice import ArrayLattice, senders_in_reach
+from densefield.engine.lattice import ArrayLattice
 from densefield.engine.normalization import NormalizedFilter
 from densefield.engine.operator import ArrayOperator
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.grid import TorchGrid
 from densefield.filtering.operator import FeatureOperator, Operator, Tables
-from densefield.filtering.points import Points, plan_lattice
+from densefield.filtering.points import Points
 
 
 class NumbaOperator(Operator):
@@ -28,6 +27,10 @@ class NumbaOperator(Operator):
         result = self.on_arrays.multiply(as_array(values), _array_or_none(before), _array_or_none(after), adjoint)
         return torch.from_numpy(result)
 
+    def row_sums(self, valid: Tensor | None, like: Tensor) -> Tensor:
+        no_channels = as_array(like[:, :0])  # only the sizes and the dtype matter, and this needs no copy
+        return torch.from_numpy(self.on_arrays.row_sums(_array_or_none(valid), no_channels))
+
 
 class NumbaLattice(NumbaOperator, FeatureOperator):
     """Its `senders` table holds the engine's islands, and its `shares` the parts."""
@@ -40,18 +43,9 @@ class NumbaLattice(NumbaOperator, FeatureOperator):
 
     @classmethod
     def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:
-        points, layout = plan_lattice(points)
-        most_senders = math.inf
-        if points.shape:
-            most_senders = senders_in_reach(points.shape, points.steps)
         weight_dtype = np.float64 if dtype == torch.float64 else np.float32
         lattice = ArrayLattice.build(
-            as_array(points.channels),
-            layout,
-            weight_dtype,
-            grid=points.grid,
-            mask=_array_or_none(mask),
-            most_senders=most_senders,
+            as_array(points.channels), weight_dtype, grid=points.grid, mask=_array_or_none(mask)
         )
         tables = [torch.from_numpy(table) for table in lattice.flat_tables()]
         return cls(Tables(*tables), points.dimensions)
@@ -61,10 +55,6 @@ class NumbaGrid(NumbaOperator, TorchGrid):
     def __init__(self, shape: tuple[int, ...], taps: list[np.ndarray]) -> None:
         super().__init__(shape, taps)
         self.on_arrays = ArrayGrid(shape, taps)
-
-    def row_sums(self, valid: Tensor | None, like: Tensor) -> Tensor:
-        no_channels = as_array(like[:, :0])  # only the sizes and the dtype matter, and this needs no copy
-        return torch.from_numpy(self.on_arrays.row_sums(_array_or_none(valid), no_channels))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -5,13 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from densefield.filtering.backends import (
-    Backend,
-    check_backend,
-    choose_backend,
-    feature_operator,
-    restore_feature_operator,
-)
+from densefield.filtering.backends import choose_backend, feature_operator, restore_feature_operator
 from densefield.filtering.checks import check_field, check_finite, restore_dtype, working_dtype
 from densefield.filtering.gaussian import GaussianFilter, check_normalization, saved_dtypes
 from densefield.filtering.operator import Tables
@@ -24,7 +18,7 @@ from densefield.filtering.registration import (
     saved_and_inputs,
     tensors_of_unknown_length,
 )
-from densefield.options.crf import Normalization
+from densefield.options.crf import Backend, Normalization, check_backend
 
 _INPUTS = "Tensor values, Tensor features, str normalize, str? backend"
 

@@ -1,26 +1,10 @@
 """The Gaussian over position alone, which is separable and needs no lattice."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from densefield.filtering.operator import Operator, scaled
-
-# Beyond 4.5 sigmas lies 7e-6 of a Gaussian's mass.
-_REACH_IN_SIGMAS = 4.5
-
-
-def gaussian_taps(shape: Sequence[int], steps: Sequence[float], *, truncate: bool) -> list[np.ndarray]:
-    """For each axis, the weights of the offsets −r…r, where a voxel is `step` sigmas long."""
-    taps = []
-    for length, step in zip(shape, steps, strict=True):
-        distance = np.arange(1 - length, length) * step
-        if truncate:
-            distance = distance[np.abs(distance) <= _REACH_IN_SIGMAS]
-        taps.append(np.exp(-0.5 * distance**2))
-    return taps
 
 
 class TorchGrid(Operator):
@@ -53,5 +37,5 @@ class TorchGrid(Operator):
             offsets = np.arange(len(taps[axis])) - len(taps[axis]) // 2
             taps[axis] = -step * offsets**2 * taps[axis]
             derivative = type(self)(self.shape, taps)
-            gradients.append((cotangent * derivative.multiply(values)).sum())
+            gradients.append(derivative.multiply(values).mul_(cotangent).sum())
         return torch.stack(gradients).to(source.device).to(source.dtype)

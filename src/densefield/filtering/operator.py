@@ -54,6 +54,10 @@ class FeatureOperator(Operator):
         self.tables = tables
         self.dimensions = dimensions
 
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self.tables)
+
     @classmethod
     @abstractmethod
     def build(cls, points: Points, mask: Tensor | None, dtype: torch.dtype) -> Self:

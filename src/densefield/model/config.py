@@ -30,6 +30,7 @@ class CRFConfig(LearningOptions):
     iterations: int
     normalize: Normalization = "mean"
     weights: Weights = "diagonal"
+    full_posterior: bool = True  # as in the models that do not state it
     position_unit: str
     # The unit of θβ for a kernel on the image. On the posterior or a feature level, θβ is a probability.
     image_unit: ImageUnit = "normalised intensity"

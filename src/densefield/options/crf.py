@@ -4,14 +4,19 @@
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
-from densefield.options.base import Options
+from densefield.options.base import Options, check_choice
 
 Reference = Literal["posterior", "image", "features"]
 Normalization = Literal["mean", "symmetric", "none"]
 Compatibility = Literal["learned", "potts"]
 Weights = Literal["diagonal", "full"]
+Backend = Literal["numba", "triton", "torch", "exact"]
+
+
+def check_backend(backend: Backend | None) -> None:
+    check_choice("backend", backend, (*get_args(Backend), None))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch.nn.functional import interpolate
 
 from densefield.images.lazy import Window
 from densefield.images.windows import sizes_of
@@ -15,6 +13,9 @@ def resample(field: np.ndarray, shape: tuple[int, ...], *, antialias: bool = Fal
     """Interpolate a (*S) array linearly onto `shape`."""
     if field.shape == shape:
         return field
+    import torch  # only now, as `refine` does without it
+    from torch.nn.functional import interpolate
+
     if field.shape[:-2] != shape[:-2]:
         return interpolate(torch.from_numpy(field)[None, None], shape, mode="trilinear")[0, 0].numpy()
     planes = torch.from_numpy(field).reshape(-1, 1, *field.shape[-2:])

@@ -7,7 +7,7 @@ import numpy as np
 
 from densefield.engine import mean_field, potts
 from densefield.engine.mean_field import ArrayFilter
-from densefield.engine.threads import for_blocks
+from densefield.engine.softmax import softmax
 from densefield.pydensecrf.terms import NormalizationType, build_filter
 
 # Up to here the fused loop is faster, which shares the points between the threads, and not the classes.
@@ -26,7 +26,7 @@ def infer(
     """Q after some steps, as (labels, points). The arguments are those of `mean_field.infer`."""
     _, labels, points = logits.shape
     if steps == 0 or not filters:
-        return _softmax(logits[0])
+        return softmax(logits[0])
     _load_both_loops(len(filters))
     mixing = np.array(matrices)
     suits_fused_loop = labels <= _FEW_LABELS and points > _FEW_POINTS
@@ -42,18 +42,3 @@ def _load_both_loops(kernels: int) -> None:
     filters = [build_filter(one_point[0], NormalizationType.NORMALIZE_SYMMETRIC)] * kernels
     mean_field.infer(one_point, filters, np.zeros((kernels, 2, 2), np.float32), 1)
     potts.infer(one_point, filters, np.zeros((kernels, 2), np.float32), 1)
-
-
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    """The softmax of (labels, points) logits. Unlike the engine's, it keeps the smallest probabilities."""
-    result = np.empty_like(logits)
-
-    def fill(columns: slice) -> None:
-        part = result[:, columns]
-        with np.errstate(over="ignore", under="ignore"):
-            np.subtract(logits[:, columns], logits[:, columns].max(0), out=part)
-            np.exp(part, out=part)
-            part /= part.sum(0)
-
-    for_blocks(fill, logits.shape[1], logits.size)
-    return result

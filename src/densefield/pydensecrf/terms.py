@@ -12,7 +12,6 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from densefield.engine.keys import close_gaps, has_huge_features, plan_keys
 from densefield.engine.lattice import ArrayLattice, senders_in_reach
 from densefield.engine.mean_field import ArrayFilter
 from densefield.engine.memory import aligned_empty
@@ -130,25 +129,12 @@ def build_filter(
 ) -> ArrayFilter:
     """A filter on pydensecrf's own lattice, from finite float32 (D, N) features. It keeps no reference to them."""
     channels = as_batch_of_one(features)
-    lattice = _build_classic_lattice(channels, most_senders, x_first)
+    lattice = ArrayLattice.build(channels, np.float32, most_senders=most_senders, classic=True, x_first=x_first)
     if normalization != NormalizationType.NORMALIZE_BEFORE:
         return NormalizedFilter.build(lattice, _ENGINE_NAMES[normalization], None, channels)
     # This is the mean's scale, but applied before K, and so the result is no mean.
     mean = NormalizedFilter.build(lattice, "mean", None, channels)
     return replace(mean, normalize="none", before=mean.after, after=None)
-
-
-def _build_classic_lattice(features: np.ndarray, most_senders: float, x_first: bool) -> ArrayLattice:
-    bounds = _bounds(features)
-    if has_huge_features(bounds):
-        features = close_gaps(features)
-        bounds = _bounds(features)
-    layout = plan_keys(bounds, batch=1, classic=True, x_first=x_first)
-    return ArrayLattice.build(features, layout, np.float32, most_senders=most_senders)
-
-
-def _bounds(features: np.ndarray) -> np.ndarray:
-    return np.array([features.min((0, 2)), features.max((0, 2))], np.float64)
 
 
 def mixing_matrix(compat: ArrayLike, labels: int) -> np.ndarray:
@@ -174,7 +160,7 @@ def divide_by_sigmas(fields: Sequence[np.ndarray], sigmas: np.ndarray, shape: Se
 
     They are divided in float32, to get pydensecrf's last bits.
     """
-    features = np.empty((len(fields), *shape), np.float32)
+    features = aligned_empty((len(fields), *shape), np.float32)
     try:
         with np.errstate(all="raise", under="ignore"):
             for feature, field, sigma in zip(features, fields, sigmas.astype(np.float32), strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from densefield.engine.memory import aligned_empty
 from densefield.engine.threads import for_blocks
 from densefield.pydensecrf.arguments import as_count, as_real, as_sigmas, check_finite
 from densefield.pydensecrf.terms import divide_by_sigmas, positions
@@ -27,7 +28,7 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
         raise ValueError(f"scale is {scale!r}; expected a number above 0 and up to 1, or None.")
     if clip is not None and not 0 <= clip < 1:
         raise ValueError(f"clip is {clip!r}; expected a number from 0 up to, but not including, 1, or None.")
-    energy = np.empty(probabilities.shape, np.float32)
+    energy = aligned_empty(probabilities.shape, np.float32)
 
     def fill(labels: slice) -> tuple[float, float]:
         """Returns the range of these labels' probabilities before clipping."""

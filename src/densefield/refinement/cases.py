@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
@@ -59,7 +58,7 @@ class ReorientedCase:
             settings = replace(settings, label_values=tuple(as_label(code) for code in self.stored.label_values))
         return RefinementInput(prediction, image, kind, settings, spacing, in_millimetres, self.is_grey_photo)
 
-    def refiner(self, kind: Kind, settings: RefineSettings, device: torch.device) -> Refiner:
+    def refiner(self, kind: Kind, settings: RefineSettings, device: str) -> Refiner:
         """The refiner of the whole case, which must be in memory, and so has all its channels in one image."""
         image = self.images[0][1].voxels if self.images else None
         return one_tile_refiner(self.as_input(self.prediction.voxels, image, kind, settings), device)

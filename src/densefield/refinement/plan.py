@@ -13,13 +13,12 @@ from functools import partial
 from typing import get_args
 
 import numpy as np
-import torch
 
 from densefield.crf.kernel import Numbers
-from densefield.filtering.backends import Backend
 from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.windows import grown, split, tile_counts, within
 from densefield.options.base import check_choice
+from densefield.options.crf import Backend
 from densefield.preprocessing.intensities import PerImage, sample_step
 from densefield.preprocessing.resampling import most_likely
 from densefield.preprocessing.statistics import Sample, Scan, intensity_scales, joined, sample_of, scan_whole
@@ -78,7 +77,7 @@ class RefinementPlan:
         values = _read_end_to_end(self.input.prediction, windows)
         return as_unary(values, self.input.kind, self.input.settings, self.input.spacing, self.label_values)
 
-    def refiner(self, windows: Sequence[Window], device: torch.device, backend: Backend | None = None) -> Refiner:
+    def refiner(self, windows: Sequence[Window], device: str, backend: Backend | None = None) -> Refiner:
         """The refiner of one window in its place, or of several windows laid end to end."""
         unary = self.unary(windows)
         image = None
@@ -99,7 +98,7 @@ class RefinementPlan:
         return refiner
 
 
-def one_tile_refiner(inputs: RefinementInput, device: torch.device, backend: Backend | None = None) -> Refiner:
+def one_tile_refiner(inputs: RefinementInput, device: str, backend: Backend | None = None) -> Refiner:
     """Plan an image that fits in memory, and return the refiner of its only tile."""
     plan, _ = plan_refinement(inputs)
     return plan.refiner([whole(inputs.shape)], device, backend)
@@ -136,7 +135,7 @@ def check_channel_count(channels: int) -> None:
 
 
 def typical_part(
-    plan: RefinementPlan, sample: np.ndarray, run: RunWindows, device: torch.device
+    plan: RefinementPlan, sample: np.ndarray, run: RunWindows, device: str
 ) -> tuple[Refiner, WholeImage | None]:
     """The part from which an image's defaults are chosen before its first tile: all of it, if it is small.
 

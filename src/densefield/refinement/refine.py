@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from densefield.devices import as_numpy, choose_device
-from densefield.filtering.backends import Backend, check_backend
+from densefield.devices import as_numpy, choose_device_name
+from densefield.engine.softmax import softmax
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.lazy import InMemory
+from densefield.options.crf import Backend, check_backend
 from densefield.refinement.axes import (
     MOST_CLASSES,
     channels_first,
@@ -22,7 +23,6 @@ from densefield.refinement.axes import (
 )
 from densefield.refinement.options import Kind
 from densefield.refinement.plan import RefinementInput, one_tile_refiner, plan_refinement
-from densefield.refinement.refiner import as_probabilities
 from densefield.refinement.settings import SettingsSource, choose_settings
 
 
@@ -69,8 +69,8 @@ def refine(
     if image is not None:
         inputs = _with_image(inputs, image)
 
-    refiner = one_tile_refiner(inputs, choose_device(device), backend)
-    probabilities = as_probabilities(refiner.logits(refiner.complete(settings)))
+    refiner = one_tile_refiner(inputs, choose_device_name(device), backend)
+    probabilities = softmax(refiner.logits(refiner.complete(settings)))
     if kind == "labels" and not settings.label_values:
         return _by_label_value(probabilities, refiner.unary.label_values)
     if kind != "labels" and len(values) == 1:

@@ -8,18 +8,18 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
+from densefield.engine.features import posterior_dimensions
+from densefield.engine.normalization import NormalizedFilter
+from densefield.engine.softmax import softmax
 from densefield.engine.threads import avoid_lost_threads
-from densefield.filtering.backends import Backend
-from densefield.filtering.gaussian import GaussianFilter
 from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
-from densefield.options.crf import Normalization, Reference
+from densefield.options.crf import Backend, Normalization, Reference
 from densefield.preprocessing.resampling import most_likely
 from densefield.refinement.defaults import Defaults, WholeImage, choose_defaults, typical_voxel
 from densefield.refinement.options import RefineSettings
@@ -28,7 +28,7 @@ from densefield.refinement.unary import UnaryLogits
 # While a lattice is built and used, its keys and sums take about as much again as its tables.
 _LATTICE_COPIES = 2
 
-FilterCache = dict[Kernel, GaussianFilter]
+FilterCache = dict[Kernel, NormalizedFilter]
 """Keeps the latest lattice, for refinements that differ only in their weights or iterations."""
 
 
@@ -56,7 +56,7 @@ class Refiner:
         spacing: Numbers | None,
         *,
         in_millimetres: bool,
-        device: torch.device,
+        device: str,
         backend: Backend | None = None,
         origin: Sequence[int] = (),
     ) -> None:
@@ -177,7 +177,7 @@ class Refiner:
             cache = {}
         filters = [self._filter(kernel, settings.normalize, cache) for kernel in kernels]
         weights = [float(np.mean(kernel.weight)) for kernel in kernels]
-        return self._crf.solve(filters, weights, settings.iterations).cpu().numpy()
+        return self._crf.solve(filters, weights, settings.iterations)
 
     def refine(self, settings: RefineSettings, core: Window = (), *, probabilities: bool) -> RefinedWindow:
         """Run the CRF with complete settings. The result is that of the `core` alone, for a tile that has a halo."""
@@ -186,7 +186,7 @@ class Refiner:
         changed = int(np.count_nonzero(classes != most_likely(self.unary.logits[:, *core])))
         if not probabilities:
             return RefinedWindow(classes, None, changed)
-        return RefinedWindow(classes, as_probabilities(logits), changed)
+        return RefinedWindow(classes, softmax(logits), changed)
 
     @property
     def bytes_a_voxel(self) -> int:
@@ -205,13 +205,13 @@ class Refiner:
 
     @cached_property
     def _crf(self) -> FixedLogitsCRF:
-        logits = torch.from_numpy(self.unary.logits).to(self._device)
-        image = None
-        if self.image is not None:
-            image = torch.from_numpy(self.image).to(self._device)
-        return FixedLogitsCRF(logits, image, self._backend, self._origin)
+        if self._device == "cpu" and self._backend in (None, "numba"):
+            return FixedLogitsCRF(self.unary.logits, self.image, self._origin)
+        from densefield.crf.fixed_logits_torch import TorchFixedLogitsCRF  # only now, as it loads torch
 
-    def _filter(self, kernel: Kernel, normalize: Normalization, cache: FilterCache) -> GaussianFilter:
+        return TorchFixedLogitsCRF(self.unary.logits, self.image, self._origin, self._device, self._backend)
+
+    def _filter(self, kernel: Kernel, normalize: Normalization, cache: FilterCache) -> NormalizedFilter:
         if kernel.reference is None:  # which needs no lattice
             return self._crf.filter(kernel, normalize)
         key = replace(kernel, weight=1.0)
@@ -236,7 +236,7 @@ class Refiner:
         if reference == "image":
             return len(self.scales)
         if reference == "posterior":
-            return len(self.unary.logits)
+            return posterior_dimensions(len(self.unary.logits), full=False) + 1
         return 0
 
     def _feature_sigma(self, settings: RefineSettings) -> list[float]:
@@ -277,13 +277,9 @@ def standardise(image: np.ndarray, statistics: Sequence[Sequence[float]]) -> np.
     return standardised
 
 
-def as_probabilities(logits: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(logits).softmax(0).numpy()
-
-
 def usual_bytes(shape: tuple[int, ...], classes: int, channels: int) -> int:
     """The memory of one refinement, estimated before any voxel is read: as if the lattice had few vertices."""
-    corners = len(shape) + (channels or classes) + 1
+    corners = len(shape) + (channels or posterior_dimensions(classes, full=False) + 1) + 1
     return math.prod(shape) * (_bytes_a_voxel(classes, channels) + _LATTICE_COPIES * 8 * corners)
 
 

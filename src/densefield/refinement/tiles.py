@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from densefield.crf.halo import reach
-from densefield.devices import choose_device
+from densefield.devices import choose_device_name
 from densefield.images.image import Image
 from densefield.images.lazy import Window
 from densefield.images.windows import grown, within
@@ -116,7 +116,7 @@ class _TileRefinement:
 
     def __call__(self, tile: Window) -> int:
         window = grown(tile, self.halo, self.plan.input.shape)
-        refiner = self.plan.refiner([window], choose_device(self.device))
+        refiner = self.plan.refiner([window], choose_device_name(self.device))
         result = refiner.refine(self.settings, within(tile, window), probabilities=self.probabilities is not None)
         self.labels.write(tile, label_image(self.header, result.classes, self.plan.label_values).data)
         if self.probabilities and result.probabilities is not None:

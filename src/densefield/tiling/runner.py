@@ -6,9 +6,8 @@ from copy import copy
 from pathlib import Path
 from typing import Self
 
-import torch
-
-from densefield.devices import affordable_jobs, choose_device, device_memory
+from densefield.devices import affordable_jobs, choose_device_name, device_memory
+from densefield.engine.threads import thread_count
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
 from densefield.outputs.progress import CountDisplay
@@ -35,7 +34,7 @@ class Runner:
         self.progress = progress
         if scheduler is not None:
             device = "cpu"
-        self.device = choose_device(device)
+        self.device = choose_device_name(device)
         self._scheduler = scheduler
         self._cluster: Cluster | None = None
 
@@ -67,8 +66,8 @@ class Runner:
     @property
     def tiles_at_once(self) -> int:
         """How many tiles can be in work, if memory allows. A cluster's workers are unknown, and count as one."""
-        if self.device.type == "cpu" and self._scheduler is None:
-            return torch.get_num_threads()
+        if self.device == "cpu" and self._scheduler is None:
+            return thread_count()
         return 1
 
     def run(

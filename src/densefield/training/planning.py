@@ -293,6 +293,7 @@ def _plan_crf(
     if preprocessing.spacing is not None:
         position_unit = preprocessing.unit or "header units"
     return CRFConfig(
+        full_posterior=False,
         kernels=tuple(kernels),
         iterations=settings.iterations,
         compatibility=settings.compatibility,

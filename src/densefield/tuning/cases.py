@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
-import torch
 
 from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
@@ -59,7 +58,7 @@ def load_cases(
     kind: Kind,
     settings: RefineSettings,
     spacing: Sequence[float] | None,
-    device: torch.device,
+    device: str,
 ) -> list[LabelledCase]:
     """Read all the cases into memory, and check that one set of settings can serve them."""
     cases: list[LabelledCase] = []

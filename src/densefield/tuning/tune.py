@@ -10,7 +10,7 @@ from densefield.datasets.folders import raise_faults
 from densefield.datasets.grouping import checked_subject, unassigned_faults, with_subjects
 from densefield.datasets.layouts import open_dataset
 from densefield.datasets.layouts.table import is_table
-from densefield.devices import choose_device
+from densefield.devices import choose_device_name
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.images.sparse_labels import NOT_MEASURED, labelling_of
@@ -98,7 +98,7 @@ def tune(
     settings = choose_settings(None, refine_options, kind)
     spacing = given_voxel_size(voxel_size, spacing)
     folder = Path(out)
-    torch_device = choose_device(device)
+    device_name = choose_device_name(device)
 
     source = Path(predictions)
     predicted = find_predictions(
@@ -126,7 +126,7 @@ def tune(
         for case in predicted.cases:
             reference = references[case.name]
             files.append(replace(case, label=reference.label, subject=subjects[reference.name]))
-        cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, torch_device)
+        cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, device_name)
         if background_of(dataset.label_names) and kind != "labels" and not all(case.knows_labels for case in cases):
             raise ValueError(
                 f"The background of {labels} is not 0, and the predictions do not say which label each channel stands "
@@ -156,7 +156,7 @@ def tune(
                 f"{first_few(unpredicted)}"
             )
 
-        jobs = search_options.jobs or usual_jobs(searched, space.base, torch_device)
+        jobs = search_options.jobs or usual_jobs(searched, space.base, device_name)
         with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
             search = Search(goal, space, searched, workers)
             trials = _run_recorded(search, search_options, folder, identity, notes, resume=resume, progress=progress)

@@ -9,7 +9,6 @@ from threading import Event
 from typing import Self, TypeVar
 
 import numpy as np
-import torch
 
 from densefield.devices import SharedCores, affordable_jobs
 from densefield.metrics.target import TargetMetric
@@ -94,9 +93,9 @@ class Workers:
         return tallies_by_trial
 
 
-def usual_jobs(cases: Sequence[LabelledCase], settings: RefineSettings, device: torch.device) -> int:
+def usual_jobs(cases: Sequence[LabelledCase], settings: RefineSettings, device: str) -> int:
     """One worker for each core, as far as there is work for them and memory for their largest lattices."""
-    if device.type != "cpu":
+    if device != "cpu":
         return 1
     largest = max(case.refiner.worst_bytes(settings.reference) for case in cases)
     return affordable_jobs(_LATTICES_IN_BATCH * len(cases), largest)

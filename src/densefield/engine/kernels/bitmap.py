@@ -75,7 +75,7 @@ def number_vertices(
         page_bitmap = _packed(marks)
         pages = np.flatnonzero(marks.view(bool))
         marks = np.zeros((len(pages) + 1, _ENTRY), np.int8)
-    _mark_in_pages(chunks if page_bits else 0, page_bitmap, marks, vertices)
+        _mark_in_pages(chunks, page_bitmap, marks, vertices)
     marks[0, 0] = 0  # which padding and masked points have set
     bitmap = _packed(marks)
     del marks

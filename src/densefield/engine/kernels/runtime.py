@@ -16,13 +16,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from densefield.engine import threads
+from densefield.engine import keys, pair_sample, threads
 from densefield.engine.kernels.compiling import compile_cached, inlined
 from densefield.engine.kernels.helpers import mailbox_address, run_with_helpers
 from densefield.engine.kernels.vectors import I32, I64, Emitter, typed
 
 # Numba's cache notices a change only in a kernel's own file, and would miss one in what the kernel inlines.
-_SOURCE_FILES = [*sorted(Path(__file__).parent.glob("*.py")), *Path(__file__).parents[1].glob("keys.py")]
+_SOURCE_FILES = [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, (keys.__file__, pair_sample.__file__))]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCE_FILES)).hexdigest()
 
 # The fields of a team, the int64 array that one call's threads share. From `_TAKEN` on, it counts the jobs
