@@ -30,7 +30,7 @@ def test_the_sampled_gradient_is_the_exact_filters(batch, shape, position_sigma,
     blur = GaussianFilter.build(ExactGaussian.build(points, None, values.dtype), normalize, valid, values)
     calls = [(blur(values), values), (values, blur(values, adjoint=True))]
     expected = -sum((features * blur.source_gradient(features, *call)).sum((0, 2)) for call in calls)
-    sent, received = (torch.cat(fields, dim=1) for fields in zip(*calls, strict=True))
+    sent, received = map(list, zip(*calls, strict=True))
     assert (
         sampled_sigma_gradient(blur, points, sent, received, backend) - expected
     ).norm() < tolerance * expected.norm()

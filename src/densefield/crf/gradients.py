@@ -13,6 +13,9 @@ from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.registration import stand_in
 from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
+# Up to here a call costs more than its memory does.
+_FEW_NUMBERS = 2**21
+
 
 def source_gradients(
     inputs: MeanFieldInputs,
@@ -26,22 +29,26 @@ def source_gradients(
     """
     sources = inputs.sources.split()
     classes = inputs.unary.shape[1]
-    # (B, iterations, C, N). To a filter, the iterations are just more channels.
-    sent = _stack_all_classes(posteriors, classes, total=1)
-    result_gradients = _stack_all_classes(cotangents, classes, total=0)
-    posterior = sent[:, 0]
+    posterior = with_first_class(posteriors[0], classes, total=1)
+    if inputs.normalize == "mean":
+        # The first probability is one less the others, and the mean of ones depends on nothing.
+        sent = [field[:, 1 - classes :] for field in posteriors]
+        matrices = inputs.mixing.mT[:, 1:] - inputs.mixing.mT[:, :1]
+    else:
+        sent = [with_first_class(field, classes, total=1) for field in posteriors]
+        matrices = inputs.mixing.mT
 
     gradients: dict[str, Tensor] = {}
     sigma_gradients = []
-    for term, blur, matrix in zip(inputs.terms(), filters, inputs.mixing, strict=True):
+    for term, blur, matrix in zip(inputs.terms(), filters, matrices, strict=True):
         if term.reference not in sources and "log_factors" not in sources:
             continue
-        received = mix(matrix.T, result_gradients.flatten(0, 1)).view_as(sent)
+        received = [_mix_gradient(matrix, cotangent) for cotangent in cotangents]
         if term.reference in sources:
-            gradient = _reference_gradient(inputs, term, blur, sent, received)
+            gradient = _reference_gradient(inputs, term, blur, posterior, sent, received)
             gradients[term.reference] = gradient + gradients.get(term.reference, 0)
         if inputs.log_factors is not None and "log_factors" in sources:
-            gradient = _log_sigma_gradient(inputs, term, blur, sent, received)
+            gradient = _log_sigma_gradient(inputs, term, blur, posterior, sent, received)
             sigma_gradients.append(gradient.to(inputs.log_factors))
     if "posterior" in gradients:
         gradients["posterior"] = through_softmax(gradients["posterior"], posterior)
@@ -50,45 +57,62 @@ def source_gradients(
     return gradients
 
 
-def _stack_all_classes(fields: Sequence[Tensor], classes: int, total: int) -> Tensor:
-    """Stack (B, C, N) fields on a second axis. Where the engine left out the first class, it is the rest of `total`."""
-    batch, _, points = fields[0].shape
-    stack = fields[0].new_empty(batch, len(fields), classes, points)
-    for index, field in enumerate(fields):
-        stack[:, index, -field.shape[1] :] = field
-        if field.shape[1] < classes:
-            stack[:, index, 0] = total - field.sum(1)
-    return stack
+def with_first_class(field: Tensor, classes: int, total: int) -> Tensor:
+    """A (B, C, N) field that sums to `total` over the classes, of which the engine may have left out the first."""
+    if field.shape[1] == classes:
+        return field
+    return torch.cat([total - field.sum(1, keepdim=True), field], dim=1)
+
+
+def _mix_gradient(matrix: Tensor, gradient: Tensor) -> Tensor:
+    """`mix` for a gradient whose first class the engine may have left out, as it is minus the sum of the others."""
+    if gradient.shape[1] < matrix.shape[1]:
+        matrix = matrix[:, 1:] - matrix[:, :1]
+    return mix(matrix, gradient)
 
 
 def _reference_gradient(
-    inputs: MeanFieldInputs, term: PairwiseTerm, blur: GaussianFilter, sent: Tensor, received: Tensor
+    inputs: MeanFieldInputs,
+    term: PairwiseTerm,
+    blur: GaussianFilter,
+    posterior: Tensor,
+    sent: list[Tensor],
+    received: list[Tensor],
 ) -> Tensor:
-    channels = inputs.channels(term, sent[:, 0])
-    gradient = torch.zeros_like(channels)
-    for iteration in range(sent.shape[1]):  # one at a time, as each takes a lattice of all its channels
-        gradient += blur.source_gradient(channels, sent[:, iteration].contiguous(), received[:, iteration])
+    gradient = _sum_source_gradients(blur, inputs.channels(term, posterior), sent, received)
     if term.reference == "posterior":
         return pull_back_to_posterior(gradient, term.feature_sigmas, full=inputs.full_posterior)
     return scale_reference(gradient, term.feature_sigmas)
 
 
 def _log_sigma_gradient(
-    inputs: MeanFieldInputs, term: PairwiseTerm, blur: GaussianFilter, sent: Tensor, received: Tensor
+    inputs: MeanFieldInputs,
+    term: PairwiseTerm,
+    blur: GaussianFilter,
+    posterior: Tensor,
+    sent: list[Tensor],
+    received: list[Tensor],
 ) -> Tensor:
     """The gradient in one kernel's log sigmas."""
-    values = sent.flatten(1, 2)
-    cotangent = received.flatten(1, 2)
     # A feature is a quantity over its sigma, so its derivative in the log sigma is minus itself.
     if term.reference is None:
         steps = torch.tensor(term.steps, dtype=torch.float64)
-        return -steps * blur.source_gradient(steps, values, cotangent)
-    reference = inputs.reference(term.reference, sent[:, 0])
+        return -steps * _sum_source_gradients(blur, steps, sent, received)
+    reference = inputs.reference(term.reference, posterior)
     points = inputs.points(term, scale_reference(reference, term.feature_sigmas))
     if inputs.backend != "exact":
-        return sampled_sigma_gradient(blur, points, values, cotangent, inputs.chosen_backend)
+        return sampled_sigma_gradient(blur, points, sent, received, inputs.chosen_backend)
     features = points.stacked()
-    return -(features * blur.source_gradient(features, values, cotangent)).sum((0, 2))
+    return -(features * _sum_source_gradients(blur, features, sent, received)).sum((0, 2))
+
+
+def _sum_source_gradients(blur: GaussianFilter, source: Tensor, sent: list[Tensor], received: list[Tensor]) -> Tensor:
+    if len(sent) * sent[0].numel() <= _FEW_NUMBERS:  # to a filter, the iterations are just more channels
+        return blur.source_gradient(source, torch.cat(sent, dim=1), torch.cat(received, dim=1))
+    total = torch.zeros_like(source)
+    for values, cotangent in zip(sent, received, strict=True):
+        total += blur.source_gradient(source, values.contiguous(), cotangent)
+    return total
 
 
 class UnaryLink(torch.autograd.Function):
@@ -115,9 +139,7 @@ def tracked_pull_back(
     tracked_posteriors = []
     delta = link
     for posterior in posteriors:
-        if posterior.shape != cotangent.shape:  # the engine leaves out the first class
-            posterior = torch.cat([1 - posterior.sum(1, keepdim=True), posterior], dim=1)
-        odds = posterior * delta.exp()
+        odds = with_first_class(posterior, cotangent.shape[1], total=1) * delta.exp()
         tracked = odds / odds.sum(1, keepdim=True)
         tracked_posteriors.append(tracked)
         messages = torch.stack([mix(matrix, blur(tracked)) for matrix, blur in zip(mixing, filters, strict=True)])

@@ -16,7 +16,7 @@ RUN = 16
 # A pair this far apart weighs nothing. Further, its weight would be denormal, which is slow, or Δ² infinite.
 LARGEST_SQUARE = 100.0
 _FEWEST_RUNS = 512
-_ONE_RUN_IN = 24
+_ONE_RUN_IN = 32
 _SENDERS = 1024
 # Run r takes the draw of offsets r mod this, as neighbours that shared a draw would also share its error.
 _DRAWS = 16

@@ -55,7 +55,7 @@ class GaussianFilter(NormalizedFilter[Tensor]):
         if self.normalize != "none":
             assert self.after is not None
             # The normaliser is K applied to one more channel, of ones, and this leads to that channel's cotangent.
-            product = (cotangent * self(values)).sum(1, keepdim=True)
+            product = self(values).mul_(cotangent).sum(1, keepdim=True)
             if self.normalize == "symmetric":
                 product = product + (values * self(cotangent, adjoint=True)).sum(1, keepdim=True)
                 product = product * self.after / 2

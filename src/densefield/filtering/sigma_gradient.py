@@ -8,6 +8,7 @@ of exact weights gives it better.
 Fields are held here as rows of the whole batch's voxels, with a run of zeros at each end.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -40,13 +41,14 @@ class _Pairs(NamedTuple):
 
 
 def sampled_sigma_gradient(
-    blur: GaussianFilter, points: Points, values: Tensor, cotangent: Tensor, backend: Backend
+    blur: GaussianFilter, points: Points, sent: list[Tensor], received: list[Tensor], backend: Backend
 ) -> Tensor:
-    """The gradient of ⟨cotangent, blur(values)⟩ in the log sigmas of `points`, (axes + R,)."""
+    """The gradient of Σₜ ⟨received[t], blur(sent[t])⟩ in the log sigmas of `points`, (axes + R,)."""
+    values = sent[0]
     valid = blur.valid
     if valid is None:
         valid = torch.ones_like(values[:, :1])
-    importance = _run_importance(blur, cotangent, valid)
+    importance = _run_importance(blur, received, valid)
     if not np.isfinite(importance).all():
         return values.new_full([points.dimensions], torch.nan)  # which is how a gradient scaler learns of an overflow
     if not importance.any():
@@ -57,11 +59,9 @@ def sampled_sigma_gradient(
         # Averaging a pair's two directions moves the derivative of nⱼ into row j.
         assert blur.before is not None
         scale = blur.before.where(valid > 0, 1)
-        sent = torch.cat([values, cotangent], dim=1) * scale
-        received = torch.cat([cotangent, values], dim=1) / (2 * scale)
-    else:
-        sent = values
-        received = cotangent
+        both = sent + received
+        received = [field / (2 * scale) for field in received + sent]
+        sent = [field * scale for field in both]
 
     sample = sample_pairs(importance, points.shape, points.steps)
     batch, _, voxels = values.shape
@@ -74,6 +74,7 @@ def sampled_sigma_gradient(
     def as_indices(numbers: np.ndarray) -> Tensor:
         return torch.from_numpy(numbers).to(values.device)
 
+    receivers = as_indices(items), slice(None), as_indices(places)
     pairs = _Pairs(
         starts=as_indices(sample.receivers[:, 0] + RUN),
         coordinates=as_floats(np.stack(np.unravel_index(places, points.shape), axis=1)),
@@ -82,10 +83,10 @@ def sampled_sigma_gradient(
         shifts=as_floats(sample.shifts),
         flat_shifts=as_indices(sample.shifts @ strides),
         shift_weights=as_floats(sample.shift_weights),
-        received=received[as_indices(items), :, as_indices(places)].mT.contiguous(),
+        received=torch.cat([field[receivers].mT for field in received], dim=1),
         sent=_as_rows(sent),
-        reference=_as_rows(points.channels),
-        valid=_as_rows(valid)[0],
+        reference=_as_rows([points.channels]),
+        valid=_as_rows([valid])[0],
     )
     if backend == "numba" and pairs.reference.dtype == values.dtype == torch.float32:
         sums = _pair_sums_on_engine(pairs)
@@ -101,9 +102,9 @@ def sampled_sigma_gradient(
     return (gradients * counts.unsqueeze(1)).sum((0, 2))
 
 
-def _run_importance(blur: GaussianFilter, cotangent: Tensor, valid: Tensor) -> np.ndarray:
+def _run_importance(blur: GaussianFilter, received: list[Tensor], valid: Tensor) -> np.ndarray:
     """How much each run's rows of K may add to the gradient."""
-    importance = torch.maximum(cotangent.amax(1), -cotangent.amin(1))
+    importance = reduce(torch.maximum, [field.abs().amax(1) for field in received])
     if blur.normalize == "symmetric":  # where a row also holds its senders' cotangents
         importance = importance + importance.mean()
     importance = (importance * valid[:, 0]).flatten()
@@ -153,11 +154,12 @@ def _pair_sums_on_engine(pairs: _Pairs) -> Tensor:
     return sums
 
 
-def _as_rows(field: Tensor) -> Tensor:
-    """A (B, channels, N) field as (channels, RUN + B·N + RUN)."""
-    batch, channels, voxels = field.shape
-    rows = field.new_empty(channels, batch * voxels + 2 * RUN)
-    rows[:, :RUN] = 0
-    rows[:, -RUN:] = 0
-    rows[:, RUN:-RUN].unflatten(1, (batch, voxels)).copy_(field.transpose(0, 1))
-    return rows
+def _as_rows(fields: list[Tensor]) -> Tensor:
+    """Some (B, channels, N) fields as one (all channels, RUN + B·N + RUN)."""
+    batch, channels, voxels = fields[0].shape
+    rows = fields[0].new_empty(len(fields), channels, batch * voxels + 2 * RUN)
+    rows[..., :RUN] = 0
+    rows[..., -RUN:] = 0
+    for field_rows, field in zip(rows, fields, strict=True):
+        field_rows[:, RUN:-RUN].unflatten(1, (batch, voxels)).copy_(field.transpose(0, 1))
+    return rows.flatten(0, 1)
