@@ -56,6 +56,16 @@ def test_a_full_patch_equals_the_twin_and_repeats_to_the_bit():
     assert all(map(torch.equal, first, second))
 
 
+def test_many_classes_with_learned_sigmas_equal_the_twin():
+    logits = (4 * random(2, 40, 12, 24, 24)).requires_grad_()
+
+    def run(backend):
+        crf = DenseCRF(40, learn_sigmas=True, reference_gradient=True, backend=backend).to(DEVICE)
+        return crf(logits), [logits, crf.compatibility, crf.weights]
+
+    assert_twins_agree(run, slack=100)
+
+
 def test_millions_of_points_on_one_vertex_keep_their_mean():
     values = torch.full((1, 1, 2_000_000), 0.3, device=DEVICE)
     assert (gaussian_filter(values, torch.full_like(values, 0.4), backend="triton") - 0.3).abs().max() < 1e-6

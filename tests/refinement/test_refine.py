@@ -268,9 +268,9 @@ def test_a_mistake_is_named(prediction, options, message):
 def test_a_lattice_too_large_for_the_machine_is_refused(monkeypatch):
     for module in (refiner, guards):
         monkeypatch.setattr(module, "memory_limit", lambda: 500_000)
-    assert errors(refine(PROBABILITIES, IMAGE)) < 40
+    assert errors(refine(PROBABILITIES, IMAGE, device="cpu")) < 40
     with pytest.raises(ValueError, match=r"30 channel.* of memory"):
-        refine(PROBABILITIES, noisy_image(TRUTH, 30))
+        refine(PROBABILITIES, noisy_image(TRUTH, 30), device="cpu")
 
 
 def smooth_noise(shape, sigmas):

@@ -133,10 +133,10 @@ def test_a_stopped_run_resumes_to_the_same_ensemble_and_repeats_no_fold(run, pha
         with pytest.raises(ValueError, match="began with folds=3"):
             densefield.train(phantom, tmp_path, resume=True, **OPTIONS | {"folds": 2})
         first = contents(tmp_path / "fold-1")
-        resumed = densefield.train(phantom, tmp_path, resume=True, progress=False)
+        resumed = densefield.train(phantom, tmp_path, resume=True, device="cpu", progress=False)
     assert len(steps) == 3 * 24 + 2  # the last checkpoint was of step 20
     assert contents(tmp_path / "fold-1") == first
-    torch.testing.assert_close(resumed.state_dict(), densefield.load(run).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.state_dict(), densefield.load(run, device="cpu").state_dict(), rtol=0, atol=0)
 
 
 def test_a_larger_budget_reaches_every_fold(run, phantom, tmp_path):

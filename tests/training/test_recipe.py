@@ -26,13 +26,15 @@ PAIRS = [(LABELS[None] + np.random.default_rng(seed).normal(0, 0.3, (1, 24, 24))
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape, scale):
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
     matrix = left * torch.logspace(0, -1.3, min(shape)) @ right * scale
-    values = left.T @ orthogonalized(matrix) @ right.T
+    found, _, transposed = orthogonalized([matrix, torch.ones(shape), 5 * matrix.T])
+    torch.testing.assert_close(transposed.T, found, atol=1e-3, rtol=0)
+    values = left.T @ found @ right.T
     torch.testing.assert_close(values, values.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
 
 
 def test_a_gradient_of_zeros_gives_no_update():
-    assert not orthogonalized(torch.zeros(4, 9)).any()
+    assert not orthogonalized([torch.zeros(4, 9)])[0].any()
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (13, 21), (1, 3)])

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, PlainSerializer
 from densefield.crf.kernel import Kernel
 from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.inputs import InputSpec
+from densefield.engine.features import posterior_dimensions
 from densefield.images.image import Colour, Image
 from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
 from densefield.model.ranges import TrainingRanges
@@ -126,7 +127,18 @@ class ModelConfig:
         other_members = 4 * self.logit_channels * (self.members - 1) // self.members
         if self.crf is None:
             return with_crf // 2 + other_members
-        return with_crf + other_members
+        return with_crf + self._sparse_lattice_bytes + other_members
+
+    @property
+    def _sparse_lattice_bytes(self) -> int:
+        """Comparing the probabilities of over three classes, a lattice has more vertices than the scan has voxels."""
+        if self.crf is None or all(kernel.reference in (None, "image") for kernel in self.crf.kernels):
+            return 0
+        classes = self.network.num_classes
+        dimensions = posterior_dimensions(classes, full=self.crf.full_posterior)
+        vertices = max(dimensions - 2, 0) / 2
+        corners = self.network.axes + dimensions + 1
+        return round(vertices * 16 * (corners + classes))
 
     def takes_as_pictures(self, shape: tuple[int, ...]) -> bool:
         """Tell whether `shape` is a stack given to a model that has only seen 2D images.

@@ -49,7 +49,7 @@ def step_bytes(patch_size: tuple[int, ...], network: NetworkSettings, batch_size
     filters = _unet_like(network).filters
     assert filters
     activations = 100 * filters[0] / network.cell_voxels
-    # The loss and the CRF's iterations hold several copies of the logits, and its lattice has a corner for each class.
+    # The loss and the CRF's iterations hold several copies of the logits, and its lattice more on each vertex.
     loss_and_crf = 500 + 250 * network.num_classes
     return batch_size * math.prod(patch_size) * (activations + loss_and_crf)
 

@@ -269,10 +269,13 @@ class Trainer:
         """Compute the gradients. Whenever memory runs out, this batch and all later ones are halved."""
         while True:
             patches = math.ceil(len(batch.images) / 2**self._batch_halvings)
-            # Not the first ones, which are always those that lie on the foreground.
-            chosen = sorted(generator.choice(len(batch.images), patches, replace=False).tolist())
+            part = batch
+            # A needless copy would wake torch's threads, which then spin beside the one that feeds a GPU.
+            if patches < len(batch.images):
+                # Not the first ones, which are always those that lie on the foreground.
+                part = batch.take(sorted(generator.choice(len(batch.images), patches, replace=False).tolist()))
             try:
-                return self._backward(compute_loss, batch.take(chosen))
+                return self._backward(compute_loss, part)
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or not self._may_halve_batch:
                     raise

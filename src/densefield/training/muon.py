@@ -3,6 +3,7 @@
 torch's own takes only matrices, and works in bfloat16, which is slow on a CPU that lacks it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,36 +25,58 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, weight.grad, group["lr"], group["weight_decay"])
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if weights:
+                self._update(weights, group["lr"], group["weight_decay"])
 
-    def _update(self, weight: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
-        state = self.state[weight]
-        if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-        direction = orthogonalized(gradient.lerp(momentum, _MOMENTUM).flatten(1))
-        size = _UPDATE_SIZE * max(direction.shape) ** 0.5
-        weight.mul_(1 - rate * decay).sub_(direction.view_as(weight), alpha=rate * size)
+    def _update(self, weights: list[Any], rate: float, decay: float) -> None:
+        """Each operation takes all the weights at once, as on a GPU a launch costs more than its arithmetic."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        looking_ahead = torch._foreach_lerp(gradients, momenta, _MOMENTUM)
+        directions = orthogonalized([gradient.flatten(1) for gradient in looking_ahead])
+        sizes = [rate * _UPDATE_SIZE * max(direction.shape) ** 0.5 for direction in directions]
+        updates = [direction.reshape_as(weight) for direction, weight in zip(directions, weights, strict=True)]
+        torch._foreach_mul_(updates, sizes)
+        torch._foreach_mul_(weights, 1 - rate * decay)
+        torch._foreach_sub_(weights, updates)
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """The matrix with its singular vectors kept, and all but its tiny singular values brought near 1.
+def orthogonalized(matrices: list[Tensor]) -> list[Tensor]:
+    """Each matrix with its singular vectors kept, and all but its tiny singular values brought near 1.
 
     A convolution's matrix is many times wider than tall, so the iterations work on its small Gram matrix alone.
     """
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalized(matrix.T).T.contiguous()
-    matrix = matrix / matrix.norm().clamp(min=1e-20)  # or the squares of a small gradient's squares would vanish
-    gram = matrix @ matrix.T
-    bound = gram.norm().clamp(min=1e-20)  # on the largest squared singular value
-    gram /= bound
-    transform = torch.eye(len(gram), dtype=gram.dtype, device=gram.device) * bound.rsqrt()
+    norms = torch._foreach_clamp_min(torch._foreach_norm(matrices), 1e-20)
+    # Or the squares of a small gradient's squares would vanish.
+    results = list(torch._foreach_div(matrices, norms))
+    by_side = defaultdict(list)
+    for index, matrix in enumerate(results):
+        by_side[min(matrix.shape)].append(index)
+    for side, indices in by_side.items():
+        grams = []
+        for matrix in (results[index] for index in indices):
+            grams.append(matrix @ matrix.T if len(matrix) == side else matrix.T @ matrix)
+        for index, transform in zip(indices, _inverse_roots(torch.stack(grams)), strict=True):
+            matrix = results[index]
+            results[index] = transform @ matrix if len(matrix) == side else matrix @ transform.T
+    return results
+
+
+def _inverse_roots(grams: Tensor) -> Tensor:
+    """Roughly the inverse square root of each Gram matrix of a stack, by Newton-Schulz iterations."""
+    # On the largest squared singular value.
+    bounds = torch.linalg.matrix_norm(grams, keepdim=True).clamp(min=1e-20)
+    grams = grams / bounds
+    transforms = torch.eye(grams.shape[1], dtype=grams.dtype, device=grams.device) * bounds.rsqrt()
     for iteration in range(_ITERATIONS):
-        factor = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-        factor.diagonal().add_(_LINEAR)
-        transform = factor @ transform
+        factors = torch.baddbmm(grams, grams, grams, beta=_CUBIC, alpha=_QUINTIC)
+        factors.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+        transforms = factors @ transforms
         if iteration + 1 < _ITERATIONS:
-            gram = factor @ gram @ factor
-    return transform @ matrix
+            grams = factors @ grams @ factors
+    return transforms

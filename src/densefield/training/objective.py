@@ -46,6 +46,7 @@ class Objective(nn.Module):
         self, batch: Batch, *, with_crf: bool, dropout_seed: int, step: int, done: float
     ) -> tuple[Tensor, float]:
         """Return the loss to minimise, and the loss to report, which is that of the model's output on the labels."""
+        batch = batch._replace(classes=batch.classes.to(self.model.device))
         images, classes, inside = batch.on(self.model.device)
         own_labels = self._own_labels(batch)
         with _seeded(dropout_seed, images.device), autocast(self._precision, images.device):
@@ -73,7 +74,7 @@ class Objective(nn.Module):
         device = self.model.device
         with autocast(self._precision, device):
             classes = self._teacher.classes_of(batch.unlabelled.to(device))
-        return classes.where(batch.classes.to(device) == PASTED, IGNORED)
+        return classes.where(batch.classes == PASTED, IGNORED)
 
     def _checked(self, logits: Tensor, step: int) -> Tensor:
         """The logits in float32, whatever the network computes in."""
