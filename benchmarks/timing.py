@@ -5,11 +5,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 
-import torch
-
 
 def parse_options(description: str, repeats: int, parts: Iterable[str] = ()) -> argparse.Namespace:
     """Reads the usual flags, and sets torch's thread count."""
+    import torch  # only now, as some benchmarks must do without it
+
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if parts:
         parser.add_argument("part", nargs="?", choices=list(parts), help="all of them, if left out")

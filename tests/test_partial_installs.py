@@ -96,6 +96,24 @@ def test_the_drop_in_and_the_engine_need_only_numpy_and_numba():
     run_without(absent, DROP_IN_AND_ENGINE)
 
 
+def test_refining_on_a_cpu_loads_no_torch(phantom, speckled_phantom, tmp_path):
+    command = ["refine", str(speckled_phantom), "--image", str(phantom), "--probabilities", "--out"]
+    run_without(
+        ["torch"],
+        f"""
+import numpy as np, densefield
+from densefield import cli, devices
+
+devices._GPU_FILES = ()
+assert densefield.refine(np.random.default_rng(0).dirichlet([1] * 3, (20, 30)).T).shape == (3, 30, 20)
+cli.main({[*command, str(tmp_path / "whole")]})
+cli.main({[*command, str(tmp_path / "tiled"), "--tile", "16", "--device", "CPU"]})
+""",
+    )
+    for folder in ("whole", "tiled"):
+        assert len(list((tmp_path / folder).glob("*.nii.gz"))) == 6
+
+
 def test_the_version_is_the_projects():
     assert densefield.__version__ == PROJECT["version"]
 

@@ -5,6 +5,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from densefield.engine.keys import plan_keys
 from densefield.filtering.lattice import embed
 from densefield.filtering.points import Points, plan_lattice
 
@@ -26,15 +27,17 @@ def corners_and_neighbours(features, lift):
     spreads=st.lists(st.sampled_from([0.0, 0.4, 1.0, 3.0, 1e5]), min_size=1, max_size=7),
     offset=st.sampled_from([0.0, -17.3, 3e6]),
     batch=st.integers(1, 3),
+    x_first=st.booleans(),
 )
-@example(spreads=[1.0, 1e5, 1e5, 2.0, 1e5, 1e5, 1.0], offset=-17.3, batch=2)  # keys of two words
-@example(spreads=[3.0, 2.0, 2.0], offset=0.0, batch=2)  # a full box, whose neighbours could wrap round
-def test_no_vertex_or_neighbour_shares_a_vertexs_key(spreads, offset, batch):
+@example(spreads=[1.0, 1e5, 1e5, 2.0, 1e5, 1e5, 1.0], offset=-17.3, batch=2, x_first=True)  # keys of two words
+@example(spreads=[3.0, 2.0, 2.0, 1.0], offset=-17.3, batch=2, x_first=True)
+@example(spreads=[3.0, 2.0, 2.0], offset=0.0, batch=2, x_first=False)  # a full box, whose neighbours could wrap round
+def test_no_vertex_or_neighbour_shares_a_vertexs_key(spreads, offset, batch, x_first):
     generator = torch.Generator().manual_seed(0)
     features = torch.rand(batch, len(spreads), 400, generator=generator, dtype=torch.float64)
     features[..., :200].round_()  # the box's own corners
     features = features * torch.tensor(spreads).unsqueeze(1) + offset
-    _, layout = plan_lattice(Points(features))
+    layout = plan_keys(Points(features).bounds(), batch, x_first=x_first and len(spreads) > 1)
     moves = np.concatenate([0 * layout.axis_steps[:1], layout.axis_steps, -layout.axis_steps])
     keys = embed(features, layout)[0].numpy()[None] + moves[:, None, None]
     names = corners_and_neighbours(features, layout.lift)

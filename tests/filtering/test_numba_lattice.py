@@ -1,4 +1,4 @@
-"""Both ways of numbering vertices build the torch twin's lattice."""
+"""All ways of numbering vertices build the torch twin's lattice."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from densefield.filtering.lattice import TorchLattice
 from densefield.filtering.points import Points
 
 
-@pytest.mark.parametrize("dense", [True, False], ids=["bitmap", "hashing"])
+@pytest.mark.parametrize("method", ["bitmap", "bitmap of pages", "hashing"])
 @given(
     batch=st.integers(1, 3),
     shape=st.lists(st.integers(1, 17), min_size=1, max_size=3),
@@ -21,7 +21,7 @@ from densefield.filtering.points import Points
 )
 @example(batch=2, shape=[9, 70, 71], references=2, origin=0.0, share=0.7)  # many chunks, parts and blur jobs
 @example(batch=3, shape=[64], references=1, origin=0.0, share=None)  # no padding
-def test_the_lattice_and_its_adjoint_are_the_twins(dense, batch, shape, references, origin, share):
+def test_the_lattice_and_its_adjoint_are_the_twins(method, batch, shape, references, origin, share):
     generator = torch.Generator().manual_seed(0)
     channels, values = (torch.randn(batch, count, *shape, generator=generator).flatten(2) for count in (references, 2))
     channels[..., ::3].round_()
@@ -29,7 +29,8 @@ def test_the_lattice_and_its_adjoint_are_the_twins(dense, batch, shape, referenc
     points = Points(channels, tuple(shape), (origin,) * len(shape), (0.5, 1 / 3, 0.9)[: len(shape)])
     twin = TorchLattice.build(points, mask, torch.float32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bitmap, "fits", lambda layout, points: dense)
+        patch.setattr(bitmap, "fits", lambda layout, points: method != "hashing")
+        patch.setattr(bitmap, "_affordable_bits", lambda points: 0 if method == "bitmap of pages" else 2**31)
         fast = NumbaLattice.build(points, mask, torch.float32)
     assert len(fast.tables.neighbours) == len(twin.tables.neighbours)
     for adjoint in (False, True):
