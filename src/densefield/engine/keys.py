@@ -32,6 +32,7 @@ _MARGIN = 1.01
 _PARTS = 1024
 # In sigmas from the origin. Further out, pydensecrf's 16-bit keys have overflowed, so there is nothing to match.
 _FURTHEST_IN_FLOAT32 = 2**15
+_FLOAT32_EPSILON = 2.0**-23
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,12 @@ def plan_keys(bounds: np.ndarray, batch: int, classic: bool = False, x_first: bo
     dimensions = bounds.shape[1]
     narrowing = 1.0 if classic else _NARROWING
     lift = _lift(dimensions, narrowing)
-    furthest = np.linalg.norm(np.abs(bounds).max(0))
+    furthest = math.hypot(*np.abs(bounds).max(0).tolist())
     if not classic or furthest >= _FURTHEST_IN_FLOAT32:
         return _lay_out(lift, bounds, batch, x_first)
 
     # Rounding in float32 can carry a point out of the box.
-    slack = (dimensions + 3) ** 1.5 * float(np.finfo(np.float32).eps) * furthest
+    slack = (dimensions + 3) ** 1.5 * _FLOAT32_EPSILON * furthest
     layout = _lay_out(lift, bounds + np.array([[-slack], [slack]]), batch, x_first)
     return replace(layout, float32_scales=_float32_scales(dimensions))
 
@@ -117,6 +118,7 @@ def _lift(dimensions: int, narrowing: float) -> np.ndarray:
     return basis * narrowing * math.sqrt(2 / 3) / np.sqrt(order * (order + 1))
 
 
+@cache
 def _float32_scales(dimensions: int) -> np.ndarray:
     """The lift's first row times D+1, rounded twice as pydensecrf's is."""
     order = np.arange(1, dimensions + 1)
@@ -176,7 +178,7 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int, x_first: bool) ->
     # Kernels are compiled for each word count, so it is rounded up to a power of two.
     words = 1 << word.bit_length()
     axis_steps = np.zeros((dimensions + 1, words), np.int64)
-    axis_steps[:, : word + 1] = -np.diff(strides[word::-1]).T
+    axis_steps[:, : word + 1] = (strides[word::-1, :-1] - strides[word::-1, 1:]).T
     item_step = np.zeros(words, np.int64)
     item_step[0] = item_stride
     origin_key = np.zeros(words, np.int64)

@@ -5,13 +5,14 @@ holds. Here a thread filters one group of classes at a time, and classes that ar
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from densefield.engine.kernels import potts
 from densefield.engine.kernels.embedding import BLOCK, STRIP
 from densefield.engine.kernels.potts import BLURRED_STOP, PIECE, RUN, SPLAT_STOP, VERTEX_STOP, Logits, Stream
-from densefield.engine.kernels.widths import width_for
+from densefield.engine.kernels.widths import WIDEST, width_for
 from densefield.engine.keys import output_scale
 from densefield.engine.lattice import ArrayLattice
 from densefield.engine.mean_field import ArrayFilter
@@ -104,20 +105,27 @@ class _Messages:
         self._threads = len(self._scratch)
         corners = max(len(stream.neighbours) for stream in streams)
         self._slots = scratch_for(self._threads, max(corners * STRIP, 2 * PIECE), np.int32)
-        self._rings = aligned_empty((self._threads, _whole_blocks(slots) * self._group_size(classes)), np.float32)
+        widest = width_for(ceil_div(classes, self._threads))
+        self._rings = aligned_empty((self._threads, _whole_blocks(slots) * widest), np.float32)
 
     def add_to(self, chosen: np.ndarray) -> None:
         """Give the chosen classes their new logits, and the others their unary."""
-        group_size = self._group_size(len(chosen))
+        starts = _group_starts(len(chosen), self._threads)
         potts.pass_messages(
-            ceil_div(len(chosen), group_size), self._logits, self._streams, self._weights, chosen, group_size,
-            self._rings, self._scratch, self._slots, max_threads=len(self._slots),
+            len(starts) - 1, self._logits, self._streams, self._weights, chosen, starts, self._rings, self._scratch,
+            self._slots, max_threads=len(self._slots),
         )  # fmt: skip
-        self._logits.is_refined[:] = 0
+        self._logits.is_refined.fill(0)
         self._logits.is_refined[chosen] = 1
 
-    def _group_size(self, classes: int) -> int:
-        return width_for(max(ceil_div(classes, self._threads), 1))
+
+@cache
+def _group_starts(classes: int, threads: int) -> np.ndarray:
+    """Full groups while there is one for every thread, and then the rest in even shares."""
+    rest = classes % (threads * WIDEST)
+    full_groups = np.arange(0, classes - rest, WIDEST)
+    shares = classes - rest + rest * np.arange(threads + 1) // threads
+    return np.append(full_groups, sorted(set(shares.tolist())))
 
 
 def _plan_stream(blur: ArrayFilter, ring_start: int) -> Stream:

@@ -31,7 +31,9 @@ def as_float32(name: str, values: ArrayLike, axes: int | None = None) -> np.ndar
 def as_batch_of_one(array: np.ndarray) -> np.ndarray:
     """A (rows, *points) array as the engine's (1, rows, N), copied only if the kernels could not take it."""
     # Numba would compile them again for an array that is read-only.
-    return np.require(array, np.float32, ["C_CONTIGUOUS", "ALIGNED", "WRITEABLE"]).reshape(1, len(array), -1)
+    if array.dtype != np.float32 or not array.flags.carray:
+        array = np.array(array, np.float32, order="C")
+    return array.reshape(1, len(array), -1)
 
 
 def check_finite(name: str, array: np.ndarray) -> None:
@@ -50,7 +52,7 @@ def as_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def as_constant(name: str, value: int, kind: type[_Constant]) -> _Constant:
-    if value not in list(kind):
+    if value not in kind.__members__.values():
         raise ValueError(f"{name} is {value!r}; choose one of densecrf's {', '.join(kind.__members__)}.")
     return kind(value)
 
@@ -61,6 +63,8 @@ def as_sigmas(name: str, value: ArrayLike, count: int, *, forgive: str = "") -> 
     pydensecrf passes over "too many" in some calls and "too few" in others. `forgive` names the mistake that gets only
     a warning, so that such scripts keep their result.
     """
+    if isinstance(value, int | float) and value > 0:
+        return np.full(count, value)
     sigmas = as_real(name, value)
     if sigmas.ndim > 1 or not (sigmas > 0).all():
         raise ValueError(f"{name} is {value!r}; expected a number above zero, or {count} of them.")

@@ -194,13 +194,13 @@ def pass_messages(
     streams: tuple[Stream, ...],
     weights: np.ndarray,
     chosen: np.ndarray,
-    group_size: int,
+    group_starts: np.ndarray,
     rings: np.ndarray,
     scratch: np.ndarray,
     slot_scratch: np.ndarray,
 ) -> None:
     """Refine the logits of one group of the `chosen` classes, in place. `weights` is (kernels, C)."""
-    labels = chosen[group * group_size : (group + 1) * group_size]
+    labels = chosen[group_starts[group] : group_starts[group + 1]]
     width = 1
     while width < len(labels):
         width *= 2

@@ -6,6 +6,7 @@ and then helps with the others'. No two jobs write to one place, so timing never
 
 import hashlib
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -72,8 +73,13 @@ def run_jobs(compiled: Callable[..., None], jobs: int, arguments: tuple[Any, ...
             mailbox = mailbox_address(helpers=shares - 1)
 
     # OpenMP gets all its threads even for fewer jobs: a smaller team would end the others, only to start them again.
-    team = np.array([launcher, mailbox, thread_count, jobs, shares, 0] + [0] * shares, np.int64)
-    compiled(team, *arguments)
+    compiled(_new_team(launcher, mailbox, thread_count, jobs, shares).copy(), *arguments)
+
+
+@lru_cache(maxsize=256)
+def _new_team(launcher: int, mailbox: int, thread_count: int, jobs: int, shares: int) -> np.ndarray:
+    """To copy this is faster than to make it, which counts on a small image."""
+    return np.array([launcher, mailbox, thread_count, jobs, shares, 0] + [0] * shares, np.int64)
 
 
 @intrinsic
