@@ -4,6 +4,7 @@ DENSEFIELD_DATA=FOLDER python benchmarks/many_labels.py [time | error | train] [
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -113,7 +114,7 @@ def peak_bytes(*arguments: object) -> int:
 
 
 def print_training(repeats: int) -> None:
-    """What a step was planned to take, beside the whole command's peak and that of the smallest possible run."""
+    """What a step and a whole validation scan were planned to take, beside the peaks of this run and of a tiny one."""
     with tempfile.TemporaryDirectory() as temporary:
         data = Path(temporary) / "data"
         run = Path(temporary) / "run"
@@ -124,9 +125,12 @@ def print_training(repeats: int) -> None:
         peak = peak_bytes("train", data, "--out", run, "--minutes", MINUTES)
         config = densefield.load(run).description
         planned = step_bytes(config.patch_size, config.network, batch_size(TrainingSettings(), axes=3))
+        to_segment = config.bytes_to_segment * math.prod(SHAPE)
         record = json.loads((run / "training.json").read_bytes())
-    print_header("labels", "steps", "validation Dice", "planned for a step", "peak", "of which the smallest run takes")
-    sizes = (f"{size / 1e9:.2f} GB" for size in (planned, peak, without_steps))
+    print_header(
+        "labels", "steps", "validation Dice", "planned for a step", "for a whole scan", "peak", "a tiny run's peak"
+    )
+    sizes = (f"{size / 1e9:.2f} GB" for size in (planned, to_segment, peak, without_steps))
     print_row(LABELS, record["step"], f"{record['best_dice']:.3f}", *sizes)
 
 

@@ -142,6 +142,8 @@ class VertexSums:
     def __init__(self, lattice: ArrayLattice, channels: int, dtype: DTypeLike) -> None:
         self._lattice = lattice
         width = width_for(channels)
+        if WIDEST < channels <= 1.5 * WIDEST:  # three narrow groups are faster than two that are a quarter empty
+            width //= 2
         groups = ceil_div(channels, width)
         rows = int(lattice.tables.parts[-1, 2])
         self._scratch = scratch_for(lattice.part_count, (channels + 2 * WIDEST) * STRIP, dtype)
