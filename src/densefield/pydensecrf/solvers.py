@@ -6,12 +6,15 @@ from functools import cache
 import numpy as np
 
 from densefield.engine import mean_field, potts
+from densefield.engine.lattice import ArrayLattice
 from densefield.engine.mean_field import ArrayFilter
 from densefield.engine.softmax import softmax
 from densefield.pydensecrf.terms import NormalizationType, build_filter
 
-# Up to here the fused loop is faster, which shares the points between the threads, and not the classes.
-_FEW_LABELS = 9
+# Up to here the fused loop is faster, which shares the points between the threads, and not the labels.
+_FEW_LABELS = 5
+# On small lattices it stays so up to here, from where leaving out unlikely labels gains more.
+_FEW_LABELS_ON_SMALL_LATTICES = 25
 # But it launches more kernels, which on fewer points take longer than their work.
 _FEW_POINTS = 2**11
 
@@ -24,15 +27,23 @@ def infer(
     start: np.ndarray | None,
 ) -> np.ndarray:
     """Q after some steps, as (labels, points). The arguments are those of `mean_field.infer`."""
-    _, labels, points = logits.shape
     if steps == 0 or not filters:
         return softmax(logits[0])
     _load_both_loops(len(filters))
     mixing = np.array(matrices)
-    suits_fused_loop = labels <= _FEW_LABELS and points > _FEW_POINTS
-    if suits_fused_loop or start is not None or not mean_field.is_diagonal(mixing):
+    if start is not None or not mean_field.is_diagonal(mixing) or _is_fused_loop_faster(logits, filters):
         return mean_field.infer(logits, filters, mixing, steps, start)[0]
     return potts.infer(logits, filters, mixing.diagonal(axis1=1, axis2=2), steps)[0]
+
+
+def _is_fused_loop_faster(logits: np.ndarray, filters: Sequence[ArrayFilter]) -> bool:
+    _, labels, points = logits.shape
+    if points <= _FEW_POINTS:
+        return False
+    vertices = sum(blur.operator.vertex_count for blur in filters if isinstance(blur.operator, ArrayLattice))
+    if vertices < points / 2:
+        return labels <= _FEW_LABELS_ON_SMALL_LATTICES
+    return labels <= _FEW_LABELS
 
 
 @cache
