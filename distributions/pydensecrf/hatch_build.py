@@ -16,6 +16,12 @@ PRIVATE_SOURCES = ("engine/**/*.py", "options/__init__.py", "options/base.py", "
 
 class CopySources(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self._folder = TemporaryDirectory()
+        unpacked = Path(self.root) / "pydensecrf"
+        if unpacked.exists():  # in a source distribution, which has no densefield around it
+            build_data["force_include"][str(unpacked)] = "pydensecrf"
+            return
+
         project = Path(self.root).resolve().parents[1]
         sources = project / "src" / "densefield"
         texts = {"LICENSE": (project / "LICENSE").read_text(encoding="utf-8"), "_densefield/__init__.py": ""}
@@ -25,7 +31,6 @@ class CopySources(BuildHookInterface):
             for path in sources.glob(pattern):
                 texts[f"_densefield/{path.relative_to(sources).as_posix()}"] = with_own_imports(path)
 
-        self._folder = TemporaryDirectory()
         package = Path(self._folder.name)
         for name, text in texts.items():
             (package / name).parent.mkdir(parents=True, exist_ok=True)

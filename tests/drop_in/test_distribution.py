@@ -1,6 +1,7 @@
 """The second distribution, which provides the name `pydensecrf`."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -8,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[2]
@@ -51,8 +53,11 @@ for labels in (2, 21):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    builder = WheelBuilder(str(ROOT / "distributions" / "pydensecrf"))
-    [path] = builder.build(directory=str(tmp_path_factory.mktemp("wheel")), versions=["standard"])
+    """Built from the source distribution, as `python -m build` does."""
+    folder = tmp_path_factory.mktemp("wheel")
+    [sources] = SdistBuilder(str(ROOT / "distributions" / "pydensecrf")).build(directory=str(folder))
+    shutil.unpack_archive(sources, folder, filter="data")
+    [path] = WheelBuilder(sources.removesuffix(".tar.gz")).build(directory=str(folder), versions=["standard"])
     with zipfile.ZipFile(path) as archive:
         yield archive
 

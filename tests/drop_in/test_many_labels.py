@@ -68,6 +68,19 @@ def test_unlikely_labels_are_left_out_within_the_bound(weights, filtered):
     assert np.quantile(errors, 0.999) < 1e-3
 
 
+@pytest.mark.parametrize(("labels", "side"), [(81, 6), (81, 9), (150, 12)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_object_that_could_be_anything_stays_within_the_bound(labels, side, seed):
+    image = np.full((128, 160, 3), 60, np.uint8)
+    logits = np.zeros((labels, 128, 160))
+    logits[0] = 12
+    image[50 : 50 + side, 70 : 70 + side] = 200
+    logits[:, 50 : 50 + side, 70 : 70 + side] = np.random.default_rng(seed).normal(0, 0.5, (labels, 1, 1))
+    inputs = image, softmax(logits, axis=0), (3, 80, 13), (3, 10), densecrf.NORMALIZE_SYMMETRIC, 5
+    errors = np.abs(infer(densecrf, *inputs) - infer(original, *inputs)).max(0)
+    assert np.quantile(errors, 0.999) < 1e-3
+
+
 def test_labels_that_are_unlikely_but_everywhere_are_kept(filtered):
     inputs = scene(40, 60, 150, lead=0)
     inputs[1][:] = softmax(0.2 * np.log(inputs[1]), axis=0)

@@ -30,9 +30,15 @@ def test_memory_serves_again_once_its_last_view_is_gone(view):
 
 
 def test_spare_memory_is_limited_and_gives_way_to_another_size(monkeypatch):
-    monkeypatch.setattr(_Loan, "_MOST_SPARE", 3.5 * LENGTH)
+    monkeypatch.setattr(_Loan, "_MOST_BYTES", 3.5 * LENGTH)
     arrays = [aligned_empty((LENGTH,), np.uint8) for _ in range(6)]
     arrays.clear()
     assert spare_bytes() // LENGTH == 3
     arrays.append(aligned_empty((2 * LENGTH,), np.uint8))
     assert spare_bytes() // LENGTH == 1
+
+
+def test_many_small_blocks_are_not_all_kept():
+    arrays = [aligned_empty((LENGTH // 4,), np.uint8) for _ in range(200)]
+    arrays.clear()
+    assert len(_Loan._spare) == 64

@@ -31,7 +31,7 @@ class TorchFixedLogitsCRF(FixedLogitsCRF):
         return mean_field.first_posterior(self._unary)
 
     def _posterior_features(self, posterior: Tensor, sigmas: np.ndarray) -> Tensor:
-        return scale_posterior(posterior, sigmas, full=self._backend == "exact")
+        return scale_posterior(posterior, sigmas, full=True)
 
     def _grid(self, steps: tuple[float, ...]) -> Operator:
         return grid_operator(self.shape, steps, self._backend, self._device)

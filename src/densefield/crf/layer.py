@@ -48,6 +48,8 @@ class DenseCRF(nn.Module):
     torch.Size([2, 3, 8, 16, 16])
     """
 
+    full_posterior = True  # in a layer that 0.2.0 pickled
+
     def __init__(
         self,
         num_classes: int,

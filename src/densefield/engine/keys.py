@@ -160,7 +160,8 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int, x_first: bool) ->
             carried = 0
         if x_first and feature == 0:  # a half of its layer is in the next, and a third in the one after
             divisor = 6
-            carried = 3 * stride + 2 * int(strides[word, 3])
+            third_stride = int(strides[word, 3])
+            carried = 3 * stride + 2 * third_stride
         stride = (reach * divisor + carried * _PARTS) // (divisor * _PARTS) + 1
         strides[word, feature + 1] = stride
         gain = stride * divisor - carried
@@ -173,7 +174,7 @@ def _lay_out(lift: np.ndarray, bounds: np.ndarray, batch: int, x_first: bool) ->
     if x_first:
         if word > 0:  # such keys are hashed, and their order is lost anyway
             return _lay_out(lift, bounds, batch, x_first=False)
-        strides[0, 2] = 2 * strides[0, 1] - strides[0, 2]
+        strides[0, 2] = 2 * strides[0, 1] - strides[0, 2]  # back to y₁'s, as y₀'s is the first digit's
 
     # Kernels are compiled for each word count, so it is rounded up to a power of two.
     words = 1 << word.bit_length()

@@ -37,34 +37,39 @@ class _Loan:
     For each new block, as much spare memory is freed, so the peak is no higher than without it.
     """
 
-    _MOST_SPARE = 2**28  # here, as a finaliser may outlive the module's globals
+    # The limits are here, as a finaliser may outlive the module's globals.
+    _MOST_BYTES = 2**28
+    _MOST_BLOCKS = 64
     # By identity, the oldest first. A dict's single operations need no lock, which a finaliser could not take safely.
     _spare: ClassVar[dict[int, np.ndarray]] = {}
 
     def __init__(self, size: int) -> None:
-        self._memory = None
-        for key, memory in self._spare.copy().items():
-            if size <= len(memory) <= _LOOSEST_FIT * size:
-                self._memory = self._spare.pop(key, None)  # unless another thread was first
-            if self._memory is not None and len(self._memory) >= size:
-                break
-        else:
-            self._keep_at_most(self._spare_bytes() - size)
-            self._memory = np.empty(size, np.uint8)
+        self._memory: np.ndarray | None = None  # for the finaliser, should the allocation fail
+        self._memory = self._take(size)
         self.__array_interface__ = self._memory.__array_interface__
 
     def __del__(self) -> None:
-        if self._memory is not None and len(self._memory) <= self._MOST_SPARE:
+        if self._memory is not None and len(self._memory) <= self._MOST_BYTES:
             self._spare[id(self._memory)] = self._memory
-            self._keep_at_most(self._MOST_SPARE)
+            self._free(0)
 
-    def _spare_bytes(self) -> int:
-        return sum(len(memory) for memory in self._spare.copy().values())
+    def _take(self, size: int) -> np.ndarray:
+        for key, memory in self._spare.copy().items():
+            # Another thread may have been first.
+            if size <= len(memory) <= _LOOSEST_FIT * size and self._spare.pop(key, None) is memory:
+                return memory
+        self._free(size)
+        return np.empty(size, np.uint8)
 
-    def _keep_at_most(self, size: int) -> None:
-        for key in self._spare.copy():
-            if self._spare_bytes() > size:
-                self._spare.pop(key, None)
+    def _free(self, size: int) -> None:
+        """Free the oldest spare blocks: at least this many bytes, and whatever is beyond the limits."""
+        spare = self._spare.copy()
+        size = max(size, sum(map(len, spare.values())) - self._MOST_BYTES)
+        for key, memory in spare.items():
+            if size <= 0 and len(self._spare) <= self._MOST_BLOCKS:
+                break
+            self._spare.pop(key, None)
+            size -= len(memory)
 
 
 def scratch_for(jobs: int, length: int, dtype: DTypeLike) -> np.ndarray:

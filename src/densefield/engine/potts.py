@@ -19,10 +19,17 @@ from densefield.engine.mean_field import ArrayFilter
 from densefield.engine.memory import aligned_empty, as_scale, ceil_div, scratch_for
 from densefield.engine.threads import thread_count
 
-# An iteration may leave out the messages of classes that are nowhere above this probability,
-_LIKELY = 0.03
-# as far as that changes a point's probabilities, all together, by no more than this on average.
-_MEAN_ERROR = 1e-5
+# Leaving classes out may change a point's probabilities by no more than this in the last iteration,
+_LAST_ERROR = 8e-4
+# and by this in an earlier one, as the next forgets most of it.
+_EARLIER_ERROR = 2e-3
+# But not where unlikely classes hold this much of the probability: one of them may yet win, and errors grow.
+_SCATTERED = 0.25
+_SCATTERED_ERROR = 1e-4
+# This share of the points may be beyond those limits.
+_SHARE_IN_ERROR = 8e-4
+# Ever more classes are tried, which together change the points by this much on average.
+_MEAN_ERRORS = (1e-7, 2e-6, 6e-6, 2e-5)
 # Fewer probabilities than this repay neither another thread nor a look for classes to leave out.
 _NUMBERS_IN_JOB = 2**15
 # A lattice of so few vertices stays in the cache without a schedule.
@@ -35,31 +42,52 @@ def infer(unary: np.ndarray, filters: Sequence[ArrayFilter], weights: np.ndarray
     The filters are lattices with no mask, and `weights` is (K, C).
     """
     _, classes, points = unary.shape
-    softmax = np.empty((1, 2, points), np.float32)
+    softmax = aligned_empty((1, 3, points), np.float32)
     logits = Logits(unary, aligned_empty(unary.shape, np.float32), np.zeros(classes, np.int8), softmax)
     sums = _SoftmaxSums(logits)
     messages = _Messages(logits, filters, weights)
     chosen = np.arange(classes)
     # Without normalisation, a filter's gain has no bound.
     may_leave_out = unary.size > _NUMBERS_IN_JOB and all(blur.normalize != "none" for blur in filters)
-    for _ in range(iterations):
+    for iteration in range(iterations):
         sums.update()
         if may_leave_out:
-            chosen = classes_to_filter(sums.peaks(), sums.mean_squares(), weights)
+            chosen = _classes_to_filter(logits, sums, weights, is_last=iteration == iterations - 1)
         messages.add_to(chosen)
     sums.update(last=True)
     return logits.refined
 
 
-def classes_to_filter(peaks: np.ndarray, mean_squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """All classes but those whose messages matter least, from each one's largest and mean squared probability.
+def load_kernels(unary: np.ndarray, filters: Sequence[ArrayFilter]) -> None:
+    """Compile or load every kernel that `infer` may need, on a small problem."""
+    weights = np.zeros((len(filters), unary.shape[1]), np.float32)
+    refined = infer(unary, filters, weights, iterations=1)
+    logits = Logits(unary, refined, np.zeros(0, np.int8), refined)
+    potts.add_squares(0, logits, np.arange(0), weights[0], refined[0, 0])
 
-    A message m changes a small probability Q by about Q·m. A normalised filter hardly lengthens a vector, so the mean
-    of that over the points is at most about the class's weights times the mean of Q².
+
+def _classes_to_filter(logits: Logits, sums: "_SoftmaxSums", weights: np.ndarray, *, is_last: bool) -> np.ndarray:
+    """All classes but those whose messages matter least.
+
+    A message m changes a small probability Q by about Q·m. A normalised filter gives about Q where that is even, and
+    less at its peaks, so the change is taken as the class's weights times Q².
     """
-    errors = np.where(peaks < _LIKELY, np.abs(weights).sum(0) * mean_squares, np.inf)
-    order = errors.argsort()
-    return order[errors[order].cumsum() > _MEAN_ERROR]
+    strengths = np.abs(weights).sum(0)
+    mean_errors = np.where(sums.peaks() < potts.LIKELY, strengths * sums.mean_squares(), np.inf)
+    order = mean_errors.argsort()
+    trials = sorted(set(mean_errors[order].cumsum().searchsorted(_MEAN_ERRORS).tolist()) - {0})
+    if not trials:
+        return order
+
+    usual_limit = np.float32(_LAST_ERROR if is_last else _EARLIER_ERROR)
+    excess = np.where(logits.softmax[0, 2] > _SCATTERED, -np.float32(_SCATTERED_ERROR), -usual_limit)
+    left_out = 0
+    for count in trials:
+        potts.add_squares(ceil_div(len(excess), potts.LONG_RUN), logits, order[left_out:count], strengths, excess)
+        if np.count_nonzero(excess > 0) > _SHARE_IN_ERROR * len(excess):
+            break
+        left_out = count
+    return order[left_out:]
 
 
 class _SoftmaxSums:
@@ -71,7 +99,7 @@ class _SoftmaxSums:
         runs = ceil_div(self._points, RUN)
         self._runs_in_job = max(ceil_div(_NUMBERS_IN_JOB, classes * RUN), runs // (8 * thread_count()))
         self._moments = np.empty((ceil_div(runs, self._runs_in_job), 2, classes, BLOCK), np.float32)
-        self._scratch = scratch_for(len(self._moments), (classes + 2) * RUN, np.float32)
+        self._scratch = scratch_for(len(self._moments), (classes + 3) * RUN, np.float32)
 
     def update(self, last: bool = False) -> None:
         arguments = self._logits, last, self._runs_in_job, self._scratch, self._moments
@@ -148,6 +176,7 @@ def _plan_stream(blur: ArrayFilter, ring_start: int) -> Stream:
     schedule[1:] = count, count, len(by_strip)
     piece = count + sum(reaches)
     live_slots = count + max(reaches)
+    # Overlapping passes hold their shifts all at once. Were those longer than the lattice, that would take more memory.
     if sum(reaches) < count:
         live_slots = _overlap(schedule, by_strip, lead=sum(reaches))
         piece = PIECE
@@ -159,7 +188,11 @@ def _plan_stream(blur: ArrayFilter, ring_start: int) -> Stream:
 
 
 def _overlap(schedule: np.ndarray, by_strip: np.ndarray, lead: int) -> int:
-    """Fill the schedule so that nothing is done before a strip needs it. Returns the most slots in use at one time."""
+    """Fill the schedule so that nothing is done before a strip needs it. Returns the most slots in use at one time.
+
+    When a strip is sliced, the lowest live slot is that of the lowest vertex that any strip from it on needs. The
+    highest is that of the last splatted vertex, still shifted by `lead`, or the end of a piece.
+    """
     needs = schedule[1:]
     lowest_from_here = np.minimum.accumulate(by_strip.min(1)[::-1])[::-1]
     needs[:, VERTEX_STOP] = np.maximum.accumulate(by_strip.max(1)) + 1

@@ -52,4 +52,4 @@ def _load_both_loops(kernels: int) -> None:
     one_point = np.zeros((1, 2, 1), np.float32)
     filters = [build_filter(one_point[0], NormalizationType.NORMALIZE_SYMMETRIC)] * kernels
     mean_field.infer(one_point, filters, np.zeros((kernels, 2, 2), np.float32), 1)
-    potts.infer(one_point, filters, np.zeros((kernels, 2), np.float32), 1)
+    potts.load_kernels(one_point, filters)

@@ -11,7 +11,6 @@ import numpy as np
 
 from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
-from densefield.engine.features import posterior_dimensions
 from densefield.engine.normalization import NormalizedFilter
 from densefield.engine.softmax import softmax
 from densefield.engine.threads import avoid_lost_threads
@@ -236,7 +235,7 @@ class Refiner:
         if reference == "image":
             return len(self.scales)
         if reference == "posterior":
-            return posterior_dimensions(len(self.unary.logits), full=False) + 1
+            return len(self.unary.logits)
         return 0
 
     def _feature_sigma(self, settings: RefineSettings) -> list[float]:
@@ -279,7 +278,7 @@ def standardise(image: np.ndarray, statistics: Sequence[Sequence[float]]) -> np.
 
 def usual_bytes(shape: tuple[int, ...], classes: int, channels: int) -> int:
     """The memory of one refinement, estimated before any voxel is read: as if the lattice had few vertices."""
-    corners = len(shape) + (channels or posterior_dimensions(classes, full=False) + 1) + 1
+    corners = len(shape) + (channels or classes) + 1
     return math.prod(shape) * (_bytes_a_voxel(classes, channels) + _LATTICE_COPIES * 8 * corners)
 
 

@@ -21,10 +21,14 @@ from densefield.engine.kernels.widths import WIDEST, for_any_width
 
 # The softmax reads this many points of a class at a time. Hundreds of shorter streams would evict each other.
 RUN = 8 * STRIP
+# Where nothing is kept for each class, a run's sums still fit in the first-level cache.
+LONG_RUN = 4 * RUN
 # A thread's scratch memory has these many rows of a strip: one group's logits and messages, and room to transpose.
 SCRATCH_ROWS = 3 * WIDEST
 # The vertices that a pass of the blur takes at a time.
 PIECE = 128
+# Only a class that is nowhere above this probability may be left out.
+LIKELY = 0.03
 # The columns of `Stream.schedule`.
 VERTEX_STOP, BLURRED_STOP, SPLAT_STOP = range(3)
 # The square of a smaller probability would be denormal, which is many times slower.
@@ -54,7 +58,8 @@ class Logits(NamedTuple):
     unary: np.ndarray  # (1, C, N), like `refined`
     refined: np.ndarray
     is_refined: np.ndarray  # (C,)
-    softmax: np.ndarray  # (1, 2, N): each point's largest logit, and one over the sum of its odds
+    # (1, 3, N): each point's largest logit, one over the sum of its odds, and the sum of its probabilities below LIKELY
+    softmax: np.ndarray
 
 
 @inlined
@@ -77,7 +82,8 @@ def sum_odds(
     _, classes, points = logits.unary.shape
     top = at(scratch, thread * scratch.shape[1])
     shares = at(top, RUN)
-    odds = at(shares, RUN)
+    scattered = at(shares, RUN)
+    odds = at(scattered, RUN)
     peaks = at(moments, 2 * job * classes * BLOCK)
     squares = at(peaks, classes * BLOCK)
     for place in range(0, 2 * classes * BLOCK, BLOCK):
@@ -87,6 +93,7 @@ def sum_odds(
         for place in range(0, count, STRIP):
             store(top, place, zeros(top, STRIP_LANES) - np.inf)
             store(shares, place, zeros(top, STRIP_LANES))
+            store(scattered, place, zeros(top, STRIP_LANES))
         for label in range(classes):
             row = at(_class_logits(logits, label), start)
             later_row = at(_class_logits(logits, min(label + 2, classes - 1)), start)
@@ -120,8 +127,31 @@ def sum_odds(
                 probability = larger(probability, _LEAST_SQUARED)
                 peak = larger(peak, probability)
                 square = square + probability * probability
+                unlikely = where_less(probability, LIKELY, probability, 0)
+                store(scattered, place, load(scattered, place, BLOCK_LANES) + unlikely)
             store(peaks, label * BLOCK, peak)
             store(squares, label * BLOCK, square)
+        for place in range(0, count, STRIP):
+            store_first(logits.softmax, 2 * points + start + place, load(scattered, place, STRIP_LANES), count - place)
+
+
+@kernel
+def add_squares(
+    job: int, thread: int, logits: Logits, labels: np.ndarray, factors: np.ndarray, result: np.ndarray
+) -> None:
+    """To one long run of `result`, add each of these classes' squared probability times its factor."""
+    points = len(result)
+    start = job * LONG_RUN
+    stop = min(start + LONG_RUN, points)
+    for label in labels:
+        row = _class_logits(logits, label)
+        for first in range(start, stop, len(EXP_LANES)):
+            count = stop - first
+            prefetch(row, first + RUN, EXP_LANES)
+            odds = exp(load_first(row, first, EXP_LANES, count) - load_first(logits.softmax, first, EXP_LANES, count))
+            probability = larger(odds * load_first(logits.softmax, points + first, EXP_LANES, count), _LEAST_SQUARED)
+            total = load_first(result, first, EXP_LANES, count) + probability * probability * factors[label]
+            store_first(result, first, total, count)
 
 
 @inlined
@@ -175,8 +205,10 @@ def _write_sent(logits: Logits, labels: np.ndarray, before: np.ndarray, first: i
     """Write what one strip of these classes sends: its probabilities, scaled. Two rows after the group's are used."""
     points = logits.unary.shape[2]
     item = np.int64(0)
-    store(rows, WIDEST * STRIP, read(logits.softmax, item, item, first))
-    store(rows, (WIDEST + 1) * STRIP, read(logits.softmax, item, item + 1, first) * read_scale(before, item, first))
+    top = read(logits.softmax, item, np.int64(0), first)
+    share = read(logits.softmax, item, np.int64(1), first)
+    store(rows, WIDEST * STRIP, top)
+    store(rows, (WIDEST + 1) * STRIP, share * read_scale(before, item, first))
     for index in range(len(labels)):
         row = _class_logits(logits, labels[index])
         for place in range(0, STRIP, len(EXP_LANES)):
@@ -208,7 +240,7 @@ def pass_messages(
     rows = at(totals, WIDEST * STRIP)
     by_point = at(rows, WIDEST * STRIP)
     slots = at(slot_scratch, thread * slot_scratch.shape[1])
-    item = np.int64(0)
+    item = np.int64(0)  # of the batch. A plain 0 would have a type of its own, and compile each part again.
     for strip in range(len(streams[0].schedule) - 1):
         first = strip * STRIP
         for index in range(len(labels)):
@@ -220,7 +252,8 @@ def pass_messages(
             ring = at(rings, thread * rings.shape[1] + stream.ring_start * width)
             shift = stream.shifts[0]
             if strip == 0:
-                _clear(width, at(ring, -width), item, item, item + 1)
+                for place in range(-width, 0):  # the slot of missing neighbours
+                    ring[place] = 0
 
             for sender in range(schedule[strip, SPLAT_STOP], schedule[strip + 1, SPLAT_STOP]):
                 unused = schedule[sender, VERTEX_STOP] + shift
@@ -238,7 +271,7 @@ def pass_messages(
                     end = min(front + stream.piece, stop) + lead
                     _blur(width, stream, axis, max(front + lead, 0), min(end, count), ring, slots)
 
-            _find_slots(stream, strip, item, slots)
+            _find_slots(stream, strip, stream.shifts[corners], slots)
             slice_group(width, rows, slots, at(stream.weights, strip * corners * STRIP), corners, ring, by_point)
             gain = read_scale(stream.after, item, first)
             for index in range(len(labels)):
