@@ -28,7 +28,7 @@ PEER = "pydensecrf"
 DROP_IN = "densefield.pydensecrf"
 THREADS = 2
 CLASSES = (2, 21, 81, 150, 182)
-# With more classes, pydensecrf needs over 20 GB for the largest.
+# With more classes, each of pydensecrf's runs on the largest would take minutes.
 CLASSES_BY_SIZE = {
     (24, 24): CLASSES,
     (128, 128): CLASSES,

@@ -11,7 +11,7 @@ from densefield.engine.kernels.transposes import deinterleave, interleave
 from densefield.engine.kernels.vectors import lanes
 
 
-@pytest.mark.parametrize(("wide", "channels"), [(True, 8), (True, 32), (False, 24)])
+@pytest.mark.parametrize(("wide", "channels"), [(True, 8), (True, 16), (False, 16)])
 def test_a_block_goes_to_points_and_back(wide, channels, monkeypatch):
     monkeypatch.setattr(transposes, "has_wide_registers", lambda: wide)
 

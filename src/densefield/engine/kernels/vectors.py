@@ -2,9 +2,8 @@
 
 LLVM does not vectorise a loop over a handful of channels well, but it maps a vector type onto whatever
 registers the processor has. Vectors support `+`, `-`, `*`, `/`, `&`, `<<` and `>>`, with each other and with numbers.
-A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. LLVM breaks
-one that is not a power of two into single numbers wherever it crosses a branch. So such a vector is held as
-an array of pieces, and is good only for `zeros`, `load`, `store` and arithmetic.
+A width is passed as a tuple of that length (see `lanes`), since Numba compiles for each length. It must be a
+power of two, or LLVM breaks the vector into single numbers wherever it crosses a branch.
 """
 
 import operator
@@ -43,19 +42,14 @@ class Vector(types.Type):
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype = dtype
         self.width = width
-        self.piece_width = width & -width  # the largest power of two that divides it
         super().__init__(name=f"Vector({dtype}, {width})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        piece = ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.piece_width)
-        count = vector.width // vector.piece_width
-        if count == 1:
-            super().__init__(manager, vector, piece)
-        else:
-            super().__init__(manager, vector, ir.ArrayType(piece, count))
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.width))
 
 
 class Emitter:
@@ -73,13 +67,13 @@ class Emitter:
         builder.function.attributes.add("optsize")
 
     def vector(self, argument: int, vector_type: Vector) -> Any:
-        """An argument as a vector; a number fills every lane of one piece."""
+        """An argument as a vector; a number fills every lane."""
         value = self.values[argument]
         value_type = self.types[argument]
         if isinstance(value_type, Vector):
             return value
         number = self.context.cast(self.builder, value, value_type, vector_type.dtype)
-        return self.broadcast(number, vector_type.piece_width)
+        return self.broadcast(number, vector_type.width)
 
     def broadcast(self, number: Any, width: int) -> Any:
         single = self.builder.insert_element(ir.Constant(ir.VectorType(number.type, 1), None), number, I32(0))
@@ -136,13 +130,6 @@ def _vector_among(*arguments: Any) -> Any:
     return None
 
 
-def _pieces(code: Emitter, operand: Any) -> list[Any]:
-    """An operand's value for each piece of the result. A number has filled a single piece, which serves for all."""
-    if operand.type == code.result_type:
-        return cgutils.unpack_tuple(code.builder, operand)
-    return [operand] * len(code.result_type)
-
-
 def _define_arithmetic(function: Any, on_floats: str, on_integers: str) -> None:
     """Teach Numba an operator on vectors, given the names of its LLVM instructions."""
 
@@ -159,10 +146,7 @@ def _define_arithmetic(function: Any, on_floats: str, on_integers: str) -> None:
             operate = partial(getattr(builder, on_floats), flags=["contract"])
         else:
             operate = getattr(builder, on_integers)
-        if not isinstance(code.result_type, ir.ArrayType):
-            return operate(left, right)
-        pairs = zip(_pieces(code, left), _pieces(code, right), strict=True)
-        return cgutils.pack_array(builder, [operate(*pair) for pair in pairs])
+        return operate(left, right)
 
     for operand_types in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *operand_types)(lower)
