@@ -155,3 +155,13 @@ def test_an_overflowed_loss_reaches_the_sigmas_for_a_gradient_scaler_to_see():
 def test_a_mask_of_nothing_gives_the_sigmas_no_gradient():
     logits, image, labels = scene((8, 8))
     assert not gradients(DenseCRF(3, learn_sigmas=True), logits, image, labels, mask=labels < 0).any()
+
+
+def test_the_iterations_of_a_large_image_give_the_same_gradients_one_at_a_time(monkeypatch):
+    logits, image, labels = scene((12, 14), batch=2)
+    crf = DenseCRF(3, learn_sigmas=True, reference_gradient=True)
+    leaves = [logits.requires_grad_(), *crf.log_sigma_factors.values()]
+    together = torch.autograd.grad(cross_entropy(crf(logits, image), labels), leaves)
+    monkeypatch.setattr("densefield.crf.gradients._FEW_NUMBERS", 0)
+    apart = torch.autograd.grad(cross_entropy(crf(logits, image), labels), leaves)
+    torch.testing.assert_close(apart, together, rtol=1e-3, atol=1e-7)

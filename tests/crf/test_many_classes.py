@@ -22,7 +22,7 @@ def regions(classes):
 
 def corners(classes, full=False):
     """The features of a voxel that is sure of each class, with sigmas of one."""
-    constant, matrix = posterior_projection(np.ones(classes), full=full)
+    constant, matrix = np.hsplit(posterior_projection(np.ones(classes), full=full), [1])
     return torch.from_numpy(np.hstack([constant, constant + matrix]).T)
 
 

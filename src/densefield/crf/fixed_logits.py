@@ -96,10 +96,10 @@ class FixedLogitsCRF:
         return mean_field.first_posterior(self._unary)
 
     def _posterior_features(self, posterior: Field, sigmas: np.ndarray) -> Field:
-        constant, matrix = posterior_projection(sigmas, full=True)
+        table = self._as_field(posterior_projection(sigmas, full=True))
         # Not a matrix product, whose library's threads would go on spinning on the kernels' cores.
-        features = np.einsum("fc,bcn->bfn", self._as_field(matrix), posterior)
-        features += self._as_field(constant)
+        features = np.einsum("fc,bcn->bfn", table[:, 1:], posterior)
+        features += table[:, :1]
         return features
 
     def _grid(self, steps: tuple[float, ...]) -> LinearOperator:

@@ -1,7 +1,7 @@
 """The CRF's less usual gradients: those in the reference maps and the sigmas, and second derivatives."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,23 @@ from densefield.filtering.sigma_gradient import sampled_sigma_gradient
 
 # Up to here a call costs more than its memory does.
 _FEW_NUMBERS = 2**21
+
+
+class _FilterCalls(NamedTuple):
+    """What a filter was given in each iteration, and the gradient in what it returned."""
+
+    blur: GaussianFilter
+    sent: list[Tensor]
+    received: list[Tensor]
+
+    def source_gradient(self, source: Tensor) -> Tensor:
+        blur, sent, received = self
+        if len(sent) * sent[0].numel() <= _FEW_NUMBERS:  # to a filter, the iterations are just more channels
+            return blur.source_gradient(source, torch.cat(sent, dim=1), torch.cat(received, dim=1))
+        total = torch.zeros_like(source)
+        for values, cotangent in zip(sent, received, strict=True):
+            total += blur.source_gradient(source, values.contiguous(), cotangent)
+        return total
 
 
 def source_gradients(
@@ -43,12 +60,12 @@ def source_gradients(
     for term, blur, matrix in zip(inputs.terms(), filters, matrices, strict=True):
         if term.reference not in sources and "log_factors" not in sources:
             continue
-        received = [_mix_gradient(matrix, cotangent) for cotangent in cotangents]
+        calls = _FilterCalls(blur, sent, [_mix_gradient(matrix, cotangent) for cotangent in cotangents])
         if term.reference in sources:
-            gradient = _reference_gradient(inputs, term, blur, posterior, sent, received)
+            gradient = _reference_gradient(inputs, term, posterior, calls)
             gradients[term.reference] = gradient + gradients.get(term.reference, 0)
         if inputs.log_factors is not None and "log_factors" in sources:
-            gradient = _log_sigma_gradient(inputs, term, blur, posterior, sent, received)
+            gradient = _log_sigma_gradient(inputs, term, posterior, calls)
             sigma_gradients.append(gradient.to(inputs.log_factors))
     if "posterior" in gradients:
         gradients["posterior"] = through_softmax(gradients["posterior"], posterior)
@@ -71,48 +88,25 @@ def _mix_gradient(matrix: Tensor, gradient: Tensor) -> Tensor:
     return mix(matrix, gradient)
 
 
-def _reference_gradient(
-    inputs: MeanFieldInputs,
-    term: PairwiseTerm,
-    blur: GaussianFilter,
-    posterior: Tensor,
-    sent: list[Tensor],
-    received: list[Tensor],
-) -> Tensor:
-    gradient = _sum_source_gradients(blur, inputs.channels(term, posterior), sent, received)
+def _reference_gradient(inputs: MeanFieldInputs, term: PairwiseTerm, posterior: Tensor, calls: _FilterCalls) -> Tensor:
+    gradient = calls.source_gradient(inputs.channels(term, posterior))
     if term.reference == "posterior":
         return pull_back_to_posterior(gradient, term.feature_sigmas, full=inputs.full_posterior)
     return scale_reference(gradient, term.feature_sigmas)
 
 
-def _log_sigma_gradient(
-    inputs: MeanFieldInputs,
-    term: PairwiseTerm,
-    blur: GaussianFilter,
-    posterior: Tensor,
-    sent: list[Tensor],
-    received: list[Tensor],
-) -> Tensor:
+def _log_sigma_gradient(inputs: MeanFieldInputs, term: PairwiseTerm, posterior: Tensor, calls: _FilterCalls) -> Tensor:
     """The gradient in one kernel's log sigmas."""
     # A feature is a quantity over its sigma, so its derivative in the log sigma is minus itself.
     if term.reference is None:
         steps = torch.tensor(term.steps, dtype=torch.float64)
-        return -steps * _sum_source_gradients(blur, steps, sent, received)
+        return -steps * calls.source_gradient(steps)
     reference = inputs.reference(term.reference, posterior)
     points = inputs.points(term, scale_reference(reference, term.feature_sigmas))
     if inputs.backend != "exact":
-        return sampled_sigma_gradient(blur, points, sent, received, inputs.chosen_backend)
+        return sampled_sigma_gradient(calls.blur, points, calls.sent, calls.received, inputs.chosen_backend)
     features = points.stacked()
-    return -(features * _sum_source_gradients(blur, features, sent, received)).sum((0, 2))
-
-
-def _sum_source_gradients(blur: GaussianFilter, source: Tensor, sent: list[Tensor], received: list[Tensor]) -> Tensor:
-    if len(sent) * sent[0].numel() <= _FEW_NUMBERS:  # to a filter, the iterations are just more channels
-        return blur.source_gradient(source, torch.cat(sent, dim=1), torch.cat(received, dim=1))
-    total = torch.zeros_like(source)
-    for values, cotangent in zip(sent, received, strict=True):
-        total += blur.source_gradient(source, values.contiguous(), cotangent)
-    return total
+    return -(features * calls.source_gradient(features)).sum((0, 2))
 
 
 class UnaryLink(torch.autograd.Function):

@@ -55,17 +55,16 @@ def scale_reference(reference: Tensor, sigmas: np.ndarray) -> Tensor:
 
 def scale_posterior(posterior: Tensor, sigmas: np.ndarray, *, full: bool) -> Tensor:
     """The features of C probabilities with these sigmas. The first class is never read, and may be left out."""
-    constant, matrix = posterior_projection(sigmas, full=full)
-    table = _as_tensor_like(posterior, np.hstack([constant, matrix]))
+    table = _as_tensor_like(posterior, posterior_projection(sigmas, full=full))
     other_classes = posterior[:, 1 - len(sigmas) :]
     return torch.baddbmm(table[:, :1], table[:, 1:].expand(len(posterior), -1, -1), other_classes)
 
 
 def pull_back_to_posterior(gradient: Tensor, sigmas: np.ndarray, *, full: bool) -> Tensor:
     """Turn a gradient in the result of `scale_posterior` into one in all C probabilities."""
-    _, matrix = posterior_projection(sigmas, full=full)
-    with_first_class = np.pad(matrix.T, [(1, 0), (0, 0)])
-    return _as_tensor_like(gradient, with_first_class) @ gradient
+    table = posterior_projection(sigmas, full=full)
+    table[:, 0] = 0  # as the first class is never read
+    return _as_tensor_like(gradient, table).T @ gradient
 
 
 def _as_tensor_like(field: Tensor, table: np.ndarray) -> Tensor:

@@ -38,8 +38,8 @@ def posterior_dimensions(classes: int, *, full: bool) -> int:
     return _CLASS_DIMENSIONS
 
 
-def posterior_projection(sigmas: np.ndarray, *, full: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A (D, 1) constant and a (D, C−1) matrix, which turn the probabilities of all classes but the first into features.
+def posterior_projection(sigmas: np.ndarray, *, full: bool) -> np.ndarray:
+    """The (D, C) table that turns a posterior into features: a constant, and then a column for each later class.
 
     In C−1 dimensions the distances are those of the probabilities over their `sigmas`. Those lie in a plane whose
     normal is `sigmas`, and a reflection turns that normal onto the last axis, which is then constant and can go.
@@ -54,8 +54,8 @@ def posterior_projection(sigmas: np.ndarray, *, full: bool) -> tuple[np.ndarray,
     else:
         projection = _class_vectors(classes) / sigmas
     # The first probability is one less the others, which makes its column a constant term.
-    constant = projection[:, :1]
-    return constant, projection[:, 1:] - constant
+    projection[:, 1:] -= projection[:, :1]
+    return projection
 
 
 @cache
