@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from densefield.networks.network import Network
     from densefield.networks.with_crf import WithCRF
     from densefield.prediction.predict import predict
+    from densefield.propagation.propagate import Propagator, propagate
+    from densefield.propagation.propagate_files import propagate_files
     from densefield.refinement.refine import refine
     from densefield.refinement.refine_files import refine_files
     from densefield.simulation.simulate import simulate
@@ -35,6 +37,7 @@ _MODULE_OF = {
     "Kernel": "crf.kernel",
     "Model": "model.model",
     "Network": "networks.network",
+    "Propagator": "propagation.propagate",
     "WithCRF": "networks.with_crf",
     "check": "checking.check",
     "compare": "comparison.compare",
@@ -43,6 +46,8 @@ _MODULE_OF = {
     "gaussian_filter": "filtering.function",
     "load": "model.model",
     "predict": "prediction.predict",
+    "propagate": "propagation.propagate",
+    "propagate_files": "propagation.propagate_files",
     "read_image": "images.files",
     "refine": "refinement.refine",
     "refine_files": "refinement.refine_files",
@@ -60,6 +65,7 @@ __all__ = [
     "Kernel",
     "Model",
     "Network",
+    "Propagator",
     "WithCRF",
     "check",
     "compare",
@@ -68,6 +74,8 @@ __all__ = [
     "gaussian_filter",
     "load",
     "predict",
+    "propagate",
+    "propagate_files",
     "read_image",
     "refine",
     "refine_files",

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
-from densefield.cli import commands, compare, refine, train  # noqa: F401 (importing a command registers it)
+from densefield.cli import commands, compare, propagate, refine, train  # noqa: F401 (importing a command registers it)
 from densefield.cli.allocator import keep_freed_memory
 from densefield.cli.app import app
 

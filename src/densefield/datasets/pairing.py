@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from statistics import mode
 from typing import TypeVar, get_args
@@ -38,13 +38,15 @@ def match(names: Collection[str], others: Collection[str]) -> dict[str, str]:
     return _pair_by_words(names_by_words, _without_split_prefix(others_by_words)) | pairs
 
 
-def match_predictions(names: Collection[str], others: Collection[str]) -> dict[str, str]:
-    """Pair as `match` does, and then pair `a_pred` with `a` too.
+def match_predictions(
+    names: Collection[str], others: Collection[str], plain: Callable[[str], str] = without_prediction_words
+) -> dict[str, str]:
+    """Pair as `match` does, and then pair `a_pred` with `a` too, or whatever else `plain` turns into `a`.
 
     `match` itself keeps such words, or a prediction could pass for a true label map.
     """
     pairs = match(names, others)
-    by_plain_name = _invert_unique({name: without_prediction_words(name) for name in names if name not in pairs})
+    by_plain_name = _invert_unique({name: plain(name) for name in names if name not in pairs})
     plain_pairs = match(by_plain_name, set(others) - set(pairs.values()))
     for plain_name, name in by_plain_name.items():
         if plain_name in plain_pairs:

@@ -18,6 +18,7 @@ _ROLE_WORD = re.compile(
 _PREDICTION_WORD = re.compile(
     r"(?<![a-z])(pred|predicted|prediction|prob|probability|probabilities|softmax|logit)s?(?![a-z])", re.IGNORECASE
 )
+_STROKE_WORD = re.compile(r"(?<![a-z])(scribble|stroke|seed)s?(?![a-z])", re.IGNORECASE)
 
 
 def is_label_like(name: str) -> bool:
@@ -45,6 +46,10 @@ def case_words(name: str) -> tuple[str, ...]:
 
 def without_prediction_words(name: str) -> str:
     return _PREDICTION_WORD.sub("", name)
+
+
+def without_stroke_words(name: str) -> str:
+    return _STROKE_WORD.sub("", name)
 
 
 def choose_label(names: Collection[str], label_file: str | None, source: Path) -> str | None:

@@ -59,7 +59,11 @@ def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = 
         axes: The order of the stored axes, as for `read_image`.
         fractions: Whether a few fractions, such as 0.5, may be labels. If not, they are an error.
     """
-    image = read_file(Path(path), as_labels=True, axes=axes)
+    return as_label_map(read_file(Path(path), as_labels=True, axes=axes), path, fractions=fractions)
+
+
+def as_label_map(image: Image, path: str | Path, *, fractions: bool = True) -> Image:
+    """Turn an image that was read from `path`, perhaps in colour, into one channel of codes."""
     values = image.data
     if image.channel_names == RGB:
         values = _codes_of_colours(values, path)

@@ -23,6 +23,7 @@ from densefield.images.guards import require_memory
 from densefield.images.image import Image
 from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
+from densefield.images.prediction import Prediction
 from densefield.images.windows import sizes_of, within
 from densefield.model.config import ModelConfig
 from densefield.model.postprocessing import TileResult, clear_outside_mask, keep_largest, label_image, probability_image
@@ -44,14 +45,6 @@ _MOST_FLOAT32_VOXELS = 2**18
 # Resampling to more voxels than this for each of the scan's means a wrong header, and could take days.
 _MOST_ENLARGEMENT = 8**3
 _MOST_ALLOWED_ENLARGEMENT = 32**3  # with `allow_unusual`
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A model's result, on the input's own grid. Channel i of `probabilities` is the model's i-th label value."""
-
-    labels: Image
-    probabilities: Image | None
 
 
 @dataclass(frozen=True, kw_only=True)

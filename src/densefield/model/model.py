@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from densefield.crf.layer import DenseCRF
 from densefield.devices import choose_device
+from densefield.images.prediction import Prediction
 from densefield.model.config import ModelConfig
-from densefield.model.inference import Prediction, PredictOptions, segment
+from densefield.model.inference import PredictOptions, segment
 from densefield.model.inputs import ImageSource, MaskSource, as_image, as_mask
 from densefield.model.storage import DESCRIPTION_FILE, export_model, read_config, read_weights, reading
 from densefield.networks.network import Network

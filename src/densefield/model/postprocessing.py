@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from densefield.images.image import Image
+from densefield.images.prediction import as_label_values
 from densefield.metrics.components import keep_largest_components
 from densefield.model.config import ModelConfig
-from densefield.preprocessing.resampling import as_label_values
 
 
 class TileResult(NamedTuple):

@@ -1,6 +1,6 @@
 """Put intensities, scores and class maps on another grid that covers the same space."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -117,15 +117,8 @@ def most_likely(scores: Iterable[np.ndarray], shape: tuple[int, ...] | None = No
     best = next(fields).copy()
     winner = np.zeros(best.shape, np.uint8)
     for index, score in enumerate(fields, start=1):
+        winner = winner.astype(np.min_scalar_type(index), copy=False)
         # A later class has a higher number, so this sets the voxels where it leads, and faster than indexing would.
-        np.maximum(winner, (score > best) * np.uint8(index), out=winner)
+        np.maximum(winner, (score > best) * winner.dtype.type(index), out=winner)
         np.maximum(best, score, out=best)
     return winner
-
-
-def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:
-    """Turn class numbers into the user's own labels, in the smallest type that holds them."""
-    if tuple(values) == tuple(range(len(values))):
-        return classes
-    dtype = np.result_type(*(np.min_scalar_type(value) for value in values))
-    return np.array(values, dtype)[classes]

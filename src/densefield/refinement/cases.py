@@ -8,11 +8,10 @@ import numpy as np
 from densefield.datasets.loading import OpenFile
 from densefield.images.files import output_suffix
 from densefield.images.image import Image
-from densefield.images.label_codes import as_drawn, as_label
+from densefield.images.label_codes import as_label
 from densefield.images.lazy import LazyImage, Voxels, lazy_of
 from densefield.images.orientation import align, canonical
 from densefield.images.voxel_size import checked_voxel_size, with_option_voxel_size
-from densefield.preprocessing.resampling import as_label_values
 from densefield.refinement.axes import check_logits_layout
 from densefield.refinement.inputs import IsLarge, PredictedCase, is_oriented, open_prediction
 from densefield.refinement.options import Kind, RefineSettings
@@ -113,17 +112,6 @@ def as_upright(
     if labels is not None:
         labels = turned(labels[None]).data[0]
     return ReorientedCase(case, lazy_of(stored).grid, lazy_of(turned(stored.data)), images, labels)
-
-
-def label_image(grid: Image, classes: np.ndarray, label_values: tuple[int, ...]) -> Image:
-    """Class numbers, (*S), as a label map in the user's own numbers or colours, with the geometry of `grid`."""
-    labels = as_label_values(classes, label_values)
-    return as_drawn(replace(grid, data=labels[None], label_values=()), label_values)
-
-
-def probability_image(grid: Image, probabilities: np.ndarray, label_values: tuple[int, ...]) -> Image:
-    """The probabilities of `label_values`, or of the last of two, with the geometry of `grid`."""
-    return replace(grid, data=probabilities, palette={}, label_names={}, label_values=label_values)
 
 
 def _count_channels(images: Sequence[OpenFile]) -> int:

@@ -14,10 +14,11 @@ from densefield.images.formats.arrays import is_array
 from densefield.images.guards import TooLarge
 from densefield.images.names import suffix_of
 from densefield.images.orientation import align
+from densefield.images.prediction import label_image, probability_image
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.ledger import Ledger, noted_splits
 from densefield.outputs.result_files import Paths, ResultFiles, as_paths
-from densefield.refinement.cases import ReorientedCase, given_voxel_size, label_image, open_upright, probability_image
+from densefield.refinement.cases import ReorientedCase, given_voxel_size, open_upright
 from densefield.refinement.inputs import IsLarge, PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions

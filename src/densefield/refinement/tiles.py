@@ -11,8 +11,9 @@ from densefield.crf.halo import reach
 from densefield.devices import choose_device_name
 from densefield.images.image import Image
 from densefield.images.lazy import Window
+from densefield.images.prediction import label_image, probability_image
 from densefield.images.windows import grown, within
-from densefield.refinement.cases import ReorientedCase, label_image, probability_image
+from densefield.refinement.cases import ReorientedCase
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.plan import (
     RefinementInput,

@@ -13,9 +13,10 @@ from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.label_codes import as_code, listed
+from densefield.images.prediction import as_label_values
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
-from densefield.preprocessing.resampling import as_label_values, most_likely
+from densefield.preprocessing.resampling import most_likely
 from densefield.refinement.axes import MOST_CLASSES
 from densefield.refinement.cases import open_upright
 from densefield.refinement.inputs import PredictedCase, is_oriented

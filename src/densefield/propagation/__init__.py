@@ -1,0 +1,1 @@
+"""From a few strokes on one image to a full mask."""

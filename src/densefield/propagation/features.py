@@ -1,0 +1,144 @@
+"""What is measured on an image once, whatever the strokes: its filter responses, and its contrast along each axis."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from densefield.engine.features import gaussian_taps
+from densefield.engine.grid import ArrayGrid
+from densefield.engine.normalization import NormalizedFilter
+
+# These are in voxels of the finest axis.
+_SIGMAS = (0.7, 1.7, 6.0)
+_TEXTURE_SIGMA = 4.0
+# The gradient, its local mean and the ridge measure vary more from stroke to stroke than the intensities do.
+_GRADIENT_WEIGHT = 0.25
+_RIDGE_WEIGHT = 0.5
+
+MAIN_COMPONENTS = 3
+_MOST_COMPONENTS = 16
+_NEGLIGIBLE_VARIANCE = 1e-6
+_LEAST_DEVIATION = 0.05  # of the range, or a rare structure on a flat background would have no bound
+_SAMPLED_VOXELS = 2**14
+
+
+class Features:
+    """The features of a finite (C, *S) image. Lengths are in voxels of the finest axis.
+
+    Attributes:
+        steps: The length of a voxel along each axis.
+        responses: (F, N), of an image that has been scaled to a variance of one.
+        weights: How much each response counts in what a voxel looks like.
+        finest: For each response, the one that it is a smoothed copy of, or else itself.
+        guide: (at most 3, *S), the main components of the lightly smoothed image.
+        contrast: (axes, *S), how much the guide differs between each voxel and the one before it.
+    """
+
+    def __init__(self, image: np.ndarray, spacing: Sequence[float] | None) -> None:
+        self.shape = image.shape[1:]
+        sizes = np.array(spacing or (1.0,) * len(self.shape))
+        # The size of a lone slice says nothing of the detail in it.
+        finest = min(sizes[np.array(self.shape) > 1], default=1.0)
+        self.steps = tuple((sizes / finest).tolist())
+        sample = np.random.default_rng(0).integers(math.prod(self.shape), size=_SAMPLED_VOXELS)
+
+        components = self._principal_components(image, sample)
+        main = min(len(components), MAIN_COMPONENTS)
+        smoothed_count = len(_SIGMAS) * main
+        responses = np.empty((response_count(len(components)), *self.shape), np.float32)
+        smoothed = responses[:smoothed_count].reshape(len(_SIGMAS), main, *self.shape)
+        for level, sigma in zip(smoothed, _SIGMAS, strict=True):
+            level[:] = self._blur(components[:main], sigma)
+        for response, component in zip(responses[smoothed_count:-3], components[main:], strict=True):
+            response[:] = self._blur(component[None], _SIGMAS[1])[0]
+        del components
+
+        self.guide = smoothed[0]
+        self.contrast = _contrast(self.guide)
+        responses[-3] = self._gradient_magnitude(self.guide)
+        responses[-2] = self._blur(responses[-3][None], _TEXTURE_SIGMA)[0]
+        responses[-1] = self._ridge_measure(smoothed[1, 0])
+        np.sqrt(responses[-3:], out=responses[-3:])  # which makes their distributions nearer to normal
+
+        self.responses = responses.reshape(len(responses), -1)
+        self.weights = np.ones(len(responses))
+        self.weights[-3:] = _GRADIENT_WEIGHT, _GRADIENT_WEIGHT, _RIDGE_WEIGHT
+        self.finest = np.arange(len(responses))
+        self.finest[:smoothed_count] %= main
+        self.finest[-2] = self.finest[-3]
+
+    def _principal_components(self, image: np.ndarray, sample: np.ndarray) -> np.ndarray:
+        """Mix the channels into uncorrelated ones, strongest first, whose variances add up to one."""
+        channels = np.empty(image.shape, np.float32)
+        for channel, values in zip(channels, image, strict=True):
+            channel[:] = _without_outliers(values, sample)
+            channel /= max(channel.flat[sample].std(), _LEAST_DEVIATION)
+        if len(channels) == 1:
+            return channels
+        # Smoothing takes the noise out, so that the channels that show structure come first.
+        smoothed = np.stack([self._blur(channel[None], _SIGMAS[1]).reshape(-1)[sample] for channel in channels])
+        variances, directions = np.linalg.eigh(np.cov(smoothed))
+        count = np.count_nonzero(variances >= _NEGLIGIBLE_VARIANCE * variances[-1])
+        strongest = directions.T[::-1][: min(count, _MOST_COMPONENTS)] / math.sqrt(len(channels))
+        return np.einsum("kc,c...->k...", strongest.astype(np.float32), channels)
+
+    def _blur(self, fields: np.ndarray, sigma: float) -> np.ndarray:
+        values = fields.reshape(1, len(fields), -1)
+        taps = gaussian_taps(self.shape, [step / sigma for step in self.steps], truncate=True)
+        blur = NormalizedFilter.build(ArrayGrid(self.shape, taps), "mean", None, values)
+        return blur(values).reshape(fields.shape)
+
+    def _derivative(self, field: np.ndarray, axis: int) -> np.ndarray:
+        if self.shape[axis] == 1:
+            return np.zeros_like(field)
+        return np.gradient(field, self.steps[axis], axis=axis)
+
+    def _gradient_magnitude(self, fields: np.ndarray) -> np.ndarray:
+        squares = np.zeros(self.shape, np.float32)
+        for field in fields:
+            for axis in range(field.ndim):
+                squares += self._derivative(field, axis) ** 2
+        return np.sqrt(squares, out=squares)
+
+    def _ridge_measure(self, field: np.ndarray) -> np.ndarray:
+        """The spread of the Hessian's eigenvalues, which is large on a line or a sheet and zero on a round blob."""
+        axes = [axis for axis, length in enumerate(self.shape) if length > 1]
+        squares = np.zeros(self.shape, np.float32)
+        trace = np.zeros(self.shape, np.float32)
+        for first, second in combinations_with_replacement(axes, 2):
+            entry = self._derivative(self._derivative(field, first), second)
+            if first == second:
+                trace += entry
+                squares += entry**2
+            else:
+                squares += 2 * entry**2
+        squares -= trace**2 / len(axes)
+        return np.sqrt(squares.clip(0, out=squares), out=squares)
+
+
+def response_count(channels: int) -> int:
+    """The most responses that an image of so many channels has."""
+    main = min(channels, MAIN_COMPONENTS)
+    return len(_SIGMAS) * main + min(channels, _MOST_COMPONENTS) - main + 3
+
+
+def _without_outliers(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """Keep the usual range nearly linear, and take the logarithm of what lies far outside, such as a hot pixel."""
+    low, median, high = np.percentile(values.flat[sample].astype(np.float64), [1, 50, 99])
+    if low == high:
+        low, high = float(values.min()), float(values.max())
+    # Subtracting first keeps the detail of large numbers that differ only in their last digits.
+    scaled = np.subtract(values, median, out=np.empty(values.shape, np.float32), dtype=np.float64)
+    scaled /= high - low or 1.0
+    return np.arcsinh(scaled, out=scaled)
+
+
+def _contrast(guide: np.ndarray) -> np.ndarray:
+    contrast = np.zeros((guide.ndim - 1, *guide.shape[1:]), np.float32)
+    for axis, squares in enumerate(contrast):
+        after_first = (slice(None),) * axis + (slice(1, None),)
+        for channel in guide:
+            squares[after_first] += np.diff(channel, axis=axis) ** 2
+    return np.sqrt(contrast, out=contrast)

@@ -1,0 +1,124 @@
+"""Propagate strokes that lie in files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from densefield.datasets.cases import Case
+from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume
+from densefield.datasets.loading import load_case
+from densefield.datasets.pairing import ADVICE, as_channels, channel_numbers, match_predictions
+from densefield.datasets.references import is_one_image, unpaired_messages
+from densefield.datasets.roles import without_stroke_words
+from densefield.images.files import WRITABLE
+from densefield.images.label_codes import Label, as_code
+from densefield.images.names import split_name, suffix_of
+from densefield.images.voxel_size import checked_voxel_size
+from densefield.outputs.checks import check_not_among_inputs
+from densefield.outputs.ledger import Ledger
+from densefield.outputs.result_files import ResultFiles
+from densefield.propagation.propagate import propagate
+from densefield.tiling.batch import check_records, run_batch
+from densefield.tiling.manifest import TileManifest
+
+
+@dataclass(frozen=True)
+class Propagated:
+    """The masks that were written, and the names of the images that were left out for having no file of strokes."""
+
+    masks: list[Path]
+    without_strokes: list[str]
+
+
+def propagate_files(
+    image: str | Path,
+    scribbles: str | Path,
+    *,
+    out: str | Path,
+    unlabelled: Label = 0,
+    voxel_size: Sequence[float] | None = None,
+    probabilities: bool = False,
+    axes: str | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Propagated:
+    """Write the mask that `propagate` gives for a file of strokes, or for each one in a folder.
+
+    A case that fails does not stop the others: all failures are raised together at the end.
+
+    Args:
+        image: A file, a folder of one volume's slices, or a folder of images.
+        scribbles: Likewise. In folders, strokes go with the image of their name, less words such as "scribbles".
+        out: A file for one image, or a folder.
+        voxel_size: In millimetres, for files that state none.
+        probabilities: Also write the probabilities, to the subfolder `probabilities` beside the masks.
+        axes, format: As for `predict`.
+    """
+    image, scribbles, out = Path(image), Path(scribbles), Path(out)
+    as_code(unlabelled)
+    is_file = suffix_of(out) in WRITABLE or (bool(out.suffix) and not out.is_dir() and is_one_image(scribbles))
+    cases = _find_cases(image, scribbles, is_one_case=is_file or is_one_image(scribbles))
+    inputs = [path for case in cases for path in (*case.images, case.label) if path is not None]
+    drawn = [replace(case, axes=axes, voxel_size=checked_voxel_size(voxel_size)) for case in cases if case.label]
+
+    ledger = None if is_file else Ledger(out)
+    records = []
+    for case in drawn:
+        if is_file:
+            files = ResultFiles.at(out, probabilities, format)
+        else:
+            files = ResultFiles.in_folder(out, case.name, case.images[0], probabilities, format=format)
+        records.append(TileManifest(files, inputs=(), recipe={}, tile=None, overwrite=overwrite, ledger=ledger))
+    check_records(records, inputs=inputs, overwrite=overwrite)
+    if not is_file:
+        check_not_among_inputs(out, inputs)
+
+    def propagate_case(case: Case, record: TileManifest) -> Path:
+        loaded = load_case(case)
+        assert loaded.labels is not None
+        result = propagate(loaded.image, loaded.labels, unlabelled=unlabelled)
+        with record.writing():
+            record.files.write(result.labels, result.probabilities if probabilities else None)
+        return record.files.labels
+
+    masks = run_batch(propagate_case, drawn, records, task="Propagating", progress=progress and len(drawn) > 1)
+    return Propagated(masks, [case.name for case in cases if not case.label])
+
+
+def _find_cases(image: Path, scribbles: Path, *, is_one_case: bool) -> list[Case]:
+    """Return a case for each image, whose label map is its strokes if it has any."""
+    if is_one_case or is_one_image(image):
+        name, _ = split_name(image.resolve() if image.is_dir() else image)
+        return [Case(name, (_one_image(image),), _one_image(scribbles))]
+
+    stroke_files = by_case_name(images_in(scribbles))
+    image_files = by_case_name(images_in(image))
+    if image.samefile(scribbles):
+        stroke_files = {name: path for name, path in stroke_files.items() if without_stroke_words(name) != name}
+        image_files = {name: path for name, path in image_files.items() if name not in stroke_files}
+        if not stroke_files:
+            raise ValueError(f"{image} is given for both, but no file in it is named as strokes, like a_scribbles.png.")
+    partners = match_predictions(stroke_files, image_files, without_stroke_words)
+    partners_if_numbered = match_predictions(stroke_files, channel_numbers(image_files), without_stroke_words)
+    numbered = len(partners_if_numbered) > len(partners)
+    if numbered:
+        partners = partners_if_numbered
+    faults = unpaired_messages(stroke_files.keys() - partners.keys(), scribbles, image)
+    if faults:
+        raise ValueError("\n".join([*faults, ADVICE]))
+
+    strokes_of = {image_name: stroke_files[name] for name, image_name in partners.items()}
+    scans = as_channels(image_files, numbered=numbered)
+    return [Case(name, paths, strokes_of.get(name)) for name, paths in scans.items()]
+
+
+def _one_image(path: Path) -> Path:
+    if is_one_image(path):
+        return checked_image(path)
+    if not is_volume(path):
+        raise ValueError(
+            f"{path} is a folder of several images. Give one image, one file of strokes and a file for --out, "
+            "or a folder for each of the three."
+        )
+    return path
