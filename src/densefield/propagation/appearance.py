@@ -44,8 +44,8 @@ class Appearance(NamedTuple):
     power: int
 
     @classmethod
-    def fit(cls, features: Features, voxels: np.ndarray, classes: np.ndarray) -> Self:
-        """Fit the responses at these voxels, among which every class occurs."""
+    def fit(cls, features: Features, voxels: np.ndarray, classes: np.ndarray, weights: np.ndarray) -> Self:
+        """Fit the responses at these voxels, among which every class occurs. `weights` say how much each counts."""
         samples = features.responses[:, voxels].T
         groups = [samples[classes == index].astype(np.float64) for index in range(classes.max() + 1)]
         covariances = [_covariance(group) for group in groups]
@@ -53,7 +53,7 @@ class Appearance(NamedTuple):
         within = pooled.diagonal()
         total = within + np.var([group.mean(0) for group in groups], axis=0)
         widening = _WITHIN_WIDENING * within[features.finest] + _TOTAL_WIDENING * total + _LEAST_VARIANCE
-        widening /= features.weights**2
+        widening /= weights**2
 
         owners, means, spreads, shares = [], [], [], []
         for index, group in enumerate(groups):
@@ -69,8 +69,8 @@ class Appearance(NamedTuple):
         log_heights = np.log(shares) + np.log(whitening.diagonal(axis1=1, axis2=2)).sum(1)
         heights = np.exp(_TEMPERING * (log_heights - log_heights.max()))
         power = round(_TEMPERING * (_DEGREES_OF_FREEDOM + len(widening)) / 2)
-        tables = (table.astype(np.float32, order="C") for table in (whitening, centres, heights))
-        return cls(np.array(owners), *tables, power)
+        whitening, centres, heights = (table.astype(np.float32, order="C") for table in (whitening, centres, heights))
+        return cls(np.array(owners), whitening, centres, heights, power)
 
     def with_priors(self, responses: np.ndarray) -> Self:
         """Favour the classes that are common among (F, n) responses. The lengths of the strokes say nothing of that."""

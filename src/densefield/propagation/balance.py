@@ -1,8 +1,8 @@
 """Decides from the strokes whether the labels are organs, which connection finds, or materials, which appearance does.
 
-Either of two signs calls for connection: the strokes fence the labels in, or the labels look alike on strokes that are
-left out. The second would not do alone. It sees nothing of what lies beyond the strokes, and the arcs along a thin wall
-predict each other as badly as the strokes in a rock's pores do.
+Any of three signs calls for connection: the strokes fence the labels in, appearance finds little that connection has
+not, or the labels look alike on strokes that are left out. The last would not do alone. It sees nothing of what lies
+beyond the strokes, and the arcs along a thin wall predict each other as badly as the strokes in a rock's pores do.
 """
 
 import math
@@ -12,37 +12,68 @@ from scipy.spatial import KDTree
 
 from densefield.propagation.appearance import Appearance
 from densefield.propagation.features import Features
-from densefield.propagation.strokes import Strokes, evenly_spread
+from densefield.propagation.strokes import Strokes, Surroundings, evenly_spread
 
 _LOWEST_SHARE = 0.0015
 _HIGHEST_SHARE = 0.3
-# Connection has its highest share behind a fence of this cost, and falls off with this power behind weaker ones.
-_FULL_FENCE = 4.5
+# Each sign is at its full strength at the first of its numbers, and fades below that as fast as the second says.
+_FULL_FENCE = 3.0
 _FENCE_POWER = 3.0
-_WEAKEST_PART = 0.1  # a structure may run out of the image along this much of the rim
-# Likewise where appearance gets this much less of the held-out strokes right than the nearest other stroke does.
+_FULL_AGREEMENT = 0.9
+_AGREEMENT_SLOPE = 25.0
 _FULL_DISADVANTAGE = 0.35
 _DISADVANTAGE_SLOPE = 10.0
 
+_OPEN_PART = 0.1  # a fenced structure may run out of the image along this much of the rim
+_OPENING_SLOPE = 12.0
 _FOLDS = 3
 _HELD_OUT_SAMPLES = 500
 
 
-def connection_share(features: Features, strokes: Strokes, rim_costs: np.ndarray) -> float:
-    """Connection's share of the evidence. `rim_costs` are the (classes, n) path costs on a box around the strokes."""
-    # The freest label is the background, and the next tells whether all the others are fenced in.
-    fence = np.sort(np.quantile(rim_costs, _WEAKEST_PART, axis=1))[1]
-    strength = min(fence / _FULL_FENCE, 1) ** _FENCE_POWER
+def connection_share(
+    features: Features, strokes: Strokes, surroundings: Surroundings, appearance: np.ndarray, costs: np.ndarray
+) -> float:
+    """Connection's share of the evidence, from the (classes, N) probabilities by `appearance` and path `costs`."""
+    rim_costs = costs[:, surroundings.rim]
+    background = int(np.bincount(rim_costs.argmin(0)).argmax())
+    fence = _fence(features, strokes, surroundings.rim, rim_costs, background)
+    is_background = costs[:, surroundings.inside].argmin(0) == background
+    agreement = _agreement(appearance[background, surroundings.inside], is_background)
+
+    strength = max((fence / _FULL_FENCE) ** _FENCE_POWER, math.exp(_AGREEMENT_SLOPE * (agreement - _FULL_AGREEMENT)))
     if strength < 1:
         disadvantage = -_held_out_advantage(features, strokes)
-        strength = max(strength, math.exp(_DISADVANTAGE_SLOPE * min(disadvantage - _FULL_DISADVANTAGE, 0)))
-    return float(max(_HIGHEST_SHARE * strength, _LOWEST_SHARE))
+        strength = max(strength, math.exp(_DISADVANTAGE_SLOPE * (disadvantage - _FULL_DISADVANTAGE)))
+    return float(np.clip(_HIGHEST_SHARE * strength, _LOWEST_SHARE, _HIGHEST_SHARE))
+
+
+def _fence(features: Features, strokes: Strokes, rim: np.ndarray, rim_costs: np.ndarray, background: int) -> float:
+    """What it costs the freest label but one to reach the rim, if the background's strokes lie around the others.
+
+    The cost is also high for a few blobs that were drawn on among many, but their strokes lie open.
+    """
+    cost = np.sort(np.quantile(rim_costs, _OPEN_PART, axis=1))[1]
+    opening = np.mean(strokes.sample_classes[_nearest(features, rim, among=strokes.sample)] != background)
+    return float(cost * math.exp(-_OPENING_SLOPE * max(opening - _OPEN_PART, 0)))
+
+
+def _nearest(features: Features, voxels: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each of `voxels`, the index of the nearest one in `among`."""
+    points, others = (np.transpose(np.unravel_index(flat, features.shape)) * features.steps for flat in (voxels, among))
+    _, indices = KDTree(others).query(points)
+    return indices
+
+
+def _agreement(probabilities: np.ndarray, is_inside: np.ndarray) -> float:
+    """The soft Dice of a region or of all outside it, whichever is smaller."""
+    sizes = probabilities.sum() + is_inside.sum()
+    smaller_sizes = max(min(sizes, 2 * len(is_inside) - sizes), 1)
+    return float(1 - np.abs(probabilities - is_inside).sum() / smaller_sizes)
 
 
 def _held_out_advantage(features: Features, strokes: Strokes) -> float:
     """How much more of a stroke that is left out its appearance gets right than the nearest other stroke does."""
     samples = features.responses[:, strokes.sample]
-    positions = np.transpose(np.unravel_index(strokes.sample, features.shape)) * features.steps
     classes = strokes.sample_classes
     pieces = _pieces(strokes)
     folds = np.where(pieces < 0, -1, (pieces + classes) % _FOLDS)
@@ -51,9 +82,10 @@ def _held_out_advantage(features: Features, strokes: Strokes) -> float:
     for fold in np.unique(folds[folds >= 0]):
         kept = np.flatnonzero(folds != fold)
         left_out = evenly_spread(np.flatnonzero(folds == fold), _HELD_OUT_SAMPLES)
-        model = Appearance.fit(features, strokes.sample[kept], classes[kept])
+        # The wide filters would recognise a stroke's place, which the piece beside it shares.
+        model = Appearance.fit(features, strokes.sample[kept], classes[kept], features.local_weights)
         by_appearance = model.probabilities(samples[:, left_out]).argmax(0)
-        _, nearest = KDTree(positions[kept]).query(positions[left_out])
+        nearest = _nearest(features, strokes.sample[left_out], among=strokes.sample[kept])
         truth = classes[left_out]
         np.add.at(gains, truth, (by_appearance == truth).astype(int) - (classes[kept][nearest] == truth))
         np.add.at(tested, truth, 1)

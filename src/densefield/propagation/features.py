@@ -16,6 +16,7 @@ _TEXTURE_SIGMA = 4.0
 # The gradient, its local mean and the ridge measure vary more from stroke to stroke than the intensities do.
 _GRADIENT_WEIGHT = 0.25
 _RIDGE_WEIGHT = 0.5
+_NO_WEIGHT = 0.005
 
 MAIN_COMPONENTS = 3
 _MOST_COMPONENTS = 16
@@ -31,6 +32,7 @@ class Features:
         steps: The length of a voxel along each axis.
         responses: (F, N), of an image that has been scaled to a variance of one.
         weights: How much each response counts in what a voxel looks like.
+        local_weights: The same, but next to nothing for the responses that see far.
         finest: For each response, the one that it is a smoothed copy of, or else itself.
         guide: (at most 3, *S), the main components of the lightly smoothed image.
         contrast: (axes, *S), how much the guide differs between each voxel and the one before it.
@@ -65,6 +67,9 @@ class Features:
         self.responses = responses.reshape(len(responses), -1)
         self.weights = np.ones(len(responses))
         self.weights[-3:] = _GRADIENT_WEIGHT, _GRADIENT_WEIGHT, _RIDGE_WEIGHT
+        self.local_weights = self.weights.copy()
+        self.local_weights[smoothed_count - main : smoothed_count] = _NO_WEIGHT
+        self.local_weights[-2:] = _NO_WEIGHT
         self.finest = np.arange(len(responses))
         self.finest[:smoothed_count] %= main
         self.finest[-2] = self.finest[-3]

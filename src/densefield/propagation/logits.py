@@ -44,11 +44,12 @@ class StrokeCRF:
 
     def _unary(self, strokes: Strokes) -> np.ndarray:
         features = self._features
-        nearby, rim = strokes.surroundings(features.shape, features.steps)
-        model = Appearance.fit(features, strokes.sample, strokes.sample_classes)
-        appearance = model.with_priors(features.responses[:, nearby]).probabilities(features.responses)
+        surroundings = strokes.surroundings(features.shape, features.steps)
+        model = Appearance.fit(features, strokes.sample, strokes.sample_classes, features.weights)
+        model = model.with_priors(features.responses[:, surroundings.inside])
+        appearance = model.probabilities(features.responses)
         logits = path_costs(features, strokes, appearance)
-        share = connection_share(features, strokes, logits[:, rim])
+        share = connection_share(features, strokes, surroundings, appearance, logits)
 
         def combine(block: slice) -> None:
             logits[:, block] *= -_CONNECTION_WEIGHT * share

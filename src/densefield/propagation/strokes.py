@@ -1,7 +1,7 @@
 """A user's strokes: which voxels they cover, with which labels, and a sample of those to learn from."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import ndimage
@@ -20,6 +20,13 @@ _FEW_LABELS = 6
 
 class TooFewLabels(ValueError):
     """The strokes have one label or none, as they do when a user has just begun."""
+
+
+class Surroundings(NamedTuple):
+    """Random voxels of a box around the strokes. What is judged on them does not depend on how much lies beyond."""
+
+    inside: np.ndarray
+    rim: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -63,11 +70,7 @@ class Strokes:
     def class_count(self) -> int:
         return len(self.values)
 
-    def surroundings(self, shape: tuple[int, ...], steps: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
-        """Random voxels in a box around the strokes, and on its rim.
-
-        What is judged on these does not depend on how much image lies beyond.
-        """
+    def surroundings(self, shape: tuple[int, ...], steps: tuple[float, ...]) -> Surroundings:
         positions = np.array(np.unravel_index(self.sample, shape))
         margins = np.maximum(_MARGIN * np.ptp(positions, axis=1), np.divide(_LEAST_MARGIN, steps)).astype(int)
         first = np.maximum(positions.min(1) - margins, 0)
@@ -80,7 +83,7 @@ class Strokes:
         axes = random.choice(len(shape), len(inside), p=areas / areas.sum())
         rim = inside.copy()
         rim[np.arange(len(rim)), axes] = np.where(random.random(len(rim)) < 0.5, first[axes], last[axes])
-        return np.ravel_multi_index(tuple(inside.T), shape), np.ravel_multi_index(tuple(rim.T), shape)
+        return Surroundings(np.ravel_multi_index(tuple(inside.T), shape), np.ravel_multi_index(tuple(rim.T), shape))
 
 
 def evenly_spread(items: np.ndarray, most: int) -> np.ndarray:
@@ -94,7 +97,7 @@ def _check_unlabelled(scribbles: np.ndarray, values: np.ndarray, counts: np.ndar
     if 2 * counts.max(initial=0) <= scribbles.size:
         return
     commonest = int(values[counts.argmax()])
-    if counts.sum() == scribbles.size or labelling_of(scribbles, commonest) == "strokes":
+    if labelling_of(scribbles, commonest) == "strokes":
         label = as_label(commonest)
         raise ValueError(
             f"{label} fills {counts.max() / scribbles.size:.0%} of the strokes' array, so it seems to mark the voxels "
