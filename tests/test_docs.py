@@ -49,6 +49,7 @@ CLAIMS = {
     "docs/metrics.md": lambda scores, **_: (scores.scores[1].dice, scores.scores[1].h95) == (0.9, 1),
     "docs/pydensecrf.md": lambda refined, probabilities, **_: refined.shape == probabilities.shape,
     "docs/refine.md": lambda labels, image, **_: labels.shape == image.shape,
+    "docs/strokes.md": lambda mask, disc, **_: ((mask == 2) == disc).mean() > 0.98,
     "docs/training.md": lambda prediction, segmented, **_: (
         prediction.probabilities.data.shape == (4, 32, 48, 48) and segmented.shape == (1, 16, 32, 32)
     ),
