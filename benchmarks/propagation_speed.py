@@ -132,7 +132,7 @@ def viewer() -> None:
         user.panel.paint.current.strokes.data = strokes
         user.wait()
         shown, drawn = [], []
-        user.panel.paint.current.mask.events.data.connect(lambda shown=shown: shown.append(time.perf_counter()))
+        user.panel.paint.current.mask.events.data.connect(lambda _, shown=shown: shown.append(time.perf_counter()))
         in_layer = []
         for row in range(20, 120, 10):
             user.pause(0.3)

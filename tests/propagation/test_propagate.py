@@ -133,11 +133,40 @@ def test_one_telling_channel_is_found_among_many(channels):
     assert (labels_of(stack, strokes) == truth).mean() > 0.92
 
 
-def test_a_faint_organ_is_found_beside_air():
+@pytest.mark.parametrize("outside", [-1000, -3024, 60000])
+def test_a_faint_organ_is_found_beside_air_or_padding(outside):
     image, strokes, truth = organ()
-    hounsfield = 40 + 40 * image
-    hounsfield[:, :, 60:] = -1000
+    hounsfield = 40 + 20 * image
+    hounsfield[:, :, 58:] = outside
+    strokes[5, 50:70] = 1
     assert dice(labels_of(hounsfield, strokes) == 2, truth == 2) > 0.94
+
+
+@pytest.mark.parametrize("noise", [0, 0.1, 0.3])
+def test_a_large_object_needs_only_short_strokes(noise):
+    disc = ball((400, 400), (200, 200), 137)
+    strokes = np.zeros(disc.shape, np.uint8)
+    strokes[12, 20:120] = 1
+    strokes[200, 170:230] = 2
+    assert dice(labels_of(noisy(disc, noise)[None], strokes) == 2, disc) > 0.99
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_two_examples_find_all_of_their_kind(noise):
+    dots = np.tile(ball((32, 32), (16, 16), 8), (6, 6))
+    strokes = np.zeros(dots.shape, np.uint8)
+    strokes[32, 10:100] = 1
+    strokes[16, 12:20] = strokes[48, 44:52] = 2
+    assert dice(labels_of(noisy(dots, noise)[None], strokes) == 2, dots) > 0.95
+
+
+def test_thin_lines_stay_thin_if_the_background_is_drawn_up_to_them():
+    y, x = np.mgrid[:160, :160]
+    lines = (x % 40 < 2) | (y % 40 < 2)
+    strokes = np.zeros(lines.shape, np.uint8)
+    strokes[100, 42:80] = 1
+    strokes[50:70, 40] = strokes[80, 90:110] = 2
+    assert dice(labels_of(noisy(lines, 0.05)[None], strokes) == 2, lines) > 0.9
 
 
 def test_a_scan_gives_one_result_however_it_is_stored():

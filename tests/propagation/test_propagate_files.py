@@ -31,8 +31,8 @@ def pair(tmp_path):
 def folders(tmp_path):
     for number, noise in enumerate((0.1, 0.2, 0.3)):
         image, strokes, _ = organ(noise)
-        save(tmp_path / "images" / f"case{number}.png", as_bytes(image))
-        save(tmp_path / "scribbles" / f"case{number}_Scribbles.png", strokes[None])
+        save(tmp_path / "images" / f"stroke{number}.png", as_bytes(image))
+        save(tmp_path / "scribbles" / f"stroke{number}_Scribbles.png", strokes[None])
     return tmp_path / "images", tmp_path / "scribbles"
 
 
@@ -63,11 +63,18 @@ def test_strokes_may_be_stored_in_another_orientation(tmp_path):
 def test_colour_strokes_give_a_mask_in_their_colours(pair, tmp_path, command):
     _, strokes, truth = organ()
     PIL.Image.fromarray(np.array([[255, 255, 255], [0, 0, 255], [255, 0, 0]], np.uint8)[strokes]).save(pair[1])
+    command("propagate", *pair, "--out", tmp_path / "mask.png")
+    mask = np.asarray(PIL.Image.open(tmp_path / "mask.png"))
+    assert dice((mask == [255, 0, 0]).all(-1), truth == 2) > 0.96
+
+
+def test_black_strokes_on_white_need_to_be_told_which_is_blank(pair, tmp_path, command):
+    _, strokes, truth = organ()
+    PIL.Image.fromarray(np.array([255, 0, 100], np.uint8)[strokes]).save(pair[1])
     with pytest.raises(SystemExit, match="Give 255 as the option unlabelled"):
         command("propagate", *pair, "--out", tmp_path / "mask.png")
     command("propagate", *pair, "--out", tmp_path / "mask.png", "--unlabelled", "#FFFFFF")
-    mask = np.asarray(PIL.Image.open(tmp_path / "mask.png"))
-    assert dice((mask == [255, 0, 0]).all(-1), truth == 2) > 0.96
+    assert dice(read_image(tmp_path / "mask.png").data[0] == 100, truth == 2) > 0.96
 
 
 def test_strokes_on_a_transparent_layer_are_read(pair, tmp_path):
@@ -98,11 +105,11 @@ def test_train_takes_a_folder_of_masks_as_it_is(folders, tmp_path, command, caps
 
 def test_images_without_strokes_are_named_and_strokes_without_an_image_refused(folders, tmp_path, command, capsys):
     images, scribbles = folders
-    (scribbles / "case1_Scribbles.png").unlink()
+    (scribbles / "stroke1_Scribbles.png").unlink()
     command("propagate", *folders, "--out", tmp_path / "masks")
-    assert "got no mask: case1." in capsys.readouterr().out
-    (images / "case2.png").unlink()
-    with pytest.raises(ValueError, match=r"no partner .*case2_Scribbles"):
+    assert "got no mask: stroke1." in capsys.readouterr().out
+    (images / "stroke2.png").unlink()
+    with pytest.raises(ValueError, match=r"no partner .*stroke2_Scribbles"):
         propagate_files(*folders, out=tmp_path / "others")
     assert not (tmp_path / "others").exists()
 
@@ -114,7 +121,7 @@ def test_strokes_may_lie_beside_their_images(folders, tmp_path):
     for path in list(scribbles.iterdir()):
         path.rename(images / path.name)
     result = propagate_files(images, images, out=tmp_path / "masks", progress=False)
-    assert [path.name for path in result.masks] == ["case0.png", "case1.png", "case2.png"]
+    assert [path.name for path in result.masks] == ["stroke0.png", "stroke1.png", "stroke2.png"]
 
 
 def test_numbered_channels_are_one_image(tmp_path):
@@ -135,10 +142,10 @@ def test_a_folder_of_slices_is_one_volume(tmp_path):
 
 
 def test_a_bad_case_does_not_stop_the_others(folders, tmp_path):
-    write_image(folders[1] / "case0_Scribbles.png", Image.from_array(organ()[1][None] // 2), overwrite=True)
-    with pytest.raises(ValueError, match=r"(?s)1 of 3 scans failed.*case case0: the strokes have only one label"):
+    write_image(folders[1] / "stroke0_Scribbles.png", Image.from_array(organ()[1][None] // 2), overwrite=True)
+    with pytest.raises(ValueError, match=r"(?s)1 of 3 scans failed.*case stroke0: the strokes have only one label"):
         propagate_files(*folders, out=tmp_path / "masks", progress=False)
-    assert sorted(path.name for path in (tmp_path / "masks").glob("*.png")) == ["case1.png", "case2.png"]
+    assert sorted(path.name for path in (tmp_path / "masks").glob("*.png")) == ["stroke1.png", "stroke2.png"]
 
 
 def test_nothing_is_overwritten_unasked_and_inputs_never(pair, tmp_path):
@@ -161,4 +168,4 @@ def test_a_mask_that_was_corrected_by_hand_is_kept(folders, tmp_path):
 def test_swapped_arguments_are_refused(folders, tmp_path):
     images, scribbles = folders
     with pytest.raises(ValueError, match="or be an image"):
-        propagate_files(scribbles / "case0_Scribbles.png", images / "case0.png", out=tmp_path / "mask.png")
+        propagate_files(scribbles / "stroke0_Scribbles.png", images / "stroke0.png", out=tmp_path / "mask.png")

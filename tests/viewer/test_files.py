@@ -85,13 +85,18 @@ def test_channels_open_as_layers_of_one_image(user, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "levels", "kind"),
-    [("masks/a.tif", 3, Labels), ("images/a.tif", 3, ImageLayer), ("images/tumor.tif", 900, ImageLayer)],
+    ("name", "run", "kind"),
+    [
+        ("masks/a.png", 10, Labels),
+        ("a_scribbles.png", 10, Labels),
+        ("images/a.png", 10, ImageLayer),
+        ("stroke_01.png", 10, ImageLayer),
+        ("tumor.png", 1, ImageLayer),
+    ],
 )
-def test_a_label_map_is_told_by_its_name_and_its_values(user, tmp_path, name, levels, kind):
-    path = tmp_path / name
-    path.parent.mkdir()
-    densefield.write_image(
-        path, densefield.Image.from_array(np.arange(900, dtype=np.uint16).reshape(1, 30, 30) % levels)
-    )
+def test_a_label_map_is_told_by_its_name_and_its_values(user, tmp_path, name, run, kind):
+    path = tmp_path / "data" / name
+    path.parent.mkdir(parents=True)
+    values = np.arange(900).reshape(1, 30, 30) // run % 50
+    densefield.write_image(path, densefield.Image.from_array(values.astype(np.uint8)))
     assert type(open_file(user, path)[0]) is kind

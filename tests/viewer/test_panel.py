@@ -107,6 +107,18 @@ def test_a_mask_that_was_painted_on_is_not_written_again(user):
     assert layers["scan mask [1]"].data[24, 74] == 2
 
 
+def test_a_mask_is_not_written_during_a_drag_on_it(user):
+    layers = open_organ(user)
+    mask = layers["scan mask"]
+    layers.selection = [mask]
+    mask.mode = "paint"
+    mask.selected_label = 9
+    user.mouse(QEvent.Type.MouseButtonPress, (60, 60))
+    user.press("Update mask")
+    user.mouse(QEvent.Type.MouseButtonRelease, (60, 60))
+    assert mask.data[60, 60] == 9
+
+
 def test_deleted_results_come_back_and_deleted_images_are_forgotten(user):
     layers = open_organ(user)
     layers.remove("scan mask")
@@ -155,12 +167,32 @@ def test_strokes_on_one_slice_fill_a_volume(user):
 
 
 def test_each_image_keeps_its_own_strokes(user):
+    image, strokes, _ = organ()
+    a, b = (user.viewer.add_image(image[0], name=name) for name in "ab")
+    of_a, of_b, _ = (user.viewer.add_labels(strokes.copy(), name=name) for name in ("a_strokes", "b_strokes", "c"))
+    for _ in range(2):
+        paint = user.panel.paint
+        for channels, expected in (([a], of_a), ([a, b], None), ([b], of_b), ([a], of_a)):
+            paint.images.choose(channels)
+            assert paint.strokes.chosen is expected
+        user.close_panel()
+        user.open_panel()
+    user.viewer.layers.selection = [of_a]
+    of_a.paint((30, 74), 2)  # while the other image is chosen
+    user.wait()
+    assert "a mask" in user.viewer.layers
+
+
+def test_layers_follow_a_change_of_the_scale(user):
     layers = open_organ(user)
-    other = user.viewer.add_image(organ(0.4)[0][0], name="other")
-    assert user.panel.paint.images.chosen == [other]
-    assert user.panel.paint.strokes.chosen is None
-    user.panel.paint.images.choose([layers["scan"]])
-    assert user.panel.paint.strokes.chosen is layers["scan strokes"]
+    layers["scan"].scale = (2, 1)
+    assert {tuple(layer.scale) for layer in layers} == {(2, 1)}
+
+
+def test_a_deleted_mask_is_not_trained_on(user):
+    open_organ(user).remove("scan mask")
+    user.press("Train")
+    assert "scan has strokes but no mask" in user.take_errors()[0]
 
 
 def test_paint_train_save_start_again_and_apply(user, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ def propagate(
     /,
     *,
     out: Path,
-    unlabelled: str = "0",
+    unlabelled: str | None = None,
     probabilities: Switch = False,
     voxel_size: VoxelSize = None,
     axes: Axes = None,
@@ -33,7 +33,7 @@ def propagate(
     out
         The mask to write, or a folder for them.
     unlabelled
-        The value or colour of the voxels that are not drawn, such as 255 or '#ffffff'.
+        The value or colour of the voxels that are not drawn, such as 255. By default 0, or the commonest if none is 0.
     probabilities
         Also write each label's probability, to a subfolder.
     """

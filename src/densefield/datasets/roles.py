@@ -18,7 +18,7 @@ _ROLE_WORD = re.compile(
 _PREDICTION_WORD = re.compile(
     r"(?<![a-z])(pred|predicted|prediction|prob|probability|probabilities|softmax|logit)s?(?![a-z])", re.IGNORECASE
 )
-_STROKE_WORD = re.compile(r"(?<![a-z])(scribble|stroke|seed)s?(?![a-z])", re.IGNORECASE)
+_STROKE_WORD = re.compile(r"(?<![a-z])(scribbles?|strokes|seeds)(?![a-z])", re.IGNORECASE)  # a stroke is a disease
 
 
 def is_label_like(name: str) -> bool:

@@ -28,10 +28,10 @@ class _Cache:
 
 
 class Drawing:
-    """It only ever writes to the two layers that it has made, and lets go of the mask once that is painted on."""
+    """It only ever writes to the two layers that it has made, and lets go of the mask once that is edited."""
 
     def __init__(self, viewer: Viewer, jobs: Jobs, channels: Sequence[ImageLayer], strokes: Labels) -> None:
-        self.channels: list[ImageLayer] = []
+        self.channels = list(channels)
         self.strokes = strokes
         self.mask: Labels | None = None
         self.doubt: ImageLayer | None = None
@@ -43,7 +43,11 @@ class Drawing:
         self._is_busy = False
         self._is_asked_again = False
         self._cache = _Cache()
-        self.set_channels(channels)
+        for layer in channels:
+            layer.events.data.connect(self.forget_image)
+        for event in ("scale", "translate", "units"):
+            channels[0].events[event].connect(self._place_layers)
+        self._place_layers()
         strokes.events.paint.connect(self._follow)
         strokes.events.data.connect(self._follow)
         strokes.events.set_data.connect(self._follow_undo)
@@ -51,21 +55,15 @@ class Drawing:
         if strokes.metadata.get(GRID) is None:
             strokes.metadata[GRID] = channels[0].metadata.get(GRID)
 
-    def set_channels(self, channels: Sequence[ImageLayer]) -> None:
-        if list(channels) == self.channels:
-            return
-        self.channels = list(channels)
-        self.forget_image()
-        for layer in channels:
-            layer.events.data.connect(self.forget_image)
-            layer.events.scale.connect(self.forget_image)
-
     def image(self) -> Image:
         return as_image(self.channels, self.strokes.ndim)
 
     def forget_image(self) -> None:
-        """Drop the features, which take much memory, and are out of date once the image has changed."""
         self._cache = _Cache()
+
+    def free_memory(self) -> None:
+        """Drop the features and the lattice, but remember which strokes the mask is from."""
+        self._cache = _Cache(strokes=self._cache.strokes)
 
     def update(self) -> None:
         """Bring the mask up to date. Strokes that arrive meanwhile are taken together afterwards."""
@@ -73,6 +71,16 @@ class Drawing:
         if not self._is_busy:
             self._is_busy = True
             self._jobs.start(partial(self._propagate, self._cache), self._show, self._finish)
+
+    def _place_layers(self) -> None:
+        """Voxels are matched by their indices, so the layers must be shown where the image is."""
+        self.forget_image()
+        image = self.channels[0]
+        for layer in (self.strokes, self.mask, self.doubt):
+            if layer is not None and layer.ndim <= image.ndim:
+                layer.scale = image.scale[-layer.ndim :]
+                layer.translate = image.translate[-layer.ndim :]
+                layer.units = image.units[-layer.ndim :]
 
     def _follow(self) -> None:
         if self.is_followed:
@@ -100,7 +108,7 @@ class Drawing:
 
     def _show(self, result: tuple[np.ndarray, np.ndarray] | None) -> None:
         layers = self._viewer.layers
-        if result is None or self.strokes not in layers or not self.channels:
+        if result is None or self.strokes not in layers:
             return
         mask, doubt = result
         name = self.channels[0].name
@@ -109,7 +117,9 @@ class Drawing:
         else:
             self.mask = self._add(Labels, mask, name=f"{name} mask", opacity=MASK_OPACITY)
             self._is_mask_ours = True
-            self.mask.events.paint.connect(self._let_go)
+            # The second comes during a drag, and the first only at its end.
+            for event in ("paint", "labels_update", "name"):
+                self.mask.events[event].connect(self._let_go)
         if self.doubt is not None and self.doubt in layers:
             self.doubt.data = doubt
         else:

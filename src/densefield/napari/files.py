@@ -13,8 +13,8 @@ from densefield.datasets.roles import is_label_like, without_stroke_words
 from densefield.images.files import read_image, write_image
 from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn
-from densefield.images.labels import MOST_LABELS, read_labels
-from densefield.images.names import is_image, split_name
+from densefield.images.labels import read_labels
+from densefield.images.names import SLICER, is_image, split_name, suffix_of
 from densefield.images.orientation import align
 from densefield.napari.layers import GRID, LayerData, image_layer_data, labels_layer_data, on_layer_grid, scans_in
 from densefield.outputs.checks import check_outputs
@@ -61,11 +61,19 @@ def _open_scans() -> list[Any]:
 
 
 def _as_labels(path: Path) -> Image | None:
-    """Read a file that is named as a label map, or lies in a folder that is, if it has few enough values to be one."""
+    """Read a file that is named as a label map, or lies in a folder that is, if it also looks like one."""
+    if suffix_of(path) in SLICER:
+        return read_labels(path)
     name = f"{path.absolute().parent.name}/{path.name}"
     if is_label_like(name) or without_stroke_words(name) != name:
         with suppress(ValueError):
             labels = read_labels(path, fractions=False)
-            if len(np.unique(labels.data)) <= MOST_LABELS:
+            if _is_flat(labels.data.ravel()):
                 return labels
     return None
+
+
+def _is_flat(values: np.ndarray) -> bool:
+    """Whether most neighbours are equal where neither is 0, as they are not in a scan."""
+    is_inside = (values[1:] != 0) & (values[:-1] != 0)
+    return 2 * np.count_nonzero(is_inside & (values[1:] == values[:-1])) >= np.count_nonzero(is_inside)

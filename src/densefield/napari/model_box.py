@@ -14,6 +14,7 @@ import numpy as np
 from qtpy.QtWidgets import QCheckBox, QComboBox, QDoubleSpinBox, QFileDialog, QProgressBar
 
 import densefield
+from densefield.images.guards import first_few
 from densefield.napari.drawing import mask_of
 from densefield.napari.layers import as_image, shape_of
 from densefield.napari.paint_box import PaintBox
@@ -71,13 +72,15 @@ class ModelBox(Box):
         source = self.source.currentText()
         sources = []
         for drawing in self._paint.drawings:
+            if not np.any(drawing.strokes.data):
+                continue
             labels = drawing.mask if source == ON_MASKS else drawing.strokes
-            if labels is not None:
-                sources.append((drawing.channels, labels))
+            if labels is None or labels not in self.viewer.layers:
+                name = drawing.channels[0].name
+                raise ValueError(f"{name} has strokes but no mask. Choose it, and press Update mask.")
+            sources.append((drawing.channels, labels))
         if not sources:
-            raise ValueError(
-                f"There is nothing to train on yet. Paint strokes of two labels, or choose others than {source}."
-            )
+            raise ValueError("There is nothing to train on yet. Press New strokes, and paint at least two labels.")
         minutes = self.minutes.value()
         unlabelled = 0 if source == ON_STROKES else None
 
@@ -88,7 +91,9 @@ class ModelBox(Box):
 
         self._stop.clear()
         self._show_training(True)
-        self.jobs.message.emit(f"Preparing to train on {len(sources)} image(s).")
+        self.jobs.message.emit(
+            f"Training on {first_few([labels.name for _, labels in sources])}. You can go on painting."
+        )
         self.jobs.start(fit, self._on_trained, partial(self._show_training, False))
 
     def _on_step(self, progress: "StepProgress") -> bool:
@@ -96,8 +101,6 @@ class ModelBox(Box):
         return threading.main_thread().is_alive() and not self._stop.is_set()
 
     def _show_step(self, progress: "StepProgress") -> None:
-        if progress.step == 1:
-            self.jobs.message.emit("Training. You can go on painting.")
         self.progress.setValue(round(100 * progress.done))
         self.progress.setFormat(f"step {progress.step:,}, {progress.seconds_left:,.0f} s left")
 

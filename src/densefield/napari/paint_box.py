@@ -5,19 +5,21 @@ from typing import Any
 import numpy as np
 from napari import Viewer
 from napari.layers import Image as ImageLayer
-from napari.layers import Labels
+from napari.layers import Labels, Layer
 from qtpy.QtWidgets import QCheckBox
 
+from densefield.datasets.pairing import match_predictions
+from densefield.datasets.roles import without_stroke_words
 from densefield.napari.drawing import Drawing
 from densefield.napari.jobs import Jobs
-from densefield.napari.layers import IS_RESULT, placement_like, shape_of
+from densefield.napari.layers import IS_RESULT, placement_like, scans_in, shape_of
 from densefield.napari.widgets import Box, ImageList, LabelsChoice
 
 _BRUSH_SIZE = 3
 
 
 class PaintBox(Box):
-    """An image has at most one strokes layer, and a strokes layer one image. Only the chosen image's are followed."""
+    """An image is a set of layers. It has at most one strokes layer, and a strokes layer has one image."""
 
     def __init__(self, viewer: Viewer, jobs: Jobs) -> None:
         super().__init__("Paint", viewer, jobs)
@@ -41,14 +43,12 @@ class PaintBox(Box):
         viewer.layers.events.removed.connect(self._refresh)
         viewer.layers.events.renamed.connect(self._refresh)
         self._refresh()
+        for layer in viewer.layers:
+            self._adopt(layer)
 
     @property
     def current(self) -> Drawing | None:
-        """The drawing on the chosen image."""
-        for drawing in self.drawings:
-            if any(layer in drawing.channels for layer in self.images.chosen):
-                return drawing
-        return None
+        return self._drawing_on(self.images.chosen)
 
     def chosen_channels(self) -> list[ImageLayer]:
         if not self.images.chosen:
@@ -68,7 +68,7 @@ class PaintBox(Box):
         strokes.opacity = 1
         strokes.brush_size = _BRUSH_SIZE
         strokes.mode = "paint"
-        self._pair(strokes)
+        self._pair(self.images.chosen, strokes)
         self.jobs.message.emit("Paint label 1 on the background, and 2, 3 and so on in the structures.")
 
     def _update_mask(self) -> None:
@@ -79,15 +79,18 @@ class PaintBox(Box):
         drawing.forget_image()  # whose voxels may have been edited in place
         drawing.update()
 
-    def _pair(self, strokes: Labels) -> None:
-        """Make these the chosen image's strokes. The layers of the pairs that this ends stay as they are."""
-        current = self.current
-        if current is not None and current.strokes is strokes:
-            return
+    def _drawing_on(self, channels: list[ImageLayer]) -> Drawing | None:
+        for drawing in self.drawings:
+            if drawing.channels == channels:
+                return drawing
+        return None
+
+    def _pair(self, channels: list[ImageLayer], strokes: Labels) -> None:
+        """Make these the image's strokes. The layers of the pairs that this ends stay as they are."""
         for drawing in list(self.drawings):
-            if drawing is current or drawing.strokes is strokes:
+            if drawing.channels == channels or drawing.strokes is strokes:
                 self._drop(drawing)
-        self.drawings.append(Drawing(self.viewer, self.jobs, self.chosen_channels(), strokes))
+        self.drawings.append(Drawing(self.viewer, self.jobs, channels, strokes))
         self._show_choice()
 
     def _drop(self, drawing: Drawing) -> None:
@@ -97,38 +100,42 @@ class PaintBox(Box):
     def _on_strokes_chosen(self) -> None:
         strokes = self.strokes.chosen
         if strokes is not None:
-            self.jobs.attempt(lambda: self._pair(strokes))
+            self.jobs.attempt(lambda: self._pair(self.chosen_channels(), strokes))
 
     def _on_inserted(self, event: Any) -> None:
-        """A new Labels layer that fits the chosen image becomes its strokes, if it has none."""
-        layer = event.value
         self._refresh()
-        channels = self.images.chosen
-        is_users = isinstance(layer, Labels) and IS_RESULT not in layer.metadata
-        if is_users and channels and self.current is None and shape_of(channels[0])[-layer.ndim :] == shape_of(layer):
-            self._pair(layer)
+        self._adopt(event.value)
+
+    def _adopt(self, layer: Layer) -> None:
+        """Give a Labels layer to the image of its name, or to the only one of its shape, if that has no strokes."""
+        if not isinstance(layer, Labels) or IS_RESULT in layer.metadata:
+            return
+        scans = [scan for scan in scans_in(self.viewer.layers) if shape_of(scan)[-layer.ndim :] == shape_of(layer)]
+        partners = match_predictions([layer.name], [scan.name for scan in scans], without_stroke_words)
+        if partners:
+            scans = [self.viewer.layers[partners[layer.name]]]
+        if scans and set(scans) <= set(self.images.chosen):
+            scans = self.images.chosen
+        elif len(scans) != 1:
+            return
+        if self._drawing_on(scans) is None:
+            self._pair(scans, layer)
 
     def _refresh(self) -> None:
-        layers = self.viewer.layers
         for drawing in list(self.drawings):
-            drawing.set_channels([layer for layer in drawing.channels if layer in layers])
-            if not drawing.channels or drawing.strokes not in layers:
+            if not all(layer in self.viewer.layers for layer in (drawing.strokes, *drawing.channels)):
                 self._drop(drawing)
         self.images.refresh()
 
     def _show_choice(self) -> None:
         current = self.current
-        labels = [layer for layer in self.viewer.layers if isinstance(layer, Labels)]
         for drawing in self.drawings:
-            drawing.is_followed = drawing is current and self.follow.isChecked()
+            drawing.is_followed = self.follow.isChecked()
             drawing.shows_doubt = self.show_doubt.isChecked()
             if drawing is not current:
-                drawing.forget_image()
-        if current is None:
-            self.strokes.offer(labels, None)
-        else:
-            current.set_channels(self.images.chosen)
-            self.strokes.offer(labels, current.strokes)
+                drawing.free_memory()
+        labels = [layer for layer in self.viewer.layers if isinstance(layer, Labels)]
+        self.strokes.offer(labels, None if current is None else current.strokes)
 
     def _on_doubt_toggled(self, is_shown: bool) -> None:
         self._show_choice()

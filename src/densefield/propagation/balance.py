@@ -24,6 +24,8 @@ _AGREEMENT_SLOPE = 25.0
 _FULL_DISADVANTAGE = 0.35
 _DISADVANTAGE_SLOPE = 10.0
 
+_AGREEMENT_STRENGTH = 0.2  # it is judged near the strokes, so it may not overrule appearance far from them
+_HIGHEST_FENCE = 12.0  # in an image without noise, any edge costs far more
 _OPEN_PART = 0.1  # a fenced structure may run out of the image along this much of the rim
 _OPENING_SLOPE = 12.0
 _FOLDS = 3
@@ -40,7 +42,8 @@ def connection_share(
     is_background = costs[:, surroundings.inside].argmin(0) == background
     agreement = _agreement(appearance[background, surroundings.inside], is_background)
 
-    strength = max((fence / _FULL_FENCE) ** _FENCE_POWER, math.exp(_AGREEMENT_SLOPE * (agreement - _FULL_AGREEMENT)))
+    strength = _AGREEMENT_STRENGTH * math.exp(_AGREEMENT_SLOPE * min(agreement - _FULL_AGREEMENT, 0))
+    strength = max(strength, (fence / _FULL_FENCE) ** _FENCE_POWER)
     if strength < 1:
         disadvantage = -_held_out_advantage(features, strokes)
         strength = max(strength, math.exp(_DISADVANTAGE_SLOPE * (disadvantage - _FULL_DISADVANTAGE)))
@@ -54,7 +57,7 @@ def _fence(features: Features, strokes: Strokes, rim: np.ndarray, rim_costs: np.
     """
     cost = np.sort(np.quantile(rim_costs, _OPEN_PART, axis=1))[1]
     opening = np.mean(strokes.sample_classes[_nearest(features, rim, among=strokes.sample)] != background)
-    return float(cost * math.exp(-_OPENING_SLOPE * max(opening - _OPEN_PART, 0)))
+    return float(min(cost, _HIGHEST_FENCE) * math.exp(-_OPENING_SLOPE * max(opening - _OPEN_PART, 0)))
 
 
 def _nearest(features: Features, voxels: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from densefield.propagation.features import Features
 from densefield.propagation.strokes import Strokes
 
 # The costs are in voxels of length. This is that of the mean contrast under the strokes.
-_CONTRAST_COST = 3.5
+_CONTRAST_COST = 5.0
 _LEAST_CONTRAST = 0.002
 _UNLIKENESS_COST = 18.0
 _WALL_DISTANCE = 1.0

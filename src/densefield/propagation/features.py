@@ -9,6 +9,7 @@ import numpy as np
 from densefield.engine.features import gaussian_taps
 from densefield.engine.grid import ArrayGrid
 from densefield.engine.normalization import NormalizedFilter
+from densefield.engine.threads import for_blocks
 
 # These are in voxels of the finest axis.
 _SIGMAS = (0.7, 1.7, 6.0)
@@ -22,6 +23,8 @@ MAIN_COMPONENTS = 3
 _MOST_COMPONENTS = 16
 _NEGLIGIBLE_VARIANCE = 1e-6
 _LEAST_DEVIATION = 0.05  # of the range, or a rare structure on a flat background would have no bound
+_PERCENTILES = np.linspace(1, 99, 33)
+_LINEAR_RANGE = 3.0  # between two of those, in usual differences between neighbours
 _SAMPLED_VOXELS = 2**14
 
 
@@ -53,7 +56,8 @@ class Features:
         smoothed = responses[:smoothed_count].reshape(len(_SIGMAS), main, *self.shape)
         for level, sigma in zip(smoothed, _SIGMAS, strict=True):
             level[:] = self._blur(components[:main], sigma)
-        for response, component in zip(responses[smoothed_count:-3], components[main:], strict=True):
+        responses[smoothed_count : smoothed_count + main] = components[:main]  # which alone keep thin lines thin
+        for response, component in zip(responses[smoothed_count + main : -3], components[main:], strict=True):
             response[:] = self._blur(component[None], _SIGMAS[1])[0]
         del components
 
@@ -78,7 +82,7 @@ class Features:
         """Mix the channels into uncorrelated ones, strongest first, whose variances add up to one."""
         channels = np.empty(image.shape, np.float32)
         for channel, values in zip(channels, image, strict=True):
-            channel[:] = _without_outliers(values, sample)
+            _close_gaps(values, sample, channel.reshape(-1))
             channel /= max(channel.flat[sample].std(), _LEAST_DEVIATION)
         if len(channels) == 1:
             return channels
@@ -126,18 +130,30 @@ class Features:
 def response_count(channels: int) -> int:
     """The most responses that an image of so many channels has."""
     main = min(channels, MAIN_COMPONENTS)
-    return len(_SIGMAS) * main + min(channels, _MOST_COMPONENTS) - main + 3
+    return len(_SIGMAS) * main + min(channels, _MOST_COMPONENTS) + 3
 
 
-def _without_outliers(values: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    """Keep the usual range nearly linear, and take the logarithm of what lies far outside, such as a hot pixel."""
-    low, median, high = np.percentile(values.flat[sample].astype(np.float64), [1, 50, 99])
-    if low == high:
-        low, high = float(values.min()), float(values.max())
-    # Subtracting first keeps the detail of large numbers that differ only in their last digits.
-    scaled = np.subtract(values, median, out=np.empty(values.shape, np.float32), dtype=np.float64)
-    scaled /= high - low or 1.0
-    return np.arcsinh(scaled, out=scaled)
+def _close_gaps(values: np.ndarray, sample: np.ndarray, result: np.ndarray) -> None:
+    """Shrink the wide ranges of intensity that few voxels have, and give the rest a length of about one.
+
+    Otherwise a hot pixel, or the air and padding around a CT, would leave the soft tissue no contrast at all.
+    """
+    values = values.reshape(-1)
+    sampled = values[sample].astype(np.float64)
+    differences = np.abs(sampled - values[sample - 1])
+    if not differences.any():
+        differences = np.array([float(values.max()) - float(values.min()) or 1.0])
+    widest_linear = _LINEAR_RANGE * np.median(differences[differences > 0])
+    knots = np.unique(np.percentile(sampled, _PERCENTILES))
+    lengths = np.arcsinh(np.diff(knots, prepend=knots[0]) / widest_linear)
+    levels = np.cumsum(lengths)
+
+    def convert(block: slice) -> None:
+        part = values[block].astype(np.float64)
+        beyond = part - part.clip(knots[0], knots[-1])
+        result[block] = (np.interp(part, knots, levels) + np.arcsinh(beyond / widest_linear)) / max(levels[-1], 1)
+
+    for_blocks(convert, len(values), 8 * len(values))
 
 
 def _contrast(guide: np.ndarray) -> np.ndarray:

@@ -17,7 +17,8 @@ from densefield.propagation.strokes import Strokes
 _CONNECTION_WEIGHT = 9.0
 _CRF_WEIGHT = 6.0
 _TEMPERATURE = 3.0  # which gave the true labels the highest likelihood
-_LEAST_PROBABILITY = 0.02
+_LEAST_PROBABILITY = 1e-7
+_HIGHEST_COST = 20.0  # so that with its lowest share, connection never overrules appearance
 _DRAWN_LOGIT = 100.0
 
 _CRF_ITERATIONS = 5
@@ -52,6 +53,7 @@ class StrokeCRF:
         share = connection_share(features, strokes, surroundings, appearance, logits)
 
         def combine(block: slice) -> None:
+            np.minimum(logits[:, block], _HIGHEST_COST, out=logits[:, block])
             logits[:, block] *= -_CONNECTION_WEIGHT * share
             logits[:, block] += (1 - share) * np.log(appearance[:, block] + _LEAST_PROBABILITY)
 

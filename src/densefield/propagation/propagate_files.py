@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from densefield.datasets.cases import Case
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume
 from densefield.datasets.loading import load_case
@@ -11,7 +13,7 @@ from densefield.datasets.pairing import ADVICE, as_channels, channel_numbers, ma
 from densefield.datasets.references import is_one_image, unpaired_messages
 from densefield.datasets.roles import without_stroke_words
 from densefield.images.files import WRITABLE
-from densefield.images.label_codes import Label, as_code
+from densefield.images.label_codes import Label
 from densefield.images.names import split_name, suffix_of
 from densefield.images.voxel_size import checked_voxel_size
 from densefield.outputs.checks import check_not_among_inputs
@@ -35,7 +37,7 @@ def propagate_files(
     scribbles: str | Path,
     *,
     out: str | Path,
-    unlabelled: Label = 0,
+    unlabelled: Label | None = None,
     voxel_size: Sequence[float] | None = None,
     probabilities: bool = False,
     axes: str | None = None,
@@ -51,12 +53,12 @@ def propagate_files(
         image: A file, a folder of one volume's slices, or a folder of images.
         scribbles: Likewise. In folders, strokes go with the image of their name, less words such as "scribbles".
         out: A file for one image, or a folder.
+        unlabelled: The value or colour of voxels that are not drawn. By default 0, or the commonest if none is 0.
         voxel_size: In millimetres, for files that state none.
         probabilities: Also write the probabilities, to the subfolder `probabilities` beside the masks.
         axes, format: As for `predict`.
     """
     image, scribbles, out = Path(image), Path(scribbles), Path(out)
-    as_code(unlabelled)
     is_file = suffix_of(out) in WRITABLE or (bool(out.suffix) and not out.is_dir() and is_one_image(scribbles))
     cases = _find_cases(image, scribbles, is_one_case=is_file or is_one_image(scribbles))
     inputs = [path for case in cases for path in (*case.images, case.label) if path is not None]
@@ -77,13 +79,22 @@ def propagate_files(
     def propagate_case(case: Case, record: TileManifest) -> Path:
         loaded = load_case(case)
         assert loaded.labels is not None
-        result = propagate(loaded.image, loaded.labels, unlabelled=unlabelled)
+        result = propagate(loaded.image, loaded.labels, unlabelled=_blank(loaded.labels.data, unlabelled))
         with record.writing():
             record.files.write(result.labels, result.probabilities if probabilities else None)
         return record.files.labels
 
     masks = run_batch(propagate_case, drawn, records, task="Propagating", progress=progress and len(drawn) > 1)
     return Propagated(masks, [case.name for case in cases if not case.label])
+
+
+def _blank(strokes: np.ndarray, unlabelled: Label | None) -> Label:
+    if unlabelled is not None:
+        return unlabelled
+    if not strokes.all():
+        return 0
+    values, counts = np.unique(strokes, return_counts=True)  # such as a white canvas
+    return int(values[counts.argmax()])
 
 
 def _find_cases(image: Path, scribbles: Path, *, is_one_case: bool) -> list[Case]:
@@ -118,7 +129,7 @@ def _one_image(path: Path) -> Path:
         return checked_image(path)
     if not is_volume(path):
         raise ValueError(
-            f"{path} is a folder of several images. Give one image, one file of strokes and a file for --out, "
-            "or a folder for each of the three."
+            f"{path} is a folder, but not the slices of one volume. Give one image and one file of strokes, "
+            "or a folder for each and for --out."
         )
     return path
