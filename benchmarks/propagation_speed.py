@@ -21,7 +21,7 @@ import numpy as np
 from printing import print_header, print_row
 from scipy import ndimage
 from stroke_cases import UNLABELLED, StrokeCase
-from timing import median_seconds, ms, seconds
+from timing import median_seconds, ms
 
 import densefield
 
@@ -93,7 +93,7 @@ def time_and_memory(shape: tuple[int, ...], channels: int, labels: int) -> tuple
     densefield.propagate(*blobs((64,) * 3, channels, labels)[:2])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     image, strokes, _ = blobs(shape, channels, labels)
-    duration = seconds(lambda: densefield.propagate(image, strokes))
+    [duration] = median_seconds(lambda: densefield.propagate(image, strokes), repeats=2)
     return duration, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 
 

@@ -76,4 +76,5 @@ def _as_labels(path: Path) -> Image | None:
 def _is_flat(values: np.ndarray) -> bool:
     """Whether most neighbours are equal where neither is 0, as they are not in a scan."""
     is_inside = (values[1:] != 0) & (values[:-1] != 0)
-    return 2 * np.count_nonzero(is_inside & (values[1:] == values[:-1])) >= np.count_nonzero(is_inside)
+    is_equal = values[1:] == values[:-1]
+    return bool(2 * np.count_nonzero(is_inside & is_equal) >= np.count_nonzero(is_inside))

@@ -4,6 +4,7 @@ It is fitted in a millisecond, and was as accurate as a random forest on strokes
 that look like no stroke, which are then left to the connections.
 """
 
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -69,8 +70,8 @@ class Appearance(NamedTuple):
         log_heights = np.log(shares) + np.log(whitening.diagonal(axis1=1, axis2=2)).sum(1)
         heights = np.exp(_TEMPERING * (log_heights - log_heights.max()))
         power = round(_TEMPERING * (_DEGREES_OF_FREEDOM + len(widening)) / 2)
-        whitening, centres, heights = (table.astype(np.float32, order="C") for table in (whitening, centres, heights))
-        return cls(np.array(owners), whitening, centres, heights, power)
+        single = partial(np.ascontiguousarray, dtype=np.float32)
+        return cls(np.array(owners), single(whitening), single(centres), single(heights), power)
 
     def with_priors(self, responses: np.ndarray) -> Self:
         """Favour the classes that are common among (F, n) responses. The lengths of the strokes say nothing of that."""
