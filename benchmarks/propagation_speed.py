@@ -126,7 +126,7 @@ def viewer() -> None:
     print_header("image", "channels", "labels", "in the layer", "drawn", "slowest drawn")
     for shape, channels, labels in [((512, 512), 1, 2), ((512, 512), 3, 4), ((2048, 2048), 1, 2), ((128,) * 3, 1, 2)]:
         image, strokes, _ = blobs(shape, channels, labels)
-        user.viewer.layers.clear()
+        user.clear_layers()
         user.viewer.add_image(image, channel_axis=0)
         user.press("New strokes")
         user.panel.paint.current.strokes.data = strokes

@@ -23,6 +23,11 @@ class User:
         self._dock.destroyOnClose()
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
 
+    def clear_layers(self):
+        for layer in self.viewer.layers:
+            layer.mode = "pan_zoom"  # napari can crash on a software display if a layer goes while it has a brush
+        self.viewer.layers.clear()
+
     def take_errors(self):
         """The errors that napari has shown since the last call."""
         errors = [record.message for record in notification_manager.records if record.severity == "error"]

@@ -8,6 +8,7 @@ import pytest
 from densefield.cli import app
 
 COMMON = {
+    "propagate": {"--out", "--unlabelled"},
     "demo": {"--out", "--minutes"},
     "check": {"--out"},
     "train": {"--out", "--minutes", "--steps", "--test-share", "--crf", "--encoder", "--resume"},

@@ -26,4 +26,4 @@ def user(_window):
     _window.wait()
     assert not _window.take_errors()
     _window.close_panel()
-    _window.viewer.layers.clear()
+    _window.clear_layers()

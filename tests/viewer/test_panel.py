@@ -208,7 +208,7 @@ def test_paint_train_save_start_again_and_apply(user, tmp_path, monkeypatch):
     assert "already holds a model" in user.take_errors()[0]
 
     user.close_panel()
-    user.viewer.layers.clear()
+    user.clear_layers()
     user.open_panel()
     user.viewer.open_sample("densefield", "other_cells")
     user.press("Open…")
