@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
-EXTRAS = {"distributed": "cluster", "timm": "timm", "xgboost": "explain", "zarr": "zarr"}
+EXTRAS = {"distributed": "cluster", "highdicom": "dicom", "timm": "timm", "xgboost": "explain", "zarr": "zarr"}
 
 
 class MissingExtraError(ValueError):

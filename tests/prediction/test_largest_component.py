@@ -45,7 +45,7 @@ def test_tiles_of_any_shape_keep_the_same_voxels(tmp_path_factory, configs, seed
     for window in split(whole(shape), tile):
         store.write(window, classes[None, *window])
     job = SimpleNamespace(run=lambda _, work, windows, __: [work(window) for window in windows])
-    keep_largest(TileResult(classes, None), config)
+    keep_largest(TileResult(classes, None, np.zeros((3, 3))), config)
     for _ in range(2):  # as after a stop
         keep_largest_in_tiles(job, config, Image.from_array(np.zeros((1, 1, 1, 1))), store, None)
         np.testing.assert_array_equal(store.read(whole(shape))[0], classes)

@@ -56,7 +56,7 @@ VoxelSize = Annotated[
 Spacing = Annotated[VoxelSize, Parameter(name=("--voxel-size", "--spacing"))]
 Format = Annotated[
     str | None,
-    Parameter(group=_LARGE, help="Write zarr (OME-Zarr), hdf5, tiff, ome-tiff or nifti, and not the input's format."),
+    Parameter(group=_LARGE, help="Write zarr, hdf5, tiff, ome-tiff, nifti, seg.nrrd or (predict only) dicom-seg."),
 ]
 Tile = Annotated[
     int | None,

@@ -130,6 +130,8 @@ def predict(
         overwrite=overwrite,
     )
     print(f"Wrote {len(written)} label map(s) to {out}")
+    if written != [out]:
+        print("There, measurements.csv has their sizes, and measurements.html shows the least trusted.")
 
 
 @app.command(sort_key=3)
@@ -142,6 +144,7 @@ def evaluate(
     labels: list[str] | None = None,
     ignore_label: str | None = None,
     protocol: Literal["standard", "wmh"] = "standard",
+    tolerance: float | None = None,
     split: Split = None,
     only_predicted: Switch = False,
     label_file: LabelFile = None,
@@ -168,13 +171,15 @@ def evaluate(
         Voxels with this value in the reference count in no metric.
     protocol
         'wmh' follows the WMH challenge.
+    tolerance
+        That of the surface Dice, in millimetres. By default two voxels.
     split
         Which cases of a data set. By default those that have a prediction and did not train the model.
     only_predicted
         Leave out the references that have no prediction, which are otherwise an error.
     """
     from densefield.evaluation.evaluate import evaluate
-    from densefield.evaluation.report import means_table
+    from densefield.evaluation.report import evaluation_tables
     from densefield.reports.tables import print_table
 
     scores = evaluate(
@@ -184,6 +189,7 @@ def evaluate(
         labels=labels,
         ignore_label=ignore_label,
         protocol=protocol,
+        tolerance=tolerance,
         split=split,
         only_predicted=only_predicted,
         label_file=label_file,
@@ -192,7 +198,8 @@ def evaluate(
         tile=tile,
         overwrite=overwrite,
     )
-    print_table(means_table(scores.summary))
+    for table in evaluation_tables(scores.summary):
+        print_table(table)
     chunked = scores.summary["scored_in_chunks"]
     if chunked:
         print(f"{len(chunked)} case(s) were scored in chunks, which gives no H95 and no lesion metrics.")

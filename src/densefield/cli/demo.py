@@ -16,7 +16,6 @@ from densefield.datasets.layouts import open_dataset
 from densefield.datasets.loading import load_case
 from densefield.datasets.phantom import write_phantom_dataset
 from densefield.datasets.strokes import draw_strokes, write_sparse_dataset
-from densefield.evaluation.case_views import view_of_images
 from densefield.evaluation.evaluate import evaluate
 from densefield.evaluation.pairs import Evaluation
 from densefield.evaluation.report import caption_example_cases, dice_by_case, means_table
@@ -30,6 +29,7 @@ from densefield.reports.overlays import CaseView
 from densefield.reports.pages import PAGE_FILE
 from densefield.reports.plots import Paired
 from densefield.reports.report import write_report
+from densefield.reports.scans import view_of_images
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.options import LABELLED_ONLY
 from densefield.training.report import run_evolutions, run_pictures

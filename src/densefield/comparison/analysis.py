@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from densefield.metrics.case import METRICS, CaseScores
+from densefield.metrics.case import COMPARED_METRICS, CaseScores
 from densefield.metrics.statistics import CONFIDENCE, PairedTest, holm, paired_test
 from densefield.metrics.target import sign_of
 
@@ -138,7 +138,7 @@ class Analysis:
 
     def _values(self, arm: str, metric: str, label: int | None) -> np.ndarray:
         """Return one metric as (rows, labels), with NaN where it is undefined."""
-        values = self._tables[arm][..., METRICS.index(metric)]
+        values = self._tables[arm][..., COMPARED_METRICS.index(metric)]
         if label is None:
             return values
         return values[:, [self.labels.index(label)]]
@@ -158,8 +158,8 @@ class Analysis:
             for row in self._rows:
                 for label in self.labels:
                     scores = cases[row].of(label)
-                    values.append([getattr(scores, metric) for metric in METRICS])
-            tables[arm] = np.array(values, float).reshape(len(self._rows), len(self.labels), len(METRICS))
+                    values.append([getattr(scores, metric) for metric in COMPARED_METRICS])
+            tables[arm] = np.array(values, float).reshape(len(self._rows), len(self.labels), len(COMPARED_METRICS))
         return tables
 
 

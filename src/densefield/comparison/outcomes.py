@@ -13,7 +13,7 @@ from densefield.comparison.scores import ArmScores, read_scores
 from densefield.comparison.splits import Split
 from densefield.images.label_codes import as_label
 from densefield.images.sparse_labels import Labelling, poorest
-from densefield.metrics.case import METRICS, CaseScores
+from densefield.metrics.case import COMPARED_METRICS, CaseScores
 from densefield.metrics.statistics import summarize
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.schedule import Progress
@@ -150,7 +150,7 @@ class Outcomes:
     def _contrasts(self, baselines: Mapping[str, str]) -> ContrastTable:
         table: ContrastTable = {}
         for label in (None, *self.separate_labels):
-            for metric in METRICS:
+            for metric in COMPARED_METRICS:
                 table[metric, label] = self.analysis.contrasts(baselines, metric, label)
         return table
 

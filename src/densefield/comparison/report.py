@@ -25,7 +25,7 @@ from densefield.comparison.tables import (
     splits_table,
 )
 from densefield.comparison.verdict import ComparisonVerdict, reach_verdict, seed_margin
-from densefield.evaluation.case_views import scan_if_readable, view_of_images, with_only_scored
+from densefield.evaluation.case_views import with_only_scored
 from densefield.images.atomic import atomic_write
 from densefield.images.labels import read_labels
 from densefield.images.orientation import align
@@ -36,6 +36,7 @@ from densefield.reports.overlays import CaseView
 from densefield.reports.pages import Picture
 from densefield.reports.plots import Paired, best_median_worst
 from densefield.reports.report import write_report
+from densefield.reports.scans import scan_if_readable, view_of_images
 from densefield.reports.tables import TextTable, as_markdown
 from densefield.training.checkpoint import read_checkpoint
 from densefield.training.crf_history import CRF_HEADING, CRF_NOTE, CRFHistory, draw_crf_curves

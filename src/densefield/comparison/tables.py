@@ -12,7 +12,7 @@ from densefield.comparison.analysis import Contrast, MeanAndSD, mean_and_sd
 from densefield.comparison.outcomes import CONVERGED_WITHIN, Outcomes
 from densefield.images.label_codes import Label, as_label
 from densefield.images.sparse_labels import SCORE_NAMES
-from densefield.metrics.case import METRICS
+from densefield.metrics.case import COMPARED_METRICS
 from densefield.reports.tables import METRIC_NAMES, TextTable, as_cell
 
 Row = dict[str, Any]
@@ -230,7 +230,7 @@ def _format_mean_and_sd(score: MeanAndSD, decimals: int) -> str:
 def _result_row(outcomes: Outcomes, title: str, label: int | None) -> Row:
     analysis = outcomes.analysis
     row: Row = {"method": title, "label": _label_cell(label), "cases": len(analysis.by_case(title, "dice", label))}
-    for metric in METRICS:
+    for metric in COMPARED_METRICS:
         score = analysis.mean_and_sd(title, metric, label)
         row[metric] = score.mean
         row[f"{metric}_sd"] = score.sd

@@ -13,7 +13,7 @@ from densefield.evaluation.scoring import Scorer
 from densefield.evaluation.unseen import remarks_on_seen, select_unseen
 from densefield.images.label_codes import Label, as_code, as_label
 from densefield.images.voxel_size import checked_voxel_size
-from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol
+from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol, check_tolerance
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.ledger import Ledger, noted_splits
 from densefield.outputs.progress import note
@@ -33,6 +33,7 @@ def evaluate(
     labels: Iterable[Label] | None = None,
     ignore_label: Label | None = None,
     protocol: Protocol = "standard",
+    tolerance: float | None = None,
     split: Part | None = None,
     only_predicted: bool = False,
     label_file: str | None = None,
@@ -51,6 +52,7 @@ def evaluate(
         labels: The labels to score. By default, every value but the background in any of the maps.
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
+        tolerance: That of the surface Dice, in millimetres. By default two voxels of a reference's finest axis.
         split: Which cases of a data set. By default those that have a prediction, less any that the model was
             trained or validated on, which "all" scores too.
         only_predicted: Leave out the references that have no prediction, which are otherwise an error.
@@ -63,6 +65,7 @@ def evaluate(
     """
     label_codes = _checked_labels(labels)
     check_protocol(protocol, label_codes)
+    check_tolerance(tolerance)
     noted = noted_splits(Path(predicted))
     pairs, dataset = pair_files(
         Path(predicted),
@@ -90,6 +93,7 @@ def evaluate(
         background=background,
         ignore_label=ignored_code,
         protocol=protocol,
+        tolerance=tolerance,
         axes=axes,
         voxel_size=checked_voxel_size(voxel_size),
         tile=checked_tile(tile),

@@ -6,15 +6,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from densefield.evaluation.labels import ScoredLabels
 from densefield.evaluation.scoring import Scorer
 from densefield.images.label_codes import FRACTIONS, as_label, listed
 from densefield.images.labels import fractions_error
+from densefield.images.sizes import readable_unit, voxel_measure
 from densefield.images.sparse_labels import poorest
 from densefield.metrics.case import CaseScores
+from densefield.metrics.overlap import Overlap
 from densefield.metrics.statistics import summarize
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
+_LATER_COLUMNS = ("name", "surface_dice", "mean_surface_distance", "predicted_size", "reference_size", "size_unit")
 
 
 class MixedUnitsError(ValueError):
@@ -35,8 +40,8 @@ class Evaluation:
     def columns(self) -> tuple[str, ...]:
         """Those of metrics.csv."""
         if self.summary["scored_on_strokes"]:
-            return (*COLUMNS, "on_strokes")
-        return COLUMNS
+            return (*COLUMNS, *_LATER_COLUMNS, "on_strokes")
+        return (*COLUMNS, *_LATER_COLUMNS)
 
 
 def score_pairs(
@@ -53,7 +58,7 @@ def score_pairs(
     `classes` are all the label values, where those are fixed, and `label_names` are the data set's. `predicted` and
     `reference` name the two sides in messages.
     """
-    cases, distance_unit, solid_values, edges = _score_cases(scorer, pairs)
+    cases, distance_unit, solid_values, edges, grids = _score_cases(scorer, pairs)
     present: set[int] = set()
     for case in cases.values():
         present.update(case.overlaps)
@@ -66,10 +71,13 @@ def score_pairs(
     labels = _labels_to_report(present, background, scorer.labels, reference)
     scored_labels.check(classes)
 
+    names = {label: (label_names or {}).get(label, "") for label in labels}
+    sizes = _sizes(cases, grids, labels)
     rows = []
     for name, case in cases.items():
         for label in labels:
-            rows.append({"case": name, "label": as_label(label), **asdict(case.of(label))})
+            row: dict[str, Any] = {"case": name, "label": as_label(label), "name": names[label]}
+            rows.append(row | asdict(case.of(label)) | sizes[name, label])
 
     on_strokes = [name for name, case in cases.items() if case.reference == "strokes"]
     if on_strokes:
@@ -84,6 +92,8 @@ def score_pairs(
         "background": as_label(background),
         "ignore_label": ignore_label,
         "distance_unit": distance_unit,
+        "tolerance_mm": scorer.tolerance,
+        "label_names": {str(as_label(label)): name for label, name in names.items() if name},
         "scored_in_chunks": [
             name for name, case in cases.items() if case.has_only_counts and case.reference != "strokes"
         ],
@@ -97,22 +107,30 @@ def score_pairs(
     return Evaluation(rows, summary)
 
 
+class _Grid(NamedTuple):
+    axes: int
+    voxel: float | None  # in mm³ or mm²
+
+
 class _ScoredCases(NamedTuple):
     cases: dict[str, CaseScores]
     distance_unit: str
     solid_values: set[int]  # those that fill a region of some reference
     edges: dict[str, Counter[int]]  # the labels along each reference's edges
+    grids: dict[str, _Grid]
 
 
 def _score_cases(scorer: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> _ScoredCases:
     cases = {}
     edges = {}
+    grids = {}
     first_file_by_unit: dict[str, Path] = {}
     solid_values: set[int] = set()
     for name, predicted, reference in pairs:
         scored = scorer(name, predicted, reference)
         cases[name] = scored.scores
         edges[name] = scored.edge
+        grids[name] = _Grid(scored.grid.data.ndim - 1, voxel_measure(scored.grid))
         solid_values |= scored.solid_values
         if scored.distance_unit is not None:
             first_file_by_unit.setdefault(scored.distance_unit, reference)
@@ -124,7 +142,32 @@ def _score_cases(scorer: Scorer, pairs: Iterable[tuple[str, Path, Path]]) -> _Sc
             )
     units = list(first_file_by_unit)
     distance_unit = units[0] if len(units) == 1 else "unknown"
-    return _ScoredCases(cases, distance_unit, solid_values, edges)
+    return _ScoredCases(cases, distance_unit, solid_values, edges, grids)
+
+
+def _sizes(
+    cases: Mapping[str, CaseScores], grids: Mapping[str, _Grid], labels: Sequence[int]
+) -> dict[tuple[str, int], dict[str, Any]]:
+    """The columns of each label's volume or area in each case. A reference that is not full gives none."""
+    true_sizes = []
+    for name, case in cases.items():
+        voxel = grids[name].voxel
+        if voxel is not None:
+            true_sizes += [voxel * case.overlaps[label].reference for label in labels if label in case.overlaps]
+    typical = float(np.median(true_sizes or [0]))
+
+    sizes: dict[tuple[str, int], dict[str, Any]] = {}
+    for name, case in cases.items():
+        axes, voxel = grids[name]
+        unit = readable_unit(None if voxel is None else typical, axes)
+        scale = (voxel or 1) / unit.size
+        for label in labels:
+            overlap = case.overlaps.get(label, Overlap())
+            columns = {"predicted_size": scale * overlap.predicted, "reference_size": scale * overlap.reference}
+            sizes[name, label] = {**columns, "size_unit": unit.name}
+            if case.reference != "dense":
+                sizes[name, label] = dict.fromkeys(sizes[name, label])
+    return sizes
 
 
 def _labels_to_report(

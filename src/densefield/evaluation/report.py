@@ -9,14 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from densefield.datasets.cases import Dataset
-from densefield.evaluation.case_views import scan_if_readable, view_of_images, with_only_scored
+from densefield.evaluation.case_views import with_only_scored
 from densefield.evaluation.scoring import Scorer
 from densefield.evaluation.unseen import remarks_on_seen
 from densefield.images.label_codes import as_label
 from densefield.images.sparse_labels import NOT_MEASURED, SCORE_NAMES
+from densefield.metrics.case import TOLERANCE_IN_VOXELS
 from densefield.reports.overlays import CaseView
-from densefield.reports.plots import best_median_worst, draw_ranked
+from densefield.reports.plots import Scatter, best_median_worst, draw_bland_altman, draw_ranked
 from densefield.reports.report import write_report
+from densefield.reports.scans import scan_if_readable, view_of_images
 from densefield.reports.tables import TextTable, as_cell
 
 _Rows = Sequence[Mapping[str, Any]]
@@ -36,6 +38,7 @@ _TABLE_COLUMNS = {
     "lesion_f1": ("lesion\nF1", ".3f"),
 }
 _STROKE_COLUMNS = {"dice": ("agreement\nwith strokes", ".3f"), "recall": ("strokes\nfound", ".3f")}
+_SURFACE_COLUMNS = {"surface_dice": ("surface Dice", ".3f"), "mean_surface_distance": ("mean distance", ".3g")}
 _MAX_PLOTTED_LABELS = 24
 
 
@@ -68,8 +71,9 @@ def write_evaluation_page(
         title="Evaluation",
         verdict=_headline(rows, summary),
         remarks=remarks,
-        tables=[means_table(summary)],
+        tables=evaluation_tables(summary),
         ranked=plots,
+        agreements=_size_plots({label: rows_by_label[label] for label in plotted}),
         cases=cases,
     )
 
@@ -90,9 +94,7 @@ def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
     """Tabulate an evaluation's means, with a row for each label and one for all. `case` is the title's noun."""
     columns = _STROKE_COLUMNS if summary.get("scored_on_strokes") else _TABLE_COLUMNS
     headings = [heading for heading, _ in columns.values()]
-    rows = [_means_row(label, statistics, columns) for label, statistics in summary["labels"].items()]
-    if len(rows) != 1:
-        rows.append(_means_row("all", summary, columns))
+    rows = _means_rows(summary, columns)
 
     accuracy = as_cell(summary["accuracy"], ".4f")
     mean_iou = as_cell(summary["miou"], ".3f")
@@ -107,6 +109,19 @@ def means_table(summary: Mapping[str, Any], case: str = "case") -> TextTable:
         note += f" Label {summary['ignore_label']} is ignored."
     title = f"Means over {_count_of(summary['cases'], case)}"
     return TextTable(title, ("label", *headings, "missed", "undefined"), rows, note)
+
+
+def evaluation_tables(summary: Mapping[str, Any]) -> list[TextTable]:
+    """The means and, if any were measured, those of the boundaries. Together they are too wide for a terminal."""
+    if summary["mean"]["surface_dice"] is None:
+        return [means_table(summary)]
+    tolerance = f"{TOLERANCE_IN_VOXELS} voxels"
+    if summary["tolerance_mm"] is not None:
+        tolerance = f"{summary['tolerance_mm']:g} {'voxels' if summary['distance_unit'] == 'voxel' else 'mm'}"
+    note = f"Tolerance: {tolerance}. Distance unit: {summary['distance_unit']}."
+    headings = [heading for heading, _ in _SURFACE_COLUMNS.values()]
+    rows = [row[: 1 + len(headings)] for row in _means_rows(summary, _SURFACE_COLUMNS)]
+    return [means_table(summary), TextTable("Boundaries", ("label", *headings), rows, note)]
 
 
 def dice_by_case(rows: _Rows) -> dict[str, float]:
@@ -178,6 +193,27 @@ def _headline(rows: _Rows, summary: Mapping[str, Any]) -> str:
     if len(dice) > 1:
         text += f", from {min(dice):.3f} in the worst to {max(dice):.3f} in the best"
     return f"{text}."
+
+
+def _size_plots(rows_by_label: Mapping[str, _Rows]) -> list[Scatter]:
+    """A panel for each label and unit. Cases that lack the label on both sides would flatter the agreement."""
+    sizes = defaultdict(list)
+    for title, rows in rows_by_label.items():
+        for row in rows:
+            if row["predicted_size"] or row["reference_size"]:
+                sizes[title, row["size_unit"]].append((row["predicted_size"], row["reference_size"]))
+    return [draw_bland_altman(title, unit, pairs) for (title, unit), pairs in sizes.items()]
+
+
+def _means_rows(summary: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[list[str]]:
+    rows = []
+    for label, statistics in summary["labels"].items():
+        name = summary["label_names"].get(label, label)
+        title = label if name == label else f"{label} {name}"
+        rows.append(_means_row(title, statistics, columns))
+    if len(rows) != 1:
+        rows.append(_means_row("all", summary, columns))
+    return rows
 
 
 def _means_row(label: str, statistics: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[str]:

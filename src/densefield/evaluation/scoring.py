@@ -26,6 +26,7 @@ from densefield.images.lazy import LazyImage, lazy_of, whole
 from densefield.images.memory import memory_limit
 from densefield.images.orientation import align, align_both
 from densefield.images.sparse_labels import Labelling, labelling_of, without_empty_slices
+from densefield.images.units import millimetres_or_one
 from densefield.images.voxel_size import with_option_voxel_size
 from densefield.images.windows import batch_of_blocks, split
 from densefield.metrics.case import CaseScores, Protocol, against, as_scored, score_case, score_overlaps
@@ -68,6 +69,7 @@ class Scorer:
     voxel_size: tuple[float, ...] | None
     tile: int | None
     progress: bool
+    tolerance: float | None = None  # of the surface Dice, in millimetres
     only_painted_slices: bool = False  # whether the reference's other slices get the ignore label
 
     def __call__(self, name: str, predicted: Path, reference: Path) -> ScoredPair:
@@ -125,10 +127,16 @@ class Scorer:
             background=self.background,
             ignore_label=self.ignore_label,
             protocol=self.protocol,
+            tolerance=self._tolerance_in(truth.unit),
         )
         scores = against(scores, labelling_of(truth.data[0], self.ignore_label))
         solid = _solid_values_if_needed(scores.overlaps, truth.data[0])
         return ScoredPair(scores, lazy_of(truth).grid, solid, count_edge(truth.data[0]))
+
+    def _tolerance_in(self, unit: str | None) -> float | None:
+        if self.tolerance is None:
+            return None
+        return self.tolerance / millimetres_or_one(unit)
 
     def _score_in_chunks(self, files: "_FilePair", prediction: LazyImage, truth: LazyImage) -> ScoredPair:
         shape = truth.voxels.shape[1:]

@@ -4,6 +4,7 @@ Labels are whole numbers in memory, so a colour or a fraction is given a code, f
 A code depends on nothing but its colour or fraction, so masks that are read one by one agree with each other.
 """
 
+import colorsys
 import math
 import re
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from densefield.images.units import shortest_decimal
 
 COLOURS = range(-1_500_000_000, -1_500_000_000 + 2**24)  # clear of the lowest int32, which often means no data
 FRACTIONS = range(-(2**40), -(2**40) + 2**32)
+_GOLDEN_RATIO = 0.618034
 
 Label = int | float | str
 """A label as its user knows it: 255, 0.5 or "#ff0000"."""
@@ -72,6 +74,13 @@ def colour_of(code: int) -> Colour:
     if code not in COLOURS:
         return code, code, code
     red, green, blue = (code - COLOURS.start).to_bytes(3)
+    return red, green, blue
+
+
+def default_colour(label: int) -> Colour:
+    """Step round the hues by the golden ratio, which keeps them far apart however many labels there are."""
+    hue = label * _GOLDEN_RATIO % 1
+    red, green, blue = (round(255 * fraction) for fraction in colorsys.hsv_to_rgb(hue, 0.65, 0.9))
     return red, green, blue
 
 

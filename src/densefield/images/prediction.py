@@ -11,10 +11,14 @@ from densefield.images.label_codes import as_drawn
 
 @dataclass(frozen=True)
 class Prediction:
-    """A result on the input's own grid. Channel i of `probabilities` is the i-th of its `label_values`."""
+    """A result on the input's own grid. Channel i of `probabilities` is the i-th of its `label_values`.
+
+    A model's result has a `confidence` from 0 to 1 for each of its labels, the background first.
+    """
 
     labels: Image
     probabilities: Image | None
+    confidence: Sequence[float] = ()
 
 
 def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:

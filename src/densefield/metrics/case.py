@@ -3,20 +3,22 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Literal, get_args
 
 import numpy as np
 
 from densefield.images.sparse_labels import Labelling
 from densefield.metrics.components import lesion_scores
-from densefield.metrics.hausdorff import hausdorff95
 from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
 from densefield.metrics.runs import crop_label, find_boxes
+from densefield.metrics.surfaces import surface_scores
 
 Protocol = Literal["standard", "wmh"]
 
 BACKGROUND = 0
 WMH_OTHER_PATHOLOGY = 2
+TOLERANCE_IN_VOXELS = 2
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,12 @@ class Scores:
     lesion_recall: float | None = 1.0
     lesion_precision: float | None = 1.0
     lesion_f1: float | None = 1.0
+    surface_dice: float | None = None
+    mean_surface_distance: float | None = None
 
 
 METRICS = tuple(field.name for field in fields(Scores))
+COMPARED_METRICS = METRICS[:-2]  # a stored comparison may lack the others
 _ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
 
 
@@ -71,10 +76,12 @@ def score_case(
     background: int = BACKGROUND,
     ignore_label: int | None = None,
     protocol: Protocol = "standard",
+    tolerance: float | None = None,
 ) -> CaseScores:
     """Score two integer label maps of shape (y, x) or (z, y, x).
 
-    `labels` defaults to every value but `background`. H95 is in the units of `spacing`, and in voxels without one.
+    `labels` defaults to every value but `background`. Distances are in the units of `spacing`, and in voxels
+    without one. So is the surface Dice's `tolerance`, which is by default two voxels of the finest axis.
     Voxels where the reference is `ignore_label` are in no label's mask, like those outside the image.
 
     >>> score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]])).of(1).dice
@@ -84,6 +91,9 @@ def score_case(
     check_protocol(protocol, labels)
     check_ignore_label(ignore_label, labels)
     voxel_size = _checked_spacing(spacing, reference.ndim)
+    check_tolerance(tolerance)
+    if tolerance is None:
+        tolerance = TOLERANCE_IN_VOXELS * voxel_size.min()
     predicted, reference = as_scored(predicted, reference, protocol, ignore_label)
 
     overlaps = count_overlap(predicted, reference)
@@ -101,9 +111,12 @@ def score_case(
             continue
         crop = crop_label(predicted, reference, label, boxes[label])
         lesions = lesion_scores(crop.predicted, crop.reference)
+        surfaces = surface_scores(crop, voxel_size, in_plane=protocol == "wmh", worst=diagonal, tolerance=tolerance)
         scores[label] = replace(
             _scores_from_counts(overlap),
-            h95=hausdorff95(crop, voxel_size, in_plane=protocol == "wmh", worst=diagonal),
+            h95=surfaces.h95,
+            surface_dice=surfaces.dice,
+            mean_surface_distance=surfaces.mean_distance,
             lesion_recall=lesions.recall,
             lesion_precision=lesions.precision,
             lesion_f1=lesions.f1,
@@ -162,6 +175,11 @@ def check_ignore_label(ignore_label: int | None, labels: Collection[int] | None)
         raise ValueError(f"The label to ignore is {ignore_label!r}; expected one integer, such as 255.")
     if labels is not None and ignore_label in labels:
         raise ValueError("A label is both to be scored and to be ignored. Drop it from --labels or --ignore-label.")
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
+        raise ValueError(f"The tolerance is {tolerance!r}; expected a distance of zero or more.")
 
 
 def _checked_spacing(spacing: Sequence[float] | None, axes: int) -> np.ndarray:

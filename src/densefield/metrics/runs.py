@@ -65,12 +65,12 @@ def holds_more_values_than(labels: np.ndarray, limit: int) -> bool:
     return False
 
 
-def find_boxes(predicted: np.ndarray, reference: np.ndarray) -> dict[int, Box]:
-    """Return for every label the box around it in both maps, with a margin of one voxel inside the image."""
-    shape = reference.shape
+def find_boxes(*maps: np.ndarray) -> dict[int, Box]:
+    """Return for every label the box around it in all the maps, with a margin of one voxel inside the image."""
+    shape = maps[0].shape
     lowest: dict[int, np.ndarray] = {}
     highest: dict[int, np.ndarray] = {}
-    for label_map in (predicted, reference):
+    for label_map in maps:
         for runs in find_runs(label_map):
             for label, low, high in _label_extents(runs, shape):
                 lowest[label] = np.minimum(lowest.get(label, low), low)

@@ -10,7 +10,7 @@ same steps, with storage and workers around them, and never calls `segment`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, get_args
 
@@ -25,6 +25,7 @@ from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
 from densefield.images.prediction import Prediction
 from densefield.images.windows import sizes_of, within
+from densefield.metrics.confidence import TALLY_LENGTH, confidence, tally
 from densefield.model.config import ModelConfig
 from densefield.model.postprocessing import TileResult, clear_outside_mask, keep_largest, label_image, probability_image
 from densefield.model.tile_plan import Regions, TilePlan
@@ -101,9 +102,10 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, options: Pred
         keep_largest(result, config)
 
     labels = align(label_image(config, turned, result.classes), like=image)
-    if result.probabilities is None:
-        return Prediction(labels, None)
-    return Prediction(labels, align(probability_image(config, turned, result.probabilities), like=image))
+    probabilities = None
+    if result.probabilities is not None:
+        probabilities = align(probability_image(config, turned, result.probabilities), like=image)
+    return Prediction(labels, probabilities, confidence(result.tallies))
 
 
 def turn_for_model(image: Image, config: ModelConfig) -> Image:
@@ -265,11 +267,18 @@ def segment_tile(
     scores = _refined_scores(model, prepared, regions, options, logits)
     result = _background(scan.config, tile, probabilities=options.probabilities)
     in_crop = within(scan.plan.in_scan(regions.result), tile)
-    resampled = (scan.plan.to_scan(score, regions.result) for score in scores)  # one class in memory at a time
+
+    def resampled() -> Iterator[np.ndarray]:
+        """One class is in memory at a time."""
+        for index, on_model_grid in enumerate(scores):
+            score = scan.plan.to_scan(on_model_grid, regions.result)
+            result.tallies[index] = tally(score if mask is None else score[mask[in_crop] != 0])
+            yield score
+
     if result.probabilities is None:
-        result.classes[in_crop] = most_likely(resampled)
+        result.classes[in_crop] = most_likely(resampled())
     else:
-        for index, score in enumerate(resampled):
+        for index, score in enumerate(resampled()):
             result.probabilities[index][in_crop] = score
         result.classes[in_crop] = most_likely(result.probabilities[:, *in_crop])
 
@@ -368,11 +377,12 @@ def image_probabilities(model: "Model", logits: Tensor, image: Tensor, origin: S
 
 def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:
     classes = np.zeros(sizes_of(tile), np.uint8)
+    tallies = np.zeros((len(config.label_values), TALLY_LENGTH))
     if not probabilities:
-        return TileResult(classes, None)
+        return TileResult(classes, None, tallies)
     certain = np.zeros((len(config.label_values), *classes.shape), np.float32)
     certain[0] = 1
-    return TileResult(classes, certain)
+    return TileResult(classes, certain, tallies)
 
 
 def _slices_of(window: Window) -> list[Window]:
@@ -391,9 +401,10 @@ def _join_slices(results: Sequence[TileResult]) -> TileResult:
         return results[0]
     classes = np.concatenate([result.classes for result in results])
     scores = [result.probabilities for result in results if result.probabilities is not None]
+    tallies = np.sum([result.tallies for result in results], axis=0)
     if not scores:
-        return TileResult(classes, None)
-    return TileResult(classes, np.concatenate(scores, axis=1))
+        return TileResult(classes, None, tallies)
+    return TileResult(classes, np.concatenate(scores, axis=1), tallies)
 
 
 class _Uncopied(InMemory):

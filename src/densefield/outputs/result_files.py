@@ -7,14 +7,17 @@ from typing import Self
 
 from densefield.images import names
 from densefield.images.files import WRITABLE, output_suffix, remove_image, write_image, written_files
+from densefield.images.formats.dicom import segmentation
 from densefield.images.image import Image
 from densefield.images.label_codes import COLOURS
+from densefield.images.labels import as_label_map
 from densefield.images.names import split_name, suffix_of
 
 Paths = str | Path | Sequence[str | Path] | None
 
 # A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
 PROBABILITIES_FOLDER = "probabilities"
+DICOM_SEG = "dicom-seg"
 _PNG_VALUES = range(2**16)
 _FORMATS = {
     "zarr": names.ZARR,
@@ -28,10 +31,20 @@ _FORMATS = {
 
 @dataclass(frozen=True)
 class ResultFiles:
-    """`probabilities` is set if they are wanted, or if an earlier run left some."""
+    """`probabilities` is set if they are wanted or an earlier run left some, and `series` for a DICOM segmentation."""
 
     labels: Path
     probabilities: Path | None
+    series: Path | None = None
+
+    @classmethod
+    def for_series(cls, labels: Path, series: Path, probabilities: bool) -> Self:
+        """A DICOM segmentation, whose probabilities are NIfTI."""
+        segmentation.check_series(series)
+        if suffix_of(labels) not in names.DICOM:
+            raise ValueError(f"{labels} is not named as a DICOM file is. End it in .dcm, or drop --format.")
+        name = split_name(labels)[0].removesuffix(".seg")
+        return cls(labels, cls.at(labels.with_name(f"{name}.nii.gz"), probabilities).probabilities, series)
 
     @classmethod
     def at(cls, labels: Path, probabilities: bool, format: str | None = None) -> Self:
@@ -82,7 +95,10 @@ class ResultFiles:
         (self.probabilities or self.labels).parent.mkdir(parents=True, exist_ok=True)
         if self.probabilities:
             remove_image(self.probabilities)  # they would pass for the new label map's
-        write_image(self.labels, labels, overwrite=True)
+        if self.series is None:
+            write_image(self.labels, labels, overwrite=True)
+        else:
+            segmentation.write_segmentation(self.labels, as_label_map(labels, self.labels), self.series)
         if self.probabilities and probabilities:
             write_image(self.probabilities, probabilities, overwrite=True)
 
@@ -92,6 +108,8 @@ def format_suffixes(format: str) -> tuple[str, ...]:
     name = str(format).strip().lower().removeprefix(".")
     if name in _FORMATS:
         return _FORMATS[name]
+    if name == DICOM_SEG:
+        raise ValueError(f"Only predict writes {DICOM_SEG}. Choose another --format.")
     if f".{name}" in WRITABLE:
         return (f".{name}",)
     raise ValueError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}, or a suffix such as mha.")

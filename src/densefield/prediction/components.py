@@ -1,4 +1,4 @@
-"""Keeps the largest component of a label in a result that is stored in tiles, as `keep_largest` does in a whole one.
+"""The components of a result that is stored in tiles: the twins of `keep_largest` and `sum_labels`.
 
 The components within one tile are its pieces. Pieces that touch across the tiles' borders are one component.
 """
@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from densefield.images.image import Image
-from densefield.images.lazy import Window, whole
+from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import split
 from densefield.metrics.components import label_components
 from densefield.model.config import ModelConfig
@@ -43,19 +43,11 @@ def keep_largest_in_tiles(
     classes = classes_to_clean(config, len(shape))
     if not classes:
         return
-    values = []
-    for index in (0, *classes):
-        values.append(label_image(config, header, np.full((1,) * len(shape), index, np.uint8)).data)
-    store = _LabelTiles(labels, values[0], values[1:], config.takes_as_pictures(shape))
+    store = _LabelTiles.of(config, header, labels, classes, is_pictures=config.takes_as_pictures(shape))
     tiles = split(whole(shape), labels.tile)
     bytes_each = math.prod(labels.tile) * (_BYTES_PER_VOXEL + 8 * len(config.label_values))
-    by_tile = job.run("Finding components", store.pieces, tiles, bytes_each)
-
-    offsets = np.cumsum([0, *(len(pieces.sizes) for pieces in by_tile)])
-    renumbered = []
-    for pieces, offset in zip(by_tile, offsets, strict=False):
-        renumbered.append(pieces._replace(border_pieces=pieces.border_pieces + offset))
-    is_kept = _is_in_largest(_Pieces(*map(np.concatenate, zip(*renumbered, strict=True))), shape)
+    pieces, offsets = _joined(job.run("Finding components", store.pieces, tiles, bytes_each))
+    is_kept = _is_in_largest(pieces, shape)
 
     to_rewrite = []
     kept_by_corner = {}
@@ -66,6 +58,30 @@ def keep_largest_in_tiles(
     job.run("Removing components", partial(store.keep, kept_by_corner, probabilities), to_rewrite, bytes_each)
 
 
+def sum_labels_in_tiles(
+    job: TiledJob, config: ModelConfig, header: Image, labels: TileStore, image: Voxels
+) -> np.ndarray:
+    """Return what `sum_labels` would for every label but the background."""
+    shape = labels.shape[1:]
+    store = _LabelTiles.of(config, header, labels, range(1, len(config.label_values)), is_pictures=False)
+    bytes_each = math.prod(labels.tile) * (_BYTES_PER_VOXEL + 8 * image.shape[0])
+    by_tile = job.run("Measuring", partial(store.measure, image), split(whole(shape), labels.tile), bytes_each)
+    pieces, _ = _joined([pieces for pieces, _ in by_tile])
+    _, first_pieces = np.unique(_components(pieces, shape), return_index=True)
+    components = np.bincount(pieces.groups[first_pieces], minlength=len(store.values))
+    voxels = np.bincount(pieces.groups, pieces.sizes, minlength=len(store.values))
+    return np.column_stack([components, voxels, sum(totals for _, totals in by_tile)])
+
+
+def _joined(by_tile: Sequence[_Pieces]) -> tuple[_Pieces, np.ndarray]:
+    """Return all tiles' pieces in one numbering, and the number at which each tile's start."""
+    offsets = np.cumsum([0, *(len(pieces.sizes) for pieces in by_tile)])
+    renumbered = []
+    for pieces, offset in zip(by_tile, offsets, strict=False):
+        renumbered.append(pieces._replace(border_pieces=pieces.border_pieces + offset))
+    return _Pieces(*map(np.concatenate, zip(*renumbered, strict=True))), offsets
+
+
 @dataclass(frozen=True)
 class _LabelTiles:
     """`background` and `values` are single voxels as the store holds them, so a colour has three channels."""
@@ -74,6 +90,23 @@ class _LabelTiles:
     background: np.ndarray
     values: Sequence[np.ndarray]
     is_pictures: bool
+
+    @classmethod
+    def of(
+        cls, config: ModelConfig, header: Image, labels: TileStore, classes: Sequence[int], is_pictures: bool
+    ) -> Self:
+        voxel = (1,) * (len(labels.shape) - 1)
+        background, *values = (
+            label_image(config, header, np.full(voxel, index, np.uint8)).data for index in (0, *classes)
+        )
+        return cls(labels, background, values, is_pictures)
+
+    def measure(self, image: Voxels, tile: Window) -> tuple[_Pieces, np.ndarray]:
+        """Return the tile's pieces, and the (values, channels) sums of the image."""
+        labels = self.labels.read(tile)
+        intensities = image.read(tile)
+        totals = [intensities[:, (labels == value).all(0)].sum(1, dtype=float) for value in self.values]
+        return self.pieces(tile), np.array(totals)
 
     def pieces(self, tile: Window) -> _Pieces:
         piece_map, groups = self._piece_map(self.labels.read(tile), tile)

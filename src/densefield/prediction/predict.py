@@ -1,7 +1,7 @@
 """Segment scans with a trained model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,20 +12,24 @@ from densefield.datasets.splits import Part
 from densefield.devices import is_out_of_memory
 from densefield.images.axes import checked_axes
 from densefield.images.files import open_image
+from densefield.images.formats.dicom import segmentation
 from densefield.images.formats.ome_zarr import is_store
 from densefield.images.guards import first_few
 from densefield.images.image import Image
+from densefield.images.labels import as_label_map
 from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
 from densefield.images.voxel_size import checked_voxel_size
 from densefield.model.inference import PredictOptions, turn_for_model
 from densefield.model.model import load
 from densefield.options.base import Precision
-from densefield.outputs.checks import check_not_among_inputs
+from densefield.outputs.checks import check_not_among_inputs, check_outputs
 from densefield.outputs.ledger import Ledger
 from densefield.outputs.progress import note
-from densefield.outputs.result_files import ResultFiles, as_paths
+from densefield.outputs.result_files import DICOM_SEG, ResultFiles, as_paths
+from densefield.prediction.measurements import NOTE, case_measurements, sum_labels
 from densefield.prediction.memory import whole_bytes
+from densefield.prediction.report import summary_files, write_summary
 from densefield.prediction.shared_model import SharedModel
 from densefield.prediction.tiles import predict_tiles
 from densefield.prediction.training_scans import TrainingScans
@@ -63,6 +67,9 @@ def predict(
 ) -> list[Path]:
     """Write a label map for each scan in `inputs` to `out`, and return their paths.
 
+    A folder also gets measurements.csv, with each label's size and each case's trust, and measurements.html, which
+    shows the least trusted cases. Both cover all the results in it.
+
     A scan that fails does not stop the others: all failures are raised together at the end.
 
     Args:
@@ -77,7 +84,7 @@ def predict(
         axes: For arrays that do not name theirs. By default those given in training.
         voxel_size: In millimetres, slowest axis first, for files that state none.
         allow_unusual: Segment a scan even if it is far from all that the model was trained on.
-        format: Such as "zarr". By default that of each input.
+        format: Such as "zarr", "seg.nrrd" or, for DICOM scans, "dicom-seg". By default that of each input.
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
         overwrite: Replace earlier results. In a folder, those are only the files that densefield wrote there.
@@ -113,10 +120,16 @@ def predict(
     else:
         check_not_among_inputs(out, protected)
         _check_one_model(ledger, predictor.source, outputs)
+        check_outputs(summary_files(out), inputs=[*sources, *protected], overwrite=True, ledger=ledger)
         # So that `evaluate` misses a test case that fails, though the data set itself does not call it one.
         held_out = [files for case, files in zip(cases, outputs, strict=True) if known.listed_split(case) == "test"]
         ledger.expect({files.labels: {"split": "test"} for files in held_out})
-    predictor.run(cases, records)
+    try:
+        predictor.run(cases, records)
+    except ValueError:  # the other cases have their results
+        predictor.summarize(ledger)
+        raise
+    predictor.summarize(ledger)
     return [files.labels for files in outputs]
 
 
@@ -128,6 +141,7 @@ class Predictor:
     runner: Runner
     options: PredictOptions
     known: TrainingScans | None = None
+    _whole_scans: dict[Path, Case] = field(default_factory=dict)  # by their results
 
     @property
     def source(self) -> str:
@@ -158,6 +172,10 @@ class Predictor:
     def run(self, cases: Sequence[Case], records: Sequence[TileManifest]) -> None:
         with self.runner:
             run_batch(self._predict, cases, records, task="Predicting", progress=self.runner.progress)
+
+    def summarize(self, ledger: Ledger | None) -> None:
+        if ledger is not None:
+            write_summary(ledger.folder, self.model.get().description, self._whole_scans)
 
     def _predict(self, case: Case, record: TileManifest) -> None:
         if record.is_finished:
@@ -194,6 +212,12 @@ class Predictor:
             del opened  # which holds a second copy of channels that came from several files
             result = model.predict(loaded.image, mask=loaded.mask, **vars(self.options))
             self._note_split(record, case, loaded.image, loaded)
+            if record.ledger is not None:
+                codes = as_label_map(result.labels, record.files.labels).data[0]
+                sums = sum_labels(codes, loaded.image.data, model.description.label_values[1:])
+                record.note[NOTE] = case_measurements(case.name, loaded.image, sums, result.confidence)
+                if record.files.series is None:  # or the page could not read it
+                    self._whole_scans[record.files.labels] = case
             with record.writing():
                 record.files.write(result.labels, result.probabilities)
             return
@@ -201,7 +225,8 @@ class Predictor:
         self._note_split(record, case, stored_grid, None)
         opened = opened.turned(partial(turn_for_model, config=model.description))
         with record.begun():
-            predict_tiles(TiledJob(record, runner, stored_grid), self.model, opened, self.options)
+            name = None if record.ledger is None else case.name
+            predict_tiles(TiledJob(record, runner, stored_grid), self.model, opened, self.options, name)
 
     def _note_split(self, record: TileManifest, case: Case, grid: Image, loaded: LoadedCase | None) -> None:
         """Leave word for `evaluate` of whether the model has seen this scan."""
@@ -249,10 +274,16 @@ def _is_file(out: Path) -> bool:
 def _result_files(
     cases: Sequence[Case], out: Path, label_values: Sequence[int], probabilities: bool, format: str | None
 ) -> list[ResultFiles]:
-    if not _is_file(out):
-        return [
-            ResultFiles.in_folder(out, case.name, case.images[0], probabilities, label_values, format) for case in cases
-        ]
-    if len(cases) > 1:
+    is_file = _is_file(out)
+    if is_file and len(cases) > 1:
         raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
-    return [ResultFiles.at(out, probabilities, format)]
+    if str(format).strip().lower() == DICOM_SEG:
+        paths = [out if is_file else out / f"{case.name}{segmentation.SUFFIX}" for case in cases]
+        return [
+            ResultFiles.for_series(path, case.images[0], probabilities) for path, case in zip(paths, cases, strict=True)
+        ]
+    if is_file:
+        return [ResultFiles.at(out, probabilities, format)]
+    return [
+        ResultFiles.in_folder(out, case.name, case.images[0], probabilities, label_values, format) for case in cases
+    ]

@@ -10,6 +10,7 @@ from densefield.datasets.loading import OpenedCase, empty_mask
 from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import sizes_of
+from densefield.metrics.confidence import confidence
 from densefield.model.config import ModelConfig
 from densefield.model.inference import (
     ModelInput,
@@ -22,7 +23,8 @@ from densefield.model.inference import (
 )
 from densefield.model.postprocessing import label_image, probability_image
 from densefield.model.tile_plan import TilePlan
-from densefield.prediction.components import keep_largest_in_tiles
+from densefield.prediction.components import keep_largest_in_tiles, sum_labels_in_tiles
+from densefield.prediction.measurements import NOTE, case_measurements
 from densefield.prediction.memory import ModelCosts
 from densefield.prediction.shared_model import SharedModel
 from densefield.preprocessing.pipeline import Scales
@@ -33,8 +35,10 @@ from densefield.tiling.manifest import TILES
 from densefield.tiling.store import TileStore, copying
 
 
-def predict_tiles(job: TiledJob, model: SharedModel, case: OpenedCase, options: PredictOptions) -> None:
-    """Segment a case that is turned for the model, and write the job's outputs."""
+def predict_tiles(
+    job: TiledJob, model: SharedModel, case: OpenedCase, options: PredictOptions, name: str | None
+) -> None:
+    """Segment a case that is turned for the model, and write the job's outputs. With a `name`, measure it too."""
     config = model.get().description
     grid = case.grid
     shape = grid.data.shape[1:]
@@ -60,9 +64,12 @@ def predict_tiles(job: TiledJob, model: SharedModel, case: OpenedCase, options: 
     network_step = copying(logits, np.dtype(np.float32), logit_store, costs.network(network_tile).memory)
     cache = LogitCache(network_step, logit_store, partial(_logits_needed, plan))
     work = PredictionTask(model, prepared, logit_store, options, label_store, probability_store)
-    job.run_tiles(work, costs.result(result_tile).memory, cache)
+    tallies = job.run_tiles(work, costs.result(result_tile).memory, cache)
     if options.postprocess:
         keep_largest_in_tiles(job, config, scan.header, label_store, probability_store)
+    if name is not None:
+        sums = sum_labels_in_tiles(job, config, scan.header, label_store, scan.image)
+        job.record.note[NOTE] = case_measurements(name, grid, sums, confidence(np.array(tallies)))
     job.write_outputs()
 
 
@@ -98,13 +105,13 @@ class PredictionTask:
     labels: TileStore
     probabilities: TileStore | None
 
-    def __call__(self, tile: Window) -> int:
+    def __call__(self, tile: Window) -> list[list[float]]:
         scan = self.prepared.scan
         result = segment_tile(self.model.get(), self.prepared, tile, self.options, self.logits)
         self.labels.write(tile, label_image(scan.config, scan.header, result.classes).data)
         if self.probabilities is not None and result.probabilities is not None:
             self.probabilities.write(tile, result.probabilities)
-        return 0  # a prediction has nothing to count
+        return result.tallies.tolist()
 
 
 def _output_stores(

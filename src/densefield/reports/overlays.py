@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 from matplotlib.colors import to_rgba_array
 
+from densefield.preprocessing.hounsfield import looks_like_ct
 from densefield.reports.figures import (
     GREY,
     PAGE_PALETTE,
@@ -36,6 +37,10 @@ _MARK_COLOURS = to_rgba_array(list(_MARKS.values()))
 _TRUTH_OPACITY = 0.65
 _MOST_LABELS = 254
 
+_SIDES = ("LR", "LR", "PA")  # by the axis across the slices, in the canonical orientation
+_SOFT_TISSUE_WINDOW = (-160, 240)
+_CT_SAMPLE = 2**16
+
 _LONGEST_SIDE = 320  # a phone shows as many pixels
 _FEWEST_SLICES = 8
 _MOST_SLICES = 48
@@ -48,7 +53,7 @@ class CaseView:
     """`image` is (C, *S), turned by `for_model`. `truth`, and each prediction under its title, are (*S) label codes.
 
     `is_placed` says that the rows run towards anterior or superior, which then goes to the top. By default a
-    volume's are taken to, and a 2D image's are not.
+    volume's are taken to, and a 2D image's are not. A volume that is known to be placed has its sides marked.
     """
 
     caption: str
@@ -61,6 +66,7 @@ class CaseView:
     ignore_label: int | None = None
     spacing: Sequence[float] | None = None
     is_placed: bool | None = None
+    truth_title: str = "Truth"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +87,7 @@ class Overlays:
     marks: Sequence[tuple[str, str]]
     labels: Sequence[tuple[str, str]]
     note: str
+    sides: str  # the letters of the patient's sides at the left and the right, if they are known
 
 
 def draw_overlays(view: CaseView) -> Overlays:
@@ -90,11 +97,12 @@ def draw_overlays(view: CaseView) -> Overlays:
     colours = label_colours(labels, PAGE_PALETTE)
     tints = [(*colour[:3], _TRUTH_OPACITY) for colour in colours.values()]
     truth_palette = np.vstack([_MARK_COLOURS[:_CORRECT], *tints[:_MOST_LABELS]])
-    panels = [("Truth", as_png_url(stack.truth_strip(labels), truth_palette))]
+    panels = [(view.truth_title, as_png_url(stack.truth_strip(labels), truth_palette))]
 
-    used_marks = {_CORRECT, _FALSE, _MISSED}
+    used_marks = set()
     for title, predicted in view.predictions.items():
         strip = stack.mark_strip(predicted)
+        used_marks |= {_CORRECT, _FALSE, _MISSED}
         used_marks |= {mark for mark in (_IGNORED, _SKIPPED, _WRONG) if (strip == mark).any()}
         panels.append((title, as_png_url(strip, _MARK_COLOURS)))
     mark_legend = [(name, colour) for name, (colour, _) in _MARKS.items()]
@@ -114,6 +122,7 @@ def draw_overlays(view: CaseView) -> Overlays:
         marks=[mark_legend[mark] for mark in sorted(used_marks, reverse=True)],
         labels=page_legend(colours, view.label_names),
         note=stack.note,
+        sides=_SIDES[stack.axis] if view.is_placed and view.truth.ndim == 3 else "",
     )
 
 
@@ -154,6 +163,8 @@ class _SliceStack:
     def note(self) -> str:
         depth, rows, columns = self._truth.shape
         notes = []
+        if not self._view.predictions:
+            return f"{len(self.shown)} of {depth} slices are shown." if len(self.shown) < depth else ""
         if len(self.shown) < depth:
             notes.append(f"{len(self.shown)} of {depth} slices are shown; any errors in the others are marked white.")
         if (rows, columns) != (self.height, self.width):
@@ -195,10 +206,23 @@ class _SliceStack:
             slices = self._sliced(channel)
             channel_strips.append(np.vstack([self._averaged(slices[index]) for index in self.shown]))
         strip = np.dstack(channel_strips)
-        shades = np.interp(np.nan_to_num(strip, nan=-np.inf), grey_window([strip]), (0, 255)).astype(np.uint8)
+        shades = np.interp(np.nan_to_num(strip, nan=-np.inf), self._window(image[0], strip), (0, 255)).astype(np.uint8)
         if len(channel_strips) == 3:
             return shades
         return shades[..., 0]
+
+    def _window(self, channel: np.ndarray, strip: np.ndarray) -> tuple[float, float]:
+        """CT gets the soft tissue's window, widened to hold what is labelled, such as bone or lung."""
+        values = strip.ravel()[:: strip.size // _CT_SAMPLE + 1]
+        if not looks_like_ct(np.sort(values)):
+            return grey_window([strip])
+        is_labelled = (self.shown_truth != self._view.background) & (self.shown_truth != self._view.ignore_label)
+        labelled = self._sliced(channel)[self.shown][is_labelled]
+        low, high = _SOFT_TISSUE_WINDOW
+        if labelled.size:
+            darkest, brightest = np.percentile(labelled, (10, 90))
+            return min(low, darkest), max(high, brightest)
+        return low, high
 
     def _sliced(self, array: np.ndarray) -> np.ndarray:
         """The array as (slices, rows, columns), the way up that a page shows it."""

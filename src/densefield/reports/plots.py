@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -16,6 +16,7 @@ from densefield.reports.figures import BLUE, GREY, VERMILION
 
 _MARGIN = 0.06
 _MOST_LARGE_DOTS = 150
+_NORMAL_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,31 @@ def _ranked_panel(title: str, metric: str, values: Sequence[float], scale: Scale
         y_scale=scale,
         points={BLUE: list(enumerate(values, 1))},
         mean=fmean(values),
+    )
+
+
+def draw_bland_altman(title: str, unit: str, sizes: Sequence[tuple[float, float]]) -> Scatter:
+    """The difference of each predicted and true size against their mean, with the 95% limits of agreement."""
+    means = np.mean(sizes, axis=1).tolist()
+    differences = [predicted - true for predicted, true in sizes]
+    bias = fmean(differences)
+    caption = f"Bias {bias:+.3g} {unit}"
+    limits = None
+    if len(sizes) > 1:
+        margin = _NORMAL_95 * stdev(differences)
+        limits = (bias - margin, bias + margin)
+        caption += f", limits of agreement {limits[0]:+.3g} to {limits[1]:+.3g}"
+    return Scatter(
+        title=title,
+        caption=f"{caption}, in {len(sizes):,} case(s).",
+        x_title=f"mean of the two ({unit})",
+        y_title=f"predicted − true ({unit})",
+        x_scale=Scale.covering(means),
+        y_scale=Scale.covering([0.0, *differences, *(limits or ())]),
+        points={BLUE: list(zip(means, differences, strict=True))},
+        mean=bias,
+        interval=limits,
+        marks_zero=True,
     )
 
 

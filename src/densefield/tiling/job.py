@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,8 +96,10 @@ class TiledJob:
         with self._display(task, len(windows), len(windows)) as display:
             return self.runner.run(work, windows, display, folder=self.record.scratch, bytes_each=bytes_each)
 
-    def run_tiles(self, work: Work[int], bytes_each: int, logits: LogitCache | None = None) -> None:
-        """Run the tiles that are not done yet, each of which fills its part of the stores and returns a count.
+    def run_tiles(self, work: Work[Any], bytes_each: int, logits: LogitCache | None = None) -> Any:
+        """Run the tiles that are not done yet, each of which fills its part of the stores and returns counts.
+
+        The result is the sum of all tiles' counts.
 
         Args:
             logits: The network's logits, if `work` reads them. They are made as the tiles come to need them.
@@ -114,6 +116,7 @@ class TiledJob:
             else:
                 self._run_in_rounds(step, logits, tiles, pending, pending_bytes, display)
         self._total = step.total(tiles)
+        return self._total
 
     def write_outputs(self) -> None:
         """Join the tiles into the outputs, and record the sum of their counts as "finished"."""
@@ -127,6 +130,10 @@ class TiledJob:
         """Whether the results must be turned back to the input's orientation, which is done in memory."""
         return not isinstance(self._stored.header, UnorientedHeader)
 
+    def _is_dicom(self, path: Path) -> bool:
+        """A DICOM segmentation is written whole, as its series was read."""
+        return self.record.files.series is not None and path == self.record.files.labels
+
     def _add_output(
         self, name: str, path: Path, voxel: Image, shape: tuple[int, ...], tile: tuple[int, ...]
     ) -> TileStore:
@@ -136,7 +143,8 @@ class TiledJob:
         else:
             grid = grid.on_grid_of(self._stored)
         path.parent.mkdir(exist_ok=True)
-        check_lazy_output(path, grid)
+        if not self._is_dicom(path):
+            check_lazy_output(path, grid)
         store = TileStore(self.record.scratch, name, grid.data.shape, tile)
         self._outputs.append(_Output(path, grid, store))
         return store
@@ -148,6 +156,9 @@ class TiledJob:
         image = LazyImage(output.grid, output.store)
         if self._must_turn:
             image = lazy_of(align(image.read(), like=self._stored))
+        if self._is_dicom(output.path):
+            files.write(image.read(), None)
+            return
         scratch = self.record.scratch / "output"
         shutil.rmtree(scratch, ignore_errors=True)  # what a killed run had begun to write
         scratch.mkdir()

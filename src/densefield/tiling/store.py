@@ -4,10 +4,12 @@ Each file appears whole or not at all, so workers need no locks. Nothing is comp
 only its own voxels: tiles are cubes, but TIFF wants pages.
 """
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -73,13 +75,14 @@ class Step:
     """Work that is done once for each window, however often the job is stopped.
 
     Attributes:
-        work: Writes a window, and returns a count. That goes into a marker file in `folder`, which shows it is done.
+        work: Writes a window, and returns a count or a table of them. That goes
+             into a marker file in `folder`, which shows it is done.
         bytes_each: The memory that one call takes.
     """
 
     folder: Path
     name: str
-    work: Callable[[Window], int]
+    work: Callable[[Window], Any]
     bytes_each: int
 
     def __call__(self, window: Window) -> None:
@@ -87,7 +90,7 @@ class Step:
         if not self.marker(window).exists():
             count = self.work(window)
             with atomic_write(self.marker(window)) as temporary:
-                temporary.write_text(str(count))
+                temporary.write_text(json.dumps(count))
 
     def marker(self, window: Window) -> Path:
         return self.folder / f"{_tile_name(self.name, window)}.json"
@@ -95,9 +98,9 @@ class Step:
     def pending(self, windows: Iterable[Window]) -> list[Window]:
         return [window for window in windows if not self.marker(window).exists()]
 
-    def total(self, windows: Iterable[Window]) -> int:
+    def total(self, windows: Iterable[Window]) -> Any:
         """Return the sum of the counts of these finished windows."""
-        return sum(int(self.marker(window).read_text()) for window in windows)
+        return np.sum([json.loads(self.marker(window).read_text()) for window in windows], axis=0).tolist()
 
 
 def copying(source: Voxels, dtype: np.dtype, target: TileStore, bytes_each: int) -> Step:

@@ -1,6 +1,5 @@
 """3D Slicer's segmentations: NRRD files whose `Segment<n>_` keys give each segment's layer, value, name and colour."""
 
-import colorsys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,12 +8,12 @@ import numpy as np
 
 from densefield.images.guards import damaged, decoding
 from densefield.images.image import Colour, Image
+from densefield.images.label_codes import default_colour
 from densefield.images.stated_grid import stored_sizes
 
 # Slicer renamed this key, and each version must find its own.
 _REPRESENTATION_KEYS = ("Segmentation_SourceRepresentation", "Segmentation_MasterRepresentation")
 _BINARY = "Binary labelmap"
-_GOLDEN_RATIO = 0.618034
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def segment_keys(image: Image) -> dict[str, str]:
     keys["Segmentation_ContainedRepresentationNames"] = f"{_BINARY}|"
     keys["Segmentation_ReferenceImageExtentOffset"] = "0 0 0"
     for index, label in enumerate(sorted(labels)):
-        colour = image.palette.get(label) or _default_colour(label)
+        colour = image.palette.get(label) or default_colour(label)
         keys[f"Segment{index}_ID"] = f"Segment_{label}"
         keys[f"Segment{index}_Name"] = image.label_names.get(label, f"Segment_{label}")
         keys[f"Segment{index}_Color"] = " ".join(f"{level / 255:.6g}" for level in colour)
@@ -134,10 +133,3 @@ def _segment_mask(layer: np.ndarray, value: int | None) -> np.ndarray:
     if value is None:
         return layer != 0
     return layer == value
-
-
-def _default_colour(label: int) -> Colour:
-    """Step round the hues by the golden ratio, which keeps them far apart however many labels there are."""
-    hue = label * _GOLDEN_RATIO % 1
-    red, green, blue = (round(255 * fraction) for fraction in colorsys.hsv_to_rgb(hue, 0.65, 0.9))
-    return red, green, blue

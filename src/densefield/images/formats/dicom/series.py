@@ -64,6 +64,13 @@ def read_dicom(path: Path, *, as_labels: bool) -> Image:
     return replace(image, modality=modality)
 
 
+def files_in_order(path: Path) -> tuple[list[Path], list[int]]:
+    """Return the files of a series, and for each of their frames in turn its slice in what `read_dicom` gives."""
+    headers = _find_series(path)
+    geometry = find_geometry([frame for header in headers for frame in header.frames], path)
+    return [header.path for header in headers], geometry.z_indices if geometry else [0]
+
+
 def is_dicom(path: Path) -> bool:
     if not path.is_file():
         return False

@@ -1,17 +1,26 @@
-"""The 95th-percentile Hausdorff distance between the boundaries of two masks."""
+"""The distances between the boundaries of two masks, and the scores that come from them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from densefield.metrics.runs import Crop
 
+_ROUNDING = 1e-6  # so that a distance of just the tolerance is within it
 
-def hausdorff95(crop: Crop, spacing: np.ndarray, *, in_plane: bool, worst: float) -> float:
-    """Return the larger of the two directed 95th percentiles of the distances between the boundaries' voxels.
 
-    A boundary is a mask minus its erosion. Masks that differ score `worst` if either has no boundary.
+class SurfaceScores(NamedTuple):
+    h95: float
+    mean_distance: float
+    dice: float
+
+
+def surface_scores(crop: Crop, spacing: np.ndarray, *, in_plane: bool, worst: float, tolerance: float) -> SurfaceScores:
+    """Score the distances from each voxel of either boundary to the other boundary.
+
+    A boundary is a mask minus its erosion. Masks that differ are `worst` apart if either has no boundary.
     """
     find_boundary = _in_plane_boundary if in_plane else _face_boundary
     predicted = find_boundary(crop.predicted)
@@ -19,12 +28,16 @@ def hausdorff95(crop: Crop, spacing: np.ndarray, *, in_plane: bool, worst: float
     if not (predicted.any() and reference.any()):
         # Besides an empty mask, one that fills its slices has no in-plane boundary, and may yet be right.
         if np.array_equal(crop.predicted, crop.reference):
-            return 0.0
-        return worst
+            return SurfaceScores(0.0, 0.0, dice=1.0)
+        return SurfaceScores(worst, worst, dice=0.0)
     positions = [planes * step for planes, step in zip(crop.planes, spacing, strict=True)]
-    to_reference = _directed_distance(predicted, reference, positions)
-    to_predicted = _directed_distance(reference, predicted, positions)
-    return max(to_reference, to_predicted)
+    directed = [_distances(predicted, reference, positions), _distances(reference, predicted, positions)]
+    both = np.concatenate(directed)
+    return SurfaceScores(
+        h95=float(max(np.percentile(distances, 95) for distances in directed)),
+        mean_distance=float(both.mean()),
+        dice=float(np.mean(both <= tolerance * (1 + _ROUNDING))),
+    )
 
 
 def _face_boundary(mask: np.ndarray) -> np.ndarray:
@@ -53,8 +66,8 @@ def _erode_along(axis: int, interior: np.ndarray, mask: np.ndarray) -> None:
     interior[:-1] &= mask[1:]
 
 
-def _directed_distance(source: np.ndarray, target: np.ndarray, positions: Sequence[np.ndarray]) -> float:
-    """Return the 95th percentile of the distances from each voxel of `source` to the nearest of `target`."""
+def _distances(source: np.ndarray, target: np.ndarray, positions: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the distance from each voxel of `source` to the nearest of `target`, in no particular order."""
     # Voxels on both boundaries are at distance zero and need no search.
     distances = np.zeros(np.count_nonzero(source))
     off_target = _coordinates(source & ~target, positions)
@@ -62,7 +75,7 @@ def _directed_distance(source: np.ndarray, target: np.ndarray, positions: Sequen
         # A tree over the boundary needs far less memory than a distance transform of the volume.
         tree = KDTree(_coordinates(target, positions), leafsize=32, balanced_tree=False)
         distances[: len(off_target)] = tree.query(off_target)[0]
-    return float(np.percentile(distances, 95))
+    return distances
 
 
 def _coordinates(mask: np.ndarray, positions: Sequence[np.ndarray]) -> np.ndarray:
