@@ -42,12 +42,13 @@ def folders(tmp_path):
 
 def test_every_case_gets_a_row_for_every_label_found_anywhere(folders, tmp_path):
     result = evaluate(*map(str, folders), out=str(tmp_path / "scores"))
-    assert (tmp_path / "scores" / "metrics.csv").read_text().splitlines() == [
-        "case,label,dice,iou,h95,avd,recall,lesion_recall,lesion_f1",
-        "a,1,1.0,1.0,0.0,0.0,1.0,1.0,1.0",
-        "a,2,,,,,,1.0,1.0",
-        "b,1,0.0,0.0,6.0,0.0,0.0,0.0,0.0",
-        "b,2,0.0,0.0,14.0,,,1.0,0.0",
+    assert (tmp_path / "scores" / "metrics.csv").read_text(encoding="utf-8").splitlines() == [
+        "case,label,dice,iou,h95,avd,recall,lesion_recall,lesion_f1,"
+        "name,surface_dice,mean_surface_distance,predicted_size,reference_size,size_unit",
+        "a,1,1.0,1.0,0.0,0.0,1.0,1.0,1.0,,1.0,0.0,1.5,1.5,mm³",
+        "a,2,,,,,,1.0,1.0,,,,0.0,0.0,mm³",
+        "b,1,0.0,0.0,6.0,0.0,0.0,0.0,0.0,,0.0,6.0,1.5,1.5,mm³",
+        "b,2,0.0,0.0,14.0,,,1.0,0.0,,0.0,14.0,1.5,0.0,mm³",
     ]
     summary = json.loads((tmp_path / "scores" / "summary.json").read_text(), parse_constant=pytest.fail)
     assert summary == result.summary

@@ -47,8 +47,9 @@ def test_empty_masks_follow_the_documented_table():
     def scores(predicted, reference):
         return score_case(predicted, reference, spacing=(1, 2)).of(1)
 
-    assert scores(empty, full) == Scores(0, 0, 5, 100, 0, lesion_recall=0, lesion_precision=1, lesion_f1=0)
-    assert scores(full, empty) == Scores(0, 0, 5, None, None, lesion_recall=1, lesion_precision=0, lesion_f1=0)
+    apart = {"surface_dice": 0, "mean_surface_distance": 5}
+    assert scores(empty, full) == Scores(0, 0, 5, 100, 0, lesion_recall=0, lesion_precision=1, lesion_f1=0, **apart)
+    assert scores(full, empty) == Scores(0, 0, 5, None, None, lesion_recall=1, lesion_precision=0, lesion_f1=0, **apart)
     assert scores(empty, empty) == Scores(None, None, None, None, None, 1, 1, 1)
 
 
@@ -66,7 +67,7 @@ def test_only_chosen_labels_are_scored_and_zero_may_be_one():
 def test_wmh_ignores_other_pathology_in_both_masks_and_leaves_them_unchanged():
     predicted, reference = line("0101102"), line("0102200")
     case = score_case(predicted, reference, protocol="wmh")
-    assert case.scores == {1: Scores(dice=1, iou=1, h95=0, avd=0, recall=1)}
+    assert case.scores == {1: Scores(dice=1, iou=1, h95=0, avd=0, recall=1, surface_dice=1, mean_surface_distance=0)}
     assert (predicted == line("0101102")).all()
     assert (reference == line("0102200")).all()
 

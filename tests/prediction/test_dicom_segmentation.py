@@ -4,7 +4,7 @@ import nibabel
 import numpy as np
 import pydicom
 import pytest
-from dicom_files import PATIENT, write_series
+from dicom_files import PATIENT, picture, save, write_series
 from untrained import blobs, saved, untrained
 
 import densefield
@@ -74,3 +74,22 @@ def test_slicers_format_has_the_names_and_colours(run, tmp_path):
     labels = read_labels(path)
     assert labels.label_names == {3: "3", 7: "7"}
     assert len(set(labels.palette.values())) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_tags_that_an_anonymiser_has_spoiled_are_left_empty(run, tmp_path):
+    tilted_series(tmp_path / "series", PatientSex="U", PatientBirthDate="1947-03-29", StudyDate="00000000")
+    [path] = densefield.predict(run, tmp_path / "series", out=tmp_path / "a.seg.dcm", progress=False)
+    written = pydicom.dcmread(path)
+    assert not any((written.PatientSex, written.PatientBirthDate, written.StudyDate))
+
+
+def test_a_radiograph_needs_no_place_in_the_world(tmp_path):
+    uids = {"StudyInstanceUID": pydicom.uid.generate_uid(), "SeriesInstanceUID": pydicom.uid.generate_uid()}
+    pixels = (1000 * blobs(SHAPE[1:])).astype(np.uint16)
+    scan = save(
+        picture(pixels, sop_class=pydicom.uid.DigitalXRayImageStorageForPresentation, **uids), tmp_path / "a.dcm"
+    )
+    run = untrained(tmp_path / "run", patch=(12, 12), labels=(0, 1))
+    [path] = densefield.predict(run, scan, out=tmp_path / "out", format="dicom-seg", progress=False)
+    np.testing.assert_array_equal(pydicom.dcmread(path).pixel_array, densefield.load(run).predict(scan).labels.data[0])

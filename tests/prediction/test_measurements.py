@@ -1,5 +1,6 @@
 import csv
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel
 import numpy as np
@@ -83,7 +84,7 @@ def test_a_models_confidence_is_that_of_its_probabilities(run):
 
 def test_a_missing_or_small_label_counts_only_if_most_cases_have_it():
     def case(*sizes):
-        return {"voxel": 2.0, "labels": [{"voxels": size, "confidence": 0.9} for size in sizes]}
+        return {"voxel": 2.0, "axes": 3, "labels": [{"voxels": size, "confidence": 0.9} for size in sizes]}
 
     trust = trust_of([case(7, 7, 7), case(7, 7, 0), case(7, 0, 0), case(0, 7, 0), case(99, 1, 0)])
     assert trust == pytest.approx([0.9, 0.9, 0.45, 0.45, 0.9 * 0.75])
@@ -117,3 +118,26 @@ def test_a_table_that_was_edited_is_kept(run, tmp_path):
     with pytest.raises(FileExistsError, match="may be your own work"):
         measured(run, shutil.copy(scan, tmp_path / "b.tif"), tmp_path / "out", overwrite=True)
     assert not (tmp_path / "out" / "b.tif").exists()
+
+
+def test_a_case_in_two_formats_is_listed_once(run, tmp_path):
+    scan = saved(tmp_path / "a.tif", blobs(SHAPE)[None])
+    assert measured(run, scan, tmp_path / "out") == measured(run, scan, tmp_path / "out", format="nifti")
+
+
+def test_results_that_another_model_left_are_not_listed_as_this_ones(run, tmp_path):
+    for name in "ab":
+        saved(tmp_path / "scans" / f"{name}.tif", blobs(SHAPE)[None])
+    measured(run, tmp_path / "scans", tmp_path / "out")
+    (tmp_path / "scans" / "b.tif").write_text("damaged")
+    with pytest.raises(ValueError, match="1 of 2 scans failed"):
+        measured(untrained(tmp_path / "other", labels=(0, 1)), tmp_path / "scans", tmp_path / "out", overwrite=True)
+    _, row = (tmp_path / "out" / "measurements.csv").read_text(encoding="utf-8").splitlines()
+    assert row.startswith("a,1,")
+
+
+def test_commands_that_share_a_folder_all_reach_its_table(run, tmp_path):
+    scans = [saved(tmp_path / f"{index}.tif", blobs(SHAPE, index)[None]) for index in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda scan: densefield.predict(run, scan, out=tmp_path / "out", progress=False), scans))
+    assert len((tmp_path / "out" / "measurements.csv").read_text(encoding="utf-8").splitlines()) == 1 + 2 * 8

@@ -115,7 +115,11 @@ def test_a_broken_or_missing_scan_leaves_a_plain_ground(phantom, predicted, tmp_
 
 def test_cases_scored_in_chunks_get_no_overlay(phantom, predicted, tmp_path):
     densefield.evaluate(predicted, phantom, out=tmp_path / "out", tile=16, progress=False)
-    assert texts(page_of(tmp_path / "out"), "h2") == ["Means over 2 cases", "The score of each case"]
+    assert texts(page_of(tmp_path / "out"), "h2") == [
+        "Means over 2 cases",
+        "The score of each case",
+        "How well the sizes agree",
+    ]
 
 
 def test_blank_maps_get_a_page_that_says_so(tmp_path):

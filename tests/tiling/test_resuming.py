@@ -124,7 +124,7 @@ def test_a_second_command_is_refused_and_harms_nothing_while_the_first_works(pre
     def with_a_rival(self, *arguments, fill=job.TiledJob.run_tiles):
         with pytest.raises(FileExistsError, match="Another command is making"):
             predict(**options)
-        fill(self, *arguments)
+        return fill(self, *arguments)
 
     expected = read_image(predict(out="alone")[0]).data
     monkeypatch.setattr(job.TiledJob, "run_tiles", with_a_rival)

@@ -154,7 +154,7 @@ def _sizes(
         voxel = grids[name].voxel
         if voxel is not None:
             true_sizes += [voxel * case.overlaps[label].reference for label in labels if label in case.overlaps]
-    typical = float(np.median(true_sizes or [0]))
+    typical = float(np.median([size for size in true_sizes if size] or [0]))
 
     sizes: dict[tuple[str, int], dict[str, Any]] = {}
     for name, case in cases.items():

@@ -208,7 +208,7 @@ def _size_plots(rows_by_label: Mapping[str, _Rows]) -> list[Scatter]:
 def _means_rows(summary: Mapping[str, Any], columns: Mapping[str, tuple[str, str]]) -> list[list[str]]:
     rows = []
     for label, statistics in summary["labels"].items():
-        name = summary["label_names"].get(label, label)
+        name = summary.get("label_names", {}).get(label, label)
         title = label if name == label else f"{label} {name}"
         rows.append(_means_row(title, statistics, columns))
     if len(rows) != 1:

@@ -41,7 +41,8 @@ class Scores:
 
 
 METRICS = tuple(field.name for field in fields(Scores))
-COMPARED_METRICS = METRICS[:-2]  # a stored comparison may lack the others
+# A stored comparison may lack the others.
+COMPARED_METRICS = ("dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_precision", "lesion_f1")
 _ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
 
 

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 _FOLDER_LOCK = ".densefield-lock"
 _CLAIMS_LOCK = ".densefield-claims"
+_TURN_LOCK = ".densefield-turn"
 _CLAIM = ".densefield-claim-"
 
 
@@ -53,6 +54,13 @@ def claimed(folder: Path, names: Collection[str], source: str | None = None) -> 
             stack.enter_context(_holding(lock_file))
             stack.callback(list_file.unlink, missing_ok=True)
             list_file.write_text(json.dumps({"names": list(names), "source": source}), encoding="ascii")
+        yield
+
+
+@contextmanager
+def in_turn(folder: Path) -> Iterator[None]:
+    """Wait until no other command is in such a block, for the files that all commands of a folder write."""
+    with _made(folder), _holding(folder / _TURN_LOCK, waits=True):
         yield
 
 

@@ -62,7 +62,10 @@ def trust_of(cases: Sequence[CaseMeasurements]) -> list[float]:
     """
     sizes = np.array([[label["voxels"] * (case["voxel"] or 1) for label in case["labels"]] for case in cases], float)
     confidence = np.array([[label["confidence"] for label in case["labels"]] for case in cases])
-    usual = np.median(sizes, axis=0)
+    usual = np.empty_like(sizes)
+    units = np.array([0 if case["voxel"] is None else case["axes"] for case in cases])  # counts, areas or volumes
+    for unit in np.unique(units):
+        usual[units == unit] = np.median(sizes[units == unit], axis=0)
     # This is the best Dice that a label of this size could have against one of the usual size.
     fullness = np.divide(2 * sizes, sizes + usual, out=np.ones_like(sizes), where=sizes < usual)
     counts = (sizes > 0) | (usual > 0)

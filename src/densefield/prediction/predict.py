@@ -1,6 +1,7 @@
 """Segment scans with a trained model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -23,13 +24,13 @@ from densefield.images.voxel_size import checked_voxel_size
 from densefield.model.inference import PredictOptions, turn_for_model
 from densefield.model.model import load
 from densefield.options.base import Precision
-from densefield.outputs.checks import check_not_among_inputs, check_outputs
+from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.ledger import Ledger
 from densefield.outputs.progress import note
 from densefield.outputs.result_files import DICOM_SEG, ResultFiles, as_paths
 from densefield.prediction.measurements import NOTE, case_measurements, sum_labels
 from densefield.prediction.memory import whole_bytes
-from densefield.prediction.report import summary_files, write_summary
+from densefield.prediction.report import check_summary, write_summary
 from densefield.prediction.shared_model import SharedModel
 from densefield.prediction.tiles import predict_tiles
 from densefield.prediction.training_scans import TrainingScans
@@ -120,14 +121,15 @@ def predict(
     else:
         check_not_among_inputs(out, protected)
         _check_one_model(ledger, predictor.source, outputs)
-        check_outputs(summary_files(out), inputs=[*sources, *protected], overwrite=True, ledger=ledger)
+        check_summary(out, [*sources, *protected])
         # So that `evaluate` misses a test case that fails, though the data set itself does not call it one.
         held_out = [files for case, files in zip(cases, outputs, strict=True) if known.listed_split(case) == "test"]
         ledger.expect({files.labels: {"split": "test"} for files in held_out})
     try:
         predictor.run(cases, records)
     except ValueError:  # the other cases have their results
-        predictor.summarize(ledger)
+        with suppress(OSError):  # such as a full disk, which the first error names already
+            predictor.summarize(ledger)
         raise
     predictor.summarize(ledger)
     return [files.labels for files in outputs]
@@ -175,7 +177,7 @@ class Predictor:
 
     def summarize(self, ledger: Ledger | None) -> None:
         if ledger is not None:
-            write_summary(ledger.folder, self.model.get().description, self._whole_scans)
+            write_summary(ledger.folder, self.model.get().description, self.source, self._whole_scans)
 
     def _predict(self, case: Case, record: TileManifest) -> None:
         if record.is_finished:
@@ -277,6 +279,8 @@ def _result_files(
     is_file = _is_file(out)
     if is_file and len(cases) > 1:
         raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
+    if format is None and is_file and out.name.lower().endswith(segmentation.SUFFIX):
+        format = DICOM_SEG
     if str(format).strip().lower() == DICOM_SEG:
         paths = [out if is_file else out / f"{case.name}{segmentation.SUFFIX}" for case in cases]
         return [

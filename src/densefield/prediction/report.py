@@ -14,6 +14,7 @@ from densefield.images.sizes import SizeUnit, readable_unit
 from densefield.model.config import ModelConfig
 from densefield.outputs.checks import check_outputs
 from densefield.outputs.ledger import Ledger
+from densefield.outputs.locks import in_turn
 from densefield.outputs.tables import write_csv
 from densefield.prediction.measurements import NOTE, CaseMeasurements, trust_of
 from densefield.reports.overlays import CaseView
@@ -34,18 +35,36 @@ _TRUST_EXPLAINED = (
 )
 
 
-def summary_files(folder: Path) -> list[Path]:
-    return [folder / MEASUREMENTS_FILE, folder / PAGE_FILE]
+def check_summary(folder: Path, inputs: Sequence[Path]) -> None:
+    """Refuse, before any work, a table or a page that is not as densefield wrote it."""
+    with in_turn(folder):
+        _check_files(Ledger(folder), inputs)
 
 
-def write_summary(folder: Path, config: ModelConfig, drawable: Mapping[Path, Case]) -> None:
-    """Write both files for every result in `folder`. `drawable` has the scans of those that fit in memory."""
-    ledger = Ledger(folder)
-    noted = {path: note for path, note in ledger.notes(NOTE).items() if path.exists()}
-    if not noted:
-        return
-    paths = sorted(noted)
-    cases: list[CaseMeasurements] = [noted[path] for path in paths]
+def write_summary(folder: Path, config: ModelConfig, source: str, drawable: Mapping[Path, Case]) -> None:
+    """Write both files for all results of `source` in `folder`. `drawable` has the scans of those that can be drawn."""
+    with in_turn(folder):
+        ledger = Ledger(folder)
+        sources = ledger.notes("source")
+        notes = ledger.notes(NOTE)
+        # A case may be there in several formats.
+        paths = sorted((path for path in notes if path.exists() and sources[path] == source), key=drawable.__contains__)
+        by_name = {notes[path]["case"]: path for path in paths}
+        if by_name:
+            _write_files(ledger, {by_name[name]: notes[by_name[name]] for name in sorted(by_name)}, config, drawable)
+
+
+def _check_files(ledger: Ledger, inputs: Sequence[Path] = ()) -> list[Path]:
+    files = [ledger.folder / MEASUREMENTS_FILE, ledger.folder / PAGE_FILE]
+    check_outputs(files, inputs=inputs, overwrite=True, ledger=ledger)
+    return files
+
+
+def _write_files(
+    ledger: Ledger, measured: Mapping[Path, CaseMeasurements], config: ModelConfig, drawable: Mapping[Path, Case]
+) -> None:
+    paths = list(measured)
+    cases = list(measured.values())
     trust = trust_of(cases)
     ranking = sorted(range(len(cases)), key=trust.__getitem__)
     ranks = {index: rank for rank, index in enumerate(ranking, start=1)}
@@ -54,8 +73,7 @@ def write_summary(folder: Path, config: ModelConfig, drawable: Mapping[Path, Cas
 
     drawn = [index for index in ranking[:_LISTED_CASES] if paths[index] in drawable][:_DRAWN_CASES]
     captions = {paths[index]: f"{cases[index]['case']}, trust {trust[index]:.3f}" for index in drawn}
-    table, page = summary_files(folder)
-    check_outputs([table, page], inputs=(), overwrite=True, ledger=ledger)  # either may have been edited meanwhile
+    table, page = _check_files(ledger)  # again, as either may have been edited meanwhile
     with ledger.recording([table, page]):
         page.unlink(missing_ok=True)  # an earlier page would pass for that of the new table
         write_csv(table, [row for case_rows in rows for row in case_rows])

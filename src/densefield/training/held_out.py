@@ -89,11 +89,11 @@ def _evaluate(job: RunConfig, model: Model, predictions: Mapping[str, Path]) -> 
         if case.name in predictions:
             assert case.label is not None
             pairs.append((case.name, predictions[case.name], case.label))
-    config = model.description
-    names = dict(zip(config.label_values, config.label_names, strict=True))
+    classes = model.description.label_values
+    names = job.data.label_names
     try:
-        return score_pairs(scorer, pairs, config.label_values, *_SIDES, label_names=names)
+        return score_pairs(scorer, pairs, classes, *_SIDES, label_names=names)
     except MixedUnitsError:
         warn_user("The test cases differ in their unit of length, so they get no H95 or lesion metrics.")
         # Scoring by tiles counts overlaps alone, which need no unit.
-        return score_pairs(replace(scorer, tile=_TILE), pairs, config.label_values, *_SIDES, label_names=names)
+        return score_pairs(replace(scorer, tile=_TILE), pairs, classes, *_SIDES, label_names=names)

@@ -3,6 +3,7 @@
 Unlike every other output, it holds the series' patient and study tags. A viewer needs them to show the two together.
 """
 
+import re
 import warnings
 from importlib.metadata import version
 from pathlib import Path
@@ -18,18 +19,23 @@ from densefield.images.image import Image
 from densefield.images.label_codes import default_colour
 
 SUFFIX = ".seg.dcm"
-_NEEDED_TAGS = ("StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID")
-# The standard lets these be empty, and anonymisers often remove them.
-_OPTIONAL_TAGS = (
-    "PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "StudyID", "StudyDate",
-    "StudyTime", "ReferringPhysicianName", "SliceThickness",
-)  # fmt: skip
+_NEEDED_TAGS = ("StudyInstanceUID", "SeriesInstanceUID")
+_DATE = r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"
+# The standard lets these be empty. Anonymisers often remove them, or leave a value that is not of its form.
+_OPTIONAL_TAGS = {
+    "PatientBirthDate": _DATE,
+    "PatientSex": "[MFO]",
+    "StudyDate": _DATE,
+    "StudyTime": r"[\d.]+",
+    **dict.fromkeys(("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName"), ".+"),
+    "SliceThickness": ".+",
+}
 _SERIES_NUMBER = 900  # after the scanner's own
 _LONGEST_NAME = 64
 
 
 def check_series(path: Path) -> None:
-    """Refuse at once what would fail only after the work."""
+    """Refuse at once a scan that is not DICOM, or an install that could not write its segmentation."""
     import_extra("highdicom", "A DICOM segmentation")
     if not is_dicom(path) and not holds_dicom(path):
         raise ValueError(f"{path} is not DICOM, so no DICOM segmentation can refer to it. Choose another --format.")
@@ -47,7 +53,7 @@ def write_segmentation(path: Path, labels: Image, series: Path) -> None:
 
     # Both libraries warn of departures from the standard, and may quote a patient's tags as they do.
     with warnings.catch_warnings(action="ignore"):
-        sources = [_read_source(file) for file in files]
+        sources = [_read_source(file, is_volume=len(z_indices) > 1) for file in files]
         try:
             segmentation = highdicom.seg.Segmentation(
                 source_images=sources,
@@ -66,7 +72,8 @@ def write_segmentation(path: Path, labels: Image, series: Path) -> None:
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise ValueError(
-                f"No DICOM segmentation can be made of {series}: {error} Choose another --format."
+                f"The tags of {series} depart too far from the standard for a DICOM segmentation to refer to them. "
+                "Choose another --format."
             ) from error
         segmentation.ContentCreatorName = ""
         segmentation.SpecificCharacterSet = "ISO_IR 192"  # UTF-8, for the labels' names
@@ -74,14 +81,20 @@ def write_segmentation(path: Path, labels: Image, series: Path) -> None:
             segmentation.save_as(temporary)
 
 
-def _read_source(file: Path) -> Dataset:
+def _read_source(file: Path, *, is_volume: bool) -> Dataset:
     source = dcmread(file, stop_before_pixels=True, force=True)
     source.decode()
     missing = [tag for tag in _NEEDED_TAGS if not source.get(tag)]
+    if not source.get("FrameOfReferenceUID"):
+        source.pop("FrameOfReferenceUID", None)
+        if is_volume:  # a radiograph needs none
+            missing.append("FrameOfReferenceUID")
     if missing:
         raise ValueError(f"{file} has no {missing[0]}, which a DICOM segmentation refers to. Choose another --format.")
-    for tag in _OPTIONAL_TAGS:
-        source.setdefault(tag, None)
+    for tag, form in _OPTIONAL_TAGS.items():
+        if not re.fullmatch(form, str(source.get(tag) or "")):
+            setattr(source, tag, None)
+    source.setdefault("Modality", "OT")
     return source
 
 
