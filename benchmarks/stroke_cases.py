@@ -43,7 +43,7 @@ class StrokeCase(NamedTuple):
         return float(np.mean(scores))
 
 
-def few_strokes(truth: np.ndarray, seed: int = 0, most: int = _STROKES_PER_LABEL) -> np.ndarray:
+def few_strokes(truth: np.ndarray, seed: int) -> np.ndarray:
     """Some of the curves that `draw_strokes` gives, on every eighth slice of a volume."""
     random = np.random.default_rng(seed)
     strokes = np.full(truth.shape, UNLABELLED, np.uint8)
@@ -55,7 +55,7 @@ def few_strokes(truth: np.ndarray, seed: int = 0, most: int = _STROKES_PER_LABEL
         for value in np.setdiff1d(curves, [UNSCORED, UNLABELLED]):
             numbers, _ = ndimage.label(curves == value, np.ones((3, 3)))
             long_enough = np.flatnonzero(np.bincount(numbers.ravel())[1:] >= _SHORTEST_STROKE) + 1
-            strokes[plane][np.isin(numbers, random.permutation(long_enough)[:most])] = value
+            strokes[plane][np.isin(numbers, random.permutation(long_enough)[:_STROKES_PER_LABEL])] = value
     return strokes
 
 

@@ -64,10 +64,12 @@ def channel_numbers(names: Collection[str]) -> dict[str, set[int]]:
     return dict(numbers)
 
 
-def are_numbered(images: Collection[str], partners: Collection[str]) -> bool:
+def are_numbered(
+    images: Collection[str], partners: Collection[str], plain: Callable[[str], str] = without_prediction_words
+) -> bool:
     """Whether more of the `partners` find an image if the images are read as nnU-Net's numbered channels."""
-    pairs_if_numbered = match_predictions(partners, channel_numbers(images))
-    pairs_as_named = match_predictions(partners, images)
+    pairs_if_numbered = match_predictions(partners, channel_numbers(images), plain)
+    pairs_as_named = match_predictions(partners, images, plain)
     return len(pairs_if_numbered) > len(pairs_as_named)
 
 

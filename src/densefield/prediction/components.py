@@ -106,10 +106,13 @@ class _LabelTiles:
         labels = self.labels.read(tile)
         intensities = image.read(tile)
         totals = [intensities[:, (labels == value).all(0)].sum(1, dtype=float) for value in self.values]
-        return self.pieces(tile), np.array(totals)
+        return self._pieces_of(labels, tile), np.array(totals)
 
     def pieces(self, tile: Window) -> _Pieces:
-        piece_map, groups = self._piece_map(self.labels.read(tile), tile)
+        return self._pieces_of(self.labels.read(tile), tile)
+
+    def _pieces_of(self, labels: np.ndarray, tile: Window) -> _Pieces:
+        piece_map, groups = self._piece_map(labels, tile)
         is_piece = piece_map >= 0
         _, first, sizes = np.unique(piece_map[is_piece], return_index=True, return_counts=True)
         first_voxels = self._in_result(np.flatnonzero(is_piece)[first], piece_map.shape, tile)

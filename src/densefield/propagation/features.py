@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -116,13 +115,13 @@ class Features:
         axes = [axis for axis, length in enumerate(self.shape) if length > 1]
         squares = np.zeros(self.shape, np.float32)
         trace = np.zeros(self.shape, np.float32)
-        for first, second in combinations_with_replacement(axes, 2):
-            entry = self._derivative(self._derivative(field, first), second)
-            if first == second:
-                trace += entry
-                squares += entry**2
-            else:
-                squares += 2 * entry**2
+        for index, axis in enumerate(axes):
+            slope = self._derivative(field, axis)
+            curvature = self._derivative(slope, axis)
+            trace += curvature
+            squares += curvature**2
+            for later_axis in axes[index + 1 :]:
+                squares += 2 * self._derivative(slope, later_axis) ** 2
         squares -= trace**2 / len(axes)
         return np.sqrt(squares.clip(0, out=squares), out=squares)
 

@@ -9,7 +9,7 @@ import numpy as np
 from densefield.datasets.cases import Case
 from densefield.datasets.folders import by_case_name, checked_image, images_in, is_volume
 from densefield.datasets.loading import load_case
-from densefield.datasets.pairing import ADVICE, as_channels, channel_numbers, match_predictions
+from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match_predictions
 from densefield.datasets.references import is_one_image, unpaired_messages
 from densefield.datasets.roles import without_stroke_words
 from densefield.images.files import WRITABLE
@@ -110,17 +110,13 @@ def _find_cases(image: Path, scribbles: Path, *, is_one_case: bool) -> list[Case
         image_files = {name: path for name, path in image_files.items() if name not in stroke_files}
         if not stroke_files:
             raise ValueError(f"{image} is given for both, but no file in it is named as strokes, like a_scribbles.png.")
-    partners = match_predictions(stroke_files, image_files, without_stroke_words)
-    partners_if_numbered = match_predictions(stroke_files, channel_numbers(image_files), without_stroke_words)
-    numbered = len(partners_if_numbered) > len(partners)
-    if numbered:
-        partners = partners_if_numbered
+    scans = as_channels(image_files, numbered=are_numbered(image_files, stroke_files, without_stroke_words))
+    partners = match_predictions(stroke_files, scans, without_stroke_words)
     faults = unpaired_messages(stroke_files.keys() - partners.keys(), scribbles, image)
     if faults:
         raise ValueError("\n".join([*faults, ADVICE]))
 
     strokes_of = {image_name: stroke_files[name] for name, image_name in partners.items()}
-    scans = as_channels(image_files, numbered=numbered)
     return [Case(name, paths, strokes_of.get(name)) for name, paths in scans.items()]
 
 
