@@ -60,7 +60,7 @@ def claimed(folder: Path, names: Collection[str], source: str | None = None) -> 
 @contextmanager
 def in_turn(folder: Path) -> Iterator[None]:
     """Wait until no other command is in such a block, for the files that all commands of a folder write."""
-    with _made(folder), _holding(folder / _TURN_LOCK, waits=True):
+    with _holding(folder / _TURN_LOCK, waits=True):
         yield
 
 

@@ -37,6 +37,9 @@ _TRUST_EXPLAINED = (
 
 def check_summary(folder: Path, inputs: Sequence[Path]) -> None:
     """Refuse, before any work, a table or a page that is not as densefield wrote it."""
+    # Making the folder only for the lock, and removing it again, would take it from under another command.
+    if not folder.is_dir():
+        return
     with in_turn(folder):
         _check_files(Ledger(folder), inputs)
 
