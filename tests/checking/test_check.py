@@ -110,7 +110,7 @@ def instances(classes):
             "anti-aliasing",
         ),
         (lambda classes: (classes + np.roll(classes, 1, 0)).astype(np.float32) / 2, ".nii", "nearest-neighbour"),
-        (lambda classes: 255 * classes, ".jpg", "JPEG changes label values"),
+        (lambda classes: 3 * classes, ".jpg", "changes label values"),
         (lambda classes: np.where(np.eye(24, 32), 254, 255 * (classes > 0)).astype(np.uint8), ".png", "JPEG"),
         (instances, ".png", "instances"),
         (lambda classes: 2 * instances(classes), ".png", "instances"),

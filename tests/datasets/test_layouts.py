@@ -35,11 +35,13 @@ def test_side_by_side_folders_are_paired_across_suffixes(tmp_path, images, label
     assert open_dataset(tmp_path) == Dataset(cases, ("SEM",), {255: "grain"})
 
 
-def test_two_folders_of_labels_are_not_chosen_between(tmp_path):
-    with pytest.raises(ValueError, match="both labels/ and masks/"):
-        open_dataset(touch(tmp_path, "images/a.png", "labels/a.png", "masks/a.png"))
-    with pytest.raises(ValueError, match="both 1st_manual/ and mask/"):
-        open_dataset(touch(tmp_path / "drive", "images/a.png", "1st_manual/a.png", "mask/a.png"))
+@pytest.mark.parametrize(("first", "second"), [("labels", "masks"), ("1st_manual", "mask")])
+def test_two_folders_of_labels_are_not_chosen_between(tmp_path, first, second):
+    touch(tmp_path, *(f"{folder}/{name}.png" for folder in ("images", first, second) for name in "ab"))
+    dataset = open_dataset(tmp_path)
+    assert not dataset.has_pairs
+    assert "name it with --label-file" in dataset.label_home
+    assert open_dataset(tmp_path, label_file=first).cases[0].label == tmp_path / first / "a.png"
 
 
 @pytest.mark.parametrize("pattern", ["{kind}/{split}/{name}.png", "{split}/{kind}/{name}.png"])

@@ -102,6 +102,9 @@ def test_subjects_may_lie_in_folders_for_their_splits_but_not_in_two(tmp_path):
 def test_groups_of_subjects_are_not_taken_for_subjects(tmp_path):
     for grade in ("HGG", "LGG"):
         subjects(tmp_path / grade, "{}_t1.nii", "{}_seg.nii", names=(f"B_{grade}1", f"B_{grade}2"))
+    assert files_of(open_dataset(tmp_path).cases)["B_LGG2_t1"] == ["B_LGG2_t1.nii", "B_LGG2_seg.nii"]
+    for path in tmp_path.rglob("*_seg.nii"):
+        path.unlink()
     with pytest.raises(ValueError, match="no name in common"):
         open_dataset(tmp_path)
 

@@ -57,7 +57,7 @@ def test_other_things_in_a_series_folder_are_passed_over(tmp_path):
     ("dataset", "message"),
     [
         (new_dataset(uid.RTStructureSetStorage), "is a DICOM RT Structure Set object"),
-        (picture(VOLUME, sop_class=uid.SegmentationStorage), "is a DICOM Segmentation object"),
+        (picture(VOLUME, sop_class=uid.SegmentationStorage), "truncated or damaged"),
         (picture(VOLUME, ImagePositionPatient=[0, 0, 0]), "5 frames with no position each"),
         (compressed(picture(VOLUME[0]), uid.MPEG2MPML, b"film"), "MPEG2 .* cannot be decoded"),
     ],

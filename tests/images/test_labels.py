@@ -35,9 +35,9 @@ def test_values_that_cannot_be_labels_are_refused(tmp_path, value, message):
         read_labels(saved(tmp_path, [0, value], np.float32))
 
 
-def test_one_hot_labels_are_refused(tmp_path):
+def test_channels_that_overlap_are_refused(tmp_path):
     with pytest.raises(ValueError, match="has 2 channels"):
-        read_labels(saved(tmp_path, [0, 1] * 8, np.uint8, shape=(2, 2, 2, 2)))
+        read_labels(saved(tmp_path, [0] + [1] * 15, np.uint8, shape=(2, 2, 2, 2)))
 
 
 @pytest.mark.parametrize("values", [[0, 0.5, 1], [0, 1 / 255, 2 / 255], [-0.25, 1 / 3, 7]])

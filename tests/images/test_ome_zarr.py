@@ -47,8 +47,8 @@ def test_geometry_is_read_and_kept_in_the_sources_version(tmp_path, version):
 def test_a_time_series_and_a_later_version_are_refused(tmp_path):
     with pytest.raises(ValueError, match="time axis of 5 frames"):
         read_image(add_image(tmp_path / "a.zarr", axes="tyx"))
-    with pytest.raises(ValueError, match=r"OME-Zarr 0\.6"):
-        read_image(add_image(tmp_path / "b.zarr", version="0.6"))
+    with pytest.raises(ValueError, match=r"OME-Zarr 0\.9"):
+        read_image(add_image(tmp_path / "b.zarr", version="0.9"))
 
 
 def test_a_container_is_read_if_it_holds_one_image(tmp_path):

@@ -389,7 +389,7 @@ def test_a_label_has_the_same_code_in_every_window(tmp_path, stored):
 
 def test_what_is_no_label_map_is_refused(tmp_path):
     with pytest.raises(ValueError, match="has 2 channels"):
-        open_labels(make(tmp_path, "imagej.tif"))
+        read_labels(make(tmp_path, "imagej.tif"))
     with pytest.raises(ValueError, match="JPEG changes label values"):
         open_labels(make(tmp_path, "jpeg.tif"))
     npy(tmp_path / "a.npy", bands(0, 0.5))

@@ -99,9 +99,9 @@ def test_a_black_class_on_a_clear_background_is_not_lost(tmp_path):
         read_labels(tmp_path / "a.png")
 
 
-def test_a_jpeg_mask_is_refused_whatever_its_name(tmp_path):
-    PIL.Image.new("RGB", (7, 6), (9, 9, 200)).save(tmp_path / "a.png", "JPEG")
-    with pytest.raises(ValueError, match="JPEG changes label"):
+def test_a_jpeg_with_no_few_levels_is_no_mask_whatever_its_name(tmp_path):
+    PIL.Image.linear_gradient("L").save(tmp_path / "a.png", "JPEG")
+    with pytest.raises(ValueError, match="changes label values"):
         read_labels(tmp_path / "a.png")
 
 

@@ -5,6 +5,7 @@ These checks look only at fingerprints and names, so that they also serve cases 
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.identity import numbers_instances, renumberings, stands_in_for
@@ -169,10 +170,17 @@ def _many_instances(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Pro
     """Report values that are too many to be classes."""
     if len(unnamed) <= MANY_CLASSES:
         return None
-    # So many values are classes only if most cases hold just the same ones, as they do an atlas's regions.
+    # Objects are numbered anew in each case, or on from case to case. A scene has any of the classes, an atlas all.
     could_be_classes = len(unnamed) <= MOST_LABELS
     cases_by_values = Counter(frozenset(case.structures) for case in cases)
-    if could_be_classes and max(cases_by_values.values()) > max(1, len(cases) / 2):
+    is_atlas = max(cases_by_values.values()) > max(1, len(cases) / 2)
+    value_sets = sorted(cases_by_values, key=len)
+    case_counts = Counter(value for values in value_sets for value in values)
+    nested = sum(fewer < more for fewer, more in pairwise(value_sets))
+    are_scenes = 2 * nested < len(value_sets) - 1 and 3 * sum(count > 1 for count in case_counts.values()) > len(
+        unnamed
+    )
+    if could_be_classes and (is_atlas or are_scenes):
         return None
     text = (
         f"The label maps hold {len(unnamed):,} different values, so they seem to number objects (instances) and not "

@@ -13,7 +13,7 @@ from densefield.datasets.folders import entries, image_files, is_other_format, i
 from densefield.datasets.loading import load_case
 from densefield.images.formats.dicom import holds_dicom
 from densefield.images.guards import first_few
-from densefield.images.names import PHOTOS, suffix_of
+from densefield.images.names import BMP, GIF, PHOTOS, suffix_of
 
 _DEEPEST = 6
 
@@ -39,6 +39,7 @@ def listing_problems(dataset: Dataset) -> Iterator[Problem]:
         yield from _unlabelled_scans(dataset)
     if any(case.label for case in dataset.test_cases):
         yield from _unpaired_files(dataset.test_cases, where="", is_error=False)
+    yield from _undrawn_structures(dataset)
     yield from _shared_images(dataset)
     yield from _shared_label_maps(dataset)
     yield from _unused_files(dataset)
@@ -65,6 +66,20 @@ def _unlabelled_scans(dataset: Dataset) -> Iterator[Problem]:
             f"{first_few(names)}."
         )
         yield Problem("image without a label map", text, names, is_error=False)
+
+
+def _undrawn_structures(dataset: Dataset) -> Iterator[Problem]:
+    lacking = defaultdict(list)
+    for case in dataset.every_case:
+        for structure in case.structures:
+            if structure.path is None:
+                lacking[structure.name].append(case.name)
+    for structure_name, names in lacking.items():
+        text = (
+            f"There is no mask of {structure_name} for {first_few(names)}, so it is neither learned nor scored there. "
+            "If it is absent from those scans, add empty masks."
+        )
+        yield Problem("missing structure", text, tuple(names), is_error=False)
 
 
 def _shared_images(dataset: Dataset) -> Iterator[Problem]:
@@ -157,7 +172,9 @@ def _unknown_images(folder: Path, known_paths: set[str], depth: int = 0) -> Iter
 
 
 def _possible_scans(folder: Path, is_top: bool) -> list[Path]:
-    files = image_files(folder) + [path for path in entries(folder) if is_other_format(path)]
+    files = image_files(folder)
+    files += [path for path in entries(folder) if is_other_format(path) or suffix_of(path) in GIF + BMP]
+    files = list(dict.fromkeys(files))
     if not files and holds_dicom(folder):
         return [folder / "series"]  # one stand-in for all its files, which have no suffix
     # A lone picture is a figure or a preview, and so are any in the top folder.

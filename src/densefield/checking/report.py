@@ -3,12 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
+import PIL.ImageDraw
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
@@ -17,10 +18,12 @@ from densefield.checking.findings import Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.images import is_colour, usual_cases
 from densefield.checking.labels import voxels_by_label
-from densefield.datasets.cases import Dataset
+from densefield.datasets.cases import Case, Dataset
+from densefield.images.guards import first_few
 from densefield.images.image import RGB, Image, UnorientedHeader
 from densefield.images.label_codes import as_label
-from densefield.reports.figures import add_legend, best_cuts, evenly, grey_window, label_colours, printable, save_figure
+from densefield.reports.figures import add_legend, best_cuts, evenly, label_colours, printable, save_figure
+from densefield.reports.overlays import SIDES, scan_window
 from densefield.reports.pages import as_jpeg_url, write_page
 
 _MOST_LABELS_LISTED = 40
@@ -44,12 +47,18 @@ def summarize_dataset(dataset: Dataset, findings: Findings) -> dict[str, str]:
     lines = {"cases": _describe_splits(dataset)}
     if dataset.reading:
         lines["read as"] = dataset.reading
+    paired = [case for case in dataset.every_case if case.images and case.label]
+    if paired:
+        images, labels = _paths(paired[0], dataset)
+        lines["pairs"] = f"{len(paired):,}, such as {first_few(images)} with {first_few(labels)}"
     if findings.cases:
         lines |= _image_lines(findings.cases, dataset)
         coverage = Coverage.of(findings.cases)
         if coverage.is_sparse:
             lines["labelled"] = coverage.describe()
         lines |= _label_lines(findings)
+    if dataset.regions:
+        lines["regions"] = ", ".join(f"{name} ({as_label(code)})" for code, name in dataset.regions.items())
     return lines
 
 
@@ -67,8 +76,21 @@ def case_rows(dataset: Dataset, findings: Findings) -> list[dict[str, Any]]:
         }
         if case.name in fingerprints:
             row |= _measurements(fingerprints[case.name], findings.label_values[:_MOST_LABELS_LISTED])
-        rows.append(row)
+        images, labels = _paths(case, dataset)
+        rows.append(row | {"images": "; ".join(images), "label map": "; ".join(labels)})
     return rows
+
+
+def _paths(case: Case, dataset: Dataset) -> tuple[list[str], list[str]]:
+    """Return the paths of a case's images and of its labels, within the data set's folder or else as names."""
+
+    def shortened(path: Path) -> str:
+        if dataset.folder is not None and path.is_relative_to(dataset.folder):
+            return path.relative_to(dataset.folder).as_posix()
+        return path.name
+
+    labels = replace(case, images=(), mask=None).files
+    return [shortened(path) for path in case.images], [shortened(path) for path in labels]
 
 
 def _describe_splits(dataset: Dataset) -> str:
@@ -171,10 +193,12 @@ class Thumbnail:
     Attributes:
         pictures: uint8 `(channels, y, x, 1)`, or `(1, y, x, 3)` for a colour picture.
         labels: `(y, x)`, or None if the case has no label map.
+        sides: The letters of the patient's sides at the left and the right, if they are known.
     """
 
     pictures: np.ndarray
     labels: np.ndarray | None
+    sides: str = ""
 
     def draw(self, colours: Mapping[int, np.ndarray]) -> np.ndarray:
         """Return a row of RGB tiles: the first channel, then each channel under the labels, to show misplaced ones."""
@@ -186,7 +210,13 @@ class Thumbnail:
                 tinted[:, inside] += _LABEL_OPACITY * (255 * colour[:3] - tinted[:, inside])
             tiles = np.concatenate([tiles[:1], tinted.astype(np.uint8)])
         with_gaps = np.pad(tiles, ((0, 0), (0, 0), (0, _GAP), (0, 0)), constant_values=255)
-        return np.hstack(list(with_gaps))[:, :-_GAP]
+        row = PIL.Image.fromarray(np.hstack(list(with_gaps))[:, :-_GAP])
+        _, height, width, _ = tiles.shape
+        for letter, x, anchor in zip(self.sides, (_GAP, width - _GAP), ("lm", "rm"), strict=False):
+            PIL.ImageDraw.Draw(row).text(
+                (x, height / 2), letter, "white", anchor=anchor, stroke_width=1, stroke_fill="black"
+            )
+        return np.asarray(row)
 
 
 def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
@@ -198,8 +228,11 @@ def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
     else:
         label_map = np.zeros(channels.shape[1:], np.uint8)
 
+    sides = ""
     if channels.ndim == 4:
         axis, index = best_cuts(label_map, spacing)[0]
+        if not isinstance(image.header, UnorientedHeader):
+            sides = SIDES[axis]
         channels = channels.take(index, axis + 1)
         label_map = label_map.take(index, axis)
         spacing = np.delete(spacing, axis)
@@ -210,15 +243,17 @@ def cut_thumbnail(image: Image, labels: Image | None) -> Thumbnail:
 
     extent = spacing * channels.shape[1:]
     height, width = np.maximum(1, np.rint(_THUMBNAIL_SIDE * extent / extent.max())).astype(int).tolist()
-    pictures = _resize_channels(channels, height, width, is_rgb=image.channel_names == RGB)
+    pictures = _resize_channels(channels, height, width, label_map != 0, is_rgb=image.channel_names == RGB)
     if not labels:
-        return Thumbnail(pictures, None)
+        return Thumbnail(pictures, None, sides)
     rows = _nearest_indices(label_map.shape[0], height)
     columns = _nearest_indices(label_map.shape[1], width)
-    return Thumbnail(pictures, label_map[np.ix_(rows, columns)])
+    return Thumbnail(pictures, label_map[np.ix_(rows, columns)], sides)
 
 
-def _resize_channels(channels: np.ndarray, height: int, width: int, *, is_rgb: bool) -> np.ndarray:
+def _resize_channels(
+    channels: np.ndarray, height: int, width: int, is_labelled: np.ndarray, *, is_rgb: bool
+) -> np.ndarray:
     """Return `Thumbnail.pictures` for a slice, each picture with a grey window of its own."""
     planes = []
     for channel in channels:
@@ -228,7 +263,9 @@ def _resize_channels(channels: np.ndarray, height: int, width: int, *, is_rgb: b
         pictures = [np.stack(planes, axis=-1)]
     else:
         pictures = [plane[..., None] for plane in planes]
-    windowed = [np.interp(picture, grey_window([picture]), (0, 255)) for picture in pictures]
+    windowed = []
+    for picture, channel in zip(pictures, channels, strict=False):
+        windowed.append(np.interp(picture, scan_window(picture, channel[is_labelled]), (0, 255)))
     return np.array(windowed, np.uint8)
 
 

@@ -33,7 +33,10 @@ Switch = Annotated[bool, Parameter(show_default=False)]
 Overwrite = Annotated[Switch, Parameter(help="Replace densefield's earlier results in --out.")]
 LabelFile = Annotated[
     str | None,
-    Parameter(group=_FILES, help="The name of the label map in each subject's folder, or its column in a CSV."),
+    Parameter(
+        group=_FILES,
+        help="Which of several label maps or CSV columns to use. A list or * names a mask for each structure.",
+    ),
 ]
 Subject = Annotated[
     str | None,
@@ -56,7 +59,10 @@ VoxelSize = Annotated[
 Spacing = Annotated[VoxelSize, Parameter(name=("--voxel-size", "--spacing"))]
 Format = Annotated[
     str | None,
-    Parameter(group=_LARGE, help="Write zarr, hdf5, tiff, ome-tiff, nifti, seg.nrrd or (predict only) dicom-seg."),
+    Parameter(
+        group=_LARGE,
+        help="Write zarr, hdf5, tiff, ome-tiff, nifti or seg.nrrd. predict also writes dicom-seg and masks.",
+    ),
 ]
 Tile = Annotated[
     int | None,

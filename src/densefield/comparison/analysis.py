@@ -79,9 +79,7 @@ class Analysis:
         labels = self.labels if label is None else [label]
         count = 0
         for case in self.scores[arm].values():
-            for value, overlap in case.overlaps.items():
-                if value in labels and overlap.is_missed:
-                    count += 1
+            count += sum(case.overlap_of(value).is_missed for value in labels)
         return count
 
     def contrasts(self, baselines: Mapping[str, str], metric: str, label: int | None) -> dict[str, Contrast]:

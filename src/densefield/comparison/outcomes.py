@@ -114,7 +114,7 @@ class Outcomes:
         return summaries
 
     def label_name(self, label: int) -> str:
-        return self.plan.data.label_names.get(label, str(as_label(label)))
+        return self.plan.data.names.get(label, str(as_label(label)))
 
     def costs(self, arm: Arm) -> ArmCosts:
         """Return the arm's steps and times. A shared warm-up is charged to every arm that needs it."""

@@ -70,8 +70,13 @@ class Plan:
         """The plan with the full masks, if there are any, in place of the sparse labels."""
         if self.dense is None:
             return self
-        masks = {case.name: case.label for case in self.dense.data.every_case}
-        data = self.data.with_each(lambda case: replace(case, label=masks.get(case.name) or case.label))
+        masked = {case.name: case for case in self.dense.data.every_case if case.label}
+
+        def with_mask(case: Case) -> Case:
+            source = masked.get(case.name, case)
+            return replace(case, label=source.label, structures=source.structures)
+
+        data = self.data.with_each(with_mask)
         return replace(self, data=data, fingerprints={**self.fingerprints, **self.dense.fingerprints}, dense=None)
 
     @cached_property
@@ -106,15 +111,15 @@ class Plan:
 
     @property
     def scored_labels(self) -> tuple[int, ...]:
-        foreground = self.label_values[1:]
-        if self.options.protocol == "wmh":
-            return tuple(label for label in foreground if label != WMH_OTHER_PATHOLOGY)
-        return foreground
+        return tuple(self.data.regions) or self.pooled_labels[1:]
 
     @property
     def pooled_labels(self) -> tuple[int, ...]:
         """The labels that accuracy and mIoU count, which include the background."""
-        return (self.label_values[0], *self.scored_labels)
+        background, *foreground = self.label_values
+        if self.options.protocol == "wmh":
+            foreground = [label for label in foreground if label != WMH_OTHER_PATHOLOGY]
+        return (background, *foreground)
 
     @property
     def trained_arms(self) -> list[Arm]:

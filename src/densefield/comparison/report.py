@@ -28,6 +28,7 @@ from densefield.comparison.verdict import ComparisonVerdict, reach_verdict, seed
 from densefield.evaluation.case_views import with_only_scored
 from densefield.images.atomic import atomic_write
 from densefield.images.labels import read_labels
+from densefield.images.mask_files import read_truth
 from densefield.images.orientation import align
 from densefield.metrics.target import LOWER_IS_BETTER
 from densefield.outputs.tables import write_csv, write_json
@@ -202,7 +203,7 @@ def _read_view(
     """Read one case with every arm's prediction of it."""
     plan = outcomes.plan
     case = plan.cases[name]
-    truth = read_labels(plan.reference_of(name), axes=case.axes)
+    truth = read_truth(plan.reference_of(name), plan.with_dense_masks.cases[name].structures, case.axes)
     predictions = {}
     for arm in plan.arms:
         if arm.predictions:

@@ -88,6 +88,10 @@ def read_scores(plan: Plan, split: Split, arm: Arm) -> ArmScores | None:
         scores = _SCORES_ADAPTER.validate_json(path.read_bytes())
     if scores.cases.keys() != set(split.test):
         return None
+    has_regions = any(case.region_overlaps for case in scores.cases.values())
+    if plan.data.regions and not has_regions:  # as in a comparison of version 1
+        files = {name: plan.prediction_file(split, arm, plan.cases[name]) for name in split.test}
+        return replace(scores, cases=_score_files(plan, files).cases)
     return scores
 
 
@@ -145,6 +149,7 @@ def _score_files(plan: Plan, files: Mapping[str, Path]) -> ArmScores:
         protocol=plan.options.protocol,
         axes=plan.settings.axes,
         voxel_size=plan.settings.voxel_size,
+        structures=plan.with_dense_masks.data.structures,
         tile=None,
         progress=False,
     )

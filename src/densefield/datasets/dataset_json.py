@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from densefield.images.label_codes import as_code
+from densefield.images.label_codes import as_code, members_of, region_code
 
 DESCRIPTION_FILE = "dataset.json"
 _LONGEST_EXCERPT = 120
@@ -19,6 +19,7 @@ class DatasetJson:
     channel_names: tuple[str, ...]
     label_names: dict[int, str]
     ignore_label: int | None
+    regions: dict[int, str]
     entries: dict[str, Any]
 
     @property
@@ -46,7 +47,22 @@ def read_description(folder: Path) -> DatasetJson:
     ignore_label = None
     if is_nnunet:
         ignore_label = min((value for value, name in label_names.items() if name == "ignore"), default=None)
-    return DatasetJson(path, tuple(channel_names.values()), label_names, ignore_label, entries)
+    regions = _regions(entries.get("labels"), path)
+    # The smallest region that holds a label names it, unless it has a name of its own.
+    for code in sorted(regions, key=lambda code: len(members_of(code))):
+        for label in members_of(code):
+            label_names.setdefault(label, f"{regions[code]} (label {label})")
+    label_names = dict(sorted(label_names.items()))
+    return DatasetJson(path, tuple(channel_names.values()), label_names, ignore_label, regions, entries)
+
+
+def nnunet_cases(description: DatasetJson) -> dict[str, Any]:
+    """Return the object under nnU-Net's key "dataset", whose own keys name cases and so keep their letter case."""
+    if not isinstance(description.entries.get("dataset"), dict):
+        return {}
+    entries = json.loads(description.path.read_bytes())
+    names = next(value for key, value in entries.items() if key.strip().lower() == "dataset")
+    return {name: description.entries["dataset"][name.strip().lower()] for name in names}
 
 
 def excerpt(value: Any) -> str:
@@ -91,6 +107,22 @@ def _labels_by_value(labels: Any) -> Any:
         if not isinstance(value, list):
             names[str(value)] = name
     return names
+
+
+def _regions(labels: Any, path: Path) -> dict[int, str]:
+    """Return nnU-Net's regions by their codes. Once one name has several values, every name is a region."""
+    if not isinstance(labels, dict) or not any(isinstance(value, list) and len(value) > 1 for value in labels.values()):
+        return {}
+    regions = {}
+    for name, value in labels.items():
+        members = value if isinstance(value, list) else [value]
+        try:
+            code = region_code([as_code(member) for member in members])
+        except ValueError as error:
+            raise ValueError(f'{path}: "{name}" under "labels" is {excerpt(value)}: {error}') from error
+        if name not in ("background", "ignore") and code != 0:
+            regions[code] = name
+    return regions
 
 
 def _is_label_value(text: str) -> bool:

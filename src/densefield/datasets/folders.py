@@ -9,11 +9,18 @@ from pathlib import Path
 from densefield.images.formats.dicom import holds_dicom, is_dicom
 from densefield.images.formats.stacks import holds_slices
 from densefield.images.guards import MOST_NAMED, check_exists
-from densefield.images.names import FORMATS, ZARR, is_hidden, is_image, split_name, suffix_of, without_extras
+from densefield.images.names import (
+    FORMATS,
+    LEDGER_FILE,
+    ZARR,
+    is_hidden,
+    is_image,
+    split_name,
+    suffix_of,
+    without_extras,
+)
 
 _OTHER_FORMATS = (
-    ".bmp",
-    ".gif",
     ".webp",
     ".pgm",
     ".ppm",
@@ -84,6 +91,11 @@ def is_results(folder: Path) -> bool:
     return any((folder / name).exists() for name in _RESULT_FILES)
 
 
+def holds_predictions(folder: Path) -> bool:
+    """Whether a command of densefield has written to this folder, so that its label maps are not the true ones."""
+    return (folder / LEDGER_FILE).exists()
+
+
 def is_volume(folder: Path) -> bool:
     """Whether the files in a folder can be the slices of one scan."""
     return holds_dicom(folder) or holds_slices(folder)
@@ -102,7 +114,7 @@ def list_images(folder: Path) -> list[Path]:
     if volumes:
         return volumes
     # DICOM files often have no suffix.
-    return [path for path in entries(folder) if path.is_file() and is_dicom(path)]
+    return [path for path in entries(folder) if is_dicom(path)]
 
 
 def images_in(folder: Path) -> list[Path]:

@@ -25,7 +25,7 @@ from densefield.datasets.layouts.subjects import images_by_role, images_under
 from densefield.datasets.pairing import as_channels, channel_numbers
 from densefield.datasets.roles import is_brain_mask, is_label_like
 from densefield.datasets.splits import Part, cases_of
-from densefield.images.formats.dicom import holds_series
+from densefield.images.formats.dicom import holds_series, is_segmentation
 from densefield.images.guards import first_few
 from densefield.images.names import is_image, split_name
 
@@ -114,7 +114,7 @@ def _open_folder(folder: Path, needs: InputSpec, channels: Sequence[str] | None)
                 warnings.warn(doubt, stacklevel=4)
             return subject
 
-    dataset = find_dataset(folder)
+    dataset = find_dataset(folder, pairs_by_name=not channels and needs.channel_files != "named")
     if dataset:
         return dataset
 
@@ -126,7 +126,7 @@ def _open_folder(folder: Path, needs: InputSpec, channels: Sequence[str] | None)
     if is_volume(folder) and (needs.volumes or is_series or not image_files(folder)):
         volume = Case(split_name(folder.resolve())[0], images=(folder,))
         return Dataset((volume,))
-    return _as_scans(folder, images_in(folder), needs)
+    return _as_scans(folder, [path for path in images_in(folder) if not is_segmentation(path)], needs)
 
 
 def _open_files(folder: Path, files: Sequence[Path], needs: InputSpec, channels: Sequence[str] | None) -> Dataset:

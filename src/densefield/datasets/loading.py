@@ -19,6 +19,7 @@ from densefield.images.files import open_image, read_image
 from densefield.images.image import Image, placeholder
 from densefield.images.labels import open_labels, read_labels
 from densefield.images.lazy import InMemory, LazyImage, Window, lazy_of
+from densefield.images.mask_files import read_truth
 from densefield.images.orientation import align, for_model
 from densefield.images.sparse_labels import without_empty_slices
 from densefield.images.turned_masks import check_not_turned
@@ -151,7 +152,10 @@ def open_case(case: Case, first: LazyImage | None = None) -> OpenedCase:
         if first_file is not None:
             _, first = first_file
     others = [attempt(_open_intensities, path) for path in case.images[1:]]
-    labels = attempt(_open_label_map, case.label)
+    if case.structures:
+        labels = attempt(lambda path, axes, _: lazy_of(read_truth(path, case.structures, axes)), case.label)
+    else:
+        labels = attempt(_open_label_map, case.label)
     mask = attempt(_open_mask, case.mask)
     if faults or first is None:
         raise CaseError(case.name, *faults)

@@ -53,7 +53,7 @@ def open_references(source: Path, *, label_file: str | None = None) -> Dataset |
     """Open a labelled data set, or a folder of label maps as one with no images. Return None for one label map."""
     dataset = None
     if not is_image(source):
-        dataset = find_dataset(source, label_file=label_file)
+        dataset = find_dataset(source, label_file=label_file, wants_labels=True)
     check_label_file(label_file, dataset, source)
     if dataset is None:
         if is_one_image(source):

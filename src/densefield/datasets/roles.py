@@ -1,7 +1,8 @@
 """Tell from the name of a file or a column what its role is: an image, a label map, a mask or a prediction."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from densefield.images.guards import first_few
@@ -18,6 +19,9 @@ _ROLE_WORD = re.compile(
 _PREDICTION_WORD = re.compile(
     r"(?<![a-z])(pred|predicted|prediction|prob|probability|probabilities|softmax|logit)s?(?![a-z])", re.IGNORECASE
 )
+_SCAN_WORD = re.compile(r"(?<![a-z])(image|img|volume|raw|scan|input|original)s?(?![a-z])")
+# What data sets ship beside their scans and their maps of classes.
+_BY_PRODUCT_WORD = re.compile(r"instance|object|colou?r|overlay|preview|thumb|visual|(?<![a-z])(edges?|vis)(?![a-z])")
 _STROKE_WORD = re.compile(r"(?<![a-z])(scribbles?|strokes|seeds)(?![a-z])", re.IGNORECASE)  # a stroke is a disease
 
 
@@ -32,6 +36,54 @@ def is_brain_mask(name: str) -> bool:
 
 def is_label_map(name: str) -> bool:
     return is_label_like(name) and not is_brain_mask(name)
+
+
+def is_scan_like(name: str) -> bool:
+    return bool(_SCAN_WORD.search(name.casefold()))
+
+
+def is_by_product(name: str) -> bool:
+    return bool(_BY_PRODUCT_WORD.search(name.casefold()) or _PREDICTION_WORD.search(name))
+
+
+def structure_names(roles: Sequence[str]) -> list[str]:
+    """Name structures after their files, less the words that only say that they are masks.
+
+    >>> structure_names(["segmentations/liver", "segmentations/lung_left-mask"])
+    ['liver', 'lung_left']
+    """
+    names = []
+    for role in roles:
+        words = [word for word in re.split(r"[/\s_.-]+", role) if word and not _ROLE_WORD.fullmatch(word.casefold())]
+        names.append("_".join(words))
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return list(roles)
+
+
+def wanted_patterns(label_file: str) -> list[str]:
+    """Return what `label_file` lists, in lower case and without suffixes."""
+    patterns = []
+    for item in label_file.split(","):
+        parts = [split_name(part)[0] for part in re.split(r"[/\\]", item)]
+        patterns.append("/".join(parts).strip(" _-./").casefold())
+    return patterns
+
+
+def choose_labels(names: Collection[str], label_file: str, source: Path) -> list[str]:
+    """Return the name that `label_file` asks for, or the several that it lists, matches with * or has in it."""
+    try:
+        return list(filter(None, [choose_label(names, label_file, source)]))
+    except ValueError:
+        chosen = []
+        for pattern in wanted_patterns(label_file):
+            forms = (pattern, f"{pattern}.seg", f"*/{pattern}", f"{pattern}/*")
+            matches = [name for name in sorted(names) if any(fnmatchcase(name, form) for form in forms)]
+            is_ambiguous = "*" not in pattern and sum(name.endswith(f"/{pattern}") for name in matches) > 1
+            if not matches or is_ambiguous:
+                raise
+            chosen += matches
+        return list(dict.fromkeys(chosen))
 
 
 def case_words(name: str) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from scipy import ndimage
 from densefield.datasets.cases import Dataset
 from densefield.datasets.dataset_json import DESCRIPTION_FILE
 from densefield.images.files import write_image
-from densefield.images.labels import read_labels
+from densefield.images.mask_files import read_truth
 from densefield.images.names import suffix_of
 
 _SPARE_VALUE = 255  # for unlabelled voxels, if the labels are not named
@@ -56,7 +56,7 @@ def write_sparse_dataset(dense: Dataset, folder: Path, thin_out: Callable[[np.nd
     for split, case in dense.by_split:
         label = case.label
         if label is not None and split == "train":
-            labels = read_labels(label, axes=case.axes)
+            labels = read_truth(label, case.structures, case.axes)
             label = folder / f"{case.name}{suffix_of(label)}"
             write_image(label, replace(labels, data=thin_out(labels.data[0], unlabelled)[None], palette={}))
         row = {"case": case.name, "split": split, "subject": case.subject or case.name}

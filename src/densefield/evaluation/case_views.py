@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from densefield.images.label_codes import members_of
 from densefield.metrics.case import Protocol, as_scored
 from densefield.reports.overlays import CaseView
 
 
 def with_only_scored(view: CaseView, labels: Collection[int], protocol: Protocol) -> CaseView:
     """Turn whatever no metric counts into background, so that it is not marked as an error."""
+    labels = {member for label in labels for member in members_of(label)}
     shown_labels = list(labels)
     if view.ignore_label is not None:
         shown_labels.append(view.ignore_label)

@@ -15,7 +15,7 @@ from densefield.images.label_codes import Label, as_code, as_label
 from densefield.images.voxel_size import checked_voxel_size
 from densefield.metrics.case import BACKGROUND, Protocol, check_ignore_label, check_protocol, check_tolerance
 from densefield.outputs.checks import check_outputs
-from densefield.outputs.ledger import Ledger, noted_splits
+from densefield.outputs.ledger import Ledger, noted_label_names, noted_splits
 from densefield.outputs.progress import note
 from densefield.outputs.tables import write_csv, write_json
 from densefield.reports.pages import PAGE_FILE
@@ -49,7 +49,8 @@ def evaluate(
         predicted: The predicted label maps. Every reference needs one.
         reference: The true label maps, whose spacing gives H95 its unit, or a data set.
         out: A folder for metrics.csv, summary.json and report.html. Without one nothing is written.
-        labels: The labels to score. By default, every value but the background in any of the maps.
+        labels: The labels to score. By default, the data set's regions, or else every value but the background in
+            any of the maps. "1+2" is a region of two labels.
         ignore_label: Voxels with this value in the reference count in no metric.
         protocol: "wmh" follows the WMH Segmentation Challenge.
         tolerance: That of the surface Dice, in millimetres. By default two voxels of a reference's finest axis.
@@ -75,8 +76,10 @@ def evaluate(
         only_predicted=only_predicted,
         known_splits=noted,
     )
+    label_codes = label_codes or list(dataset.regions) or None
     selection = select_unseen(pairs, dataset, noted, split)
     pairs = selection.pairs
+    dataset = dataset.numbered_as(noted_label_names(Path(predicted)))
     ignored_code = dataset.ignored(ignore_label)
     check_ignore_label(ignored_code, label_codes)
     background = background_of(dataset.label_names) or BACKGROUND
@@ -96,10 +99,11 @@ def evaluate(
         tolerance=tolerance,
         axes=axes,
         voxel_size=checked_voxel_size(voxel_size),
+        structures=dataset.structures,
         tile=checked_tile(tile),
         progress=progress,
     )
-    evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference, label_names=dataset.label_names)
+    evaluation = score_pairs(scorer, pairs, dataset.classes, predicted, reference, label_names=dataset.names)
     evaluation.summary["seen_by_model"] = selection.seen
     evaluation.summary["left_out_as_seen"] = selection.left_out
     for remark in remarks_on_seen(selection.seen, selection.left_out):
@@ -149,4 +153,4 @@ def _write_results(
     labels = list(dict.fromkeys(as_code(row["label"]) for row in rows))
     scorer = replace(scorer, background=as_code(summary["background"]))
     views = read_views(caption_example_cases(drawable_rows), pairs, dataset, scorer, labels)
-    write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.label_names, views)
+    write_evaluation_page(folder / PAGE_FILE, rows, summary, dataset.names, views)

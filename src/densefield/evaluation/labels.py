@@ -29,7 +29,7 @@ from densefield.datasets.label_values import (
 )
 from densefield.evaluation.scoring import Scorer
 from densefield.images.guards import first_few
-from densefield.images.label_codes import as_label, listed
+from densefield.images.label_codes import as_label, listed, members_of
 from densefield.metrics.case import BACKGROUND, CaseScores
 from densefield.metrics.overlap import Overlap
 
@@ -69,7 +69,7 @@ class ScoredLabels:
                 self._overlaps[label] += overlap
         self._total = pooled(self._counts.values())
         # The values that the user or the data set has called classes.
-        self._stated = {*names, *(scorer.labels or ())}
+        self._stated = {member for label in (*names, *(scorer.labels or ())) for member in members_of(label)}
         self.background = self._find_background()
 
     def check(self, classes: Sequence[int] | None) -> None:

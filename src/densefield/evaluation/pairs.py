@@ -10,12 +10,11 @@ import numpy as np
 
 from densefield.evaluation.labels import ScoredLabels
 from densefield.evaluation.scoring import Scorer
-from densefield.images.label_codes import FRACTIONS, as_label, listed
+from densefield.images.label_codes import FRACTIONS, as_label, listed, members_of
 from densefield.images.labels import fractions_error
 from densefield.images.sizes import readable_unit, voxel_measure
 from densefield.images.sparse_labels import poorest
 from densefield.metrics.case import CaseScores
-from densefield.metrics.overlap import Overlap
 from densefield.metrics.statistics import summarize
 
 COLUMNS = ("case", "label", "dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_f1")
@@ -153,7 +152,7 @@ def _sizes(
     for name, case in cases.items():
         voxel = grids[name].voxel
         if voxel is not None:
-            true_sizes += [voxel * case.overlaps[label].reference for label in labels if label in case.overlaps]
+            true_sizes += [voxel * case.overlap_of(label).reference for label in labels]
     typical = float(np.median([size for size in true_sizes if size] or [0]))
 
     sizes: dict[tuple[str, int], dict[str, Any]] = {}
@@ -162,10 +161,10 @@ def _sizes(
         unit = readable_unit(None if voxel is None else typical, axes)
         scale = (voxel or 1) / unit.size
         for label in labels:
-            overlap = case.overlaps.get(label, Overlap())
+            overlap = case.overlap_of(label)
             columns = {"predicted_size": scale * overlap.predicted, "reference_size": scale * overlap.reference}
             sizes[name, label] = {**columns, "size_unit": unit.name}
-            if case.reference != "dense":
+            if case.reference != "dense" or label in case.undrawn:
                 sizes[name, label] = dict.fromkeys(sizes[name, label])
     return sizes
 
@@ -177,9 +176,9 @@ def _labels_to_report(
     if requested is None:
         return foreground
     # Masks that are all background are a fair result; masks with only other labels suggest a slip.
-    if foreground and present.isdisjoint(requested):
+    if foreground and present.isdisjoint(member for label in requested for member in members_of(label)):
         raise ValueError(
             f"Neither {reference} nor its predictions hold any of the labels {listed(sorted(requested))}; "
             f"they hold {listed(foreground)}. Choose --labels from those, or leave it out."
         )
-    return sorted(requested)
+    return sorted(requested, key=members_of)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from densefield.images.labels import (
     too_many_values,
 )
 from densefield.images.lazy import LazyImage, lazy_of, whole
+from densefield.images.mask_files import MaskFiles, read_truth, undrawn_labels
 from densefield.images.memory import memory_limit
 from densefield.images.orientation import align, align_both
 from densefield.images.sparse_labels import Labelling, labelling_of, without_empty_slices
@@ -30,7 +31,7 @@ from densefield.images.units import millimetres_or_one
 from densefield.images.voxel_size import with_option_voxel_size
 from densefield.images.windows import batch_of_blocks, split
 from densefield.metrics.case import CaseScores, Protocol, against, as_scored, score_case, score_overlaps
-from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.metrics.overlap import Overlap, count_with_regions
 from densefield.metrics.runs import holds_more_values_than
 from densefield.outputs.progress import CountDisplay
 from densefield.tiling.limits import check_tile_count
@@ -71,9 +72,14 @@ class Scorer:
     progress: bool
     tolerance: float | None = None  # of the surface Dice, in millimetres
     only_painted_slices: bool = False  # whether the reference's other slices get the ignore label
+    structures: Mapping[Path, MaskFiles] = field(default_factory=dict)  # of the references that are several files
 
     def __call__(self, name: str, predicted: Path, reference: Path) -> ScoredPair:
         files = _FilePair(name, predicted, reference)
+        if reference in self.structures:
+            scored = self._score_in_memory(files)
+            undrawn = tuple(undrawn_labels(self.structures[reference]))
+            return replace(scored, scores=replace(scored.scores, undrawn=undrawn))
         # Each is None if its format can only be read whole.
         truth = open_labels(reference, axes=self.axes)
         prediction = open_labels(predicted, axes=self.axes)
@@ -90,8 +96,11 @@ class Scorer:
     def read(self, name: str, predicted: Path, reference: Path) -> tuple[Image, Image]:
         """Return the prediction and its reference, whole and on one grid."""
         files = _FilePair(name, predicted, reference)
-        truth = read_labels(reference, axes=self.axes)
+        masks = self.structures.get(reference, ())
+        truth = read_truth(reference, masks, self.axes)
         prediction = read_labels(predicted, axes=self.axes)
+        for label in undrawn_labels(masks):  # which may lie anywhere in the reference's background
+            prediction = replace(prediction, data=prediction.data * (prediction.data != label))
         if self.labels is None:
             if holds_more_values_than(truth.data[0], MOST_LABELS):
                 raise _too_many_labels_error(reference)
@@ -151,7 +160,8 @@ class Scorer:
             for chunk in chunks:
                 predicted = prediction.voxels.read(chunk)[0]
                 reference = truth.voxels.read(chunk)[0]
-                overlaps = count_overlap(*as_scored(predicted, reference, self.protocol, self.ignore_label))
+                maps = as_scored(predicted, reference, self.protocol, self.ignore_label)
+                overlaps = count_with_regions(*maps, self.labels or ())
                 for label, overlap in overlaps.items():
                     totals[label] += overlap
                 solid |= _solid_values_if_needed(overlaps, reference)

@@ -164,7 +164,9 @@ def _likely_axes(shape: tuple[int, ...], as_labels: bool) -> list[str]:
     if len(shape) == 2:
         return ["YX"]
     if len(shape) > 3:
-        return sorted(("CZYX", "ZCYX", "ZYXC"), key=lambda axes: shape[axes.index("C")])
+        orders = sorted(("CZYX", "ZCYX", "ZYXC"), key=lambda axes: shape[axes.index("C")])
+        # Such a label map is one-hot, which it would not be along a wrong axis.
+        return orders[:1] if as_labels else orders
     if as_labels:
         return ["ZYX"]
     with_channels = [axes for axes in ("CYX", "YXC") if shape[axes.index("C")] in USUAL_CHANNELS]

@@ -6,11 +6,11 @@ from itertools import product
 import numpy as np
 
 from densefield.images.image import Image
-from densefield.images.stated_grid import StatedGrid
+from densefield.images.stated_grid import StatedGrid, normal
 
 
 def may_be_cropped(image: Image) -> bool:
-    """Tell whether `image` is a Slicer segmentation, which may cover only a part of its scan."""
+    """Tell whether `image` is a Slicer or DICOM segmentation, which may cover only a part of its scan."""
     return isinstance(image.header, StatedGrid) and image.header.is_segmentation
 
 
@@ -19,15 +19,22 @@ def is_blank(image: Image) -> bool:
     return may_be_cropped(image) and image.data[0].size == 1 and not image.data.any()
 
 
-def as_volume(segmentation: Image) -> Image:
-    """Restore the third axis of a segmentation that lies in one slice of a volume, and so was read as 2D."""
+def as_volume(segmentation: Image, within: Image | None = None) -> Image:
+    """Restore the third axis of a segmentation that lies in one slice of a volume, and so was read as 2D.
+
+    One slice cannot show the step to the next, so that of the volume `within` counts, if it is given.
+    """
     header = segmentation.header
     if segmentation.data.ndim == 4 or not isinstance(header, StatedGrid) or header.slice_step is None:
         return segmentation
+    step = np.array(header.slice_step)
+    if within is not None:
+        steps = within.affine[:3, :-1].T
+        step = steps[np.abs(steps @ normal(segmentation.affine)).argmax()]
     spacing = segmentation.spacing
     if spacing is not None:
-        spacing = (float(np.linalg.norm(header.slice_step)), *spacing)
-    affine = np.column_stack([[*header.slice_step, 0], segmentation.affine])
+        spacing = (float(np.linalg.norm(step)), *spacing)
+    affine = np.column_stack([[*step, 0], segmentation.affine])
     return replace(segmentation, data=segmentation.data[:, None], spacing=spacing, affine=affine)
 
 

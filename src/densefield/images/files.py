@@ -14,13 +14,14 @@ from densefield.images import names
 from densefield.images.axes import USUAL_CHANNELS, checked_axes
 from densefield.images.formats.analyze import analyze_files, analyze_sources, read_analyze, write_analyze
 from densefield.images.formats.arrays import check_npy, open_npy, read_npy, write_npy
-from densefield.images.formats.dicom import holds_dicom, is_dicom, read_dicom
-from densefield.images.formats.hdf5 import open_hdf5, write_hdf5
+from densefield.images.formats.dicom import holds_dicom, is_dicom, is_segmentation, read_dicom
+from densefield.images.formats.dicom.segments import read_segmentation
+from densefield.images.formats.hdf5 import hdf5_holds_labels, open_hdf5, write_hdf5
 from densefield.images.formats.metaimage import metaimage_files, metaimage_sources, read_metaimage, write_metaimage
 from densefield.images.formats.mrc import check_mrc_channels, read_mrc, write_mrc
 from densefield.images.formats.nifti import read_nifti, write_nifti
 from densefield.images.formats.nrrd import nrrd_files, nrrd_sources, read_nrrd, write_nrrd
-from densefield.images.formats.ome_zarr import check_zarr, open_zarr, remove_zarr, write_ome_zarr
+from densefield.images.formats.ome_zarr import check_zarr, open_zarr, remove_zarr, write_ome_zarr, zarr_holds_labels
 from densefield.images.formats.photo import check_png_grid, read_photo, write_png
 from densefield.images.formats.pieces import Job
 from densefield.images.formats.side_files import bids_sources, nnunet_sources
@@ -57,6 +58,7 @@ class FileFormat:
         check_output: Refuses a path or a grid that the writer would, before the voxels have been computed.
         sources: Lists the files beside a path that are read with it.
         written_files: Lists the files that the writer writes, the header first, if they can be several.
+        holds_labels: Tells whether a file has a label map beside its image.
         remove_folder: Removes an image, if the format is a folder and not a file.
         labels_suffix: The suffix of a label map made from such a file, if this format could not hold it.
         probabilities_suffix: The same for probabilities, if it differs.
@@ -70,6 +72,7 @@ class FileFormat:
     check_output: Callable[[Path, Image], None] | None = None
     sources: Callable[[Path], list[Path]] | None = None
     written_files: Callable[[Path], list[Path]] | None = None
+    holds_labels: Callable[[Path], bool] | None = None
     remove_folder: Callable[[Path], None] | None = None
     labels_suffix: str | None = None
     probabilities_suffix: str | None = None
@@ -126,8 +129,14 @@ FILE_FORMATS = (
         labels_suffix=".png",
         probabilities_suffix=".tif",
     ),
-    FileFormat(names.JPEG, read=_read_picture, open=_open_picture, labels_suffix=".png", probabilities_suffix=".tif"),
-    FileFormat(names.HDF5, open=open_hdf5, write_pieces=write_hdf5),
+    FileFormat(
+        names.JPEG + names.GIF + names.BMP,
+        read=_read_picture,
+        open=_open_picture,
+        labels_suffix=".png",
+        probabilities_suffix=".tif",
+    ),
+    FileFormat(names.HDF5, open=open_hdf5, write_pieces=write_hdf5, holds_labels=hdf5_holds_labels),
     FileFormat(
         names.MRC, read=read_mrc, write=write_mrc, check_output=check_mrc_channels, probabilities_suffix=".ome.tif"
     ),
@@ -137,6 +146,7 @@ FILE_FORMATS = (
         open=open_zarr,
         write_pieces=write_ome_zarr,
         check_output=lambda path, grid: check_zarr(path),
+        holds_labels=zarr_holds_labels,
         remove_folder=remove_zarr,
     ),
 )
@@ -156,8 +166,8 @@ def format_of(path: Path) -> FileFormat:
 def read_image(path: str | Path, *, axes: str | None = None) -> Image:
     """Read a 2D or 3D image from a file, a folder with a DICOM series, or a folder of slices.
 
-    The format is told by the suffix: NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, HDF5, MRC, .npy or
-    OME-Zarr.
+    The format is told by the suffix: NIfTI, Analyze, NRRD, MetaImage, DICOM, TIFF, PNG, JPEG, GIF, BMP, HDF5, MRC,
+    .npy or OME-Zarr.
 
     Args:
         path: The file or folder.
@@ -174,10 +184,12 @@ def read_image(path: str | Path, *, axes: str | None = None) -> Image:
 
 
 def read_file(path: Path, *, as_labels: bool, axes: str | None = None) -> Image:
-    """Read as `read_image` does. With `as_labels`, palettes give their indices and lossy files are refused."""
+    """Read as `read_image` does. With `as_labels`, palettes give their indices and JPEGs their few levels."""
     axes = checked_axes(axes)
     check_exists(path)
     file_format = format_of(path)
+    if as_labels and is_segmentation(path):
+        return read_segmentation(path)
     if path.is_dir() and not file_format.is_folder:
         if holds_dicom(path):
             return read_dicom(path, as_labels=as_labels)
@@ -211,6 +223,15 @@ def open_image(path: Path, *, as_labels: bool = False, axes: str | None = None) 
     if image is None or not isinstance(image.grid.header, UnorientedHeader):
         return None
     return image
+
+
+def holds_own_labels(path: Path) -> bool:
+    """Whether one file has both an image and its label map. No voxels are read."""
+    holds_labels = format_of(path).holds_labels
+    try:
+        return holds_labels is not None and holds_labels(path)
+    except (OSError, ValueError):
+        return False  # reading the image will say what is wrong with it
 
 
 def source_files(path: Path) -> list[Path]:
@@ -262,7 +283,7 @@ def write_image(path: str | Path, image: Image, *, overwrite: bool = False) -> N
 
     Args:
         path: The file to write, in a folder that exists. Every format that `read_image` reads can be written, except
-            DICOM and JPEG.
+            DICOM, JPEG, GIF and BMP.
         image: An image from `read_image`, from a prediction, or from `Image.from_array`.
         overwrite: Replace an existing file. That happens only once the new one is complete.
 

@@ -1,4 +1,4 @@
-"""Integer codes for labels that are colours or fractions.
+"""Integer codes for labels that are colours or fractions, and for regions, which are several labels together.
 
 Labels are whole numbers in memory, so a colour or a fraction is given a code, far below any number that people use.
 A code depends on nothing but its colour or fraction, so masks that are read one by one agree with each other.
@@ -7,7 +7,7 @@ A code depends on nothing but its colour or fraction, so masks that are read one
 import colorsys
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from numbers import Integral
 
@@ -18,10 +18,12 @@ from densefield.images.units import shortest_decimal
 
 COLOURS = range(-1_500_000_000, -1_500_000_000 + 2**24)  # clear of the lowest int32, which often means no data
 FRACTIONS = range(-(2**40), -(2**40) + 2**32)
+_FIRST_REGION = -(2**64)  # below what any array holds. A region has a bit for each of its labels.
+_REGION_LABELS = range(256)
 _GOLDEN_RATIO = 0.618034
 
 Label = int | float | str
-"""A label as its user knows it: 255, 0.5 or "#ff0000"."""
+"""A label as its user knows it: 255, 0.5, "#ff0000", or "1+2" for a region."""
 
 
 def as_code(label: Label) -> int:
@@ -31,6 +33,8 @@ def as_code(label: Label) -> int:
     if isinstance(label, str) and re.fullmatch(r"#[0-9a-f]{6}", label.strip(), re.IGNORECASE):
         levels = np.frombuffer(bytes.fromhex(label.strip()[1:]), np.uint8)
         return int(colour_codes(levels[:, None])[0])
+    if isinstance(label, str) and re.fullmatch(r"\d+(\+\d+)+", label.strip()):
+        return region_code([int(part) for part in label.split("+")])
     try:
         number = float(label)
     except (TypeError, ValueError):
@@ -45,12 +49,45 @@ def as_code(label: Label) -> int:
 def as_label(code: int) -> Label:
     """Return the label that a code stands for: the inverse of `as_code`."""
     code = int(code)
+    if is_region(code):
+        return "+".join(map(str, members_of(code)))
     if code in COLOURS:
         return "#" + bytes(colour_of(code)).hex()
     if code in FRACTIONS:
         fraction = np.uint32(code - FRACTIONS.start).view(np.float32)
         return shortest_decimal(float(fraction))
     return code
+
+
+def region_code(labels: Collection[int]) -> int:
+    """Return the code of the region that these labels make up. A single label is its own."""
+    distinct = set(labels)
+    if len(distinct) == 1:
+        return distinct.pop()
+    if not distinct or not distinct.issubset(_REGION_LABELS):
+        raise ValueError(f"a region has the labels {sorted(distinct)}, but whole numbers from 0 to 255 were expected.")
+    return _FIRST_REGION - sum(1 << label for label in distinct)
+
+
+def is_region(code: int) -> bool:
+    return code < _FIRST_REGION
+
+
+def members_of(code: int) -> list[int]:
+    """Return the labels of a region, or a label alone."""
+    if not is_region(code):
+        return [code]
+    bits = _FIRST_REGION - code
+    return [label for label in _REGION_LABELS if bits >> label & 1]
+
+
+def mask_of(labels: np.ndarray, code: int) -> np.ndarray:
+    """Return where a label map has a label, or any label of a region."""
+    first, *others = members_of(code)
+    mask = labels == first
+    for label in others:
+        mask |= labels == label
+    return mask
 
 
 def colour_codes(colours: np.ndarray) -> np.ndarray:

@@ -63,10 +63,12 @@ def read_labels(path: str | Path, *, axes: str | None = None, fractions: bool = 
 
 
 def as_label_map(image: Image, path: str | Path, *, fractions: bool = True) -> Image:
-    """Turn an image that was read from `path`, perhaps in colour, into one channel of codes."""
+    """Turn an image that was read from `path`, perhaps in colour or one-hot, into one channel of codes."""
     values = image.data
     if image.channel_names == RGB:
         values = _codes_of_colours(values, path)
+    elif len(values) > 1:
+        values = _from_one_hot(values, path)
     return replace(image, data=as_labels(values, path, fractions=fractions), channel_names=(), label_values=())
 
 
@@ -79,8 +81,8 @@ def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) 
     if image is None:
         return None
     is_colour = image.grid.channel_names == RGB
-    if not is_colour:
-        _check_one_channel(image.grid.data, path)
+    if not is_colour and len(image.grid.data) > 1:
+        return None  # only all of a one-hot map shows whether it has a channel for the background
     voxels = _LabelVoxels(image.voxels, path, is_colour, fractions, uuid4())
     no_voxels = placeholder(voxels.shape, _dtype_for_any_codes(image.grid.data.dtype, is_colour))
     return LazyImage(replace(image.grid, data=no_voxels, channel_names=(), label_values=()), voxels)
@@ -88,8 +90,8 @@ def open_labels(path: Path, *, axes: str | None = None, fractions: bool = True) 
 
 def as_labels(values: np.ndarray, path: str | Path, *, channels: bool = True, fractions: bool = True) -> np.ndarray:
     """Turn values that were read from `path` into codes. With `channels`, their first axis is a channel axis."""
-    if channels:
-        _check_one_channel(values, path)
+    if channels and len(values) > 1:
+        values = _from_one_hot(values, path)
     return _as_codes(values, path, fractions)
 
 
@@ -171,12 +173,21 @@ class _LabelVoxels:
             return _measure_in_windows(self)
 
 
-def _check_one_channel(values: np.ndarray, path: str | Path) -> None:
-    if len(values) != 1:
-        raise ValueError(
-            f"{path} has {len(values)} channels, but a label map has one. Merge them into one label value per voxel "
-            "or, if they are slices, pass --axes ZYX."
-        )
+def _from_one_hot(masks: np.ndarray, path: str | Path) -> np.ndarray:
+    """Number the channels from 0 if they cover every voxel, so that one is the background, and else from 1."""
+    inside = masks.max()
+    labels = np.zeros(masks.shape[1:], np.int16)
+    for number, mask in enumerate(masks, start=1):
+        is_inside = mask != 0
+        if len(masks) > MOST_LABELS or (mask[is_inside] != inside).any() or labels[is_inside].any():
+            raise ValueError(
+                f"{path} has {len(masks)} channels, but a label map has one, or is one-hot: a mask for each class, "
+                "with no overlap. Merge them into one label value per voxel or, if they are slices, pass --axes ZYX."
+            )
+        labels[is_inside] = number
+    if labels.all():
+        labels -= 1
+    return labels[None]
 
 
 def _dtype_for_any_codes(stored: np.dtype, is_colour: bool) -> type:

@@ -19,6 +19,8 @@ OME_TIFF = (".ome.tif", ".ome.tiff", ".ome.btf")
 TIFF = (".tif", ".tiff", ".btf")
 PNG = (".png",)
 JPEG = (".jpg", ".jpeg")
+GIF = (".gif",)
+BMP = (".bmp",)
 HDF5 = (".h5", ".hdf5")
 MRC = (".mrc", ".map", ".rec", ".mrc.gz", ".map.gz")
 NUMPY = (".npy",)
@@ -34,6 +36,8 @@ _SUFFIXES_BY_FORMAT = {
     "TIFF": OME_TIFF + TIFF,
     "PNG": PNG,
     "JPEG": JPEG,
+    "GIF": GIF,
+    "BMP": BMP,
     "HDF5": HDF5,
     "MRC": MRC,
     ".npy": NUMPY,
@@ -43,9 +47,10 @@ SUFFIXES = tuple(chain.from_iterable(_SUFFIXES_BY_FORMAT.values()))
 *_OTHER_NAMES, _LAST_NAME = _SUFFIXES_BY_FORMAT
 FORMATS = f"{', '.join(_OTHER_NAMES)} or {_LAST_NAME}"
 
-PHOTOS = PNG + JPEG
+PHOTOS = PNG + JPEG + GIF + BMP
 PICTURES = OME_TIFF + TIFF + PHOTOS  # each is often named as another
 _SCANS = NIFTI + ANALYZE + SLICER + NRRD + METAIMAGE + DICOM + MRC
+LEDGER_FILE = ".densefield-outputs"  # in each folder that densefield has written results to
 # What operating systems, archivers and network drives leave behind, apart from names that start with a dot.
 _SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini")
 
@@ -85,12 +90,17 @@ def natural_order(path: str | Path) -> list[str | int]:
     return parts
 
 
+def without_previews(paths: Sequence[Path]) -> list[Path]:
+    """Leave out the GIFs and BMPs among other images, where they are animations and screenshots."""
+    return [path for path in paths if suffix_of(path) not in GIF + BMP] or list(paths)
+
+
 def without_extras(paths: Sequence[Path]) -> list[Path]:
-    """Leave out the .img of each .hdr, and the PNGs and JPEGs among scans, which are pictures of them."""
+    """Leave out previews, the .img of each .hdr, and the PNGs and JPEGs among scans, which are pictures of them."""
     has_scans = any(suffix_of(path) in _SCANS for path in paths)
     header_stems = {(path.parent, split_name(path)[0]) for path in paths if suffix_of(path).startswith(".hdr")}
     images = []
-    for path in paths:
+    for path in without_previews(paths):
         suffix = suffix_of(path)
         if has_scans and suffix in PHOTOS:
             continue

@@ -122,7 +122,7 @@ def _is_in_same_slice(image: Image, like: Image) -> bool:
 def _reorient_like(image: Image, like: Image) -> Image | None:
     """Permute and flip the axes of `image` to run as those of `like` do. Return None if they cannot."""
     if may_be_cropped(image) and image.data.ndim < like.data.ndim:
-        image = as_volume(image)
+        image = as_volume(image, within=like)
     if image.data.ndim != like.data.ndim:
         return None
     # Relative to `like`, not through canonical(): at 45° rounding could tip the two different ways.

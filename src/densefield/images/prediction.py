@@ -13,7 +13,7 @@ from densefield.images.label_codes import as_drawn
 class Prediction:
     """A result on the input's own grid. Channel i of `probabilities` is the i-th of its `label_values`.
 
-    A model's result has a `confidence` from 0 to 1 for each of its labels, the background first.
+    A model's result has a `confidence` from 0 to 1 for the background, and then for each label or region.
     """
 
     labels: Image

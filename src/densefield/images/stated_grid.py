@@ -28,7 +28,7 @@ class StatedGrid:
         unit: The file's unit. Outputs keep it, since viewers ignore units and compare the bare numbers.
         space: The anatomical space, if the file names one.
         slice_step: The third axis, in RAS+, of a volume of one slice, which is read as 2D.
-        is_segmentation: Whether the file is a Slicer segmentation, and so may be cropped to its segments.
+        is_segmentation: Whether the file is a Slicer or DICOM segmentation, and so may be cropped to its segments.
     """
 
     unit: str | None = None

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Literal, get_args
 
 import numpy as np
 
+from densefield.images.label_codes import is_region
 from densefield.images.sparse_labels import Labelling
 from densefield.metrics.components import lesion_scores
-from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap
+from densefield.metrics.overlap import Overlap, check_label_maps, count_overlap, region_masks
 from densefield.metrics.runs import crop_label, find_boxes
 from densefield.metrics.surfaces import surface_scores
 
@@ -40,7 +41,7 @@ class Scores:
     mean_surface_distance: float | None = None
 
 
-METRICS = tuple(field.name for field in fields(Scores))
+METRICS = tuple(metric.name for metric in fields(Scores))
 # A stored comparison may lack the others.
 COMPARED_METRICS = ("dice", "iou", "h95", "avd", "recall", "lesion_recall", "lesion_precision", "lesion_f1")
 _ALL_UNDEFINED = Scores(lesion_recall=None, lesion_precision=None, lesion_f1=None)
@@ -51,19 +52,25 @@ class CaseScores:
     """The `scores` of the labels that were asked for, and the `overlaps` of all that occur, for pooling.
 
     A case that was scored in chunks `has_only_counts`: its H95 and lesion metrics are None. So has one whose
-    `reference` is only strokes, and its overlaps are not those of whole structures.
+    `reference` is only strokes, and its overlaps are not those of whole structures. Regions share their voxels with
+    labels, so their overlaps are kept apart. The reference does not say where the `undrawn` labels are.
     """
 
     scores: dict[int, Scores]
     overlaps: dict[int, Overlap]
     has_only_counts: bool = False
     reference: Labelling = "dense"
+    region_overlaps: dict[int, Overlap] = field(default_factory=dict)
+    undrawn: tuple[int, ...] = ()
+
+    def overlap_of(self, label: int) -> Overlap:
+        return self.overlaps.get(label) or self.region_overlaps.get(label, Overlap())
 
     def of(self, label: int) -> Scores:
         """Return a label's scores, even if it is in neither mask."""
-        if label in self.overlaps:
+        if label in self.overlaps or label in self.region_overlaps:
             return self.scores[label]
-        if self.has_only_counts:
+        if self.has_only_counts or label in self.undrawn:
             return _ALL_UNDEFINED
         return Scores()
 
@@ -122,22 +129,29 @@ def score_case(
             lesion_precision=lesions.precision,
             lesion_f1=lesions.f1,
         )
-    return CaseScores(scores, overlaps)
+    region_overlaps = {}
+    for region, masks in region_masks(predicted, reference, labels):
+        alone = score_case(*masks, spacing=spacing, labels=[1], protocol=protocol, tolerance=tolerance)
+        scores[region] = alone.of(1)
+        region_overlaps[region] = alone.overlap_of(1)
+    return CaseScores(scores, overlaps, region_overlaps=region_overlaps)
 
 
 def score_overlaps(overlaps: Mapping[int, Overlap], ignore_label: int | None) -> CaseScores:
     """Score a case from its voxel counts alone. They must be counted on the maps that `as_scored` returns."""
-    class_overlaps = {label: overlaps[label] for label in sorted(overlaps) if label != ignore_label}
-    scores = {label: _scores_from_counts(overlap) for label, overlap in class_overlaps.items()}
-    return CaseScores(scores, class_overlaps, has_only_counts=True)
+    labels = [label for label in sorted(overlaps) if label != ignore_label]
+    scores = {label: _scores_from_counts(overlaps[label]) for label in labels}
+    class_overlaps = {label: overlaps[label] for label in labels if not is_region(label)}
+    region_overlaps = {label: overlaps[label] for label in labels if is_region(label)}
+    return CaseScores(scores, class_overlaps, has_only_counts=True, region_overlaps=region_overlaps)
 
 
 def against(case: CaseScores, reference: Labelling) -> CaseScores:
     """Note how the reference is labelled. Strokes show no boundary or volume, so those scores are dropped."""
     if reference != "strokes":
         return replace(case, reference=reference)
-    scores = {label: replace(_scores_from_counts(case.overlaps[label]), avd=None) for label in case.scores}
-    return CaseScores(scores, case.overlaps, has_only_counts=True, reference=reference)
+    scores = {label: replace(_scores_from_counts(case.overlap_of(label)), avd=None) for label in case.scores}
+    return replace(case, scores=scores, has_only_counts=True, reference=reference)
 
 
 def as_scored(

@@ -1,10 +1,12 @@
 """The metrics that need only voxel counts."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from densefield.images.label_codes import is_region, mask_of
 from densefield.metrics.runs import find_runs
 
 
@@ -70,6 +72,22 @@ def count_overlap(predicted: np.ndarray, reference: np.ndarray) -> dict[int, Ove
         label: Overlap(in_predicted[label], in_reference[label], in_both[label])
         for label in sorted(in_predicted | in_reference)
     }
+
+
+def count_with_regions(predicted: np.ndarray, reference: np.ndarray, labels: Iterable[int]) -> dict[int, Overlap]:
+    """Return what `count_overlap` does, and also the overlap of each region among `labels`."""
+    overlaps = count_overlap(predicted, reference)
+    for region, masks in region_masks(predicted, reference, labels):
+        overlaps[region] = count_overlap(*masks).get(1, Overlap())
+    return overlaps
+
+
+def region_masks(
+    predicted: np.ndarray, reference: np.ndarray, labels: Iterable[int]
+) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Yield each region among `labels`, with its two masks of 0 and 1."""
+    for region in filter(is_region, labels):
+        yield region, [mask_of(label_map, region).view(np.uint8) for label_map in (predicted, reference)]
 
 
 def check_label_maps(predicted: np.ndarray, reference: np.ndarray) -> None:

@@ -90,7 +90,7 @@ def _label_statistics(cases: Sequence[CaseScores], labels: Sequence[int]) -> dic
     for case in cases:
         for label in labels:
             scores.append(case.of(label))
-            overlaps.append(case.overlaps.get(label, Overlap()))
+            overlaps.append(case.overlap_of(label))
 
     means: dict[str, float | None] = dict.fromkeys(METRICS)
     sds: dict[str, float | None] = dict.fromkeys(METRICS)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from densefield.metrics.case import Protocol, as_scored, score_case
-from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.metrics.overlap import Overlap, count_with_regions
 from densefield.metrics.statistics import ROUNDING, t_interval
 
 CustomMetric = Callable[[np.ndarray, np.ndarray], float]
@@ -60,7 +60,7 @@ class TargetMetric:
 
     def _tally_counts(self, metric: str, predicted: np.ndarray, reference: np.ndarray) -> np.ndarray:
         predicted, reference = as_scored(predicted, reference, self.protocol, self.ignore_label)
-        overlaps = count_overlap(predicted, reference)
+        overlaps = count_with_regions(predicted, reference, self.labels)
         class_overlaps = [overlaps.get(label, Overlap()) for label in self.classes]
         if metric == "accuracy":
             total = sum(class_overlaps, Overlap())

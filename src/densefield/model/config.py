@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, PlainSerializer
 
 from densefield.crf.kernel import Kernel
@@ -10,7 +11,7 @@ from densefield.datasets.cases import ChannelFiles
 from densefield.datasets.inputs import InputSpec
 from densefield.engine.features import posterior_dimensions
 from densefield.images.image import Colour, Image
-from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label
+from densefield.images.label_codes import COLOURS, as_code, as_drawn, as_label, members_of
 from densefield.model.ranges import TrainingRanges
 from densefield.networks.settings import NetworkSettings
 from densefield.options.base import MOST_MEMBERS
@@ -37,6 +38,12 @@ class CRFConfig(LearningOptions):
     image_unit: ImageUnit = "normalised intensity"
 
 
+@dataclass(frozen=True)
+class Region:
+    name: str
+    labels: _StoredLabel
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Everything that is needed to build a model and to apply it.
@@ -48,6 +55,7 @@ class ModelConfig:
         trained_on: The range of the training scans. Models from earlier releases have none.
         mirror_axes: The network's axes along which training flipped the patches.
         largest_component: The labels of which a prediction keeps only the largest component.
+        regions: Sets of labels that are learned, decided and reported together, and may overlap.
         members: How many models of this description predict together.
     """
 
@@ -66,6 +74,7 @@ class ModelConfig:
     trained_on: TrainingRanges | None = None
     mirror_axes: tuple[int, ...] = ()
     largest_component: tuple[_StoredLabel, ...] = ()
+    regions: tuple[Region, ...] = ()
     members: int = 1
 
     def __post_init__(self) -> None:
@@ -102,6 +111,19 @@ class ModelConfig:
             raise ValueError("it keeps the largest component of what is no foreground label")
         if not 1 <= self.members <= MOST_MEMBERS:
             raise ValueError(f"it must have 1 to {MOST_MEMBERS} members")
+
+    @property
+    def reported(self) -> dict[int, str]:
+        """The names of what is measured and scored, by its codes: the regions, or else the labels of the foreground."""
+        if self.regions:
+            return {region.labels: region.name for region in self.regions}
+        return dict(zip(self.label_values[1:], self.label_names[1:], strict=True))
+
+    @property
+    def membership(self) -> np.ndarray:
+        """A (reported, classes) matrix that is 1 where a class belongs to a region, or is the label."""
+        members = [members_of(code) for code in self.reported]
+        return np.array([[value in labels for value in self.label_values] for labels in members], np.float32)
 
     @property
     def needs(self) -> InputSpec:

@@ -28,6 +28,7 @@ from densefield.images.windows import sizes_of, within
 from densefield.metrics.confidence import TALLY_LENGTH, confidence, tally
 from densefield.model.config import ModelConfig
 from densefield.model.postprocessing import TileResult, clear_outside_mask, keep_largest, label_image, probability_image
+from densefield.model.regions import class_scores
 from densefield.model.tile_plan import Regions, TilePlan
 from densefield.model.windows import blended_logits
 from densefield.networks.precision import has_bf16
@@ -268,14 +269,26 @@ def segment_tile(
     result = _background(scan.config, tile, probabilities=options.probabilities)
     in_crop = within(scan.plan.in_scan(regions.result), tile)
 
+    def add_tally(index: int, score: np.ndarray) -> None:
+        result.tallies[index] = tally(score if mask is None else score[mask[in_crop] != 0])
+
     def resampled() -> Iterator[np.ndarray]:
         """One class is in memory at a time."""
         for index, on_model_grid in enumerate(scores):
-            score = scan.plan.to_scan(on_model_grid, regions.result)
-            result.tallies[index] = tally(score if mask is None else score[mask[in_crop] != 0])
+            score = to_scan(on_model_grid)
+            add_tally(index, score)
             yield score
 
-    if result.probabilities is None:
+    def to_scan(score: np.ndarray) -> np.ndarray:
+        return scan.plan.to_scan(score, regions.result)
+
+    if scan.config.regions:
+        result.classes[in_crop] = most_likely(map(to_scan, class_scores(scores, scan.config)))
+        for index, row in enumerate(scan.config.membership, start=1):
+            add_tally(index, to_scan(np.tensordot(row, scores, 1)))
+        if result.probabilities is not None:
+            result.probabilities[:, *in_crop] = [to_scan(score) for score in scores]
+    elif result.probabilities is None:
         result.classes[in_crop] = most_likely(resampled())
     else:
         for index, score in enumerate(resampled()):
@@ -377,7 +390,7 @@ def image_probabilities(model: "Model", logits: Tensor, image: Tensor, origin: S
 
 def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:
     classes = np.zeros(sizes_of(tile), np.uint8)
-    tallies = np.zeros((len(config.label_values), TALLY_LENGTH))
+    tallies = np.zeros((1 + len(config.reported), TALLY_LENGTH))
     if not probabilities:
         return TileResult(classes, None, tallies)
     certain = np.zeros((len(config.label_values), *classes.shape), np.float32)

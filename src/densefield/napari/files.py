@@ -8,9 +8,11 @@ from typing import Any
 import napari
 import numpy as np
 
+from densefield.datasets.contents import is_flat
 from densefield.datasets.folders import is_volume
 from densefield.datasets.roles import is_label_like, without_stroke_words
 from densefield.images.files import read_image, write_image
+from densefield.images.formats.dicom import is_segmentation
 from densefield.images.image import Image
 from densefield.images.label_codes import as_drawn
 from densefield.images.labels import read_labels
@@ -62,19 +64,12 @@ def _open_scans() -> list[Any]:
 
 def _as_labels(path: Path) -> Image | None:
     """Read a file that is named as a label map, or lies in a folder that is, if it also looks like one."""
-    if suffix_of(path) in SLICER:
+    if suffix_of(path) in SLICER or is_segmentation(path):
         return read_labels(path)
     name = f"{path.absolute().parent.name}/{path.name}"
     if is_label_like(name) or without_stroke_words(name) != name:
         with suppress(ValueError):
             labels = read_labels(path, fractions=False)
-            if _is_flat(labels.data.ravel()):
+            if is_flat(labels.data):
                 return labels
     return None
-
-
-def _is_flat(values: np.ndarray) -> bool:
-    """Whether most neighbours are equal where neither is 0, as they are not in a scan."""
-    is_inside = (values[1:] != 0) & (values[:-1] != 0)
-    is_equal = values[1:] == values[:-1]
-    return bool(2 * np.count_nonzero(is_inside & is_equal) >= np.count_nonzero(is_inside))

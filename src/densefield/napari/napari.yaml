@@ -30,7 +30,8 @@ contributions:
       filename_patterns: [
         "*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz", "*.seg.nrrd", "*.nrrd", "*.nhdr", "*.mha",
         "*.mhd", "*.dcm", "*.dicom", "*.ima", "*.ome.tif", "*.ome.tiff", "*.ome.btf", "*.tif", "*.tiff", "*.btf",
-        "*.png", "*.jpg", "*.jpeg", "*.h5", "*.hdf5", "*.mrc", "*.map", "*.rec", "*.mrc.gz", "*.map.gz", "*.npy",
+        "*.png", "*.jpg", "*.jpeg", "*.gif", "*.bmp",
+        "*.h5", "*.hdf5", "*.mrc", "*.map", "*.rec", "*.mrc.gz", "*.map.gz", "*.npy",
         "*.ome.zarr", "*.zarr"
       ]
   writers:

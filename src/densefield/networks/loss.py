@@ -17,7 +17,12 @@ _EPSILON = 1e-8
 
 
 def segmentation_loss(
-    logits: Tensor, classes: Tensor, kind: Loss = "foreground-dice+ce", *, ignore_label: int | None = None
+    logits: Tensor,
+    classes: Tensor,
+    kind: Loss = "foreground-dice+ce",
+    *,
+    ignore_label: int | None = None,
+    regions: Tensor | None = None,
 ) -> Tensor:
     """The loss of `logits` (B, C, *S) against class numbers (B, *S), over the voxels that are not `ignore_label`.
 
@@ -29,12 +34,14 @@ def segmentation_loss(
     - "foreground-dice+ce" is that sum with a Dice that leaves out class 0, and adds one voxel to both sides of
       the fraction, so that a class that is correctly absent scores perfectly.
 
+    `regions` is a (R, C) matrix of 0 and 1. The Dice is then that of these sets of classes, and of class 0.
+
     >>> segmentation_loss(torch.zeros(1, 2, 3), torch.tensor([[0, 1, 9]]), "dice", ignore_label=9)
     tensor(0.5000)
     """
     check_choice("kind", kind, get_args(Loss))
     inputs = _prepare_inputs(logits, classes, ignore_label)
-    return _LOSSES[kind](inputs)
+    return _LOSSES[kind](inputs._replace(regions=regions))
 
 
 class _LossInputs(NamedTuple):
@@ -43,6 +50,7 @@ class _LossInputs(NamedTuple):
     log_probabilities: Tensor  # (B, C, N), in float32 or wider
     one_hot: Tensor  # (B, C, N), and zero for every class at an ignored voxel
     is_counted: Tensor  # (B, 1, N), and False at an ignored voxel
+    regions: Tensor | None = None  # (R, C)
 
 
 def _prepare_inputs(logits: Tensor, classes: Tensor, ignore_label: int | None) -> _LossInputs:
@@ -81,8 +89,14 @@ def _mean_dice(inputs: _LossInputs, *, first_class: int = 0, smoothing: float = 
 
     `smoothing` is added to both sides of the fraction.
     """
-    probabilities = inputs.log_probabilities[:, first_class:].exp() * inputs.is_counted
-    one_hot = inputs.one_hot[:, first_class:]
+    if inputs.regions is None:
+        probabilities = inputs.log_probabilities[:, first_class:].exp() * inputs.is_counted
+        one_hot = inputs.one_hot[:, first_class:]
+    else:
+        background = torch.eye(1, inputs.one_hot.shape[1])
+        sets = torch.cat([background, inputs.regions.cpu()])[first_class:].to(inputs.one_hot)
+        probabilities = sets @ inputs.log_probabilities.exp() * inputs.is_counted
+        one_hot = sets @ inputs.one_hot
     numerator = 2 * (probabilities * one_hot).sum((0, 2)) + smoothing
     denominator = probabilities.sum((0, 2)) + one_hot.sum((0, 2)) + max(smoothing, _EPSILON)
     return (numerator / denominator).mean()

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from densefield.images.files import source_files
-from densefield.images.names import is_image, split_name
+from densefield.images.names import LEDGER_FILE, is_image, split_name
 from densefield.outputs.result_files import PROBABILITIES_FOLDER
 
-LEDGER_FILE = ".densefield-outputs"
 UNFINISHED_SUFFIX = ".unfinished"
 # In place of a digest while a file is being written, so that the file is known even if the command is killed.
 _WRITING = "writing"
@@ -103,16 +102,27 @@ def noted_splits(path: Path) -> dict[str, Any]:
 
     `path` is a folder of results, its folder of probabilities, or a file in either.
     """
+    splits = {}
+    for file, split in _ledger_of(path).notes("split").items():
+        name, _ = split_name(file)
+        splits[name] = split
+    return splits
+
+
+def noted_label_names(path: Path) -> dict[int, str]:
+    """The names that the model which predicted these results has for its labels, if that is known."""
+    for names in _ledger_of(path).notes("label_names").values():
+        return {int(code): name for code, name in names.items()}
+    return {}
+
+
+def _ledger_of(path: Path) -> Ledger:
     folder = path.absolute()
     if is_image(folder):
         folder = folder.parent
     if folder.name == PROBABILITIES_FOLDER:
         folder = folder.parent
-    splits = {}
-    for file, split in Ledger(folder).notes("split").items():
-        name, _ = split_name(file)
-        splits[name] = split
-    return splits
+    return Ledger(folder)
 
 
 def stamp(path: Path) -> list[tuple[str, int, int]]:

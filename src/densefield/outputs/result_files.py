@@ -1,15 +1,19 @@
 """The files that one case's label map and probabilities go to."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
+
+import numpy as np
 
 from densefield.images import names
 from densefield.images.files import WRITABLE, output_suffix, remove_image, write_image, written_files
 from densefield.images.formats.dicom import segmentation
 from densefield.images.image import Image
-from densefield.images.label_codes import COLOURS
+from densefield.images.label_codes import COLOURS, mask_of
 from densefield.images.labels import as_label_map
 from densefield.images.names import split_name, suffix_of
 
@@ -18,6 +22,8 @@ Paths = str | Path | Sequence[str | Path] | None
 # A subfolder, so that the folder above holds label maps alone and can go straight to `evaluate`.
 PROBABILITIES_FOLDER = "probabilities"
 DICOM_SEG = "dicom-seg"
+MASKS = "masks"  # the format, and its subfolder
+_LONGEST_MASK_NAME = 60
 _PNG_VALUES = range(2**16)
 _FORMATS = {
     "zarr": names.ZARR,
@@ -31,11 +37,15 @@ _FORMATS = {
 
 @dataclass(frozen=True)
 class ResultFiles:
-    """`probabilities` is set if they are wanted or an earlier run left some, and `series` for a DICOM segmentation."""
+    """`probabilities` is set if they are wanted or an earlier run left some, and `series` for a DICOM segmentation.
+
+    `masks` has the file of each label or region, if one for each is wanted beside the label map.
+    """
 
     labels: Path
     probabilities: Path | None
     series: Path | None = None
+    masks: Mapping[int, Path] = field(default_factory=dict)
 
     @classmethod
     def for_series(cls, labels: Path, series: Path, probabilities: bool) -> Self:
@@ -84,11 +94,25 @@ class ResultFiles:
             suffix = ".tif"  # a bare array cannot say that it is in colour
         return cls.at(folder / (name + suffix), probabilities)
 
+    def with_masks(self, titles: Mapping[int, str]) -> Self:
+        """Add a file for each of these labels or regions, named after it as far as every file system allows."""
+        case, suffix = split_name(self.labels)
+        stems = {code: re.sub(r"[^\w+-]+", "_", name).strip("_")[:_LONGEST_MASK_NAME] for code, name in titles.items()}
+        counts = Counter(stem.casefold() for stem in stems.values())
+        masks = {}
+        for number, (code, stem) in enumerate(stems.items(), start=1):
+            if not stem or counts[stem.casefold()] > 1:
+                stem += f"({number})"
+            masks[code] = self.labels.parent / MASKS / case / f"{stem}{suffix}"
+        return replace(self, masks=masks)
+
     @property
     def paths(self) -> list[Path]:
         paths = list(written_files(self.labels))
         if self.probabilities:
             paths += written_files(self.probabilities)
+        for mask in self.masks.values():
+            paths += written_files(mask)
         return paths
 
     def write(self, labels: Image, probabilities: Image | None) -> None:
@@ -101,6 +125,17 @@ class ResultFiles:
             segmentation.write_segmentation(self.labels, as_label_map(labels, self.labels), self.series)
         if self.probabilities and probabilities:
             write_image(self.probabilities, probabilities, overwrite=True)
+        if self.masks:
+            codes = as_label_map(labels, self.labels)
+            for code, path in self.masks.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_image(path, as_mask(codes, code, path), overwrite=True)
+
+
+def as_mask(labels: Image, code: int, path: Path) -> Image:
+    """One label or region of a map of codes as 1, or in a PNG as 255, where 1 could not be seen."""
+    level = np.uint8(255 if suffix_of(path) in names.PNG else 1)
+    return replace(labels, data=mask_of(labels.data, code) * level, label_names={}, palette={})
 
 
 def format_suffixes(format: str) -> tuple[str, ...]:
@@ -108,8 +143,8 @@ def format_suffixes(format: str) -> tuple[str, ...]:
     name = str(format).strip().lower().removeprefix(".")
     if name in _FORMATS:
         return _FORMATS[name]
-    if name == DICOM_SEG:
-        raise ValueError(f"Only predict writes {DICOM_SEG}. Choose another --format.")
+    if name in (DICOM_SEG, MASKS):
+        raise ValueError(f"Only predict writes {name}. Choose another --format.")
     if f".{name}" in WRITABLE:
         return (f".{name}",)
     raise ValueError(f"format is {format!r}; expected one of {', '.join(_FORMATS)}, or a suffix such as mha.")

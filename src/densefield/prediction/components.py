@@ -43,7 +43,9 @@ def keep_largest_in_tiles(
     classes = classes_to_clean(config, len(shape))
     if not classes:
         return
-    store = _LabelTiles.of(config, header, labels, classes, is_pictures=config.takes_as_pictures(shape))
+    store = _LabelTiles.of(
+        config, header, labels, [[index] for index in classes], is_pictures=config.takes_as_pictures(shape)
+    )
     tiles = split(whole(shape), labels.tile)
     bytes_each = math.prod(labels.tile) * (_BYTES_PER_VOXEL + 8 * len(config.label_values))
     pieces, offsets = _joined(job.run("Finding components", store.pieces, tiles, bytes_each))
@@ -61,9 +63,18 @@ def keep_largest_in_tiles(
 def sum_labels_in_tiles(
     job: TiledJob, config: ModelConfig, header: Image, labels: TileStore, image: Voxels
 ) -> np.ndarray:
-    """Return what `sum_labels` would for every label but the background."""
+    """Return what `sum_labels` would for each label or region that the model reports."""
+    sets = [np.flatnonzero(row).tolist() for row in config.membership]
+    if not config.regions:
+        return _sum_in_tiles(job, _LabelTiles.of(config, header, labels, sets, is_pictures=False), image)
+    # A voxel is in one piece at a time, and regions overlap.
+    stores = [_LabelTiles.of(config, header, labels, [classes], is_pictures=False) for classes in sets]
+    return np.vstack([_sum_in_tiles(job, store, image) for store in stores])
+
+
+def _sum_in_tiles(job: TiledJob, store: "_LabelTiles", image: Voxels) -> np.ndarray:
+    labels = store.labels
     shape = labels.shape[1:]
-    store = _LabelTiles.of(config, header, labels, range(1, len(config.label_values)), is_pictures=False)
     bytes_each = math.prod(labels.tile) * (_BYTES_PER_VOXEL + 8 * image.shape[0])
     by_tile = job.run("Measuring", partial(store.measure, image), split(whole(shape), labels.tile), bytes_each)
     pieces, _ = _joined([pieces for pieces, _ in by_tile])
@@ -84,28 +95,27 @@ def _joined(by_tile: Sequence[_Pieces]) -> tuple[_Pieces, np.ndarray]:
 
 @dataclass(frozen=True)
 class _LabelTiles:
-    """`background` and `values` are single voxels as the store holds them, so a colour has three channels."""
+    """`values` has the labels of each group as single voxels of the store, in which a colour has three channels."""
 
     labels: TileStore
     background: np.ndarray
-    values: Sequence[np.ndarray]
+    values: Sequence[Sequence[np.ndarray]]
     is_pictures: bool
 
     @classmethod
     def of(
-        cls, config: ModelConfig, header: Image, labels: TileStore, classes: Sequence[int], is_pictures: bool
+        cls, config: ModelConfig, header: Image, labels: TileStore, sets: Sequence[Sequence[int]], is_pictures: bool
     ) -> Self:
         voxel = (1,) * (len(labels.shape) - 1)
-        background, *values = (
-            label_image(config, header, np.full(voxel, index, np.uint8)).data for index in (0, *classes)
-        )
-        return cls(labels, background, values, is_pictures)
+        indices = range(len(config.label_values))
+        stored = [label_image(config, header, np.full(voxel, index, np.uint8)).data for index in indices]
+        return cls(labels, stored[0], [[stored[index] for index in classes] for classes in sets], is_pictures)
 
     def measure(self, image: Voxels, tile: Window) -> tuple[_Pieces, np.ndarray]:
         """Return the tile's pieces, and the (values, channels) sums of the image."""
         labels = self.labels.read(tile)
         intensities = image.read(tile)
-        totals = [intensities[:, (labels == value).all(0)].sum(1, dtype=float) for value in self.values]
+        totals = [intensities[:, _mask(labels, value)].sum(1, dtype=float) for value in self.values]
         return self._pieces_of(labels, tile), np.array(totals)
 
     def pieces(self, tile: Window) -> _Pieces:
@@ -144,7 +154,7 @@ class _LabelTiles:
             parts = {tile[0].start + index: slice(index, index + 1) for index in range(len(piece_map))}
         groups: list[int] = []
         for (picture, part), (index, value) in product(parts.items(), enumerate(self.values)):
-            mask = (labels[:, part] == value).all(0)
+            mask = _mask(labels[:, part], value)
             components, count = label_components(mask)
             piece_map[part][mask] = components[mask] - 1 + len(groups)
             groups += [picture * len(self.values) + index] * count
@@ -153,6 +163,13 @@ class _LabelTiles:
     def _in_result(self, voxels: np.ndarray, shape: tuple[int, ...], tile: Window) -> np.ndarray:
         positions = np.add(np.unravel_index(voxels, shape), np.array(_corner(tile))[:, None])
         return np.ravel_multi_index(tuple(positions), self.labels.shape[1:])
+
+
+def _mask(labels: np.ndarray, values: Sequence[np.ndarray]) -> np.ndarray:
+    mask = np.zeros(labels.shape[1:], bool)
+    for value in values:
+        mask |= (labels == value).all(0)
+    return mask
 
 
 def _is_in_largest(pieces: _Pieces, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import TypedDict
 import numpy as np
 
 from densefield.images.image import Image
+from densefield.images.label_codes import is_region, mask_of
 from densefield.images.sizes import voxel_measure
 from densefield.metrics.components import count_components
 from densefield.metrics.runs import find_boxes
@@ -34,10 +35,11 @@ def sum_labels(labels: np.ndarray, image: np.ndarray, values: Sequence[int]) -> 
     boxes = find_boxes(labels)
     sums = np.zeros((len(values), 2 + len(image)))
     for row, value in zip(sums, values, strict=True):
-        if value in boxes:
-            mask = labels[boxes[value]] == value
+        if value in boxes or is_region(value):
+            box = boxes.get(value, ...)
+            mask = mask_of(labels[box], value)
             row[:2] = count_components(mask), np.count_nonzero(mask)
-            row[2:] = [channel[boxes[value]][mask].sum(dtype=float) for channel in image]
+            row[2:] = [channel[box][mask].sum(dtype=float) for channel in image]
     return sums
 
 

@@ -21,13 +21,14 @@ from densefield.images.labels import as_label_map
 from densefield.images.lazy import LazyImage
 from densefield.images.names import is_image
 from densefield.images.voxel_size import checked_voxel_size
+from densefield.model.config import ModelConfig
 from densefield.model.inference import PredictOptions, turn_for_model
 from densefield.model.model import load
 from densefield.options.base import Precision
 from densefield.outputs.checks import check_not_among_inputs
 from densefield.outputs.ledger import Ledger
 from densefield.outputs.progress import note
-from densefield.outputs.result_files import DICOM_SEG, ResultFiles, as_paths
+from densefield.outputs.result_files import DICOM_SEG, MASKS, ResultFiles, as_paths
 from densefield.prediction.measurements import NOTE, case_measurements, sum_labels
 from densefield.prediction.memory import whole_bytes
 from densefield.prediction.report import check_summary, write_summary
@@ -86,6 +87,7 @@ def predict(
         voxel_size: In millimetres, slowest axis first, for files that state none.
         allow_unusual: Segment a scan even if it is far from all that the model was trained on.
         format: Such as "zarr", "seg.nrrd" or, for DICOM scans, "dicom-seg". By default that of each input.
+            "masks" adds a file for each label, in the subfolder `masks`.
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
         overwrite: Replace earlier results. In a folder, those are only the files that densefield wrote there.
@@ -109,7 +111,7 @@ def predict(
     known = TrainingScans(Path(run), axes=axes)
     cases, protected = find_cases(sources, config.needs, channels=channels, split=split, resplit=known.with_run_splits)
     cases = [replace(case, axes=axes, voxel_size=voxel_size) for case in cases]
-    outputs = _result_files(cases, out, config.label_values, probabilities, format)
+    outputs = _result_files(cases, out, config, probabilities, format)
 
     predictor = Predictor(model, runner, options, known)
     ledger = None if _is_file(out) else Ledger(out)
@@ -163,12 +165,14 @@ class Predictor:
         inputs = list(case.images)
         if case.mask is not None:
             inputs.append(case.mask)
-        settings = vars(self.options) | {"axes": case.axes, "size": case.voxel_size}
+        settings = vars(self.options) | {"axes": case.axes, "size": case.voxel_size, "masks": bool(files.masks)}
         del settings["allow_unusual"]  # which changes no result
         recipe = {"model": self.model.identity, "settings": settings}
         record = TileManifest(files, inputs, recipe, self.runner.tile, overwrite, ledger)
         if ledger is not None:
+            config = self.model.get().description
             record.note["source"] = self.source
+            record.note["label_names"] = dict(zip(config.label_values, config.label_names, strict=True))
         return record
 
     def run(self, cases: Sequence[Case], records: Sequence[TileManifest]) -> None:
@@ -216,10 +220,9 @@ class Predictor:
             self._note_split(record, case, loaded.image, loaded)
             if record.ledger is not None:
                 codes = as_label_map(result.labels, record.files.labels).data[0]
-                sums = sum_labels(codes, loaded.image.data, model.description.label_values[1:])
+                sums = sum_labels(codes, loaded.image.data, list(model.description.reported))
                 record.note[NOTE] = case_measurements(case.name, loaded.image, sums, result.confidence)
-                if record.files.series is None:  # or the page could not read it
-                    self._whole_scans[record.files.labels] = case
+                self._whole_scans[record.files.labels] = case
             with record.writing():
                 record.files.write(result.labels, result.probabilities)
             return
@@ -274,7 +277,7 @@ def _is_file(out: Path) -> bool:
 
 
 def _result_files(
-    cases: Sequence[Case], out: Path, label_values: Sequence[int], probabilities: bool, format: str | None
+    cases: Sequence[Case], out: Path, config: ModelConfig, probabilities: bool, format: str | None
 ) -> list[ResultFiles]:
     is_file = _is_file(out)
     if is_file and len(cases) > 1:
@@ -286,8 +289,19 @@ def _result_files(
         return [
             ResultFiles.for_series(path, case.images[0], probabilities) for path, case in zip(paths, cases, strict=True)
         ]
+    wants_masks = str(format).strip().lower() == MASKS
+    if is_file and wants_masks:
+        raise ValueError(f"--format {MASKS} writes several files, but {out} is named like one. Give a folder.")
     if is_file:
         return [ResultFiles.at(out, probabilities, format)]
-    return [
-        ResultFiles.in_folder(out, case.name, case.images[0], probabilities, label_values, format) for case in cases
-    ]
+    outputs = []
+    for case in cases:
+        files = ResultFiles.in_folder(
+            out, case.name, case.images[0], probabilities, config.label_values, None if wants_masks else format
+        )
+        with_masks = files.with_masks(config.reported)
+        # Earlier masks would pass for those of the new label map, so they are written again.
+        if wants_masks or any(path.exists() for path in with_masks.masks.values()):
+            files = with_masks
+        outputs.append(files)
+    return outputs

@@ -7,9 +7,13 @@ from statistics import median
 from typing import Any
 
 from densefield.datasets.cases import Case
+from densefield.images.files import read_image
+from densefield.images.formats.dicom import is_segmentation
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
 from densefield.images.labels import read_labels
+from densefield.images.orientation import align
+from densefield.images.prediction import as_label_values
 from densefield.images.sizes import SizeUnit, readable_unit
 from densefield.model.config import ModelConfig
 from densefield.outputs.checks import check_outputs
@@ -104,7 +108,7 @@ def _units(cases: Sequence[CaseMeasurements]) -> list[SizeUnit]:
 def _rows(case: CaseMeasurements, config: ModelConfig, unit: SizeUnit, trust: float, rank: int) -> list[dict[str, Any]]:
     rows = []
     voxel = case["voxel"]
-    for value, name, label in zip(config.label_values[1:], config.label_names[1:], case["labels"], strict=True):
+    for (value, name), label in zip(config.reported.items(), case["labels"], strict=True):
         row: dict[str, Any] = {"case": case["case"], "label": as_label(value), "name": name}
         row |= {"size": _rounded(label["voxels"] * (voxel or 1) / unit.size), "unit": unit.name}
         row |= {"volume_ml": None, "area_mm2": None, "voxels": label["voxels"], "components": label["components"]}
@@ -148,5 +152,8 @@ def _views(captions: Mapping[Path, str], cases: Mapping[Path, Case], config: Mod
     names = dict(zip(config.label_values, config.label_names, strict=True))
     for path, caption in captions.items():
         labels = read_labels(path)
+        if is_segmentation(path):  # which numbers its segments from 1
+            labels = replace(labels, data=as_label_values(labels.data, config.label_values))
+            labels = align(labels, like=read_image(cases[path].images[0]))
         view = view_of_images(caption, scan_if_readable(cases[path], like=labels), labels, {}, names)
         yield replace(view, background=config.label_values[0], truth_title="Prediction")

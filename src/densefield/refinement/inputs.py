@@ -24,6 +24,7 @@ from densefield.images.formats.tiff.reading import read_unnamed, unnamed_shape
 from densefield.images.image import RGB, Image, UnorientedHeader, placeholder, unoriented_grid
 from densefield.images.labels import as_labels, open_labels, read_labels
 from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of
+from densefield.images.mask_files import MaskFiles, read_truth
 from densefield.images.orientation import align, align_both
 from densefield.refinement.axes import (
     FEW_CLASSES,
@@ -58,6 +59,7 @@ class PredictedCase:
     sibling: Path | None = None
     axes: str | None = None
     subject: str | None = None
+    structures: MaskFiles = ()
 
     @property
     def files(self) -> list[Path]:
@@ -90,8 +92,8 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
     opener = _Opener(is_large, len(case.images))
     images = {path: opener.image(path, case.axes) for path in case.images if not case.is_bare(path)}
     truth = None
-    if case.label and not case.is_bare(case.label):
-        truth = lazy_of(read_labels(case.label, axes=case.axes))
+    if case.label and (case.structures or not case.is_bare(case.label)):
+        truth = lazy_of(read_truth(case.label, case.structures, case.axes))
 
     grid = None
     if case.sibling:

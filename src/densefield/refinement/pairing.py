@@ -24,6 +24,7 @@ from densefield.datasets.pairing import ADVICE, are_numbered, as_channels, match
 from densefield.datasets.references import is_one_image, open_references, unpaired_messages
 from densefield.images.formats.arrays import is_array
 from densefield.images.names import split_name
+from densefield.outputs.ledger import noted_label_names
 from densefield.refinement.inputs import PredictedCase
 
 _Partner = TypeVar("_Partner")
@@ -67,7 +68,10 @@ def find_predictions(
     channel_names: list[str] = []
     protected: list[Path] = []
     for source in images:
-        dataset = find_dataset(source, label_file=label_file) or _as_dataset(source, predicted, predictions)
+        dataset = find_dataset(source, label_file=label_file)
+        if dataset and not match_predictions(predicted, [case.name for case in dataset.every_case]):
+            dataset = find_dataset(source, label_file=label_file, pairs_by_name=False)
+        dataset = dataset or _as_dataset(source, predicted, predictions)
         dataset = choose_channels(dataset, channels or _tuned_channels_in(dataset, tuned_channels), source)
         scans = {case.name: case.images for case in dataset.every_case if case.images}
         for name, paths in _partners(predicted, scans, source, predictions).items():
@@ -93,6 +97,7 @@ def find_references(
     if dataset is None or _is_one_volume(source, names, predictions):
         label = _only_file(source, predictions)
         dataset = Dataset(tuple(Case(name, (), label) for name in names))
+    dataset = dataset.numbered_as(noted_label_names(predictions))
     labelled = {case.name: case for case in dataset.every_case if case.label}
     return _partners(names, labelled, source, predictions), dataset
 

@@ -37,7 +37,7 @@ _MARK_COLOURS = to_rgba_array(list(_MARKS.values()))
 _TRUTH_OPACITY = 0.65
 _MOST_LABELS = 254
 
-_SIDES = ("LR", "LR", "PA")  # by the axis across the slices, in the canonical orientation
+SIDES = ("LR", "LR", "PA")  # by the axis across the slices, in the canonical orientation
 _SOFT_TISSUE_WINDOW = (-160, 240)
 _CT_SAMPLE = 2**16
 
@@ -122,8 +122,20 @@ def draw_overlays(view: CaseView) -> Overlays:
         marks=[mark_legend[mark] for mark in sorted(used_marks, reverse=True)],
         labels=page_legend(colours, view.label_names),
         note=stack.note,
-        sides=_SIDES[stack.axis] if view.is_placed and view.truth.ndim == 3 else "",
+        sides=SIDES[stack.axis] if view.is_placed and view.truth.ndim == 3 else "",
     )
+
+
+def scan_window(picture: np.ndarray, labelled: np.ndarray) -> tuple[float, float]:
+    """CT gets the soft tissue's window, widened to hold the `labelled` intensities, such as those of bone or lung."""
+    values = picture.ravel()[:: picture.size // _CT_SAMPLE + 1]
+    if not looks_like_ct(np.sort(values)):
+        return grey_window([picture])
+    low, high = _SOFT_TISSUE_WINDOW
+    if labelled.size:
+        darkest, brightest = np.percentile(labelled, (10, 90))
+        return min(low, darkest), max(high, brightest)
+    return low, high
 
 
 class _SliceStack:
@@ -206,23 +218,12 @@ class _SliceStack:
             slices = self._sliced(channel)
             channel_strips.append(np.vstack([self._averaged(slices[index]) for index in self.shown]))
         strip = np.dstack(channel_strips)
-        shades = np.interp(np.nan_to_num(strip, nan=-np.inf), self._window(image[0], strip), (0, 255)).astype(np.uint8)
+        is_labelled = (self.shown_truth != self._view.background) & (self.shown_truth != self._view.ignore_label)
+        window = scan_window(strip, self._sliced(image[0])[self.shown][is_labelled])
+        shades = np.interp(np.nan_to_num(strip, nan=-np.inf), window, (0, 255)).astype(np.uint8)
         if len(channel_strips) == 3:
             return shades
         return shades[..., 0]
-
-    def _window(self, channel: np.ndarray, strip: np.ndarray) -> tuple[float, float]:
-        """CT gets the soft tissue's window, widened to hold what is labelled, such as bone or lung."""
-        values = strip.ravel()[:: strip.size // _CT_SAMPLE + 1]
-        if not looks_like_ct(np.sort(values)):
-            return grey_window([strip])
-        is_labelled = (self.shown_truth != self._view.background) & (self.shown_truth != self._view.ignore_label)
-        labelled = self._sliced(channel)[self.shown][is_labelled]
-        low, high = _SOFT_TISSUE_WINDOW
-        if labelled.size:
-            darkest, brightest = np.percentile(labelled, (10, 90))
-            return min(low, darkest), max(high, brightest)
-        return low, high
 
     def _sliced(self, array: np.ndarray) -> np.ndarray:
         """The array as (slices, rows, columns), the way up that a page shows it."""

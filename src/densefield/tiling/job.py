@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +13,13 @@ import numpy as np
 from densefield.images.files import remove_image
 from densefield.images.guards import check_size
 from densefield.images.image import Image, UnorientedHeader, placeholder
+from densefield.images.labels import as_label_map
 from densefield.images.lazy import InMemory, LazyImage, Voxels, Window, lazy_of, whole
 from densefield.images.orientation import align
 from densefield.images.piecewise import check_lazy_output, write_lazy
 from densefield.images.windows import batch_of_blocks, split
 from densefield.outputs.progress import CountDisplay
+from densefield.outputs.result_files import as_mask
 from densefield.tiling.cluster import Result, Work
 from densefield.tiling.logit_cache import LogitCache
 from densefield.tiling.manifest import TILES, TileManifest
@@ -36,7 +38,34 @@ class _Output(NamedTuple):
 
     path: Path
     grid: Image
-    store: TileStore
+    store: Voxels
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """The `Voxels` of one label or region of a stored label map."""
+
+    label_grid: Image
+    labels: Voxels
+    code: int
+    path: Path
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, *self.labels.shape[1:])
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.labels.block
+
+    @property
+    def grid(self) -> Image:
+        no_voxels = placeholder(self.shape, np.uint8)
+        return replace(self.label_grid, data=no_voxels, channel_names=(), label_names={}, palette={})
+
+    def read(self, window: Window) -> np.ndarray:
+        codes = as_label_map(replace(self.label_grid, data=self.labels.read(window)), self.path)
+        return as_mask(codes, self.code, self.path).data
 
 
 class TiledJob:
@@ -105,6 +134,7 @@ class TiledJob:
             logits: The network's logits, if `work` reads them. They are made as the tiles come to need them.
         """
         labels = self._outputs[0].store
+        assert isinstance(labels, TileStore)
         tiles = split(whole(labels.shape[1:]), labels.tile)
         step = Step(self.record.scratch, TILES, work, bytes_each)
         pending = step.pending(tiles)
@@ -122,6 +152,11 @@ class TiledJob:
         """Join the tiles into the outputs, and record the sum of their counts as "finished"."""
         for output in self._outputs:
             self.record.write(output.path, partial(self._write, output))
+        for code, path in self.record.files.masks.items():
+            labels = self._outputs[0]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            mask = _Mask(labels.grid, labels.store, code, path)
+            self.record.write(path, partial(self._write, _Output(path, mask.grid, mask)))
         self.record.remembered("finished", lambda: self._total)
         shutil.rmtree(self.record.scratch, ignore_errors=True)
 

@@ -7,10 +7,8 @@ from torch import Tensor, nn
 from densefield.networks.blocks import Pointwise, crop
 from densefield.networks.decoders import UNetDecoder
 from densefield.networks.encoders import reduced_further
-from densefield.networks.loss import segmentation_loss
 from densefield.networks.network import Network
-from densefield.options.base import Loss
-from densefield.training.patches import IGNORED
+from densefield.training.labelled_loss import LabelledLoss
 
 _LEVEL_WEIGHTS = (0.5, 0.25)
 
@@ -33,7 +31,7 @@ class DeepSupervision(nn.Module):
             self.heads.append(head)
             self._reductions.append(reduced_further(reduction, network.settings.cell))
 
-    def forward(self, decoded: Sequence[Tensor], classes: Tensor, kind: Loss) -> Tensor | float:
+    def forward(self, decoded: Sequence[Tensor], classes: Tensor, labelled_loss: LabelledLoss) -> Tensor | float:
         """The weighted loss of the decoder's maps. Each of their voxels has the class of the one in its middle."""
         loss: Tensor | float = 0.0
         levels = zip(self.heads, decoded[1:], self._reductions, _LEVEL_WEIGHTS, strict=False)
@@ -43,5 +41,5 @@ class DeepSupervision(nn.Module):
                 middles.append(slice(min(step // 2, size - 1), None, step))
             coarse_classes = classes[:, *middles]
             logits = crop(head(features.float()), coarse_classes.shape[1:])
-            loss = loss + weight * segmentation_loss(logits, coarse_classes, kind, ignore_label=IGNORED)
+            loss = loss + weight * labelled_loss(logits, coarse_classes)
         return loss

@@ -72,9 +72,10 @@ def _predict(model: SharedModel, cases: Sequence[Case], out: Path, progress: boo
 
 
 def _evaluate(job: RunConfig, model: Model, predictions: Mapping[str, Path]) -> Evaluation:
-    background, *foreground = model.description.label_values
+    background = model.description.label_values[0]
     scorer = Scorer(
-        labels=foreground,
+        labels=list(model.description.reported),
+        structures=job.data.structures,
         background=background,
         ignore_label=job.settings.ignored_code,
         only_painted_slices=job.settings.labelled == "slices",
@@ -90,7 +91,7 @@ def _evaluate(job: RunConfig, model: Model, predictions: Mapping[str, Path]) -> 
             assert case.label is not None
             pairs.append((case.name, predictions[case.name], case.label))
     classes = model.description.label_values
-    names = job.data.label_names
+    names = job.data.names
     try:
         return score_pairs(scorer, pairs, classes, *_SIDES, label_names=names)
     except MixedUnitsError:

@@ -14,6 +14,7 @@ from densefield.networks.precision import autocast, fastest_precision
 from densefield.options.base import Loss, Precision
 from densefield.training.deep_supervision import DeepSupervision
 from densefield.training.distributed.group import Ranks
+from densefield.training.labelled_loss import LabelledLoss
 from densefield.training.patches import IGNORED, OUTSIDE, PASTED, Batch
 from densefield.training.sparse import SparseRecipe, ramp
 from densefield.training.teacher import Teacher
@@ -52,13 +53,14 @@ class Objective(nn.Module):
         with _seeded(dropout_seed, images.device), autocast(self._precision, images.device):
             logits, auxiliary, decoded = self.model.network.outputs(images)
         logits = self._checked(logits, step)
-        other_losses = self.supervision(decoded, classes, self._loss)
+        labelled_loss = LabelledLoss(self._loss, self.model.description, batch.undrawn)
+        other_losses = self.supervision(decoded, classes, labelled_loss)
         if auxiliary is not None:
             auxiliary = self._checked(auxiliary, step)
-            other_losses = other_losses + segmentation_loss(auxiliary, classes, self._loss, ignore_label=IGNORED)
+            other_losses = other_losses + labelled_loss(auxiliary, classes)
         if with_crf:
             logits = self.model.refine(logits, images, auxiliary, mask=batch.classes != OUTSIDE)
-        loss = segmentation_loss(logits, classes, self._loss, ignore_label=IGNORED)
+        loss = labelled_loss(logits, classes)
         # These follow the CRF, which would otherwise learn to undo them.
         unlabelled_losses = self._recipe.losses(logits, images, classes, inside, step)
         if own_labels is not None:

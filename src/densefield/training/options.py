@@ -159,7 +159,7 @@ class DataOptions(Options):
     Parameters
     ----------
     label_file
-        The name of the label map in each subject's folder, or its column in a CSV.
+        Which of several label maps or CSV columns to use. A list or * names a mask for each structure.
     channels
         The names of the files or columns to use as channels, in order.
     axes

@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     images: Tensor  # (B, C, *S)
     classes: Tensor  # (B, *S)
     unlabelled: Tensor | None = None  # (B, C, *S), the whole patches from which parts were pasted
+    undrawn: Sequence[Sequence[int]] = ()  # for each patch, that of its volume
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """The images, their classes with IGNORED wherever there is none, and which voxels are of their own image."""
@@ -47,7 +48,8 @@ class Batch(NamedTuple):
         unlabelled = self.unlabelled
         if unlabelled is not None:
             unlabelled = unlabelled[patches]
-        return Batch(self.images[patches], self.classes[patches], unlabelled)
+        undrawn = [self.undrawn[index] for index in patches if self.undrawn]
+        return Batch(self.images[patches], self.classes[patches], unlabelled, undrawn)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Volume:
     classes: np.ndarray  # (*S)
     landmarks: tuple[np.ndarray, ...] = ()  # of each foreground class that it holds
     labelled: np.ndarray | None = None  # None if no voxel is ignored
+    undrawn: tuple[int, ...] = ()  # the classes that the case has no mask of
 
     @classmethod
     def of(cls, image: np.ndarray, classes: np.ndarray) -> Self:
@@ -98,6 +101,7 @@ class PatchSampler:
     def training_batch(self, volumes: Sequence[Volume], step: int, unlabelled: Sequence[Volume] = ()) -> Batch:
         """Augmented patches from the cases in shuffled rounds. Parts of `unlabelled` scans may be pasted over them."""
         patches = []
+        undrawn = []
         for number in range(step * self.batch_size, (step + 1) * self.batch_size):
             round_number, place = divmod(number, len(volumes))
             order = np.random.default_rng([self.seed, 0, round_number]).permutation(len(volumes))
@@ -106,7 +110,8 @@ class PatchSampler:
                 volume = replace(volume, labelled=None)
             generator = np.random.default_rng([self.seed, 1, number])
             patches.append(self._training_patch(volume, _is_due(number, self.foreground_share), generator))
-        batch = _stack(patches)
+            undrawn.append(volume.undrawn)
+        batch = _stack(patches)._replace(undrawn=undrawn)
         if not unlabelled or not _is_due(step, self.pasting_share):
             return batch
         generator = np.random.default_rng([self.seed, 7, step])
@@ -145,10 +150,10 @@ class PatchSampler:
 
     def _patches_of_other_classes(
         self, sampled: set[int], volumes: Iterable[Volume], generator: np.random.Generator
-    ) -> list[_Patch]:
-        """A patch for each class that is not yet `sampled`, from the first volume that holds it."""
+    ) -> list[tuple[_Patch, Sequence[int]]]:
+        """A patch for each class that is not yet `sampled`, with what is undrawn in the first volume that holds it."""
         found = set(sampled)
-        patches = []
+        patches: list[tuple[_Patch, Sequence[int]]] = []
         for volume in volumes:
             for index, landmarks in volume.landmarks_by_class().items():
                 if index in found:
@@ -157,7 +162,7 @@ class PatchSampler:
                 image, classes = self.cut(volume, corner)
                 # A training case must not lift the scores of the classes that validation has.
                 is_sampled = torch.isin(classes, torch.tensor(sorted(sampled - {0}), dtype=classes.dtype))
-                patches.append((image, classes.masked_fill(is_sampled, IGNORED)))
+                patches.append(((image, classes.masked_fill(is_sampled, IGNORED)), volume.undrawn))
                 found.update(classes.unique().tolist())
         return patches
 
@@ -237,7 +242,11 @@ class _FixedBatches(Sequence[Batch]):
     """Batches that are cut when they are asked for, since a data set may have thousands of validation cases."""
 
     def __init__(
-        self, sampler: PatchSampler, volumes: Sequence[Volume], places: np.ndarray, extras: Sequence[_Patch]
+        self,
+        sampler: PatchSampler,
+        volumes: Sequence[Volume],
+        places: np.ndarray,
+        extras: Sequence[tuple[_Patch, Sequence[int]]],
     ) -> None:
         self._sampler = sampler
         self._volumes = volumes
@@ -251,10 +260,13 @@ class _FixedBatches(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         start = self._starts[index]
         stop = start + self._sampler.batch_size
-        patches = [self._sampler.cut(self._volumes[place[0]], place[1:]) for place in self._places[start:stop]]
+        patches: list[tuple[_Patch, Sequence[int]]] = []
+        for place in self._places[start:stop]:
+            volume = self._volumes[place[0]]
+            patches.append((self._sampler.cut(volume, place[1:]), volume.undrawn))
         count = len(self._places)
         patches += self._extras[max(start - count, 0) : max(stop - count, 0)]
-        return _stack(patches)
+        return _stack([patch for patch, _ in patches])._replace(undrawn=[undrawn for _, undrawn in patches])
 
 
 def _is_due(number: int, share: float) -> bool:
@@ -278,7 +290,7 @@ def _pasted(batch: Batch, donors: Batch, generator: np.random.Generator) -> Batc
             region.logical_not_()
     is_pasted &= donors.classes != OUTSIDE
     images = torch.where(is_pasted[:, None], donors.images, batch.images)
-    return Batch(images, batch.classes.masked_fill(is_pasted, PASTED), donors.images)
+    return Batch(images, batch.classes.masked_fill(is_pasted, PASTED), donors.images, batch.undrawn)
 
 
 def _crop(volume: Volume, corner: np.ndarray, size: Sequence[int]) -> _Patch:

@@ -17,7 +17,7 @@ from densefield.datasets.loading import naming_case
 from densefield.images.axes import checked_axes
 from densefield.images.image import Colour
 from densefield.images.label_codes import as_label
-from densefield.model.config import CRFConfig, ImageUnit, ModelConfig
+from densefield.model.config import CRFConfig, ImageUnit, ModelConfig, Region
 from densefield.model.ranges import TrainingRanges
 from densefield.networks.timm_encoder import published_config
 from densefield.options.base import Precision
@@ -114,6 +114,7 @@ def plan(
         axes=checked_axes(settings.axes),
         trained_on=_training_ranges(cases, channel_names, preprocessing),
         mirror_axes=mirror_axes,
+        regions=tuple(Region(name, code) for code, name in dataset.regions.items()),
     )
 
 

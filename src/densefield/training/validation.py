@@ -1,19 +1,21 @@
 """Scores a model on the validation patches."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from densefield.metrics.overlap import Overlap, count_overlap
+from densefield.metrics.overlap import Overlap
+from densefield.model.config import ModelConfig
 from densefield.model.model import Model
-from densefield.networks.loss import segmentation_loss
+from densefield.model.regions import class_scores, reported_overlaps
 from densefield.networks.precision import autocast
 from densefield.options.base import Loss, Precision
+from densefield.preprocessing.resampling import most_likely
 from densefield.training.distributed.group import Ranks
+from densefield.training.labelled_loss import LabelledLoss
 from densefield.training.patches import IGNORED, Batch
 
 
@@ -21,8 +23,8 @@ class _BatchScores(NamedTuple):
     """The loss of one batch, and the overlap of each class before and after the CRF."""
 
     loss: float
-    before_crf: Mapping[int, Overlap]
-    after_crf: Mapping[int, Overlap]
+    before_crf: Sequence[Overlap]
+    after_crf: Sequence[Overlap]
 
 
 @torch.no_grad()
@@ -43,7 +45,8 @@ def validate(
     model.eval()
     rank_scores = []
     for index in range(ranks.rank, len(batches), ranks.count):
-        images, classes, inside = batches[index].on(model.device)
+        batch = batches[index]
+        images, classes, inside = batch.on(model.device)
         with autocast(precision, model.device):
             logits, auxiliary = model.unaries(images)
         logits = logits.float()
@@ -52,8 +55,9 @@ def validate(
         refined = model.refine(logits, images, auxiliary, mask=inside)
         if index == 0:
             on_first(classes, logits, refined)
-        batch_loss = segmentation_loss(refined, classes, loss, ignore_label=IGNORED).item()
-        rank_scores.append(_BatchScores(batch_loss, _overlaps(logits, classes), _overlaps(refined, classes)))
+        labelled_loss = LabelledLoss(loss, model.description, batch.undrawn)
+        overlaps = [_overlaps(labelled_loss.as_drawn(stage), classes, model.description) for stage in (logits, refined)]
+        rank_scores.append(_BatchScores(labelled_loss(refined, classes).item(), *overlaps))
 
     scores: list[_BatchScores] = []
     for part in ranks.gather(rank_scores):
@@ -68,21 +72,20 @@ def validate(
     }
 
 
-def _overlaps(logits: Tensor, classes: Tensor) -> Mapping[int, Overlap]:
-    """The overlap of the likeliest class with the true one, over the voxels that are not ignored."""
+def _overlaps(logits: Tensor, classes: Tensor, config: ModelConfig) -> Sequence[Overlap]:
+    """The overlap of each label or region with the true one, over the voxels that are not ignored."""
     is_counted = classes != IGNORED
     if not is_counted.any():
-        return {}
-    predicted = logits.max(1).indices[is_counted].byte().cpu().numpy()
-    truth = classes[is_counted].byte().cpu().numpy()
-    return count_overlap(predicted[None], truth[None])
+        return [Overlap()] * len(config.reported)
+    if config.regions:
+        probabilities = logits.softmax(1).transpose(0, 1)[:, is_counted].cpu().numpy()
+        predicted = most_likely(class_scores(probabilities, config))
+    else:
+        predicted = logits.max(1).indices[is_counted].byte().cpu().numpy()
+    return reported_overlaps(predicted, classes[is_counted].byte().cpu().numpy(), config)
 
 
-def _pooled_dice(batches: Iterable[Mapping[int, Overlap]]) -> float:
-    """The mean Dice of the foreground classes, over all the batches together."""
-    totals: dict[int, Overlap] = defaultdict(Overlap)
-    for overlaps in batches:
-        for index, overlap in overlaps.items():
-            totals[index] += overlap
-    foreground_dice = [overlap.dice or 0.0 for index, overlap in totals.items() if index != 0]
-    return fmean(foreground_dice)
+def _pooled_dice(batches: Iterable[Sequence[Overlap]]) -> float:
+    """The mean Dice of the labels or regions that occur, over all the batches together."""
+    totals = [sum(overlaps, Overlap()) for overlaps in zip(*batches, strict=True)]
+    return fmean(total.dice for total in totals if total.dice is not None)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from densefield.datasets.cases import Case
 from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
 from densefield.images.label_codes import as_label
+from densefield.images.mask_files import undrawn_labels
 from densefield.outputs.progress import TrainingDisplay, counted
 from densefield.preprocessing.resampling import resample_classes, resample_sparse_classes
 from densefield.training.cases import warn_user
@@ -33,6 +34,20 @@ class Volumes:
     validation: Sequence[Volume]
     class_voxels: list[int]  # in the training cases
     unlabelled: Sequence[Volume] = ()
+
+
+@dataclass(frozen=True)
+class _PartlyDrawn(Sequence[Volume]):
+    """Volumes that may be on disk, with the classes that each has no mask of."""
+
+    volumes: Sequence[Volume]
+    undrawn: Sequence[tuple[int, ...]]
+
+    def __len__(self) -> int:
+        return len(self.volumes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return replace(self.volumes[index], undrawn=self.undrawn[index])
 
 
 class Tally(NamedTuple):
@@ -116,14 +131,21 @@ class Preparation:
         class_voxels = self._training_voxels(tallies)
         self._warn_of_unused_ignore_label()
         self._warn_of_cropped_foreground(tallies)
-        training = volumes_of(self.training_cases)
-        validation = volumes_of(self.validation_cases)
+        training = self._with_undrawn(volumes_of(self.training_cases), self.training_cases)
+        validation = self._with_undrawn(volumes_of(self.validation_cases), self.validation_cases)
         if validation:
             self.display.note(f"Training on {len(training)} cases and validating on {len(validation)}.")
         else:
             self.display.note("No case is kept for validation, so the scores below are on training cases and flatter.")
             validation = training
         return Volumes(training, validation, class_voxels, volumes_of(self.unlabelled_cases))
+
+    def _with_undrawn(self, volumes: Sequence[Volume], cases: Sequence[Case]) -> Sequence[Volume]:
+        values = self.run.description.label_values
+        undrawn = []
+        for case in cases:
+            undrawn.append(tuple(values.index(label) for label in undrawn_labels(case.structures) if label in values))
+        return _PartlyDrawn(volumes, undrawn) if any(undrawn) else volumes
 
     def _checked_sizes(self) -> list[int]:
         """The bytes of each case once prepared. One that would not fit in memory is refused."""

@@ -10,10 +10,10 @@ import torch
 
 from densefield.devices import device_memory, is_out_of_memory
 from densefield.metrics.components import keep_largest_components
-from densefield.metrics.overlap import count_overlap
 from densefield.model.config import ModelConfig
 from densefield.model.inference import PredictOptions, image_logits, image_probabilities
 from densefield.model.model import Model
+from densefield.model.regions import class_scores, reported_overlaps
 from densefield.model.windows import window_count
 from densefield.preprocessing.resampling import most_likely
 from densefield.training.checkpoint import TrainingState, WholeScores
@@ -53,9 +53,11 @@ def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ra
     before_crf, plain, largest, _ = _mean_over_cases(scored, config)
     helped = (np.flatnonzero(largest > plain) + 1).tolist()
     classes: list[int] = []
-    if run.settings.postprocess and run.validated_on == "dense":
+    # Removing a part of one label would leave a hole in the regions around it.
+    postprocess = run.settings.postprocess and not config.regions
+    if postprocess and run.validated_on == "dense":
         classes = [index for index in helped if _is_one_piece(index, _true_classes(volumes, chosen))]
-    elif run.settings.postprocess and (helped or run.is_judged_by_strokes):
+    elif postprocess and (helped or run.is_judged_by_strokes):
         classes = _one_piece_by_strokes(run, model, volumes, scored, ranks)
         if not run.is_judged_by_strokes:
             classes = [index for index in classes if index in helped]
@@ -160,11 +162,12 @@ def _one_piece_by_strokes(
 
 
 def _scores_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.ndarray | None:
-    """A case's Dice for each foreground class: before the CRF, after it, and with the largest component alone.
+    """A case's Dice for each label or region: before the CRF, after it, and with the largest component alone.
 
     A last row has the share of each class's rightly predicted voxels that lie outside that component.
     It is None if memory ran out, which must not cost the user a trained model.
     """
+    config = model.description
     volume = volumes[index]
     image = torch.tensor(volume.image)
     origin = (0,) * volume.classes.ndim
@@ -172,23 +175,26 @@ def _scores_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.
     try:
         logits = image_logits(model, image, PredictOptions().precision_for(volume.classes.shape, model.device))
         for crf in (False, True):
-            stages.append(most_likely(image_probabilities(model, logits, image, origin, crf=crf).numpy()))
+            probabilities = image_probabilities(model, logits, image, origin, crf=crf).numpy()
+            predicted = most_likely(class_scores(probabilities, config))
+            predicted[np.isin(predicted, volume.undrawn)] = 0
+            stages.append(predicted)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         return None
-    foreground = range(1, model.description.network.num_classes)
+    foreground = range(1, config.network.num_classes)
     stages.append(keep_largest_components(stages[-1], foreground, 0))
 
     is_counted = volume.classes != IGNORED
-    dice = np.full((_LOST_STROKES + 1, len(foreground)), np.nan)
+    dice = np.full((_LOST_STROKES + 1, len(config.reported)), np.nan)
     if not is_counted.any():
         return dice
     truth = volume.classes[is_counted]
     for stage, classes in enumerate(stages):
-        for label, overlap in count_overlap(classes[is_counted][None], truth[None]).items():
-            if label in foreground:
-                dice[stage, label - 1] = overlap.dice
+        dice[stage] = [overlap.dice for overlap in reported_overlaps(classes[is_counted], truth, config)]
+    if config.regions:
+        return dice
     *_, plain, largest = (classes[is_counted] for classes in stages)
     for label in foreground:
         is_found = (truth == label) & (plain == label)
@@ -199,7 +205,7 @@ def _scores_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.
 
 def _mean_over_cases(cases: Sequence[np.ndarray], config: ModelConfig) -> np.ndarray:
     """The mean of each stage and class over the cases in which it is defined, and NaN if there are none."""
-    dice = np.reshape(cases, (-1, _LOST_STROKES + 1, config.network.num_classes - 1))
+    dice = np.reshape(cases, (-1, _LOST_STROKES + 1, len(config.reported)))
     return np.ma.masked_invalid(dice).mean(0).filled(np.nan)
 
 

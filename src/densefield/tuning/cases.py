@@ -12,7 +12,7 @@ import numpy as np
 from densefield.datasets.loading import naming_case
 from densefield.images.guards import require_memory
 from densefield.images.image import RGB
-from densefield.images.label_codes import as_code, listed
+from densefield.images.label_codes import as_code, listed, members_of
 from densefield.images.prediction import as_label_values
 from densefield.metrics.case import BACKGROUND, WMH_OTHER_PATHOLOGY
 from densefield.metrics.runs import holds_more_values_than
@@ -165,7 +165,7 @@ def scored_labels(classes: Sequence[int], options: SearchOptions) -> tuple[int, 
     if not options.score_labels:
         return tuple(sorted(set(classes) - {BACKGROUND}))
     named = {as_code(label) for label in options.score_labels}
-    missing = sorted(named - set(classes))
+    missing = sorted(label for label in named if set(classes).isdisjoint(members_of(label)))
     if missing:
         raise ValueError(
             f"score_labels names {listed(missing)}, but the labels that can be scored are {listed(classes)}."

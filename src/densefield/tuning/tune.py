@@ -13,6 +13,7 @@ from densefield.datasets.layouts.table import is_table
 from densefield.devices import choose_device_name
 from densefield.images.guards import first_few
 from densefield.images.label_codes import as_label
+from densefield.images.mask_files import undrawn_labels
 from densefield.images.sparse_labels import NOT_MEASURED, labelling_of
 from densefield.metrics.target import CustomMetric, TargetMetric
 from densefield.options.files import SETTINGS_FILE, check_names
@@ -111,6 +112,11 @@ def tune(
     names = [case.name for case in predicted.cases]
     trained = [name for name in names if splits.get(name) == "train"]
     references, dataset = find_references(names, Path(labels), source, label_file=label_file)
+    # A search could not tell a false structure from one that was not drawn.
+    references = {name: case for name, case in references.items() if not undrawn_labels(case.structures)}
+    if not references:
+        raise ValueError(f"No case of {labels} has a mask of every structure. Choose some with --label-file.")
+    predicted = replace(predicted, cases=[case for case in predicted.cases if case.name in references])
     grouped = _with_subjects(dataset, Path(labels), label_file, subject)
     search_options = _with_dataset_defaults(search_options, references, dataset)
     outputs = [folder / name for name in (RECORD_FILE, *_RESULTS)]
@@ -125,7 +131,9 @@ def tune(
         files = []
         for case in predicted.cases:
             reference = references[case.name]
-            files.append(replace(case, label=reference.label, subject=subjects[reference.name]))
+            files.append(
+                replace(case, label=reference.label, structures=reference.structures, subject=subjects[reference.name])
+            )
         cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, device_name)
         if background_of(dataset.label_names) and kind != "labels" and not all(case.knows_labels for case in cases):
             raise ValueError(
@@ -152,7 +160,7 @@ def tune(
         unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
         if unpredicted:
             notes.append(
-                f"These cases of {labels} have no prediction or trained the model, and are left out: "
+                f"These cases of {labels} have no prediction, trained the model or lack a mask, and are left out: "
                 f"{first_few(unpredicted)}"
             )
 
@@ -202,6 +210,8 @@ def _with_dataset_defaults(options: SearchOptions, references: Mapping[str, Case
         options = replace(options, test_cases=test_names)
     if options.ignore_label is None and dataset.ignore_label is not None:
         options = replace(options, ignore_label=as_label(dataset.ignore_label))
+    if dataset.regions and not options.score_labels:
+        options = replace(options, score_labels=tuple(as_label(code) for code in dataset.regions))
     background = background_of(dataset.label_names)
     if background and not options.score_labels:
         foreground = sorted(dataset.label_names.keys() - {background, ignored_code(options)})

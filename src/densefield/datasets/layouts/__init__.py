@@ -1,4 +1,4 @@
-"""Tell from names alone how a data set is laid out, and list its cases.
+"""Tell how a data set is laid out, and list its cases.
 
 To add a layout, write a module in this package that defines a `Layout`, and add that to `LAYOUTS`.
 """
@@ -12,9 +12,10 @@ from densefield.datasets.cases import Dataset
 from densefield.datasets.channels import choose_channels
 from densefield.datasets.folders import entries, raise_faults
 from densefield.datasets.grouping import checked_subject, with_subjects
-from densefield.datasets.layouts.base import DatasetSource
+from densefield.datasets.layouts.base import DatasetSource, Layout
 from densefield.datasets.layouts.decathlon import DECATHLON
 from densefield.datasets.layouts.paired_folders import PAIRED_FOLDERS
+from densefield.datasets.layouts.paired_names import DESCRIPTION, pair_by_name
 from densefield.datasets.layouts.pets import PETS
 from densefield.datasets.layouts.subjects import SUBJECTS
 from densefield.datasets.layouts.table import TABLE, is_table
@@ -24,6 +25,8 @@ from densefield.images.voxel_size import checked_voxel_size
 
 # The first that matches is used. SUBJECTS stays last, since it matches almost any folder that has subfolders.
 LAYOUTS = [TABLE, PETS, DECATHLON, PAIRED_FOLDERS, SUBJECTS]
+# These two go by usual names alone, so the general rule is tried where they find no label map for any scan.
+_GUESSED = (PAIRED_FOLDERS, SUBJECTS)
 
 
 def open_dataset(
@@ -35,7 +38,7 @@ def open_dataset(
     voxel_size: Sequence[float] | None = None,
     subject: str | None = None,
 ) -> Dataset:
-    """List the cases, sorted by name, without reading any image.
+    """List the cases, sorted by name.
 
     Args:
         label_file: The name of the label map in each subject's folder, or its column in a CSV.
@@ -56,12 +59,16 @@ def open_dataset(
     return with_subjects(choose_channels(dataset, channels, source), subject)
 
 
-def find_dataset(source: Path, *, label_file: str | None = None) -> Dataset | None:
+def find_dataset(
+    source: Path, *, label_file: str | None = None, wants_labels: bool = False, pairs_by_name: bool = True
+) -> Dataset | None:
     """Open a data set with all its channels, raise its faults and warn of its doubts.
 
     Returns None for an image, or for a plain folder of images. Only a table's column gives its cases subjects.
     """
-    dataset = _open_first_match(DatasetSource(source, label_file, must_be_dataset=False))
+    dataset = _open_first_match(
+        DatasetSource(source, label_file, must_be_dataset=False, wants_labels=wants_labels, pairs_by_name=pairs_by_name)
+    )
     if dataset:
         raise_faults(dataset.faults)
         for doubt in dataset.doubts:
@@ -71,9 +78,9 @@ def find_dataset(source: Path, *, label_file: str | None = None) -> Dataset | No
 
 def check_label_file(label_file: str | None, dataset: Dataset | None, source: Path) -> None:
     """Refuse `label_file` for a source that has no named files or columns to choose from."""
-    has_named_files = dataset is not None and dataset.channel_files == "named"
-    if label_file and source.exists() and not has_named_files:
-        raise ValueError(f"--label-file is for a CSV or a folder for each subject, but {source} is neither.")
+    has_a_choice = dataset is not None and (dataset.channel_files == "named" or dataset.takes_label_file)
+    if label_file and source.exists() and not has_a_choice:
+        raise ValueError(f"--label-file chooses among kinds of label map or a CSV's columns, but {source} has none.")
 
 
 def has_fixed_layout(folder: Path) -> bool:
@@ -83,18 +90,51 @@ def has_fixed_layout(folder: Path) -> bool:
 
 
 def _open_first_match(source: DatasetSource) -> Dataset | None:
-    for layout in LAYOUTS:
-        if layout.matches(source):
-            dataset = layout.open(source)
-            cases = sorted(dataset.cases, key=lambda case: case.name)
-            test_cases = sorted(dataset.test_cases, key=lambda case: case.name)
-            return replace(dataset, cases=tuple(cases), test_cases=tuple(test_cases))
-    return None
+    layout = next((layout for layout in LAYOUTS if layout.matches(source)), None)
+    if layout is None or layout in _GUESSED:
+        dataset = _open_guess(source, layout)
+    else:
+        dataset = layout.open(source)
+    if dataset is None:
+        return None
+    cases = sorted(dataset.cases, key=lambda case: case.name)
+    test_cases = sorted(dataset.test_cases, key=lambda case: case.name)
+    return replace(dataset, cases=tuple(cases), test_cases=tuple(test_cases))
+
+
+def _open_guess(source: DatasetSource, layout: Layout | None) -> Dataset | None:
+    try:
+        guess = layout.open(source) if layout else None
+    except ValueError as error:
+        try:
+            dataset = pair_by_name(source)
+        except ValueError:
+            if source.label_file:  # the first error lists every file that it could name
+                raise error from None
+            raise
+        if dataset is None:
+            raise
+        return dataset
+    if guess is None:
+        return pair_by_name(source)
+    if guess.has_pairs and (layout is SUBJECTS or not source.label_file):
+        return guess
+    # The subjects may have several channels or label maps, which their own layout asks about.
+    is_subjects = layout is SUBJECTS and any(len(case.images) > 1 for case in guess.every_case)
+    try:
+        dataset = pair_by_name(source)
+    except ValueError:
+        if is_subjects or not source.wants_labels:
+            return guess
+        raise
+    if dataset is None or (not dataset.has_pairs and len(dataset.every_case) <= len(guess.every_case) and is_subjects):
+        return guess
+    return dataset
 
 
 def _unknown_layout_error(source: Path) -> FileNotFoundError:
     descriptions = "; or ".join(layout.description for layout in LAYOUTS)
-    message = f"{source} is not laid out as a data set. A data set is {descriptions}."
+    message = f"{source} is not laid out as a data set. A data set is {descriptions}; or {DESCRIPTION}."
     tables = [path for path in entries(source) if is_table(path)]
     if tables:
         message += f" Is it {tables[0]}?"

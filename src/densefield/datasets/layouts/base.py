@@ -17,12 +17,16 @@ class DatasetSource:
         label_file: The name of the label map in each subject's folder, or its column in a table.
         subject: The column that gives each case's subject, or a pattern for the names, or "none".
         must_be_dataset: False for commands that also take a plain folder of images, as `predict` does.
+        wants_labels: False for commands that need only the scans.
+        pairs_by_name: False if each subject's files are known to be channels, and so are no cases of their own.
     """
 
     path: Path
     label_file: str | None = None
     subject: str | None = None
     must_be_dataset: bool = True
+    wants_labels: bool = True
+    pairs_by_name: bool = True
 
     @cached_property
     def loose_images(self) -> list[Path]:
@@ -34,7 +38,7 @@ class DatasetSource:
 
 @dataclass(frozen=True)
 class Layout:
-    """One way to lay out a data set. Both functions go by names and tables, and read no voxels.
+    """One way to lay out a data set. It goes by names and tables, and reads a few files only where those leave doubt.
 
     Attributes:
         description: Completes "A data set is ...", in the message for a path that no layout matches.

@@ -1,11 +1,12 @@
 """The layouts of the Medical Segmentation Decathlon and of nnU-Net: imagesTr/, labelsTr/ and a dataset.json."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from densefield.datasets.cases import Case, Dataset, Split
-from densefield.datasets.dataset_json import DESCRIPTION_FILE, DatasetJson, excerpt, read_description
+from densefield.datasets.dataset_json import DatasetJson, excerpt, nnunet_cases, read_description
 from densefield.datasets.folders import name_clashes, subfolder
 from densefield.datasets.layouts.base import DatasetSource, Layout
 from densefield.datasets.layouts.paired_folders import FolderPair, has_paired_folders, pair_folders, with_unique_names
@@ -17,6 +18,7 @@ LABELS = "labelsTr"
 _FOLDER_ENDINGS: dict[Split, str] = {"train": "Tr", "validation": "Va", "test": "Ts"}
 
 _ENTRY_EXAMPLE = '{"image": "./imagesTr/a.nii.gz", "label": "./labelsTr/a.nii.gz"}'
+_NNUNET_EXAMPLE = '{"images": ["a_0000.nii.gz"], "label": "a.nii.gz"}'
 
 
 def _matches(source: DatasetSource) -> bool:
@@ -27,7 +29,8 @@ def _matches(source: DatasetSource) -> bool:
         return True
     if subfolder(folder, "imagesTs") and not has_paired_folders(folder):
         return True
-    return (folder / DESCRIPTION_FILE).exists() and bool(read_description(folder).entries.get("training"))
+    description = read_description(folder)
+    return bool(description.entries.get("training") or (description.is_nnunet and nnunet_cases(description)))
 
 
 def _open(source: DatasetSource) -> Dataset:
@@ -38,7 +41,9 @@ def _open(source: DatasetSource) -> Dataset:
     for split, ending in _FOLDER_ENDINGS.items():
         pairs.append(FolderPair(split, subfolder(folder, f"images{ending}"), subfolder(folder, f"labels{ending}")))
     dataset = pair_folders(folder, pairs, description, label_home=f"{folder / LABELS}, under the images' names")
-    if description.entries.get("training") not in (None, []):
+    if description.is_nnunet and nnunet_cases(description):
+        dataset = _with_nnunet_cases(dataset, description)
+    elif description.entries.get("training") not in (None, []):
         dataset = _with_listed_cases(dataset, description)
     return with_unique_names(dataset)
 
@@ -53,6 +58,26 @@ def description_above(folder: Path) -> DatasetJson | None:
     if folder.name.lower() not in image_folders:
         return None
     return read_description(folder.parent)
+
+
+def _with_nnunet_cases(paired: Dataset, description: DatasetJson) -> Dataset:
+    """Replace the training cases with those under "dataset", whose paths may hold environment variables."""
+    path = description.path
+    cases = []
+    for name, entry in nnunet_cases(description).items():
+        images = entry.get("images") if isinstance(entry, dict) else None
+        if (
+            not images
+            or not isinstance(images, list)
+            or not all(isinstance(text, str) for text in (*images, entry.get("label")))
+        ):
+            raise ValueError(f'{path}: "{name}" under "dataset" is {excerpt(entry)}. Write it like {_NNUNET_EXAMPLE}.')
+        if Path(name).name != name or name in ("", "..") or "\\" in name:
+            raise ValueError(f'{path}: "{name}" under "dataset" cannot name a file of results. Rename the case.')
+        *channels, label = (_listed_path(os.path.expandvars(text), path.parent) for text in (*images, entry["label"]))
+        cases.append(Case(name, tuple(channels), label))
+    cases += [case for case in paired.cases if case.is_validation]
+    return replace(paired, cases=tuple(cases), channel_files="numbered", set_aside=tuple(paired.files))
 
 
 def _with_listed_cases(paired: Dataset, description: DatasetJson) -> Dataset:

@@ -94,6 +94,7 @@ def pair_folders(root: Path, pairs: Sequence[FolderPair], description: DatasetJs
         channel_files=channel_files,
         label_names=description.label_names,
         ignore_label=description.ignore_label,
+        regions=description.regions,
         faults=tuple(faults),
         folder=root,
         label_home=label_home,

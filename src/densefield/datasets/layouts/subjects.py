@@ -6,11 +6,13 @@ be the brain mask, and the others are channels.
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from densefield.datasets.cases import Case, Dataset, Split
+from densefield.datasets.contents import are_label_maps, are_structures
 from densefield.datasets.dataset_json import read_description
 from densefield.datasets.folders import (
     entries,
@@ -23,10 +25,18 @@ from densefield.datasets.folders import (
     unreadable_folders,
 )
 from densefield.datasets.layouts.base import DatasetSource, Layout
-from densefield.datasets.roles import choose_label, is_brain_mask, is_label_like, is_label_map
+from densefield.datasets.roles import (
+    case_words,
+    choose_labels,
+    is_brain_mask,
+    is_label_like,
+    is_label_map,
+    structure_names,
+)
 from densefield.datasets.splits import split_named
-from densefield.images.formats.dicom import holds_dicom
+from densefield.images.formats.dicom import holds_dicom, is_segmentation
 from densefield.images.guards import first_few
+from densefield.images.mask_files import MaskFile
 from densefield.images.names import DICOM, PHOTOS, split_name, suffix_of, without_extras
 
 # The role of an image that bears only its subject's name.
@@ -43,12 +53,21 @@ _SubjectImages = Mapping[Path, Mapping[str, Path]]
 
 @dataclass(frozen=True)
 class _Roles:
-    """What the roles of a data set are used for. Each is in lower case, and `spellings` gives it as files spell it."""
+    """What the roles of a data set are used for. Each is in lower case, and `spellings` gives it as files spell it.
 
-    label: str | None
+    Several `labels` are a mask for each structure.
+    """
+
+    labels: list[str]
     mask: str | None
     usual_channels: list[str]
     spellings: Mapping[str, str]
+
+    @cached_property
+    def structures(self) -> list[str]:
+        if len(self.labels) < 2:
+            return []
+        return structure_names([self.spellings[role] for role in self.labels])
 
 
 def _matches(source: DatasetSource) -> bool:
@@ -83,7 +102,7 @@ def _open(source: DatasetSource) -> Dataset:
     skipped_folders = []
     for folder in splits:
         files = images.get(folder, {})
-        if roles.label in files or any(role in files for role in roles.usual_channels):
+        if any(role in files for role in (*roles.labels, *roles.usual_channels)):
             subjects[folder] = files
         elif files or _may_lack_its_scans(folder):
             skipped_folders.append(folder)
@@ -103,6 +122,9 @@ def _open(source: DatasetSource) -> Dataset:
             cases.append(case)
 
     channel_names = tuple(spellings[role] for role in channels)
+    label_names = description.label_names
+    if roles.structures:
+        label_names = dict(enumerate(["background", *roles.structures]))
     skipped_files: list[Path] = []
     for folder in skipped_folders:
         skipped_files += images.get(folder, {}).values()
@@ -112,8 +134,9 @@ def _open(source: DatasetSource) -> Dataset:
         channel_names=channel_names,
         channel_files="named",
         spare_channels=tuple(spellings[role] for role in channels if role not in roles.usual_channels),
-        label_names=description.label_names,
+        label_names=label_names,
         ignore_label=description.ignore_label,
+        regions=description.regions,
         faults=tuple(faults),
         doubts=_skipped_folder_doubts(skipped_folders),
         set_aside=tuple(skipped_files),
@@ -137,7 +160,7 @@ def images_under(folder: Path, depth: int = 0) -> list[Path]:
     may_be_stack = depth > 0 or len(images) > _MOST_NUMBERED_CHANNELS
     if holds_dicom(folder):
         # A mask may lie among the files of a series.
-        other_images = [path for path in images if suffix_of(path) not in DICOM]
+        other_images = [path for path in images if suffix_of(path) not in DICOM or is_segmentation(path)]
         images = [folder, *other_images]
     elif may_be_stack and is_volume(folder):
         images = [folder]
@@ -163,7 +186,7 @@ def images_by_role(
         if role.casefold() not in common_roles:
             parts = [subject_name.sub("", part, count=1).strip(" _-.") for part in role.split("/")]
             role = "/".join(part for part in parts if part)
-        if suffix_of(path) == ".seg.nrrd" and not is_label_like(role):
+        if not is_label_like(role) and (suffix_of(path) == ".seg.nrrd" or is_segmentation(path)):
             role = f"{role}.seg".lstrip(".")
         role = role or _DEFAULT_ROLE
         by_role[role] = path
@@ -253,30 +276,56 @@ def _find_images(folders: Iterable[Path], faults: list[str]) -> tuple[_SubjectIm
 
 def _assign_roles(images: _SubjectImages, spellings: Mapping[str, str], source: DatasetSource) -> _Roles:
     if source.label_file:
-        label = choose_label(spellings, source.label_file, source.path)
+        labels = choose_labels(spellings, source.label_file, source.path)
     else:
-        label = choose_label(_usual_label_roles(images), None, source.path)
-    masks = [role for role in spellings if is_brain_mask(role) and role != label]
-    usual_channels = _usual_channel_roles(spellings, label, images, source.path)
-    return _Roles(label, min(masks, default=None), usual_channels, spellings)
+        labels = _find_label_roles(images, spellings, source)
+    masks = [role for role in spellings if is_brain_mask(role) and role not in labels]
+    usual_channels = _usual_channel_roles(spellings, labels, images, source.path)
+    return _Roles(labels, min(masks, default=None), usual_channels, spellings)
 
 
-def _usual_label_roles(images: _SubjectImages) -> list[str]:
-    """Return the roles that look like label maps, less rare ones such as one subject's draft."""
-    counts: Counter[str] = Counter()
+def _find_label_roles(images: _SubjectImages, spellings: Mapping[str, str], source: DatasetSource) -> list[str]:
+    """Return the role of the label map, those of several structures, or none if that is unclear."""
+    counts = Counter(role for files in images.values() for role in files if role in spellings)
+    named = [role for role in counts if is_label_map(role)]
+    most = max((counts[role] for role in named), default=0)
+    usual = [role for role in named if 2 * counts[role] >= most]  # and not one subject's draft
+    if _holds_several_cases(images, named):
+        return []
+    if len(usual) == 1:
+        return usual
+
+    labels = named
+    unnamed = [role for role in counts if not is_label_like(role) and 2 * counts[role] >= len(images)]
+    if source.wants_labels and len(unnamed) > 1:
+        paths = {role: [files[role] for files in images.values() if role in files] for role in unnamed}
+        found = [role for role in unnamed if are_label_maps(paths[role])]
+        if len(found) < len(unnamed):
+            labels = named + found
+    masks = [[files[role] for role in labels if role in files] for files in images.values()]
+    if len(labels) == 1 or (labels and are_structures([paths for paths in masks if paths])):
+        return sorted(labels)
+    return []
+
+
+def _holds_several_cases(images: _SubjectImages, label_roles: Container[str]) -> bool:
+    """Whether most subjects have several scans that each have a label map of their own name, as frames do."""
+    count = 0
     for files in images.values():
-        counts.update(role for role in files if is_label_map(role))
-    return [role for role, count in counts.items() if 2 * count >= max(counts.values())]
+        scans = {case_words(role) for role in files if role not in label_roles}
+        labelled = {case_words(role) for role in files if role in label_roles}
+        count += len(scans & labelled) > 1
+    return 2 * count > len(images)
 
 
-def _usual_channel_roles(roles: Iterable[str], label_role: str | None, images: _SubjectImages, root: Path) -> list[str]:
+def _usual_channel_roles(roles: Iterable[str], labels: Sequence[str], images: _SubjectImages, root: Path) -> list[str]:
     """Return the roles that at least half of the labelled subjects have, less those that look like label maps."""
-    subjects = [files for files in images.values() if label_role in files]
+    subjects = [files for files in images.values() if not files.keys().isdisjoint(labels)]
     if not subjects:
         subjects = list(images.values())
     counts = {}
     for role in roles:
-        if role != label_role and not is_label_like(role):
+        if role not in labels and not is_label_like(role):
             counts[role] = sum(role in files for files in subjects)
     if not counts:
         return []
@@ -297,7 +346,7 @@ def _channel_roles(subjects: _SubjectImages, roles: _Roles) -> list[str]:
     present_roles: set[str] = set()
     for files in subjects.values():
         present_roles.update(role for role in files if role in roles.spellings)
-    return sorted(present_roles - {roles.label, roles.mask})
+    return sorted(present_roles - {*roles.labels, roles.mask})
 
 
 # Cases and messages
@@ -305,14 +354,15 @@ def _channel_roles(subjects: _SubjectImages, roles: _Roles) -> list[str]:
 
 def _build_case(folder: Path, files: Mapping[str, Path], split: Split, channels: list[str], roles: _Roles) -> Case:
     """Make a subject's case. A channel that it lacks gets the path at which it was expected."""
-    label = None
-    if roles.label:
-        label = files.get(roles.label)
     mask = None
     if roles.mask:
         mask = files.get(roles.mask)
     images = tuple(files.get(role, folder / roles.spellings[role]) for role in channels)
-    return Case(split_name(folder)[0], images, label, mask, is_validation=split == "validation")
+    case = Case(split_name(folder)[0], images, mask=mask, is_validation=split == "validation")
+    if len(roles.labels) == 1:
+        return replace(case, label=files.get(roles.labels[0]))
+    paths = [files.get(role) for role in roles.labels]
+    return case.with_structures(tuple(map(MaskFile, roles.structures, paths)))
 
 
 def _skipped_folder_doubts(folders: list[Path]) -> tuple[str, ...]:
@@ -323,15 +373,15 @@ def _skipped_folder_doubts(folders: list[Path]) -> tuple[str, ...]:
 
 
 def _describe_label_home(roles: _Roles, channel_names: tuple[str, ...]) -> str:
-    if roles.label:
-        return f"each subject's folder, as {roles.spellings[roles.label]}"
+    if roles.labels:
+        return f"each subject's folder, as {first_few([roles.spellings[role] for role in roles.labels])}"
     return f"each subject's folder: name one of its files ({first_few(channel_names)}) with --label-file"
 
 
 def _describe_roles(roles: _Roles) -> str:
     parts = []
-    if roles.label:
-        parts.append(f"label maps from {roles.spellings[roles.label]}")
+    if roles.labels:
+        parts.append(f"label maps from {first_few([roles.spellings[role] for role in roles.labels])}")
     if roles.mask:
         parts.append(f"brain masks from {roles.spellings[roles.mask]}")
     return "; ".join(parts)

@@ -77,6 +77,7 @@ def _open(source: DatasetSource) -> Dataset:
         spare_channels=spare_channels,
         label_names=description.label_names,
         ignore_label=description.ignore_label,
+        regions=description.regions,
         faults=tuple(_faults(rows, names, columns, table)),
         split_faults=tuple(_split_faults(rows, columns, table)),
         doubts=tuple(_doubts(rows, columns, table)),

@@ -27,6 +27,7 @@ from densefield.images.formats.stored import (
     StoredArray,
     StoredVoxels,
     choose_array,
+    names_both,
     output_layout,
     stored_image,
     warn_of_unclear_spacing,
@@ -106,6 +107,11 @@ def open_hdf5(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
             warn_of_unclear_spacing(attributes, path, advice=_SPACING_ADVICE)
         spacing, unit = spacing_from(steps, spatial_axes(layout), path, advice=_SPACING_ADVICE)
         return stored_image(path, array, Hdf5Header(layout=layout, dataset=name), spacing, unit, embedded=text)
+
+
+def hdf5_holds_labels(path: Path) -> bool:
+    with _open_file(path) as file, decoding(path):
+        return names_both(name for name, dataset in _find_datasets(file, "", {file}) if _may_be_image(dataset))
 
 
 def write_hdf5(path: Path, image: LazyImage, job: Job) -> None:

@@ -16,6 +16,7 @@ from densefield.images.formats.stored import (
     StoredArray,
     check_numbers,
     choose_array,
+    names_both,
     output_layout,
     stored_image,
     warn_of_unclear_spacing,
@@ -27,7 +28,7 @@ from densefield.images.lazy import LazyImage
 from densefield.images.units import Steps, millimetres, spacing_from
 
 _METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
-_OME_VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
+_OME_VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5", "0.6")
 _NON_SPATIAL_TYPES = {"t": "time", "c": "channel"}
 _RGB_CODES = ("FF0000", "00FF00", "0000FF")
 _CHUNK_SIDES = {2: 1024, 3: 128}
@@ -79,6 +80,13 @@ def open_zarr(path: Path, *, as_labels: bool, axes: str | None) -> LazyImage:
         return _open_ome_image(group, path, as_labels=as_labels, axes=axes)
     name = choose_array({name: name for name in nodes}, path, as_labels=as_labels)
     return _open_plain_array(nodes[name], path, as_labels=as_labels, axes=axes)
+
+
+def zarr_holds_labels(path: Path) -> bool:
+    zarr = import_extra("zarr", str(path))
+    with decoding(path), without_warnings():
+        nodes = dict(_find_nodes(zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")))
+        return names_both(nodes) or any(isinstance(node, zarr.Group) and "labels" in node for node in nodes.values())
 
 
 def write_ome_zarr(path: Path, image: LazyImage, job: Job) -> None:
@@ -142,12 +150,13 @@ def _open_ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None
         multiscale = ome["multiscales"][0]
         version = str(ome.get("version") or multiscale.get("version") or "0.4")
     if not version.startswith(_OME_VERSIONS):
-        raise ValueError(f"{path} is OME-Zarr {version}, but versions up to 0.5 are read. Export it as 0.5 or 0.4.")
+        raise ValueError(f"{path} is OME-Zarr {version}, but versions up to 0.6 are read. Export it as one of those.")
     with decoding(path):
         level = multiscale["datasets"][0]
         array = group[level["path"]]
-        names, units = _read_axes(multiscale, array.ndim)
-        scale, shift = _read_transformation(level, multiscale, array.ndim)
+        system = _coordinate_system(level, multiscale)
+        names, units = _read_axes(system, array.ndim)
+        scale, shift = _read_transformation(level, system, array.ndim)
         omero = ome.get("omero") or {}
         channel_names = tuple(str(channel.get("label")).lower() for channel in omero.get("channels", ()))
     check_numbers(array.shape, array.dtype, path)
@@ -168,13 +177,23 @@ def _open_ome_image(group: Any, path: Path, *, as_labels: bool, axes: str | None
     return stored_image(path, stored, header, spacing, unit, embedded=text, is_named_rgb=channel_names == RGB)
 
 
-def _read_axes(multiscale: Mapping[str, Any], ndim: int) -> tuple[list[str], dict[int, str]]:
+def _coordinate_system(level: Mapping[str, Any], multiscale: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return what states the axes. Version 0.6 has several systems, and the level leads to the image's own."""
+    if "coordinateSystems" not in multiscale:
+        return multiscale
+    output = level["coordinateTransformations"][0]["output"]
+    if isinstance(output, Mapping):  # it was a bare name in the drafts
+        output = output["name"]
+    return {system["name"]: system for system in multiscale["coordinateSystems"]}[output]
+
+
+def _read_axes(system: Mapping[str, Any], ndim: int) -> tuple[list[str], dict[int, str]]:
     """Return the names of the axes, and the unit of each axis that is measured in a known unit of length."""
     # Axes were bare names in version 0.3, and always these five before that.
     default_axes = "tczyx" if ndim == 5 else ""
     names = []
     units = {}
-    for index, axis in enumerate(multiscale.get("axes", default_axes)):
+    for index, axis in enumerate(system.get("axes", default_axes)):
         if not isinstance(axis, dict):
             axis = {"name": axis}
         if axis.get("type") in _NON_SPATIAL_TYPES.values():
@@ -188,20 +207,23 @@ def _read_axes(multiscale: Mapping[str, Any], ndim: int) -> tuple[list[str], dic
 
 
 def _read_transformation(
-    level: Mapping[str, Any], multiscale: Mapping[str, Any], ndim: int
+    level: Mapping[str, Any], system: Mapping[str, Any], ndim: int
 ) -> tuple[list[float], list[float]]:
     """Compose the level's transformations, and then the image's, into one scale and one translation."""
+    steps = []
+    for owner in (level, system):
+        for step in owner.get("coordinateTransformations") or ():
+            steps += step.get("transformations", [step])  # those of a sequence
     scale = np.ones(ndim)
     shift = np.zeros(ndim)
-    for owner in (level, multiscale):
-        for step in owner.get("coordinateTransformations") or ():
-            if step["type"] == "scale":
-                scale = scale * step["scale"]
-                shift = shift * step["scale"]
-            elif step["type"] == "translation":
-                shift = shift + step["translation"]
-            elif step["type"] != "identity":
-                raise ValueError(f"it has a transformation of type {step['type']}, not a scale or a translation")
+    for step in steps:
+        if step["type"] == "scale":
+            scale = scale * step["scale"]
+            shift = shift * step["scale"]
+        elif step["type"] == "translation":
+            shift = shift + step["translation"]
+        elif step["type"] != "identity":
+            raise ValueError(f"it has a transformation of type {step['type']}, not a scale or a translation")
     return scale.tolist(), shift.tolist()
 
 

@@ -1,4 +1,4 @@
-"""PNG and JPEG files, and the GIF, BMP and WebP files that photo collections hold under those names."""
+"""PNG, JPEG, GIF and BMP files, and the WebP files that photo collections hold under those names."""
 
 import io
 import re
@@ -15,6 +15,7 @@ from PIL.ImageFile import ImageFile
 
 from densefield.images.atomic import atomic_write
 from densefield.images.embedded import KEY, text_to_embed, with_embedded
+from densefield.images.formats.jpeg_masks import restore_levels
 from densefield.images.guards import check_size, decoding, lacks_header, lossy_labels, without_warnings
 from densefield.images.image import GREY, RGB, Colour, Image, UnorientedHeader, unoriented_image
 
@@ -58,9 +59,10 @@ def read_photo(path: Path, *, as_labels: bool) -> Image:
     with path.open("rb") as stream:
         first_bytes = stream.read(_FIRST_BYTES)
         photo = _open_photo(stream, first_bytes, path)
-        if as_labels and photo.format in ("JPEG", "WEBP"):
-            raise lossy_labels(path, str(photo.format))
-        keeps_indices = as_labels and photo.mode == "P"
+        if as_labels and photo.format == "WEBP":
+            raise lossy_labels(path, "WEBP")
+        # Encoders of GIF order each file's palette anew, so only its colours mean the same in every mask.
+        keeps_indices = as_labels and photo.mode == "P" and photo.format != "GIF"
         is_grey = _is_grey(photo, first_bytes) or keeps_indices
         channel_names = GREY if is_grey else RGB
         check_size((photo.height, photo.width, len(channel_names)), path, itemsize=2)
@@ -70,7 +72,7 @@ def read_photo(path: Path, *, as_labels: bool) -> Image:
                 photo.verify()  # decoding alone skips the checksums
                 stream.seek(0)
                 photo = PngImagePlugin.PngImageFile(stream)
-            pixels = _decode(photo, first_bytes, path, as_labels=as_labels)
+            pixels = _decode(photo, first_bytes, path, as_labels=as_labels, keeps_indices=keeps_indices)
             palette = {}
             if keeps_indices:
                 palette = _palette(photo)
@@ -80,6 +82,8 @@ def read_photo(path: Path, *, as_labels: bool) -> Image:
     data, alpha = np.split(samples, [len(channel_names)])
     if as_labels and alpha.size:
         _check_alpha_hides_no_label(data, alpha[0], path)
+    if as_labels and photo.format == "JPEG":
+        data = restore_levels(data, path)
     if turn:
         if turn.transpose:
             data = data.swapaxes(1, 2)
@@ -190,12 +194,12 @@ def _is_grey(photo: ImageFile, first_bytes: bytes) -> bool:
     return photo.mode in ("1", "L", "LA")
 
 
-def _decode(photo: ImageFile, first_bytes: bytes, path: Path, *, as_labels: bool) -> np.ndarray:
+def _decode(photo: ImageFile, first_bytes: bytes, path: Path, *, as_labels: bool, keeps_indices: bool) -> np.ndarray:
     """Return the pixels as (y, x) or (y, x, samples), with alpha last if there is any."""
     bits = _bit_depth(photo, first_bytes)
     if bits == 16 and photo.mode in ("RGB", "RGBA"):  # Pillow would cut these to 8 bits
         return imagecodecs.png_decode(path.read_bytes())
-    if photo.mode == "CMYK" or (photo.mode == "P" and not as_labels):
+    if photo.mode == "CMYK" or (photo.mode == "P" and not keeps_indices):
         photo.info.pop("transparency", None)  # or Pillow warns that it is lost
         return np.asarray(photo.convert("RGB"))
     pixels = np.asarray(photo)

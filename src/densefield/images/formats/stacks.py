@@ -123,6 +123,7 @@ def holds_slices(folder: Path) -> bool:
 def _image_files(folder: Path) -> list[Path]:
     """Return the images directly in the folder, without previews unless there is nothing else."""
     images = [path for path in folder.iterdir() if names.is_image(path) and not path.is_dir()]
+    images = names.without_previews(images)
     slices = [path for path in images if not names.split_name(path)[0].lower().endswith(_PREVIEW_ENDING)]
     return sorted(slices or images, key=names.natural_order)
 

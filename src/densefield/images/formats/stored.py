@@ -1,7 +1,8 @@
 """Arrays that are found and described when their file is opened, and read afterwards, as in HDF5, Zarr and .npy."""
 
+import re
 import warnings
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -125,13 +126,23 @@ def choose_array(arrays: Mapping[str, Hashable], path: Path, *, as_labels: bool)
         kind = "image"
         usual_names = _IMAGE_NAMES
         likely = [name for name in arrays if _has_image_name(name)]
-    for candidates in (likely, list(arrays)):
+    by_words = [name for name in arrays if _has_label_word(name) == as_labels]
+    for candidates in (likely, by_words, list(arrays)):
         if len({arrays[name] for name in candidates}) == 1:
             return candidates[0]
     raise ValueError(
         f"{path} holds {len(arrays)} arrays ({first_few(sorted(arrays))}), and their names do not single out the "
         f"{kind}. Save it as a file of its own, or give it alone one of these names: {', '.join(usual_names)}."
     )
+
+
+def names_both(names: Iterable[str]) -> bool:
+    """Whether the arrays of a file are, by their names, both an image and a label map."""
+    return {_has_label_word(name) for name in names} == {True, False}
+
+
+def _has_label_word(name: str) -> bool:
+    return any(word in _LABEL_NAMES for word in re.findall("[a-z]+", name.lower()))
 
 
 def _has_label_name(name: str) -> bool:

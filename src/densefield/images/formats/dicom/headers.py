@@ -172,7 +172,7 @@ def _image_header(dataset: Dataset, path: Path) -> DicomHeader:
         shape=(rows, columns),
         dtype=_stored_type(dataset),
         frame_count=frame_count,
-        frames=_describe_frames(dataset, frame_count, path),
+        frames=describe_frames(dataset, frame_count, path),
         has_modality_table=bool(dataset.get("ModalityLUTSequence")),
         is_mosaic="MOSAIC" in (dataset.get("ImageType") or ()),
         was_lossy=dataset.get("LossyImageCompression") == "01",
@@ -207,7 +207,7 @@ def _stored_type(dataset: Dataset) -> np.dtype:
     return np.dtype(f"{kind}{math.ceil(allocated / 8)}")
 
 
-def _describe_frames(dataset: Dataset, frame_count: int, path: Path) -> tuple[Frame, ...]:
+def describe_frames(dataset: Dataset, frame_count: int, path: Path) -> tuple[Frame, ...]:
     shared_groups = list(dataset.get("SharedFunctionalGroupsSequence") or ())
     frame_groups = dataset.get("PerFrameFunctionalGroupsSequence")
     if not frame_groups:

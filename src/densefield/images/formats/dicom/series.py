@@ -23,6 +23,9 @@ from densefield.images.stated_grid import DicomSeries, DicomSlice, normal
 _PREAMBLE_BYTES = 128
 # Older archives leave out the preamble, and start with a tag of group 2 or 8. A standard UID soon follows.
 _START_WITHOUT_PREAMBLE = re.compile(rb"([\x02\x08]\0.\0|\0\x08\0.).*1\.2\.840\.10008\.", re.DOTALL)
+# The classes of binary and of label map segmentations. The file's meta information, which comes first, has one.
+_SEGMENTATION_CLASS = re.compile(rb"\x02\0\x02\0UI..1\.2\.840\.10008\.5\.1\.4\.1\.1\.66\.[47](?![\d.])", re.DOTALL)
+_FIRST_BYTES = 1024
 _MAX_SERIES_NAMED = 30
 
 
@@ -72,17 +75,25 @@ def files_in_order(path: Path) -> tuple[list[Path], list[int]]:
 
 
 def is_dicom(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as stream:
-        start = stream.read(1024)
+    start = _first_bytes(path)
     return start.startswith(b"DICM", _PREAMBLE_BYTES) or bool(_START_WITHOUT_PREAMBLE.match(start))
 
 
+def is_segmentation(path: Path) -> bool:
+    return names.suffix_of(path) in ("", *names.DICOM) and bool(_SEGMENTATION_CLASS.search(_first_bytes(path)))
+
+
 def holds_dicom(folder: Path) -> bool:
+    """Whether DICOM files other than segmentations lie directly in the folder."""
     if not folder.is_dir():
         return False
-    return any(names.suffix_of(path) in names.DICOM or is_dicom(path) for path in _candidate_files(folder))
+    files = (path for path in _candidate_files(folder) if names.suffix_of(path) in names.DICOM or is_dicom(path))
+    return not all(is_segmentation(path) for path in files)
+
+
+def series_uid(folder: Path) -> str | None:
+    """Return the UID of the first positioned slice in a folder."""
+    return next(filter(None, map(_positioned_series_uid, _candidate_files(folder))), None)
 
 
 def holds_series(folder: Path) -> bool:
@@ -90,13 +101,20 @@ def holds_series(folder: Path) -> bool:
     series_uids: set[str] = set()
     with suppress(OSError):
         for path in _candidate_files(folder):
-            series_uid = _positioned_series_uid(path)
-            if series_uid is None:
+            uid = _positioned_series_uid(path)
+            if uid is None:
                 continue
-            if series_uid in series_uids:
+            if uid in series_uids:
                 return True
-            series_uids.add(series_uid)
+            series_uids.add(uid)
     return False
+
+
+def _first_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as stream:
+        return stream.read(_FIRST_BYTES)
 
 
 def _unoriented_picture(data: np.ndarray, frame: Frame, channel_names: tuple[str, ...]) -> Image:
@@ -204,7 +222,7 @@ def _no_scan_error(path: Path, other_objects: list[NotAScan]) -> ValueError:
         problem = f"holds no DICOM image (objects found: {kinds})"
     return ValueError(
         f"{path} {problem}, but a scan was expected. Give the folder of the scan's slices. "
-        "Convert segmentations, structure sets and doses to NIfTI or NRRD first, for example with 3D Slicer."
+        "Convert structure sets and doses to NIfTI or NRRD first, for example with 3D Slicer."
     )
 
 
