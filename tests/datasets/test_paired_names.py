@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import h5py
 import numpy as np
@@ -49,6 +50,8 @@ LAYOUTS = {
     "splits in names of folders": ("train_images/{word}.png", "train_masks/{word}_mask.gif"),
     "classes in folders": ("benign/benign ({n}).png", "benign/benign ({n})_mask.png"),
     "overlays": ("raw/{n}.png", "truth/{n}.png", "overlays/{n}.png"),
+    "parts": ("volume_pt{k}/volume-{n}.nii", "segmentations/segmentation-{n}.nii"),
+    "leading zeros": ("pics/{n}.png", "gt/00{n}.png"),
     "one unnamed file a subject": ("s{n}/ct.nii", "s{n}/drawing.nii"),
 }
 
@@ -77,10 +80,11 @@ def test_each_scan_is_paired_with_its_own_label_map(tmp_path, layout):
     assert not densefield.check(tmp_path, progress=False).errors
 
 
-@pytest.mark.parametrize("layout", ["voc", "cityscapes", "cellpose", "acdc", "bids", "drive", "no telling word"])
+@pytest.mark.parametrize("layout", ["voc", "cityscapes", "prefixes", "acdc", "bids", "drive", "no telling word"])
 def test_predict_and_evaluate_find_the_same_cases(tmp_path, layout):
     pairs = lay_out(tmp_path / "data", LAYOUTS[layout])
-    cases = cases_to_predict([tmp_path / "data"], InputSpec())
+    with warnings.catch_warnings(action="ignore"):  # of the other files
+        cases = cases_to_predict([tmp_path / "data"], InputSpec())
     assert {case.images[0] for case in cases} == {image for image, _ in pairs}
     predicted = touch(tmp_path / "predicted", *(f"{case.name}.png" for case in cases))
     assert {label for *_, label in pair_files(predicted, tmp_path / "data")[0]} == {label for _, label in pairs}
@@ -96,6 +100,40 @@ def test_check_prints_the_pairing_and_lists_it(tmp_path):
 def test_the_frames_of_a_patient_stay_together(tmp_path):
     lay_out(tmp_path, LAYOUTS["acdc"])
     assert [case.subject for case in open_dataset(tmp_path).cases] == list("112233")
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("{s}annot/{{n}}.png", "{s}/{{n}}.png"),
+        ("{s}Masks/{{n}}.png", "{s}Images/{{n}}.png"),
+        ("{s}_{{n}}_anno.png", "{s}_{{n}}.png"),
+    ],
+)
+def test_splits_are_found_in_joined_words_and_in_names(tmp_path, patterns):
+    for split in ("train", "test"):
+        lay_out(tmp_path, [pattern.format(s=split) for pattern in patterns[::-1]], 3)
+    dataset = open_dataset(tmp_path)
+    assert [case.name for case in dataset.cases if case.label] == ["train_0", "train_1", "train_2"]
+    assert all("test" in case.label.relative_to(tmp_path).parts[0] for case in dataset.test_cases)
+
+
+def test_one_mask_in_a_plain_folder_costs_it_no_scan(tmp_path):
+    lay_out(tmp_path, ("scan{n}.png", "scan{n}_seg.png", "scan{n}_later.png"), 1)
+    save(tmp_path / "other.png", scan(1)[0])
+    assert [case.name for case in cases_to_predict([tmp_path], InputSpec())] == ["other", "scan0", "scan0_later"]
+
+
+def test_a_folder_of_label_maps_is_not_paired_with_itself(tmp_path):
+    names = [f"{kind}_{n}.png" for kind in ("liver", "tumor") for n in range(3)]
+    for name in names:
+        save(tmp_path / "truth" / name, scan(0)[1])
+    assert len(pair_files(touch(tmp_path / "predicted", *names), tmp_path / "truth")[0]) == 6
+
+
+def test_a_folder_named_images_does_not_give_way_to_another(tmp_path):
+    lay_out(tmp_path, ("examples/e{n}.png", "examples/e{n}_seg.png", "images/{word}.png"))
+    assert [case.name for case in open_dataset(tmp_path).cases] == list(WORDS)
 
 
 def test_splits_that_reuse_names_are_paired_apart(tmp_path):
@@ -120,7 +158,7 @@ def test_two_raters_are_asked_about(tmp_path):
     for path in tmp_path.glob("*1stHO.png"):
         shutil.copy(path, tmp_path / path.name.replace("1st", "2nd"))
     (error,) = densefield.check(tmp_path, progress=False).errors
-    assert "(1_stho, 2_ndho): name it with --label-file" in error.text
+    assert "Image_00L_1stHO.png, Image_00L_2ndHO.png: name it with --label-file" in error.text
     assert open_dataset(tmp_path, label_file="2ndHO").cases[0].label.name == "Image_00L_2ndHO.png"
     with pytest.raises(ValueError, match="Name one of those"):
         open_dataset(tmp_path, label_file="third")

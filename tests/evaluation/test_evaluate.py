@@ -67,6 +67,7 @@ def test_distances_in_voxels_are_not_averaged_with_millimetres(folders, monkeypa
         return replace(image, spacing=None, unit=None) if path.name == "a.nii.gz" else image
 
     monkeypatch.setattr("densefield.evaluation.scoring.read_labels", read_a_without_spacing)
+    monkeypatch.setattr("densefield.images.mask_files.read_labels", read_a_without_spacing)
     with pytest.raises(ValueError, match=r"a\.nii\.gz is 'voxel'.*b\.nii\.gz is 'mm'"):
         evaluate(*folders)
 

@@ -87,7 +87,7 @@ def test_a_run_that_cannot_start_leaves_the_earlier_one_and_its_cache(data, tmp_
 
     prepared_by(data, tmp_path / "run")
     before = contents(tmp_path)
-    monkeypatch.setattr(objective, "segmentation_loss", out_of_memory)
+    monkeypatch.setattr(objective, "LabelledLoss", out_of_memory)
     for name in ("run", "new/run"):
         with pytest.raises(ValueError, match="Out of memory"):
             prepared_by(data, tmp_path / name, overwrite=True, intensities="raw")

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -42,11 +43,12 @@ def test_deep_supervision_scores_each_coarse_voxel_against_the_class_in_its_midd
     network = densefield.Network(1, 2, axes=2, filters=2, levels=4, cell_size=(1, 2))
     supervision, classes = DeepSupervision(network, enabled=True), torch.ones(2, *shape, dtype=torch.long)
     decoded = network.outputs(torch.randn(2, 1, *shape)).decoded
-    loss = supervision(decoded, classes, "ce")
+    cross_entropy = partial(densefield.segmentation_loss, kind="ce")
+    loss = supervision(decoded, classes, cross_entropy)
     assert loss.item() == pytest.approx(0.75 * np.log(2))
     loss.backward()
     assert [head.bias.grad[1].item() for head in supervision.heads] == pytest.approx([-0.25, -0.125])
-    assert DeepSupervision(network, enabled=False)(decoded, classes, "ce") == 0
+    assert DeepSupervision(network, enabled=False)(decoded, classes, cross_entropy) == 0
 
 
 def test_later_batches_are_made_on_other_threads_before_they_are_asked_for():

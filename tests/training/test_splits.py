@@ -8,6 +8,7 @@ from named_scans import VISITS, named, subjects_in, ungrouped
 from small_scans import BRIEFLY, scan
 
 import densefield
+from densefield.model.regions import reported_overlaps
 
 
 def trained(data, run, **options):
@@ -70,9 +71,9 @@ def test_a_label_of_one_case_is_scored_on_that_case(tmp_path, monkeypatch, capsy
         image, classes = scan(seed)
         pairs.append((image[None], np.where(classes == 2, 2 * (seed == 0), classes)))
 
-    def all_but_label_2(logits, classes):
+    def all_but_label_2(logits, classes, config):
         counted = classes[classes < 3].byte().numpy()[None]
-        return densefield.metrics.overlap.count_overlap(counted * (counted == 1), counted)
+        return reported_overlaps((counted * (counted == 1))[0], counted[0], config)
 
     monkeypatch.setattr("densefield.training.validation._overlaps", all_but_label_2)
     steps = []

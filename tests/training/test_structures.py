@@ -62,6 +62,24 @@ def test_raters_are_not_taken_for_structures(tmp_path):
     assert not open_dataset(tmp_path).has_pairs
 
 
+@pytest.mark.parametrize("other", ["mask", "rater2"])
+def test_a_field_of_view_or_a_rater_is_no_structure(tmp_path, other):
+    with_masks(tmp_path, "s{n}/{name}_seg.png")
+    for path in tmp_path.rglob("spleen_seg.png"):
+        path.rename(path.with_stem(other))
+    assert not open_dataset(tmp_path).has_pairs
+
+
+def test_a_model_of_one_structure_is_scored_on_that_one(tmp_path):
+    data = with_masks(tmp_path / "data", "s{n}/segmentations/{name}.nii", "s{n}/ct.nii")
+    for path in data.rglob("segmentations/*.nii"):
+        save(path, read_labels(path).data[0] // 255)
+    densefield.train(data, tmp_path / "run", label_file="spleen", channels=["ct"], **LEARNS)
+    densefield.predict(tmp_path / "run", data, out=tmp_path / "out", split="all", progress=False)
+    rows = densefield.evaluate(tmp_path / "out", data, split="all", progress=False).rows
+    assert {row["name"]: round(row["dice"]) for row in rows[:2]} == {"spleen": 1, "liver": 0}
+
+
 def test_the_smaller_of_two_masks_keeps_their_overlap(tmp_path):
     organ = np.ones((24, 32), np.uint8)
     for n in range(2):
@@ -100,6 +118,12 @@ def test_structures_are_scored_by_name_against_a_set_that_has_others(partly_draw
         save(path.with_name("aorta.png"), np.eye(24, 32, 30, dtype=np.uint8))
     rows = densefield.evaluate(partly_drawn / "out", tmp_path / "data", split="all", progress=False).rows
     assert {row["name"]: round(row["dice"]) for row in rows[:3]} == {"liver": 1, "spleen": 1, "aorta": 0}
+
+
+def test_one_structure_of_several_can_be_scored_alone(partly_drawn):
+    result = densefield.evaluate(partly_drawn / "out", partly_drawn / "data", split="all", label_file="spleen")
+    assert all(row["dice"] > 0.8 for row in result.rows if row["name"] == "spleen")
+    assert result.summary["mean"]["dice"] > 0.8
 
 
 @pytest.mark.parametrize("tile", [None, 16])

@@ -146,7 +146,7 @@ def test_a_run_that_fails_at_its_first_step_leaves_the_earlier_one_whole(phantom
         raise MemoryError
 
     run = shutil.copytree(trained_run, tmp_path / "run")
-    monkeypatch.setattr(objective, "segmentation_loss", out_of_memory)
+    monkeypatch.setattr(objective, "LabelledLoss", out_of_memory)
     with pytest.raises(ValueError, match="Out of memory"):
         densefield.train(phantom, run, overwrite=True, steps=5, **TINY)
     assert all((run / path.name).read_bytes() == path.read_bytes() for path in trained_run.iterdir())

@@ -57,6 +57,7 @@ class Dataset:
         channel_names: Empty if the data set names no channels.
         label_names: Empty if the data set names no labels.
         regions: The name of each region, by its code, if the labels are to be learned and scored as regions.
+        structure: What the label maps are named after, if the user chose them among others.
         spare_channels: Those of `channel_names` that are used only if they are asked for.
         ignore_label: The value that the data set itself calls unlabelled.
         faults: What is wrong with the listing itself, such as two cases of one name.
@@ -84,6 +85,7 @@ class Dataset:
     left_out: tuple[str, ...] | None = ()
     classes: tuple[int, ...] | None = None
     regions: dict[int, str] = field(default_factory=dict)
+    structure: str = field(default="", compare=False)
     takes_label_file: bool = field(default=False, compare=False)
     set_aside: tuple[Path, ...] = field(default=(), compare=False)
     folder: Path | None = field(default=None, compare=False)
@@ -126,6 +128,9 @@ class Dataset:
     def numbered_as(self, label_names: Mapping[int, str]) -> "Dataset":
         """Give structures that are files the labels that a model has for their names, if it has any of them."""
         known = {name.casefold(): label for label, name in label_names.items() if 0 < label <= MOST_LABELS}
+        if self.structure.casefold() in known and len(known) > 1:
+            alone = self.with_each(lambda case: case.with_structures((MaskFile(self.structure, case.label),)))
+            return replace(alone, structure="", label_names={1: self.structure}).numbered_as(label_names)
         own = [name for label, name in self.label_names.items() if label]
         if not self.structures or known.keys().isdisjoint(name.casefold() for name in own):
             return self

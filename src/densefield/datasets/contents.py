@@ -13,7 +13,8 @@ from densefield.images.mask_files import merge_masks
 _File = TypeVar("_File")
 
 _FILES_TO_READ = 3
-_MASKS_TO_COMPARE = 8
+_CASES_TO_COMPARE = 5
+_MASKS_TO_COMPARE = 4
 _FEW_VALUES = 8
 _FLAT_SHARE = 0.7
 # Two masks that agree better than this Dice show one structure, as those of two raters do.
@@ -35,7 +36,7 @@ def are_label_maps(paths: Sequence[Path]) -> bool:
 
 def are_structures(cases: Sequence[Sequence[Path]]) -> bool:
     """Whether the files of each of these cases are masks of different structures."""
-    fullest = sorted(cases, key=len, reverse=True)[:_FILES_TO_READ]
+    fullest = some([paths for paths in cases if len(paths) > 1] or cases, _CASES_TO_COMPARE)
     try:
         with warnings.catch_warnings(action="ignore"):
             return all(

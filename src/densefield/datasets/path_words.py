@@ -17,10 +17,15 @@ from densefield.datasets.splits import SPELLINGS, split_named
 from densefield.images.names import split_name
 
 Words = tuple[str, ...]
-"""Runs of letters or of digits, in lower case."""
+"""Runs of letters or of digits, in lower case and without leading zeros."""
 Role = tuple[Words, ...]
 """Each part is words that follow one another. An image beside its mask may have none."""
 
+# As in trainImages, MoNuSegTestData and valannot, but not in valve or testis.
+_JOINED_SPLIT = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
+    r"(?=[A-Z](?![A-Z])|[^A-Za-z]|$|(?i:annot|data|im|label|mask|gt|set))"
+)
 _RARE_WORDS = 4
 _SHORTEST_SPLIT_WORD = 3  # `tr` and `ts` count only as whole names
 
@@ -54,12 +59,12 @@ class Pairing(NamedTuple):
 
 
 def words_of(text: str) -> list[str]:
-    return re.findall(r"\d+|[^\W\d_]+", text.casefold())
+    return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
 
 
 def role_text(role: Role) -> str:
-    """Spell a role for a message, as in `gt_manual_1`."""
-    return "_".join(word for part in role for word in part)
+    """Spell a role for a message, as in `gt_manual`."""
+    return "_".join(dict.fromkeys(word for part in role for word in part))
 
 
 class PathIndex:
@@ -67,12 +72,13 @@ class PathIndex:
 
     def __init__(self, root: Path, paths: Sequence[Path]) -> None:
         stems = Counter((path.parent, split_name(path)[0]) for path in paths)
-        self.files = []
+        self.files: list[Named] = []
         for path in paths:
             stem, suffix = split_name(path)
             if stems[path.parent, stem] > 1:  # only then can a suffix be a role
                 stem += suffix
             self.files.append(_named(path, path.parts[len(root.parts) : -1], stem))
+        self.files = _with_splits_in_names(self.files)
         self._files_with: dict[str, list[int]] = defaultdict(list)
         for index, file in enumerate(self.files):
             for word in set(file.words):
@@ -126,7 +132,7 @@ def _named(path: Path, folders: Sequence[str], stem: str) -> Named:
     words = []
     for folder in folders:
         own_words = []
-        for word in words_of(folder):
+        for word in words_of(_JOINED_SPLIT.sub(r" \g<0> ", folder)):
             named_split = split_named(word)
             if named_split and (len(word) >= _SHORTEST_SPLIT_WORD or split_named(folder)):
                 split = named_split
@@ -138,6 +144,17 @@ def _named(path: Path, folders: Sequence[str], stem: str) -> Named:
     # A name may repeat its folder's split, as DRIVE's 21_training and 01_test do.
     name = [word for word in name if split is None or split_named(word) != split]
     return Named(path, split, (*words, *name), len(name))
+
+
+def _with_splits_in_names(files: list[Named]) -> list[Named]:
+    """Where no folder names a split, names such as train_1 and testA_1 do, if there are both."""
+    splits = []
+    for file in files:
+        match = _JOINED_SPLIT.match(file.path.name)
+        splits.append(split_named(match[0]) if match else None)
+    if any(file.split for file in files) or not {"train", "test"}.issubset(splits):
+        return files
+    return [file._replace(split=split) for file, split in zip(files, splits, strict=True)]
 
 
 def _difference(words: Words, others: Words) -> tuple[Role, Role]:

@@ -21,7 +21,10 @@ _PREDICTION_WORD = re.compile(
 )
 _SCAN_WORD = re.compile(r"(?<![a-z])(image|img|volume|raw|scan|input|original)s?(?![a-z])")
 # What data sets ship beside their scans and their maps of classes.
-_BY_PRODUCT_WORD = re.compile(r"instance|object|colou?r|overlay|preview|thumb|visual|(?<![a-z])(edges?|vis)(?![a-z])")
+_BY_PRODUCT_WORD = re.compile(
+    r"instance|overlay|preview|thumbnail|visuali[sz]|(object|colou?r(ed)?|(?<![a-z])(edge|vis))s?(?![a-z])"
+)
+_RATER_WORD = re.compile(r"rater|reader|observer|expert|annotator|manual|consensus")
 _STROKE_WORD = re.compile(r"(?<![a-z])(scribbles?|strokes|seeds)(?![a-z])", re.IGNORECASE)  # a stroke is a disease
 
 
@@ -31,7 +34,7 @@ def is_label_like(name: str) -> bool:
 
 
 def is_brain_mask(name: str) -> bool:
-    return "brain" in name.casefold() and bool(re.search("mask(?!ed)", name.casefold()))
+    return bool(re.search("brain(?!.?stem)", name.casefold()) and re.search("mask(?!ed)", name.casefold()))
 
 
 def is_label_map(name: str) -> bool:
@@ -46,16 +49,24 @@ def is_by_product(name: str) -> bool:
     return bool(_BY_PRODUCT_WORD.search(name.casefold()) or _PREDICTION_WORD.search(name))
 
 
+def structure_name(role: str) -> str:
+    """Return a role less the words that only say that it is a mask, which may leave nothing."""
+    words = re.split(r"[/\s_.-]+", role)
+    return "_".join(word for word in words if word and not _ROLE_WORD.fullmatch(word.casefold()))
+
+
+def may_be_structures(roles: Collection[str]) -> bool:
+    """Whether none is a rater's, or only `mask`, which beside another may be the field of view."""
+    return all(structure_name(role) and not _RATER_WORD.search(role.casefold()) for role in roles)
+
+
 def structure_names(roles: Sequence[str]) -> list[str]:
-    """Name structures after their files, less the words that only say that they are masks.
+    """Name structures after their files, in a way that tells them apart.
 
     >>> structure_names(["segmentations/liver", "segmentations/lung_left-mask"])
     ['liver', 'lung_left']
     """
-    names = []
-    for role in roles:
-        words = [word for word in re.split(r"[/\s_.-]+", role) if word and not _ROLE_WORD.fullmatch(word.casefold())]
-        names.append("_".join(words))
+    names = [structure_name(role) for role in roles]
     if all(names) and len(set(names)) == len(names):
         return names
     return list(roles)

@@ -50,6 +50,8 @@ def check_summary(folder: Path, inputs: Sequence[Path]) -> None:
 
 def write_summary(folder: Path, config: ModelConfig, source: str, drawable: Mapping[Path, Case]) -> None:
     """Write both files for all results of `source` in `folder`. `drawable` has the scans of those that can be drawn."""
+    if not folder.is_dir():  # as no case has succeeded
+        return
     with in_turn(folder):
         ledger = Ledger(folder)
         sources = ledger.notes("source")

@@ -97,13 +97,16 @@ def plan(
     mirror_axes: tuple[int, ...] = ()
     if settings.mirror:
         mirror_axes = axes_without_sides(cases, label_values[1:], axes)
+    names = dataset.label_names
+    if dataset.structure and len(label_values) == 2:
+        names = {label_values[1]: dataset.structure} | names
     file_names: tuple[str, ...] = ()
     if dataset.channel_files == "named":
         file_names = dataset.channel_names
     return ModelConfig(
         channel_names=channel_names,
         label_values=label_values,
-        label_names=tuple(dataset.label_names.get(value, str(as_label(value))) for value in label_values),
+        label_names=tuple(names.get(value, str(as_label(value))) for value in label_values),
         preprocessing=preprocessing,
         patch_size=patch_size,
         network=network,

@@ -160,7 +160,7 @@ def tune(
         unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
         if unpredicted:
             notes.append(
-                f"These cases of {labels} have no prediction, trained the model or lack a mask, and are left out: "
+                f"These cases of {labels} lack a mask, have no prediction or trained the model, and are left out: "
                 f"{first_few(unpredicted)}"
             )
 

@@ -103,32 +103,44 @@ def _open_first_match(source: DatasetSource) -> Dataset | None:
 
 
 def _open_guess(source: DatasetSource, layout: Layout | None) -> Dataset | None:
-    try:
-        guess = layout.open(source) if layout else None
-    except ValueError as error:
-        try:
-            dataset = pair_by_name(source)
-        except ValueError:
-            if source.label_file:  # the first error lists every file that it could name
-                raise error from None
-            raise
-        if dataset is None:
-            raise
-        return dataset
-    if guess is None:
+    """Open a layout that goes by usual names or, if that finds no label maps, pair the files by the general rule."""
+    if layout is None:
         return pair_by_name(source)
-    if guess.has_pairs and (layout is SUBJECTS or not source.label_file):
+    try:
+        guess = layout.open(source)
+    except ValueError as error:
+        return _pair_after_error(source, error)
+    can_choose_labels = layout is SUBJECTS or not source.label_file
+    if guess.has_pairs and can_choose_labels:
         return guess
-    # The subjects may have several channels or label maps, which their own layout asks about.
-    is_subjects = layout is SUBJECTS and any(len(case.images) > 1 for case in guess.every_case)
+
+    # What is unclear about a subject's several files, their own layout asks about.
+    has_channels = any(len(case.images) > 1 for case in guess.every_case)
     try:
         dataset = pair_by_name(source)
     except ValueError:
-        if is_subjects or not source.wants_labels:
+        if has_channels or not source.wants_labels:
             return guess
         raise
-    if dataset is None or (not dataset.has_pairs and len(dataset.every_case) <= len(guess.every_case) and is_subjects):
+    if dataset is None:
         return guess
+    if layout is SUBJECTS:
+        is_better = dataset.has_pairs or not has_channels or len(dataset.every_case) > len(guess.every_case)
+    else:  # whose images/ must not give way to some other folder
+        scans = {path for case in guess.every_case for path in case.images}
+        is_better = not scans or any({path, path.parent} & scans for path in dataset.files)
+    return dataset if is_better else guess
+
+
+def _pair_after_error(source: DatasetSource, error: ValueError) -> Dataset:
+    try:
+        dataset = pair_by_name(source)
+    except ValueError:
+        if not source.label_file:  # for which the first error lists every file
+            raise
+        dataset = None
+    if dataset is None:
+        raise error
     return dataset
 
 

@@ -24,6 +24,8 @@ from densefield.datasets.roles import (
     is_label_like,
     is_label_map,
     is_scan_like,
+    may_be_structures,
+    structure_name,
     structure_names,
     wanted_patterns,
 )
@@ -67,6 +69,9 @@ def pair_by_name(source: DatasetSource) -> Dataset | None:
     paired = {scan for labels in kinds.values() for scan in labels}
     others = [file for file in index.files if file not in paired and file.path not in known]
     scans = paired.union(_alike(others, list(paired)))
+    if source.loose_images:  # a plain folder, whose other scans may have any names
+        scans.update(file for file in others if not is_segmentation(file.path))
+    left_out = [os.path.relpath(file.path, root) for file in others if file not in scans]
     stray_labels = []
     if len(chosen) == 1:
         label_paths = set(kinds[chosen[0]].values())
@@ -88,10 +93,16 @@ def pair_by_name(source: DatasetSource) -> Dataset | None:
         (test_cases if file.split == "test" else cases).append(case)
 
     description = read_description(root)
-    label_home = f"files named as the other label maps are ({first_few(chosen)})"
-    if not chosen:
-        label_home = (
-            f"one of several kinds that pair with the scans ({first_few(list(kinds))}): name it with --label-file"
+    examples = {kind: os.path.relpath(min(labels.values()), root) for kind, labels in kinds.items()}
+    label_home = (
+        f"one of several kinds of file, such as {first_few(list(examples.values()))}: name it with --label-file"
+    )
+    if chosen:
+        label_home = f"the manner of {examples[chosen[0]]}"
+    doubts = []
+    if left_out and not source.wants_labels:  # `check` names them for training
+        doubts.append(
+            f"These images of {root} are not named as its scans are, and are left out: {first_few(left_out)}."
         )
     dataset = Dataset(
         cases=tuple(cases),
@@ -100,6 +111,8 @@ def pair_by_name(source: DatasetSource) -> Dataset | None:
         label_names=dict(enumerate(["background", *structures])) if structures else description.label_names,
         ignore_label=description.ignore_label,
         regions=description.regions,
+        structure=structure_name(chosen[0]) if source.label_file and len(chosen) == 1 else "",
+        doubts=tuple(doubts),
         set_aside=tuple(known),
         folder=root,
         label_home=label_home,
@@ -170,6 +183,16 @@ def _by_words(index: PathIndex, source: DatasetSource) -> _LabelFiles:
         if _is_label_role(role) or (not _is_label_role(best.second) and are_label_maps(list(labels.values()))):
             kinds[role_text(role)] = labels
             used.update(file for pair in pairs for file in pair)
+
+    # The rest may be further scans with the same kind of label map, as in a download of several parts.
+    first_kind = kinds[role_text(best.second)]
+    named = [file for file in index.files if file not in used and is_label_map(" ".join(file.words))]
+    for label_role, scan_role in index.roles_near(some(named, _MOST_PARTNERS // _NEIGHBOURS), _NEIGHBOURS):
+        if label_role == best.second and not _is_label_role(scan_role) and _differ_in_numbers(scan_role, best.first):
+            for scan, label in index.pairing(scan_role, label_role).pairs:
+                if used.isdisjoint((scan, label)):
+                    first_kind[scan] = label.path
+                    used.update((scan, label))
     return kinds
 
 
@@ -183,10 +206,11 @@ def _best_pairing(index: PathIndex, source: DatasetSource) -> Pairing | None:
     roles += [(second, first) for first, second in roles]
     by_names = [(first, second) for first, second in roles if _is_label_role(second) and not _is_label_role(first)]
 
-    for pairings in _ties([index.pairing(*pair) for pair in dict.fromkeys(by_names)][:_MOST_PAIRINGS]):
-        # Scans of tumours beside those of controls have such names too. `check` tells that from their contents.
-        if source.wants_labels or are_label_maps([label.path for _, label in pairings[0].pairs]):
-            return _only_scans(pairings, source)
+    pairings = [index.pairing(*pair) for pair in list(dict.fromkeys(by_names))[:_MOST_PAIRINGS]]
+    # Among many names, two are alike by chance.
+    for tied in _ties([pairing for pairing in pairings if len(pairing.pairs) >= min(len(named), 2)]):
+        if _is_as_named(tied[0], source):
+            return _only_scans(tied, source)
     if source.loose_images:
         return None
 
@@ -208,6 +232,14 @@ def _best_pairing(index: PathIndex, source: DatasetSource) -> Pairing | None:
         if fitting:
             return _only_scans(fitting, source)
     return None
+
+
+def _is_as_named(pairing: Pairing, source: DatasetSource) -> bool:
+    """Whether the sides are what their names say. Scans of tumours beside those of controls have such names too."""
+    scans, labels = ([file.path for file in side] for side in zip(*pairing.pairs, strict=True))
+    if source.loose_images:
+        return are_label_maps(labels) and not are_label_maps(scans)
+    return source.wants_labels or are_label_maps(labels)  # `check` will say more exactly what is wrong
 
 
 def _ties(pairings: Sequence[Pairing]) -> list[list[Pairing]]:
@@ -249,6 +281,10 @@ def _only_scans(pairings: Sequence[Pairing], source: DatasetSource) -> Pairing:
     return left[0]
 
 
+def _differ_in_numbers(role: Role, other: Role) -> bool:
+    return re.findall(r"[^\W\d_]+", role_text(role)) == re.findall(r"[^\W\d_]+", role_text(other))
+
+
 def _is_label_role(role: Role) -> bool:
     return is_label_map(role_text(role))
 
@@ -274,17 +310,12 @@ def _choose(kinds: _LabelFiles, source: DatasetSource) -> list[str]:
     for name in names:
         for scan, path in kinds[name].items():
             files_by_scan[scan].append(path)
-    if len(names) > 1 and are_structures(list(files_by_scan.values())) and not _has_field_of_view(names):
+    if len(names) > 1 and may_be_structures(names) and are_structures(list(files_by_scan.values())):
         return names
     # A second rater may have drawn the test cases alone.
     most = max(len(kinds[name]) for name in names)
     names = [name for name in names if 2 * len(kinds[name]) > most]
     return names if len(names) == 1 else []
-
-
-def _has_field_of_view(names: Sequence[str]) -> bool:
-    """Whether a kind is named for no structure, as mask/ is, which beside 1st_manual/ may be the field of view."""
-    return any(name in ("mask", "masks") for name in names)
 
 
 def _asked_for(kinds: _LabelFiles, label_file: str, root: Path) -> list[str]:
@@ -328,7 +359,7 @@ def _common_ending(files: Sequence[Named]) -> Words:
     """Return the words with which all the names end, from the first that is no number."""
     ending: Words = ()
     for words in zip(*(reversed(file.name_words) for file in files), strict=False):
-        if len(set(words)) > 1:
+        if len(set(words)) > 1 or (len(files) == 1 and words[0].isdigit()):
             break
         ending = (words[0], *ending)
     return tuple(dropwhile(str.isdigit, ending))

@@ -31,6 +31,8 @@ from densefield.datasets.roles import (
     is_brain_mask,
     is_label_like,
     is_label_map,
+    may_be_structures,
+    structure_name,
     structure_names,
 )
 from densefield.datasets.splits import split_named
@@ -125,6 +127,9 @@ def _open(source: DatasetSource) -> Dataset:
     label_names = description.label_names
     if roles.structures:
         label_names = dict(enumerate(["background", *roles.structures]))
+    structure = ""
+    if source.label_file and len(roles.labels) == 1:
+        structure = structure_name(spellings[roles.labels[0]])
     skipped_files: list[Path] = []
     for folder in skipped_folders:
         skipped_files += images.get(folder, {}).values()
@@ -137,6 +142,7 @@ def _open(source: DatasetSource) -> Dataset:
         label_names=label_names,
         ignore_label=description.ignore_label,
         regions=description.regions,
+        structure=structure,
         faults=tuple(faults),
         doubts=_skipped_folder_doubts(skipped_folders),
         set_aside=tuple(skipped_files),
@@ -303,7 +309,9 @@ def _find_label_roles(images: _SubjectImages, spellings: Mapping[str, str], sour
         if len(found) < len(unnamed):
             labels = named + found
     masks = [[files[role] for role in labels if role in files] for files in images.values()]
-    if len(labels) == 1 or (labels and are_structures([paths for paths in masks if paths])):
+    if len(labels) == 1 or (
+        labels and may_be_structures(labels) and are_structures([paths for paths in masks if paths])
+    ):
         return sorted(labels)
     return []
 

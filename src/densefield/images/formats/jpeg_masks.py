@@ -18,6 +18,7 @@ _MOST_MEAN_ERROR = 12
 # Files must agree on a level even where it is off by a little.
 _USUAL_LEVELS = np.array([0, 64, 85, 128, 170, 192, 255])
 _FLAT_SIDE = 5
+_PEAK = 0.8
 _BLEND_SIDE = 9
 _MOST_TEXTURED = 0.2  # of the blocks, which a smoothed edge may have touched
 _BLOCK_SIDE = 8
@@ -70,11 +71,13 @@ def _find_levels(colours: np.ndarray, path: Path) -> list[np.ndarray]:
         is_new = is_flat & (errors > _RIPPLE)
         is_stray = (errors > _STRAY) & (levels_nearby < 2)  # between two levels it is their blend
         if is_new.any():
-            level = _nearest_usual(_commonest(colours[:, is_new]), _FLAT_ERROR)
+            level = _nearest_usual(_commonest(colours[:, is_new]))
         elif is_stray.any():
-            # A thin or small structure has no flat area, and ripples all over.
-            is_stray &= errors >= np.median(errors[is_stray])
-            level = _nearest_usual(np.median(colours[:, is_stray], axis=1), _RIPPLE)
+            # A thin or small structure has no flat area, ripples all over, and is dimmed.
+            is_stray &= errors >= np.quantile(errors[is_stray], _PEAK)
+            level = _level_of_strays(np.median(colours[:, is_stray], axis=1), path)
+            if any(np.array_equal(level, known) for known in levels):
+                return levels
         else:
             return levels
         levels.append(level)
@@ -90,9 +93,19 @@ def _commonest(colours: np.ndarray) -> np.ndarray:
     return np.array(np.unravel_index(codes[counts.argmax()], shape))
 
 
-def _nearest_usual(level: np.ndarray, reach: int) -> np.ndarray:
+def _level_of_strays(colour: np.ndarray, path: Path) -> np.ndarray:
+    """Such a colour is too rough to be told from any but a few levels."""
+    is_middle = np.abs(colour - 128) <= _RIPPLE
+    is_end = np.minimum(colour, 255 - colour) <= _STRAY
+    is_grey = np.ptp(colour) <= _FLAT_ERROR
+    if not (is_end | (is_middle & is_grey)).all():
+        raise _no_levels_error(path)
+    return np.where(is_middle, 128, 255 * (colour > 128)).astype(np.uint8)
+
+
+def _nearest_usual(level: np.ndarray) -> np.ndarray:
     usual = _USUAL_LEVELS[np.abs(level[:, None] - _USUAL_LEVELS).argmin(1)]
-    return np.where(np.abs(usual - level) <= reach, usual, np.rint(level)).astype(np.uint8)
+    return np.where(np.abs(usual - level) <= _FLAT_ERROR, usual, np.rint(level)).astype(np.uint8)
 
 
 def _distances(colours: np.ndarray, level: np.ndarray) -> np.ndarray:
