@@ -164,6 +164,12 @@ def test_two_raters_are_asked_about(tmp_path):
         open_dataset(tmp_path, label_file="third")
 
 
+def test_a_field_of_view_is_not_chosen_because_the_test_cases_have_one_too(tmp_path):
+    lay_out(tmp_path, (*LAYOUTS["drive"], "training/mask/{n}_training_mask.gif"))
+    lay_out(tmp_path, ("test/images/1{n}_test.tif", "test/mask/1{n}_test_mask.gif"))
+    assert not open_dataset(tmp_path).has_pairs
+
+
 def test_two_scans_for_one_label_map_are_asked_about(tmp_path):
     lay_out(tmp_path, ("{n}_t1.png", "{n}_seg.png", "{n}_flair.png"))
     with pytest.raises(ValueError, match="pairs with several scans"):

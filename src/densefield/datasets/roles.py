@@ -57,7 +57,13 @@ def structure_name(role: str) -> str:
 
 def may_be_structures(roles: Collection[str]) -> bool:
     """Whether none is a rater's, or only `mask`, which beside another may be the field of view."""
-    return all(structure_name(role) and not _RATER_WORD.search(role.casefold()) for role in roles)
+    words = [set(re.findall(r"[^\W\d_]{4,}", role.casefold())) for role in roles]
+    shared = set.intersection(*words)
+    for role, own_words in zip(roles, words, strict=True):
+        names_a_structure = any(not _RATER_WORD.search(word) for word in own_words - shared)
+        if not structure_name(role) or (_RATER_WORD.search(role.casefold()) and not names_a_structure):
+            return False
+    return True
 
 
 def structure_names(roles: Sequence[str]) -> list[str]:

@@ -313,8 +313,8 @@ def _choose(kinds: _LabelFiles, source: DatasetSource) -> list[str]:
     if len(names) > 1 and may_be_structures(names) and are_structures(list(files_by_scan.values())):
         return names
     # A second rater may have drawn the test cases alone.
-    most = max(len(kinds[name]) for name in names)
-    names = [name for name in names if 2 * len(kinds[name]) > most]
+    counts = {name: sum(scan.split != "test" for scan in kinds[name]) for name in names}
+    names = [name for name in names if 2 * counts[name] >= max(counts.values())]
     return names if len(names) == 1 else []
 
 
