@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from densefield.exported import register_when_needed
 from densefield.extras import full_install
 
 if TYPE_CHECKING:
@@ -85,6 +86,8 @@ __all__ = [
     "tune",
     "write_image",
 ]
+
+register_when_needed()
 
 
 def __getattr__(name: str) -> Any:

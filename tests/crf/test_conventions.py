@@ -114,8 +114,7 @@ def test_a_model_trains_under_the_default_compiler(fullgraph):
     compiled = torch.compile(model, fullgraph=fullgraph)
     found, expected = (with_gradients(model, run(image)) for run in (compiled, model))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="logits holds NaN"):
-        compiled(image * torch.nan)
+    assert compiled(image * torch.nan).isnan().all()
 
 
 def test_a_model_runs_under_autocast_with_the_crf_in_float32():

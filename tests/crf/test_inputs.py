@@ -96,11 +96,10 @@ def test_bad_settings_are_named_at_once(options, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"logits": LOGITS.where(LOGITS < 4, torch.nan)}, "logits holds NaN"),
         ({"logits": LOGITS[:, :1]}, "1 for a sigmoid network"),
         ({"logits": LOGITS[0]}, r"expects \(batch, 3, \*space\)"),
         ({"image": None}, r"crf\(logits, image=...\)"),
-        ({"image": IMAGE / 0}, "image holds NaN or infinite"),
+        ({"logits": LOGITS[..., ::2, ::2]}, "upsample=True"),
         ({"image": IMAGE.transpose(3, 4)}, r"expected \(2, channels, 6, 9, 8\)"),
         ({"spacing": (1, 1)}, r"spacing has 2 values"),
         ({"spacing": (1, 0, 1)}, "above zero"),

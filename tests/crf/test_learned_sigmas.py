@@ -130,11 +130,10 @@ def test_sigmas_are_reported_as_given_whether_learned_or_not():
         assert not sigmas[0]["position_sigma"].requires_grad
 
 
-def test_a_diverged_sigma_is_named():
+def test_a_diverged_sigma_shows_in_the_result():
     crf = DenseCRF(3, learn_sigmas=True)
     torch.nn.init.constant_(crf.log_sigma_factors["feature_sigma_0"], torch.nan)
-    with pytest.raises(ValueError, match="training has diverged"):
-        crf(scene((8, 8))[0])
+    assert crf(scene((8, 8))[0]).isnan().all()
 
 
 def test_the_sampled_gradient_repeats_and_leaves_the_random_state_alone():

@@ -92,7 +92,6 @@ def test_it_compiles_as_one_graph():
     ("change", "message"),
     [
         ({"image": torch.zeros(1, 1, 4, 5)}, "image has shape"),
-        ({"image": torch.full((1, 2, 4, 4), torch.nan)}, "image holds NaN"),
         ({"image": torch.zeros(1, 3, 4, 4)}, "one for each channel of the image"),
         ({"spacing": (1, 2, 3)}, "one for each axis"),
         ({"mask": torch.full((1, 4, 4), 2)}, "other than 0 and 1"),

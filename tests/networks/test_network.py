@@ -7,7 +7,6 @@ import pytest
 import segmentation_models_pytorch as smp
 import timm
 import torch
-from monai.networks.nets import DynUNet
 from safetensors.torch import save_file
 
 import densefield
@@ -188,12 +187,6 @@ def test_a_thin_volume_gets_the_gradients_that_double_precision_gives(slices):
         loss = network.to(dtype)(image.to(dtype)).square().mean()
         gradients.append(torch.autograd.grad(loss, list(network.parameters())))
     assert all((single - double).norm() <= 1e-2 * double.norm() for single, double in zip(*gradients, strict=True))
-
-
-def test_a_stack_of_heads_is_not_taken_for_classes():
-    network = DynUNet(2, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, filters=[2] * 4, deep_supervision=True)
-    with pytest.raises(ValueError, match="deep supervision"):
-        WithCRF(network, DenseCRF(2))(torch.rand(1, 1, 16, 16))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 5, 6, 7), (3, 4, 9, 8), (2, 4, 1, 1)])

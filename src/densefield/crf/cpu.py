@@ -34,6 +34,23 @@ def iterate(
     return torch.from_numpy(refined)
 
 
+def iterate_masks(
+    unary: Tensor,
+    posteriors: list[Tensor],
+    filters: Sequence[GaussianFilter],
+    gains: Tensor,
+    iterations: int,
+    keep: bool,
+) -> Tensor:
+    """The twin of `masks.iterate`."""
+    arrays: list[np.ndarray] = []
+    array_filters = [as_array_filter(blur) for blur in filters]
+    each_mask = as_array(gains.expand(-1, unary.shape[1], -1))
+    refined = mean_field.iterate_masks(as_array(unary), arrays, array_filters, each_mask, iterations, keep)
+    posteriors.extend(torch.from_numpy(posterior) for posterior in arrays)
+    return torch.from_numpy(refined)
+
+
 def pull_back(
     cotangent: Tensor,
     posteriors: Sequence[Tensor],

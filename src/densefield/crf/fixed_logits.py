@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from densefield.crf.kernel import Kernel, Numbers, one_each
+from densefield.crf.kernel import Kernel, Numbers, WideKernel, one_each
 from densefield.engine import mean_field
 from densefield.engine.features import SMALLEST_SIGMA, gaussian_taps, posterior_projection
 from densefield.engine.grid import ArrayGrid
@@ -43,7 +43,9 @@ class FixedLogitsCRF:
 
     def filter(self, kernel: Kernel, normalize: Normalization) -> NormalizedFilter:
         """The kernel's filter, which does not depend on its weight."""
-        if kernel.reference is None:
+        if isinstance(kernel, WideKernel):
+            operator = self._lattice(self._unary[:, :0], self.shape, self._steps(kernel))
+        elif kernel.reference is None:
             operator = self._grid(self._steps(kernel))
         else:
             operator = self._build_lattice(kernel, self.shape)
@@ -54,6 +56,15 @@ class FixedLogitsCRF:
         identity = np.eye(self._unary.shape[1])
         mixing = self._as_field(np.multiply.outer(weights, identity))
         return self._iterate(filters, mixing, iterations).reshape(-1, *self.shape)
+
+    def solve_masks(
+        self, odds: np.ndarray, filters: Sequence[NormalizedFilter], weights: np.ndarray, iterations: int
+    ) -> np.ndarray:
+        """Refine the (M, *S) log-odds of other masks on this image, each with its row of (M, kernels) `weights`."""
+        # In the Potts model a mask gains w · K(q), and its background w · K(1 − q).
+        gains = self._as_field(np.stack([2 * weights.T, -weights.T], axis=-1))
+        unary = self._as_field(odds.reshape(1, len(odds), -1))
+        return self._iterate_masks(unary, filters, gains, iterations).reshape(odds.shape)
 
     def lattice_bytes(self, kernel: Kernel) -> float:
         """The size of the kernel's lattice for each voxel, from a block at the centre.
@@ -113,6 +124,11 @@ class FixedLogitsCRF:
         posteriors = [aligned_empty(self._posterior.shape, np.float32)]  # a copy, since the engine works in its memory
         np.copyto(posteriors[0], self._posterior)
         return mean_field.iterate(self._unary, posteriors, filters, mixing, iterations, keep=False)
+
+    def _iterate_masks(
+        self, unary: Field, filters: Sequence[NormalizedFilter], gains: Field, iterations: int
+    ) -> np.ndarray:
+        return mean_field.iterate_masks(unary, [], filters, gains, iterations, keep=False)
 
 
 def _sigmas(name: str, value: Numbers, count: int, each: str) -> np.ndarray:

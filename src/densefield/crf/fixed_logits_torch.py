@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from densefield.crf import mean_field
+from densefield.crf import masks, mean_field
 from densefield.crf.fixed_logits import FixedLogitsCRF
 from densefield.crf.sigmas import scale_posterior
 from densefield.filtering.backends import choose_backend, feature_operator, grid_operator
@@ -42,3 +42,6 @@ class TorchFixedLogitsCRF(FixedLogitsCRF):
     def _iterate(self, filters: Sequence[Any], mixing: Tensor, iterations: int) -> np.ndarray:
         refined = mean_field.iterate(self._unary, [self._posterior], filters, mixing, iterations, keep=False)
         return refined.cpu().numpy()
+
+    def _iterate_masks(self, unary: Tensor, filters: Sequence[Any], gains: Tensor, iterations: int) -> np.ndarray:
+        return masks.iterate(unary, [], filters, gains, iterations, keep=False).cpu().numpy()

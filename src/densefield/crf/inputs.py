@@ -12,7 +12,7 @@ from densefield.crf.kernel import as_numbers, one_each
 from densefield.crf.sigmas import current_sigmas, scale_posterior, scale_reference
 from densefield.engine.features import posterior_dimensions
 from densefield.filtering.backends import choose_backend, feature_operator, grid_operator, restore_feature_operator
-from densefield.filtering.checks import check_finite
+from densefield.filtering.checks import as_finite
 from densefield.filtering.gaussian import SAVED_COUNT, GaussianFilter
 from densefield.filtering.operator import Operator, Tables
 from densefield.filtering.points import Points
@@ -21,8 +21,9 @@ from densefield.options.crf import Backend, Normalization
 SCHEMA = (
     "Tensor unary, Tensor? link, Tensor mixing, Tensor? log_factors, Tensor? image, Tensor? features, Tensor? mask, "
     "Tensor spacing, Tensor origin, str references, float[] sigmas, int iterations, str normalize, str? backend, "
-    "bool full_posterior, bool keep, str sources"
+    "bool full_posterior, bool keep, str sources, bool multilabel"
 )
+_NIFTI_PIXDIM = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class MeanFieldInputs(NamedTuple):
     full_posterior: bool
     keep: bool  # whether a backward pass may follow
     sources: str  # which of "log_factors", "image", "features" and "posterior" get a gradient through the filters
+    multilabel: bool  # whether each channel is a mask's log-odds. `mixing` then holds the gains of `masks.py`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,11 +72,26 @@ class MeanFieldInputs(NamedTuple):
         """Run the checks that read the data, which `torch.compile` could not trace."""
         as_numbers("spacing", self.spacing.tolist(), positive=True)
         as_numbers("origin", self.origin.tolist(), positive=False)
-        check_finite(
-            {"logits": self.unary, "image": self.image, "features": self.features},
-            parameters={"The CRF's weights": self.mixing, "The CRF's learned sigmas": self.log_factors},
-        )
         check_mask_values(self.mask)
+
+    def with_finite_references(self) -> "MeanFieldInputs":
+        """A lattice cannot be built on NaN or infinity, so those become zero. `pass_on_faults` puts them back."""
+        return self._replace(
+            log_factors=as_finite(self.log_factors), image=as_finite(self.image), features=as_finite(self.features)
+        )
+
+    def pass_on_faults(self, finite: "MeanFieldInputs", refined: Tensor) -> Tensor:
+        """Make the (B, C, N) result NaN or infinite where these inputs are, of which `finite` were used."""
+        for reference, used in ((self.image, finite.image), (self.features, finite.features)):
+            if reference is not None and reference is not used:
+                faults = (0 * reference).sum(1, keepdim=True).to(refined.dtype)
+                refined += faults if self.mask is None else faults.where(self.mask != 0, 0)
+        if self.log_factors is not None and self.log_factors is not finite.log_factors:
+            refined += (0 * self.log_factors).sum()
+        if self.unary is not finite.unary:
+            unary = self.unary.flatten(2)
+            return refined.where(unary.isfinite(), unary)
+        return refined
 
     def terms(self) -> list[PairwiseTerm]:
         sigmas = current_sigmas(self.sigmas, self.log_factors)
@@ -161,6 +178,31 @@ def per_axis(name: str, value: Any, axes: int, *, default: float, positive: bool
             number = torch.as_tensor(number).cpu()
         numbers.append((one * number).flatten())
     return torch.cat(numbers).detach().expand(axes).contiguous()
+
+
+def spacings_by_item(spacing: Any, batch: int, axes: int) -> list[Any]:
+    """Return one spacing for the whole batch or, if `spacing` has rows that differ, one for each item.
+
+    A row may be MONAI's `pixdim`: that of a `MetaTensor`, or the eight numbers of a NIfTI header.
+    """
+    if not _has_axes(spacing) or len(spacing) != batch or not _has_axes(spacing[0]) or len(spacing[0]) < axes:
+        return [spacing]
+    rows = []
+    for row in spacing:
+        if len(row) == _NIFTI_PIXDIM:
+            row = row[1 : 1 + axes]
+        elif len(row) == 3 and axes == 2:  # a MetaTensor of a picture may have a 3D affine
+            row = row[:axes]
+        rows.append(row)
+    if not torch.compiler.is_compiling() and len({as_numbers("spacing", row, positive=True) for row in rows}) == 1:
+        return rows[:1]
+    return rows
+
+
+def _has_axes(value: Any) -> bool:
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.ndim > 0 and len(value) > 0
+    return isinstance(value, (list, tuple)) and len(value) > 0
 
 
 def flat_mask(mask: Tensor, logits: Tensor) -> Tensor:

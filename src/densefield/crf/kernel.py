@@ -32,6 +32,11 @@ class Kernel:
             object.__setattr__(self, name, value)
 
 
+@dataclass(frozen=True, kw_only=True)
+class WideKernel(Kernel):
+    """A Gaussian over position alone that `refine` runs on a lattice, whose cost does not grow with its sigma."""
+
+
 def build_kernels(
     *,
     reference: Reference | None,

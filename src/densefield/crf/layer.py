@@ -1,5 +1,6 @@
 """`DenseCRF`, the layer that goes after a network's logits."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, get_args
@@ -7,15 +8,20 @@ from typing import Any, get_args
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate
 
-from densefield.crf.inputs import MeanFieldInputs, flat_mask, per_axis
+from densefield.crf.inputs import MeanFieldInputs, flat_mask, per_axis, spacings_by_item
 from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
+from densefield.crf.masks import gains_of
 from densefield.crf.operation import solve
 from densefield.crf.sigmas import clamp_log_factor, current_sigmas, sigma_names, zero_log_factors
 from densefield.filtering.checks import check_field, restore_dtype, working_dtype
 from densefield.filtering.gaussian import check_normalization
 from densefield.options.base import check_choice
 from densefield.options.crf import Backend, Compatibility, Normalization, Reference, Weights, check_backend
+
+_LINEAR_MODES = ("linear", "bilinear", "trilinear")
+_RULED_OUT_MARGIN = 5.0
 
 
 class DenseCRF(nn.Module):
@@ -41,6 +47,10 @@ class DenseCRF(nn.Module):
         learn_sigmas: Train every sigma too, as a positive factor on its starting value.
         full_posterior: Compare a posterior of over 8 classes in a dimension for each, and not in six. Time and
             memory then grow far faster than the number of classes.
+        upsample: Take logits that are coarser than the image, and interpolate them linearly to its size first.
+        multilabel: Treat each channel as a sigmoid's mask of its own, as a layer of one class would. The masks
+            share their weights and, unless the reference is the posterior, their lattice. With one class, the
+            logits may have any number of channels.
         backend: "numba", "triton", "torch" or "exact". None picks the fastest for the device.
 
     >>> crf = DenseCRF(3)
@@ -48,7 +58,10 @@ class DenseCRF(nn.Module):
     torch.Size([2, 3, 8, 16, 16])
     """
 
-    full_posterior = True  # in a layer that 0.2.0 pickled
+    # In a layer that 0.2.0 pickled.
+    full_posterior = True
+    upsample = False
+    multilabel = False
 
     def __init__(
         self,
@@ -68,6 +81,8 @@ class DenseCRF(nn.Module):
         reference_gradient: bool = False,
         learn_sigmas: bool = False,
         full_posterior: bool = False,
+        upsample: bool = False,
+        multilabel: bool = False,
         backend: Backend | None = None,
     ) -> None:
         super().__init__()
@@ -100,22 +115,38 @@ class DenseCRF(nn.Module):
         self.backend: Backend | None = backend
         self.reference_gradient = reference_gradient
         self.full_posterior = full_posterior
+        self.upsample = upsample
+        self.multilabel = multilabel
 
-        classes = max(num_classes, 2)  # a sigmoid's one channel stands for two classes
-        starting_weights = torch.tensor(
-            [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in kernels]
-        )
+        classes = 2 if multilabel else max(num_classes, 2)  # a sigmoid's one channel stands for two classes
+        weight_shape = [len(kernels), classes]
         if weights == "full":
-            starting_weights = starting_weights.diag_embed()
-        self.weights = nn.Parameter(starting_weights)
+            weight_shape.append(classes)
+        self.weights = nn.Parameter(torch.empty(weight_shape))
         self.compatibility: Tensor
         if compatibility == "potts":
-            self.register_buffer("compatibility", torch.eye(classes))
+            self.register_buffer("compatibility", torch.empty(classes, classes))
         else:
-            self.compatibility = nn.Parameter(torch.eye(classes))
+            self.compatibility = nn.Parameter(torch.empty(classes, classes))
         self.log_sigma_factors = nn.ParameterDict()
         if learn_sigmas:
             self.log_sigma_factors = zero_log_factors(kernels)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Give the weights, the compatibility and any learned sigmas their starting values."""
+        classes = self.weights.shape[1]
+        rows = [one_each("A weight", kernel.weight, classes, "class", positive=False) for kernel in self.kernels]
+        weights = self.weights.new_tensor(rows)
+        if self.weights.ndim == 3:
+            weights = weights.diag_embed()
+        # transformers has `nn.init` pass over what a checkpoint has filled, and so only what that marks is replaced.
+        nn.init.constant_(self.weights, math.nan)
+        self.weights.copy_(weights.where(self.weights.isnan(), self.weights))
+        nn.init.eye_(self.compatibility)
+        for log_factor in self.log_sigma_factors.values():
+            nn.init.zeros_(log_factor)
 
     def forward(
         self,
@@ -123,27 +154,69 @@ class DenseCRF(nn.Module):
         image: Tensor | None = None,
         *,
         features: Tensor | None = None,
-        spacing: Numbers | None = None,
+        spacing: Numbers | Sequence[Numbers] | Tensor | None = None,
         origin: Sequence[float] | None = None,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """Refine `logits` (B, C, *S) into logits of the same shape and dtype.
+        """Refine `logits` (B, C, *S) into logits of the same shape and dtype or, with `upsample`, of the image's size.
+
+        A logit of −inf rules its class out. NaN and infinity pass through to the voxels that they are in.
 
         Args:
             image, features: (B, channels, *S) reference maps, needed when a kernel names them.
-            spacing: A voxel's size along each axis of S. Without it, sigmas are in voxels.
+            spacing: A voxel's size along each axis of S, or a row of those for each item, such as MONAI's `pixdim`.
+                Without it, sigmas are in voxels.
             origin: The index of the first voxel in a larger volume that this is a tile of.
             mask: (B, *S) or (B, 1, *S), True where valid. Other voxels take no part and keep their logits.
         """
         self._check_logits(logits)
-        axes = logits.ndim - 2
-        unary = logits.to(working_dtype(logits)).contiguous()
-        if self.num_classes == 1:
-            unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
+        dtype = logits.dtype
+        logits = logits.to(working_dtype(logits))
+        if self.upsample:
+            logits = _upsampled(logits, features if image is None else image)
         image = self._flat_reference("image", image, logits)
         features = self._flat_reference("features", features, logits)
-        sigmas, log_factors = self._starting_sigmas(axes, {"posterior": unary, "image": image, "features": features})
+        if mask is not None:
+            mask = flat_mask(mask, logits)
+        if logits.numel() == 0:  # the sum keeps the parameters in the graph, which DDP needs
+            return (logits + 0 * sum(parameter.sum() for parameter in self.parameters())).to(dtype)
+
+        spacings = spacings_by_item(spacing, len(logits), logits.ndim - 2)
+        if len(spacings) == 1:
+            return restore_dtype(self._refine(logits, image, features, mask, spacings[0], origin), dtype)
+        items = []
+        for index, own_spacing in enumerate(spacings):
+            own = [None if field is None else field[index : index + 1] for field in (image, features, mask)]
+            items.append(self._refine(logits[index : index + 1], own[0], own[1], own[2], own_spacing, origin))
+        return restore_dtype(torch.cat(items), dtype)
+
+    def _refine(
+        self,
+        logits: Tensor,
+        image: Tensor | None,
+        features: Tensor | None,
+        mask: Tensor | None,
+        spacing: Any,
+        origin: Sequence[float] | None,
+    ) -> Tensor:
+        """Refine items that have one spacing. The other tensors are flat."""
+        masks = logits.shape[1] if self.multilabel else 1
+        has_sources = any(_is_tracked(source) for source in (image, features, *self.log_sigma_factors.values()))
+        if masks > 1 and (has_sources or self._uses("posterior")):
+            # Each mask needs a lattice of its own, or its gradient, and so becomes an item of the batch.
+            own = [None if field is None else field.repeat_interleave(masks, 0) for field in (image, features, mask)]
+            items = logits.reshape(-1, 1, *logits.shape[2:])
+            return self._refine(items, own[0], own[1], own[2], spacing, origin).view(logits.shape)
+
+        axes = logits.ndim - 2
+        unary = logits.contiguous()
         mixing = self._mixing(unary.dtype)
+        is_sigmoid = logits.shape[1] == 1
+        if is_sigmoid:
+            unary = torch.cat([torch.zeros_like(unary), unary], dim=1)
+        elif masks > 1:
+            mixing = gains_of(mixing)
+        sigmas, log_factors = self._starting_sigmas(axes, {"posterior": unary, "image": image, "features": features})
 
         # Which of the things that the filters are built from need a gradient.
         sources = {"log_factors": log_factors, "image": image, "features": features}
@@ -159,8 +232,6 @@ class DenseCRF(nn.Module):
         if tracked_sources and features is not None:
             features = features.clone()
 
-        if mask is not None:
-            mask = flat_mask(mask, logits)
         inputs = MeanFieldInputs(
             unary=unary,
             link=None,
@@ -179,15 +250,16 @@ class DenseCRF(nn.Module):
             full_posterior=self.full_posterior or self.backend == "exact",
             keep=needs_backward,
             sources=" ".join(tracked_sources),
+            multilabel=masks > 1,
         )
         if self.iterations == 0:
             if not torch.compiler.is_compiling():
                 inputs.check()
             return logits
         refined = solve(inputs)
-        if self.num_classes == 1:
-            refined = refined[:, 1:] - refined[:, :1]
-        return restore_dtype(refined, logits.dtype)
+        if is_sigmoid:
+            return refined[:, 1:] - refined[:, :1]
+        return refined
 
     def sigmas(self) -> list[dict[str, Tensor]]:
         """Each kernel's current "position_sigma" and, if it has a reference, "feature_sigma".
@@ -211,8 +283,11 @@ class DenseCRF(nn.Module):
         return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}"
 
     def _check_logits(self, logits: Tensor) -> None:
-        check_field("logits", logits)
-        if logits.shape[1] != self.num_classes:
+        takes_any_number = self.multilabel and self.num_classes == 1
+        has_no_masks = takes_any_number and isinstance(logits, Tensor) and logits.shape[1:2] == (0,)
+        if not has_no_masks:
+            check_field("logits", logits)
+        if logits.shape[1] != self.num_classes and not takes_any_number:
             raise ValueError(
                 f"logits has shape {tuple(logits.shape)}; this CRF expects (batch, {self.num_classes}, *space). "
                 "num_classes is the network's channel count, which is 1 for a sigmoid network."
@@ -229,6 +304,11 @@ class DenseCRF(nn.Module):
             return None
         if reference is None:
             raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
+        if isinstance(reference, Tensor) and _is_coarser(logits, reference):
+            raise ValueError(
+                f"{name} has shape {tuple(reference.shape)}, and logits only {tuple(logits.shape)}. If they cover the "
+                "same space, build the CRF with upsample=True."
+            )
         check_field(name, reference, like=logits)
         if not self.reference_gradient:
             reference = reference.detach()
@@ -266,6 +346,37 @@ class DenseCRF(nn.Module):
         if not log_factors:
             return sigmas, None
         return sigmas, torch.cat(log_factors)
+
+
+def _is_coarser(logits: Tensor, reference: Tensor) -> bool:
+    sizes = list(zip(logits.shape[2:], reference.shape[2:], strict=False))
+    is_larger_nowhere = logits.ndim == reference.ndim and all(own <= other for own, other in sizes)
+    return is_larger_nowhere and logits.shape[2:] != reference.shape[2:]
+
+
+def _upsampled(logits: Tensor, reference: Tensor | None) -> Tensor:
+    if reference is None:
+        raise ValueError(
+            "This CRF has upsample=True, and takes its size from the image: call it as crf(logits, image)."
+        )
+    if not isinstance(reference, Tensor):
+        raise TypeError(f"image is a {type(reference).__name__}, not a tensor: convert it with torch.as_tensor.")
+    shape = reference.shape[2:]
+    if logits.shape[2:] == shape:
+        return logits
+    if not _is_coarser(logits, reference) or len(shape) > len(_LINEAR_MODES):
+        raise ValueError(
+            f"logits has shape {tuple(logits.shape)} and the image {tuple(reference.shape)}; expected (batch, "
+            "channels, *space) for both, with up to three axes of space, and no logits finer than the image."
+        )
+    if logits.numel() == 0:
+        return logits.reshape(*logits.shape[:2], *shape)
+    # Interpolating would turn −inf into NaN. So a class is ruled out where it is in the nearest coarse voxel, and
+    # is merely the least likely for the voxels around.
+    is_ruled_out = logits == -math.inf
+    lowest = logits.detach().masked_fill(is_ruled_out, math.inf).amin(1, keepdim=True).clamp(max=0) - _RULED_OUT_MARGIN
+    upsampled = interpolate(lowest.where(is_ruled_out, logits), shape, mode=_LINEAR_MODES[len(shape) - 1])
+    return upsampled + interpolate(logits.detach().where(is_ruled_out, 0), shape, mode="nearest-exact")
 
 
 def _check_count(name: str, count: int, least: int) -> None:

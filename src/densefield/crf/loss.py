@@ -10,7 +10,7 @@ from densefield.crf.inputs import check_mask_values, flat_mask, per_axis
 from densefield.crf.kernel import Kernel, Numbers, as_numbers, one_each
 from densefield.crf.sigmas import current_sigmas, scale_reference
 from densefield.filtering.backends import choose_backend, feature_operator
-from densefield.filtering.checks import check_field, check_finite, working_dtype
+from densefield.filtering.checks import as_finite, check_field, working_dtype
 from densefield.filtering.gaussian import GaussianFilter
 from densefield.filtering.points import Points
 from densefield.filtering.registration import refuse_forward_mode, register, register_gradients, saved_and_inputs
@@ -64,6 +64,8 @@ class CRFLoss(nn.Module):
         refuse_forward_mode(logits)
         axes = logits.ndim - 2
         logits = logits.to(working_dtype(logits))
+        if len(logits) == 0:
+            return logits.sum()
         if logits.shape[1] == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
         if mask is not None:
@@ -93,7 +95,6 @@ def _forward(
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss and, if `keep`, its gradient. That is smaller than the lattice, which need then not be kept."""
     as_numbers("spacing", spacing.tolist(), positive=True)
-    check_finite({"logits": logits, "image": image})
     check_mask_values(mask)
     shape = tuple(logits.shape[2:])
     posterior = logits.contiguous().flatten(2).softmax(1)
@@ -104,9 +105,10 @@ def _forward(
         valid = mask.to(posterior.dtype)
         count = mask.count_nonzero()
 
+    finite_image = as_finite(image)
     position_sigmas, feature_sigmas = np.split(current_sigmas(sigmas), [len(shape)])
     steps = tuple(spacing.tolist() / position_sigmas)
-    points = Points(scale_reference(image, feature_sigmas), shape, (0.0,) * len(shape), steps)
+    points = Points(scale_reference(finite_image, feature_sigmas), shape, (0.0,) * len(shape), steps)
     operator = feature_operator(points, mask, posterior.dtype, choose_backend(backend, logits.device))
     blur = GaussianFilter.build(operator, "mean", valid, posterior)
 
@@ -114,6 +116,8 @@ def _forward(
     messages = blur(posterior)
     divisor = torch.as_tensor(count, dtype=posterior.dtype, device=posterior.device).clamp(min=1)
     loss = (count - (posterior * messages).sum()) / divisor
+    if finite_image is not image:
+        loss += (0 * image).sum()
     if not keep:
         return loss, []
     pulls = messages.add_(blur(posterior, adjoint=True)).mul_(posterior)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from densefield.crf import mean_field
+from densefield.crf import masks, mean_field
 from densefield.crf.gradients import UnaryLink, source_gradients, tracked_pull_back
 from densefield.crf.inputs import SCHEMA, TENSOR_FIELDS, MeanFieldInputs
+from densefield.filtering.checks import as_finite
 from densefield.filtering.gaussian import saved_dtypes
 from densefield.filtering.registration import (
     refuse_forward_mode,
@@ -18,6 +19,8 @@ from densefield.filtering.registration import (
     saved_and_inputs,
     tensors_of_unknown_length,
 )
+
+_SUREST_LOGIT = 1e30  # stands in for infinity, which less itself would be NaN
 
 
 def solve(inputs: MeanFieldInputs) -> Tensor:
@@ -40,13 +43,21 @@ def _choose_solver(inputs: MeanFieldInputs) -> ModuleType:
 
 def _forward(*arguments: Any) -> tuple[Tensor, list[Tensor]]:
     """The refined logits and, for a backward pass, each iteration's posterior and then each filter's tensors."""
-    inputs = MeanFieldInputs(*arguments)
-    inputs.check()
+    given = MeanFieldInputs(*arguments)
+    given.check()
+    inputs = given.with_finite_references()._replace(unary=as_finite(given.unary, _SUREST_LOGIT))
     solver = _choose_solver(inputs)
     unary = inputs.unary.contiguous().flatten(2)
-    posteriors = [solver.first_posterior(unary)]
-    filters = inputs.build_filters(posteriors[0])
-    refined = solver.iterate(unary, posteriors, filters, inputs.mixing, inputs.iterations, inputs.keep)
+    if inputs.multilabel:
+        iterate = masks.iterate if solver is mean_field else solver.iterate_masks
+        posteriors = []
+        filters = inputs.build_filters(unary)
+    else:
+        iterate = solver.iterate
+        posteriors = [solver.first_posterior(unary)]
+        filters = inputs.build_filters(posteriors[0])
+    refined = iterate(unary, posteriors, filters, inputs.mixing, inputs.iterations, inputs.keep)
+    refined = given.pass_on_faults(inputs, refined)
     saved = []
     if inputs.keep:
         saved = [posterior.flatten() for posterior in posteriors]
@@ -74,6 +85,8 @@ def _differentiated_fields(inputs: MeanFieldInputs) -> list[str]:
 
 def _backward(cotangent: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     inputs = MeanFieldInputs(*arguments)
+    if inputs.sources:
+        inputs = inputs.with_finite_references()
     mixing = inputs.mixing
     cotangent = cotangent.contiguous().flatten(2)
     batch, _, points = cotangent.shape
@@ -81,7 +94,9 @@ def _backward(cotangent: Tensor, saved: list[Tensor], *arguments: Any) -> list[T
     filters = inputs.restore_filters(saved[inputs.iterations :])
 
     gradients: dict[str, Tensor] = {}
-    if torch.is_grad_enabled() and inputs.link is not None:
+    if inputs.multilabel:
+        unary_gradient, mixing_gradient = masks.pull_back(cotangent, posteriors, filters, mixing)
+    elif torch.is_grad_enabled() and inputs.link is not None:
         link = inputs.link.flatten(2)
         unary_gradient, mixing_gradient = tracked_pull_back(cotangent, posteriors, filters, mixing, link)
     elif inputs.sources:
@@ -116,6 +131,8 @@ def _gradients(ctx: Any, cotangent: Tensor | None, _: Any) -> tuple[Tensor | Non
 
     if not torch.is_grad_enabled():
         gradients = torch.ops.densefield.mean_field_backward(cotangent, saved, *arguments)
+    elif inputs.multilabel:
+        raise RuntimeError("A multilabel CRF has no second derivative: call backward without create_graph.")
     elif inputs.sources or inputs.link is None:
         refuse_second_derivative()
     else:  # outside the operation, so that autograd can follow

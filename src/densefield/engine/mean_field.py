@@ -13,7 +13,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from densefield.engine.kernels.embedding import BLOCK, BLOCKS_IN_STRIP, CHUNK, STRIP
-from densefield.engine.kernels.mean_field import FusedLattice, Messages, backward_step, forward_step, split_gradient
+from densefield.engine.kernels.mean_field import (
+    FusedLattice,
+    Messages,
+    backward_step,
+    forward_step,
+    mask_step,
+    split_gradient,
+)
 from densefield.engine.kernels.passes import SplatTables
 from densefield.engine.kernels.widths import WIDEST
 from densefield.engine.lattice import ArrayLattice, VertexSums, with_common_parts
@@ -52,6 +59,26 @@ def iterate(
     totals = passing.posterior_totals()
     passing.splat(posteriors[0])
     return _repeat_steps(passing, unary, posteriors, totals, mixing, iterations, keep=keep, softmax=False)
+
+
+def iterate_masks(
+    unary: np.ndarray,
+    posteriors: list[np.ndarray],
+    filters: Sequence[ArrayFilter],
+    gains: np.ndarray,
+    iterations: int,
+    keep: bool,
+) -> np.ndarray:
+    """The twin of `crf/masks.py`'s `iterate`, for (B, M, N) log-odds and (K, M, 2) gains."""
+    batch, masks, points = unary.shape
+    # As if there were a first class, which is never filtered.
+    passing = _MessagePassing(filters, (batch, 1 + masks, points), adjoint=False)
+    totals = passing.posterior_totals()
+    posteriors.append(aligned_empty(unary.shape, np.float32))
+    passing.splat_softmax(unary, posteriors[0], mask_step)
+    return _repeat_steps(
+        passing, unary, posteriors, totals, gains, iterations, keep=keep, softmax=False, step=mask_step
+    )
 
 
 def infer(
@@ -124,10 +151,11 @@ def _repeat_steps(
     *,
     keep: bool,
     softmax: bool,
+    step: Callable[..., None] = forward_step,
 ) -> np.ndarray:
     """Go from a first posterior that has been splatted to the last logits, or their `softmax`."""
     matrices = np.ascontiguousarray(mixing[passing.order])
-    diagonal = is_diagonal(matrices)
+    diagonal = step is forward_step and is_diagonal(matrices)
     state = posteriors[0]
     if not keep:
         posteriors.clear()
@@ -142,7 +170,7 @@ def _repeat_steps(
             posteriors.append(state)
         else:
             state = passing.swap_memory(state)
-        passing.run(forward_step, messages, unary, matrices, diagonal, softmax or not last, state)
+        passing.run(step, messages, unary, matrices, diagonal, softmax or not last, state)
     return state
 
 
@@ -200,12 +228,12 @@ class _MessagePassing:
         for sums, lattice in zip(self._sums, self._fused, strict=False):
             sums.splat(values, lattice.sent_scale)
 
-    def splat_softmax(self, logits: np.ndarray, result: np.ndarray) -> None:
+    def splat_softmax(self, logits: np.ndarray, result: np.ndarray, step: Callable[..., None] = forward_step) -> None:
         """Take a step that has no messages to receive."""
         messages = Messages(tuple(self._fused), filtered=_EMPTY, totals=_EMPTY)
         matrices = _EMPTY
         diagonal = softmax = True
-        self.run(forward_step, messages, logits, matrices, diagonal, softmax, result)
+        self.run(step, messages, logits, matrices, diagonal, softmax, result)
 
     def splat_gradient(self, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Splat the caller's gradient. Returns it without the first class, and its messages' totals."""
@@ -241,7 +269,7 @@ class _MessagePassing:
         return Messages(tuple(lattices), filtered, totals)
 
     def run(self, step: Callable[..., None], messages: Messages, *arguments: object) -> None:
-        """Run `forward_step` or `backward_step`. `arguments` are those that the two do not share."""
+        """Run one of the step kernels. `arguments` are those that they do not share."""
         scratch = self._scratch
         step(self.part_count, messages, self._parts, scratch, *arguments, max_threads=len(scratch))
 

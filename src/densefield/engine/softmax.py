@@ -18,3 +18,17 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
     for_blocks(fill, logits.shape[1], logits.size)
     return result
+
+
+def sigmoid(odds: np.ndarray) -> np.ndarray:
+    """Turn (M, *S) log-odds into probabilities, in place."""
+
+    def fill(block: slice) -> None:
+        for mask in odds[block]:
+            with np.errstate(over="ignore", under="ignore"):
+                np.exp(np.negative(mask, out=mask), out=mask)
+                mask += 1
+                np.reciprocal(mask, out=mask)
+
+    for_blocks(fill, len(odds), odds.size)
+    return odds

@@ -1,16 +1,19 @@
 """Checks on the tensors and options that users hand to the filter and the layer."""
 
-from collections.abc import Mapping
+import math
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
 def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None:
     """Require a (B, C, *S) tensor that shares its batch size, grid and device with `like`."""
     if not isinstance(field, Tensor):
         raise TypeError(f"{name} is a {type(field).__name__}, not a tensor: convert it with torch.as_tensor.")
-    if field.ndim < 3 or 0 in field.shape:
+    if field.ndim < 3 or 0 in field.shape[1:]:
         raise ValueError(
             f"{name} has shape {tuple(field.shape)}; expected (batch, channels, *space) with no empty axis."
         )
@@ -25,20 +28,24 @@ def check_field(name: str, field: Tensor, *, like: Tensor | None = None) -> None
         raise ValueError(f"{name} is on {field.device}; move it to {like.device}, beside the other input.")
 
 
-def check_finite(fields: Mapping[str, Tensor | None], parameters: Mapping[str, Tensor | None] | None = None) -> None:
-    """Refuse NaN and infinity in floating-point tensors on one device, waiting for it only once."""
-    tensors = dict(fields)
-    if parameters is not None:
-        tensors.update(parameters)
-    present = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
-    # A sum is one pass with no temporary. It can overflow on finite input, hence the second look.
-    sums = torch.stack([field.sum(dtype=working_dtype(field)) for field in present.values()])
-    for (name, field), finite in zip(present.items(), sums.isfinite().tolist(), strict=True):
-        if finite or field.isfinite().all():
-            continue
-        if name in fields:
-            raise ValueError(f"{name} holds NaN or infinite values; replace them, for example with nan_to_num.")
-        raise ValueError(f"{name} hold NaN or infinite values: training has diverged.")
+def check_finite(name: str, field: Tensor) -> None:
+    if not _has_finite_sum(field) and not field.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinite values; replace them, for example with nan_to_num.")
+
+
+def as_finite(field: _Optional, infinity: float = 0.0) -> _Optional:
+    """Replace NaN by zero, and ±inf by ±`infinity`. On a CPU, a field that has neither is returned itself.
+
+    To find that out on another device would be to wait for it.
+    """
+    if field is None or (field.is_cpu and _has_finite_sum(field)):
+        return field
+    return field.nan_to_num(0.0, infinity, -infinity)
+
+
+def _has_finite_sum(field: Tensor) -> bool:
+    """A sum is one pass with no temporary. It can overflow on finite input, so only True is certain."""
+    return math.isfinite(field.sum())
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
@@ -49,7 +56,8 @@ def working_dtype(*tensors: Tensor) -> torch.dtype:
 
 
 def restore_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast back to the caller's precision, saturating where it would overflow."""
+    """Cast back to the caller's precision, saturating where a finite value would overflow."""
     if result.dtype == dtype:
         return result
-    return result.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    saturated = result.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return saturated.where(result.isfinite(), result).to(dtype)

@@ -41,6 +41,8 @@ def gaussian_filter(
     check_normalization(normalize)
     check_backend(backend)
     refuse_forward_mode(values, features)
+    if len(values) == 0:
+        return values.clone()
     flat_values = values.flatten(2).to(working_dtype(values))
     flat_features = features.flatten(2).to(working_dtype(values, features))
     filtered, _ = torch.ops.densefield.gaussian_filter(flat_values, flat_features, normalize, backend)
@@ -50,7 +52,8 @@ def gaussian_filter(
 def _forward(
     values: Tensor, features: Tensor, normalize: Normalization, backend: Backend | None
 ) -> tuple[Tensor, list[Tensor]]:
-    check_finite({"values": values, "features": features})
+    check_finite("values", values)
+    check_finite("features", features)
     backend = choose_backend(backend, values.device)
     operator = feature_operator(Points(features), None, values.dtype, backend)
     blur = GaussianFilter.build(operator, normalize, None, values)

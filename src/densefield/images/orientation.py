@@ -70,7 +70,7 @@ def align(image: Image, like: Image) -> Image:
     if lost_its_voxel_size(image, like) or lost_its_voxel_size(like, image):
         return image.on_grid_of(like)
 
-    aligned = _reorient_like(image, like)
+    aligned = reorient_like(image, like)
     if aligned is None:
         raise ValueError(_grids_differ(image, like))
     lost_voxels = 0
@@ -119,7 +119,7 @@ def _is_in_same_slice(image: Image, like: Image) -> bool:
     return bool(start[0] == 0 and stop[0] == 1)
 
 
-def _reorient_like(image: Image, like: Image) -> Image | None:
+def reorient_like(image: Image, like: Image) -> Image | None:
     """Permute and flip the axes of `image` to run as those of `like` do. Return None if they cannot."""
     if may_be_cropped(image) and image.data.ndim < like.data.ndim:
         image = as_volume(image, within=like)

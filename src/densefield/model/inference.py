@@ -385,7 +385,10 @@ def image_probabilities(model: "Model", logits: Tensor, image: Tensor, origin: S
         else:
             total += probabilities
     assert total is not None
-    return total.div_(len(members)).cpu()
+    total = total.div_(len(members)).cpu()
+    if not math.isfinite(total.sum()):
+        raise ValueError("the model gave NaN or infinite values. Pass --precision float32, or check its intensities.")
+    return total
 
 
 def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:

@@ -1,26 +1,42 @@
 """Any segmentation network with a CRF after it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from densefield.crf.layer import DenseCRF
 from densefield.networks.network import Network
+from densefield.networks.results import find_logits, logits_at, with_logits
 
 
 class WithCRF(nn.Module):
     """Runs `network`, which maps images to logits, and hands `crf` the logits and whatever reference map it needs.
 
+    The result has the form of the network's: in a dict, an object or a list of heads, the logits are replaced.
+
     Args:
         crf: None leaves the network alone, for a baseline with the same interface.
         spacing: The voxel size, for calls that give none.
+        output: The key, attribute or index of the logits in the network's result. By default it is "out" or
+            "logits", or the first head.
     """
 
-    def __init__(self, network: nn.Module, crf: DenseCRF | None, *, spacing: Sequence[float] | None = None) -> None:
+    output: str | int | None = None  # in a model that 0.2.0 pickled
+
+    def __init__(
+        self,
+        network: nn.Module,
+        crf: DenseCRF | None,
+        *,
+        spacing: Sequence[float] | None = None,
+        output: str | int | None = None,
+    ) -> None:
         super().__init__()
         self.network = network
         self.crf = crf
         self.spacing = spacing
+        self.output = output
         self._has_feature_head = isinstance(network, Network) and network.feature_head is not None
         wants_features = crf is not None and any(kernel.reference == "features" for kernel in crf.kernels)
         if wants_features and not self._has_feature_head:
@@ -31,9 +47,16 @@ class WithCRF(nn.Module):
         if self._has_feature_head and crf is not None and not wants_features:
             raise ValueError('The network has a feature_level that no kernel uses: give the CRF reference="features".')
 
-    def forward(self, image: Tensor, *, spacing: Sequence[float] | None = None, mask: Tensor | None = None) -> Tensor:
-        refined, _ = self.with_auxiliary(image, spacing=spacing, mask=mask)
-        return refined
+    def forward(self, image: Tensor, *, spacing: Any = None, mask: Tensor | None = None) -> Any:
+        if self._has_feature_head:
+            refined, _ = self.with_auxiliary(image, spacing=spacing, mask=mask)
+            return refined
+        result = self.network(image)
+        if self.crf is None:
+            return result
+        place = find_logits(result, image, self.output)
+        refined = self.refine(logits_at(result, place), image, spacing=spacing, mask=mask)
+        return with_logits(result, place, refined)
 
     def with_auxiliary(
         self, image: Tensor, *, spacing: Sequence[float] | None = None, mask: Tensor | None = None
@@ -47,18 +70,8 @@ class WithCRF(nn.Module):
         if self._has_feature_head:
             assert isinstance(self.network, Network)
             return self.network.with_auxiliary(image)
-        logits = self.network(image)
-        if not isinstance(logits, Tensor):
-            raise TypeError(
-                f"The network returned a {type(logits).__name__}, but WithCRF needs one tensor of logits. "
-                "Pick them out in your own forward, and call crf(logits, image) there."
-            )
-        if self.crf is not None and logits.ndim > image.ndim and logits.shape[3:] == image.shape[2:]:
-            raise ValueError(
-                f"The network returned {tuple(logits.shape)} for images of {tuple(image.shape)}. If that is a stack "
-                "of heads, as with deep supervision, pick the first in your own forward, and call crf(logits) there."
-            )
-        return logits, None
+        result = self.network(image)
+        return logits_at(result, find_logits(result, image, self.output)), None
 
     def refine(
         self,

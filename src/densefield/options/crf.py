@@ -35,8 +35,6 @@ class KernelOptions(Options):
         How hard neighbours pull, whatever they look like (ω2).
     smoothness_sigma
         The reach of that pull (θγ): one number, or one for each axis.
-    iterations
-        Mean-field iterations.
     """
 
     appearance_weight: float | None = None
@@ -44,7 +42,6 @@ class KernelOptions(Options):
     feature_sigma: tuple[float, ...] | None = None
     smoothness_weight: float | None = None
     smoothness_sigma: tuple[float, ...] | None = None
-    iterations: int = 3
 
     _RANGES: ClassVar = {"appearance_weight": "not negative", "smoothness_weight": "not negative"}
 

@@ -56,7 +56,7 @@ class Resampling:
         for axis in changing:
             indices = np.arange(window[axis].start, window[axis].stop)
             positions = _source_positions(indices, self.source[axis], self.target[axis]) - needed[axis].start
-            field = _interpolate_along(field, axis, positions)
+            field = interpolate_along(field, axis, positions)
         return field
 
 
@@ -65,7 +65,7 @@ def _source_positions(indices: np.ndarray, old: int, new: int) -> np.ndarray:
     return ((indices + 0.5) * (old / new) - 0.5).clip(0, old - 1)
 
 
-def _interpolate_along(field: np.ndarray, axis: int, positions: np.ndarray) -> np.ndarray:
+def interpolate_along(field: np.ndarray, axis: int, positions: np.ndarray) -> np.ndarray:
     below = positions.astype(int)
     later_axes = (1,) * (field.ndim - 1 - axis)
     share = (positions - below).astype(np.float32).reshape(-1, *later_axes)

@@ -236,7 +236,7 @@ def check_logits_layout(logits: np.ndarray, *, axes_are_named: bool) -> None:
     elif axes_are_named:
         return
     elif logits.ndim == 4 and _looks_like_batch(logits):
-        doubt = "have a batch axis. Refine one item at a time, as (classes, y, x)"
+        doubt = "have a batch axis. Pass batch=True, or refine one item at a time, as (classes, y, x)"
     elif logits.ndim == 3 and first >= _MANY_CLASSES and _looks_like_slices(logits):
         doubt = "be one foreground volume. Give that as (1, z, y, x)"
     else:

@@ -31,6 +31,7 @@ class ReorientedCase:
     prediction: LazyImage
     images: list[OpenFile]
     labels: np.ndarray | None = None
+    strides: tuple[float, ...] = ()  # by which the prediction was upsampled, if it was
 
     @property
     def channels(self) -> int:
@@ -55,7 +56,9 @@ class ReorientedCase:
         spacing = self.prediction.grid.spacing
         if kind != "labels" and self.stored.label_values and not settings.label_values:
             settings = replace(settings, label_values=tuple(as_label(code) for code in self.stored.label_values))
-        return RefinementInput(prediction, image, kind, settings, spacing, in_millimetres, self.is_grey_photo)
+        return RefinementInput(
+            prediction, image, kind, settings, spacing, in_millimetres, self.is_grey_photo, self.strides
+        )
 
     def refiner(self, kind: Kind, settings: RefineSettings, device: str) -> Refiner:
         """The refiner of the whole case, which must be in memory, and so has all its channels in one image."""
@@ -82,7 +85,7 @@ def open_upright(
 
     `spacing`, in millimetres, is for files that state none.
     """
-    prediction, images, labels = open_prediction(case, kind, is_large)
+    prediction, images, labels, strides = open_prediction(case, kind, is_large)
     if kind == "logits" and len(case.files) == 1:
         if case.is_bare(case.prediction):
             check_logits_layout(prediction.view().data, axes_are_named=len(spacing or ()) == 3)
@@ -92,10 +95,13 @@ def open_upright(
         prediction = replace(prediction, grid=with_option_voxel_size(prediction.grid, tuple(spacing)))
 
     if is_large and is_large(prediction.voxels.shape, _count_channels(images)) and not is_oriented(prediction.grid):
-        return ReorientedCase(case, prediction.grid, prediction, images, labels)
+        return ReorientedCase(case, prediction.grid, prediction, images, labels, strides)
     image = _read_channels(images)
     del images  # which would otherwise stay in memory beside their concatenation and its turned copy
-    return as_upright(case, prediction.view(), image, labels)
+    if strides:  # which turn with the axes, as a spacing does
+        one_voxel = np.zeros((1,) * prediction.grid.data.ndim)
+        strides = canonical(replace(prediction.grid, data=one_voxel, spacing=strides)).spacing or ()
+    return replace(as_upright(case, prediction.view(), image, labels), strides=strides)
 
 
 def as_upright(

@@ -247,8 +247,8 @@ def _check_probabilities(summary: ValueSummary, shape: tuple[int, ...]) -> None:
     raise ValueError(
         f"The prediction's {shape[0]} channels sum to between {summary.sums.lowest:.3g} and "
         f"{summary.sums.highest:.3g}, but probabilities sum to one. Include the background as the first channel; "
-        "refine labels that may overlap one at a time; give a foreground volume as (1, z, y, x); or set kind to "
-        "logits or labels."
+        "pass multilabel=True to `refine` for masks that may overlap; give a foreground volume as (1, z, y, x); "
+        "or set kind to logits or labels."
     )
 
 

@@ -5,14 +5,16 @@ close up the two look the same. What tells them apart is their number: specks ar
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import softmax
 
 from densefield.preprocessing.resampling import most_likely
+from densefield.refinement.coarse import blur_of
 from densefield.refinement.components import THICK_RADIUS, component_statistics, speck_mask
+from densefield.refinement.options import USUAL_ITERATIONS
 
 # Specks for each voxel: from where they begin to count as noise, to where they surely are.
 _NOISY_DENSITIES = (5e-4, 2e-3)
@@ -54,6 +56,23 @@ class Defaults:
     feature_sigma: float = 1.0
     smoothness_weight: float = 0.025
     smoothness_sigma: float = 1.0
+    balance: float | None = None
+    iterations: int = USUAL_ITERATIONS
+
+
+# Their position sigmas are in widths of the prediction's blur.
+_COARSE_IN_COLOUR = Defaults(
+    appearance_weight=8.0,
+    position_sigma=4.0,
+    feature_sigma=0.07,
+    smoothness_weight=7.0,
+    smoothness_sigma=0.3,
+    balance=1.0,
+    iterations=8,
+)
+_COARSE_IN_GREY = replace(
+    _COARSE_IN_COLOUR, appearance_weight=2.5, position_sigma=3.5, smoothness_weight=3.5, smoothness_sigma=0.15
+)
 
 
 @dataclass(frozen=True)
@@ -75,13 +94,16 @@ def choose_defaults(
     logits: np.ndarray,
     image_channels: int,
     refine: Callable[[Defaults], np.ndarray],
-    whole: WholeImage | None = None,
+    whole: WholeImage | None,
+    fine_axes: Sequence[int],
+    stride: float,
 ) -> Defaults:
     """Choose the defaults for (C, *S) logits, which may be only some blocks of a `whole` image.
 
     Args:
         image_channels: 0 if the appearance kernel does not compare the image.
         refine: Returns the logits that some defaults lead to.
+        fine_axes, stride: As for `blur_of`.
     """
     # Squared distances add up over the channels, and with many of them no two voxels would look alike.
     gentle = Defaults(feature_sigma=math.sqrt(max(image_channels, 1)))
@@ -91,6 +113,11 @@ def choose_defaults(
         return gentle
 
     classes = most_likely(logits)
+    if image_channels:
+        blur = blur_of(logits, classes, fine_axes, stride)
+        if blur:
+            return _against_blur(blur, image_channels)
+
     flat_logits = logits.reshape(len(logits), -1)
     if whole is None:
         sample = flat_logits[:, _sampled_indices(classes.size)]
@@ -180,6 +207,17 @@ def _best_by_trial(
     mistakes = {candidate: np.count_nonzero(changed_by(candidate) != specks) for candidate in candidates}
     mistakes[usual] = np.count_nonzero(changed != specks)
     return min(mistakes, key=lambda candidate: mistakes[candidate])
+
+
+def _against_blur(blur: float, image_channels: int) -> Defaults:
+    """Let each voxel follow those around it that look the same. Colours tell more of that than greys do."""
+    defaults = _COARSE_IN_GREY if image_channels == 1 else _COARSE_IN_COLOUR
+    return replace(
+        defaults,
+        position_sigma=defaults.position_sigma * blur,
+        feature_sigma=defaults.feature_sigma * math.sqrt(image_channels),
+        smoothness_sigma=defaults.smoothness_sigma * blur,
+    )
 
 
 def _towards_edges(gentle: Defaults, radius: float) -> Defaults:

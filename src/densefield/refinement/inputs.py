@@ -38,6 +38,7 @@ from densefield.refinement.axes import (
     sums_to_one,
     view,
 )
+from densefield.refinement.coarse import finer_space, is_coarser, upsampled_like
 from densefield.refinement.options import Kind
 
 IsLarge = Callable[[tuple[int, ...], int], bool]
@@ -80,11 +81,15 @@ class PredictedCase:
 
 
 class OpenedPrediction(NamedTuple):
-    """A prediction, (C, *S), and on its grid the image files and the reference labels, (*S)."""
+    """A prediction, (C, *S), and on its grid the image files and the reference labels, (*S).
+
+    A coarser prediction has been upsampled to its image by `strides`.
+    """
 
     prediction: LazyImage
     images: list[OpenFile]
     labels: np.ndarray | None
+    strides: tuple[float, ...]
 
 
 def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = None) -> OpenedPrediction:
@@ -104,6 +109,7 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
         grid = _as_image(truth)
 
     prediction = _open_with_axes(case, kind, grid, opener)
+    prediction, strides = _on_grid_if_coarse(prediction, case, kind, grid)
     is_unplaced_array = is_array(case.prediction) and not is_oriented(prediction.grid)
     if is_unplaced_array and case.axes and grid and is_oriented(grid):
         # Naming an array's axes does not place it.
@@ -119,7 +125,27 @@ def open_prediction(case: PredictedCase, kind: Kind, is_large: IsLarge | None = 
     if case.label:
         aligned_truth = _aligned(case.label, truth, prediction.grid, case)
         labels = as_labels(aligned_truth.view().data, case.label)[0]
-    return OpenedPrediction(prediction, aligned_images, labels)
+    return OpenedPrediction(prediction, aligned_images, labels, strides)
+
+
+def _on_grid_if_coarse(
+    prediction: LazyImage, case: PredictedCase, kind: Kind, grid: Image | None
+) -> tuple[LazyImage, tuple[float, ...]]:
+    """Upsample a prediction that is coarser than its image, and return it with its strides."""
+    if grid is None and case.images:
+        space = finer_space(read_array(case.images[0]).shape, prediction.voxels.shape[1:])
+        if space is not None:
+            grid = unoriented_grid((1, *space), np.dtype(np.uint8), UnorientedHeader())
+    upsampled = None
+    if grid is not None and not case.sibling:
+        upsampled = upsampled_like(prediction, grid, is_labels=kind == "labels")
+    if grid is None or upsampled is None:
+        return prediction, ()
+    own = prediction.grid
+    if not is_oriented(own) and not is_array(case.prediction):  # it is matched with the image as any such file is
+        grid = unoriented_grid(upsampled.shape, own.data.dtype, UnorientedHeader())
+    fine = replace(own, data=placeholder(upsampled.shape, own.data.dtype)).on_grid_of(grid)
+    return LazyImage(fine, upsampled), upsampled.strides
 
 
 def is_oriented(image: Image) -> bool:
@@ -316,7 +342,14 @@ class _UnnamedTiff:
 def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image | None) -> LazyImage:
     name = str(array.path)
     if grid is not None:
-        image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
+        try:
+            image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
+        except ValueError:
+            with suppress(ValueError):
+                image = _from_bare_array(array, kind, None)
+                if is_coarser(image.voxels.shape[1:], grid.data.shape[1:]):
+                    return image
+            raise
         return _prediction_on(replace(grid, data=image.grid.data), image.voxels)
     if kind == "logits" and len(array.shape) == 4 and array.shape[0] > 1 and array.shape[1] == 1:
         raise ValueError(

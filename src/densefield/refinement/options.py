@@ -11,6 +11,8 @@ Kind = Literal["probabilities", "logits", "labels"]
 PositionUnit = Literal["mm", "voxels"]
 FeatureUnit = Literal["raw", "sd"]
 
+USUAL_ITERATIONS = 3
+
 # Far above any useful value, and far below what overflows a logit.
 _HEAVIEST = 1e6
 _MOST_ITERATIONS = 1000
@@ -62,6 +64,11 @@ class RefineCRFOptions(KernelOptions):
 
     Parameters
     ----------
+    iterations
+        Mean-field iterations. By default 3, or 8 for a coarse prediction.
+    balance
+        From 0 to 1: how much of the appearance kernel's pull is taken back where nearness alone explains it. At 1, a
+        wide kernel no longer wears down small structures. By default 1 for a coarse prediction, and else 0.
     reference
         What the appearance kernel compares. 'auto' is the image or, without one, the prediction's own probabilities.
     position_unit
@@ -74,17 +81,24 @@ class RefineCRFOptions(KernelOptions):
         tune turns this off where the CRF does not help. The labels are then the prediction's own.
     """
 
+    iterations: int | None = None
+    balance: float | None = None
     reference: Literal["auto", "image", "posterior", "none"] = "auto"
     position_unit: PositionUnit | None = None
     feature_unit: FeatureUnit | None = None
     normalize: Normalization = "mean"
     use_crf: bool = True
 
-    _RANGES: ClassVar = {"iterations": "not negative"}
+    _RANGES: ClassVar = {"iterations": "not negative", "balance": "not negative"}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        limits = {"appearance_weight": _HEAVIEST, "smoothness_weight": _HEAVIEST, "iterations": _MOST_ITERATIONS}
+        limits = {
+            "appearance_weight": _HEAVIEST,
+            "smoothness_weight": _HEAVIEST,
+            "iterations": _MOST_ITERATIONS,
+            "balance": 1,
+        }
         for name, limit in limits.items():
             value = getattr(self, name)
             if value is not None and value > limit:

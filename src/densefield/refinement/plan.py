@@ -8,7 +8,7 @@ a file or prints: the caller brings the voxels and, for a large image, the means
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -24,6 +24,7 @@ from densefield.preprocessing.resampling import most_likely
 from densefield.preprocessing.statistics import Sample, Scan, intensity_scales, joined, sample_of, scan_whole
 from densefield.refinement.axes import view
 from densefield.refinement.checks import ValueSummary, check_image, check_prediction, merged, summarize_values
+from densefield.refinement.coarse import without_steps
 from densefield.refinement.components import THICK_RADIUS, Extent, extents
 from densefield.refinement.defaults import WholeImage
 from densefield.refinement.options import Kind, RefineSettings
@@ -54,6 +55,7 @@ class RefinementInput:
     spacing: Numbers | None
     in_millimetres: bool
     is_grey_photo: bool = False
+    strides: tuple[float, ...] = ()  # by which the prediction was upsampled, if it was
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,7 +77,10 @@ class RefinementPlan:
 
     def unary(self, windows: Sequence[Window]) -> UnaryLogits:
         values = _read_end_to_end(self.input.prediction, windows)
-        return as_unary(values, self.input.kind, self.input.settings, self.input.spacing, self.label_values)
+        unary = as_unary(values, self.input.kind, self.input.settings, self.input.spacing, self.label_values)
+        if self.input.kind == "labels":
+            return replace(unary, logits=without_steps(unary.logits, self.input.strides))
+        return unary
 
     def refiner(self, windows: Sequence[Window], device: str, backend: Backend | None = None) -> Refiner:
         """The refiner of one window in its place, or of several windows laid end to end."""
@@ -92,6 +97,7 @@ class RefinementPlan:
             device=device,
             backend=backend,
             origin=[side.start for side in windows[0]],
+            stride=max(self.input.strides, default=1.0),
         )
         if self.input.is_grey_photo:
             refiner.suit_colour_settings(self.input.settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from densefield.devices import as_numpy, choose_device_name
 from densefield.engine.softmax import softmax
 from densefield.images.guards import require_memory
 from densefield.images.image import Image
-from densefield.images.lazy import InMemory
+from densefield.images.lazy import InMemory, whole
 from densefield.options.crf import Backend, check_backend
 from densefield.refinement.axes import (
     MOST_CLASSES,
@@ -21,7 +22,9 @@ from densefield.refinement.axes import (
     check_logits_layout,
     holds_classes,
 )
-from densefield.refinement.options import Kind
+from densefield.refinement.coarse import Upsampled, finer_space
+from densefield.refinement.masks import refine_masks
+from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.plan import RefinementInput, one_tile_refiner, plan_refinement
 from densefield.refinement.settings import SettingsSource, choose_settings
 
@@ -33,6 +36,8 @@ def refine(
     kind: Kind = "probabilities",
     spacing: Sequence[float] | float | None = None,
     settings: SettingsSource = None,
+    multilabel: bool = False,
+    batch: bool = False,
     device: str | None = None,
     backend: Backend | None = None,
     **options: Any,
@@ -43,9 +48,12 @@ def refine(
         prediction: (C, *S), where one channel is the foreground and comes back as one. A label map is (*S) or
             (1, *S), and channel i of its result is label i, unless `label_values` says otherwise.
         image: (channels, *S), (*S, channels) or (*S), of any dtype. Without it, the probabilities are compared.
+            A prediction that is coarser is upsampled, and the result has the image's size.
         kind: What the prediction holds: "probabilities", "logits" or "labels". It is never guessed.
         spacing: A voxel's size along each axis of S. Without it, sigmas are in voxels.
         settings: A TOML file, such as `tune` writes, the `settings` of its result, or a dict.
+        multilabel: Each channel is a mask of its own, and they may overlap. The result is that of a call for each.
+        batch: The prediction, the image and the result have a first axis of items. `spacing` may have a row for each.
         options: The command's options, such as `feature_sigma=30` or `confidence=0.8`. They override `settings`.
 
     >>> speckled = np.full((1, 9, 9), 0.4)
@@ -59,22 +67,79 @@ def refine(
     if image is not None:
         image = _as_array("image", image)
 
+    refine_item = partial(
+        _refine_masks if multilabel else _refine_classes, kind, settings, choose_device_name(device), backend
+    )
+    if not batch:
+        return refine_item(prediction, image, spacing)
+    count = len(prediction)
+    if count == 0 or (image is not None and len(image) != count):
+        shapes = f"{prediction.shape} and the image {None if image is None else image.shape}"
+        raise ValueError(
+            f"batch is set, but the prediction has shape {shapes}. Give one or more items, as many of each."
+        )
+    images = [None] * count if image is None else image
+    spacings: Any = spacing if np.ndim(spacing) == 2 else [spacing] * count  # type: ignore[arg-type]
+    if len(spacings) != count:
+        raise ValueError(f"spacing has {len(spacings)} rows for {count} items. Give one for each, or one for all.")
+    items = [refine_item(*item) for item in zip(prediction, images, spacings, strict=True)]
+    if kind == "labels" and not multilabel:  # of which each has a channel for every label up to its own highest
+        channels = max(map(len, items))
+        items = [np.pad(item, [(0, channels - len(item))] + [(0, 0)] * (item.ndim - 1)) for item in items]
+    return np.stack(items)
+
+
+def _refine_masks(
+    kind: Kind,
+    settings: RefineSettings,
+    device: str,
+    backend: Backend | None,
+    masks: np.ndarray,
+    image: np.ndarray | None,
+    spacing: Any,
+) -> np.ndarray:
+    if masks.ndim not in (3, 4):
+        raise ValueError(f"The masks have shape {masks.shape}; expected (masks, y, x) or (masks, z, y, x).")
+    if len(masks) == 0:  # as when a detector has found nothing
+        space = None if image is None else finer_space(image.shape, masks.shape[1:])
+        return np.empty((0, *(space or masks.shape[1:])), np.float32)
+    inputs = RefinementInput(InMemory(masks), None, kind, settings, spacing, in_millimetres=True)
+    if image is not None:
+        inputs = _with_image(inputs, image)
+    return refine_masks(inputs, device, backend)
+
+
+def _refine_classes(
+    kind: Kind,
+    settings: RefineSettings,
+    device: str,
+    backend: Backend | None,
+    prediction: np.ndarray,
+    image: np.ndarray | None,
+    spacing: Any,
+) -> np.ndarray:
     values = _with_channel_axis(prediction, image, kind, spacing)
-    axes_are_named = np.ndim(spacing) == 1  # type: ignore[arg-type]
+    axes_are_named = np.ndim(spacing) == 1
     if kind == "logits" and image is None:
         check_logits_layout(values, axes_are_named=axes_are_named)
     if kind == "logits" and image is not None:
         check_logits_and_image(values, image, axes_are_named=axes_are_named)
     inputs = RefinementInput(InMemory(values), None, kind, settings, spacing, in_millimetres=True)
     if image is not None:
-        inputs = _with_image(inputs, image)
+        try:
+            inputs = _with_image(inputs, image)
+        except ValueError:
+            plan_refinement(
+                inputs
+            )  # a misplaced axis in the prediction is the likelier cause, and its checks name that
+            raise
 
-    refiner = one_tile_refiner(inputs, choose_device_name(device), backend)
+    refiner = one_tile_refiner(inputs, device, backend)
     probabilities = softmax(refiner.logits(refiner.complete(settings)))
     if kind == "labels" and not settings.label_values:
         return _by_label_value(probabilities, refiner.unary.label_values)
     if kind != "labels" and len(values) == 1:
-        return probabilities[1:].reshape(prediction.shape).copy()
+        return probabilities[1:].reshape(probabilities[1:].shape[-prediction.ndim :]).copy()
     return probabilities
 
 
@@ -96,7 +161,7 @@ def _with_channel_axis(prediction: np.ndarray, image: np.ndarray | None, kind: K
     if values.ndim not in (3, 4):
         raise ValueError(
             f"The prediction has shape {prediction.shape}; expected (classes, y, x) or (classes, z, y, x), "
-            "with no batch axis."
+            "with no batch axis. For a batch, pass batch=True."
         )
     if kind == "probabilities" and len(values) == 1 and holds_classes(InMemory(values), axis=1):
         mistake = "be flattened" if lacks_axis else "have a batch axis"
@@ -108,14 +173,18 @@ def _with_channel_axis(prediction: np.ndarray, image: np.ndarray | None, kind: K
 
 
 def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
+    """Add the image, to which a coarser prediction is upsampled."""
     try:
-        channels = channels_first(image, inputs.shape, "The image")
-    except ValueError as error:
-        mismatch = error
-    else:
-        return replace(inputs, image=InMemory(channels))
-    plan_refinement(inputs)  # a misplaced axis in the prediction is the likelier cause, and its checks name that
-    raise mismatch
+        return replace(inputs, image=InMemory(channels_first(image, inputs.shape, "The image")))
+    except ValueError:
+        space = finer_space(image.shape, inputs.shape)
+        if space is None:
+            raise
+    upsampled = Upsampled.over(inputs.prediction, space, is_labels=inputs.kind == "labels")
+    require_memory([space], 4 * upsampled.shape[0], "Upsampled to its image, the prediction", "Use `refine_files`.")
+    channels = channels_first(image, space, "The image")
+    prediction = InMemory(upsampled.read(whole(space)))
+    return replace(inputs, prediction=prediction, image=InMemory(channels), strides=upsampled.strides)
 
 
 def _by_label_value(probabilities: np.ndarray, values: tuple[int, ...]) -> np.ndarray:

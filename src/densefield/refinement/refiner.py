@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from densefield.crf.fixed_logits import FixedLogitsCRF
-from densefield.crf.kernel import Kernel, Numbers, build_kernels, one_each
+from densefield.crf.kernel import Kernel, Numbers, WideKernel, build_kernels, one_each
 from densefield.engine.normalization import NormalizedFilter
 from densefield.engine.softmax import softmax
 from densefield.engine.threads import avoid_lost_threads
@@ -18,10 +18,11 @@ from densefield.images.guards import require_memory
 from densefield.images.image import RGB
 from densefield.images.lazy import Window
 from densefield.images.memory import memory_limit
+from densefield.images.orientation import THICK_SLICE_RATIO
 from densefield.options.crf import Backend, Normalization, Reference
 from densefield.preprocessing.resampling import most_likely
 from densefield.refinement.defaults import Defaults, WholeImage, choose_defaults, typical_voxel
-from densefield.refinement.options import RefineSettings
+from densefield.refinement.options import USUAL_ITERATIONS, RefineSettings
 from densefield.refinement.unary import UnaryLogits
 
 # While a lattice is built and used, its keys and sums take about as much again as its tables.
@@ -45,6 +46,7 @@ class Refiner:
         scales: The standard deviation of each channel, in the image's own values.
         spacing: A voxel's size, in millimetres if `in_millimetres`.
         origin: Where a tile starts in its image.
+        stride: That by which the prediction was upsampled to its image.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Refiner:
         device: str,
         backend: Backend | None = None,
         origin: Sequence[int] = (),
+        stride: float = 1.0,
     ) -> None:
         avoid_lost_threads()
         if spacing is None:
@@ -69,6 +72,7 @@ class Refiner:
         self.shape = unary.logits.shape[1:]
         self.spacing = np.array(one_each("spacing", spacing, len(self.shape), "axis"))
         self.in_millimetres = in_millimetres
+        self.stride = stride
         self._device = device
         self._backend = backend
         self._origin = origin
@@ -81,7 +85,13 @@ class Refiner:
         if self.image is not None:
             image = self.image[:, *window].copy()
         return Refiner(
-            unary, image, self.scales, self.spacing.tolist(), in_millimetres=self.in_millimetres, device=self._device
+            unary,
+            image,
+            self.scales,
+            self.spacing.tolist(),
+            in_millimetres=self.in_millimetres,
+            device=self._device,
+            stride=self.stride,
         )
 
     def turn_to_colour(self) -> None:
@@ -121,8 +131,8 @@ class Refiner:
         settings = replace(settings, reference=self.reference(settings))
         if settings.position_unit == "mm" and not self.in_millimetres:
             raise ValueError("The settings' sigmas are in mm, but the voxels have no size in mm. Give the spacing.")
-        if _is_complete(settings):
-            return settings
+        if is_complete(settings):
+            return with_iterations(settings)
 
         def try_out(defaults: Defaults) -> np.ndarray:
             candidate = self._with_defaults(settings, defaults)
@@ -132,7 +142,10 @@ class Refiner:
             return logits
 
         image_channels = len(self.scales) if settings.reference == "image" else 0
-        defaults = choose_defaults(self.unary.logits, image_channels, try_out, whole)
+        is_long = np.greater(self.shape, 1)
+        is_fine = is_long & (self.spacing <= THICK_SLICE_RATIO * self.spacing.min(where=is_long, initial=np.inf))
+        fine_axes = np.flatnonzero(is_fine).tolist() or [0]
+        defaults = choose_defaults(self.unary.logits, image_channels, try_out, whole, fine_axes, self.stride)
         return self._with_defaults(settings, defaults)
 
     def kernels(self, settings: RefineSettings) -> list[Kernel]:
@@ -163,6 +176,9 @@ class Refiner:
             smoothness_weight=settings.smoothness_weight or 0.0,
             smoothness_sigma=smoothness_sigma,
         )
+        if reference is not None and settings.balance and settings.appearance_weight:
+            weight = -settings.balance * settings.appearance_weight
+            kernels.append(WideKernel(weight=weight, position_sigma=position_sigma))
         return [kernel for kernel in kernels if kernel.weight]
 
     def logits(self, settings: RefineSettings, cache: FilterCache | None = None) -> np.ndarray:
@@ -176,7 +192,29 @@ class Refiner:
             cache = {}
         filters = [self._filter(kernel, settings.normalize, cache) for kernel in kernels]
         weights = [float(np.mean(kernel.weight)) for kernel in kernels]
-        return self._crf.solve(filters, weights, settings.iterations)
+        return self._crf.solve(filters, weights, settings.iterations or USUAL_ITERATIONS)
+
+    def mask_logits(self, odds: np.ndarray, settings: Sequence[RefineSettings]) -> np.ndarray:
+        """Refine the (M, *S) log-odds of masks on this image, whose complete settings differ only in their weights."""
+        kernels = [self.kernels(own) for own in settings]
+        if not kernels[0]:
+            return odds
+        filters = [self._filter(kernel, settings[0].normalize, {}) for kernel in kernels[0]]
+        weights = np.array([[kernel.weight for kernel in own] for own in kernels])
+        return self._crf.solve_masks(odds, filters, weights, settings[0].iterations or USUAL_ITERATIONS)
+
+    def with_unary(self, unary: UnaryLogits) -> "Refiner":
+        """The refiner of another prediction for this image."""
+        return Refiner(
+            unary,
+            self.image,
+            self.scales,
+            self.spacing.tolist(),
+            in_millimetres=self.in_millimetres,
+            device=self._device,
+            backend=self._backend,
+            stride=self.stride,
+        )
 
     def refine(self, settings: RefineSettings, core: Window = (), *, probabilities: bool) -> RefinedWindow:
         """Run the CRF with complete settings. The result is that of the `core` alone, for a tile that has a halo."""
@@ -254,12 +292,16 @@ class Refiner:
         if settings.position_unit == "voxels":
             voxel = voxel / self.spacing
         values = {
+            "iterations": defaults.iterations,
             "appearance_weight": defaults.appearance_weight,
             "smoothness_weight": defaults.smoothness_weight,
             "position_sigma": tuple((defaults.position_sigma * voxel).tolist()),
             "smoothness_sigma": tuple((defaults.smoothness_sigma * voxel).tolist()),
         }
         changes: dict[str, Any] = {name: value for name, value in values.items() if getattr(settings, name) is None}
+        # A weight of the user's means what it does in any other CRF.
+        if settings.appearance_weight is None and settings.balance is None:
+            changes["balance"] = defaults.balance
         if settings.feature_sigma is None:
             changes["feature_sigma"] = (defaults.feature_sigma,)
             changes["feature_unit"] = "sd" if settings.reference == "image" else None
@@ -286,7 +328,13 @@ def _bytes_a_voxel(classes: int, channels: int) -> int:
     return 28 * classes + 12 * channels + 16
 
 
-def _is_complete(settings: RefineSettings) -> bool:
+def with_iterations(settings: RefineSettings) -> RefineSettings:
+    if settings.iterations is None:
+        return replace(settings, iterations=USUAL_ITERATIONS)
+    return settings
+
+
+def is_complete(settings: RefineSettings) -> bool:
     """Whether every kernel has its weight and, unless that is zero, its sigmas."""
     needed: list[object] = []
     if settings.smoothness_weight != 0:

@@ -105,6 +105,8 @@ def describe(settings: RefineSettings) -> str:
             f"{settings.reference} kernel of weight {settings.appearance_weight:.3g}, "
             f"position sigma {_listed(settings.position_sigma)}{unit} and feature sigma {feature_sigma}"
         )
+        if settings.balance:
+            parts[0] += f", with a balance of {settings.balance:.3g}"
     if settings.smoothness_weight:
         sigma = _listed(settings.smoothness_sigma) + unit
         parts.append(f"smoothness kernel of weight {settings.smoothness_weight:.3g} and sigma {sigma}")

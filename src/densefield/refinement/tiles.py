@@ -94,11 +94,12 @@ def _decide(job: TiledJob, inputs: RefinementInput) -> dict[str, Any]:
     settings = refiner.complete(inputs.settings, whole_image)
     kernels = refiner.kernels(settings)
     position_sigmas = [kernel.position_sigma for kernel in kernels]
+    halo = reach(position_sigmas, settings.iterations or 0, (1,) * len(inputs.shape))
     return {
         "label_values": plan.label_values,
         "statistics": plan.statistics,
         "settings": vars(settings),
-        "halo": reach(position_sigmas, settings.iterations, (1,) * len(inputs.shape)),
+        "halo": [side + math.ceil(max(inputs.strides, default=0)) for side in halo],
         "bytes_a_voxel": refiner.measured_bytes(kernels),
     }
 

@@ -43,6 +43,27 @@ def as_unary(
     return UnaryLogits(logits, label_values)
 
 
+def as_log_odds(masks: np.ndarray, kind: Kind, options: UnaryOptions) -> np.ndarray:
+    """Convert (M, *S) masks, each as `as_unary` would a foreground channel. Labels must be booleans."""
+    if kind == "labels":
+        margin = np.float32(logit(options.confidence or _DEFAULT_CONFIDENCE))
+        odds = np.where(masks, margin, -margin)
+    elif kind == "logits":
+        odds = masks.clip(_LOWEST_LOGIT, -_LOWEST_LOGIT) if masks.itemsize > 4 else masks
+        odds = np.array(odds, np.float32, order="C")
+    else:
+        odds = np.empty(masks.shape, np.float32)
+        scale = full_scale_of(masks.dtype, options.full_scale)
+        for mask, result in zip(masks, odds, strict=True):  # one at a time, which stays in the cache
+            np.divide(mask, scale, out=result, dtype=np.float32)
+            background = (1 - result).clip(_LEAST_PROBABILITY, 1)
+            result.clip(_LEAST_PROBABILITY, 1, out=result)
+            np.log(np.divide(result, background, out=result), out=result)
+    if options.threshold != UnaryOptions.threshold:
+        odds -= logit(options.threshold)
+    return odds
+
+
 def logit(probability: float) -> float:
     return math.log(probability / (1 - probability))
 

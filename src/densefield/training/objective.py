@@ -67,7 +67,10 @@ class Objective(nn.Module):
             # Dice would give a few falsely found voxels the weight of a whole structure, and so keep them.
             own_loss = segmentation_loss(logits, own_labels, "ce", ignore_label=IGNORED)
             unlabelled_losses = unlabelled_losses + self._recipe.self_training * own_loss
-        return loss + other_losses + ramp(done) * unlabelled_losses, loss.item()
+        reported = loss.item()
+        if not math.isfinite(reported):
+            raise divergence_error(step, self._precision)
+        return loss + other_losses + ramp(done) * unlabelled_losses, reported
 
     def _own_labels(self, batch: Batch) -> Tensor | None:
         """The classes that the teacher gives the pasted voxels when it sees them in their own surroundings."""

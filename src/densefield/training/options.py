@@ -107,6 +107,8 @@ class TrainingCRFOptions(LearningOptions, KernelOptions):
         The reach of that pull (θα), in millimetres or else voxels: one number, or one for each axis.
     feature_sigma
         Its width (θβ) in probability, normalised intensity or grey levels: one number, or one for each channel.
+    iterations
+        Mean-field iterations.
     crf
         What the CRF compares: the network's probabilities, the image, position alone, or a level's features (FL-CRF).
     kernel_weights
@@ -120,6 +122,7 @@ class TrainingCRFOptions(LearningOptions, KernelOptions):
     # Training moves the weights, so they need not be chosen from the data.
     appearance_weight: float = 1.0
     smoothness_weight: float = 1.0
+    iterations: int = 3
     crf: CRFKind = "posterior"
     kernel_weights: Weights = "diagonal"
     warm_up: float = 0.7

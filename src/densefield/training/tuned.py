@@ -20,6 +20,8 @@ def starting_options(content: Mapping[str, Any]) -> dict[str, Any]:
     tuned = stored_settings({name: value for name, value in content.items() if name in tuned_names})
     if tuned.normalize != "mean":
         raise ValueError(f"normalize is {tuned.normalize!r}, but train's CRF uses 'mean'. Tune with that.")
+    if tuned.balance:
+        raise ValueError(f"balance is {tuned.balance!r}, but train's CRF has none. Tune with --balance 0.")
     options: dict[str, Any] = {"tuned": tuned}
     if tuned.appearance_weight is not None:
         options["appearance_weight"] = tuned.appearance_weight

@@ -14,7 +14,7 @@ import numpy as np
 
 from densefield.refinement.defaults import typical_voxel
 from densefield.refinement.options import FeatureUnit, PositionUnit, RefineSettings
-from densefield.refinement.refiner import Refiner
+from densefield.refinement.refiner import Refiner, with_iterations
 
 Parameters = dict[str, float]
 
@@ -38,6 +38,8 @@ _OPTUNA_RANGES = {
     "smoothness_sigma": Range(0.3, 12),
     "iterations": Range(1, 10),
 }
+
+_WIDEST_IN_STRIDES = 4  # for predictions that were upsampled
 
 # Building a lattice costs about as much as using it once. More trials on each would leave the sigmas too few.
 _PAPER_TRIALS_ON_LATTICE = 5
@@ -83,6 +85,9 @@ def plan_space(
     voxel = 1.0
     if base.position_unit == "mm":
         voxel = float(np.median([typical_voxel(refiner.shape, refiner.spacing) for refiner in refiners]))
+    stride = float(np.median([refiner.stride for refiner in refiners]))
+    if stride > 1 and base.balance is None and not paper:
+        base = replace(base, balance=1.0)
     left_out = {*fixed, *_without_effect(base)}
 
     ranges = {}
@@ -94,7 +99,7 @@ def plan_space(
             for channel, unit in enumerate(units):
                 ranges[f"{name}_{channel}"] = bounds.times(unit * math.sqrt(len(units)))
         elif name.endswith("sigma"):
-            ranges[name] = bounds.times(voxel)
+            ranges[name] = Range(bounds.low, max(bounds.high, _WIDEST_IN_STRIDES * stride)).times(voxel)
         else:
             ranges[name] = bounds
     if not ranges:
@@ -111,7 +116,7 @@ def _with_units(
     """Settle the reference and the units, which `refine` would otherwise choose for each case anew."""
     default_position_unit: PositionUnit = "mm" if in_millimetres and not paper else "voxels"
     base = replace(
-        settings,
+        with_iterations(settings),
         reference=refiners[0].reference(settings),
         position_unit=settings.position_unit or default_position_unit,
         feature_unit=None,

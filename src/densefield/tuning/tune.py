@@ -26,6 +26,7 @@ from densefield.outputs.tables import write_csv, write_json
 from densefield.refinement.cases import given_voxel_size
 from densefield.refinement.options import Kind, RefineSettings
 from densefield.refinement.pairing import find_predictions, find_references
+from densefield.refinement.refiner import with_iterations
 from densefield.refinement.settings import choose_settings, plain_numbers, write_settings
 from densefield.reports.pages import PAGE_FILE
 from densefield.tuning.cases import (
@@ -243,7 +244,7 @@ def _identity(
     identity = {name: value for name, value in vars(options).items() if name not in ("trials", "jobs")}
     identity["metric"] = goal.name
     identity["kind"] = kind
-    identity.update(vars(settings))
+    identity.update(vars(with_iterations(settings)))
     identity["cases"] = {case.name: case.checksum() for case in cases}
     identity["ranges"] = space.ranges
     return identity

@@ -165,6 +165,61 @@ def forward_step(
 
 
 @kernel
+def mask_step(
+    part: int,
+    thread: int,
+    messages: Messages,
+    parts: np.ndarray,
+    scratch: np.ndarray,
+    unary: np.ndarray,
+    gains: np.ndarray,
+    diagonal: bool,
+    sigmoid: bool,
+    result: np.ndarray,
+) -> None:
+    """`forward_step` for channels that are each a mask of their own. Write the next log-odds, or their `sigmoid`.
+
+    `gains`, (kernels, masks, 2), multiply a kernel's message and its total. `diagonal` is not used.
+    """
+    batch, masks, points = unary.shape
+    rows = at(scratch, thread * scratch.shape[1])
+    by_point = at(rows, (masks + WIDEST) * STRIP)
+    lattice = messages.lattices[0]
+    sliced = min(len(lattice.blurred), 1)
+    clear_part(lattice.tables, part, lattice.sums)
+    for strip in range(parts[part, 0], parts[part + 1, 0]):
+        item, first = strip_place(strip, points)
+        prefetch_strip(lattice.tables, strip)
+        slice_strip(lattice.blurred, lattice.tables, strip, rows, by_point)
+        received = read_scale(lattice.received_scale, item, first)
+        sent = read_scale(lattice.sent_scale, item, first)
+        for mask in range(masks):
+            logit = read(unary, item, mask, first)
+            for index in range(len(gains)):
+                total = zeros(rows, STRIP_LANES) + 1
+                if messages.totals.size > 0:
+                    total = read(messages.totals, min(index, len(messages.totals) - 1), item, first)
+                if index < sliced:
+                    message = load(rows, mask * STRIP, STRIP_LANES) * received
+                else:
+                    message = read(messages.filtered, (index - sliced) * batch + item, mask, first)
+                logit = logit + message * gains[index, mask, 0] + total * gains[index, mask, 1]
+            if not sigmoid:
+                write(result, item, mask, first, logit)
+                continue
+            store(by_point, 0, logit)
+            for place in range(0, STRIP, len(EXP_LANES)):
+                some = load(by_point, place, EXP_LANES)
+                odds = exp(0 - magnitude(some))
+                store(by_point, place, where_less(some, 0, odds, 1) / (1 + odds))
+            probability = load(by_point, 0, STRIP_LANES)
+            write(result, item, mask, first, probability)
+            store(rows, mask * STRIP, probability * sent)
+        if sigmoid and len(lattice.sums) > 0:
+            splat_strip(rows, lattice.tables, part, strip, lattice.sums, by_point)
+
+
+@kernel
 def split_gradient(
     part: int,
     thread: int,
