@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark gpu
+.PHONY: demo test test-oldest benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/densefield demo
@@ -12,6 +12,11 @@ test: .venv/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Tests with every dependency at its lower bound, in an environment of its own.
+test-oldest:
+	$(PYTHON) tests/oldest.py .venv-oldest
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python benchmarks/whole_crf.py workloads

@@ -70,8 +70,14 @@ _COARSE_IN_COLOUR = Defaults(
     balance=1.0,
     iterations=8,
 )
-_COARSE_IN_GREY = replace(
-    _COARSE_IN_COLOUR, appearance_weight=2.5, position_sigma=3.5, smoothness_weight=3.5, smoothness_sigma=0.15
+_COARSE_IN_GREY = Defaults(
+    appearance_weight=2.5,
+    position_sigma=2.5,
+    feature_sigma=0.05,
+    smoothness_weight=2.75,
+    smoothness_sigma=0.11,
+    balance=1.0,
+    iterations=8,
 )
 
 
