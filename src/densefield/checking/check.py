@@ -68,10 +68,33 @@ def check(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Check:
-    """Read every case, the test cases too. Problems are returned, not raised. The options are `train`'s.
+    """Read every case, the test cases too, and make the checks that `train` does. Problems are returned, not raised.
 
     Args:
+        dataset: A data set's folder, or a CSV of its cases. Its images are 2D or 3D, with any number of channels.
         out: A folder for the report, the contact sheet and the table of cases. Without one nothing is written.
+        label_file: The name of the label map in each subject's folder, or its column in a CSV.
+        channels: The names of the channels to use, in order.
+        axes: The order of the stored axes, such as "CZYX", for files that do not name them.
+        voxel_size: In millimetres, slowest axis first, for files that state none.
+        subject: A CSV's column of subjects, a regular expression that finds them in the names, or "none".
+        ignore_label: The value of unlabelled voxels.
+        labelled: "slices" if only the slices that hold a label were painted, or "all" if the label maps are complete
+            though they look like strokes. "auto" reports maps that look unfinished.
+        allow_unusual: Accept cases whose intensities or voxel size are far from those of the others.
+        overwrite: Replace an earlier report in `out`.
+        progress: Show progress on standard error.
+
+    Returns:
+        The `problems`, the `errors` among them, a `summary`, and `rows` with one entry for each case.
+
+    >>> import tempfile
+    >>> from densefield.datasets import write_phantom_dataset
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_phantom_dataset(folder, training=3, test=1, shape=(32, 32))
+    ...     result = check(folder, progress=False)
+    >>> result.errors, result.summary["cases"]
+    ([], '3 train, 1 test')
     """
     data = open_dataset(
         dataset, label_file=label_file, channels=channels, axes=axes, voxel_size=voxel_size, subject=subject

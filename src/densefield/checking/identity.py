@@ -2,6 +2,7 @@
 
 A class keeps its brightness, its shape or its place among the others from case to case. The number of an instance
 keeps none of them, and a class that is numbered anew in each image turns up under its neighbour's value.
+Both show only between cases, so they can be missed in a set of two or three, or where classes differ little.
 """
 
 from collections import Counter, defaultdict

@@ -1,6 +1,7 @@
 """Check that the values in the label maps are classes, and mean the same in every case.
 
-These checks look only at fingerprints and names, so that they also serve cases that have no files.
+These checks look only at fingerprints and names, so that they also serve cases that have no files. A value that has
+a name is taken on trust, which is the user's way out of a wrong guess.
 """
 
 from collections import Counter, defaultdict

@@ -2,6 +2,10 @@
 
 Shape alone cannot tell a stroke from a vessel, or a painted slice from a flat structure. The image can: it changes
 where a structure ends, and does not where the brush stopped.
+
+So a label of either shape is walked out of, and the change at its edge is compared with the change just beyond. That
+misses round dabs, strokes of a 3D brush and a few slices through small lesions. The centre line of a wide vessel
+counts as a stroke.
 """
 
 from collections import defaultdict
@@ -30,7 +34,8 @@ _WALKS = 2000
 _FEWEST_WALKS = 30
 _LONGEST_WALK = 16
 _STEP = 2  # in voxels, which clears an edge's blur
-# In deviations of the differences.
+# The image shows a label if the changes at its edge have a steady sign, by this share of their size, or are this many
+# times as large as those beyond.
 _VISIBLE_CONTRAST = 0.25
 _VISIBLE_EDGE_RATIO = 1.3
 

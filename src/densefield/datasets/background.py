@@ -1,4 +1,8 @@
-"""Which label is the background, for training and scoring alike: by its name, its value, or where it lies."""
+"""Which label is the background, for training and scoring alike: by its name, its value, or where it lies.
+
+A structure drawn as 0 is noticed because it keeps off the map's edges, or is small. A large one that reaches them
+cannot be told from a rock's pores, and passes for the background unless that is named.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -30,10 +30,23 @@ def write_phantom_dataset(
     shape: tuple[int, ...] = (32, 48, 48),
     seed: int = 0,
 ) -> None:
-    """Write a Decathlon data set of 1 mm phantoms, `shape` being `(z, y, x)` or `(y, x)`.
+    """Write a Decathlon data set of phantoms, as NIfTI files with voxels of 1 mm.
 
-    A thick artery and a thin vein of equal intensity touch along part of their length, among small bright
-    lesions. In 3D the middle slice, `shape[0] // 2`, shows the contact and a lesion.
+    A thick artery (label 1) and a thin vein (2) of equal intensity touch along part of their length, among small bright
+    lesions (3). In 3D the middle slice, `shape[0] // 2`, shows the contact and a lesion.
+
+    Args:
+        folder: Where to write. It must not hold a data set yet.
+        training: The number of cases in imagesTr/ and labelsTr/.
+        test: The number of cases in imagesTs/ and labelsTs/.
+        shape: Each case's `(z, y, x)` or `(y, x)`, in voxels, and at least `(8, 16, 16)` or `(16, 16)`.
+        seed: The same seed gives the same voxels.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_phantom_dataset(folder, training=2, test=1, shape=(32, 32))
+    ...     sorted(path.name for path in Path(folder, "imagesTr").iterdir())
+    ['phantom_000.nii.gz', 'phantom_001.nii.gz']
     """
     folder = Path(folder)
     if len(shape) not in (2, 3) or (np.array(shape) < _SMALLEST_SHAPE[-len(shape) :]).any():

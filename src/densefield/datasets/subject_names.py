@@ -3,6 +3,8 @@
 A name is read as words and identifiers. What only tells the scans of one subject apart, such as a session, a side or
 a slice, is taken out. The subject is then the name up to its first identifier that numbers subjects, and not sites or
 dates: one that follows a word such as `patient`, or one that is too long or too varied to be a site's.
+
+A name with neither, such as `smith_2`, cannot be told from a breed's `Abyssinian_2`, and stays a subject of its own.
 """
 
 import re

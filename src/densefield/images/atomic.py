@@ -1,4 +1,7 @@
-"""Write files and folders so that they appear whole or not at all."""
+"""Write files and folders so that they appear whole or not at all.
+
+Each is written under a hidden name and then renamed. A killed process can leave the hidden one behind.
+"""
 
 import errno
 import os

@@ -1,7 +1,8 @@
 """What a format has no field for, kept as one line of text inside the file, where other programs pass it over.
 
 That is the label of each channel of probabilities and, in a format that states no directions, the place in the world
-of a result from a scan. Each format decides where the line goes.
+of a result from a scan. Each format decides where the line goes. The voxels stay in the scan's order, so other programs
+overlay the two index by index, and one that drops the line leaves an ordinary file.
 """
 
 import json

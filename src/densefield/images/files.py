@@ -174,11 +174,19 @@ def read_image(path: str | Path, *, axes: str | None = None) -> Image:
         axes: The order of the stored axes, such as "CZYX" or "YXC", for a file that does not name them.
 
     Returns:
-        The image, whose `data` has the shape `(C, z, y, x)` or `(C, y, x)`. A volume of one slice is 2D.
+        The image, whose `data` has the shape `(C, z, y, x)` or `(C, y, x)`. A volume of one slice is 2D. Its
+        `spacing` is in millimetres if the file states any unit, and None if the file has no calibration.
 
     Raises:
         FileNotFoundError: If there is nothing at `path`.
         ValueError: If the file is damaged, too large for the memory or in no known format, or if it needs `axes`.
+
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/cells.npy", np.zeros((5, 8, 8, 2)))
+    ...     image = read_image(f"{folder}/cells.npy", axes="ZYXC")
+    >>> image.data.shape, image.spacing
+    ((2, 5, 8, 8), None)
     """
     return read_file(Path(path), as_labels=False, axes=axes)
 
@@ -284,7 +292,8 @@ def write_image(path: str | Path, image: Image, *, overwrite: bool = False) -> N
     Args:
         path: The file to write, in a folder that exists. Every format that `read_image` reads can be written, except
             DICOM, JPEG, GIF and BMP.
-        image: An image from `read_image`, from a prediction, or from `Image.from_array`.
+        image: An image from `read_image`, from a prediction, or from `Image.from_array`. Its `data` is `(C, z, y, x)`
+            or `(C, y, x)`. PNG and .npy have no field for its `spacing`.
         overwrite: Replace an existing file. That happens only once the new one is complete.
 
     Raises:
@@ -292,6 +301,14 @@ def write_image(path: str | Path, image: Image, *, overwrite: bool = False) -> N
         ValueError: If the suffix is unknown, or its format cannot hold the image.
         FileNotFoundError: If the folder does not exist.
         FileExistsError: If the file exists and `overwrite` is not set, or is a folder other than a Zarr store.
+
+    >>> import numpy as np, tempfile
+    >>> image = Image.from_array(np.zeros((1, 4, 8, 8), np.uint8), spacing=(3, 1, 1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_image(f"{folder}/mask.nii.gz", image)
+    ...     saved = read_image(f"{folder}/mask.nii.gz")
+    >>> saved.spacing, saved.unit
+    ((3.0, 1.0, 1.0), 'mm')
     """
     if not isinstance(image, Image):
         raise TypeError(

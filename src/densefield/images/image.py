@@ -34,9 +34,11 @@ class Image:
 
     Attributes:
         data: The voxels, of shape `(C, *S)`. The spatial shape `S` is `(z, y, x)` or `(y, x)`.
-        spacing: The size of a voxel along each axis of `S`, or None if it is unknown.
-        unit: The unit of `spacing` and `affine`, or None if the file states none.
-        affine: A `(4, len(S) + 1)` matrix that maps a homogeneous index in `S` to RAS+ world coordinates.
+        spacing: The size of a voxel along each axis of `S`, in `unit`, or None if it is unknown.
+        unit: The unit of `spacing` and `affine`: "mm", to which other lengths are converted, or None if the file states
+            none. A scan that is placed in the world then counts as being in millimetres.
+        affine: A `(4, len(S) + 1)` matrix that maps a homogeneous index in `S` to RAS+ world coordinates. For a file
+            that states no directions, it is the spacing alone, or steps of 1.
         header: The source file's own description of its grid, from which that format's writer restores it.
         channel_names: `("red", "green", "blue")` for colour, `("grey",)` for a grey photo, and otherwise empty.
         label_names: The name of each value of a label map, where its file gives one.

@@ -23,7 +23,7 @@ from densefield.images.windows import batch_of_blocks, grown, split
 
 # Above the class counts of whole-body CT and scene data sets, below the grey levels of an 8-bit image.
 MOST_LABELS = 200
-# A map with fractions and more values than this holds probabilities or blurred edges.
+# A map, or a window of one, with fractions and more values than this holds probabilities or blurred edges.
 _MOST_LABELS_WITH_FRACTIONS = 32
 # No wider unsigned types: torch supports few operations on them.
 _LABEL_DTYPES = (np.uint8, np.int16, np.int32, np.int64)

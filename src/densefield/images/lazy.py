@@ -1,4 +1,8 @@
-"""Images whose voxels stay in their file until a window of them is read."""
+"""Images whose voxels stay in their file until a window of them is read.
+
+Files, arrays in memory, stored tiles and a network's logits are all `Voxels`, so one tile and many share their code.
+Opening reads only the headers, so damage inside a chunk shows when a window needs that chunk.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Protocol

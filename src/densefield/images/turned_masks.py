@@ -2,6 +2,7 @@
 
 A file with no directions is matched index by index. Beside a scan that has them, or a photo that viewers turn, that
 is only a convention. So the label map's boundaries are compared with the other image's edges, as it lies and turned.
+That cannot catch scribbles or structures of low contrast, whose boundaries follow no edge either way.
 """
 
 from collections.abc import Iterator

@@ -86,14 +86,26 @@ def score_case(
     protocol: Protocol = "standard",
     tolerance: float | None = None,
 ) -> CaseScores:
-    """Score two integer label maps of shape (y, x) or (z, y, x).
+    """Score a predicted label map against its reference.
 
-    `labels` defaults to every value but `background`. Distances are in the units of `spacing`, and in voxels
-    without one. So is the surface Dice's `tolerance`, which is by default two voxels of the finest axis.
-    Voxels where the reference is `ignore_label` are in no label's mask, like those outside the image.
+    Args:
+        predicted: Integer labels, of shape `(y, x)` or `(z, y, x)`.
+        reference: The true labels, of the same shape.
+        spacing: The size of a voxel along each axis. Distances are in its unit, and in voxels without it.
+        labels: The values to score. By default, all that occur but `background`.
+        background: The value that is not scored by default.
+        ignore_label: Voxels where the reference has this value are in no label's mask, like those outside the image.
+        protocol: "wmh" follows the WMH challenge: label 2 is background, and boundaries are found within slices.
+        tolerance: The surface Dice's, in the unit of `spacing`. By default, two voxels of the finest axis.
 
-    >>> score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]])).of(1).dice
-    0.5
+    Returns:
+        The case's scores, whose `of(label)` has `dice`, `iou`, `recall`, `surface_dice`, `lesion_recall`,
+        `lesion_precision` and `lesion_f1` from 0 to 1, the distances `h95` and `mean_surface_distance`, and the volume
+        difference `avd` in percent. Each is None where it is undefined.
+
+    >>> scores = score_case(np.array([[1, 1, 1, 0]]), np.array([[1, 0, 0, 0]]), spacing=(1, 0.5)).of(1)
+    >>> scores.dice, scores.avd, scores.mean_surface_distance
+    (0.5, 200.0, 0.375)
     """
     check_label_maps(predicted, reference)
     check_protocol(protocol, labels)

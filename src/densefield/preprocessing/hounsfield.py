@@ -1,4 +1,7 @@
-"""Recognise CT by its histogram, which has a peak at air and one at soft tissue. All values here are sorted."""
+"""Recognise CT by its histogram, which has a peak at air and one at soft tissue. All values here are sorted.
+
+A crop with no air, such as one inside the heart, is not recognised.
+"""
 
 import numpy as np
 

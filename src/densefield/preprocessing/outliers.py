@@ -2,6 +2,7 @@
 
 The bulk of an image reaches as far as more than a few touching voxels do, so a small bright structure belongs to it,
 and lone voxels do not. A scan with no voxel far beyond its bulk is clean, and stays exactly as it is.
+In any other, the voxels beyond the limits are clipped to them, and left out of the mean and the deviation.
 """
 
 import math
@@ -17,8 +18,8 @@ from densefield.images.windows import sizes_of, within
 # Both are distances from the bulk, in its own widths. The brightest voxel of clean MRI has been seen at 1.2.
 _FARTHEST_CLEAN = 2.0
 _CLIPPED_TO = 1.0  # where a voxel still stands out, in case it is signal
-_MOST_TOUCHING = 8
-_MOST_LONE = 1024
+_MOST_TOUCHING = 8  # a bright structure of more voxels belongs to the bulk
+_MOST_LONE = 1024  # at each end. Only so many extreme voxels are kept, so any further ones count as the bulk.
 
 
 class Limits(NamedTuple):

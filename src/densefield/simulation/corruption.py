@@ -1,4 +1,8 @@
-"""Make a binary volume look like a noisy micro-CT scan."""
+"""Make a binary volume look like a noisy micro-CT scan.
+
+The recipe is that of Avaylon et al., who give the Gaussian's deviation. The other amounts and the rings' shape are our
+choices.
+"""
 
 import math
 from dataclasses import dataclass

@@ -62,7 +62,8 @@ def simulate(
     """Write corrupted slabs of `volumes`, with the clean ones as their labels, as a data set for `train`.
 
     Args:
-        volumes: Files of two values each: the lower becomes 0 and the higher 255. All give equally many slices.
+        volumes: Files of two values each, all `(z, y, x)` or all `(y, x)`. The lower becomes 0 and the higher 255.
+            Each volume gives equally many slabs of about 32 slices, and a 2D image is one case.
         out: The data set's folder.
         noise: The standard deviation of Gaussian noise, in grey levels.
         salt_and_pepper: The fraction of voxels set to 0 or 255, half of them to each.
@@ -70,6 +71,16 @@ def simulate(
         seed: The same seed gives the same files.
         voxel_size: In millimetres, slowest axis first, for volumes that state none.
         overwrite: Whether to replace a data set that an earlier call wrote to `out`.
+        progress: Show progress on standard error.
+
+    Returns:
+        The new data set, whose `cases` are 8-bit TIFFs. Neighbouring slabs are alike, so test on another volume.
+
+    >>> with TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/rock.npy", np.random.default_rng(0).integers(0, 2, (8, 16, 16)))
+    ...     dataset = simulate(f"{folder}/rock.npy", f"{folder}/rocks", progress=False)
+    >>> [case.name for case in dataset.cases]
+    ['rock_z0000', 'rock_z0004']
     """
     corruption = Corruption(noise=float(noise), salt_and_pepper=float(salt_and_pepper), rings=float(rings))
     if not isinstance(seed, int | np.integer) or seed < 0:

@@ -1,6 +1,11 @@
 """Any tree of folders in which scans and label maps pair up, as public data sets are downloaded.
 
 Partners are found by the words of their paths, by the series that a DICOM segmentation refers to, or in one file.
+
+By words, the pairing that takes in the most files wins. Its label maps are the side with a word such as `mask` or, with
+no such word, the side whose files look like label maps. Other label maps of the same scans are further kinds, such as
+a structure or a rater each. A file with no partner is an unlabelled scan only if it lies and is named as the paired
+scans are, which leaves out ACDC's `_4d` and Cellpose's `_flows`. Lists of splits, such as VOC's, are not read.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Pairs of .hdr and .img, which are either NIfTI or Analyze 7.5.
 
 Analyze is placed in the world as SPM places it: by a .mat file of the same name, or else by the header's origin.
+ITK places it differently, so a NIfTI mask that ITK saved for an Analyze scan may lie on another grid.
 """
 
 import io

@@ -1,7 +1,7 @@
 """Give a mask that was saved as JPEG its few levels back.
 
 JPEG keeps flat areas to within a grey level or two, and adds ripples along edges. So the flat areas tell the levels,
-and each pixel takes the nearest.
+and each pixel takes the nearest. A rim of a few pixels between two levels passes for their blend, and is lost.
 """
 
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""MetaImage files: .mha, or .mhd beside its voxels. Their world is LPS, and their axes run x first."""
+"""MetaImage files: .mha, or .mhd beside its voxels. Their world is LPS, and their axes run x first.
+
+As in ITK, the directions come from TransformMatrix alone, and AnatomicalOrientation is ignored.
+"""
 
 import re
 import textwrap

@@ -2,6 +2,8 @@
 
 Only the layout of the header comes from mrcfile. Its reader allocates what a header claims before that can be checked,
 and knows neither unsigned bytes nor colour.
+
+The axes are ordered by mapc, mapr and maps. Rows are never flipped, and the cell's angles are only passed on.
 """
 
 import gzip

@@ -1,6 +1,9 @@
 """NIfTI-1 and NIfTI-2 files, whose axes are (x, y, z, channel): the reverse of ours.
 
 Analyze, from which NIfTI grew, stores its voxels in the same way and shares the functions that take any header.
+
+The affine is the sform, or else the qform. A file with neither is LAS and centred on the origin, as in nibabel. A sform
+with steps of 1 beside another pixdim is a writer's default, and gives way to the qform or is scaled by the pixdim.
 """
 
 import gzip

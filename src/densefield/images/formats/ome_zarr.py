@@ -1,4 +1,7 @@
-"""OME-Zarr images at full resolution, and plain Zarr arrays, in local folders. The zarr package is optional."""
+"""OME-Zarr images at full resolution, and plain Zarr arrays, in local folders. The zarr package is optional.
+
+Of version 0.6, the transformations that lead to other coordinate systems than the image's own are ignored.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

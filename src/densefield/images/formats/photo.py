@@ -1,4 +1,8 @@
-"""PNG, JPEG, GIF and BMP files, and the WebP files that photo collections hold under those names."""
+"""PNG, JPEG, GIF and BMP files, and the WebP files that photo collections hold under those names.
+
+Each is turned upright by its own EXIF orientation, as viewers show it, and results are written upright. Colour profiles
+are ignored, and so are dots per inch, which are a print setting and no pixel size.
+"""
 
 import io
 import re

@@ -1,7 +1,8 @@
 """Files that are a header and a block of voxels, which follows the header or lies in a file beside it.
 
 NRRD and MetaImage are decoded here because ITK skips the checksum of compressed data, and so returns the wrong
-voxels of a damaged file without a word. NIfTI and Analyze share the parts that do not concern a text header.
+voxels of a damaged file without a word. It also ignores their units. NIfTI and Analyze share the parts that do not
+concern a text header.
 """
 
 import bz2

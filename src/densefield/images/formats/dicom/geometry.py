@@ -1,4 +1,7 @@
-"""Place a series' frames in the world from their own positions, never from names or instance numbers."""
+"""Place a series' frames in the world from their own positions, never from names or instance numbers.
+
+A missing slice shows as an uneven gap. One that is missing from either end leaves none, and cannot be detected.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise

@@ -1,6 +1,7 @@
 """Decode a DICOM file's pixels, and turn them into intensities, colours or labels.
 
 The JPEG family is decoded with imagecodecs, because pydicom alone lacks lossless JPEG, 12-bit JPEG and JPEG-LS.
+Each frame has its own rescaling or modality table. Windows are only for display, and are ignored.
 """
 
 import math

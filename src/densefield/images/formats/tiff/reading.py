@@ -1,4 +1,7 @@
-"""Read a TIFF's pixels as intensities, colours or labels: look up a palette, drop alpha, and mix inks."""
+"""Read a TIFF's pixels as intensities, colours or labels: look up a palette, drop alpha, and mix inks.
+
+Grey values stay as stored, even where white is zero. As in ImageJ, the Orientation tag is not applied.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
