@@ -160,9 +160,9 @@ def _structures(
     generator = np.random.default_rng(0)
     solid = solid_values(labels)
     # Only labels that could number instances, or be a void rim, need their pieces and neighbours known.
-    is_doubtful = len(values) > FEWEST_INSTANCES or (
-        len(values) > 2 and (values[0] < 0 or values[-1] > VISIBLE_CONTRAST)
-    )
+    may_be_instances = len(values) > FEWEST_INSTANCES
+    may_have_void = len(values) > 2 and (values[0] < 0 or values[-1] > VISIBLE_CONTRAST)
+    is_doubtful = may_be_instances or may_have_void
     structures = {}
     for value in values:
         inside = labels == value

@@ -90,7 +90,8 @@ def numbers_instances(cases: Sequence[Fingerprint], values: Collection[int], bac
         counts_from_one &= not any(case.touches.any() for case in looks)
     can_be_compared = sum(count > 1 for count in counts) > 1
     may_be_any_numbers = has_several or (can_be_compared and _are_rarely_reused(looks))
-    if not (counts_from_one and can_be_compared) and not (may_be_any_numbers and _are_alike(crowded)):
+    look_like_instances = (counts_from_one and can_be_compared) or (may_be_any_numbers and _are_alike(crowded))
+    if not look_like_instances:
         return False
     # Layers and shells each touch the next.
     if np.concatenate([case.touches.diagonal(1) for case in looks]).mean() >= _NEARLY_ALL:
@@ -112,7 +113,8 @@ def renumberings(cases: Sequence[Fingerprint], values: Collection[int], backgrou
     if len(looks) < 2 or not _follow_from_their_count(value_sets):
         return []
     references = _fullest(looks)[:_MOST_REFERENCES]
-    pairs = [pair for pair in product(looks, references) if pair[0] is not pair[1] and len(pair[1].values) > 1]
+    references = [reference for reference in references if len(reference.values) > 1]
+    pairs = [(case, reference) for case, reference in product(looks, references) if case is not reference]
     if not pairs:
         return []
     units = _usual_differences(looks)
@@ -147,12 +149,11 @@ def stands_in_for(cases: Sequence[Fingerprint], value: int, usual_value: int, ba
     """Whether `value` looks in its cases as `usual_value` does in the others."""
     odd = _looks(cases, [value], background)
     usual = _looks(cases, [usual_value], background)
-    if (
-        not odd
-        or not usual
-        or odd[0].contrast.shape != usual[0].contrast.shape
-        or len(odd[0].extent) != len(usual[0].extent)
-    ):
+    if not odd or not usual:
+        return False
+    has_same_channels = odd[0].contrast.shape == usual[0].contrast.shape
+    has_same_axes = len(odd[0].extent) == len(usual[0].extent)
+    if not (has_same_channels and has_same_axes):
         return False
     odd_point = np.median([_points(case) for case in odd], axis=0)
     usual_point = np.median([_points(case) for case in usual], axis=0)

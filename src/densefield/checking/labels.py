@@ -178,9 +178,8 @@ def _many_instances(cases: Sequence[Fingerprint], unnamed: Sequence[int]) -> Pro
     value_sets = sorted(cases_by_values, key=len)
     case_counts = Counter(value for values in value_sets for value in values)
     nested = sum(fewer < more for fewer, more in pairwise(value_sets))
-    are_scenes = 2 * nested < len(value_sets) - 1 and 3 * sum(count > 1 for count in case_counts.values()) > len(
-        unnamed
-    )
+    recurring = sum(count > 1 for count in case_counts.values())
+    are_scenes = 2 * nested < len(value_sets) - 1 and 3 * recurring > len(unnamed)
     if could_be_classes and (is_atlas or are_scenes):
         return None
     text = (

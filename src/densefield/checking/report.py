@@ -98,7 +98,8 @@ def _describe_splits(dataset: Dataset) -> str:
     text = ", ".join(f"{count:,} {split}" for split, count in counts.items()) or "none"
     subjects = {case.subject for case in dataset.every_case} - {None}
     if subjects:
-        text += f"; {len(subjects):,} subject{'s' * (len(subjects) > 1)}"
+        noun = "subject" if len(subjects) == 1 else "subjects"
+        text += f"; {len(subjects):,} {noun}"
     return text
 
 

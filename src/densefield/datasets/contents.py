@@ -36,14 +36,16 @@ def are_label_maps(paths: Sequence[Path]) -> bool:
 
 def are_structures(cases: Sequence[Sequence[Path]]) -> bool:
     """Whether the files of each of these cases are masks of different structures."""
-    fullest = some([paths for paths in cases if len(paths) > 1] or cases, _CASES_TO_COMPARE)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return all(
-                merge_masks(some(paths, _MASKS_TO_COMPARE), None).likeness < _SAME_STRUCTURE for paths in fullest
-            )
-    except (ValueError, OSError):
-        return False
+    with_several_masks = [paths for paths in cases if len(paths) > 1]
+    for paths in some(with_several_masks or cases, _CASES_TO_COMPARE):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                merged = merge_masks(some(paths, _MASKS_TO_COMPARE), axes=None)
+        except (ValueError, OSError):
+            return False
+        if merged.likeness >= _SAME_STRUCTURE:
+            return False
+    return True
 
 
 def is_flat(values: np.ndarray) -> bool:

@@ -13,7 +13,9 @@ def scan_digest(image: np.ndarray) -> bytes:
     """
     digest = hashlib.sha256()
     for channel in image:
-        for profile in sorted(min(sums.tobytes(), sums[::-1].tobytes()) for sums in _slice_sums(channel)):
+        # The lesser of a profile and its reverse is the same after a flip, and their sorted list after a swap of axes.
+        profiles = [min(sums.tobytes(), sums[::-1].tobytes()) for sums in _slice_sums(channel)]
+        for profile in sorted(profiles):
             digest.update(hashlib.sha256(profile).digest())
     return digest.digest()
 

@@ -91,12 +91,14 @@ def _found_subjects(cases: Sequence[Case]) -> dict[str, str]:
     groupings = []
     for texts in _names_and_paths(cases):
         keys = subjects_in_names(texts.values())
-        count = len(set(keys.values()))
-        if count < len(texts):
-            groupings.append((count == 1, count, {name: keys[text] for name, text in texts.items()}))
-    if not groupings:
-        return {}
-    return min(groupings, key=lambda grouping: grouping[:2])[2]
+        if _subject_count(keys) < len(texts):
+            groupings.append({name: keys[text] for name, text in texts.items()})
+    with_several_subjects = [keys for keys in groupings if _subject_count(keys) > 1]
+    return min(with_several_subjects or groupings, key=_subject_count, default={})
+
+
+def _subject_count(keys: Mapping[str, str]) -> int:
+    return len(set(keys.values()))
 
 
 def _names_and_paths(cases: Sequence[Case]) -> Iterator[dict[str, str]]:
@@ -145,7 +147,7 @@ def _matched_subjects(cases: Sequence[Case], subject: str, reading: str) -> dict
     if unmatched:
         raise ValueError(f"--subject {subject} is no column, and matches nothing in {first_few(unmatched)}. {advice}")
     # As a regular expression, the wildcard sub-* matches only the sub- of every name.
-    if len(set(keys.values())) == 1 and len(set(_found_subjects(cases).values())) > 1:
+    if _subject_count(keys) == 1 and _subject_count(_found_subjects(cases)) > 1:
         raise ValueError(f"--subject {subject} matches the same text in every case's name, so it parts none. {advice}")
     return keys
 
@@ -155,8 +157,8 @@ def _matches(pattern: re.Pattern[str], texts: Mapping[str, str]) -> dict[str, st
     for name, text in texts.items():
         match = pattern.search(text)
         if match and match[0]:
-            groups = [group for group in match.groups() if group]
-            keys[name] = [*groups, match[0]][0].casefold()
+            groups = [group for group in match.groups() if group] or [match[0]]
+            keys[name] = groups[0].casefold()
     return keys
 
 

@@ -79,7 +79,8 @@ def disagreements(cases: ValuesByCase, background: int, stated: Collection[int])
 
 def describe_groups(cases: ValuesByCase, groups: Sequence[Collection[int]]) -> Disagreement:
     """Say which cases hold each group of values, the rarest first."""
-    holders = sorted(((cases_with(cases, group), sorted(group)) for group in groups), key=lambda item: len(item[0]))
+    holders = [(cases_with(cases, group), sorted(group)) for group in groups]
+    holders.sort(key=lambda holder: len(holder[0]))
     descriptions = [f"{listed(values)} ({first_few(names)})" for names, values in holders]
     odd_cases = dict.fromkeys(name for names, _ in holders[:-1] for name in names)
     return Disagreement(f"Some label maps hold {' and others '.join(descriptions)}.", tuple(odd_cases))

@@ -91,7 +91,8 @@ class PathIndex:
         for example in examples:
             scores: dict[int, float] = defaultdict(float)
             holders = [self._files_with[word] for word in dict.fromkeys(example.words)]
-            for indices in sorted((indices for indices in holders if len(indices) > 1), key=len)[:_RARE_WORDS]:
+            shared = [indices for indices in holders if len(indices) > 1]
+            for indices in sorted(shared, key=len)[:_RARE_WORDS]:
                 for index in indices:
                     scores[index] += 1 / len(indices)
             for index in heapq.nlargest(count, scores, key=scores.__getitem__):
@@ -101,14 +102,21 @@ class PathIndex:
 
     def pairing(self, first: Role, second: Role) -> Pairing:
         """Pair the files that have these roles and are otherwise alike. One side need not name the splits."""
+        if not first and not second:
+            return Pairing(first, second, [])
         if not second:
-            return self.pairing(second, first).swapped() if first else Pairing(first, second, [])
+            return self.pairing(second, first).swapped()
         firsts = self._with_role(first)
         pairs = []
         for (split, case), file in self._with_role(second).items():
-            splits = [split, None] if split else [None, *SPELLINGS]
+            if split:
+                splits = [split, None]
+            else:
+                splits = [None, *SPELLINGS]
             partners = [firsts[other, case] for other in splits if (other, case) in firsts]
-            if partners and partners[0] != file and (len(partners) == 1 or partners[0].split == split):
+            if not partners or partners[0] == file:
+                continue
+            if len(partners) == 1 or partners[0].split == split:
                 pairs.append((partners[0], file))
         return Pairing(first, second, pairs)
 

@@ -80,17 +80,17 @@ def structure_names(roles: Sequence[str]) -> list[str]:
 
 def wanted_patterns(label_file: str) -> list[str]:
     """Return what `label_file` lists, in lower case and without suffixes."""
-    patterns = []
-    for item in label_file.split(","):
-        parts = [split_name(part)[0] for part in re.split(r"[/\\]", item)]
-        patterns.append("/".join(parts).strip(" _-./").casefold())
-    return patterns
+    return [_without_suffixes(item).strip(" _-./").casefold() for item in label_file.split(",")]
+
+
+def _without_suffixes(path: str) -> str:
+    return "/".join(split_name(part)[0] for part in re.split(r"[/\\]", path))
 
 
 def choose_labels(names: Collection[str], label_file: str, source: Path) -> list[str]:
     """Return the name that `label_file` asks for, or the several that it lists, matches with * or has in it."""
     try:
-        return list(filter(None, [choose_label(names, label_file, source)]))
+        return [choose_label(names, label_file, source)]
     except ValueError:
         chosen = []
         for pattern in wanted_patterns(label_file):
@@ -121,24 +121,16 @@ def without_stroke_words(name: str) -> str:
     return _STROKE_WORD.sub("", name)
 
 
-def choose_label(names: Collection[str], label_file: str | None, source: Path) -> str | None:
-    """Return the name that `label_file` asks for, or else the only one that looks like a label map's.
-
-    `names` are those of files or columns, in lower case.
-    """
-    if not label_file:
-        label_names = [name for name in names if is_label_map(name)]
-        if len(label_names) == 1:
-            return label_names[0]
-        return None
-
-    parts = [split_name(part)[0] for part in re.split(r"[/\\]", label_file)]
-    wanted = "/".join(parts).strip(" *_-.").casefold()
+def choose_label(names: Collection[str], label_file: str, source: Path) -> str:
+    """Return the name that `label_file` asks for. `names` are those of files or columns, in lower case."""
+    wanted = _without_suffixes(label_file).strip(" *_-.").casefold()
     matches = [name for name in names if name in (wanted, f"{wanted}.seg")]
     if not matches:
         matches = [name for name in names if name.endswith(f"/{wanted}")]
     if len(matches) != 1:
-        raise ValueError(
-            f"--label-file is {label_file}, but {source} has {first_few(sorted(names))}. Name one of those."
-        )
+        raise unknown_label_file(label_file, names, source)
     return matches[0]
+
+
+def unknown_label_file(label_file: str, names: Collection[str], source: Path) -> ValueError:
+    return ValueError(f"--label-file is {label_file}, but {source} has {first_few(sorted(names))}. Name one of those.")

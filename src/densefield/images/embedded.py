@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from densefield.images.guards import decoding
-from densefield.images.image import Image, UnorientedHeader, checked_spacing, unoriented_affine
+from densefield.images.image import Image, checked_spacing, is_placed, unoriented_affine
 from densefield.images.label_codes import as_code, as_label
 from densefield.images.stated_grid import EmbeddedGrid, check_affine, stated_grid
 
@@ -29,7 +29,7 @@ def text_to_embed(image: Image, *, with_placement: bool) -> str:
     fields: dict[str, Any] = {}
     if _are_probabilities_of(image, len(image.label_values)):
         fields["label_values"] = [as_label(code) for code in image.label_values]
-    if with_placement and _is_placed(image):
+    if with_placement and is_placed(image):
         fields["placement"] = {
             "shape": image.data.shape[1:],
             "affine": image.affine[:3].tolist(),
@@ -63,11 +63,6 @@ def with_embedded(image: Image, text: object, path: Path) -> Image:
 def _are_probabilities_of(image: Image, classes: int) -> bool:
     is_foreground_of_two = len(image.data) == 1 and classes == 2
     return image.data.dtype.kind == "f" and (len(image.data) == classes or is_foreground_of_two)
-
-
-def _is_placed(image: Image) -> bool:
-    """Tell whether the affine is one that a file stated."""
-    return image.header is not None and not isinstance(image.header, UnorientedHeader)
 
 
 def _placed(image: Image, placement: dict[str, Any], path: Path) -> Image:

@@ -182,6 +182,11 @@ def unoriented_affine(axes: int, spacing: tuple[float, ...] | None = None) -> np
     return affine
 
 
+def is_placed(image: Image) -> bool:
+    """Tell whether the affine is one that a file stated."""
+    return image.header is not None and not isinstance(image.header, UnorientedHeader)
+
+
 def unoriented_header(image: Image) -> UnorientedHeader:
     """Return the header of an unoriented image, or an empty one for any other image."""
     if isinstance(image.header, UnorientedHeader):
@@ -196,10 +201,9 @@ def placeholder(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 def spacing_in_millimetres(image: Image) -> tuple[float, ...] | None:
     """Return the spacing in millimetres, or None if it or its unit is unknown."""
-    is_scan = image.header is not None and not isinstance(image.header, UnorientedHeader)
     if image.unit:
         scale = millimetres(image.unit)
-    elif is_scan:
+    elif is_placed(image):
         scale = 1.0  # scans that state no unit are in millimetres in practice; other images could be in any
     else:
         scale = None

@@ -43,7 +43,7 @@ def merge_masks(paths: Sequence[Path | None], axes: str | None) -> Merged:
     """Number the masks from 1. Where they overlap, the smaller one keeps the voxels, as a tumour does in an organ."""
     merged = None
     first_path = None
-    sizes = np.full(len(paths) + 1, np.inf)
+    sizes = np.full(len(paths) + 1, np.inf)  # by label, so that any mask is smaller than the background
     likeness = 0.0
     for label, path in enumerate(paths, start=1):
         if path is None:
@@ -63,7 +63,8 @@ def merge_masks(paths: Sequence[Path | None], axes: str | None) -> Merged:
         sizes[label] = len(values)
         earlier = merged.data[inside]
         shared = np.bincount(earlier, minlength=len(sizes))
-        likeness = max(likeness, float(np.max(2 * shared / np.maximum(sizes + len(values), 1))))
+        dice_with_earlier = 2 * shared / np.maximum(sizes + len(values), 1)
+        likeness = max(likeness, float(dice_with_earlier.max()))
         merged.data[inside] = np.where(sizes[earlier] > len(values), label, earlier)
     assert merged is not None  # a case with no file at all is not labelled
     return Merged(replace(merged, label_names={}, palette={}), likeness)

@@ -3,7 +3,9 @@
 import re
 
 _SYNONYMS = {"MRI": "MR", "DWMRI": "MR", "PET": "PT"}
-_UNSTATED = ("OT", "SC", "OTHER", "UNKNOWN")  # SC, a secondary capture, may show anything
+# DICOM's "other" and "secondary capture" say nothing of how the scan was made.
+VAGUE_MODALITIES = ("OT", "SC")
+_UNSTATED = (*VAGUE_MODALITIES, "OTHER", "UNKNOWN")
 
 
 def modality_code(stated: object) -> str | None:

@@ -87,6 +87,7 @@ def find_boxes(*maps: np.ndarray) -> dict[int, Box]:
 def box_around(mask: np.ndarray) -> Box:
     """Return the box around a mask that is not empty, with a margin of one voxel inside the image."""
     box = []
+    # Each pass finds the box along the first axis, and then collapses that axis within the box.
     for _ in range(mask.ndim):
         occupied = np.flatnonzero(mask.reshape(len(mask), -1).any(axis=1))
         box.append(slice(max(occupied[0] - 1, 0), min(occupied[-1] + 2, len(mask))))

@@ -54,7 +54,8 @@ class ResultFiles:
         if suffix_of(labels) not in names.DICOM:
             raise ValueError(f"{labels} is not named as a DICOM file is. End it in .dcm, or drop --format.")
         name = split_name(labels)[0].removesuffix(".seg")
-        return cls(labels, cls.at(labels.with_name(f"{name}.nii.gz"), probabilities).probabilities, series)
+        as_nifti = cls.at(labels.with_name(f"{name}.nii.gz"), probabilities)
+        return cls(labels, as_nifti.probabilities, series)
 
     @classmethod
     def at(cls, labels: Path, probabilities: bool, format: str | None = None) -> Self:

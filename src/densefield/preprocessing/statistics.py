@@ -84,7 +84,13 @@ def intensity_scales(
     image: Voxels, kinds: Sequence[Normalization], scan: Scan, window: Window
 ) -> list[tuple[float, float] | None]:
     """Return each channel's mean and deviation within `window`, or None where its normalisation needs none."""
-    return [scale and (scale.mean, scale.deviation) for scale in Survey(image, kinds, scan, window).scales()]
+    statistics: list[tuple[float, float] | None] = []
+    for scale in Survey(image, kinds, scan, window).scales():
+        if scale is None:
+            statistics.append(None)
+        else:
+            statistics.append((scale.mean, scale.deviation))
+    return statistics
 
 
 def scan_whole(work: Callable[[Window], object], voxels: Voxels, window: Window) -> list:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from densefield.images.image import RGB, Image
+from densefield.images.modality import VAGUE_MODALITIES
 from densefield.preprocessing import hounsfield
 from densefield.preprocessing.intensities import intensity_sample, sample_step
 from densefield.preprocessing.outliers import Limits, limits_of
@@ -15,8 +16,6 @@ _SAMPLE = 2**15
 _END = 0.005  # the share of the values at each end that the figures leave out
 _LEAST_PILE = 3  # voxels of one value
 _FEWEST_LEVELS = 32
-# DICOM's "other" and "secondary capture" say nothing of how the scan was made.
-_VAGUE_MODALITIES = ("OT", "SC")
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def summarize_scan(image: Image, mask: np.ndarray | None = None) -> ScanSummary:
 
 
 def stated_modality(image: Image) -> str | None:
-    if image.modality in _VAGUE_MODALITIES:
+    if image.modality in VAGUE_MODALITIES:
         return None
     return image.modality or None
 
@@ -98,19 +97,25 @@ def summarize_channel(sample: np.ndarray, limits: Limits) -> ChannelSummary:
     if last > first:
         reach = (limits.high - limits.low) / (last - first)
     levels = Levels(
-        *limits,
-        float(darkest),
-        low,
-        lower_quartile,
-        upper_quartile,
-        high - low,
-        reach,
-        _plateau(values),
-        hounsfield.thin_share(values),
+        minimum=limits.low,
+        maximum=limits.high,
+        darkest=float(darkest),
+        tissue_low=low,
+        lower_quartile=lower_quartile,
+        upper_quartile=upper_quartile,
+        tissue_width=high - low,
+        reach=reach,
+        plateau=_plateau(values),
+        thin_share=hounsfield.thin_share(values),
     )
-    cuts = (_cut_at_start(values), _cut_at_start(values[::-1]))
-    has_raised_air = hounsfield.has_raised_air(values)
-    return ChannelSummary(levels, hounsfield.looks_like_ct(values), ct_gain, has_raised_air, *cuts)
+    return ChannelSummary(
+        levels=levels,
+        looks_like_ct=hounsfield.looks_like_ct(values),
+        ct_gain=ct_gain,
+        has_raised_air=hounsfield.has_raised_air(values),
+        cut_below=_cut_at_start(values),
+        cut_above=_cut_at_start(values[::-1]),
+    )
 
 
 def _tissue(values: np.ndarray, ct_gain: float) -> np.ndarray:

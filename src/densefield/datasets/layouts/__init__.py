@@ -129,7 +129,9 @@ def _open_guess(source: DatasetSource, layout: Layout | None) -> Dataset | None:
     else:  # whose images/ must not give way to some other folder
         scans = {path for case in guess.every_case for path in case.images}
         is_better = not scans or any({path, path.parent} & scans for path in dataset.files)
-    return dataset if is_better else guess
+    if is_better:
+        return dataset
+    return guess
 
 
 def _pair_after_error(source: DatasetSource, error: ValueError) -> Dataset:

@@ -65,16 +65,12 @@ def _with_nnunet_cases(paired: Dataset, description: DatasetJson) -> Dataset:
     path = description.path
     cases = []
     for name, entry in nnunet_cases(description).items():
-        images = entry.get("images") if isinstance(entry, dict) else None
-        if (
-            not images
-            or not isinstance(images, list)
-            or not all(isinstance(text, str) for text in (*images, entry.get("label")))
-        ):
+        if not _is_nnunet_case(entry):
             raise ValueError(f'{path}: "{name}" under "dataset" is {excerpt(entry)}. Write it like {_NNUNET_EXAMPLE}.')
         if Path(name).name != name or name in ("", "..") or "\\" in name:
             raise ValueError(f'{path}: "{name}" under "dataset" cannot name a file of results. Rename the case.')
-        *channels, label = (_listed_path(os.path.expandvars(text), path.parent) for text in (*images, entry["label"]))
+        channels = [_listed_path(os.path.expandvars(text), path.parent) for text in entry["images"]]
+        label = _listed_path(os.path.expandvars(entry["label"]), path.parent)
         cases.append(Case(name, tuple(channels), label))
     cases += [case for case in paired.cases if case.is_validation]
     return replace(paired, cases=tuple(cases), channel_files="numbered", set_aside=tuple(paired.files))
@@ -140,6 +136,13 @@ def _listed_cases(key: str, description: DatasetJson, paired: Dataset) -> list[C
         else:
             cases.append(Case(split_name(image)[0], (image,), label))
     return cases
+
+
+def _is_nnunet_case(entry: Any) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("label"), str):
+        return False
+    images = entry.get("images")
+    return isinstance(images, list) and len(images) > 0 and all(isinstance(text, str) for text in images)
 
 
 def _is_pair(entry: Any) -> bool:

@@ -32,6 +32,7 @@ from densefield.datasets.roles import (
     may_be_structures,
     structure_name,
     structure_names,
+    unknown_label_file,
     wanted_patterns,
 )
 from densefield.datasets.splits import split_named
@@ -46,6 +47,7 @@ from densefield.images.names import DICOM, PHOTOS, ZARR, is_image, split_name, s
 DESCRIPTION = "any folder in which the paths of scans and their label maps differ in the same words"
 
 _DEEPEST = 6
+# Roles are proposed by comparing a few example files, each with those whose paths are most like its own.
 _EXAMPLES = 12
 _NEIGHBOURS = 8
 _MOST_PARTNERS = 256  # of one scan, which has a file for each structure of whole-body CT
@@ -63,68 +65,89 @@ def pair_by_name(source: DatasetSource) -> Dataset | None:
     if not source.pairs_by_name or not source.path.is_dir():
         return None
     root = source.path
-    paths = list(_images_below(root, 0 if source.loose_images else _DEEPEST))
-    index = PathIndex(root, paths)
+    depth = 0 if source.loose_images else _DEEPEST
+    index = PathIndex(root, list(_images_below(root, depth)))
     kinds = _by_reference(index.files) or _by_words(index, source) or _in_own_files(index.files)
     if not kinds:
         return None
 
-    chosen = _choose(kinds, source)
-    known = {path for labels in kinds.values() for path in labels.values()}
+    chosen = {kind: kinds[kind] for kind in _choose(kinds, source)}
+    label_paths = {path for labels in kinds.values() for path in labels.values()}
     paired = {scan for labels in kinds.values() for scan in labels}
-    others = [file for file in index.files if file not in paired and file.path not in known]
-    scans = paired.union(_alike(others, list(paired)))
+    unpaired = [file for file in index.files if file not in paired and file.path not in label_paths]
+    scans = paired.union(_alike(unpaired, list(paired)))
     if source.loose_images:  # a plain folder, whose other scans may have any names
-        scans.update(file for file in others if not is_segmentation(file.path))
-    left_out = [os.path.relpath(file.path, root) for file in others if file not in scans]
-    stray_labels = []
-    if len(chosen) == 1:
-        label_paths = set(kinds[chosen[0]].values())
-        labels = [file for file in index.files if file.path in label_paths]
-        stray_labels = _alike([file for file in others if file not in scans], labels)
-
-    structures = structure_names(chosen) if len(chosen) > 1 else []
-    cases: list[Case] = []
-    test_cases: list[Case] = []
-    for file, name in _case_names(root, [file for file in index.files if file in scans], stray_labels).items():
-        case = Case(name, (file.path,), is_validation=file.split == "validation")
-        if file not in scans:
-            case = replace(case, images=(), label=file.path)
-        elif structures:
-            masks = (MaskFile(title, kinds[kind].get(file)) for title, kind in zip(structures, chosen, strict=True))
-            case = case.with_structures(tuple(masks))
-        elif chosen:
-            case = replace(case, label=kinds[chosen[0]].get(file))
-        (test_cases if file.split == "test" else cases).append(case)
+        scans.update(file for file in unpaired if not is_segmentation(file.path))
+    left_out = [file for file in unpaired if file not in scans]
 
     description = read_description(root)
-    examples = {kind: os.path.relpath(min(labels.values()), root) for kind, labels in kinds.items()}
-    label_home = (
-        f"one of several kinds of file, such as {first_few(list(examples.values()))}: name it with --label-file"
-    )
-    if chosen:
-        label_home = f"the manner of {examples[chosen[0]]}"
+    label_names = description.label_names
+    structure = ""
+    stray_labels = []
+    if len(chosen) > 1:
+        label_names = dict(enumerate(["background", *structure_names(list(chosen))]))
+    elif chosen:
+        (kind,) = chosen
+        chosen_paths = set(chosen[kind].values())
+        stray_labels = _alike(left_out, [file for file in index.files if file.path in chosen_paths])
+        if source.label_file:
+            structure = structure_name(kind)
+
+    ordered_scans = [file for file in index.files if file in scans]
+    cases, test_cases = _build_cases(root, ordered_scans, stray_labels, chosen)
     doubts = []
     if left_out and not source.wants_labels:  # `check` names them for training
-        doubts.append(
-            f"These images of {root} are not named as its scans are, and are left out: {first_few(left_out)}."
-        )
+        paths = [os.path.relpath(file.path, root) for file in left_out]
+        doubts.append(f"These images of {root} are not named as its scans are, and are left out: {first_few(paths)}.")
     dataset = Dataset(
         cases=tuple(cases),
         test_cases=tuple(test_cases),
         channel_names=description.channel_names,
-        label_names=dict(enumerate(["background", *structures])) if structures else description.label_names,
+        label_names=label_names,
         ignore_label=description.ignore_label,
         regions=description.regions,
-        structure=structure_name(chosen[0]) if source.label_file and len(chosen) == 1 else "",
+        structure=structure,
         doubts=tuple(doubts),
-        set_aside=tuple(known),
+        set_aside=tuple(label_paths),
         folder=root,
-        label_home=label_home,
+        label_home=_describe_label_home(kinds, list(chosen), root),
         takes_label_file=True,
     )
     dataset = with_unique_names(dataset)
-    return replace(dataset, faults=tuple(name_clashes((case.name, case.files[0]) for case in dataset.every_case)))
+    faults = name_clashes((case.name, case.files[0]) for case in dataset.every_case)
+    return replace(dataset, faults=tuple(faults))
+
+
+def _build_cases(
+    root: Path, scans: Sequence[Named], stray_labels: Sequence[Named], chosen: _LabelFiles
+) -> tuple[list[Case], list[Case]]:
+    """Return the training and validation cases, and the test cases. A stray label map is a case with no image."""
+    structures = structure_names(list(chosen))
+    strays = set(stray_labels)
+    cases = []
+    test_cases = []
+    for file, name in _case_names(root, scans, stray_labels).items():
+        case = Case(name, (file.path,), is_validation=file.split == "validation")
+        paths = [labels.get(file) for labels in chosen.values()]
+        if file in strays:
+            case = replace(case, images=(), label=file.path)
+        elif len(paths) > 1:
+            case = case.with_structures(tuple(map(MaskFile, structures, paths)))
+        elif paths:
+            case = replace(case, label=paths[0])
+
+        if file.split == "test":
+            test_cases.append(case)
+        else:
+            cases.append(case)
+    return cases, test_cases
+
+
+def _describe_label_home(kinds: _LabelFiles, chosen: Sequence[str], root: Path) -> str:
+    examples = {kind: os.path.relpath(min(labels.values()), root) for kind, labels in kinds.items()}
+    if chosen:
+        return f"the manner of {examples[chosen[0]]}"
+    return f"one of several kinds of file, such as {first_few(list(examples.values()))}: name it with --label-file"
 
 
 def _images_below(folder: Path, depth: int) -> Iterator[Path]:
@@ -163,12 +186,16 @@ def _by_reference(files: Sequence[Named]) -> _LabelFiles:
                 f"{labels[scan]} and {path} are both segmentations of {scan.path}. Move one away, or list the cases "
                 "in a CSV."
             )
-    return {"DICOM segmentation": labels} if labels else {}
+    if not labels:
+        return {}
+    return {"DICOM segmentation": labels}
 
 
 def _in_own_files(files: Sequence[Named]) -> _LabelFiles:
     labels = {file: file.path for file in files if holds_own_labels(file.path)}
-    return {"inside each scan's file": labels} if labels else {}
+    if not labels:
+        return {}
+    return {"inside each scan's file": labels}
 
 
 def _by_words(index: PathIndex, source: DatasetSource) -> _LabelFiles:
@@ -241,7 +268,8 @@ def _best_pairing(index: PathIndex, source: DatasetSource) -> Pairing | None:
 
 def _is_as_named(pairing: Pairing, source: DatasetSource) -> bool:
     """Whether the sides are what their names say. Scans of tumours beside those of controls have such names too."""
-    scans, labels = ([file.path for file in side] for side in zip(*pairing.pairs, strict=True))
+    scans = [scan.path for scan, _ in pairing.pairs]
+    labels = [label.path for _, label in pairing.pairs]
     if source.loose_images:
         return are_label_maps(labels) and not are_label_maps(scans)
     return source.wants_labels or are_label_maps(labels)  # `check` will say more exactly what is wrong
@@ -268,6 +296,7 @@ def _only_scans(pairings: Sequence[Pairing], source: DatasetSource) -> Pairing:
         if has_labels and scans.isdisjoint(scan for scan, _ in pairing.pairs):
             left.append(pairing)
             scans.update(scan for scan, _ in pairing.pairs)
+    # Each test narrows the choice, unless no pairing passes it. The last reads files.
     for is_likelier in (
         lambda pairing: not is_by_product(role_text(pairing.first)),
         lambda pairing: all(set(scan.name_words) <= set(label.words) for scan, label in pairing.pairs),
@@ -278,7 +307,9 @@ def _only_scans(pairings: Sequence[Pairing], source: DatasetSource) -> Pairing:
             left = list(filter(is_likelier, left)) or left
     if len(left) > 1:
         label = left[0].pairs[0][1]
-        paths = [os.path.relpath(scan.path, source.path) for one in left for scan, own in one.pairs if own == label]
+        paths = []
+        for pairing in left:
+            paths += [os.path.relpath(scan.path, source.path) for scan, partner in pairing.pairs if partner == label]
         raise ValueError(
             f"{label.path} pairs with several scans: {first_few(paths)}. Move away those that are not to be "
             "segmented or, if they are channels, list the cases in a CSV."
@@ -320,7 +351,9 @@ def _choose(kinds: _LabelFiles, source: DatasetSource) -> list[str]:
     # A second rater may have drawn the test cases alone.
     counts = {name: sum(scan.split != "test" for scan in kinds[name]) for name in names}
     names = [name for name in names if 2 * counts[name] >= max(counts.values())]
-    return names if len(names) == 1 else []
+    if len(names) != 1:
+        return []
+    return names
 
 
 def _asked_for(kinds: _LabelFiles, label_file: str, root: Path) -> list[str]:
@@ -332,9 +365,7 @@ def _asked_for(kinds: _LabelFiles, label_file: str, root: Path) -> list[str]:
         if "*" not in pattern:
             matches = exact or matches
         if not matches or (len(matches) > 1 and "*" not in pattern):
-            raise ValueError(
-                f"--label-file is {label_file}, but {root} has {first_few(sorted(kinds))}. Name one of those."
-            )
+            raise unknown_label_file(label_file, kinds, root)
         chosen += matches
     return list(dict.fromkeys(chosen))
 
@@ -372,7 +403,8 @@ def _common_ending(files: Sequence[Named]) -> Words:
 
 def _is_numbered(file: Named, ending: int) -> bool:
     """Whether a number comes before the last words, as many as `ending`."""
-    return "".join(file.words[-ending - 1 :][:1])[:1].isdigit()
+    last_words = file.words[-ending - 1 :]
+    return bool(last_words) and last_words[0][0].isdigit()
 
 
 def _case_names(root: Path, scans: Sequence[Named], labels: Sequence[Named]) -> dict[Named, str]:

@@ -308,10 +308,11 @@ def _find_label_roles(images: _SubjectImages, spellings: Mapping[str, str], sour
         found = [role for role in unnamed if are_label_maps(paths[role])]
         if len(found) < len(unnamed):
             labels = named + found
+    if len(labels) <= 1:
+        return labels
+
     masks = [[files[role] for role in labels if role in files] for files in images.values()]
-    if len(labels) == 1 or (
-        labels and may_be_structures(labels) and are_structures([paths for paths in masks if paths])
-    ):
+    if may_be_structures(labels) and are_structures([paths for paths in masks if paths]):
         return sorted(labels)
     return []
 
@@ -322,7 +323,8 @@ def _holds_several_cases(images: _SubjectImages, label_roles: Container[str]) ->
     for files in images.values():
         scans = {case_words(role) for role in files if role not in label_roles}
         labelled = {case_words(role) for role in files if role in label_roles}
-        count += len(scans & labelled) > 1
+        if len(scans & labelled) > 1:
+            count += 1
     return 2 * count > len(images)
 
 

@@ -117,6 +117,7 @@ def _find_label_and_mask(headings: Sequence[str], label_file: str | None, table:
     """
     plain_mask = first_match(headings, [MASK_HEADING])
     label_headings = [heading for heading in headings if is_label_map(heading) and heading != plain_mask]
+    label: str | None
     if label_file:
         label = choose_label(headings, label_file, table)
     elif not label_headings:

@@ -71,7 +71,10 @@ def files_in_order(path: Path) -> tuple[list[Path], list[int]]:
     """Return the files of a series, and for each of their frames in turn its slice in what `read_dicom` gives."""
     headers = _find_series(path)
     geometry = find_geometry([frame for header in headers for frame in header.frames], path)
-    return [header.path for header in headers], geometry.z_indices if geometry else [0]
+    files = [header.path for header in headers]
+    if geometry is None:
+        return files, [0]
+    return files, geometry.z_indices
 
 
 def is_dicom(path: Path) -> bool:
@@ -93,7 +96,11 @@ def holds_dicom(folder: Path) -> bool:
 
 def series_uid(folder: Path) -> str | None:
     """Return the UID of the first positioned slice in a folder."""
-    return next(filter(None, map(_positioned_series_uid, _candidate_files(folder))), None)
+    for path in _candidate_files(folder):
+        uid = _positioned_series_uid(path)
+        if uid:
+            return uid
+    return None
 
 
 def holds_series(folder: Path) -> bool:
