@@ -137,3 +137,17 @@ def test_a_failure_leaves_the_earlier_data_set_as_it_was(rock, out, monkeypatch)
     with pytest.raises(OSError, match="no space"):
         simulate(rock, out, seed=1, overwrite=True)
     assert contents(out) == before
+
+
+@pytest.mark.parametrize(("ground", "expected"), [((0, 0, 0), [0, 255]), ((255, 255, 255), [255, 0])])
+def test_the_darker_of_two_colours_becomes_0(tmp_path, out, ground, expected):
+    PIL.Image.fromarray(np.array([[ground, (255, 0, 0)]] * 2, np.uint8)).save(tmp_path / "mask.png")
+    _, labels = stacked(simulate(tmp_path / "mask.png", out))
+    assert labels.tolist() == [expected] * 2
+
+
+def test_a_mask_of_three_colours_is_refused_by_their_names(tmp_path, out):
+    pixels = np.array([[(0, 0, 0), (255, 0, 0), (0, 255, 0)]] * 2, np.uint8)
+    PIL.Image.fromarray(pixels).save(tmp_path / "mask.png")
+    with pytest.raises(ValueError, match="among them #00ff00, #ff0000 and 0,"):
+        simulate(tmp_path / "mask.png", out)

@@ -18,6 +18,7 @@ from densefield.datasets.layouts import open_dataset
 from densefield.datasets.layouts.decathlon import IMAGES, LABELS
 from densefield.images.files import write_image
 from densefield.images.image import UnorientedHeader, unoriented_image
+from densefield.images.label_codes import as_label, colour_of
 from densefield.images.labels import read_labels
 from densefield.images.names import split_name
 from densefield.images.voxel_size import checked_voxel_size, with_option_voxel_size
@@ -62,8 +63,8 @@ def simulate(
     """Write corrupted slabs of `volumes`, with the clean ones as their labels, as a data set for `train`.
 
     Args:
-        volumes: Files of two values each, all `(z, y, x)` or all `(y, x)`. The lower becomes 0 and the higher 255.
-            Each volume gives equally many slabs of about 32 slices, and a 2D image is one case.
+        volumes: Files of two values each, all `(z, y, x)` or all `(y, x)`. The lower or darker becomes 0 and the
+            other 255. Each volume gives equally many slabs of about 32 slices, and a 2D image is one case.
         out: The data set's folder.
         noise: The standard deviation of Gaussian noise, in grey levels.
         salt_and_pepper: The fraction of voxels set to 0 or 255, half of them to each.
@@ -176,13 +177,13 @@ def _check_binary(path: Path, voxel_size: tuple[float, ...] | None) -> _VolumeGr
     high = image.data.max()
     expected = "but a binary volume has exactly two, such as 0 and 255."
     if low == high:
-        raise ValueError(f"{path} holds only the value {low}, {expected} Check that it is the segmentation.")
+        raise ValueError(f"{path} holds only the value {as_label(low)}, {expected} Check that it is the segmentation.")
     for plane in image.data.reshape(-1, *image.data.shape[-2:]):
         other_values = plane[(plane != low) & (plane != high)]
         if other_values.size:
             raise ValueError(
-                f"{path} holds more than two values, among them {low}, {other_values[0]} and {high}, {expected} "
-                "Threshold it or merge its labels first."
+                f"{path} holds more than two values, among them {as_label(low)}, {as_label(other_values[0])} and "
+                f"{as_label(high)}, {expected} Threshold it or merge its labels first."
             )
     return _VolumeGrid(image.data.shape[1:], image.spacing, image.unit)
 
@@ -228,7 +229,8 @@ def _earlier_files(out: Path, new_files: Sequence[Path]) -> list[Path]:
 def _write_cases(plan: _VolumePlan, folder: Path, corruption: Corruption, *, seeds: tuple[int, ...]) -> None:
     volume = read_labels(plan.path)
     voxels = volume.data[0]
-    high = voxels.max()
+    # A colour's code lies below that of black, so the two values are ordered by their brightness.
+    foreground = max(int(voxels.max()), int(voxels.min()), key=lambda code: sum(colour_of(code)))
 
     def write(file: Path, data: np.ndarray) -> None:
         (folder / file).parent.mkdir(exist_ok=True)
@@ -240,7 +242,7 @@ def _write_cases(plan: _VolumePlan, folder: Path, corruption: Corruption, *, see
             part = voxels[slab.start : slab.stop]
         else:
             part = voxels
-        clean = np.ascontiguousarray(part == high) * np.uint8(WHITE)
+        clean = np.ascontiguousarray(part == foreground) * np.uint8(WHITE)
         # With the content in the seed, a training and a test set made in separate calls share no noise either.
         generator = np.random.default_rng([*seeds, slab.start, zlib.crc32(clean.data)])
         image_file, label_file = _case_files(name)
