@@ -1,6 +1,7 @@
 """The searched and the held-out cases share no subject, and each hold every label."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from small_scans import save, scan
 from speckle import speckled
 
 import densefield
+from densefield.tuning.options import SearchOptions
+from densefield.tuning.splits import split_cases
 
 
 def predicted(folder, names, **options):
@@ -51,6 +54,19 @@ def test_one_volumes_last_slices_are_held_out_and_the_verdict_says_so(tmp_path):
     assert held_out(tuning) == ["slice10", "slice11"]
     assert "share a subject" in tuning.verdict
     assert held_out(tuned(tmp_path, resume=True, trials=2)) == held_out(tuning)
+
+
+def test_a_resumed_search_keeps_its_split_when_another_draw_ends_in_the_same_cases():
+    truths = [1, 1, 0, 0, 1]
+    cases = [
+        SimpleNamespace(name=f"slice{number}", subject="one", truth=np.array([label]))
+        for number, label in enumerate(truths)
+    ]
+    for seed in range(20):
+        options = SearchOptions(seed=seed)
+        searched, unseen = split_cases(cases, [1], options)
+        stored = [case.name for case in searched + unseen]
+        assert split_cases(cases, [1], options, stored) == (searched, unseen)
 
 
 def test_a_search_that_began_ungrouped_resumes_with_its_split(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -73,9 +74,16 @@ def _labels_in(cases: Sequence[LabelledCase], foreground: Sequence[int]) -> set[
 def _held_out_before(
     stored: Sequence[str], subjects: _Subjects, labels: _Labels, options: SearchOptions
 ) -> set[str] | None:
-    """Return the cases that a stored search held out, if it took its first draw, with these subjects or with none."""
+    """Return the cases that a stored search held out. Its record has them last, but does not say how many they are."""
     if options.test_cases:
         return set(options.test_cases)
+    # This comes first, as one of the draws below can match the end of the record by chance.
+    with suppress(ValueError):
+        held_out = _choose_held_out(subjects, labels, options)
+        searched_first = sorted(labels, key=lambda name: name in held_out)
+        if searched_first == list(stored):
+            return held_out
+    # A search of an earlier release took its first draw, with these subjects or with none.
     for groups in (subjects, [[name] for name in labels]):
         held_out = _draw(groups, labels, options.held_out, np.random.default_rng(options.seed))
         if len(held_out) < len(stored) and held_out == set(stored[-len(held_out) :]):
@@ -149,13 +157,15 @@ def _best_draw(subjects: _Subjects, labels: _Labels, options: SearchOptions) -> 
     """Draw until each side has every label that it can. Failing that, the searched cases' labels matter most."""
     generator = np.random.default_rng(options.seed)
     draws = []
+    faults = []
     for _ in range(_MOST_DRAWS):
         held_out = _draw(subjects, labels, options.held_out, generator)
         not_searched, not_held_out = _missing_labels(held_out, subjects, labels)
         if not not_searched and not not_held_out:
             return held_out
-        draws.append((len(not_searched), len(not_held_out), held_out))
-    return min(draws, key=lambda draw: draw[:2])[2]
+        draws.append(held_out)
+        faults.append((len(not_searched), len(not_held_out)))
+    return draws[faults.index(min(faults))]
 
 
 def _draw(subjects: _Subjects, labels: _Labels, share: float, generator: np.random.Generator) -> set[str]:
@@ -163,7 +173,9 @@ def _draw(subjects: _Subjects, labels: _Labels, share: float, generator: np.rand
     filled = [subject for subject in subjects if any(labels[name] for name in subject)]
     empty = [subject for subject in subjects if not any(labels[name] for name in subject)]
     names: set[str] = set()
-    for pool, count in ((filled, _held_out_count(len(filled), share)), (empty, round(share * len(empty)))):
+    filled_count = _held_out_count(len(filled), share)
+    empty_count = round(share * len(empty))
+    for pool, count in ((filled, filled_count), (empty, empty_count)):
         for index in generator.permutation(len(pool))[:count]:
             names.update(pool[index])
     return names
