@@ -29,7 +29,8 @@ class CRFLoss(nn.Module):
 
         loss = mean over the valid voxels of 1 − Σ_c p_c · K(p_c) / n
 
-    It is 0 for a prediction of one class everywhere, so add it to a loss on labels. It has no parameters.
+    It is 0 for a prediction of one class everywhere, so add it to a loss on labels. It has no parameters,
+    and no second derivative.
 
     Args:
         position_sigma: In the units of `spacing`: one number, or one for each axis.
@@ -116,12 +117,15 @@ def _forward(
     messages = blur(posterior)
     divisor = torch.as_tensor(count, dtype=posterior.dtype, device=posterior.device).clamp(min=1)
     loss = (count - (posterior * messages).sum()) / divisor
-    if finite_image is not image:
+    if finite_image is not image:  # NaN in the image reaches the loss, with no check that would wait for a GPU
         loss += (0 * image).sum()
     if not keep:
         return loss, []
-    pulls = messages.add_(blur(posterior, adjoint=True)).mul_(posterior)
-    gradient = pulls.addcmul_(posterior, pulls.sum(1, keepdim=True), value=-1).div_(-divisor)
+    # The gradient of Σ p·blur(p) in p is g = blur(p) + blurᵀ(p), and through the softmax it is p·g − p·Σ p·g.
+    gradient = messages.add_(blur(posterior, adjoint=True))
+    gradient.mul_(posterior)
+    gradient.addcmul_(posterior, gradient.sum(1, keepdim=True), value=-1)
+    gradient.div_(-divisor)
     return loss, [gradient.view(logits.shape)]
 
 

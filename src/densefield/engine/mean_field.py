@@ -187,8 +187,9 @@ class _MessagePassing:
         batch, classes, points = shape
         self._total_shape = (batch, 1, points)
         self._adjoint = adjoint
-        self.order = sorted(range(len(filters)), key=lambda k: not isinstance(filters[k].operator, ArrayLattice))
-        self._filters = [filters[k] for k in self.order]
+        is_grid = [not isinstance(blur.operator, ArrayLattice) for blur in filters]
+        self.order = sorted(range(len(filters)), key=lambda index: is_grid[index])
+        self._filters = [filters[index] for index in self.order]
 
         lattices = [blur.operator for blur in self._filters[:most_fused] if isinstance(blur.operator, ArrayLattice)]
         if len(lattices) > 1:

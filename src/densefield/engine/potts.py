@@ -70,7 +70,8 @@ def _classes_to_filter(logits: Logits, sums: "_SoftmaxSums", weights: np.ndarray
     """All classes but those whose messages matter least.
 
     A message m changes a small probability Q by about Q·m. A normalised filter gives about Q where that is even, and
-    less at its peaks, so the change is taken as the class's weights times Q².
+    less at its peaks, so the change is taken as the class's weights times Q². That estimates one step, and is no bound
+    on all of them. benchmarks/left_out_labels.py measures the whole error, on other scenes than set the limits.
     """
     strengths = np.abs(weights).sum(0)
     mean_errors = np.where(sums.peaks() < potts.LIKELY, strengths * sums.mean_squares(), np.inf)

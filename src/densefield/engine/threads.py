@@ -83,7 +83,12 @@ def for_blocks(function: Callable[[slice], _Result], length: int, numbers: int) 
     blocks = [slice(length * block // count, length * (block + 1) // count) for block in range(count)]
     threads = min(thread_count(), count)
     shares = [blocks[count * thread // threads : count * (thread + 1) // threads] for thread in range(threads)]
-    return list(chain(*in_parallel(lambda share: [function(block) for block in share], shares)))
+
+    def run_share(share: list[slice]) -> list[_Result]:
+        return [function(block) for block in share]
+
+    results_by_thread = in_parallel(run_share, shares)
+    return list(chain.from_iterable(results_by_thread))
 
 
 def run_in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -28,9 +28,17 @@ def gaussian_filter(
 ) -> Tensor:
     """Filter `values` (B, C, *S) with K(i, j) = exp(−|fᵢ − fⱼ|² / 2) over `features` (B, D, *S).
 
-    The features are already divided by their sigmas, and include position only if you put it there.
-    With n = K·1, `normalize` gives K(v)/n ("mean"), K(v/√n)/√n ("symmetric") or K(v) ("none").
-    The result has the shape and dtype of `values` and is differentiable in both inputs.
+    The result has the shape and dtype of `values`. Its gradient in `values` is the exact adjoint, and can be
+    differentiated again. Its gradient in `features` is the true Gaussian's, evaluated on the lattice: that is
+    approximate, so finite differences will not match it, and it has no second derivative.
+
+    Args:
+        features: In sigmas, so divide by those first. They include position only if you put it there. Many or widely
+            spread features cost time and memory, as each voxel can then have D + 1 vertices to itself.
+        normalize: With n = K·1, "mean" gives K(v)/n, "symmetric" K(v/√n)/√n, and "none" K(v). On a lattice "none" is
+            only roughly to scale, lower the sparser the points lie, and so are its gradients.
+        backend: "numba" (CPU), "triton" (CUDA) and "torch" (any device) are one permutohedral lattice, which
+            approximates K. "exact" sums every pair, of at most 262,144 voxels. None picks the fastest for the device.
 
     >>> values, features = torch.tensor([[[0.0, 2.0, 7.0]]]), torch.tensor([[[0.0, 0.0, 99.0]]])
     >>> gaussian_filter(values, features).round(decimals=3)

@@ -1,5 +1,6 @@
 """Where a filter's points lie, in sigmas."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,11 @@ class Points:
     def grid(self) -> list[tuple[int, float, float]]:
         """The length, origin and step of each axis."""
         return list(zip(self.shape, self.origin, self.steps, strict=True))
+
+    @property
+    def strides(self) -> list[int]:
+        """How many points apart two neighbours are, along each axis."""
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
 
     def stacked(self) -> Tensor:
         """Every feature, as a contiguous (B, D, N) tensor."""

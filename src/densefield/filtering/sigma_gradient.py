@@ -3,7 +3,8 @@
 With Δ a pair's distance in sigmas along one axis or channel, ∂K/∂log σ = K·Δ². The lattice could sum that,
 but its kernel is not a product over axes: pairs that differ in the reference count as nearer in position,
 which can turn the sign of a position sigma's gradient. A sigma's gradient is only one number, so a sample
-of exact weights gives it better.
+of exact weights gives it better. Its error is that of the sample and of the lattice's forward pass, so a gradient
+near zero can still have the wrong sign. The sample is drawn on the host, which waits for a GPU.
 
 Fields are held here as rows of the whole batch's voxels, with a run of zeros at each end.
 """
@@ -66,7 +67,7 @@ def sampled_sigma_gradient(
     sample = sample_pairs(importance, points.shape, points.steps)
     batch, _, voxels = values.shape
     items, places = np.divmod(sample.receivers.clip(max=batch * voxels - 1), voxels)
-    strides = np.cumprod([1, *points.shape[:0:-1]])[::-1]
+    strides = np.array(points.strides)
 
     def as_floats(numbers: object) -> Tensor:
         return torch.from_numpy(np.array(numbers, np.float64)).to(values.dtype).to(values.device)
@@ -95,7 +96,7 @@ def sampled_sigma_gradient(
 
     plain, products = sums.unbind(1)
     gradients = products[:, :-1]
-    if blur.normalize != "none":
+    if blur.normalize != "none":  # the quotient rule, for the division by n
         total = plain[:, -1:].clamp(min=torch.finfo(plain.dtype).tiny)
         gradients = (gradients - products[:, -1:] / total * plain[:, :-1]) / total
     counts = pairs.valid[as_indices(sample.receivers + RUN)] * as_floats(sample.run_weights[:, None])

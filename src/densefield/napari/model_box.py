@@ -163,7 +163,8 @@ class ModelBox(Box):
         axes = min(first.ndim, 3)
         # To a model of pictures with several channels, those may be the first axis of one layer.
         is_lone_layer = len(channels) == 1 and not first.rgb
-        if is_lone_layer and first.ndim == 3 and 1 < shape_of(first)[0] == len(model.description.channel_names):
+        model_channels = len(model.description.channel_names)
+        if is_lone_layer and first.ndim == 3 and model_channels > 1 and shape_of(first)[0] == model_channels:
             axes = 2
 
         def predict() -> np.ndarray:

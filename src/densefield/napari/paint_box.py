@@ -72,7 +72,7 @@ class PaintBox(Box):
         self.jobs.message.emit("Paint label 1 on the background, and 2, 3 and so on in the structures.")
 
     def _update_mask(self) -> None:
-        self.chosen_channels()
+        self.chosen_channels()  # which refuses if no image is chosen
         drawing = self.current
         if drawing is None:
             raise ValueError("This image has no strokes. Press New strokes, or choose a Labels layer.")

@@ -34,7 +34,8 @@ class Box(QGroupBox):
     def add_buttons(self, actions: dict[str, Callable[[], None]]) -> None:
         row = QHBoxLayout()
         for title, action in actions.items():
-            button = self.buttons[title] = QPushButton(title)
+            button = QPushButton(title)
+            self.buttons[title] = button
             button.clicked.connect(lambda *_, action=action: self.jobs.attempt(action))
             row.addWidget(button)
         self.form.addRow(row)
@@ -83,7 +84,10 @@ class ImageList(QListWidget):
         for layer in new_layers:
             # napari blends all but the first of the layers that it has split from one image.
             is_channel = chosen and layer.blending == "additive" and shape_of(layer) == shape_of(chosen[0])
-            chosen = [*chosen, layer] if is_channel else [layer]
+            if is_channel:
+                chosen.append(layer)
+            else:
+                chosen = [layer]
         self._layers = [layer for layer in self._layers if layer in scans] + new_layers
         with QSignalBlocker(self):
             self.clear()

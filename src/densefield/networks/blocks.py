@@ -73,7 +73,11 @@ class InstanceNorm(nn.GroupNorm):
 
 @dataclass(frozen=True, kw_only=True)
 class Style(Options):
-    """The normalisation and activation that follow each convolution."""
+    """The normalisation and activation that follow each convolution. The values are those of `Network`'s options.
+
+    >>> [type(layer).__name__ for layer in Style(norm="batch").layers(1, 8, (3, 3))]
+    ['Conv2d', 'BatchNorm2d', 'ReLU']
+    """
 
     norm: Norm = "instance"
     activation: Activation = "relu"
@@ -118,7 +122,11 @@ DEFAULT_STYLE = Style()
 
 
 class ConvBlock(nn.Sequential):
-    """A level of a U-Net or of VGG: several convolutions, each normalised and activated."""
+    """A level of a U-Net or of VGG: several convolutions, each normalised and activated. It keeps the size.
+
+    >>> ConvBlock(1, 8, (3, 3))(torch.randn(1, 1, 9, 10)).shape
+    torch.Size([1, 8, 9, 10])
+    """
 
     def __init__(
         self,
@@ -136,7 +144,13 @@ class ConvBlock(nn.Sequential):
 
 
 class ResidualBlock(nn.Module):
-    """A block of ResNet-34 or, as a `bottleneck` that gives four times `width` channels, of ResNet-50 and -101."""
+    """A block of ResNet-34 or, as a `bottleneck` that gives four times `width` channels, of ResNet-50 and -101.
+
+    It gives ⌈size / stride⌉ voxels. As in torchvision, a bottleneck strides in its middle convolution.
+
+    >>> ResidualBlock(1, 8, (3, 3), stride=(2, 2))(torch.randn(1, 1, 9, 10)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
     def __init__(
         self,
@@ -174,14 +188,22 @@ class ResidualBlock(nn.Module):
 
 
 class Pointwise(nn.Linear):
-    """A 1×1 convolution. As a matrix product it is several times faster on a CPU."""
+    """A 1×1 convolution of (B, channels, *S) maps. As a matrix product it is several times faster on a CPU.
+
+    >>> Pointwise(8, 3)(torch.randn(1, 8, 9, 10)).shape
+    torch.Size([1, 3, 9, 10])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.movedim(1, -1)).movedim(-1, 1)
 
 
 class Pool(nn.Module):
-    """Pooling to ⌈size / stride⌉ voxels: the last, partial window of an odd size is kept."""
+    """Pooling to ⌈size / stride⌉ voxels: the last, partial window of an odd size is kept.
+
+    >>> Pool((2, 2))(torch.randn(1, 8, 9, 10)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
     def __init__(self, stride: Sizes, kind: Pooling = "max") -> None:
         super().__init__()
@@ -198,7 +220,11 @@ class Pool(nn.Module):
 
 
 class Upsample(nn.Module):
-    """Enlarges by `factor`. Interpolation keeps the number of channels if `out_channels` is None."""
+    """Enlarges each axis by its `factor`. It keeps the number of channels if `out_channels` is None.
+
+    >>> Upsample(8, 4, (2, 2))(torch.randn(1, 8, 5, 5)).shape
+    torch.Size([1, 4, 10, 10])
+    """
 
     def __init__(self, in_channels: int, out_channels: int | None, factor: Sizes, kind: Upsampling = "nearest") -> None:
         super().__init__()

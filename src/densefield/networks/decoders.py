@@ -34,6 +34,12 @@ class UNetDecoder(nn.Module):
         filters: The width at the finest scale, doubling from there. By default each scale mirrors the encoder's.
         kernel_sizes: A size for each scale, the finest first. By default 3 along every axis.
         wide: Interpolate every channel, without narrowing them first.
+
+    >>> from densefield.networks import PlainEncoder
+    >>> encoder = PlainEncoder(1, filters=(2, 4, 8), kernel_sizes=[(3, 3)] * 3, strides=[(2, 2)] * 2)
+    >>> image = torch.randn(1, 1, 9, 10)
+    >>> [tuple(features.shape) for features in UNetDecoder(encoder)(image, encoder(image))]
+    [(1, 2, 9, 10), (1, 4, 5, 5)]
     """
 
     def __init__(
@@ -104,7 +110,14 @@ class FCN8Decoder(nn.Module):
 
     Args:
         pooled: Score each map after pooling it, as VGG's pool3, pool4 and pool5.
-        dense: Put VGG's two dense layers, as convolutions with dropout, before the deepest score.
+        dense: Put VGG's two dense layers, as convolutions with dropout, before the deepest score. With VGG-16 in 2D
+            they have over 100 million weights.
+
+    >>> from densefield.networks import PlainEncoder
+    >>> encoder = PlainEncoder(1, filters=(2, 4, 8), kernel_sizes=[(3, 3)] * 3, strides=[(2, 2)] * 2)
+    >>> image = torch.randn(1, 1, 9, 10)
+    >>> [tuple(scores.shape) for scores in FCN8Decoder(encoder, num_classes=3)(image, encoder(image))]
+    [(1, 3, 9, 10)]
     """
 
     def __init__(

@@ -16,6 +16,9 @@ class Encoder(nn.Module):
 
     Map i has `channels[i]` channels and ⌈size / reductions[i]⌉ voxels along each axis. That, and the image's
     `in_channels`, is all that a decoder needs to know.
+
+    >>> stages = [ConvBlock(1, 8, (3, 3)), ResidualBlock(8, 16, (3, 3), stride=(2, 2))]
+    >>> encoder = Encoder(1, stages, channels=(8, 16), reductions=[(1, 1), (2, 2)])
     """
 
     def __init__(
@@ -40,6 +43,9 @@ class PlainEncoder(Encoder):
     """Blocks of convolutions with pooling between them: a U-Net's or, with `convolutions` (2, 2, 3, 3, 3), VGG-16.
 
     `filters` and `kernel_sizes` have an entry for each level, and `strides` one between each two.
+
+    >>> PlainEncoder(1, filters=(4, 8), kernel_sizes=[(3, 3)] * 2, strides=[(2, 2)]).reductions
+    ((1, 1), (2, 2))
     """
 
     def __init__(
@@ -73,6 +79,9 @@ class ResNetEncoder(Encoder):
 
     `filters` and `strides` have an entry for each level, the stem included. `kernel_sizes` has one more, for the
     image's own scale, where the stem is 7 voxels wide along each axis whose entry is above 1.
+
+    >>> ResNetEncoder(1, filters=(4, 4), kernel_sizes=[(3, 3)] * 3, strides=[(2, 2)] * 2).reductions
+    ((2, 2), (4, 4))
     """
 
     def __init__(

@@ -34,14 +34,15 @@ def segmentation_loss(
     - "foreground-dice+ce" is that sum with a Dice that leaves out class 0, and adds one voxel to both sides of
       the fraction, so that a class that is correctly absent scores perfectly.
 
+    The loss is a scalar in float32 or wider. One channel of logits is the log-odds of class 1.
     `regions` is a (R, C) matrix of 0 and 1. The Dice is then that of these sets of classes, and of class 0.
 
     >>> segmentation_loss(torch.zeros(1, 2, 3), torch.tensor([[0, 1, 9]]), "dice", ignore_label=9)
     tensor(0.5000)
     """
     check_choice("kind", kind, get_args(Loss))
-    inputs = _prepare_inputs(logits, classes, ignore_label)
-    return _LOSSES[kind](inputs._replace(regions=regions))
+    inputs = _prepare_inputs(logits, classes, ignore_label, regions)
+    return _LOSSES[kind](inputs)
 
 
 class _LossInputs(NamedTuple):
@@ -50,10 +51,10 @@ class _LossInputs(NamedTuple):
     log_probabilities: Tensor  # (B, C, N), in float32 or wider
     one_hot: Tensor  # (B, C, N), and zero for every class at an ignored voxel
     is_counted: Tensor  # (B, 1, N), and False at an ignored voxel
-    regions: Tensor | None = None  # (R, C)
+    regions: Tensor | None  # (R, C)
 
 
-def _prepare_inputs(logits: Tensor, classes: Tensor, ignore_label: int | None) -> _LossInputs:
+def _prepare_inputs(logits: Tensor, classes: Tensor, ignore_label: int | None, regions: Tensor | None) -> _LossInputs:
     batch = len(logits)
     spatial_shape = logits.shape[2:]
     if classes.shape not in ((batch, *spatial_shape), (batch, 1, *spatial_shape)):
@@ -81,7 +82,7 @@ def _prepare_inputs(logits: Tensor, classes: Tensor, ignore_label: int | None) -
             f"classes holds {unknown_classes[0].item()}, but the logits have classes 0 to {num_classes - 1}. "
             "Renumber the labels, or pass that value as ignore_label."
         )
-    return _LossInputs(logits.log_softmax(1), one_hot.to(logits.dtype), is_counted)
+    return _LossInputs(logits.log_softmax(1), one_hot.to(logits.dtype), is_counted, regions)
 
 
 def _mean_dice(inputs: _LossInputs, *, first_class: int = 0, smoothing: float = 0.0) -> Tensor:

@@ -27,11 +27,36 @@ class Outputs(NamedTuple):
 class Network(nn.Module):
     """Maps images (B, in_channels, *S) of any size to logits (B, num_classes, *S).
 
+    All but the first two arguments are keywords. `train` builds the same networks from options of the same names, but
+    chooses their size and `norm` from the data.
+
     Args:
         axes: 2 or 3, the length of S.
+        encoder: "unet" (the default), "vgg16", "resnet34", "resnet50", "resnet101" or, in 2D, "timm:NAME". The
+            original VGG has `norm="none"`, and the ResNets "batch". For timm's, see `TimmEncoder`.
         pretrained: For a timm encoder, True to download its weights, or a file of them.
-        options: `encoder`, `decoder`, `levels`, `filters`, `norm` and the rest of `train`'s network options;
-            `feature_level`, "e1"…"e5" or "d1"…"d4", for the head of an FL-CRF; `kernel_sizes` and `strides`.
+        decoder: "unet" (the default) or "fcn8". See `UNetDecoder` and `FCN8Decoder`.
+        levels: The encoder's depth: by default 5, or all of timm's. Only the U-Net can have more than its own.
+        filters: The first level's width, to which the others scale, or a number for each level. By default 32 and
+            doubling in the U-Net, 64, 128, 256, 512, 512 in VGG, and 64, 64, 128, 256, 512 in a ResNet.
+        decoder_filters: The U-Net decoder's finest width, doubling from there. By default it mirrors a U-Net or VGG
+            encoder, and is 16 with the others.
+        cell_size: The voxels along each axis that the network takes as one, with their values as channels, such as
+            (1, 2, 2). It still gives logits for each of them.
+        norm: "batch" (the default in 2D), "instance" (in 3D), "group", which is one group of all filters, or "none".
+        norm_after_activation: Normalise after each activation. A residual branch still ends with its normalisation.
+        activation: "leaky-relu" (the default with the U-Net encoder) or "relu" (with the others).
+        pooling: "max" (the default) or "average", for the U-Net and VGG encoders.
+        upsampling: "nearest" (the default), "linear" or "transposed" (the default in FCN-8).
+        wide_upsampling: In the U-Net decoder, interpolate every channel, as the papers do. Otherwise a 1×1 convolution
+            narrows them first, which is faster.
+        normalize_logits: Batch-normalise the logits.
+        initialization: "torch" (the default) or "he". See `he_initialize`.
+        kernel_sizes, strides: For thick slices: a tuple for each scale, the finest first, and one for each step between
+            two. By default 3 and 2 along every axis. A ResNet has one more scale than levels.
+        feature_level: For an FL-CRF, "e1"…"e5" down the encoder or "d4"…"d1" up the U-Net decoder. A 1×1 convolution
+            turns that level into the logits of `with_auxiliary`. By default the CRF sends them no gradient, so give
+            them a loss of their own.
 
     >>> Network(3, 2, axes=2, encoder="resnet34")(torch.randn(1, 3, 37, 50)).shape
     torch.Size([1, 2, 37, 50])
@@ -126,6 +151,11 @@ def he_initialize(module: nn.Module) -> None:
     """Draw each convolution's weights from N(0, 2 / fan-in), and zero its bias.
 
     A timm encoder, which may be pretrained, and FCN-8's interpolation keep their own starting weights.
+
+    >>> layer = Pointwise(8, 2)
+    >>> he_initialize(layer)
+    >>> layer.bias.tolist()
+    [0.0, 0.0]
     """
     if isinstance(module, TimmEncoder | LearnedInterpolation):
         return

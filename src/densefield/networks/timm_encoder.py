@@ -20,9 +20,17 @@ _SMALLEST_UNPADDED_SIDE = 128
 
 
 class TimmEncoder(Encoder):
-    """The first `levels` feature maps of timm's model `name`, or all that it offers.
+    """The first `levels` feature maps of timm's 2D model `name`, or all that it offers. It needs the extra `timm`.
 
-    `pretrained` is True for the published weights, which timm downloads, or a file of them.
+    `pretrained` is True for the published weights, which timm downloads once, or a file of them. Scale the images as
+    those weights expect. timm adapts the first layer to any number of channels.
+
+        encoder = TimmEncoder("resnet18", in_channels=1, levels=3)
+        maps = encoder(torch.randn(2, 1, 45, 70))  # the first is (2, 64, 23, 35)
+
+    A model with one fixed input size, such as a ViT, gets each image resized to it. A `Network`'s `norm`, `activation`
+    and `initialization` leave this encoder as it is. Some models, such as ResNeSt and ReXNet, cannot train on a batch
+    of one image. CrossViT and CSATv2 do not fit the decoders.
     """
 
     def __init__(

@@ -62,9 +62,13 @@ def _fence(features: Features, strokes: Strokes, rim: np.ndarray, rim_costs: np.
 
 def _nearest(features: Features, voxels: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each of `voxels`, the index of the nearest one in `among`."""
-    points, others = (np.transpose(np.unravel_index(flat, features.shape)) * features.steps for flat in (voxels, among))
-    _, indices = KDTree(others).query(points)
+    _, indices = KDTree(_positions(features, among)).query(_positions(features, voxels))
     return indices
+
+
+def _positions(features: Features, voxels: np.ndarray) -> np.ndarray:
+    """Where these voxels lie, as (voxels, axes)."""
+    return np.transpose(np.unravel_index(voxels, features.shape)) * features.steps
 
 
 def _agreement(probabilities: np.ndarray, is_inside: np.ndarray) -> float:
@@ -90,7 +94,9 @@ def _held_out_advantage(features: Features, strokes: Strokes) -> float:
         by_appearance = model.probabilities(samples[:, left_out]).argmax(0)
         nearest = _nearest(features, strokes.sample[left_out], among=strokes.sample[kept])
         truth = classes[left_out]
-        np.add.at(gains, truth, (by_appearance == truth).astype(int) - (classes[kept][nearest] == truth))
+        by_nearness = classes[kept][nearest]
+        np.add.at(gains, truth, by_appearance == truth)
+        np.subtract.at(gains, truth, by_nearness == truth)
         np.add.at(tested, truth, 1)
     return float(np.mean(gains / tested.clip(1)))
 

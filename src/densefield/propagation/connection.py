@@ -19,7 +19,7 @@ _CONTRAST_COST = 5.0
 _LEAST_CONTRAST = 0.002
 _UNLIKENESS_COST = 18.0
 _WALL_DISTANCE = 1.0
-# Each round follows a path through one more U-turn.
+# Each round follows a path through one more U-turn, so a spiral is not followed to its end.
 _ROUNDS = 2
 _UNREACHED = 1e30
 
@@ -28,6 +28,7 @@ def path_costs(features: Features, strokes: Strokes, appearance: np.ndarray) -> 
     """Return (classes, N) costs, less the lowest at each voxel, from the (classes, N) probabilities by appearance."""
     costs = np.empty_like(appearance)
     scales = np.ones_like(appearance)
+    # A first search, blind to appearance, gives the distances that scale the second.
     _find_paths(features, strokes, appearance, 0.0, scales, costs)
 
     nearest = np.full(costs.shape[1], np.inf, np.float32)
@@ -61,10 +62,13 @@ def _find_paths(
     prices = np.float32(_CONTRAST_COST / (usual_contrast + _LEAST_CONTRAST)), np.float32(unlikeness_cost)
 
     # The kernel takes a picture as a volume of one slice.
-    volume = (-1, *(1, *features.shape)[-3:])
-    steps = np.array((1, *features.steps)[-3:], np.float32)
-    fields = (field.reshape(volume) for field in (costs, appearance, scales, features.contrast))
-    _sweep(len(costs), *fields, steps, prices, _ROUNDS)
+    shape = features.shape
+    steps = features.steps
+    if axes == 2:
+        shape = (1, *shape)
+        steps = (1.0, *steps)
+    fields = [field.reshape(-1, *shape) for field in (costs, appearance, scales, features.contrast)]
+    _sweep(len(costs), *fields, np.array(steps, np.float32), prices, _ROUNDS)
 
 
 @kernel

@@ -1,4 +1,8 @@
-"""What is measured on an image once, whatever the strokes: its filter responses, and its contrast along each axis."""
+"""What is measured on an image once, whatever the strokes: its filter responses, and its contrast along each axis.
+
+The filters see about three of the widest sigmas far, and no direction. So they tell apart neither coarser textures nor
+stripes that differ only in their angle.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,6 +21,8 @@ _TEXTURE_SIGMA = 4.0
 _GRADIENT_WEIGHT = 0.25
 _RIDGE_WEIGHT = 0.5
 _NO_WEIGHT = 0.005
+# The responses of texture, which come last.
+_GRADIENT, _MEAN_GRADIENT, _RIDGE = -3, -2, -1
 
 MAIN_COMPONENTS = 3
 _MOST_COMPONENTS = 16
@@ -32,7 +38,8 @@ class Features:
 
     Attributes:
         steps: The length of a voxel along each axis.
-        responses: (F, N), of an image that has been scaled to a variance of one.
+        responses: (F, N), of an image that has been scaled to a variance of one. They are the main components at
+            each sigma and as they are, the other components at the middle sigma, and the three of texture.
         weights: How much each response counts in what a voxel looks like.
         local_weights: The same, but next to nothing for the responses that see far.
         finest: For each response, the one that it is a smoothed copy of, or else itself.
@@ -56,26 +63,28 @@ class Features:
         for level, sigma in zip(smoothed, _SIGMAS, strict=True):
             level[:] = self._blur(components[:main], sigma)
         responses[smoothed_count : smoothed_count + main] = components[:main]  # which alone keep thin lines thin
-        for response, component in zip(responses[smoothed_count + main : -3], components[main:], strict=True):
+        for response, component in zip(responses[smoothed_count + main : _GRADIENT], components[main:], strict=True):
             response[:] = self._blur(component[None], _SIGMAS[1])[0]
         del components
 
         self.guide = smoothed[0]
         self.contrast = _contrast(self.guide)
-        responses[-3] = self._gradient_magnitude(self.guide)
-        responses[-2] = self._blur(responses[-3][None], _TEXTURE_SIGMA)[0]
-        responses[-1] = self._ridge_measure(smoothed[1, 0])
-        np.sqrt(responses[-3:], out=responses[-3:])  # which makes their distributions nearer to normal
+        responses[_GRADIENT] = self._gradient_magnitude(self.guide)
+        responses[_MEAN_GRADIENT] = self._blur(responses[_GRADIENT][None], _TEXTURE_SIGMA)[0]
+        responses[_RIDGE] = self._ridge_measure(smoothed[1, 0])
+        texture = responses[_GRADIENT:]
+        np.sqrt(texture, out=texture)  # which makes their distributions nearer to normal
 
         self.responses = responses.reshape(len(responses), -1)
         self.weights = np.ones(len(responses))
-        self.weights[-3:] = _GRADIENT_WEIGHT, _GRADIENT_WEIGHT, _RIDGE_WEIGHT
+        self.weights[[_GRADIENT, _MEAN_GRADIENT]] = _GRADIENT_WEIGHT
+        self.weights[_RIDGE] = _RIDGE_WEIGHT
         self.local_weights = self.weights.copy()
         self.local_weights[smoothed_count - main : smoothed_count] = _NO_WEIGHT
-        self.local_weights[-2:] = _NO_WEIGHT
+        self.local_weights[[_MEAN_GRADIENT, _RIDGE]] = _NO_WEIGHT
         self.finest = np.arange(len(responses))
         self.finest[:smoothed_count] %= main
-        self.finest[-2] = self.finest[-3]
+        self.finest[_MEAN_GRADIENT] = self.finest[_GRADIENT]
 
     def _principal_components(self, image: np.ndarray, sample: np.ndarray) -> np.ndarray:
         """Mix the channels into uncorrelated ones, strongest first, whose variances add up to one."""
@@ -141,7 +150,8 @@ def _close_gaps(values: np.ndarray, sample: np.ndarray, result: np.ndarray) -> N
     sampled = values[sample].astype(np.float64)
     differences = np.abs(sampled - values[sample - 1])
     if not differences.any():
-        differences = np.array([float(values.max()) - float(values.min()) or 1.0])
+        full_range = float(values.max()) - float(values.min())
+        differences = np.array([full_range or 1.0])
     widest_linear = _LINEAR_RANGE * np.median(differences[differences > 0])
     knots = np.unique(np.percentile(sampled, _PERCENTILES))
     lengths = np.arcsinh(np.diff(knots, prepend=knots[0]) / widest_linear)

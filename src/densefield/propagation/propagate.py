@@ -36,7 +36,9 @@ def propagate(
 ) -> Prediction:
     """Spread a few strokes over a 2D or 3D image. It needs no training, no GPU and no settings.
 
-    To correct the result stroke by stroke, `Propagator` is faster.
+    To correct the result stroke by stroke, `Propagator` is faster. Add a stroke where a label runs on into something
+    that is joined to it and looks alike, and on both sides of uneven lighting. Ring a structure with background strokes
+    to get only that one. The ring decides for every label, so scattered lesions then need a mask of their own.
 
     Args:
         image: (C, z, y, x) or (C, y, x), with any number of channels, or an `Image`.
@@ -48,7 +50,8 @@ def propagate(
 
     Returns:
         `labels.data` is (1, *S), in the strokes' own values, and equal to them wherever they are drawn.
-        `probabilities.data` is (labels, *S), in the order of `probabilities.label_values`.
+        `probabilities.data` is (labels, *S), in the order of `probabilities.label_values`. They are too sure on organs
+        and too unsure on clean materials, so use them to rank voxels, and not as odds.
 
     >>> image = np.zeros((1, 32, 32))
     >>> image[:, 8:24, 8:24] = 1
@@ -72,6 +75,7 @@ class Propagator:
     """`propagate` for many sets of strokes on one image. Each call gives what `propagate` would, in less time.
 
     The first call measures the image's features and builds its lattice, and later ones use them again.
+    `image` and `spacing` are as for `propagate`, and so are a call's arguments and its result.
 
     >>> propagator = Propagator(np.random.default_rng(0).random((1, 32, 32)))
     >>> scribbles = np.zeros((32, 32), int)
@@ -106,7 +110,7 @@ class Propagator:
         return Prediction(align(labels, like=self._image), align(probabilities, like=self._image))
 
     def _features(self) -> Features:
-        if self._image.data.dtype.kind == "f":
+        if self._image.data.dtype.kind == "f":  # only to refuse NaN and infinity
             as_finite(self._image.data, np.float32, "the image")
         upright = canonical(self._image)
         return Features(upright.data, upright.spacing)

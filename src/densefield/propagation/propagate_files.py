@@ -57,9 +57,20 @@ def propagate_files(
         voxel_size: In millimetres, for files that state none.
         probabilities: Also write the probabilities, to the subfolder `probabilities` beside the masks.
         axes, format: As for `predict`.
+        overwrite: Replace results that exist.
+
+    Returns:
+        The paths of the `masks`, which have the images' geometry, and the names of the images `without_strokes`.
+
+    For example:
+
+        propagate_files("scan.nii.gz", "strokes.nii.gz", out="mask.nii.gz")
+        propagate_files("images", "scribbles", out="masks")
     """
-    image, scribbles, out = Path(image), Path(scribbles), Path(out)
-    is_file = suffix_of(out) in WRITABLE or (bool(out.suffix) and not out.is_dir() and is_one_image(scribbles))
+    image = Path(image)
+    scribbles = Path(scribbles)
+    out = Path(out)
+    is_file = _names_a_file(out, scribbles)
     cases = _find_cases(image, scribbles, is_one_case=is_file or is_one_image(scribbles))
     inputs = [path for case in cases for path in (*case.images, case.label) if path is not None]
     drawn = [replace(case, axes=axes, voxel_size=checked_voxel_size(voxel_size)) for case in cases if case.label]
@@ -79,7 +90,7 @@ def propagate_files(
     def propagate_case(case: Case, record: TileManifest) -> Path:
         loaded = load_case(case)
         assert loaded.labels is not None
-        result = propagate(loaded.image, loaded.labels, unlabelled=_blank(loaded.labels.data, unlabelled))
+        result = propagate(loaded.image, loaded.labels, unlabelled=_unlabelled_value(loaded.labels.data, unlabelled))
         with record.writing():
             record.files.write(result.labels, result.probabilities if probabilities else None)
         return record.files.labels
@@ -88,7 +99,14 @@ def propagate_files(
     return Propagated(masks, [case.name for case in cases if not case.label])
 
 
-def _blank(strokes: np.ndarray, unlabelled: Label | None) -> Label:
+def _names_a_file(out: Path, scribbles: Path) -> bool:
+    """Whether `out` is meant as a file. For one image, an unknown suffix is more likely a mistake than a folder's."""
+    if suffix_of(out) in WRITABLE:
+        return True
+    return bool(out.suffix) and not out.is_dir() and is_one_image(scribbles)
+
+
+def _unlabelled_value(strokes: np.ndarray, unlabelled: Label | None) -> Label:
     if unlabelled is not None:
         return unlabelled
     if not strokes.all():

@@ -58,9 +58,15 @@ _RESIZE_HINT = "Resize it, or make a CRF of its size."
 
 
 class DenseCRF:
-    """A fully connected CRF on `nvar` points. Every Q is a (labels, points) float32 array.
+    """A fully connected CRF on `nvar` points. Every Q is a (labels, points) float32 array, in C order.
 
-    Wherever an array has an axis of points, it may have the image's axes instead.
+    Wherever an array has an axis of points, it may have the image's axes instead. For a (z, y, x) volume and its
+    (labels, z, y, x) probabilities, with sigmas in voxels and in the volume's units:
+
+        crf = DenseCRF(volume.size, len(probabilities))
+        crf.setUnaryEnergy(utils.unary_from_softmax(probabilities))
+        crf.addPairwiseEnergy(utils.create_pairwise_bilateral((2, 5, 5), 0.1, volume), compat=3)
+        labels = crf.inference(5).argmax(0).reshape(volume.shape)
     """
 
     def __init__(self, nvar: int, nlabels: int) -> None:
@@ -71,6 +77,7 @@ class DenseCRF:
         self._matrices: list[np.ndarray] = []
 
     def setUnary(self, u: Unary) -> None:
+        """Take the energy of a `ConstUnary` or a `LogisticUnary`."""
         if not isinstance(u, Unary):
             raise TypeError(f"u is a {type(u).__name__}, not a Unary: give an array to setUnaryEnergy.")
         self._check_shape("The unary energy", u.logits.shape, self._labels)
@@ -93,7 +100,8 @@ class DenseCRF:
     ) -> None:
         """A Gaussian kernel over (D, points) features that are already divided by their sigmas.
 
-        A number as `compat` rewards equal labels. A vector is a cost on equal labels, and a matrix on each pair.
+        A number w as `compat` gives μ = −w·I, which rewards equal labels. A vector v gives +diag(v), the opposite sign.
+        A (labels, labels) matrix is made symmetric, and is a cost. `kernel` has no effect on inference.
         """
         array = as_float32("features", features)
         self._check_shape("features", array.shape, None)
@@ -176,7 +184,18 @@ class DenseCRF:
 
 
 class DenseCRF2D(DenseCRF):
-    """A CRF on an image `w` wide and `h` high, which as an array has shape (h, w)."""
+    """A CRF on an image `w` wide and `h` high, which as an array has shape (h, w).
+
+    For a (60, 80, 3) image and its (labels, 60, 80) probabilities:
+
+        crf = DenseCRF2D(80, 60, len(probabilities))
+        crf.setUnaryEnergy(utils.unary_from_softmax(probabilities))
+        crf.addPairwiseGaussian(sxy=3, compat=3)
+        crf.addPairwiseBilateral(sxy=80, srgb=13, rgbim=image, compat=10)
+        labels = crf.inference(5).argmax(0).reshape(60, 80)
+
+    A swapped width and height are refused where an array has the image's axes. A flat one cannot show them.
+    """
 
     def __init__(self, w: int, h: int, nlabels: int) -> None:
         self._grid = as_count("h", h), as_count("w", w)
@@ -185,7 +204,7 @@ class DenseCRF2D(DenseCRF):
     def addPairwiseGaussian(
         self, sxy: ArrayLike, compat: ArrayLike, kernel: int = DIAG_KERNEL, normalization: int = NORMALIZE_SYMMETRIC
     ) -> None:
-        """A kernel over position. `sxy` is one sigma, or (x, y)."""
+        """A kernel over position. `sxy` is in pixels: one sigma, or (x, y). `compat` is as in `addPairwiseEnergy`."""
         sigmas = as_sigmas("sxy", sxy, 2, forgive="too many")
         self._add_term(partial(build_position_filter, self._grid, sigmas), compat, kernel, normalization)
 
@@ -198,7 +217,11 @@ class DenseCRF2D(DenseCRF):
         kernel: int = DIAG_KERNEL,
         normalization: int = NORMALIZE_SYMMETRIC,
     ) -> None:
-        """A kernel over position and an (h, w) or (h, w, channels) image. `srgb` is in the image's own units."""
+        """A kernel over position, as in `addPairwiseGaussian`, and an (h, w) or (h, w, channels) image.
+
+        `srgb` is in the image's own units: one sigma, or one for each channel. Each channel is one feature, so a grey
+        image is not counted three times.
+        """
         image = as_real("rgbim", rgbim)
         if image.ndim not in (2, 3) or image.shape[:2] != self._grid:
             self._refuse_image(image.shape)

@@ -54,14 +54,20 @@ class Unary:
 
 
 class ConstUnary(Unary):
-    """The energy `u`, (labels, points): −log p. It may be +inf, for a label that is ruled out."""
+    """The energy `u`, (labels, points): −log p. It may be +inf, for a label that is ruled out.
+
+    For example, `crf.setUnary(ConstUnary(-np.log(probabilities)))`.
+    """
 
     def __init__(self, u: ArrayLike) -> None:
         super().__init__(as_real("The unary energy", u))
 
 
 class LogisticUnary(Unary):
-    """The energy `L @ f`, from (labels, K) weights and (K, points) features."""
+    """The energy `L @ f`, from (labels, K) weights and (K, points) features.
+
+    `crf.setUnary(LogisticUnary(L, f))` is the same as `crf.setUnaryEnergy(L, f)`.
+    """
 
     def __init__(self, L: ArrayLike, f: ArrayLike) -> None:
         weights = as_float32("L", L, axes=2)

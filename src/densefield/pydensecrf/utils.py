@@ -21,6 +21,11 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
 
     `scale` blends them with the uniform distribution, of which it leaves 1 − scale. Then they are held between
     `clip` and 1. With `clip=None` a zero becomes an infinite energy, which rules its label out.
+
+    Scores far outside 0 to 1 are clipped with a warning, or refused if that would make them all alike.
+
+    >>> unary_from_softmax([[[0.5, 1.0]], [[0.5, 0.0]]]).shape
+    (2, 2)
     """
     probabilities = np.atleast_1d(as_real("sm", sm))
     probabilities = probabilities.astype(np.result_type(probabilities, np.float32), copy=False)
@@ -45,8 +50,12 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
 
     extremes = np.array(for_blocks(fill, len(energy), energy.size))
     check_finite("sm", extremes)
-    least = extremes.min()
-    greatest = extremes.max()
+    _check_probabilities(sm, extremes.min(), extremes.max(), clip)
+    return energy.reshape(len(energy), -1)
+
+
+def _check_probabilities(sm: ArrayLike, least: float, greatest: float, clip: float | None) -> None:
+    """Warn of scores that are no probabilities, or refuse them if no order of the labels would be left."""
     if clip is None:
         overshoots = False
         is_unusable = least < 0
@@ -61,14 +70,16 @@ def unary_from_softmax(sm: ArrayLike, scale: float | None = None, clip: float | 
         )
         if is_unusable:
             raise ValueError(message)
-        warnings.warn(f"{message} They are clipped, as in pydensecrf.", stacklevel=2)
-    return energy.reshape(len(energy), -1)
+        warnings.warn(f"{message} They are clipped, as in pydensecrf.", stacklevel=3)
 
 
 def unary_from_labels(labels: ArrayLike, n_labels: int, gt_prob: float, zero_unsure: bool = True) -> np.ndarray:
     """−log p as (n_labels, points), where a point's own label has `gt_prob` and the others share the rest.
 
     With `zero_unsure` the labels run from 1 to `n_labels`, and 0 gives them all the same probability.
+
+    >>> unary_from_labels([[1, 2, 0]], n_labels=2, gt_prob=0.7).shape
+    (2, 3)
     """
     flat_labels = as_real("labels", labels).ravel()
     count = as_count("n_labels", n_labels)
@@ -100,15 +111,22 @@ def compute_unary(labels: ArrayLike, M: int, GT_PROB: float = 0.5) -> np.ndarray
 
 
 def create_pairwise_gaussian(sdims: ArrayLike, shape: Sequence[int]) -> np.ndarray:
-    """(axes, points) positions over their sigmas, both in the order of `shape`."""
+    """(axes, points) positions over their sigmas. `sdims` is in voxels, and in the order of `shape`.
+
+    >>> create_pairwise_gaussian((1, 2), (2, 3)).tolist()
+    [[0.0, 0.0, 0.0, 1.0, 1.0, 1.0], [0.0, 0.5, 1.0, 0.0, 0.5, 1.0]]
+    """
     grid = [as_count("A length in shape", length) for length in as_real("shape", shape, axes=1).tolist()]
     return divide_by_sigmas(positions(grid), as_sigmas("sdims", sdims, len(grid)), grid)
 
 
 def create_pairwise_bilateral(sdims: ArrayLike, schan: ArrayLike, img: ArrayLike, chdim: int = -1) -> np.ndarray:
-    """(axes + channels, points) positions and channels over their sigmas.
+    """(axes + channels, points) positions and channels over their sigmas, in voxels and in the image's units.
 
     `chdim` is the image's axis of channels. −1 means that it has none, and not that it is the last.
+
+    >>> create_pairwise_bilateral((80, 80), 13, np.zeros((4, 5, 3)), chdim=2).shape
+    (5, 20)
     """
     image = as_real("img", img)
     fewest_axes = 1 if chdim == -1 else 2

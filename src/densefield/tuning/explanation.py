@@ -1,6 +1,7 @@
 """Which settings mattered, as Posterior-CRF's appendix asks: SHAP values of an XGBoost model of the trials.
 
-Their picture has the summary plot above, and the best and the worst trial broken down below.
+Their picture has the summary plot above, and the best and the worst trial broken down below. Optuna's trials crowd
+round the best, so the paper's search gives the evener picture.
 """
 
 from collections.abc import Sequence

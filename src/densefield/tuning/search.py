@@ -51,9 +51,8 @@ class Search:
             else:
                 batch = optuna_batch(self.space, trials, options.seed, self.goal.sign)
             batch = batch[: options.trial_count - len(trials)]
-            tallies_by_trial = self.workers.refine(
-                self.cases, [self.space.settings(parameters) for parameters in batch]
-            )
+            settings = [self.space.settings(parameters) for parameters in batch]
+            tallies_by_trial = self.workers.refine(self.cases, settings)
             for parameters, tallies in zip(batch, tallies_by_trial, strict=True):
                 trials.append(Trial(parameters, self._score(tallies)))
             after_batch(trials)

@@ -27,6 +27,7 @@ class Range(NamedTuple):
         return Range(self.low * factor, self.high * factor)
 
 
+# Drawn uniformly, in voxels and standard deviations. For CT the paper takes θβ in Hounsfield units: feature_unit="raw".
 _PAPER_RANGE = Range(0.1, 10)
 _PAPER_ITERATIONS = Range(1, 5)
 # Searched on a logarithmic scale. Position sigmas are in typical voxels, and θβ in probability or standard deviations.
@@ -96,10 +97,11 @@ def plan_space(
             continue
         if name == "feature_sigma":
             units = _feature_units(base)
-            for channel, unit in enumerate(units):
+            for channel, unit in enumerate(units):  # distances grow as the root of the number of channels
                 ranges[f"{name}_{channel}"] = bounds.times(unit * math.sqrt(len(units)))
         elif name.endswith("sigma"):
-            ranges[name] = Range(bounds.low, max(bounds.high, _WIDEST_IN_STRIDES * stride)).times(voxel)
+            widest = max(bounds.high, _WIDEST_IN_STRIDES * stride)
+            ranges[name] = Range(bounds.low, widest).times(voxel)
         else:
             ranges[name] = bounds
     if not ranges:

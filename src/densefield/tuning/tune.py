@@ -24,8 +24,9 @@ from densefield.outputs.progress import SearchDisplay, counted
 from densefield.outputs.result_files import Paths, as_paths
 from densefield.outputs.tables import write_csv, write_json
 from densefield.refinement.cases import given_voxel_size
+from densefield.refinement.inputs import PredictedCase
 from densefield.refinement.options import Kind, RefineSettings
-from densefield.refinement.pairing import find_predictions, find_references
+from densefield.refinement.pairing import Predictions, find_predictions, find_references
 from densefield.refinement.refiner import with_iterations
 from densefield.refinement.settings import choose_settings, plain_numbers, write_settings
 from densefield.reports.pages import PAGE_FILE
@@ -85,15 +86,35 @@ def tune(
 ) -> Tuning:
     """Search on some of the cases, measure the gain on the others, and write the settings to the folder `out`.
 
+    It searches the CRF's two weights, its three sigmas, with a feature sigma for each channel, and the iterations.
+    Any of `refine`'s settings that you give is held fixed. All the cases are held in memory.
+
+        tuning = tune("validation_output", "labelsTr", "imagesTr", out="tuned")
+        print(tuning.verdict)
+        refine_files("test_output", "imagesTs", settings=tuning.settings, out="refined")
+
     Args:
         predictions: A folder of a model's outputs for scans that it was not trained on, or one file.
-        labels: The true label maps, under the same names, or a data set.
+        labels: The true label maps, under the same names, or a data set. If they hold 0 and as many values as there
+            are classes, such as 0 and 255, those go to the channels in rising order. Otherwise give `label_values`.
         images: The scans, likewise. Each further folder or file adds its channels.
+        kind: What the predictions are: "probabilities", "logits" or "labels".
         metric: The goal: one of `evaluate`'s, or a function of the predicted and the true label map to maximise.
         voxel_size: In millimetres, for files that state none. `spacing` is another name for it.
         label_file, channels, axes, subject: As in `train`.
         resume: Go on with the search in `out`. Only `trials` and `jobs` may change.
-        options: The command's options, such as `search="paper"`. Any of `refine`'s is held fixed.
+        search: "optuna" (the default) learns from earlier trials, on logarithmic scales, with position sigmas in
+            millimetres if every case has a spacing. "paper" draws uniformly from Posterior-CRF's ranges, in voxels.
+        trials: How many settings to try. By default 200, or the paper's 500.
+        held_out: The share of cases kept out of the search, by default 0.33. A single case is cut in two.
+        test_cases: The names of the cases to keep out, in place of a share.
+        score_labels: The labels that the goal scores. By default all but the background.
+        ignore_label, protocol: As in `evaluate`.
+        seed: Decides the held-out cases and the trials.
+        jobs: Refinements that run side by side. By default one for each core, as memory allows.
+
+    Returns:
+        The best `settings`, the `verdict` in words, and a `summary` with the figures.
     """
     check_names(options, SearchOptions, RefineSettings)
     search_options, refine_options = _split_options(plain_numbers(options), metric)
@@ -106,18 +127,9 @@ def tune(
     predicted = find_predictions(
         source, as_paths(images), is_labels=kind == "labels", channels=channels, label_file=label_file, axes=axes
     )
-    splits = noted_splits(source)
-    untrained = [case for case in predicted.cases if splits.get(case.name) != "train"]
-    if len(untrained) >= _FEWEST_UNTRAINED:
-        predicted = replace(predicted, cases=untrained)
+    predicted, trained = _prefer_untrained(predicted, source)
     names = [case.name for case in predicted.cases]
-    trained = [name for name in names if splits.get(name) == "train"]
-    references, dataset = find_references(names, Path(labels), source, label_file=label_file)
-    # A search could not tell a false structure from one that was not drawn.
-    references = {name: case for name, case in references.items() if not undrawn_labels(case.structures)}
-    if not references:
-        raise ValueError(f"No case of {labels} has a mask of every structure. Choose some with --label-file.")
-    predicted = replace(predicted, cases=[case for case in predicted.cases if case.name in references])
+    references, dataset = _complete_references(names, Path(labels), source, label_file)
     grouped = _with_subjects(dataset, Path(labels), label_file, subject)
     search_options = _with_dataset_defaults(search_options, references, dataset)
     outputs = [folder / name for name in (RECORD_FILE, *_RESULTS)]
@@ -128,13 +140,7 @@ def tune(
         stored = stored_cases(folder) if resume else []
         if not stored:
             raise_faults(unassigned_faults(grouped.every_case))
-        subjects = {case.name: case.subject for case in grouped.every_case}
-        files = []
-        for case in predicted.cases:
-            reference = references[case.name]
-            files.append(
-                replace(case, label=reference.label, structures=reference.structures, subject=subjects[reference.name])
-            )
+        files = _with_references(predicted.cases, references, grouped)
         cases = load_cases(counted(files, "Reading cases", show=progress), kind, settings, spacing, device_name)
         if background_of(dataset.label_names) and kind != "labels" and not all(case.knows_labels for case in cases):
             raise ValueError(
@@ -155,15 +161,7 @@ def tune(
         refiners = [case.refiner for case in searched]
         space = plan_space(refiners, settings, fixed, in_millimetres, paper=search_options.search == "paper")
         identity = _identity(search_options, goal, kind, settings, cases, space)
-        notes = [f"Searching on {len(searched)} case(s), with {len(unseen)} held out."]
-        if grouped.reading:
-            notes.insert(0, f"Taking {grouped.reading}.")
-        unpredicted = sorted(case.name for case in set(dataset.every_case) - set(references.values()) if case.label)
-        if unpredicted:
-            notes.append(
-                f"These cases of {labels} lack a mask, have no prediction or trained the model, and are left out: "
-                f"{first_few(unpredicted)}"
-            )
+        notes = _notes(len(searched), len(unseen), references, dataset, grouped, labels)
 
         jobs = search_options.jobs or usual_jobs(searched, space.base, device_name)
         with Workers(goal, jobs, in_millimetres=in_millimetres) as workers:
@@ -194,6 +192,62 @@ def _split_options(options: Mapping[str, Any], metric: Metric | CustomMetric) ->
     if not callable(metric):
         search_options["metric"] = metric
     return SearchOptions(**search_options), refine_options
+
+
+def _prefer_untrained(predicted: Predictions, source: Path) -> tuple[Predictions, list[str]]:
+    """Leave out the cases that trained the model, if enough others remain. Also returns the names of any that stay."""
+    splits = noted_splits(source)
+    untrained = [case for case in predicted.cases if splits.get(case.name) != "train"]
+    if len(untrained) >= _FEWEST_UNTRAINED:
+        return replace(predicted, cases=untrained), []
+    return predicted, [case.name for case in predicted.cases if splits.get(case.name) == "train"]
+
+
+def _complete_references(
+    names: list[str], labels: Path, source: Path, label_file: str | None
+) -> tuple[dict[str, Case], Dataset]:
+    """Find the references that have a mask of every structure, and the data set that they are from.
+
+    A search could not tell a false structure from one that was not drawn.
+    """
+    references, dataset = find_references(names, labels, source, label_file=label_file)
+    complete = {name: case for name, case in references.items() if not undrawn_labels(case.structures)}
+    if not complete:
+        raise ValueError(f"No case of {labels} has a mask of every structure. Choose some with --label-file.")
+    return complete, dataset
+
+
+def _with_references(
+    cases: Sequence[PredictedCase], references: Mapping[str, Case], grouped: Dataset
+) -> list[PredictedCase]:
+    """Give each case its reference's labels and subject, and leave out those that have no reference."""
+    subjects = {case.name: case.subject for case in grouped.every_case}
+    labelled = []
+    for case in cases:
+        if case.name not in references:
+            continue
+        reference = references[case.name]
+        subject = subjects[reference.name]
+        labelled.append(replace(case, label=reference.label, structures=reference.structures, subject=subject))
+    return labelled
+
+
+def _notes(
+    searched: int, unseen: int, references: Mapping[str, Case], dataset: Dataset, grouped: Dataset, labels: str | Path
+) -> list[str]:
+    """What to tell the user about the cases, before the search."""
+    notes = []
+    if grouped.reading:
+        notes.append(f"Taking {grouped.reading}.")
+    notes.append(f"Searching on {searched} case(s), with {unseen} held out.")
+    unused = set(dataset.every_case) - set(references.values())
+    left_out = sorted(case.name for case in unused if case.label)
+    if left_out:
+        notes.append(
+            f"These cases of {labels} lack a mask, have no prediction or trained the model, and are left out: "
+            f"{first_few(left_out)}"
+        )
+    return notes
 
 
 def _with_subjects(dataset: Dataset, source: Path, label_file: str | None, subject: str | None) -> Dataset:

@@ -5,6 +5,7 @@ One refinement on each core is faster than all cores on one, as the metrics use 
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from threading import Event
 from typing import Self, TypeVar
 
@@ -46,9 +47,8 @@ class Workers:
 
     def refine(self, cases: Sequence[LabelledCase], trials: Sequence[RefineSettings]) -> list[list[np.ndarray]]:
         """For each trial, each case's tally. Neighbouring trials with the same θα and θβ share a lattice."""
-        groups = [
-            list(group) for _, group in groupby(trials, lambda trial: (trial.position_sigma, trial.feature_sigma))
-        ]
+        lattice_sigmas = attrgetter("position_sigma", "feature_sigma")
+        groups = [list(group) for _, group in groupby(trials, lattice_sigmas)]
         if len(groups) == 1:  # which would leave workers idle
             groups = [[trial] for trial in trials]
         return self._run(self._refine_on_one_lattice, cases, groups)

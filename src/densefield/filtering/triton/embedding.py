@@ -1,6 +1,5 @@
 """Finds the corners of each point's simplex: the twin of `densefield.filtering.lattice.embed`."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +27,12 @@ def embed(points: Points, layout: KeyLayout, dtype: torch.dtype) -> Embedding:
     channels = points.channels.contiguous()
     batch, _, length = channels.shape
     corners, words = layout.axis_steps.shape
-    strides = [math.prod(points.shape[axis + 1 :]) for axis in range(len(points.shape))]
     axis_steps, *geometry = _upload_together(
         channels.device,
         layout.axis_steps.T,
         np.stack([layout.origin_key, layout.item_step], axis=1),
         layout.lift.T,
-        np.array([strides, points.shape], np.int64).T,
+        np.array([points.strides, points.shape], np.int64).T,
         np.array([points.origin, points.steps], np.float64).T,
     )
     key_dtype = torch.int64
