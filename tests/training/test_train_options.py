@@ -15,6 +15,7 @@ import densefield
 from densefield import Kernel
 from densefield.cli import main
 from densefield.datasets import write_phantom_dataset
+from densefield.options.files import read_toml
 from densefield.training.settings import parse_settings, read_config
 
 TINY = {"filters": 4, "patch_size": (8, 16, 16), "device": "cpu", "progress": False}
@@ -112,6 +113,14 @@ def test_weights_in_a_settings_file_start_from_its_folder_or_from_home(tmp_path,
     (config := tmp_path / "settings/a.toml").parent.mkdir()
     config.write_text(f'encoder_weights = "{typed}"')
     assert read_config(config)["encoder_weights"] == tmp_path / folder / "Net.pt"
+
+
+def test_folders_and_patterns_in_a_settings_file_keep_their_capitals(tmp_path):
+    config = tmp_path / "settings.toml"
+    config.write_text("init = 'Runs/Liver'\nsubject = '^(\\D+)'")
+    assert read_config(config) == {"init": tmp_path / "Runs/Liver", "subject": r"^(\D+)"}
+    config.write_text("dense = 'Masks.csv'")
+    assert read_toml(config) == {"dense": "Masks.csv"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 SETTINGS_FILE = "settings.toml"
 
 _Settings = TypeVar("_Settings")
-_CASE_SENSITIVE = ("encoder_weights", "name", "predictions", "methods")
+# Paths, titles and regular expressions mean something else in lower case.
+_CASE_SENSITIVE = ("encoder_weights", "init", "dense", "predictions", "name", "methods", "subject")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
