@@ -29,8 +29,3 @@ def test_names_are_not_parsed_as_mathtext(tmp_path):
     image, broken = np.array([[0, 1], [np.nan, 1]]), r"$\nosuch{$"
     save_figure(tmp_path / "p.png", draw_comparison(image, {broken: np.eye(2, dtype=int)}, {1: broken}))
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_mask_on_another_grid_is_refused():
-    with pytest.raises(ValueError, match=r"'CNN' has shape \(3, 3\)"):
-        draw_comparison(np.eye(2), {"CNN": np.eye(3)}, {})

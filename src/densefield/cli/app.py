@@ -10,6 +10,7 @@ _COMMON = Group.create_ordered("Common options", sort_key=1)
 _HEADINGS = 2  # the place of a command's own groups
 _FILES = Group.create_ordered("Reading the files", sort_key=3)
 _LARGE = Group.create_ordered("Large images", sort_key=3)
+LARGE = Parameter(group=_LARGE)
 HARDWARE = Parameter(group=Group.create_ordered("Hardware", sort_key=3))
 COMMON = Parameter(group=_COMMON)
 """Lifts one field of a dataclass out of its heading."""
@@ -28,40 +29,52 @@ app = App(
     group_parameters=_COMMON,
 )
 
-Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Device = Annotated[
+    str | None, Parameter(help="Where to compute: cpu, cuda or cuda:N. By default a GPU, if there is one.")
+]
 Switch = Annotated[bool, Parameter(show_default=False)]
 Overwrite = Annotated[Switch, Parameter(help="Replace densefield's earlier results in --out.")]
 LabelFile = Annotated[
     str | None,
     Parameter(
         group=_FILES,
-        help="Which of several label maps or CSV columns to use. A list or * names a mask for each structure.",
+        help="The name of the label map, or its CSV column, if a case has several. "
+        "For a mask for each structure, give a list or a pattern, such as liver,spleen or 'rib_*'.",
     ),
 ]
 Subject = Annotated[
     str | None,
     Parameter(
         group=_FILES,
-        help="What tells whose scan a case is: a CSV's column, a regular expression for the names, or 'none'.",
+        help="How to tell whose scan a case is, so that no subject is in two splits. "
+        "Give a CSV's column, a regular expression for the names, or 'none'. "
+        "By default the table and names are searched.",
     ),
 ]
 Channels = Annotated[
-    list[str] | None, Parameter(group=_FILES, help="The names of the files or columns to use as channels, in order.")
+    list[str] | None,
+    Parameter(
+        group=_FILES,
+        help="The names of the files or CSV columns to use as channels, in order. By default they are found for you.",
+    ),
 ]
 Axes = Annotated[
     str | None,
-    Parameter(group=_FILES, help="The order of the axes of arrays that do not name theirs, such as CZYX or YXC."),
+    Parameter(
+        group=_FILES,
+        help="The order of the axes in files that do not state it, such as CZYX or YXC, where C is the channels.",
+    ),
 ]
 VoxelSize = Annotated[
     list[float] | None,
-    Parameter(group=_FILES, help="The size of a voxel in millimetres, slowest axis first, for files that state none."),
+    Parameter(
+        group=_FILES, help="The size of a voxel in millimetres, slowest axis first (z y x), for files that state none."
+    ),
 ]
-Spacing = Annotated[VoxelSize, Parameter(name=("--voxel-size", "--spacing"))]
 Format = Annotated[
     str | None,
     Parameter(
-        group=_LARGE,
-        help="Write zarr, hdf5, tiff, ome-tiff, nifti or seg.nrrd. predict also writes dicom-seg and masks.",
+        help="The results' format: zarr, hdf5, tiff, ome-tiff, nifti, seg.nrrd or any suffix. By default the input's."
     ),
 ]
 Tile = Annotated[

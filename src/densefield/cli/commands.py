@@ -9,10 +9,10 @@ from cyclopts import Parameter
 from densefield.cli.allocator import importing_libraries
 from densefield.cli.app import (
     HARDWARE,
+    LARGE,
     Axes,
     Channels,
     Device,
-    Format,
     LabelFile,
     Overwrite,
     Scheduler,
@@ -39,7 +39,7 @@ def demo(
     out
         The folder to write. By default a new one, named densefield-demo.
     minutes
-        How long to train the two models. By default each takes a fixed number of steps.
+        How long to train the two models together, in minutes. By default each takes 300 steps.
     """
     from densefield.cli.demo import ONE_SEED, PICTURE_FILE, run_demo
     from densefield.evaluation.report import means_table
@@ -73,7 +73,7 @@ def predict(
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     allow_unusual: Switch = False,
-    format: Format = None,
+    format: str | None = None,
     tile: Tile = None,
     scheduler: Scheduler = None,
     device: Device = None,
@@ -88,23 +88,26 @@ def predict(
     run
         The folder that train wrote.
     inputs
-        Images, folders of them, or data sets.
+        The scans to segment: images, folders of them, or data sets.
     out
         The folder for the label maps or, for one scan, a file.
     probabilities
         Also write each label's probability, to a subfolder.
     no_crf
-        Leave the CRF out.
+        Use the network alone, without its CRF.
     no_postprocess
-        Keep every component, even of labels for which training chose the largest alone.
+        Keep every connected component, even of labels for which training chose to keep only the largest.
     mirror
-        Average over flips of each scan, for a model that was trained with --mirror.
+        Average over flips of each scan, which takes up to 8 times as long. The model must be trained with --mirror.
     precision
-        Of the network. By default bf16 for a large scan on a device that has it, and otherwise float32.
+        The network's number format. By default bf16 for a large scan on a device that has it, and otherwise float32.
     split
-        Which cases of a data set. By default its test cases, or else those that train held out, or else all.
+        Which cases of a data set to segment. By default its test cases, or else those that train held out, or all.
     allow_unusual
         Segment a scan even if its intensities, voxel size or field of view are far from the training scans'.
+    format
+        The results' format: zarr, hdf5, tiff, ome-tiff, nifti, seg.nrrd, dicom-seg or any suffix.
+        By default that of each scan. 'masks' adds a file for each label.
     """
     with importing_libraries():
         from densefield.prediction.predict import predict
@@ -150,7 +153,7 @@ def evaluate(
     label_file: LabelFile = None,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
-    tile: Tile = None,
+    tile: Annotated[int | None, LARGE] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Score label maps against their references.
@@ -160,7 +163,7 @@ def evaluate(
     Parameters
     ----------
     predicted
-        A folder of label maps, or one file.
+        A folder of predicted label maps, or one file.
     reference
         The true label maps, under the same case names, or a data set.
     out
@@ -168,15 +171,19 @@ def evaluate(
     labels
         The label values, or colours such as '#ff0000', to score. By default all but the background.
     ignore_label
-        Voxels with this value in the reference count in no metric.
+        Voxels with this value in the reference count in no metric. By default any that the data set declares.
     protocol
-        'wmh' follows the WMH challenge.
+        How to score. 'wmh' follows the WMH Segmentation Challenge, which leaves label 2 out.
     tolerance
-        That of the surface Dice, in millimetres. By default two voxels.
+        How far apart two boundaries may be and still match in the surface Dice, in millimetres.
+        By default two voxels of the finest axis.
     split
-        Which cases of a data set. By default those that have a prediction and did not train the model.
+        Which cases of a data set to score. By default those that have a prediction and did not train the model.
     only_predicted
         Leave out the references that have no prediction, which are otherwise an error.
+    tile
+        Score in tiles of this many voxels a side, which gives no distances and no lesion metrics.
+        By default only if memory is short.
     """
     from densefield.evaluation.evaluate import evaluate
     from densefield.evaluation.report import evaluation_tables
@@ -224,17 +231,17 @@ def simulate(
     Parameters
     ----------
     volumes
-        Files of two values each, such as 0 and 255. All give equally many slices.
+        3D images of two values each, such as 0 and 255. Each gives the data set equally many slices.
     out
         The folder for the data set.
     noise
-        The standard deviation of Gaussian noise, in grey levels.
+        The standard deviation of Gaussian noise, in grey levels from 0 to 255.
     salt_and_pepper
         The fraction of voxels set to 0 or 255, half of them to each.
     rings
-        The amplitude of ring artefacts, in grey levels.
+        The amplitude of ring artefacts, in grey levels from 0 to 255.
     seed
-        The same seed gives the same files.
+        The random seed. The same one gives the same files.
     """
     from densefield.simulation.simulate import simulate
 
@@ -279,9 +286,11 @@ def check(
     out
         The folder for the report and the contact sheet. By default a new one, named densefield-check.
     ignore_label
-        A value or colour in the label maps that marks voxels with no known label.
+        The value, or a colour such as '#ffffff', that marks unlabelled voxels in the label maps.
+        By default any that the data set declares.
     labelled
-        'slices' takes slices that hold only 0 as unlabelled. 'all' accepts masks that look like strokes or slices.
+        Which voxels the masks label. 'slices' takes slices that hold only 0 as unlabelled.
+        'all' says that the masks are complete, even if they look like strokes or a few slices, which 'auto' refuses.
     allow_unusual
         Accept a scan whose intensities, voxel size or field of view are far from those of the others.
     """

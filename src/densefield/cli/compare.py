@@ -32,15 +32,17 @@ class _CompareRunOptions(BudgetFirst):
     Parameters
     ----------
     minutes
-        The time for training all the arms in all the splits. It is 120 if there is no limit on steps either.
+        The minutes for training all the arms in all the splits. By default 120, unless you give --steps.
+        Reading, tuning and scoring come on top.
     steps
-        The most steps that an arm takes.
+        The most training steps that an arm takes. By default as many as fit in --minutes.
     seed
-        Decides the splits, the starting weights and the patches.
+        The random seed, which decides the splits, the starting weights and the patches.
     postprocess
-        With sparse labels, give every arm the post-processing that the first one chooses.
+        With sparse labels, let every arm keep only the largest component of the labels that the first arm chooses.
     patience
-        End the shared warm-up after this many epochs in a row without improvement, and every arm in proportion.
+        End the shared warm-up after this many epochs in a row without improvement, and shorten every arm to match.
+        An epoch is about a twentieth of an arm's training.
     """
 
     test_share: Annotated[float, _HIDDEN] = BudgetFirst.test_share  # --test-cases stands for it
@@ -109,18 +111,19 @@ def compare(
     out
         The folder for the report, the tables and each arm's model.
     methods
-        Any of postproc, spatial, intensity, posterior, e1 to e5, d1 to d4 and the encoders; by default the first four.
-        For sparse labels, by default labelled-only, posterior, crf-loss, default and dense.
-        Join options of train with +, as in posterior+learn-sigmas or resnet50+intensity+iterations=10.
-        The CNN, a reseeded CNN and its largest components are always there.
+        The methods to compare, each of which is called an arm. By default postproc, spatial, intensity and posterior.
+        postproc tunes a CRF on the CNN's outputs. The others, and e1 to e5 and d1 to d4, are those of train's --crf.
+        An encoder's name is a method too. Add options of train with +, as in resnet50+intensity+iterations=10.
+        For sparse labels, by default labelled-only, posterior, crf-loss, default and, with --dense, dense.
+        The plain CNN, the same with another seed, and its largest components are always compared.
     predictions
-        Folders of label maps that were made elsewhere, each as FOLDER or NAME=FOLDER.
+        Also compare folders of label maps that were made elsewhere, each given as FOLDER or NAME=FOLDER.
     config
         A TOML file of these options, whose methods may also be tables.
     resume
         Go on with the comparison in --out. You may add predictions and splits, or list the methods anew.
     jobs
-        How many arms run side by side, sharing the cores.
+        How many arms run side by side. They share the cores, and take the GPUs in turn.
     """
     options = only_typed(typed, comparison, run, network, crf, sparse, data)
     with resumable():

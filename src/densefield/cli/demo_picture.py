@@ -28,7 +28,6 @@ def draw_comparison(
     The first mask is the truth. A volume is cut where that shows its labels best, across two different axes.
     Label 0 stays clear.
     """
-    _check_grids(image, masks)
     voxel_size = np.array(spacing or (1.0,) * image.ndim, float)
     cuts: Sequence[Cut] = [None]
     if image.ndim == 3:
@@ -63,15 +62,6 @@ def draw_comparison(
         panel.set_title(title, parse_math=False)
     add_legend(figure, colours, label_names)
     return figure
-
-
-def _check_grids(image: np.ndarray, masks: Mapping[str, np.ndarray]) -> None:
-    for title, mask in masks.items():
-        if mask.shape != image.shape:
-            raise ValueError(
-                f"The mask {title!r} has shape {mask.shape} but the image has shape {image.shape}. "
-                "Pass masks on the image's grid, without a channel axis."
-            )
 
 
 def _take(array: np.ndarray, cut: Cut) -> np.ndarray:

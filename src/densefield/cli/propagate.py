@@ -33,7 +33,7 @@ def propagate(
     out
         The mask to write, or a folder for them.
     unlabelled
-        The value or colour of the voxels that are not drawn, such as 255. By default 0, or the commonest if none is 0.
+        The value or colour of the voxels that have no stroke. By default 0, or the commonest value if none is 0.
     probabilities
         Also write each label's probability, to a subfolder.
     """

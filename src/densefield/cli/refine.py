@@ -17,11 +17,11 @@ from densefield.cli.app import (
     LabelFile,
     Overwrite,
     Scheduler,
-    Spacing,
     Subject,
     Switch,
     Tile,
     Typed,
+    VoxelSize,
     app,
     heading,
     only_typed,
@@ -56,7 +56,7 @@ def refine(
     kind: _KindOption = "probabilities",
     settings: Path | None = None,
     probabilities: Switch = False,
-    spacing: Spacing = None,
+    voxel_size: VoxelSize = None,
     channels: Channels = None,
     axes: Axes = None,
     format: Format = None,
@@ -75,13 +75,13 @@ def refine(
     Parameters
     ----------
     prediction
-        An image file or nnU-Net's .npz, or a folder of them.
+        A model's output: an image file or nnU-Net's .npz, or a folder of them.
     out
         The label map to write, or a folder for them.
     image
         The scan, or a folder or data set of scans under the predictions' names. Repeat it for more channels.
     settings
-        A TOML file of the options below, such as tune writes.
+        A TOML file of the prediction's and the CRF's options, such as tune writes. What you type overrides it.
     probabilities
         Also write the refined probabilities, to a subfolder.
     """
@@ -94,7 +94,7 @@ def refine(
         image,
         out=out,
         kind=kind,
-        spacing=spacing,
+        spacing=voxel_size,
         settings=settings,
         probabilities=probabilities,
         channels=channels,
@@ -128,7 +128,7 @@ def tune(
     out: Path,
     images: _Images = None,
     kind: _KindOption = "probabilities",
-    spacing: Spacing = None,
+    voxel_size: VoxelSize = None,
     label_file: LabelFile = None,
     channels: Channels = None,
     axes: Axes = None,
@@ -150,11 +150,11 @@ def tune(
     predictions
         A folder of outputs for scans that the model was not trained on, or one file.
     labels
-        The true label maps, under the same names, or a data set.
+        The true label maps, under the predictions' names, or a data set.
     out
         The folder for settings.toml, report.html, the trials and their explanation.
     images
-        The scans, likewise. Repeat it for more channels.
+        A folder or data set of the scans, under the predictions' names. Repeat it for more channels.
     resume
         Go on with the search in --out.
     """
@@ -173,7 +173,7 @@ def tune(
             images,
             out=out,
             kind=kind,
-            spacing=spacing,
+            spacing=voxel_size,
             label_file=label_file,
             channels=channels,
             axes=axes,

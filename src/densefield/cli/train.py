@@ -88,15 +88,17 @@ def train(
     dataset
         A folder of scans and label maps, laid out as `densefield check --help` lists, or a CSV of cases.
     out
-        The folder for the model, its curves and its checkpoint.
+        The folder for the model, its report and its checkpoint.
     config
-        A TOML file of these options, which may also list kernels. From tune's settings.toml, the CRF's starting values.
+        A TOML file of these options, which may also list the CRF's kernels. What you type overrides it.
+        The settings.toml that tune wrote gives the CRF its starting values.
     resume
-        Go on with the run in --out, from its last checkpoint.
+        Go on with the run in --out from its last checkpoint, or start it if there is none.
     devices
-        How many GPUs, or processes on the CPU, train together on this machine. Leave it out under torchrun or srun.
+        How many GPUs, or processes on the CPU, train together on this machine. By default 1.
+        Leave it out under torchrun or srun.
     precision
-        Of the network. By default bf16 on a device that has it, and otherwise fp16 on a GPU and float32 on a CPU.
+        The network's number format. By default bf16 where the device has it, else fp16 on a GPU and float32 on a CPU.
     cache
         Where the preprocessed cases are held: in memory, or on disk in --out until the run finishes.
         'keep' leaves them there. 'auto' takes the disk for a large data set or several devices.

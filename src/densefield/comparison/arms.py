@@ -21,7 +21,7 @@ _NO_CRF: dict[str, Any] = {
     "crf": "none",
     "kernels": None,
 }
-_NO_CRF_LOSS: dict[str, Any] = {"crf_loss": 0.0, "crf_loss_sigmas": None}
+_NO_CRF_LOSS: dict[str, Any] = {"crf_loss": 0.0}
 # These options decide the budget, the splits, or what a case is.
 _SAME_FOR_ALL_ARMS = (
     "minutes",
@@ -174,8 +174,7 @@ def _build_arm(method: Mapping[str, Any], shared: Mapping[str, Any], base: Train
     elif crf in SPECIAL_KINDS:
         arm = Arm(title=title, kind=cast(Kind, crf), settings=cnn_settings)
     elif crf == "none" and settings.crf_loss:
-        loss_options = {option: getattr(settings, option) for option in _NO_CRF_LOSS}
-        arm = Arm(title=title, kind="trained", settings=replace(cnn_settings, **loss_options))
+        arm = Arm(title=title, kind="trained", settings=replace(cnn_settings, crf_loss=settings.crf_loss))
     elif crf == "none":
         arm = replace(cnn, title=title)
     else:
@@ -229,8 +228,8 @@ def _describe_option(option: str, value: Any) -> str:
         return words
     if value is False:
         return f"no {words}"
-    if option in _NO_CRF_LOSS:
-        words = words.replace("crf", "CRF")
+    if option == "crf_loss":
+        words = "CRF loss"
     if option in ("encoder", "decoder"):
         return str(value)
     if not isinstance(value, tuple | list):

@@ -57,13 +57,24 @@ def compare(
     """Compare the methods on the labelled cases of `dataset`, and write the tables and the page to the folder `out`.
 
     Args:
+        dataset: A folder of scans and label maps, or a CSV of cases. It needs at least three subjects.
+        out: The folder for the report, the tables and each arm's model.
         methods: Names such as "posterior", "e1" or "resnet50+intensity+iterations=10", or dictionaries of `train`'s
             options with a "name". By default the first paper's five, or the ways to learn from sparse labels.
         predictions: Folders of label maps that were made elsewhere, or a dictionary of them by name.
         config: A TOML file of settings and methods. Keywords override it.
         resume: Go on with the comparison in `out`. Methods, splits and test cases may change.
+        overwrite: Replace an earlier comparison in `out`, with all its models.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         jobs: How many arms run side by side, sharing the cores.
         settings: The command's options, such as `splits=3`, and `train`'s. `minutes` is for all the training together.
+
+    Returns:
+        A `Comparison`, with the `verdict` as a sentence, and the rows of its `results` and `tests`.
+
+    Example:
+        comparison = densefield.compare("hippocampus", "comparison", methods=["posterior"], splits=3, minutes=60)
+        print(comparison.verdict)
     """
     folder = Path(out)
     display = TrainingDisplay(show=progress)

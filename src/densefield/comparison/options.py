@@ -19,25 +19,25 @@ class ComparisonOptions(Options):
     Parameters
     ----------
     splits
-        How many random splits every arm is trained and tested on.
+        How many random splits of the cases every arm is trained and tested on.
     train_cases
         How many cases train in each split. By default all that are left.
     validation_cases
-        How many choose each arm's best model and tune the post-processing. By default --validation-share of all.
+        How many cases choose each arm's best model and tune postproc. By default --validation-share of all.
     test_cases
-        How many are scored. By default a fifth or, with --train-cases, all that are left.
+        How many cases are scored in each split. By default a fifth or, with --train-cases, all that are left.
     use_test_set
         Score on the data set's own test cases, which are otherwise never read.
     dense
-        For sparse labels: a data set with full masks of the same cases. They score every arm, and train one more.
+        For sparse labels: a data set with full masks of the same cases, to score every arm on and to train one more.
     metric
-        What the verdict goes by, and what the post-processing is tuned for.
+        The metric that the verdict goes by, and that postproc is tuned for.
     protocol
-        'wmh' follows the WMH challenge.
+        How to score. 'wmh' follows the WMH Segmentation Challenge, which leaves label 2 out.
     search
-        For Postproc-CRF: 'optuna' learns from earlier trials, and 'paper' draws from Posterior-CRF's ranges.
+        How postproc searches: 'optuna' learns from earlier trials, and 'paper' draws at random as Chen et al. do.
     trials
-        How many settings it tries in each split. By default 200, or the paper's 500.
+        How many settings postproc tries in each split. By default 200, or 500 with --search paper.
     """
 
     splits: int = 5

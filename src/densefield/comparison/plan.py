@@ -1,4 +1,9 @@
-"""All that is settled before any arm trains, and where each arm keeps its files."""
+"""All that is settled before any arm trains, and where each arm keeps its files.
+
+The arms of a split have the same cases, starting weights, patches, learning rates and number of steps. Only the
+reseeded CNN has other weights and patches. Unless it stops early, an arm ends with the weights that `train` reaches on
+the same cases with the same network and seed.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

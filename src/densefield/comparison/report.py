@@ -49,8 +49,14 @@ from densefield.training.snapshots import as_evolution
 class Comparison:
     """What `compare` returns.
 
-    `results` and `tests` are the rows of results.csv and tests.csv, `summary` is the content of summary.json, and
-    `tables` are those of results.md.
+    Attributes:
+        verdict: Whether a CRF helps, in a sentence.
+        results: The rows of results.csv: for each arm and label, and for "all" labels, the means over the cases.
+        tests: The rows of tests.csv: each change against the arm's CNN and against Posterior-CRF, with its 95%
+            interval from `low` to `high`, `p`, and `p_holm`, which is corrected over the arms alone.
+        summary: The content of summary.json: the verdict with its `answer`, `winner` and `remarks`, the change that
+            `chance` could bring, the poorest kind of `references` that was scored, and the cases of the `splits`.
+        tables: Those of results.md.
     """
 
     verdict: str

@@ -1,6 +1,7 @@
 """Run the warm-ups and arms that are still to do, in one process or shared out between several.
 
 The processes agree through files in the work folder: one that creates `N.taken` does task N, and then creates `N.done`.
+A finished task is known by its own files, so resuming needs no list of them.
 """
 
 import time

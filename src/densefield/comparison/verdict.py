@@ -149,7 +149,10 @@ def judge(
 
 
 def seed_margin(reseeded: Contrast) -> float:
-    """Return how far another seed could move the mean score, at 95%."""
+    """Return how far another seed could move the mean score, at 95%.
+
+    With many cases, the t-test alone finds a difference between any two runs.
+    """
     splits = len(reseeded.by_split)
     if splits == 0:
         return 0.0

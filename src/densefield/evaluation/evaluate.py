@@ -63,6 +63,14 @@ def evaluate(
         tile: Score in chunks of this many voxels a side, which gives no H95 and no lesion metrics. By default
             only maps that would not fit in memory are.
         overwrite: Whether to replace earlier results in `out`.
+
+    Returns:
+        An `Evaluation`, with `rows` for each case and label, and their `summary`. Overlaps are from 0 to 1, AVD is in
+        percent, and distances are in `summary["distance_unit"]`.
+
+    Example:
+        scores = densefield.evaluate("predicted", "hippocampus/labelsTs")
+        print(scores.summary["mean"]["dice"], scores.rows[0]["h95"])
     """
     label_codes = _checked_labels(labels)
     check_protocol(protocol, label_codes)

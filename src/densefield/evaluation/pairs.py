@@ -29,7 +29,26 @@ class MixedUnitsError(ValueError):
 class Evaluation:
     """What `evaluate` returns.
 
-    `rows` are those of metrics.csv, with `lesion_precision` added, and `summary` is the content of summary.json.
+    `rows` are those of metrics.csv, one for each case and label, with `lesion_precision` added. `summary` is the
+    content of summary.json, with the keys below. Whatever is undefined is None.
+
+        mean, sd, median          each metric over the rows that define it; sd divides by n − 1
+        undefined                 for each metric, the number of rows left out
+        missed, spurious          the number of rows in which only the prediction, or only the reference, is empty
+        labels                    those six for each label, as in summary["labels"]["1"]["mean"]["dice"]
+        pooled_iou, miou          each class's IoU from counts summed over the cases, and the mean of those
+        accuracy                  the share of all voxels that have the right label
+        cases                     their number
+        distance_unit             that of H95 and the mean surface distance
+        background, label_names   the label that was taken for the background, and the data set's names
+        protocol, ignore_label    the options, and tolerance_mm likewise
+        seen_by_model             the scored cases that trained the model or chose it
+        left_out_as_seen          such cases that were not scored
+        scored_in_chunks          the cases that were too large for distances and lesion metrics
+        references                the poorest kind of reference: "dense", "slices" or "strokes"
+        scored_on_strokes         the cases of that last kind
+
+    The pooled scores and the accuracy count the background and every other class, whichever labels were asked for.
     """
 
     rows: list[dict[str, Any]]
@@ -158,14 +177,21 @@ def _sizes(
     sizes: dict[tuple[str, int], dict[str, Any]] = {}
     for name, case in cases.items():
         axes, voxel = grids[name]
-        unit = readable_unit(None if voxel is None else typical, axes)
+        if voxel is None:
+            unit = readable_unit(None, axes)
+        else:
+            unit = readable_unit(typical, axes)
         scale = (voxel or 1) / unit.size
         for label in labels:
             overlap = case.overlap_of(label)
-            columns = {"predicted_size": scale * overlap.predicted, "reference_size": scale * overlap.reference}
-            sizes[name, label] = {**columns, "size_unit": unit.name}
+            columns: dict[str, Any] = {
+                "predicted_size": scale * overlap.predicted,
+                "reference_size": scale * overlap.reference,
+                "size_unit": unit.name,
+            }
             if case.reference != "dense" or label in case.undrawn:
-                sizes[name, label] = dict.fromkeys(sizes[name, label])
+                columns = dict.fromkeys(columns, None)
+            sizes[name, label] = columns
     return sizes
 
 

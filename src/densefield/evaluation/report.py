@@ -117,7 +117,8 @@ def evaluation_tables(summary: Mapping[str, Any]) -> list[TextTable]:
         return [means_table(summary)]
     tolerance = f"{TOLERANCE_IN_VOXELS} voxels"
     if summary["tolerance_mm"] is not None:
-        tolerance = f"{summary['tolerance_mm']:g} {'voxels' if summary['distance_unit'] == 'voxel' else 'mm'}"
+        unit = "voxels" if summary["distance_unit"] == "voxel" else "mm"
+        tolerance = f"{summary['tolerance_mm']:g} {unit}"
     note = f"Tolerance: {tolerance}. Distance unit: {summary['distance_unit']}."
     headings = [heading for heading, _ in _SURFACE_COLUMNS.values()]
     rows = [row[: 1 + len(headings)] for row in _means_rows(summary, _SURFACE_COLUMNS)]

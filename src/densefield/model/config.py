@@ -18,6 +18,8 @@ from densefield.options.base import MOST_MEMBERS
 from densefield.options.crf import LearningOptions, Normalization, Weights
 from densefield.preprocessing.pipeline import Preprocessing
 
+# What a release has stored must open in every later one. So a change that older files could not follow raises this
+# number, and adds a step to storage.py and to training/checkpoint.py.
 FORMAT_VERSION = 3
 
 ImageUnit = Literal["normalised intensity", "grey levels", "raw intensity"]
@@ -49,11 +51,15 @@ class ModelConfig:
     """Everything that is needed to build a model and to apply it.
 
     Attributes:
-        label_values: The label of each of the network's classes. The first is the background.
+        channel_names: The input channels, in order.
+        label_values, label_names: The label of each of the network's classes. The first is the background.
+        preprocessing: How a scan is cropped, normalised and resampled.
+        patch_size: The network's window, in voxels of the resampled scan, slowest axis first.
+        network, crf: The arguments of `Network` and of any `DenseCRF`.
         palette: The colour in which the training label maps showed each label.
         channel_files, file_names, axes: How the training files held an image, which is how `predict` looks for one.
-        trained_on: The range of the training scans. Models from earlier releases have none.
-        mirror_axes: The network's axes along which training flipped the patches.
+        trained_on: The range of the training scans. A model that has none refuses no scan as unusual.
+        mirror_axes: The network's axes, from 0, along which training flipped the patches.
         largest_component: The labels of which a prediction keeps only the largest component.
         regions: Sets of labels that are learned, decided and reported together, and may overlap.
         members: How many models of this description predict together.

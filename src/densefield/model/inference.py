@@ -270,7 +270,9 @@ def segment_tile(
     in_crop = within(scan.plan.in_scan(regions.result), tile)
 
     def add_tally(index: int, score: np.ndarray) -> None:
-        result.tallies[index] = tally(score if mask is None else score[mask[in_crop] != 0])
+        if mask is not None:
+            score = score[mask[in_crop] != 0]
+        result.tallies[index] = tally(score)
 
     def resampled() -> Iterator[np.ndarray]:
         """One class is in memory at a time."""

@@ -26,7 +26,17 @@ from densefield.preprocessing.intensities import EightBit
 class Model(WithCRF):
     """A network and its CRF, with the preprocessing and the labels that they were trained with.
 
-    `predict` segments a scan. Called as a module, the model takes preprocessed (B, C, *S) images.
+    `train`, `fit` and `load` return one, and `predict` segments a scan with it. Called as a module, it takes images of
+    (B, C, *S) that are already preprocessed, and returns logits of (B, classes, *S).
+
+    Attributes:
+        network: The `Network`.
+        crf: The `DenseCRF`, or None.
+        description: The content of model.json, such as `channel_names`, `label_values` and `patch_size`.
+
+    Example:
+        model = densefield.load("run")
+        print(model.description.label_names, model.crf)
     """
 
     network: Network
@@ -96,6 +106,15 @@ class Model(WithCRF):
             mirror: Average over flips of the image. The model must have been trained with `mirror`.
             precision: The network's. By default "bf16" for a large image on a device that has it, else "float32".
             allow_unusual: Segment an image even if it is far from all that the model was trained on.
+
+        Returns:
+            A `Prediction` on the image's own grid. Its `labels` are an `Image` of (1, *S) in the training labels'
+            values, or of (3, *S) if those were colours. Its `probabilities` are one of (classes, *S) in the order of
+            `description.label_values`, or None.
+
+        Example:
+            prediction = model.predict("scan.nii.gz", probabilities=True)
+            densefield.write_image("labels.nii.gz", prediction.labels)
         """
         options = PredictOptions(
             probabilities=probabilities,
@@ -120,6 +139,9 @@ class Model(WithCRF):
         Args:
             folder: It is created if need be.
             overwrite: Replace a model or a run in `folder`. That run's checkpoint, history and report are deleted.
+
+        Example:
+            model.save("shared-model")
         """
         export_model(Path(folder), self.description, self.state_dict(), overwrite=overwrite)
 
@@ -151,7 +173,16 @@ class Ensemble(Model):
 
 
 def load(run: str | Path, *, device: str | torch.device | None = "cpu") -> Model:
-    """Open the model that `train` or `Model.save` left in the folder `run`. A `device` of None picks the fastest."""
+    """Open the model that `train` or `Model.save` left in the folder `run`, in eval mode.
+
+    Args:
+        run: A folder with model.json and weights.safetensors. That of a cross-validation gives its ensemble.
+        device: Such as "cpu" or "cuda". None takes a GPU, if there is one.
+
+    Example:
+        model = densefield.load("run")
+        labels = model.predict("scan.nii.gz").labels.data  # (1, z, y, x)
+    """
     folder = Path(run)
     target = choose_device(device)
     config, version = read_config(folder)

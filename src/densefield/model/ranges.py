@@ -22,10 +22,11 @@ Sizes = tuple[float, ...]
 _ODD_WITH_VIEW = math.sqrt(10)
 _ODD_ALONE = 8.0
 _LEVEL_MARGIN = 0.25  # in widths of the training scans' tissue
+# Factors on the width of the tissue's range, beyond which a scan is rescaled and within which it never is.
 _ODD_WIDTH = 30.0
 _WIDTH_MARGIN = 1.3
-_ODD_REACH = 20.0
-_ODD_PLATEAU = 2.0
+_ODD_REACH = 20.0  # times the training scans' range, in values and relative to the bulk of the scan alike
+_ODD_PLATEAU = 2.0  # a shared maximum's distance above the other voxels, in their range
 _ODD_THIN_SHARE = 0.1
 _FAR_BEYOND = 3.0  # times the training scans' greatest plateau or thin share
 _HARMLESS_CUT = 0.05  # of a CT window
@@ -44,7 +45,12 @@ class GridRange:
     def of(cls, shapes: Sequence[Sequence[int]], spacings: Sequence[Sizes], axes: int) -> Self:
         voxels = np.array(spacings)[:, -axes:]
         views = voxels * np.array(shapes)[:, -axes:]
-        return cls(*(tuple(sizes.tolist()) for sizes in (voxels.min(0), voxels.max(0), views.min(0), views.max(0))))
+        return cls(
+            least_voxel=tuple(voxels.min(0).tolist()),
+            greatest_voxel=tuple(voxels.max(0).tolist()),
+            least_view=tuple(views.min(0).tolist()),
+            greatest_view=tuple(views.max(0).tolist()),
+        )
 
     def including(self, spacing: Sizes) -> Self:
         least = tuple(map(min, self.least_voxel, spacing))
@@ -100,6 +106,7 @@ class ChannelRange:
             return self._other_scale(channel.levels, others)
         if modality is None and self._is_other_kind(channel):
             return self._other_scale(channel.levels, others)
+        # A channel that is normalised in each scan may have any gain.
         is_calibrated = is_new_ct or not isinstance(kind, Measured)
         if is_calibrated and (self._is_shifted(channel.levels) or self._is_rescaled(channel)):
             return self._other_scale(channel.levels, others)
@@ -119,7 +126,10 @@ class ChannelRange:
         )
 
     def _is_other_kind(self, channel: ChannelSummary) -> bool:
-        """Tell CT from MRI by the histogram alone: CT for scans that are never negative, or signed MRI for CT."""
+        """Tell CT from MRI by the histogram alone: CT for scans that are never negative, or signed MRI for CT.
+
+        A CT crop with no fat or air, such as one inside the heart, can pass for MRI.
+        """
         if "CT" not in self.modalities:
             return channel.looks_like_ct and self.least.minimum >= 0
         most_thin_share = max(_ODD_THIN_SHARE, _FAR_BEYOND * self.greatest.thin_share)

@@ -24,7 +24,9 @@ def class_scores(probabilities: np.ndarray, config: ModelConfig) -> Iterator[np.
         return
     membership = config.membership
     for own, in_regions in zip(probabilities, membership.T, strict=True):
-        yield np.tensordot(in_regions @ membership, probabilities, 1) - in_regions.sum() / 2 + _TIE_BREAK * own
+        # The sum, over the class's regions, of how far each one's probability exceeds a half.
+        excess = np.tensordot(in_regions @ membership, probabilities, 1) - in_regions.sum() / 2
+        yield excess + _TIE_BREAK * own
 
 
 def reported_overlaps(predicted: np.ndarray, truth: np.ndarray, config: ModelConfig) -> list[Overlap]:
@@ -32,5 +34,8 @@ def reported_overlaps(predicted: np.ndarray, truth: np.ndarray, config: ModelCon
     if not config.regions:
         overlaps = count_overlap(predicted[None], truth[None])
         return [overlaps.get(index, Overlap()) for index in range(1, len(config.label_values))]
-    rows = config.membership.astype(np.uint8)
-    return [count_overlap(row[predicted][None], row[truth][None]).get(1, Overlap()) for row in rows]
+    region_overlaps = []
+    for is_member in config.membership.astype(np.uint8):
+        overlaps = count_overlap(is_member[predicted][None], is_member[truth][None])
+        region_overlaps.append(overlaps.get(1, Overlap()))
+    return region_overlaps

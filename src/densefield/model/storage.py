@@ -1,5 +1,8 @@
 """The folder that stores a model: model.json and weights.safetensors.
 
+The weights are the model's `state_dict`, under "network." and "crf.", which an ensemble has under "folds.0." and so on.
+Nothing is pickled, so opening a model runs no code.
+
 What an earlier format version stored is brought up to the current one in memory. The files are left as they are.
 """
 

@@ -28,13 +28,16 @@ class KernelOptions(Options):
     appearance_weight
         How hard voxels that are near and look alike pull towards one label, in logits (ω1).
     position_sigma
-        The reach of that pull (θα): one number, or one for each axis.
+        How far voxels that look alike pull on each other (θα), in millimetres, or voxels if no size is known.
+        Give one number, or one for each axis. By default it is chosen from the data.
     feature_sigma
-        How different they may look (θβ): one number, or one for each channel.
+        How different two voxels may look and still pull on each other (θβ), in intensity or probability.
+        Give one number, or one for each channel. By default it is chosen from the data.
     smoothness_weight
-        How hard neighbours pull, whatever they look like (ω2).
+        How hard neighbours pull towards one label, whatever they look like, in logits (ω2).
     smoothness_sigma
-        The reach of that pull (θγ): one number, or one for each axis.
+        How far neighbours pull, whatever they look like (θγ), in millimetres, or voxels if no size is known.
+        Give one number, or one for each axis. By default it is chosen from the data.
     """
 
     appearance_weight: float | None = None
@@ -53,11 +56,11 @@ class LearningOptions(Options):
     Parameters
     ----------
     learn_sigmas
-        Train the sigmas too.
+        Train the CRF's sigmas, which otherwise keep their starting values.
     compatibility
-        How the classes act on each other: learned, or fixed as the Potts model.
+        How each class pulls on the others: learned, or fixed so that a class pulls only towards itself (potts).
     reference_gradient
-        Let the gradient flow into the map that the CRF compares.
+        Also train the network through the probabilities or features by which the CRF compares voxels.
     """
 
     learn_sigmas: bool = False

@@ -23,28 +23,31 @@ class Architecture(Options):
     Parameters
     ----------
     encoder
-        unet, vgg16, resnet34, resnet50, resnet101 or, in 2D, timm:NAME for any encoder of timm.
+        The network's encoder: unet, vgg16, resnet34, resnet50, resnet101 or, in 2D, timm:NAME for any of timm's.
     decoder
-        The U-Net decoder, which fits any encoder, or FCN-8.
+        The network's decoder: that of the U-Net, which fits any encoder, or FCN-8.
     levels
-        The depth: how many levels the encoder has.
+        How many levels the encoder has. By default a U-Net's depth suits the patch, and the others keep their own.
     filters
-        Filters at the encoder's first level, from which the deeper ones follow, or a number for each level.
+        The number of filters at the encoder's first level, from which the deeper ones follow, or one for each level.
+        By default a U-Net's width suits the time, and the others keep their own.
     cell_size
-        The voxels along each axis that the network takes as one, such as 1 2 2. It still labels each of them.
+        The voxels along each axis that the network takes as one, such as 1 2 2. It is faster, and still labels each.
+        By default 2 along the finely sampled axes of large scans with no thin labels, and otherwise 1.
     decoder_filters
-        Filters at the U-Net decoder's finest level. Each coarser level has twice as many.
+        The number of filters at the U-Net decoder's finest level, which doubles at each coarser one.
+        By default it mirrors a U-Net or VGG encoder, and is 16 with the others.
     norm
         Normalisation after each convolution. 'group' is one group of all the filters.
         By default batch, but instance for small structures in 3D.
     norm_after_activation
         Normalise after each activation, and not before it.
     activation
-        By default leaky-relu with the U-Net encoder, and relu with the others.
+        The activation function. By default leaky-relu with the U-Net encoder, and relu with the others.
     pooling
         Pooling between the levels of the U-Net and VGG encoders.
     upsampling
-        How the decoder enlarges. By default nearest, and transposed convolution in FCN-8.
+        How the decoder enlarges its maps. By default nearest, or transposed convolution in FCN-8.
     wide_upsampling
         Upsample every channel, as the papers do. Otherwise a 1×1 convolution narrows them first, which is faster.
     normalize_logits

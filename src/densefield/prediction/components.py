@@ -90,7 +90,8 @@ def _joined(by_tile: Sequence[_Pieces]) -> tuple[_Pieces, np.ndarray]:
     renumbered = []
     for pieces, offset in zip(by_tile, offsets, strict=False):
         renumbered.append(pieces._replace(border_pieces=pieces.border_pieces + offset))
-    return _Pieces(*map(np.concatenate, zip(*renumbered, strict=True))), offsets
+    fields = [np.concatenate(parts) for parts in zip(*renumbered, strict=True)]
+    return _Pieces(*fields), offsets
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,8 @@ def _components(pieces: _Pieces, shape: tuple[int, ...]) -> np.ndarray:
     owners = pieces.border_pieces[order]
     # With a margin around the result, no step from a voxel wraps round to the next row.
     padded_shape = np.add(shape, 2)
-    voxels = np.ravel_multi_index(tuple(np.add(np.unravel_index(pieces.border_voxels[order], shape), 1)), padded_shape)
+    positions = np.array(np.unravel_index(pieces.border_voxels[order], shape))
+    voxels = np.ravel_multi_index(tuple(positions + 1), padded_shape)
     strides = [math.prod(padded_shape[axis + 1 :]) for axis in range(len(shape))]
 
     links = sparse.csr_array((count, count), dtype=bool)

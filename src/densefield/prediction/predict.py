@@ -69,6 +69,8 @@ def predict(
 ) -> list[Path]:
     """Write a label map for each scan in `inputs` to `out`, and return their paths.
 
+    Each has its scan's grid and the training labels' values.
+
     A folder also gets measurements.csv, with each label's size and each case's trust, and measurements.html, which
     shows the least trusted cases. Both cover all the results in it.
 
@@ -90,7 +92,11 @@ def predict(
             "masks" adds a file for each label, in the subfolder `masks`.
         tile: Work in tiles of this many voxels a side. By default only a scan that would not fit in memory is tiled.
         scheduler: The address of a Dask scheduler, whose workers then do the tiles.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         overwrite: Replace earlier results. In a folder, those are only the files that densefield wrote there.
+
+    Example:
+        paths = densefield.predict("run", "hippocampus/imagesTs", out="predicted")
     """
     runner = Runner(tile, scheduler, device, progress=progress)
     model = SharedModel(load(run, device=runner.device), Path(run), device)
@@ -284,21 +290,25 @@ def _result_files(
         raise ValueError(f"There are {len(cases)} scans, but {out} is named like a file. Give a folder for --out.")
     if format is None and is_file and out.name.lower().endswith(segmentation.SUFFIX):
         format = DICOM_SEG
-    if str(format).strip().lower() == DICOM_SEG:
-        paths = [out if is_file else out / f"{case.name}{segmentation.SUFFIX}" for case in cases]
-        return [
-            ResultFiles.for_series(path, case.images[0], probabilities) for path, case in zip(paths, cases, strict=True)
-        ]
-    wants_masks = str(format).strip().lower() == MASKS
+    format_name = str(format).strip().lower()
+    outputs = []
+    if format_name == DICOM_SEG:
+        for case in cases:
+            path = out
+            if not is_file:
+                path = out / f"{case.name}{segmentation.SUFFIX}"
+            outputs.append(ResultFiles.for_series(path, case.images[0], probabilities))
+        return outputs
+
+    wants_masks = format_name == MASKS
     if is_file and wants_masks:
         raise ValueError(f"--format {MASKS} writes several files, but {out} is named like one. Give a folder.")
     if is_file:
         return [ResultFiles.at(out, probabilities, format)]
-    outputs = []
+    if wants_masks:
+        format = None  # the label map and its masks take the scan's
     for case in cases:
-        files = ResultFiles.in_folder(
-            out, case.name, case.images[0], probabilities, config.label_values, None if wants_masks else format
-        )
+        files = ResultFiles.in_folder(out, case.name, case.images[0], probabilities, config.label_values, format)
         with_masks = files.with_masks(config.reported)
         # Earlier masks would pass for those of the new label map, so they are written again.
         if wants_masks or any(path.exists() for path in with_masks.masks.values()):

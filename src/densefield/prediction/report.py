@@ -56,11 +56,13 @@ def write_summary(folder: Path, config: ModelConfig, source: str, drawable: Mapp
         ledger = Ledger(folder)
         sources = ledger.notes("source")
         notes = ledger.notes(NOTE)
-        # A case may be there in several formats.
-        paths = sorted((path for path in notes if path.exists() and sources[path] == source), key=drawable.__contains__)
-        by_name = {notes[path]["case"]: path for path in paths}
-        if by_name:
-            _write_files(ledger, {by_name[name]: notes[by_name[name]] for name in sorted(by_name)}, config, drawable)
+        paths = [path for path in notes if path.exists() and sources[path] == source]
+        # A case may be there in several formats, of which one that can be drawn goes last and so wins.
+        paths.sort(key=lambda path: path in drawable)
+        path_of = {notes[path]["case"]: path for path in paths}
+        measured = {path: notes[path] for _, path in sorted(path_of.items())}
+        if measured:
+            _write_files(ledger, measured, config, drawable)
 
 
 def _check_files(ledger: Ledger, inputs: Sequence[Path] = ()) -> list[Path]:
@@ -75,13 +77,15 @@ def _write_files(
     paths = list(measured)
     cases = list(measured.values())
     trust = trust_of(cases)
-    ranking = sorted(range(len(cases)), key=trust.__getitem__)
+    ranking = sorted(range(len(cases)), key=lambda index: trust[index])
     ranks = {index: rank for rank, index in enumerate(ranking, start=1)}
     units = _units(cases)
     rows = [_rows(case, config, units[index], trust[index], ranks[index]) for index, case in enumerate(cases)]
 
-    drawn = [index for index in ranking[:_LISTED_CASES] if paths[index] in drawable][:_DRAWN_CASES]
-    captions = {paths[index]: f"{cases[index]['case']}, trust {trust[index]:.3f}" for index in drawn}
+    captions: dict[Path, str] = {}
+    for index in ranking[:_LISTED_CASES]:
+        if paths[index] in drawable and len(captions) < _DRAWN_CASES:
+            captions[paths[index]] = f"{cases[index]['case']}, trust {trust[index]:.3f}"
     table, page = _check_files(ledger)  # again, as either may have been edited meanwhile
     with ledger.recording([table, page]):
         page.unlink(missing_ok=True)  # an earlier page would pass for that of the new table
@@ -104,22 +108,38 @@ def _units(cases: Sequence[CaseMeasurements]) -> list[SizeUnit]:
         if case["voxel"] is not None:
             sizes[case["axes"]] += [case["voxel"] * label["voxels"] for label in case["labels"] if label["voxels"]]
     typical = {axes: median(values or [0]) for axes, values in sizes.items()}
-    return [readable_unit(None if case["voxel"] is None else typical[case["axes"]], case["axes"]) for case in cases]
+    units = []
+    for case in cases:
+        size = None
+        if case["voxel"] is not None:
+            size = typical[case["axes"]]
+        units.append(readable_unit(size, case["axes"]))
+    return units
 
 
 def _rows(case: CaseMeasurements, config: ModelConfig, unit: SizeUnit, trust: float, rank: int) -> list[dict[str, Any]]:
     rows = []
     voxel = case["voxel"]
     for (value, name), label in zip(config.reported.items(), case["labels"], strict=True):
-        row: dict[str, Any] = {"case": case["case"], "label": as_label(value), "name": name}
-        row |= {"size": _rounded(label["voxels"] * (voxel or 1) / unit.size), "unit": unit.name}
-        row |= {"volume_ml": None, "area_mm2": None, "voxels": label["voxels"], "components": label["components"]}
+        row: dict[str, Any] = {
+            "case": case["case"],
+            "label": as_label(value),
+            "name": name,
+            "size": _rounded(label["voxels"] * (voxel or 1) / unit.size),
+            "unit": unit.name,
+            "volume_ml": None,
+            "area_mm2": None,
+            "voxels": label["voxels"],
+            "components": label["components"],
+        }
         if voxel is not None and case["axes"] == 3:
             row["volume_ml"] = _rounded(label["voxels"] * voxel / _CUBIC_MILLIMETRES_IN_ML)
         elif voxel is not None:
             row["area_mm2"] = _rounded(label["voxels"] * voxel)
         columns = _intensity_columns(config, len(label["intensities"]) or len(config.channel_names))
-        row |= dict.fromkeys(columns) | dict(zip(columns, map(_rounded, label["intensities"]), strict=False))
+        row |= dict.fromkeys(columns)  # they stay empty for a label that was not found
+        for column, intensity in zip(columns, label["intensities"], strict=False):
+            row[column] = _rounded(intensity)
         row |= {"confidence": round(label["confidence"], 4), "trust": round(trust, 4), "rank": rank}
         rows.append(row)
     return rows
@@ -143,7 +163,8 @@ def _rounded(value: float) -> float:
 def _least_trusted(rows_by_case: Sequence[Sequence[Mapping[str, Any]]]) -> TextTable:
     lines = []
     for rows in rows_by_case:
-        weakest = min([row for row in rows if row["voxels"]] or rows, key=lambda row: row["confidence"])
+        found = [row for row in rows if row["voxels"]]
+        weakest = min(found or rows, key=lambda row: row["confidence"])
         missing = first_few([row["name"] for row in rows if not row["voxels"]])
         size = f"{weakest['size']:.4g} {weakest['unit']}"
         lines.append([weakest["case"], f"{weakest['trust']:.3f}", weakest["name"], size, missing or "-"])

@@ -1,4 +1,8 @@
-"""Segment a scan that is too large for memory: the steps of `model/inference.py`, with storage and workers."""
+"""Segment a scan that is too large for memory: the steps of `model/inference.py`, with storage and workers.
+
+No seam shows, because the intensity statistics, the coordinates of the network's windows and of the CRF's lattice, and
+the connected components are all those of the whole scan.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

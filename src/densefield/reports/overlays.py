@@ -174,12 +174,14 @@ class _SliceStack:
     @property
     def note(self) -> str:
         depth, rows, columns = self._truth.shape
+        marks_errors = bool(self._view.predictions)
         notes = []
-        if not self._view.predictions:
-            return f"{len(self.shown)} of {depth} slices are shown." if len(self.shown) < depth else ""
         if len(self.shown) < depth:
-            notes.append(f"{len(self.shown)} of {depth} slices are shown; any errors in the others are marked white.")
-        if (rows, columns) != (self.height, self.width):
+            shown = f"{len(self.shown)} of {depth} slices are shown"
+            if marks_errors:
+                shown += "; any errors in the others are marked white"
+            notes.append(f"{shown}.")
+        if marks_errors and (rows, columns) != (self.height, self.width):
             notes.append(
                 f"Slices are shrunk from {columns}×{rows}. A pixel is marked if any of its voxels is wrong, "
                 "so errors look larger than they are."

@@ -2,6 +2,8 @@
 
 A task reads its own voxels and writes its own result, so neither passes through Dask. This module imports no torch,
 as a cluster's scheduler has to import it.
+
+Dask's `map_overlap` is not used: it would send halos between workers, and could not resume.
 """
 
 import gc

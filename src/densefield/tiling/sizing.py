@@ -63,7 +63,7 @@ class Sides:
 
 
 def choose_tile(sides: Sides, footprint: Footprint, runner: Runner) -> tuple[int, ...]:
-    """Return a tile with the side that the user gave, or else the one that suits the memory."""
+    """Return a tile with the side that the user gave, or else one that suits this machine's memory, not a worker's."""
     if runner.tile:
         tile = sides.tile(runner.tile, even=False)
     else:

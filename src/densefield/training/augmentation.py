@@ -9,6 +9,7 @@ from torch import Tensor
 
 from densefield.images.orientation import THICK_SLICE_RATIO
 
+# Wider and more frequent changes of pose do not help, even with only a few cases.
 _POSE_CHANCE = 0.5
 _LARGEST_ANGLE = np.radians(15)
 _LARGEST_ZOOM = 1.15

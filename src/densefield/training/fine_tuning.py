@@ -1,4 +1,7 @@
-"""Starts a run from a trained model, whose channels and labels may differ from those of the new data."""
+"""Starts a run from a trained model, whose channels and labels may differ from those of the new data.
+
+The network is kept. The patch, the CRF and the intensity window are planned anew, since they must suit the new labels.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
@@ -94,7 +97,8 @@ def start_from(source: Model, model: Model, batches: Iterable[Batch]) -> None:
     sizes, matches = overlaps.max(1)
     for name, value in old.head.state_dict().items():
         if value.ndim > 0:
-            weights[f"head.{name}"] = value.unflatten(0, (old.settings.num_classes, -1))[matches].flatten(0, 1)
+            by_class = value.unflatten(0, (old.settings.num_classes, -1))
+            weights[f"head.{name}"] = by_class[matches].flatten(0, 1)
     # Classes that start from the same one share its probability, as they share its voxels.
     shares = sizes / overlaps.sum(0)[matches]
     bias = f"head.{len(old.head) - 1}.bias"

@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 
 from densefield.checking.coverage import Coverage
 from densefield.checking.findings import CaseLoader, Findings
-from densefield.checking.fingerprint import Fingerprint
-from densefield.datasets.cases import Case, Dataset
+from densefield.datasets.cases import Dataset
 from densefield.devices import choose_device
 from densefield.images.guards import first_few
 from densefield.images.sparse_labels import NOT_MEASURED
@@ -33,11 +32,9 @@ from densefield.training.planning import plan
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings, parse_settings, read_config
 from densefield.training.sizing import batch_size
-from densefield.training.splits import choose_split, validated_on, validation_caveats
+from densefield.training.splits import choose_split, validated_on, validation_caveats, without_cases
 from densefield.training.volumes import Preparation, Volumes
 from densefield.training.whole_validation import steps_to_validate, validate_whole, whole_remarks
-
-_Named = TypeVar("_Named", Case, Fingerprint)
 
 # The options of `train` that need files, and what to do instead.
 _FILE_OPTIONS = {
@@ -100,13 +97,12 @@ def fit(
     Raises:
         ValueError: If a pair or an option cannot be used. Pairs are named by their index, from 0.
 
-    >>> import numpy as np
-    >>> labels = np.zeros((16, 16), np.uint8)
-    >>> labels[4:12, 4:12] = 1
-    >>> image = labels[None] + np.random.default_rng(0).normal(0, 0.1, (1, 16, 16))
-    >>> model = fit([(image, labels)], voxel_size=(0.5, 0.5), steps=2, filters=4, crf="none")
-    >>> model.description.label_values, model.description.preprocessing.spacing
-    ((0, 1), (0.5, 0.5))
+    Example:
+        labels = np.zeros((32, 32), np.uint8)  # (y, x)
+        labels[8:24, 8:24] = 1
+        image = labels[None] + np.random.default_rng(0).normal(0, 0.1, (1, 32, 32))  # (C, y, x)
+        model = densefield.fit([(image, labels)], voxel_size=(0.5, 0.5), steps=20)
+        mask = model.predict(image, spacing=(0.5, 0.5)).labels.data  # (1, y, x)
     """
     started = time.monotonic()
     if on_step is not None and not callable(on_step):
@@ -196,12 +192,14 @@ def fit_cases(
     findings = storage.findings
     if findings is None:
         findings = checked_cases(data, data.cases, settings, ranks, display.show, loader, is_resumed=storage.is_resumed)
+
+    def split_and_plan() -> TrainingState:
+        validation, test = choose_split(data, findings, settings)
+        return plan_run(findings, data, settings, device, precision, validation, test)
+
     run = storage.planned_run(findings)
     if run is None:
-        # The plan depends on the device, so only one rank may make it.
-        run = ranks.from_first(
-            lambda: plan_run(findings, data, settings, device, precision, *choose_split(data, findings, settings))
-        )
+        run = ranks.from_first(split_and_plan)  # the plan depends on the device, so only one rank may make it
     run = replace(run, precision=precision, caveats=_caveats(run, findings))
     display.note(aligned(run_lines(run)))
     for caveat in run.caveats:
@@ -211,8 +209,8 @@ def fit_cases(
     with torch.inference_mode(False), torch.enable_grad():
         # The model is built first, so that one that cannot be is refused before the cases are prepared.
         trainer = Trainer(run, ranks, device, display, started)
-        cases = _without(data.cases, run.test_cases)
-        fingerprints = _without(findings.cases, run.test_cases)
+        cases = without_cases(data.cases, run.test_cases)
+        fingerprints = without_cases(findings.cases, run.test_cases)
         volumes = storage.prepare(Preparation(run, cases, fingerprints, loader, display))
         recorder = storage.attach(trainer)
         run.progress.whole_validation_steps = steps_to_validate(run, volumes)
@@ -238,7 +236,7 @@ def plan_run(
     test: tuple[str, ...],
 ) -> TrainingState:
     """Plan the model from the cases that are in neither `validation` nor `test`."""
-    training = _without(findings.cases, (*validation, *test))
+    training = without_cases(findings.cases, (*validation, *test))
     named_data = replace(data, label_names=findings.label_names)
     description = plan(training, findings.label_values, named_data, settings, device, precision)
     inherited_scans: tuple[TrainingScan, ...] = ()
@@ -275,8 +273,3 @@ def _caveats(run: TrainingState, findings: Findings) -> tuple[str, ...]:
     if run.settings.mirror and not run.description.mirror_axes:
         caveats.append("Some label keeps to one side along every axis, so no patch is mirrored.")
     return tuple(caveats)
-
-
-def _without(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
-    excluded = set(names)
-    return [case for case in cases if case.name not in excluded]

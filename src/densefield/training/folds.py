@@ -1,6 +1,9 @@
 """Cross-validation: a run for each fold, all with one plan, and the ensemble of their models.
 
 The folder's own checkpoint holds that plan and the folds. Each fold's folder is an ordinary run.
+
+A fold draws its validation cases from its own training cases, so a test case chooses neither its weights nor its
+post-processing.
 """
 
 import time
@@ -12,8 +15,6 @@ import torch
 
 from densefield.checking.coverage import Coverage
 from densefield.checking.findings import FROM_FILES, Findings
-from densefield.checking.problem import abridged
-from densefield.checking.splits import split_problems
 from densefield.model.model import Model, build_model, load
 from densefield.model.storage import CHECKPOINT_FILE, save_model
 from densefield.outputs.checks import check_outputs
@@ -40,7 +41,7 @@ from densefield.training.run_folder import (
 )
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
-from densefield.training.splits import choose_folds, choose_validation, validated_on
+from densefield.training.splits import check_listed_splits, choose_folds, choose_validation, validated_on, without_cases
 from densefield.training.volumes import Preparation
 
 
@@ -96,9 +97,7 @@ def _is_finished(job: RunConfig) -> bool:
 
 def _plan(job: RunConfig, findings: Findings, device: torch.device) -> TrainingState:
     """Plan from all the cases, since the models of an ensemble must see a scan alike."""
-    problems = split_problems(job.data, findings)
-    if problems:
-        raise ValueError("\n".join(abridged(problems)))
+    check_listed_splits(job.data, findings)
     folds = choose_folds(findings, job.settings)
     run = plan_run(findings, job.data, _fold_settings(job.settings, 1), device, job.precision, (), ())
     # Each of these may refuse, and should do so before an earlier run is replaced.
@@ -139,13 +138,17 @@ def _fold_job(job: RunConfig, run: TrainingState, findings: Findings, number: in
             raise FileExistsError(f"{folder} holds another run than this fold's. Move it, and resume again.")
         return replace(job, resumed=with_new_budget(stored, {"minutes": settings.minutes, "steps": settings.steps}))
     test = run.folds[number - 1]
-    validation = choose_validation([case for case in findings.cases if case.name not in test], settings)
+    validation = choose_validation(without_cases(findings.cases, test), settings)
+    training = without_cases(findings.cases, (*validation, *test))
     planned = replace(
-        run, settings=settings, validation_cases=validation, test_cases=test, progress=Progress(), folds=()
-    )
-    training = [case for case in findings.cases if case.name not in (*validation, *test)]
-    planned = replace(
-        planned, coverage=Coverage.of(training), validated_on=validated_on(findings.cases, validation, test)
+        run,
+        settings=settings,
+        validation_cases=validation,
+        test_cases=test,
+        coverage=Coverage.of(training),
+        validated_on=validated_on(findings.cases, validation, test),
+        progress=Progress(),
+        folds=(),
     )
     return replace(job, planned=planned)
 

@@ -59,11 +59,18 @@ def orthogonalized(matrices: list[Tensor]) -> list[Tensor]:
         by_side[min(matrix.shape)].append(index)
     for side, indices in by_side.items():
         grams = []
-        for matrix in (results[index] for index in indices):
-            grams.append(matrix @ matrix.T if len(matrix) == side else matrix.T @ matrix)
+        for index in indices:
+            matrix = results[index]
+            if len(matrix) == side:
+                grams.append(matrix @ matrix.T)
+            else:
+                grams.append(matrix.T @ matrix)
         for index, transform in zip(indices, _inverse_roots(torch.stack(grams)), strict=True):
             matrix = results[index]
-            results[index] = transform @ matrix if len(matrix) == side else matrix @ transform.T
+            if len(matrix) == side:
+                results[index] = transform @ matrix
+            else:
+                results[index] = matrix @ transform.T
     return results
 
 

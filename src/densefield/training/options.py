@@ -22,36 +22,39 @@ class RunOptions(Options):
     Parameters
     ----------
     minutes
-        The time budget. It is 30 if there is no limit on steps either.
+        How long to train, in minutes, which includes reading the data. By default 30, unless you give --steps.
     steps
-        Train for this many steps. With the same seed, it gives the same model on the same CPU.
+        Train for this many steps, of one batch each. The same seed then gives the same model on the same CPU.
     seed
-        Decides the validation cases, the starting weights and the patches.
+        The random seed, which decides the validation cases, the starting weights and the patches.
     preset
-        One of the papers' experiments. Other options override its values.
+        Take the settings of one of the papers' experiments. Your other options override them.
     loss
-        'dice' is Posterior-CRF's, over all classes, and 'ce' is cross-entropy.
+        What training minimises. 'ce' is cross-entropy, and 'dice' is the Dice loss over all classes.
+        'foreground-dice' leaves the background out of that.
     batch_size
         Patches in a step, on each device. By default 2 in 3D and 8 in 2D.
     learning_rate
         The highest learning rate of the network.
     optimizer
-        'adamw' decays the weights and the rate, and clips gradients. 'muon' also orthogonalises the convolutions'
-        updates. 'adam' is the papers', and does none of that.
+        'adamw' is AdamW with a falling learning rate. 'muon' uses Muon for the convolutions, which learns faster.
+        'adam' is plain Adam at a fixed rate, as in the papers.
     deep_supervision
-        Also train the U-Net decoder's next two coarser levels to segment.
+        Also apply the loss to the U-Net decoder's next two coarser levels.
     validation_share
-        The share of cases kept out of training, to choose the best model.
+        The share of the cases, from 0 to 1, that is kept out of training to choose the best model.
+        It gives at most 32 volumes or 64 2D images. A data set's own validation cases take their place.
     test_share
-        The share of cases kept out of everything, on which the finished model is scored.
+        The share of the cases, from 0 to 1, that is set aside to score the finished model.
     folds
-        Cross-validate in this many folds, which share the minutes. Their models then predict as an ensemble.
+        Cross-validate in this many folds, which share --minutes. Their models then predict as an ensemble.
+        By default one model is trained.
     postprocess
-        Keep only a label's largest component, where that helps on whole validation scans.
+        Let the model keep only a label's largest connected component, where that helps on the validation scans.
     dice_tolerance
-        Keep the latest model whose validation Dice is within this of the highest.
+        Keep the latest model whose validation Dice is within this of the highest. 0 keeps the highest.
     patience
-        Stop after this many epochs in a row without improvement.
+        Stop after this many epochs in a row without improvement. An epoch is about a twentieth of the run.
     """
 
     minutes: float | None = None
@@ -61,7 +64,9 @@ class RunOptions(Options):
     loss: Loss = "foreground-dice+ce"
     batch_size: int | None = None
     learning_rate: float = 3e-3
+    # Muon reaches a higher Dice than AdamW in the same time.
     optimizer: Literal["muon", "adamw", "adam"] = "muon"
+    # It gains a little in the same time, though the evidence is thin.
     deep_supervision: bool = True
     validation_share: float = 0.15
     test_share: float = 0.0
@@ -87,7 +92,7 @@ class NetworkOptions(Architecture):
     pretrained
         Start a timm encoder from its published weights, which are downloaded once.
     encoder_weights
-        Start it from this file of such weights instead.
+        Start a timm encoder from this file of weights, with no download.
     init
         Fine-tune the model in this folder, which may have other labels or channels. The folder is only read.
     """
@@ -104,19 +109,25 @@ class TrainingCRFOptions(LearningOptions, KernelOptions):
     Parameters
     ----------
     position_sigma
-        The reach of that pull (θα), in millimetres or else voxels: one number, or one for each axis.
+        How far voxels that look alike pull on each other (θα), in millimetres, or voxels if no size is known.
+        Give one number, or one for each axis. By default the thinnest label's radius, from 2 to 8 voxels.
     feature_sigma
-        Its width (θβ) in probability, normalised intensity or grey levels: one number, or one for each channel.
+        How different two voxels may look and still pull on each other (θβ): one number, or one for each channel.
+        By default 0.3 in probability, 0.5 in normalised intensity, or 30 in grey levels or raw values.
     iterations
-        Mean-field iterations.
+        How many times the CRF updates the labels (mean-field iterations).
     crf
-        What the CRF compares: the network's probabilities, the image, position alone, or a level's features (FL-CRF).
+        The CRF compares voxels by the network's probabilities (posterior), the image (intensity) or position (spatial).
+        e1 to e5 and d1 to d4 compare them by the features of that encoder or decoder level (FL-CRF).
     kernel_weights
-        Each kernel learns a weight for each class, or a full matrix.
+        What each of the CRF's kernels learns: a weight for each class (diagonal) or for each pair of them (full).
     warm_up
-        The share of the budget for which the network trains alone, before the CRF is attached.
+        The share of the time or steps, from 0 to 1, for which the network trains alone before the CRF joins it.
     crf_learning_rate
         The highest learning rate of the CRF.
+    smoothness_sigma
+        How far neighbours pull, whatever they look like (θγ), in millimetres, or voxels if no size is known.
+        Give one number, or one for each axis. By default a quarter of the default --position-sigma.
     """
 
     # Training moves the weights, so they need not be chosen from the data.
@@ -125,7 +136,10 @@ class TrainingCRFOptions(LearningOptions, KernelOptions):
     iterations: int = 3
     crf: CRFKind = "posterior"
     kernel_weights: Weights = "diagonal"
+    # Steps without the CRF are cheaper, so in the same time a warm-up gives a better model than joint training does.
     warm_up: float = 0.7
+    # The CRF has few steps in which to move its weights, and at a lower rate it can end behind the plain CNN. The
+    # evidence for this value is thin: on small lesions a lower one does at least as well.
     crf_learning_rate: float = 0.1
 
     _RANGES: ClassVar = {"warm_up": "share"}
@@ -138,17 +152,17 @@ class SparseOptions(Options):
     Parameters
     ----------
     crf_loss
-        The weight of the CRF loss, which draws boundaries to the image's edges. By default it is on for strokes.
-    crf_loss_sigmas
-        Its reach, in millimetres or else voxels, and its width in normalised intensity.
+        The weight of the CRF loss, which draws boundaries to the image's edges. 0 switches it off.
+        By default up to 5 for strokes, the more the fewer voxels they cover, and otherwise 0.
     thinning
-        The weight of a penalty that keeps thin labels from spreading beyond their strokes. By default 1 for strokes.
+        The weight of a penalty that keeps thin labels from spreading beyond their strokes.
+        By default 1 for strokes, and otherwise 0.
     self_training
-        The weight of the network's own labels for scans that have none. By default it is on if there are any.
+        The weight of the labels that the network itself gives to scans that have none. 0 switches it off.
+        By default 1, or 0.5 if the other scans have strokes.
     """
 
     crf_loss: float | None = None
-    crf_loss_sigmas: tuple[float, ...] | None = None
     thinning: float | None = None
     self_training: float | None = None
 
@@ -162,41 +176,50 @@ class DataOptions(Options):
     Parameters
     ----------
     label_file
-        Which of several label maps or CSV columns to use. A list or * names a mask for each structure.
+        The name of the label map, or its CSV column, if a case has several.
+        For a mask for each structure, give a list or a pattern, such as liver,spleen or 'rib_*'.
     channels
-        The names of the files or columns to use as channels, in order.
+        The names of the files or CSV columns to use as channels, in order. By default they are found for you.
     axes
-        The order of the axes of arrays that do not name theirs, such as CZYX or YXC.
+        The order of the axes in files that do not state it, such as CZYX or YXC, where C is the channels.
     voxel_size
-        The size of a voxel in millimetres, slowest axis first, for files that state none.
+        The size of a voxel in millimetres, slowest axis first (z y x), for files that state none.
     subject
-        What tells whose scan a case is: a CSV's column, a regular expression for the names, or 'none'.
+        How to tell whose scan a case is, so that no subject is in two splits.
+        Give a CSV's column, a regular expression for the names, or 'none'. By default the table and names are searched.
     allow_unusual
         Train even if a scan's intensities, voxel size or field of view are far from those of the others.
     slices
         Train a 2D network on the slices of 3D images.
     ignore_label
-        A value, or a colour such as '#ffffff', in the label maps that marks voxels with no known label.
+        The value, or a colour such as '#ffffff', that marks unlabelled voxels in the label maps.
+        By default any that the data set declares.
     labelled
-        'slices' takes slices that hold only 0 as unlabelled. 'all' accepts masks that look like strokes or slices.
+        Which voxels the masks label. 'slices' takes slices that hold only 0 as unlabelled.
+        'all' says that the masks are complete, even if they look like strokes or a few slices, which 'auto' refuses.
     patch_size
-        Voxels in a patch, slowest axis first (inferior-superior, posterior-anterior, left-right).
+        The size of a training patch in voxels, slowest axis first. By default as large as the time allows.
+        For a scan with an orientation, the order is inferior-superior, posterior-anterior, left-right.
     spacing
-        The voxel size to resample to, in millimetres, in the same order.
+        The voxel size to resample to, in millimetres, ordered as --patch-size is. By default the median.
     resize
-        The shape to resample to, whatever the spacing.
+        Resample every image to this shape in voxels, such as 256 256, whatever its voxel size.
     in_voxels
-        Ignore the spacing, as the papers do: resample nothing, pool every axis alike, and take sigmas in voxels.
+        Ignore voxel sizes, as the papers do: resample nothing, pool every axis alike, and take sigmas in voxels.
     crop
-        The height and width of the central part to keep. The rest is predicted as background.
+        Keep only a central part of this height and width, in voxels. The rest is predicted as background.
     intensities
-        Scale each image alone, or alone by its non-zero voxels; divide 8-bit values by 255; or leave them raw.
+        How to scale intensities. By default it is chosen for each channel.
+        'per-image' gives each image zero mean and unit variance, and 'non-zero' does so by its non-zero voxels.
+        '8-bit' divides by 255, and 'raw' leaves the values as they are.
     augmentation
-        'standard' changes pose and intensity. 'posterior-crf' is that paper's rotation, shift and sideways flip.
+        How patches are varied. 'standard' rotates, zooms and changes intensities.
+        'posterior-crf' rotates, shifts and flips sideways, as that paper does.
     foreground_share
-        The share of the standard augmentation's patches that are placed on a foreground label.
+        The share of the patches, from 0 to 1, that is placed on a foreground label, with the standard augmentation.
     mirror
-        Flip patches along every axis on which no label has a side. Only such a model can predict with --mirror.
+        Flip patches at random, except along an axis on which a label keeps to one side, as a left kidney does.
+        Only such a model can predict with --mirror.
     """
 
     label_file: str | None = None
@@ -216,6 +239,7 @@ class DataOptions(Options):
     intensities: Literal["per-image", "non-zero", "8-bit", "raw"] | None = None
     augmentation: Augmentation = "standard"
     foreground_share: float = 0.75
+    # Flips lower the Dice of short runs, even where no label has a side.
     mirror: bool = False
 
     _RANGES: ClassVar = {"foreground_share": "share"}

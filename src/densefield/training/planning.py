@@ -31,6 +31,8 @@ from densefield.training.sides import axes_without_sides
 from densefield.training.sizing import TypicalCase, size_network
 from densefield.training.tuned import carries_feature_sigma, feature_sigmas, position_sigmas
 
+# Below this share of the voxels, a 3D network keeps instance normalisation: batch statistics of two patches are erratic
+# on small structures. The line is not tuned, and the two are about level near it.
 _RARE_FOREGROUND = 0.1
 
 # ImageNet's, averaged over its colours.

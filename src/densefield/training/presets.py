@@ -1,4 +1,8 @@
-"""The papers' experiments, as options of `train`. docs/reference/papers.md says where each value comes from."""
+"""The papers' experiments, as options of `train`.
+
+These are the papers' values, and not recommendations: a θβ of 4.83 on probabilities makes a kernel nearly a spatial
+blur, and a θγ of 0.11 voxel is the identity. A preset sets no budget.
+"""
 
 from typing import Any
 
@@ -8,6 +12,8 @@ from densefield.training.tuned import carries_feature_sigma
 # Neither paper does these.
 _PLAIN = {"deep_supervision": False, "postprocess": False, "dice_tolerance": 0.0} | LABELLED_ONLY
 
+# Chen et al.'s Posterior-CRF. The normalisation, pooling, upsampling and learning rate are from the authors' code, as
+# the text gives none. Where the two disagree, on the activation, the width and the CRF's update, this follows the text.
 _CHEN = _PLAIN | {
     "levels": 5,
     "filters": 32,
@@ -25,8 +31,11 @@ _CHEN = _PLAIN | {
     "in_voxels": True,
     "augmentation": "posterior-crf",
 }
+# The paper takes z-scores inside a brain mask, for which the non-zero voxels stand.
 _CHEN_MRI = _CHEN | {"crop": (200, 200), "patch_size": (16, 200, 200), "intensities": "non-zero"}
 
+# Avaylon et al.'s U-Net with a CRF-RNN layer. The widths, the image size and the CRF's values are from the authors'
+# code. The paper states no batch size and offers two kinds of upsampling, so those are our choices.
 _AVAYLON = _PLAIN | {
     "levels": 5,
     "filters": 64,
@@ -65,6 +74,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "wmh": _CHEN_MRI | _crf(3.85, 4.46, 4.83, 1.41, 0.11, iterations=1),
     "isles": _CHEN_MRI | _crf(9.75, 8.74, 7.05, 2.34, 1.35, iterations=2),
     "pets": _AVAYLON | {"resize": (256, 256)} | _crf(1, 160, 3, 1, 3, iterations=10),
+    # The paper does not say how it brought its larger slices to the network's size. Patches keep the voxel size.
     "micro-ct": _AVAYLON | {"slices": True} | _crf(1, 160, 3, 1, 3, iterations=10),
 }
 

@@ -15,7 +15,7 @@ from densefield.outputs.tables import write_csv, write_json
 from densefield.prediction.training_scans import RECORD_FILE, TrainingScan
 from densefield.reports.pages import PAGE_FILE
 from densefield.training.checkpoint import Tensors, TrainingState, write_checkpoint
-from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HISTORY_FILE, CRFHistory
+from densefield.training.crf_history import CRFHistory
 from densefield.training.curves import plot_curves
 from densefield.training.loop import Recorder, Trainer
 from densefield.training.report import CURVES_FILE, write_run_page
@@ -24,7 +24,6 @@ from densefield.training.sparse import SparseRecipe
 
 HISTORY_FILE = "history.csv"
 TEST_FILE = "test_metrics.csv"
-RECORD_FILES = (TEST_FILE, HISTORY_FILE, CURVES_FILE, RECORD_FILE, CRF_HISTORY_FILE, CRF_CURVES_FILE, PAGE_FILE)
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 # Drawing takes as long as several steps.
@@ -111,7 +110,11 @@ class RunRecorder(Recorder):
             write_run_page(folder, run, self._snapshots.tensors)
 
     def _summary(self) -> dict[str, object]:
+        """The content of training.json. `predict` reads its "scans", and `compare` its "step"."""
         run = self._trainer.run
+        whole_validation = None
+        if run.whole_scores is not None:
+            whole_validation = asdict(run.whole_scores)
         return {
             "settings": asdict(run.settings),
             "validation_cases": run.validation_cases,
@@ -126,7 +129,7 @@ class RunRecorder(Recorder):
             "seconds": run.progress.seconds,
             "best_step": run.progress.best_step,
             "best_dice": run.progress.best_dice,
-            "whole_validation": run.whole_scores and asdict(run.whole_scores),
+            "whole_validation": whole_validation,
             "scans": self._scans,
         }
 

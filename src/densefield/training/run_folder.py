@@ -12,7 +12,14 @@ from densefield.checking.findings import FROM_FILES, Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.datasets.cases import Dataset
 from densefield.model.model import Model
-from densefield.model.storage import CHECKPOINT_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, holds_model, read_config
+from densefield.model.storage import (
+    CHECKPOINT_FILE,
+    DESCRIPTION_FILE,
+    RUN_FILES,
+    WEIGHTS_FILE,
+    holds_model,
+    read_config,
+)
 from densefield.options.base import Precision, check_choice
 from densefield.outputs.checks import check_resumable
 from densefield.outputs.locks import locked
@@ -26,11 +33,11 @@ from densefield.training.fine_tuning import check_apart
 from densefield.training.fit import Storage, combine_options, fit_cases
 from densefield.training.loop import Recorder, Trainer
 from densefield.training.options import CacheMode
-from densefield.training.records import RECORD_FILES, RunRecorder
+from densefield.training.records import RunRecorder
 from densefield.training.settings import TrainingSettings, parse_settings
 from densefield.training.volumes import Preparation, Volumes
 
-RUN_OUTPUTS = (WEIGHTS_FILE, DESCRIPTION_FILE, CHECKPOINT_FILE, *RECORD_FILES)
+RUN_OUTPUTS = (WEIGHTS_FILE, DESCRIPTION_FILE, *RUN_FILES)
 _BUDGET_OPTIONS = ("minutes", "steps")
 
 
@@ -111,10 +118,12 @@ def with_new_budget(run: TrainingState, options: Mapping[str, Any]) -> TrainingS
                 "Leave the option out, or start a new run."
             )
     # A new budget replaces both of the old limits.
-    minutes = requested.minutes if "minutes" in options else None
-    steps = requested.steps if "steps" in options else None
-    settings = replace(run.settings, minutes=minutes, steps=steps)
-    if settings == run.settings or not (minutes or steps):
+    settings = replace(run.settings, minutes=None, steps=None)
+    if "minutes" in options:
+        settings = replace(settings, minutes=requested.minutes)
+    if "steps" in options:
+        settings = replace(settings, steps=requested.steps)
+    if settings == run.settings or not (settings.minutes or settings.steps):
         return run
     return replace(
         run,

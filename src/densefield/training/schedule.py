@@ -1,4 +1,7 @@
-"""How far a run has come, and what that means for the learning rate, the CRF and when to stop."""
+"""How far a run has come, and what that means for the learning rate, the CRF and when to stop.
+
+Patches are drawn at random, so an epoch is no pass over the data: it is the steps between two validations.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,7 +127,8 @@ class Schedule:
     def rate_factor(self) -> float:
         """The share of the peak learning rate for the next step.
 
-        It follows a short ramp, and then a straight line down to nearly zero. The papers' rate is fixed.
+        It follows a short ramp, and then a straight line down to nearly zero, which leaves nothing for an average of
+        the weights to gain. The papers' rate is fixed.
         """
         if self.settings.optimizer == "adam":
             return 1.0

@@ -44,8 +44,6 @@ class TrainingSettings(DataOptions, SparseOptions, TrainingCRFOptions, NetworkOp
             raise ValueError("spacing cannot go with in_voxels or resize, which ignore it. Leave one out.")
         if self.crop and len(self.crop) != 2:
             raise ValueError(f"crop is {self.crop}; expected a height and a width.")
-        if self.crf_loss_sigmas and len(self.crf_loss_sigmas) != 2:
-            raise ValueError(f"crf_loss_sigmas is {self.crf_loss_sigmas}; expected a distance and an intensity.")
         if self.folds and not 2 <= self.folds <= MOST_MEMBERS:
             raise ValueError(f"folds is {self.folds}; expected 2 to {MOST_MEMBERS}. Leave it out to train one model.")
         if self.folds and self.test_share:

@@ -39,6 +39,7 @@ _SMALLEST_DEEP_PATCH = {2: 2**15, 3: 2**18}
 # steps, each twice as large.
 _OPERATIONS_PER_STEP_SQUARED = 2e7
 _TIMED_SIZES = 2
+_MOST_SHARE_OF_MEMORY = 0.8
 _MOST_LEVELS = 6
 _MOST_WIDENING = 8
 _SMALLEST_POOLED_SIZE = 4
@@ -49,6 +50,7 @@ _THINNEST_RADIUS_FOR_CELLS = 2.0
 # The next thick slice tells less than a wider view does, so a patch is this many times shorter across them.
 _THICK_AXIS_WEIGHT = 6
 _FEWEST_SLICES = 3
+# Thick slices are pooled and convolved once their thickness is within this factor of the pooled voxels' width.
 _CAUGHT_UP = 1.5
 
 
@@ -89,15 +91,18 @@ def size_network(
     Another encoder has its published width, and a `trained` network stays as it is, so only their patch is chosen.
     """
     batch = batch_size(settings, len(case.shape))
-    sizes = list(dict.fromkeys(_size(case, filters, voxels, settings, trained) for filters, voxels in _SIZES))
-    memory = 0.8 * device_memory(device)
+    sizes = [_size(case, filters, voxels, settings, trained) for filters, voxels in _SIZES]
+    sizes = list(dict.fromkeys(sizes))  # a small scan, or the user's options, can make several alike
+    memory = _MOST_SHARE_OF_MEMORY * device_memory(device)
     sizes = [size for size in sizes if step_bytes(*size, batch) <= memory] or sizes[:1]
     seconds = 60 * (settings.minutes or DEFAULT_MINUTES)
 
     def largest_at(speed: float) -> Size:
         most_operations = math.sqrt(_OPERATIONS_PER_STEP_SQUARED * speed * seconds)
         affordable = [size for size in sizes if step_operations(*size, batch) <= most_operations]
-        return affordable[-1] if affordable else sizes[0]
+        if affordable:
+            return affordable[-1]
+        return sizes[0]
 
     chosen = largest_at(assumed_speed(device))
     if settings.steps or len(sizes) == 1:  # timings vary, and a run by steps must repeat
@@ -138,8 +143,11 @@ def _size(
         voxels = max(voxels, _SMALLEST_DEEP_PATCH[axes])
     if axes == 2:
         voxels //= 2
-    cell = np.array(trained.cell) if trained else _cell_size(case, voxels, settings)
-    if cell.prod() > 1:  # which saves about enough for both
+    if trained:
+        cell = np.array(trained.cell)
+    else:
+        cell = _cell_size(case, voxels, settings)
+    if cell.prod() > 1:  # cells save about enough work to double both
         filters *= 2
         voxels *= 2
 
@@ -165,7 +173,10 @@ def _size(
 
 
 def _cell_size(case: TypicalCase, voxels: int, settings: TrainingSettings) -> np.ndarray:
-    """Two voxels along each fine axis, if a patch of `voxels` would miss context and no structure is too thin."""
+    """Two voxels along each fine axis, if a patch of `voxels` would miss context and no structure is too thin.
+
+    The network takes a cell's voxels as the channels of one. The work that this saves buys more filters and context.
+    """
     if settings.cell_size:
         return np.array(settings.cell_size)
     one_voxel = np.ones(len(case.shape), int)

@@ -1,6 +1,12 @@
 """What training learns from unlabelled voxels: the recipe for each kind of sparse labels, and its losses.
 
-docs/reference/sparse.md has the evidence for these choices.
+Strokes get the CRF loss and thinning, and unlabelled scans get self-training. Painted slices get nothing, since their
+outlines are drawn. These are left out because they do no better:
+
+- on strokes: an entropy penalty, a CRF's output as the teacher, unlabelled voxels as weak background, and correcting
+  for how often each label is stroked, which can erase labels;
+- self-training on strokes or slices alone;
+- the CRF loss on slices or on unlabelled scans.
 """
 
 from dataclasses import dataclass
@@ -61,11 +67,10 @@ class SparseRecipe:
         pasting_share = 0.0
         if self_training and coverage.unlabelled:
             pasting_share = min(coverage.unlabelled / labelled, _MOST_PASTING)
-        position_sigma, feature_sigma = settings.crf_loss_sigmas or (_REACH_IN_VOXELS * min(spacing), _INTENSITY_SIGMA)
         return cls(
             crf_loss=_given_or(settings.crf_loss, crf_loss),
-            position_sigma=position_sigma,
-            feature_sigma=feature_sigma,
+            position_sigma=_REACH_IN_VOXELS * min(spacing),
+            feature_sigma=_INTENSITY_SIGMA,
             thinning=_given_or(settings.thinning, thinning),
             self_training=self_training,
             pasting_share=pasting_share,
@@ -128,7 +133,9 @@ def thinning_penalty(logits: Tensor, classes: Tensor, inside: Tensor, fine_axes:
 
     Strokes run near the boundary of a thin structure and far from that of a wide one. A network puts the boundary
     midway between strokes, so thin structures come out too thick. The penalty fades for a class that begins to
-    lose its own strokes, or it could vanish.
+    lose its own strokes, and is capped, or the class could vanish.
+
+    Thinness is surface over volume, in voxels and along an average fine axis.
     """
     count = logits.shape[1]
     is_free = (classes == IGNORED) & inside

@@ -1,9 +1,10 @@
 """Chooses the validation and test cases. The cases of one subject stay together, and validation holds every label."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from densefield.checking.findings import Findings
 from densefield.checking.fingerprint import Fingerprint
 from densefield.checking.problem import abridged
 from densefield.checking.splits import split_problems, subjects_of
-from densefield.datasets.cases import Dataset
+from densefield.datasets.cases import Case, Dataset
 from densefield.datasets.splits import group_linked_cases, parted_group
 from densefield.images.guards import first_few
 from densefield.images.label_codes import listed
@@ -23,24 +24,29 @@ from densefield.training.settings import TrainingSettings
 _MOST_VALIDATION_CASES = {2: 64, 3: 32}
 
 _Names = tuple[str, ...]
+_Named = TypeVar("_Named", Case, Fingerprint)
 _Take = Callable[[Sequence[Fingerprint], Sequence[Sequence[str]], int, int], list[str]]
 
 
 def choose_split(data: Dataset, findings: Findings, settings: TrainingSettings) -> tuple[_Names, _Names]:
     """Return the names of the validation cases, which are the data set's own if it has any, and of the test cases."""
+    check_listed_splits(data, findings)
+    listed_validation = tuple(case.name for case in data.cases if case.is_validation)
+    test = choose_test(without_cases(findings.cases, listed_validation), settings)
+    validation = listed_validation or choose_validation(without_cases(findings.cases, test), settings)
+    return validation, test
+
+
+def check_listed_splits(data: Dataset, findings: Findings) -> None:
     problems = split_problems(data, findings)
     if problems:
         raise ValueError("\n".join(abridged(problems)))
-    listed_validation = tuple(case.name for case in data.cases if case.is_validation)
-    test = choose_test(_without(findings.cases, listed_validation), settings)
-    validation = listed_validation or choose_validation(_without(findings.cases, test), settings)
-    return validation, test
 
 
 def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.validation_share == 0:
         return ()
-    labelled = [case for case in cases if case.labelling != "none"]
+    labelled = _labelled(cases)
     wanted = validation_count(labelled, settings)
     generator = np.random.default_rng(settings.seed)
     if _are_one_subject(labelled):
@@ -54,7 +60,7 @@ def choose_validation(cases: Sequence[Fingerprint], settings: TrainingSettings) 
 def choose_test(cases: Sequence[Fingerprint], settings: TrainingSettings) -> _Names:
     if settings.test_share == 0:
         return ()
-    labelled = [case for case in cases if case.labelling != "none"]
+    labelled = _labelled(cases)
     wanted = max(1, round(settings.test_share * len(labelled)))
     subjects = _shuffled_subjects(cases, np.random.default_rng([settings.seed, 4]))
     names = _take_labelled(cases, subjects, wanted, partial(take_test, needs_foreground=True))
@@ -74,21 +80,25 @@ def _take_labelled(
 
     Beside strokes, only subjects with fuller labels are taken if there are any, as only those give a true score.
     """
-    labelled = [case for case in cases if case.labelling != "none"]
+    labelled = _labelled(cases)
     names = {case.name for case in labelled}
-    labelled_groups = [[name for name in group if name in names] for group in groups if names.intersection(group)]
+    labelled_groups = []
+    for group in groups:
+        if names.intersection(group):
+            labelled_groups.append([name for name in group if name in names])
     if Coverage.of(cases).has_strokes:
         best = {case.name for case in best_labelled(cases)}
-        labelled_groups.sort(key=best.isdisjoint)
+        labelled_groups.sort(key=best.isdisjoint)  # those with one of the best come first
         wanted = min(wanted, len(best))
-    taken = set(take(labelled, labelled_groups, wanted, max(wanted, len(labelled) // 2)))
+    most = max(wanted, len(labelled) // 2)
+    taken = set(take(labelled, labelled_groups, wanted, most))
     return [name for group in groups if taken.intersection(group) for name in group]
 
 
 def validated_on(cases: Sequence[Fingerprint], validation: Collection[str], test: Collection[str]) -> Labelling:
     """The kind of labels that validation scores, which are the training cases' if it has none of its own."""
     scored = best_labelled([case for case in cases if case.name in validation])
-    return poorest(case.labelling for case in scored or _without(cases, test))
+    return poorest(case.labelling for case in scored or without_cases(cases, test))
 
 
 def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names, ...]:
@@ -96,7 +106,7 @@ def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names
     count = settings.folds or 0
     subjects = _shuffled_subjects(findings.cases, np.random.default_rng([settings.seed, 6]))
     # A subject with no labels is tested by no fold, and helps to train them all.
-    labelled = {case.name for case in findings.cases if case.labelling != "none"}
+    labelled = {case.name for case in _labelled(findings.cases)}
     subjects = [subject for subject in subjects if labelled.intersection(subject)]
     advice = "If the cases are grouped wrongly, give --subject."
     if len(subjects) < count:
@@ -115,7 +125,8 @@ def choose_folds(findings: Findings, settings: TrainingSettings) -> tuple[_Names
     for names in sorted(labels_of, key=lambda names: (rarest_label(names), -len(names))):
         _, label = rarest_label(names)
         # A fold without the label comes first, and otherwise the smallest.
-        _, _, index = min((held[index][label] > 0, len(fold), index) for index, fold in enumerate(folds))
+        preferences = [(labels[label] > 0, len(fold)) for labels, fold in zip(held, folds, strict=True)]
+        index = preferences.index(min(preferences))
         folds[index] += names
         held[index].update(labels_of[names])
 
@@ -158,10 +169,10 @@ def take_test(
 def validation_caveats(findings: Findings, validation: Collection[str], test: Collection[str]) -> tuple[str, ...]:
     """Say in what ways the scores on this split flatter the model."""
     caveats = []
-    cases = _without(findings.cases, test)
+    cases = without_cases(findings.cases, test)
     validation_cases = [case for case in cases if case.name in validation]
     parted = parted_subject(findings.cases, validation) or parted_subject(findings.cases, test)
-    if parted and _are_one_subject([case for case in cases if case.labelling != "none"]):
+    if parted and _are_one_subject(_labelled(cases)):
         caveats.append(
             "Training and validation share their only subject, so the validation score does not tell how the model "
             "does on another. If each case is a subject of its own, pass --subject none."
@@ -208,7 +219,9 @@ class _Draw:
         self._waiting = {tuple(group): set(chain.from_iterable(labels[name] for name in group)) for group in groups}
         self._spare = Counter(chain.from_iterable(self._waiting.values()))  # how many groups each label can lose
         for label, count in self._spare.items():
-            self._spare[label] -= 2 if spares_validation and count > 2 else 1
+            self._spare[label] -= 1  # for training
+            if spares_validation and count > 2:
+                self._spare[label] -= 1
         self._missing = {label for label, count in self._spare.items() if count > 0}
 
     @property
@@ -260,6 +273,10 @@ def _from_the_end(cases: Sequence[Fingerprint]) -> list[list[str]]:
     return group_linked_cases({case.name: [case.digest] for case in ordered})
 
 
-def _without(cases: Sequence[Fingerprint], names: Collection[str]) -> list[Fingerprint]:
+def _labelled(cases: Iterable[Fingerprint]) -> list[Fingerprint]:
+    return [case for case in cases if case.labelling != "none"]
+
+
+def without_cases(cases: Iterable[_Named], names: Iterable[str]) -> list[_Named]:
     excluded = set(names)
     return [case for case in cases if case.name not in excluded]

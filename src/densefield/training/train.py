@@ -41,14 +41,23 @@ def train(
     or srun, every process makes the same call and gets the same model.
 
     Args:
+        dataset: A folder of scans and label maps, or a CSV of cases.
+        out: The folder for the model, its checkpoint and its report.
         config: A TOML file of settings. Keywords override it, and it overrides a preset.
-        resume: Go on from the checkpoint in `out`, with its settings. Only the budget may change.
+        resume: Go on from the checkpoint in `out`, with its settings, of which only the budget may change. With no
+            checkpoint there, the run starts.
         overwrite: Replace an earlier run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         devices: How many GPUs, or processes on the CPU, train together. Each takes a batch of its own.
         precision: "float32", "bf16" or "fp16" for the network. By default it is the fastest on the device.
         cache: Where the preprocessed cases are held: in "memory", or on "disk" in `out` until the run finishes.
-            "keep" leaves them there.
-        settings: The command's options, such as `crf="intensity"` or `minutes=20`, and `kernels`.
+            "keep" leaves them there, and "auto" takes the disk for a large data set or several devices.
+        progress: Show the plan and the scores.
+        settings: The options of `densefield train --help`, such as `crf="intensity"` or `minutes=20`, and `kernels`.
+            Sizes are slowest axis first: `patch_size` in voxels, and `spacing` and `voxel_size` in millimetres.
+
+    Example:
+        model = densefield.train("hippocampus", "run", minutes=20, test_share=0.2)
     """
     started = time.monotonic()
     folder = Path(out)

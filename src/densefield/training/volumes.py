@@ -145,7 +145,9 @@ class Preparation:
         undrawn = []
         for case in cases:
             undrawn.append(tuple(values.index(label) for label in undrawn_labels(case.structures) if label in values))
-        return _PartlyDrawn(volumes, undrawn) if any(undrawn) else volumes
+        if any(undrawn):
+            return _PartlyDrawn(volumes, undrawn)
+        return volumes
 
     def _checked_sizes(self) -> list[int]:
         """The bytes of each case once prepared. One that would not fit in memory is refused."""

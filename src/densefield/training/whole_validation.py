@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +31,18 @@ _LEAST_WINDOW_VOXELS = 2**22
 _MOST_SCATTERED = 0.01
 _TRAINING_CASES_FOR_EACH_VALIDATED = 8
 _HELPFUL_GAIN = 0.002
-_LOST_STROKES = 3  # a row of a case's scores
 _CASES_TO_JUDGE_BY_STROKES = 6
 _FEWEST_CASES_WITH_STROKES = 3
 _MOST_LOST_STROKES = 0.03
+
+
+class _CaseScores(NamedTuple):
+    """Each has a number for every label or region, which is NaN where it is undefined. The first three are Dice."""
+
+    before_crf: np.ndarray
+    after_crf: np.ndarray
+    largest_component: np.ndarray
+    lost_share: np.ndarray  # of the rightly predicted voxels, which lie outside the largest component
 
 
 def steps_to_validate(run: TrainingState, volumes: Volumes) -> float:
@@ -47,32 +56,34 @@ def steps_to_validate(run: TrainingState, volumes: Volumes) -> float:
 def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ranks) -> TrainingState:
     """Return the run with its scores on whole cases, and with the post-processing that those call for."""
     chosen = ranks.from_first(lambda: _affordable_cases(run, volumes, model.device))
-    results = ranks.map(partial(_scores_by_stage, model, volumes.validation), chosen)
-    scored = [scores for scores in results if scores is not None]
+    cases = _score_cases(model, volumes.validation, chosen, ranks)
     config = run.description
-    before_crf, plain, largest, _ = _mean_over_cases(scored, config)
-    helped = (np.flatnonzero(largest > plain) + 1).tolist()
+    mean = _mean_over_cases(cases, config)
+    helped = (np.flatnonzero(mean.largest_component > mean.after_crf) + 1).tolist()
     classes: list[int] = []
     # Removing a part of one label would leave a hole in the regions around it.
     postprocess = run.settings.postprocess and not config.regions
     if postprocess and run.validated_on == "dense":
         classes = [index for index in helped if _is_one_piece(index, _true_classes(volumes, chosen))]
     elif postprocess and (helped or run.is_judged_by_strokes):
-        classes = _one_piece_by_strokes(run, model, volumes, scored, ranks)
+        classes = _one_piece_by_strokes(run, model, volumes, cases, ranks)
         if not run.is_judged_by_strokes:
             classes = [index for index in classes if index in helped]
     config = replace(config, largest_component=tuple(config.label_values[index] for index in classes))
-    if np.isnan(plain).all():
+    if np.isnan(mean.after_crf).all():
         return replace(run, description=config)
-    final = plain.copy()
-    for index in classes:
-        final[index - 1] = largest[index - 1]
 
+    final = mean.after_crf.copy()
+    for index in classes:
+        final[index - 1] = mean.largest_component[index - 1]
+    before_crf = None
+    if config.crf is not None:
+        before_crf = float(np.nanmean(mean.before_crf))
     scores = WholeScores(
-        cases=len(scored),
+        cases=len(cases),
         dice=float(np.nanmean(final)),
-        before_postprocessing=float(np.nanmean(plain)),
-        before_crf=None if config.crf is None else float(np.nanmean(before_crf)),
+        before_postprocessing=float(np.nanmean(mean.after_crf)),
+        before_crf=before_crf,
     )
     return replace(run, description=config, whole_scores=scores)
 
@@ -140,7 +151,7 @@ def _within_budget(
 
 
 def _one_piece_by_strokes(
-    run: TrainingState, model: Model, volumes: Volumes, scored: Sequence[np.ndarray], ranks: Ranks
+    run: TrainingState, model: Model, volumes: Volumes, scored: Sequence[_CaseScores], ranks: Ranks
 ) -> list[int]:
     """The classes whose strokes, or other sparse labels, lie in their largest predicted component, in several cases.
 
@@ -150,63 +161,72 @@ def _one_piece_by_strokes(
     lacking = max(_CASES_TO_JUDGE_BY_STROKES - len(scored), 0)
     order = np.random.default_rng([run.settings.seed, 5]).permutation(len(volumes.training)).tolist()[:lacking]
     chosen = ranks.from_first(lambda: _within_budget(run, volumes.training, order, model.device, budgets=2))
-    results = ranks.map(partial(_scores_by_stage, model, volumes.training), chosen)
-    cases = [*scored, *(scores for scores in results if scores is not None)]
+    cases = [*scored, *_score_cases(model, volumes.training, chosen, ranks)]
     classes = []
     for index in range(1, run.description.network.num_classes):
-        lost = np.array([scores[_LOST_STROKES, index - 1] for scores in cases])
+        lost = np.array([case.lost_share[index - 1] for case in cases])
         lost = lost[~np.isnan(lost)]
         if len(lost) >= _FEWEST_CASES_WITH_STROKES and lost.mean() <= _MOST_LOST_STROKES:
             classes.append(index)
     return classes
 
 
-def _scores_by_stage(model: Model, volumes: Sequence[Volume], index: int) -> np.ndarray | None:
-    """A case's Dice for each label or region: before the CRF, after it, and with the largest component alone.
+def _score_cases(model: Model, volumes: Sequence[Volume], indices: Sequence[int], ranks: Ranks) -> list[_CaseScores]:
+    results = ranks.map(partial(_score_case, model, volumes), indices)
+    return [scores for scores in results if scores is not None]
 
-    A last row has the share of each class's rightly predicted voxels that lie outside that component.
-    It is None if memory ran out, which must not cost the user a trained model.
-    """
+
+def _score_case(model: Model, volumes: Sequence[Volume], index: int) -> _CaseScores | None:
+    """Return None if memory runs out, which must not cost the user a trained model."""
     config = model.description
     volume = volumes[index]
-    image = torch.tensor(volume.image)
-    origin = (0,) * volume.classes.ndim
-    stages = []
     try:
-        logits = image_logits(model, image, PredictOptions().precision_for(volume.classes.shape, model.device))
-        for crf in (False, True):
-            probabilities = image_probabilities(model, logits, image, origin, crf=crf).numpy()
-            predicted = most_likely(class_scores(probabilities, config))
-            predicted[np.isin(predicted, volume.undrawn)] = 0
-            stages.append(predicted)
+        before_crf, after_crf = _classes_before_and_after_crf(model, volume)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         return None
     foreground = range(1, config.network.num_classes)
-    stages.append(keep_largest_components(stages[-1], foreground, 0))
-
+    largest = keep_largest_components(after_crf, foreground, 0)
     is_counted = volume.classes != IGNORED
-    dice = np.full((_LOST_STROKES + 1, len(config.reported)), np.nan)
-    if not is_counted.any():
-        return dice
     truth = volume.classes[is_counted]
-    for stage, classes in enumerate(stages):
-        dice[stage] = [overlap.dice for overlap in reported_overlaps(classes[is_counted], truth, config)]
-    if config.regions:
-        return dice
-    *_, plain, largest = (classes[is_counted] for classes in stages)
-    for label in foreground:
-        is_found = (truth == label) & (plain == label)
-        if is_found.any():
-            dice[_LOST_STROKES, label - 1] = np.mean(largest[is_found] != label)
-    return dice
+
+    def dice_of(classes: np.ndarray) -> np.ndarray:
+        if not truth.size:
+            return np.full(len(config.reported), np.nan)
+        overlaps = reported_overlaps(classes[is_counted], truth, config)
+        return np.array([overlap.dice for overlap in overlaps], float)
+
+    lost_share = np.full(len(config.reported), np.nan)
+    if not config.regions:
+        predicted = after_crf[is_counted]
+        kept = largest[is_counted]
+        for label in foreground:
+            is_found = (truth == label) & (predicted == label)
+            if is_found.any():
+                lost_share[label - 1] = np.mean(kept[is_found] != label)
+    return _CaseScores(dice_of(before_crf), dice_of(after_crf), dice_of(largest), lost_share)
 
 
-def _mean_over_cases(cases: Sequence[np.ndarray], config: ModelConfig) -> np.ndarray:
-    """The mean of each stage and class over the cases in which it is defined, and NaN if there are none."""
-    dice = np.reshape(cases, (-1, _LOST_STROKES + 1, len(config.reported)))
-    return np.ma.masked_invalid(dice).mean(0).filled(np.nan)
+def _classes_before_and_after_crf(model: Model, volume: Volume) -> list[np.ndarray]:
+    image = torch.tensor(volume.image)
+    origin = (0,) * volume.classes.ndim
+    precision = PredictOptions().precision_for(volume.classes.shape, model.device)
+    logits = image_logits(model, image, precision)
+    results = []
+    for crf in (False, True):
+        probabilities = image_probabilities(model, logits, image, origin, crf=crf).numpy()
+        predicted = most_likely(class_scores(probabilities, model.description))
+        predicted[np.isin(predicted, volume.undrawn)] = 0
+        results.append(predicted)
+    return results
+
+
+def _mean_over_cases(cases: Sequence[_CaseScores], config: ModelConfig) -> _CaseScores:
+    """The mean of each score over the cases in which it is defined, and NaN if there are none."""
+    scores = np.reshape(cases, (len(cases), len(_CaseScores._fields), len(config.reported)))
+    means = np.ma.masked_invalid(scores).mean(0).filled(np.nan)
+    return _CaseScores(*means)
 
 
 def _true_classes(volumes: Volumes, validated: Sequence[int]) -> Iterator[np.ndarray]:

@@ -1,4 +1,7 @@
-"""Averages gradients over the ranks."""
+"""Averages gradients over the ranks.
+
+The learning rate is not scaled with their number. The Dice loss and batch normalisation see a rank's own batch alone.
+"""
 
 import warnings
 

@@ -1,4 +1,8 @@
-"""Connects the ranks. On one machine, nothing listens beyond the loopback interface."""
+"""Connects the ranks. On one machine, nothing listens beyond the loopback interface.
+
+Ranks trust each other and whatever reaches their ports. Torchrun's own port, and the meeting port of several SLURM
+nodes, are open on every interface.
+"""
 
 import atexit
 import os
