@@ -8,6 +8,7 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MapTransform, Transform
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from densefield.refinement.options import Kind
 from densefield.refinement.refine import refine
@@ -32,6 +33,8 @@ class Refine(Transform):
 
     def __call__(self, prediction: Tensor, image: Tensor | None = None) -> Tensor:
         prediction = torch.as_tensor(prediction)
+        if isinstance(prediction, MetaTensor) and isinstance(image, MetaTensor):
+            _check_orientations(prediction, image)
         defaults: dict[str, Any] = {"device": str(prediction.device) if prediction.is_cuda else "cpu"}
         placed = next((tensor for tensor in (image, prediction) if isinstance(tensor, MetaTensor)), None)
         if placed is not None:
@@ -66,3 +69,13 @@ class Refined(MapTransform):
         for key in self.key_iterator(result):
             result[key] = self.refine(data[key], image)
         return result
+
+
+def _check_orientations(prediction: MetaTensor, image: MetaTensor) -> None:
+    """Only directions are compared, since a network's coarse output inherits its image's whole affine."""
+    directions = [normalize(tensor.affine[:-1, :-1], dim=0) for tensor in (prediction, image)]
+    if directions[0].shape == directions[1].shape and not torch.allclose(directions[0], directions[1], atol=0.01):
+        raise ValueError(
+            "The prediction's axes run other ways than its image's. Put Refined before Invertd, or give it the image "
+            "as it was loaded."
+        )

@@ -44,8 +44,9 @@ def test_it_gives_distances_their_unit(data, command, size, h95, unit):
     assert (summary["mean"]["h95"], summary["distance_unit"]) == (h95, unit)
 
 
-def test_refine_gives_it_to_its_result(data, command):
-    command("refine", "shifted/0.tif", "--kind", "labels", "--out", "refined.tif", *SIZE)
+@pytest.mark.parametrize("name", ["--voxel-size", "--spacing"])
+def test_refine_takes_it_under_either_name(data, command, name):
+    command("refine", "shifted/0.tif", "--kind", "labels", "--out", "refined.tif", name, 4, 0.5, 0.5)
     assert densefield.read_image("refined.tif").spacing == (4, 0.5, 0.5)
 
 

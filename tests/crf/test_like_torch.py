@@ -173,3 +173,34 @@ def test_an_exported_program_loads_once_densefield_is_imported(tmp_path, imports
     program = f"import {imports}; print(torch.export.load('crf.pt2').module()(torch.zeros(1, 2, 6, 6)).shape)"
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "[1, 2, 6, 6]" in result.stdout
+
+
+def test_an_export_may_have_any_batch_size():
+    crf = DenseCRF(2)
+    program = torch.export.export(crf, (torch.randn(2, 2, 6, 6),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    logits = torch.randn(3, 2, 6, 6)
+    torch.testing.assert_close(program.module()(logits), crf(logits))
+
+
+def test_the_meta_device_gives_shapes_and_initialisation_can_be_skipped():
+    assert DenseCRF(3, device="meta")(torch.empty(2, 3, 8, 8, device="meta")).shape == (2, 3, 8, 8)
+    crf = torch.nn.utils.skip_init(DenseCRF, 3, dtype=torch.float64)
+    crf.reset_parameters()
+    torch.testing.assert_close(crf.state_dict(), DenseCRF(3).double().state_dict())
+
+
+def test_an_empty_batch_may_have_a_mask():
+    assert DenseCRF(2)(torch.zeros(0, 2, 5, 6), mask=torch.ones(0, 5, 6, dtype=torch.bool)).shape == (0, 2, 5, 6)
+
+
+def test_a_spacing_that_may_have_been_collated_by_axis_is_questioned():
+    with pytest.warns(UserWarning, match="torch.stack"):
+        DenseCRF(2)(torch.randn(2, 2, 9, 9), spacing=torch.utils.data.default_collate([(3.0, 1.0)] * 2))
+
+
+def test_a_ruled_out_part_of_one_coarse_mask_does_not_depend_on_the_others():
+    logits, image = torch.randn(1, 2, 4, 4), torch.rand(1, 1, 16, 16)
+    logits[0, 0, :2] = -torch.inf
+    logits[0, 1] = -30
+    crf = DenseCRF(1, reference="image", upsample=True, multilabel=True)
+    torch.testing.assert_close(crf(logits, image)[:, :1], crf(logits[:, :1], image), atol=1e-4, rtol=0)

@@ -111,23 +111,24 @@ class SegformerWithCRF(transformers.SegformerForSemanticSegmentation):
         self.crf = DenseCRF(config.num_labels, reference="image", upsample=True, appearance_weight=4)
         self.post_init()
 
+
+class SegformerThatResets(SegformerWithCRF):
     def _init_weights(self, module):
         super()._init_weights(module)
         if isinstance(module, DenseCRF):
             module.reset_parameters()
 
 
-def test_from_pretrained_starts_a_missing_crf_and_keeps_a_trained_one(tmp_path):
+@pytest.mark.parametrize("segformer", [SegformerWithCRF, SegformerThatResets])
+def test_from_pretrained_starts_a_missing_crf_and_keeps_a_trained_one(tmp_path, segformer):
     NETWORKS["transformers"][0]().save_pretrained(tmp_path / "plain")
-    model = SegformerWithCRF.from_pretrained(tmp_path / "plain")
+    model = segformer.from_pretrained(tmp_path / "plain")
     torch.testing.assert_close(model.crf.state_dict(), DenseCRF(3, appearance_weight=4).state_dict())
     with torch.no_grad():
         model.crf.weights += 1
         model.crf.compatibility += 1
     model.save_pretrained(tmp_path / "trained")
-    torch.testing.assert_close(
-        SegformerWithCRF.from_pretrained(tmp_path / "trained").crf.state_dict(), model.crf.state_dict()
-    )
+    torch.testing.assert_close(segformer.from_pretrained(tmp_path / "trained").crf.state_dict(), model.crf.state_dict())
 
 
 @pytest.mark.parametrize("coarse", [(12, 12, 4), (6, 6, 4)])
@@ -142,3 +143,10 @@ def test_the_monai_transform_takes_the_spacing_of_the_image(coarse):
     refined = Refine(**settings)(logits.softmax(0), image)
     torch.testing.assert_close(refined.as_tensor(), torch.from_numpy(expected))
     torch.testing.assert_close(refined.affine, image.affine)
+
+
+def test_the_monai_transform_refuses_a_prediction_that_was_turned_back():
+    image = MetaTensor(torch.rand(1, 8, 8, 4))
+    inverted = MetaTensor(torch.rand(1, 8, 8, 4), affine=torch.diag(torch.tensor([-1.0, 1.0, 1.0, 1.0])))
+    with pytest.raises(ValueError, match="before Invertd"):
+        Refine()(inverted, image)

@@ -11,7 +11,8 @@ from small_scans import save
 from torch.nn.functional import interpolate
 
 import densefield
-from densefield.refinement.coarse import blur_of, is_coarser
+from densefield.refinement.blur import blur_of
+from densefield.refinement.coarse import is_coarser
 
 SETTINGS = {
     "appearance_weight": 3,
@@ -81,6 +82,8 @@ def test_blur_is_told_from_sharp_edges_and_from_noise():
         ((9, 9), (128, 128), True),
         ((10, 64, 54), (10, 256, 216), True),
         ((48, 48, 20), (192, 192, 40), True),
+        ((10, 20, 11), (40, 20, 44), True),
+        ((2, 8, 10), (3, 64, 80), False),
         ((24, 32), (512, 384), False),
         ((100, 90), (128, 128), False),
         ((20, 50), (128, 128), False),
@@ -134,6 +137,8 @@ def test_tune_takes_coarse_predictions_and_its_settings_serve_refine(tmp_path):
         save(tmp_path / f"images/{seed}.png", image)
         save(tmp_path / f"labels/{seed}.png", truth.astype(np.uint8))
     folders = [tmp_path / name for name in ("coarse", "labels", "images")]
+    with pytest.raises(ValueError, match="Give the images"):
+        densefield.tune(*folders[:2], out=tmp_path / "without", kind="logits", progress=False)
     densefield.tune(*folders, out=tmp_path / "tuned", kind="logits", trials=16, progress=False)
     refined = densefield.refine(logits, image, kind="logits", settings=tmp_path / "tuned/settings.toml")
     assert errors(refined, truth) < 0.7 * errors(resized(logits, truth.shape), truth)
@@ -179,3 +184,36 @@ def test_a_batch_is_refined_item_by_item():
         assert np.array_equal(result, densefield.refine(item, image, kind="logits", spacing=spacing))
     with pytest.raises(ValueError, match="as many of each"):
         densefield.refine(logits, images[:2], kind="logits", batch=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 8, 10), (2, 2, 8, 10), (2, 3, 8, 10), (1, 1, 8, 10)])
+def test_a_coarse_batch_is_not_taken_for_a_volume(shape):
+    logits = np.random.default_rng(0).normal(size=shape)
+    with pytest.raises(ValueError, match=r"batch=True|has shape"):
+        densefield.refine(logits, np.ones((shape[0], 3, 64, 80)), kind="logits")
+
+
+def test_a_detectors_masks_keep_their_axis_of_one_channel():
+    _, image, logits = scene()
+    masks = np.stack([logits[1], -logits[1]])
+    expected = densefield.refine(masks, image, kind="logits", multilabel=True)
+    found = densefield.refine(masks[:, None], np.stack([image]), kind="logits", multilabel=True)
+    assert np.array_equal(found, expected[:, None])
+
+
+def test_rectangles_are_not_taken_for_coarse_voxels():
+    mask = np.zeros((128, 128), int)
+    mask[20:40, 20:40] = mask[60:80, 60:100] = mask[100:120, 100:120] = 1
+    assert blur_of(np.stack([1 - mask, mask]), mask, (0, 1), 1) == 0
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x[None], lambda x: x[:, None], lambda x: np.moveaxis(x, 0, -1)])
+def test_a_coarse_array_may_be_laid_out_as_a_fine_one(tmp_path, arrange):
+    _, image, logits = scene()
+    np.save(tmp_path / "a.npy", arrange(logits))
+    save(tmp_path / "image.png", image)
+    files = tmp_path / "a.npy", tmp_path / "image.png"
+    (result,) = densefield.refine_files(*files, kind="logits", out=tmp_path / "out.png", progress=False)
+    assert result.was_upsampled
+    expected = densefield.refine(logits, image, kind="logits").argmax(0)
+    assert np.count_nonzero(densefield.read_image(result.path).data[0] != expected) <= 2

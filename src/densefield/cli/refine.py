@@ -41,6 +41,7 @@ _UNARY = UnaryOptions()
 _KERNELS = RefineCRFOptions()
 _SEARCH = _SearchOptions()
 _FAIR_R2 = 0.5
+_VoxelSize = Annotated[VoxelSize, Parameter(name=("--voxel-size", "--spacing"))]
 _KindOption = Annotated[Kind, Parameter(help="What the prediction holds. It is never guessed.")]
 # One value each time, so that it cannot swallow a PREDICTION that follows it.
 _Images = Annotated[list[Path] | None, Parameter(name=("--image", "--images"), consume_multiple=False)]
@@ -56,7 +57,7 @@ def refine(
     kind: _KindOption = "probabilities",
     settings: Path | None = None,
     probabilities: Switch = False,
-    voxel_size: VoxelSize = None,
+    voxel_size: _VoxelSize = None,
     channels: Channels = None,
     axes: Axes = None,
     format: Format = None,
@@ -109,6 +110,9 @@ def refine(
     descriptions = {describe(result.settings) for result in results}
     if len(descriptions) == 1:
         print(descriptions.pop())
+    upsampled = sum(result.was_upsampled for result in results)
+    if upsampled:
+        print(f"Upsampled {upsampled} coarse prediction(s), each of which is taken to cover its whole image.")
     changed = sum(result.changed for result in results)
     voxels = sum(result.voxels for result in results)
     crf = "The CRF"
@@ -128,7 +132,7 @@ def tune(
     out: Path,
     images: _Images = None,
     kind: _KindOption = "probabilities",
-    voxel_size: VoxelSize = None,
+    voxel_size: _VoxelSize = None,
     label_file: LabelFile = None,
     channels: Channels = None,
     axes: Axes = None,

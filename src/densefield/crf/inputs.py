@@ -1,5 +1,7 @@
 """One call of the CRF, as the registered operations receive it, and the filters that it asks for."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -194,8 +196,18 @@ def spacings_by_item(spacing: Any, batch: int, axes: int) -> list[Any]:
         elif len(row) == 3 and axes == 2:  # a MetaTensor of a picture may have a 3D affine
             row = row[:axes]
         rows.append(row)
-    if not torch.compiler.is_compiling() and len({as_numbers("spacing", row, positive=True) for row in rows}) == 1:
+    if torch.compiler.is_compiling():
+        return rows
+    distinct = {as_numbers("spacing", row, positive=True) for row in rows}
+    if len(distinct) == 1:
         return rows[:1]
+    # With as many items as axes, a collated tuple has the very form of `pixdim`, and only its values hint at it.
+    if batch == axes and isinstance(spacing, list) and all(len(set(row)) == 1 for row in distinct):
+        warnings.warn(
+            "spacing is read as a row for each item. If a DataLoader collated it from tuples, it has a row for each "
+            "axis: pass torch.stack(spacing, 1). To say that it is right, pass torch.stack(spacing).",
+            stacklevel=2,
+        )
     return rows
 
 
@@ -214,7 +226,7 @@ def flat_mask(mask: Tensor, logits: Tensor) -> Tensor:
         raise ValueError(f"mask has shape {tuple(mask.shape)}; expected {(batch, *shape)} or {(batch, 1, *shape)}.")
     if mask.dtype == torch.float64:  # which Apple's GPUs lack
         mask = mask.float()
-    return mask.detach().to(logits.device).reshape(batch, 1, -1)
+    return mask.detach().to(logits.device).reshape(batch, 1, math.prod(shape))
 
 
 def check_mask_values(mask: Tensor | None) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -24,6 +24,20 @@ _LINEAR_MODES = ("linear", "bilinear", "trilinear")
 _RULED_OUT_MARGIN = 5.0
 
 
+class _Maps(NamedTuple):
+    """What a call gives beside the logits, each as (B, channels, N)."""
+
+    image: Tensor | None
+    features: Tensor | None
+    mask: Tensor | None
+
+    def item(self, index: int) -> "_Maps":
+        return _Maps(*[None if field is None else field[index : index + 1] for field in self])
+
+    def repeated(self, times: int) -> "_Maps":
+        return _Maps(*[None if field is None else field.repeat_interleave(times, 0) for field in self])
+
+
 class DenseCRF(nn.Module):
     """A fully connected CRF from logits to logits. From z = u it repeats
 
@@ -36,9 +50,12 @@ class DenseCRF(nn.Module):
         num_classes: The logits' channels. 1 is a sigmoid network's single channel.
         reference: What the appearance kernel compares: the network's "posterior", the "image", other
             "features", or None for no appearance kernel.
-        appearance_weight, position_sigma, feature_sigma: ω1, θα and θβ of the appearance kernel.
-        smoothness_weight, smoothness_sigma: ω2 and θγ of the smoothness kernel.
+        appearance_weight, smoothness_weight: ω1 and ω2, in logits: one number, or one for each class.
+        position_sigma, smoothness_sigma: θα and θγ, in the unit of the call's `spacing` or else in voxels: one
+            number, or one for each axis.
+        feature_sigma: θβ, in the reference's own units: one number, or one for each channel.
         kernels: Any kernels, in place of the six options above.
+        iterations: How often the mean field is updated.
         normalize: "mean", "symmetric" or "none", as in `gaussian_filter`.
         compatibility: "learned" trains the (C, C) matrix from the identity; "potts" keeps it there.
         weights: "diagonal" trains a weight for each kernel and class, (kernels, C); "full" a matrix for
@@ -49,8 +66,8 @@ class DenseCRF(nn.Module):
             memory then grow far faster than the number of classes.
         upsample: Take logits that are coarser than the image, and interpolate them linearly to its size first.
         multilabel: Treat each channel as a sigmoid's mask of its own, as a layer of one class would. The masks
-            share their weights and, unless the reference is the posterior, their lattice. With one class, the
-            logits may have any number of channels.
+            share their lattice, unless the reference is the posterior, and their two weights, which are those of
+            outside and inside. With one class, the logits may have any number of channels.
         backend: "numba", "triton", "torch" or "exact". None picks the fastest for the device.
 
     >>> crf = DenseCRF(3)
@@ -62,6 +79,9 @@ class DenseCRF(nn.Module):
     full_posterior = True
     upsample = False
     multilabel = False
+
+    _lacks_values = False
+    _seen_by_transformers = False
 
     def __init__(
         self,
@@ -84,6 +104,8 @@ class DenseCRF(nn.Module):
         upsample: bool = False,
         multilabel: bool = False,
         backend: Backend | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         _check_count("num_classes", num_classes, least=1)
@@ -131,6 +153,7 @@ class DenseCRF(nn.Module):
         self.log_sigma_factors = nn.ParameterDict()
         if learn_sigmas:
             self.log_sigma_factors = zero_log_factors(kernels)
+        self.to(device=device, dtype=dtype)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -141,12 +164,30 @@ class DenseCRF(nn.Module):
         weights = self.weights.new_tensor(rows)
         if self.weights.ndim == 3:
             weights = weights.diag_embed()
-        # transformers has `nn.init` pass over what a checkpoint has filled, and so only what that marks is replaced.
+        # While transformers loads a model, `nn.init` skips the tensors that came from the checkpoint. So `nn.init`
+        # marks the weights with NaN, and they get their starting values only if it did.
         nn.init.constant_(self.weights, math.nan)
         self.weights.copy_(weights.where(self.weights.isnan(), self.weights))
         nn.init.eye_(self.compatibility)
         for log_factor in self.log_sigma_factors.values():
             nn.init.zeros_(log_factor)
+        self._lacks_values = self.weights.is_meta
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return self._seen_by_transformers
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, is_initialized: bool) -> None:
+        """`from_pretrained` builds on the meta device, and initialises only the kinds of layer that it knows.
+
+        It sets this flag on every layer that it has visited, and on every tensor that it has loaded.
+        """
+        self._seen_by_transformers = is_initialized
+        tensors = self.state_dict(keep_vars=True).values()
+        was_loaded = all(getattr(tensor, "_is_hf_initialized", False) for tensor in tensors)
+        if self._lacks_values and not was_loaded:
+            self.reset_parameters()
 
     def forward(
         self,
@@ -165,7 +206,8 @@ class DenseCRF(nn.Module):
         Args:
             image, features: (B, channels, *S) reference maps, needed when a kernel names them.
             spacing: A voxel's size along each axis of S, or a row of those for each item, such as MONAI's `pixdim`.
-                Without it, sigmas are in voxels.
+                Without it, sigmas are in voxels. A `DataLoader` collates tuples into a list with a tensor for each
+                axis, which `torch.stack(spacing, 1)` turns into rows.
             origin: The index of the first voxel in a larger volume that this is a tile of.
             mask: (B, *S) or (B, 1, *S), True where valid. Other voxels take no part and keep their logits.
         """
@@ -173,40 +215,33 @@ class DenseCRF(nn.Module):
         dtype = logits.dtype
         logits = logits.to(working_dtype(logits))
         if self.upsample:
-            logits = _upsampled(logits, features if image is None else image)
+            logits = _upsampled(logits, features if image is None else image, self.multilabel)
         image = self._flat_reference("image", image, logits)
         features = self._flat_reference("features", features, logits)
         if mask is not None:
             mask = flat_mask(mask, logits)
-        if logits.numel() == 0:  # the sum keeps the parameters in the graph, which DDP needs
+        if logits.numel() == 0 or logits.is_meta:  # the sum keeps the parameters in the graph, which DDP needs
             return (logits + 0 * sum(parameter.sum() for parameter in self.parameters())).to(dtype)
 
-        spacings = spacings_by_item(spacing, len(logits), logits.ndim - 2)
+        maps = _Maps(image, features, mask)
+        spacings = spacings_by_item(spacing, logits.shape[0], logits.ndim - 2)
         if len(spacings) == 1:
-            return restore_dtype(self._refine(logits, image, features, mask, spacings[0], origin), dtype)
+            return restore_dtype(self._refine(logits, maps, spacings[0], origin), dtype)
         items = []
         for index, own_spacing in enumerate(spacings):
-            own = [None if field is None else field[index : index + 1] for field in (image, features, mask)]
-            items.append(self._refine(logits[index : index + 1], own[0], own[1], own[2], own_spacing, origin))
+            own_maps = maps.item(index)
+            items.append(self._refine(logits[index : index + 1], own_maps, own_spacing, origin))
         return restore_dtype(torch.cat(items), dtype)
 
-    def _refine(
-        self,
-        logits: Tensor,
-        image: Tensor | None,
-        features: Tensor | None,
-        mask: Tensor | None,
-        spacing: Any,
-        origin: Sequence[float] | None,
-    ) -> Tensor:
-        """Refine items that have one spacing. The other tensors are flat."""
+    def _refine(self, logits: Tensor, maps: _Maps, spacing: Any, origin: Sequence[float] | None) -> Tensor:
+        """Refine items that have one spacing."""
+        image, features, mask = maps
         masks = logits.shape[1] if self.multilabel else 1
         has_sources = any(_is_tracked(source) for source in (image, features, *self.log_sigma_factors.values()))
         if masks > 1 and (has_sources or self._uses("posterior")):
             # Each mask needs a lattice of its own, or its gradient, and so becomes an item of the batch.
-            own = [None if field is None else field.repeat_interleave(masks, 0) for field in (image, features, mask)]
             items = logits.reshape(-1, 1, *logits.shape[2:])
-            return self._refine(items, own[0], own[1], own[2], spacing, origin).view(logits.shape)
+            return self._refine(items, maps.repeated(masks), spacing, origin).view(logits.shape)
 
         axes = logits.ndim - 2
         unary = logits.contiguous()
@@ -280,7 +315,8 @@ class DenseCRF(nn.Module):
         return by_kernel
 
     def extra_repr(self) -> str:
-        return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}"
+        switches = "".join(f", {name}=True" for name in ("upsample", "multilabel") if getattr(self, name))
+        return f"{self.num_classes}, kernels={list(self.kernels)}, iterations={self.iterations}{switches}"
 
     def _check_logits(self, logits: Tensor) -> None:
         takes_any_number = self.multilabel and self.num_classes == 1
@@ -304,7 +340,7 @@ class DenseCRF(nn.Module):
             return None
         if reference is None:
             raise ValueError(f"This CRF has reference={name!r}: call it as crf(logits, {name}=...).")
-        if isinstance(reference, Tensor) and _is_coarser(logits, reference):
+        if isinstance(reference, Tensor) and _is_smaller(logits, reference):
             raise ValueError(
                 f"{name} has shape {tuple(reference.shape)}, and logits only {tuple(logits.shape)}. If they cover the "
                 "same space, build the CRF with upsample=True."
@@ -348,13 +384,13 @@ class DenseCRF(nn.Module):
         return sigmas, torch.cat(log_factors)
 
 
-def _is_coarser(logits: Tensor, reference: Tensor) -> bool:
+def _is_smaller(logits: Tensor, reference: Tensor) -> bool:
     sizes = list(zip(logits.shape[2:], reference.shape[2:], strict=False))
     is_larger_nowhere = logits.ndim == reference.ndim and all(own <= other for own, other in sizes)
     return is_larger_nowhere and logits.shape[2:] != reference.shape[2:]
 
 
-def _upsampled(logits: Tensor, reference: Tensor | None) -> Tensor:
+def _upsampled(logits: Tensor, reference: Tensor | None, multilabel: bool) -> Tensor:
     if reference is None:
         raise ValueError(
             "This CRF has upsample=True, and takes its size from the image: call it as crf(logits, image)."
@@ -364,7 +400,7 @@ def _upsampled(logits: Tensor, reference: Tensor | None) -> Tensor:
     shape = reference.shape[2:]
     if logits.shape[2:] == shape:
         return logits
-    if not _is_coarser(logits, reference) or len(shape) > len(_LINEAR_MODES):
+    if not _is_smaller(logits, reference) or len(shape) > len(_LINEAR_MODES):
         raise ValueError(
             f"logits has shape {tuple(logits.shape)} and the image {tuple(reference.shape)}; expected (batch, "
             "channels, *space) for both, with up to three axes of space, and no logits finer than the image."
@@ -374,7 +410,9 @@ def _upsampled(logits: Tensor, reference: Tensor | None) -> Tensor:
     # Interpolating would turn −inf into NaN. So a class is ruled out where it is in the nearest coarse voxel, and
     # is merely the least likely for the voxels around.
     is_ruled_out = logits == -math.inf
-    lowest = logits.detach().masked_fill(is_ruled_out, math.inf).amin(1, keepdim=True).clamp(max=0) - _RULED_OUT_MARGIN
+    lowest = logits.detach().masked_fill(is_ruled_out, 0).clamp(max=0) - _RULED_OUT_MARGIN
+    if not multilabel:
+        lowest = lowest.amin(1, keepdim=True)
     upsampled = interpolate(lowest.where(is_ruled_out, logits), shape, mode=_LINEAR_MODES[len(shape) - 1])
     return upsampled + interpolate(logits.detach().where(is_ruled_out, 0), shape, mode="nearest-exact")
 

@@ -65,7 +65,7 @@ class CRFLoss(nn.Module):
         refuse_forward_mode(logits)
         axes = logits.ndim - 2
         logits = logits.to(working_dtype(logits))
-        if len(logits) == 0:
+        if logits.shape[0] == 0:
             return logits.sum()
         if logits.shape[1] == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)

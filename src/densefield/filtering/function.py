@@ -49,7 +49,7 @@ def gaussian_filter(
     check_normalization(normalize)
     check_backend(backend)
     refuse_forward_mode(values, features)
-    if len(values) == 0:
+    if values.shape[0] == 0:
         return values.clone()
     flat_values = values.flatten(2).to(working_dtype(values))
     flat_features = features.flatten(2).to(working_dtype(values, features))

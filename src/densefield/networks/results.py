@@ -51,7 +51,10 @@ def with_logits(result: Any, place: Place, logits: Tensor) -> Any:
     if isinstance(result, Tensor):
         return torch.select_scatter(result, logits, 1, int(place))
     if isinstance(result, Mapping):
-        return type(result)(**{**result, place: logits}) if isinstance(place, str) else {**result, place: logits}
+        members = {**result, place: logits}
+        if all(isinstance(key, str) for key in members):
+            return type(result)(**members)
+        return members
     if isinstance(result, (list, tuple)):
         heads = list(result)
         if hasattr(result, "_fields"):  # a named tuple

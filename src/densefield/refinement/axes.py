@@ -59,7 +59,9 @@ def layout_on_grid(shape: tuple[int, ...], grid: tuple[int, ...], name: str) -> 
     if has_channel_axis and array_sides[:-1] == grid_sides:
         return ArrayLayout((array_sides[-1], *grid), channels_last=True)
 
-    advice = "Resample it onto that grid."
+    advice = (
+        "Resample it onto that grid. A coarse prediction is upsampled for you only if it has one stride of 2 or more."
+    )
     if grid_sides[::-1] in (array_sides, array_sides[1:], array_sides[:-1]):
         advice = (
             "Its axes seem reversed: they run (z, y, x), slowest first. Transpose it, or give --axes XYZ for a .npy."
@@ -252,8 +254,8 @@ def check_logits_and_image(logits: np.ndarray, image: np.ndarray, *, axes_are_na
     may_be_pictures = logits.ndim == 4 and logits.shape == image.shape and logits.shape[1] in (1, len(RGB))
     if may_be_pictures and not axes_are_named and _looks_like_batch(logits):
         raise ValueError(
-            f"The logits and the image both have shape {logits.shape}, and seem to be a batch of pictures. Refine one "
-            "item at a time. If they are a volume, give a spacing for each axis."
+            f"The logits and the image both have shape {logits.shape}, and seem to be a batch of pictures. Pass "
+            "batch=True, or refine one item at a time. If they are a volume, give a spacing for each axis."
         )
     if logits.ndim == 3 and logits.shape == image.shape and len(logits) > FEW_CLASSES:
         raise ValueError(

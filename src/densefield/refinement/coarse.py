@@ -1,4 +1,4 @@
-"""Predictions that are coarser than their image: bring them to its grid, or recognise that they have been."""
+"""Predictions that are coarser than their image: tell them from crops, and bring them to its grid."""
 
 import math
 from collections.abc import Sequence
@@ -12,20 +12,13 @@ from densefield.images.image import Image, UnorientedHeader
 from densefield.images.lazy import LazyImage, Voxels, Window, lazy_of
 from densefield.images.orientation import reorient_like
 from densefield.preprocessing.resampling import interpolate_along
-from densefield.refinement.axes import view
+from densefield.refinement.axes import FEW_CLASSES, view
 
-# A grid that is finer than this against its image's is rather a crop of it, or a mistake.
-_LEAST_STRIDE = 1.9
+# A grid that is finer than this against its image's is rather a crop of it, unless their headers say otherwise.
+LEAST_STRIDE = 1.9
 _STRIDES = 2 ** np.arange(7)
 _MOST_TILT = 1e-3
-
-# In voxels. Networks that predict at full resolution stay below this.
-_LEAST_BLUR = 2.2
-_BLUR_IN_STRIDES = 0.6
-# Across a ramp, logits change three times as much over three steps as over one. Across a step or in noise, once.
-_LEAST_RAMP = 2.0
-_SAMPLED_FACES = 2**13
-_FEWEST_BLOCK_EDGES = 4
+_NEARLY_EQUAL = 0.97  # a ratio of voxel sizes
 
 
 @dataclass(frozen=True)
@@ -82,7 +75,7 @@ class Upsampled:
 def without_steps(logits: np.ndarray, strides: Sequence[float]) -> np.ndarray:
     """Turn (C, *S) logits that are constant over each coarse voxel into nearly their linear interpolation."""
     for axis, stride in enumerate(strides, start=1):
-        if stride >= _LEAST_STRIDE:
+        if stride >= LEAST_STRIDE:
             # A box of one stride, whose two end voxels count in part so that it is centred.
             offsets = np.arange(-math.ceil(stride / 2), math.ceil(stride / 2) + 1)
             taps = (stride / 2 + 0.5 - np.abs(offsets)).clip(0, 1)
@@ -93,22 +86,32 @@ def without_steps(logits: np.ndarray, strides: Sequence[float]) -> np.ndarray:
 def is_coarser(coarse: Sequence[int], fine: Sequence[int]) -> bool:
     """Whether a network could have given the one shape for an image of the other, as a crop or a turn could not.
 
-    Its strides are equal or, along the first of three axes, any power of two. Or it makes every image square.
+    A volume may have one axis of thick slices, whose stride is any power of two.
     """
     if len(coarse) != len(fine) or not all(0 < size <= other for size, other in zip(coarse, fine, strict=True)):
         return False
     sizes = np.array(coarse)
-    strides = np.divide(fine, sizes)
-    if np.count_nonzero(strides >= _LEAST_STRIDE) < 2:
+    fine_sizes = np.array(fine)
+    if len(sizes) == 3 and sizes.min() < fine_sizes.min() <= FEW_CLASSES:  # which are rather classes and colours
         return False
-    for axes in ([0, 1, 2], [1, 2], [0, 1]) if len(sizes) == 3 else ([0, 1],):
-        others = [axis for axis in range(len(sizes)) if axis not in axes]
-        fit_powers = all(np.abs(fine[axis] / _STRIDES - sizes[axis]).min() < 1 for axis in others)
-        lowest = np.max(np.divide(fine, sizes + 1)[axes])
-        highest = np.min(np.divide(fine, np.maximum(sizes - 1, 1e-9))[axes])
-        if fit_powers and strides[axes].min() >= _LEAST_STRIDE and (lowest < highest or np.ptp(sizes[axes]) == 0):
+    if _shrinks_evenly(sizes, fine_sizes):
+        return True
+    if len(sizes) == 2:
+        return False
+    for axis in range(3):
+        is_power_of_two = np.abs(fine[axis] / _STRIDES - coarse[axis]).min() < 1
+        if is_power_of_two and _shrinks_evenly(np.delete(sizes, axis), np.delete(fine_sizes, axis)):
             return True
     return False
+
+
+def _shrinks_evenly(coarse: np.ndarray, fine: np.ndarray) -> bool:
+    """Whether one stride fits every axis, give or take a voxel, or the network makes every image square."""
+    if (fine / coarse).min() < LEAST_STRIDE:
+        return False
+    lowest_stride = (fine / (coarse + 1)).max()
+    highest_stride = (fine / np.maximum(coarse - 1, 1e-9)).min()
+    return bool(lowest_stride < highest_stride or coarse.min() == coarse.max())
 
 
 def finer_space(image_shape: tuple[int, ...], coarse: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -123,7 +126,7 @@ def upsampled_like(prediction: LazyImage, like: Image, *, is_labels: bool) -> Up
     """Return a prediction on the grid of `like` if it is coarser and covers the same space, and otherwise None."""
     space = like.data.shape[1:]
     grid = prediction.grid
-    if grid.data.ndim != like.data.ndim or grid.data[0].size * _LEAST_STRIDE > math.prod(space):
+    if grid.data.ndim != like.data.ndim or grid.data[0].size >= math.prod(space):
         return None
     if isinstance(grid.header, UnorientedHeader) or isinstance(like.header, UnorientedHeader):
         if not is_coarser(grid.data.shape[1:], space) or not _have_one_extent(grid, like):
@@ -141,7 +144,7 @@ def upsampled_like(prediction: LazyImage, like: Image, *, is_labels: bool) -> Up
         turned.affine[:, :-1] * steps, like.affine[:, :-1], atol=_MOST_TILT * np.abs(like.affine[:3, :-1]).max()
     )
     covers = np.abs(starts).max() <= 1.5 and np.abs(ends + 1 - turned.data.shape[1:]).max() <= 1.5
-    if not is_parallel or not covers or steps.max() > 1 + _MOST_TILT:
+    if not is_parallel or not covers or steps.max() > 1 + _MOST_TILT or steps.min() > _NEARLY_EQUAL:
         return None
     return Upsampled(lazy_of(turned).voxels, space, tuple(starts), tuple(steps), is_labels)
 
@@ -152,56 +155,3 @@ def _have_one_extent(coarse: Image, fine: Image) -> bool:
     return bool(
         np.abs(np.multiply(fine.spacing, fine.data.shape[1:]) / coarse.spacing - coarse.data.shape[1:]).max() <= 1
     )
-
-
-def blur_of(logits: np.ndarray, classes: np.ndarray, axes: Sequence[int], stride: float) -> float:
-    """Return the width in voxels over which (C, *S) logits pass from one class to the next, or 0 if they are sharp.
-
-    Args:
-        axes: Those of S along which the voxels are finest.
-        stride: That by which the logits are known to have been upsampled, or 1.
-    """
-    changes = [np.diff(classes, axis=axis) != 0 for axis in axes]
-    stride = max(stride, _block_side(changes, axes))
-    steps = [_steps_across(logits, classes, is_change, axis) for axis, is_change in zip(axes, changes, strict=True)]
-    across_one, across_three = np.concatenate(steps, axis=1).sum(1)
-    faces = sum(part.shape[1] for part in steps)
-    width = 0.0
-    if faces and across_three >= _LEAST_RAMP * across_one > 0:
-        width = 4 * faces / across_one  # a sigmoid's steepest slope is a quarter of its logit's
-    if stride >= _LEAST_STRIDE:
-        width = max(width, _BLUR_IN_STRIDES * stride)
-    elif width < _LEAST_BLUR:
-        return 0.0
-    # Masks of one image that are about as blurred can then share a lattice.
-    return 2 ** (round(2 * math.log2(min(width, max(classes.shape)))) / 2)
-
-
-def _steps_across(logits: np.ndarray, classes: np.ndarray, is_change: np.ndarray, axis: int) -> np.ndarray:
-    """For a sample of the faces between two classes: how their logits' difference changes over one step, and three."""
-    faces = np.flatnonzero(is_change)
-    place = np.array(np.unravel_index(faces[:: len(faces) // _SAMPLED_FACES + 1], is_change.shape))
-    place = place[:, (place[axis] > 0) & (place[axis] + 2 < classes.shape[axis])]
-
-    def moved(offset: int) -> tuple[np.ndarray, ...]:
-        return tuple(along + offset * (index == axis) for index, along in enumerate(place))
-
-    before = classes[moved(0)]
-    after = classes[moved(1)]
-    leads = [logits[before, *moved(offset)] - logits[after, *moved(offset)] for offset in (-1, 0, 1, 2)]
-    return np.array([leads[1] - leads[2], leads[0] - leads[3]], float)
-
-
-def _block_side(changes: Sequence[np.ndarray], axes: Sequence[int]) -> float:
-    """The stride of a prediction that was upsampled by nearest neighbour, and so changes only along a lattice."""
-    sides = []
-    for axis, is_change in zip(axes, changes, strict=True):
-        others = tuple(other for other in range(is_change.ndim) if other != axis)
-        gaps = np.diff(np.flatnonzero(is_change.any(others)))
-        if len(gaps) + 1 < _FEWEST_BLOCK_EDGES or gaps.min() < _LEAST_STRIDE:
-            return 1.0
-        side = gaps.sum() / np.rint(gaps / gaps[gaps <= gaps.min() + 1].mean()).sum()
-        if np.abs(gaps - side * np.rint(gaps / side)).max() >= 1:
-            return 1.0
-        sides.append(float(side))
-    return min(sides) if len(sides) > 1 and max(sides) <= 2 * min(sides) else 1.0

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import softmax
 
 from densefield.preprocessing.resampling import most_likely
-from densefield.refinement.coarse import blur_of
+from densefield.refinement.blur import blur_of
 from densefield.refinement.components import THICK_RADIUS, component_statistics, speck_mask
 from densefield.refinement.options import USUAL_ITERATIONS
 

@@ -6,6 +6,7 @@ both cases, so a prediction means the same whole and in tiles.
 A bare array has no geometry. It takes that of a file that has, whose voxels it must follow in their stored order.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -345,11 +346,10 @@ def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image |
         try:
             image = array.open(layout_on_grid(array.shape, grid.data.shape[1:], name))
         except ValueError:
-            with suppress(ValueError):
-                image = _from_bare_array(array, kind, None)
-                if is_coarser(image.voxels.shape[1:], grid.data.shape[1:]):
-                    return image
-            raise
+            coarse_space = _coarse_space(array.shape, grid.data.shape[1:])
+            if coarse_space is None:
+                raise
+            return array.open(layout_on_grid(array.shape, coarse_space, name))
         return _prediction_on(replace(grid, data=image.grid.data), image.voxels)
     if kind == "logits" and len(array.shape) == 4 and array.shape[0] > 1 and array.shape[1] == 1:
         raise ValueError(
@@ -359,6 +359,19 @@ def _from_bare_array(array: _BareArray | _UnnamedTiff, kind: Kind, grid: Image |
     is_labels = kind == "labels"
     channels_last = not is_labels and _has_classes_last(array)
     return array.open(layout_without_grid(array.shape, name, is_labels=is_labels, channels_last=channels_last))
+
+
+def _coarse_space(shape: tuple[int, ...], fine: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The spatial part of an array's shape, if that is a coarser version of `fine` with classes before or after it."""
+    axes = len(fine)
+    spaces = [shape[-axes:], shape[-axes - 1 : -1]]
+    if len(shape) > axes and shape[-1] < shape[-axes - 1]:
+        spaces.reverse()
+    for space in spaces:
+        is_one_item = math.prod(shape[: -axes - 1]) == 1 or shape[-axes - 1] == 1
+        if is_one_item and is_coarser(space, fine):
+            return space
+    return None
 
 
 def _has_classes_last(array: _BareArray | _UnnamedTiff) -> bool:

@@ -72,9 +72,9 @@ class RefineCRFOptions(KernelOptions):
     reference
         What the appearance kernel compares. 'auto' is the image or, without one, the prediction's own probabilities.
     position_unit
-        Of position_sigma and smoothness_sigma. By default that of the spacing, or voxels without one.
+        The unit of the position and smoothness sigmas. By default that of the spacing, or voxels without one.
     feature_unit
-        Of feature_sigma on an image: its own values (the default), or standard deviations of each channel.
+        The unit of the feature sigma on an image: its own values (the default), or each channel's standard deviation.
     normalize
         How each kernel's sum is normalised. 'symmetric' is pydensecrf's default.
     use_crf

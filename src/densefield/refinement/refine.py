@@ -16,6 +16,7 @@ from densefield.images.image import Image
 from densefield.images.lazy import InMemory, whole
 from densefield.options.crf import Backend, check_backend
 from densefield.refinement.axes import (
+    FEW_CLASSES,
     MOST_CLASSES,
     channels_first,
     check_logits_and_image,
@@ -68,7 +69,7 @@ def refine(
         image = _as_array("image", image)
 
     refine_item = partial(
-        _refine_masks if multilabel else _refine_classes, kind, settings, choose_device_name(device), backend
+        _refine_overlapping if multilabel else _refine_classes, kind, settings, choose_device_name(device), backend
     )
     if not batch:
         return refine_item(prediction, image, spacing)
@@ -89,7 +90,7 @@ def refine(
     return np.stack(items)
 
 
-def _refine_masks(
+def _refine_overlapping(
     kind: Kind,
     settings: RefineSettings,
     device: str,
@@ -98,6 +99,9 @@ def _refine_masks(
     image: np.ndarray | None,
     spacing: Any,
 ) -> np.ndarray:
+    is_on_picture = image is not None and image.ndim <= 3 and np.size(spacing) != 3
+    if masks.ndim == 4 and masks.shape[1] == 1 and is_on_picture:  # as a detector returns them
+        return _refine_overlapping(kind, settings, device, backend, masks[:, 0], image, spacing)[:, None]
     if masks.ndim not in (3, 4):
         raise ValueError(f"The masks have shape {masks.shape}; expected (masks, y, x) or (masks, z, y, x).")
     if len(masks) == 0:  # as when a detector has found nothing
@@ -129,9 +133,8 @@ def _refine_classes(
         try:
             inputs = _with_image(inputs, image)
         except ValueError:
-            plan_refinement(
-                inputs
-            )  # a misplaced axis in the prediction is the likelier cause, and its checks name that
+            # A misplaced axis in the prediction is the likelier cause, and its checks name that.
+            plan_refinement(inputs)
             raise
 
     refiner = one_tile_refiner(inputs, device, backend)
@@ -180,6 +183,11 @@ def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
         space = finer_space(image.shape, inputs.shape)
         if space is None:
             raise
+    if len(space) == 3 and space[0] <= FEW_CLASSES and np.asarray(inputs.spacing).size != 3:
+        raise ValueError(
+            f"The prediction has shape {inputs.prediction.shape} and the image {image.shape}, which seem to be a batch "
+            "of pictures. Pass batch=True. If they are a thin volume, give a spacing for each axis."
+        )
     upsampled = Upsampled.over(inputs.prediction, space, is_labels=inputs.kind == "labels")
     require_memory([space], 4 * upsampled.shape[0], "Upsampled to its image, the prediction", "Use `refine_files`.")
     channels = channels_first(image, space, "The image")

@@ -39,6 +39,7 @@ class Refined:
     settings: RefineSettings
     changed: int
     voxels: int
+    was_upsampled: bool
 
 
 def refine_files(
@@ -185,7 +186,7 @@ class _CaseRefinement:
             probabilities = align(scores, like=case.stored)
         with record.writing():
             record.files.write(labels, probabilities)
-        return Refined(record.files.labels, settings, result.changed, result.classes.size)
+        return Refined(record.files.labels, settings, result.changed, result.classes.size, bool(case.strides))
 
     def _in_tiles(self, case: ReorientedCase, record: TileManifest) -> Refined:
         if not record.is_finished:
@@ -193,4 +194,5 @@ class _CaseRefinement:
                 job = TiledJob(record, self.runner, case.stored)
                 refine_tiles(job, case, self.kind, self.settings, probabilities=self.probabilities)
         settings, changed = recorded_outcome(record)
-        return Refined(record.files.labels, settings, changed, math.prod(case.stored.data.shape[1:]))
+        voxels = math.prod(case.stored.data.shape[1:])
+        return Refined(record.files.labels, settings, changed, voxels, bool(case.strides))

@@ -84,15 +84,7 @@ class Refiner:
         image = None
         if self.image is not None:
             image = self.image[:, *window].copy()
-        return Refiner(
-            unary,
-            image,
-            self.scales,
-            self.spacing.tolist(),
-            in_millimetres=self.in_millimetres,
-            device=self._device,
-            stride=self.stride,
-        )
+        return self._of(unary, image)
 
     def turn_to_colour(self) -> None:
         """Treat a grey photo as a colour photo, as it is among others. Call it before any refinement."""
@@ -205,9 +197,12 @@ class Refiner:
 
     def with_unary(self, unary: UnaryLogits) -> "Refiner":
         """The refiner of another prediction for this image."""
+        return self._of(unary, self.image)
+
+    def _of(self, unary: UnaryLogits, image: np.ndarray | None) -> "Refiner":
         return Refiner(
             unary,
-            self.image,
+            image,
             self.scales,
             self.spacing.tolist(),
             in_millimetres=self.in_millimetres,

@@ -67,6 +67,10 @@ def load_cases(
     for file in files:
         with naming_case(file.name):
             upright = open_upright(file, kind, spacing)
+            if upright.strides and not file.images:
+                raise ValueError(
+                    f"{file.prediction} is coarser than its labels. Give the images, to whose edges the CRF draws it."
+                )
             refiner = upright.refiner(kind, settings, device)
         truth = upright.labels
         assert truth is not None

@@ -22,11 +22,11 @@ class SearchOptions(Options):
     search
         'optuna' learns from earlier trials. 'paper' draws settings at random from Posterior-CRF's ranges.
     trials
-        How many settings to try. By default 200, or the paper's 500.
+        How many settings to try. By default 200, or 500 with the search 'paper'.
     metric
         The goal, as evaluate defines it.
     score_labels
-        The labels that it scores. By default all but 0.
+        The labels over which the metric is averaged. By default all but the background.
     held_out
         The share of cases kept out of the search, to measure the gain on. A single case is cut in two.
     test_cases
@@ -38,7 +38,7 @@ class SearchOptions(Options):
     ignore_label
         Voxels with this value in the labels count in no metric.
     protocol
-        'wmh' follows the WMH challenge.
+        'wmh' scores as the WMH Segmentation Challenge does, where label 2 is background.
     """
 
     search: Literal["optuna", "paper"] = "optuna"
