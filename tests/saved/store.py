@@ -5,10 +5,11 @@
 Run it for a release that raises the version of a format. A folder that is committed never changes.
 """
 
+import json
 import sys
 from dataclasses import replace
 from pathlib import Path
-from shutil import copy
+from shutil import copy, copytree, ignore_patterns
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -16,6 +17,8 @@ import numpy as np
 import densefield
 from densefield.datasets import write_phantom_dataset
 from densefield.images.files import write_image
+
+BRIEFLY = {"steps": 60, "learning_rate": 0.03, "filters": 2, "levels": 2, "progress": False}
 
 
 def store_cases(folder, work):
@@ -43,26 +46,37 @@ def keep(source, target, *names):
         copy(source / name, target)
 
 
+def store_ensemble(folder, work, scan):
+    """A whole run of two folds, without its pictures, and a folder of its results."""
+    model = densefield.train(folder / "cases", work / "ensemble", folds=2, **BRIEFLY)
+    copytree(work / "ensemble", folder / "ensemble", ignore=ignore_patterns("*.png", "*.html", ".densefield-lock"))
+    np.save(folder / "ensemble" / "expected.npy", model.predict(scan, probabilities=True).probabilities.data)
+    densefield.predict(folder / "ensemble", scan, out=work / "results", progress=False)
+    copytree(work / "results", folder / "results", ignore=ignore_patterns("*.html", ".densefield-lock"))
+
+
+def store_regions(folder, work, scan):
+    cases = copytree(folder / "cases", work / "with-regions")
+    (cases / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "vessels": [5, 10], "vein": 10}}))
+    model = densefield.train(cases, work / "regions", **BRIEFLY)
+    keep(work / "regions", folder / "regions", "model.json", "weights.safetensors")
+    np.save(folder / "regions" / "expected.npy", model.predict(scan, probabilities=True).probabilities.data)
+
+
 def store(folder, work):
     store_cases(folder, work)
     cases, predictions = folder / "cases", folder / "predictions"
     scan, prediction = min((cases / "images").iterdir()), min(predictions.iterdir())
 
-    model = densefield.train(
-        cases,
-        work / "run",
-        steps=60,
-        learning_rate=0.03,
-        filters=2,
-        levels=2,
-        crf="intensity",
-        learn_sigmas=True,
-        progress=False,
-    )
+    model = densefield.train(cases, work / "run", crf="intensity", learn_sigmas=True, **BRIEFLY)
     keep(work / "run", folder / "run", "model.json", "weights.safetensors", "checkpoint.safetensors")
     np.save(folder / "run" / "expected.npy", model.predict(scan, probabilities=True).probabilities.data)
 
-    densefield.tune(predictions, cases, cases, out=work / "tuned", trials=40, appearance_weight=2, progress=False)
+    store_ensemble(folder, work, scan)
+    store_regions(folder, work, scan)
+
+    fixed = {"appearance_weight": 2, "balance": 0.5}
+    densefield.tune(predictions, cases, cases, out=work / "tuned", trials=40, progress=False, **fixed)
     keep(work / "tuned", folder / "tuned", "settings.toml", "search.json")
     settings = folder / "tuned" / "settings.toml"
     densefield.refine_files(prediction, scan, out=work / "a.nii", settings=settings, probabilities=True)

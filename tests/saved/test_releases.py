@@ -11,6 +11,7 @@ import pytest
 import densefield
 from densefield.model.config import FORMAT_VERSION
 from densefield.model.storage import read_tensors, write_tensors
+from densefield.refinement.settings import read_settings
 from densefield.training.checkpoint import read_checkpoint
 
 RELEASES = sorted(Path(__file__).parent.glob("release-*"))
@@ -20,6 +21,10 @@ CASE = "phantom_000.nii.gz"
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def stored(request, tmp_path):
     return copytree(request.param, tmp_path / "stored")
+
+
+def only(releases):
+    return pytest.mark.parametrize("stored", releases, indirect=True, ids=lambda folder: folder.name)
 
 
 def test_the_newest_release_has_todays_format_unless_that_is_unreleased():
@@ -55,7 +60,8 @@ def test_the_settings_refine_as_they_did(stored, tmp_path):
 def test_the_search_resumes(stored):
     record, cases = stored / "tuned" / "search.json", stored / "cases"
     before = json.loads(record.read_bytes())["trials"]
-    options = {"trials": 42, "appearance_weight": 2, "progress": False}
+    balance = read_settings(stored / "tuned").balance
+    options = {"trials": 42, "appearance_weight": 2, "balance": balance, "progress": False}
     densefield.tune(stored / "predictions", cases, cases, out=record.parent, resume=True, **options)
     after = json.loads(record.read_bytes())["trials"]
     assert (len(after), after[:40]) == (42, before)
@@ -66,6 +72,7 @@ def test_the_comparison_resumes_with_its_own_arms_and_steps(stored):
     assert {row["method"]: row.get("steps") for row in result.results if row["label"] == "all"}["Spatial-CRF"] == 2
 
 
+@only(RELEASES[:1])
 def test_an_arm_that_joins_the_comparison_trains_as_its_first_arms_did(stored):
     densefield.compare(stored / "cases", stored / "comparison", methods=["posterior"], resume=True, progress=False)
     record = json.loads((stored / "comparison/split-1/posterior-crf/training.json").read_bytes())
@@ -78,8 +85,35 @@ def test_an_arm_that_joins_the_comparison_trains_as_its_first_arms_did(stored):
     )
 
 
+@only(RELEASES[:1])
 def test_a_run_that_began_with_mirror_still_flips_every_axis(stored):
     path = stored / "run" / "checkpoint.safetensors"
     tensors, metadata = read_tensors(path)
     write_tensors(path, tensors, {"run": metadata["run"].replace('"mirror": false', '"mirror": true')})
     assert read_checkpoint(stored / "run")[0].description.mirror_axes == (0, 1, 2)
+
+
+@only(RELEASES[1:])
+def test_an_ensemble_and_a_model_of_regions_predict_what_they_did(stored):
+    models = {name: densefield.load(stored / name) for name in ("ensemble", "regions")}
+    for name, model in models.items():
+        prediction = model.predict(stored / "cases" / "images" / CASE, probabilities=True)
+        np.testing.assert_allclose(prediction.probabilities.data, np.load(stored / name / "expected.npy"), atol=1e-3)
+    assert len(models["ensemble"].members) == 2
+    assert models["regions"].description.regions
+
+
+@only(RELEASES[1:])
+def test_the_ensemble_resumes(stored):
+    densefield.train(stored / "cases", stored / "ensemble", resume=True, steps=62, progress=False)
+    for fold in ("fold-1", "fold-2"):
+        assert json.loads((stored / "ensemble" / fold / "training.json").read_bytes())["settings"]["steps"] == 62
+
+
+@only(RELEASES[1:])
+def test_a_folder_of_results_takes_more_and_keeps_its_measurements(stored):
+    scans = sorted((stored / "cases" / "images").iterdir())
+    densefield.predict(stored / "ensemble", scans[1], out=stored / "results", progress=False)
+    with (stored / "results" / "measurements.csv").open(encoding="utf-8-sig") as file:
+        assert {row["case"] for row in csv.DictReader(file)} == {"phantom_000", "phantom_001"}
+    densefield.predict(stored / "ensemble", scans[0], out=stored / "results", overwrite=True, progress=False)
