@@ -80,3 +80,14 @@ def test_a_tiled_prediction_is_cleaned_as_the_whole_one(tmp_path, model, shape):
 def test_one_slice_of_a_model_of_volumes_keeps_every_component(tmp_path):
     model = densefield.load(cleaning(tmp_path / "run", patch=(16, 16), slices=True))
     assert count_components(model.predict(blobs(PICTURE)[None]).labels.data[0] == 1) > 1
+
+
+def test_tiles_with_nothing_to_remove_are_left_as_they_are(tmp_path):
+    run = cleaning(tmp_path / "run", patch=(16, 16))
+    model = densefield.load(run)
+    *_, last_bias = model.network.head.parameters()
+    last_bias.detach()[0] = 100  # so that all is background
+    model.save(run, overwrite=True)
+    source = saved(tmp_path / "in/a.tif", blobs(PICTURE)[None])
+    (result,) = densefield.predict(run, source, out=tmp_path / "out", tile=28, progress=False)
+    assert not densefield.read_image(result).data.any()

@@ -136,7 +136,7 @@ class CountDisplay(_Display):
         self._shows_estimate = estimates
         self._started = time.monotonic()
         self._logged_at = self._started
-        self._move_bar(done / total, task)
+        self._move_bar(done / max(total, 1), task)
         if done:
             self.note(f"{task}: resuming after {done:,} of {total:,}")
         elif not self._console.is_terminal:
