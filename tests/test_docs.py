@@ -43,12 +43,14 @@ def has_gradients(module):
 
 CLAIMS = {
     "README.md": lambda logits, model, **_: logits.shape == (2, 3, 16, 64, 64) and has_gradients(model.crf),
-    "docs/crf.md": lambda segmented, model, total, **_: (
-        segmented.shape == (1, 24, 48, 48) and has_gradients(model.crf) and total.isfinite()
+    "docs/crf.md": lambda masks, model, total, **_: (
+        masks.shape == (1, 5, 64, 64) and has_gradients(model.crf) and total.isfinite()
     ),
-    "docs/metrics.md": lambda scores, **_: (scores.scores[1].dice, scores.scores[1].h95) == (0.9, 1),
+    "docs/reference/metrics.md": lambda scores, **_: (scores.scores[1].dice, scores.scores[1].h95) == (0.9, 1),
     "docs/pydensecrf.md": lambda refined, probabilities, **_: refined.shape == probabilities.shape,
-    "docs/refine.md": lambda labels, image, **_: labels.shape == image.shape,
+    "docs/refine.md": lambda post, logits, image, **_: (
+        post({"pred": logits, "image": image.transpose(2, 0, 1)})["pred"].shape == (1, 64, 96)
+    ),
     "docs/strokes.md": lambda mask, disc, **_: ((mask == 2) == disc).mean() > 0.98,
     "docs/training.md": lambda prediction, segmented, **_: (
         prediction.probabilities.data.shape == (4, 32, 48, 48) and segmented.shape == (1, 16, 32, 32)
@@ -56,7 +58,6 @@ CLAIMS = {
     "docs/tune.md": lambda refined, logits, truth, **_: (
         ((refined > 0.5) == truth).mean() > ((logits > 0) == truth).mean()
     ),
-    "docs/reference/layer.md": lambda filtered, values, crf, **_: filtered.shape == values.shape and has_gradients(crf),
     "docs/reference/networks.md": lambda logits, **_: logits.shape == (2, 3, 45, 70),
 }
 
@@ -77,7 +78,7 @@ def test_the_python_examples_run(page):
     ),
 )
 def test_a_command_has_only_options_that_exist(line):
-    words = shlex.split(line.replace("SEED", "0"))
+    words = shlex.split(line)
     assert app.parse_args(words, exit_on_error=False)[0].__name__ == words[0]
 
 
@@ -115,7 +116,7 @@ def test_trains_settings_file_is_valid():
 
 
 def test_refines_settings_file_is_valid():
-    assert read_settings(saved_example("docs/saved.md")).feature_sigma == (0.7, 0.6)
+    assert read_settings(saved_example("docs/reference/saved.md")).feature_sigma == (0.7, 0.6)
 
 
 def test_the_comparisons_file_is_valid():

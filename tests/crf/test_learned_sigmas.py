@@ -64,7 +64,7 @@ def test_gradients_on_real_crops_are_near_the_exact_ones(real_data, monkeypatch)
     for crop in benchmark["load_crops"](real_data):
         for reference in ("image", "posterior"):
             found, exact = (benchmark["sigma_gradients"](crop, reference, backend) for backend in (None, "exact"))
-            # The floor admits the misses that docs/reference/approximation.md lists.
+            # The floor admits gradients so small that the error of sampling can outweigh them.
             assert_near(torch.cat([*found.values()]), torch.cat([*exact.values()]), floor=3.5e-4)
             if crop.name == "arteries":
                 assert_near(torch.cat([*found.values()]), torch.cat([*exact.values()]), floor=0)
