@@ -10,8 +10,7 @@ from scipy import ndimage
 from untrained import blobs, saved, untrained
 
 import densefield
-from densefield.metrics.confidence import confidence, tally
-from densefield.prediction.measurements import trust_of
+from densefield.prediction.measurements import confidence, trust_of
 
 SHAPE = (12, 20, 24)
 
@@ -69,25 +68,30 @@ def test_tiles_give_the_same_table(run, tmp_path):
             assert float(row[column]) == pytest.approx(float(other[column]), rel=2e-3)
 
 
-def test_confidence_falls_with_the_share_of_the_possible_that_is_certain():
-    maps = [[0, 1, 1, 1], [0.01, 0.9, 1, 1], [0, 0.9, 0.9, 0.9], [0.1, 0.1, 0.9, 0.9], [0.1] * 4, [0] * 4]
-    sure, half, unsure, less, hardly, absent = confidence([tally(np.array(values)) for values in maps])
-    assert (sure, half, hardly, absent) == (1, pytest.approx(2 / 3, abs=0.01), 0, 1)
-    assert 0.05 > unsure > less > 0
+@pytest.mark.parametrize(("voxels", "possible", "expected"), [(3, 3, 1), (2, 6, 0.5), (0, 4, 0), (0, 0, 1)])
+def test_confidence_falls_as_more_is_possible_than_was_labelled(voxels, possible, expected):
+    assert confidence(voxels, possible) == expected
 
 
-def test_a_models_confidence_is_that_of_its_probabilities(run):
+def test_confidence_is_the_dice_of_a_label_against_where_it_is_possible(run, tmp_path):
+    scan = saved(tmp_path / "a.tif", blobs(SHAPE)[None])
+    rows = measured(run, scan, tmp_path / "out")
     result = densefield.load(run).predict(blobs(SHAPE)[None], probabilities=True)
-    assert result.confidence == confidence([tally(values) for values in result.probabilities.data])
-    assert len(set(result.confidence)) == 3
+    for row, probabilities in zip(rows, result.probabilities.data[1:], strict=True):
+        label = result.labels.data[0] == int(row["label"])
+        possible = probabilities > 0.001
+        dice = 2 * np.sum(label & possible) / (label.sum() + possible.sum())
+        assert 0 < dice < 1
+        assert float(row["confidence"]) == pytest.approx(dice, abs=1e-4)
 
 
-def test_a_missing_or_small_label_counts_only_if_most_cases_have_it():
+def test_a_missing_label_counts_only_if_most_cases_have_it():
     def case(*sizes):
-        return {"voxel": 2.0, "axes": 3, "labels": [{"voxels": size, "confidence": 0.9} for size in sizes]}
+        return {"labels": [{"voxels": size, "confidence": 0.9} for size in sizes]}
 
     trust = trust_of([case(7, 7, 7), case(7, 7, 0), case(7, 0, 0), case(0, 7, 0), case(99, 1, 0)])
-    assert trust == pytest.approx([0.9, 0.9, 0.45, 0.45, 0.9 * 0.75])
+    assert trust == pytest.approx([0.9, 0.9, 0.45, 0.45, 0.9])
+    assert trust_of([case(0), case(0), case(5)]) == pytest.approx([0.9] * 3)
 
 
 def test_the_table_and_the_page_cover_what_the_folder_holds(run, tmp_path):

@@ -13,12 +13,13 @@ from densefield.images.label_codes import as_drawn
 class Prediction:
     """A result on the input's own grid. Channel i of `probabilities` is the i-th of its `label_values`.
 
-    A model's result has a `confidence` from 0 to 1 for the background, and then for each label or region.
+    A model's result has `possible_voxels`, which counts the voxels that it has not ruled out for the background, and
+    then for each label or region.
     """
 
     labels: Image
     probabilities: Image | None
-    confidence: Sequence[float] = ()
+    possible_voxels: Sequence[int] = ()
 
 
 def as_label_values(classes: np.ndarray, values: Sequence[int]) -> np.ndarray:

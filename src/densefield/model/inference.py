@@ -25,7 +25,6 @@ from densefield.images.lazy import InMemory, Voxels, Window, whole
 from densefield.images.orientation import align, for_model
 from densefield.images.prediction import Prediction
 from densefield.images.windows import sizes_of, within
-from densefield.metrics.confidence import TALLY_LENGTH, confidence, tally
 from densefield.model.config import ModelConfig
 from densefield.model.postprocessing import TileResult, clear_outside_mask, keep_largest, label_image, probability_image
 from densefield.model.regions import class_scores
@@ -47,6 +46,7 @@ _MOST_FLOAT32_VOXELS = 2**18
 # Resampling to more voxels than this for each of the scan's means a wrong header, and could take days.
 _MOST_ENLARGEMENT = 8**3
 _MOST_ALLOWED_ENLARGEMENT = 32**3  # with `allow_unusual`
+_POSSIBLE = 0.001  # the probability up to which a label counts as ruled out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ def segment(model: "Model", image: Image, mask: np.ndarray | None, options: Pred
     probabilities = None
     if result.probabilities is not None:
         probabilities = align(probability_image(config, turned, result.probabilities), like=image)
-    return Prediction(labels, probabilities, confidence(result.tallies))
+    return Prediction(labels, probabilities, result.possible_voxels.tolist())
 
 
 def turn_for_model(image: Image, config: ModelConfig) -> Image:
@@ -269,16 +269,16 @@ def segment_tile(
     result = _background(scan.config, tile, probabilities=options.probabilities)
     in_crop = within(scan.plan.in_scan(regions.result), tile)
 
-    def add_tally(index: int, score: np.ndarray) -> None:
+    def count_possible(index: int, score: np.ndarray) -> None:
         if mask is not None:
             score = score[mask[in_crop] != 0]
-        result.tallies[index] = tally(score)
+        result.possible_voxels[index] = np.count_nonzero(score > _POSSIBLE)
 
     def resampled() -> Iterator[np.ndarray]:
         """One class is in memory at a time."""
         for index, on_model_grid in enumerate(scores):
             score = to_scan(on_model_grid)
-            add_tally(index, score)
+            count_possible(index, score)
             yield score
 
     def to_scan(score: np.ndarray) -> np.ndarray:
@@ -287,7 +287,7 @@ def segment_tile(
     if scan.config.regions:
         result.classes[in_crop] = most_likely(map(to_scan, class_scores(scores, scan.config)))
         for index, row in enumerate(scan.config.membership, start=1):
-            add_tally(index, to_scan(np.tensordot(row, scores, 1)))
+            count_possible(index, to_scan(np.tensordot(row, scores, 1)))
         if result.probabilities is not None:
             result.probabilities[:, *in_crop] = [to_scan(score) for score in scores]
     elif result.probabilities is None:
@@ -395,12 +395,12 @@ def image_probabilities(model: "Model", logits: Tensor, image: Tensor, origin: S
 
 def _background(config: ModelConfig, tile: Window, *, probabilities: bool) -> TileResult:
     classes = np.zeros(sizes_of(tile), np.uint8)
-    tallies = np.zeros((1 + len(config.reported), TALLY_LENGTH))
+    possible_voxels = np.zeros(1 + len(config.reported), int)
     if not probabilities:
-        return TileResult(classes, None, tallies)
+        return TileResult(classes, None, possible_voxels)
     certain = np.zeros((len(config.label_values), *classes.shape), np.float32)
     certain[0] = 1
-    return TileResult(classes, certain, tallies)
+    return TileResult(classes, certain, possible_voxels)
 
 
 def _slices_of(window: Window) -> list[Window]:
@@ -419,10 +419,10 @@ def _join_slices(results: Sequence[TileResult]) -> TileResult:
         return results[0]
     classes = np.concatenate([result.classes for result in results])
     scores = [result.probabilities for result in results if result.probabilities is not None]
-    tallies = np.sum([result.tallies for result in results], axis=0)
+    possible_voxels = np.sum([result.possible_voxels for result in results], axis=0)
     if not scores:
-        return TileResult(classes, None, tallies)
-    return TileResult(classes, np.concatenate(scores, axis=1), tallies)
+        return TileResult(classes, None, possible_voxels)
+    return TileResult(classes, np.concatenate(scores, axis=1), possible_voxels)
 
 
 class _Uncopied(InMemory):

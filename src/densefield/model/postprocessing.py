@@ -19,12 +19,12 @@ from densefield.model.config import ModelConfig
 class TileResult(NamedTuple):
     """The class numbers of a tile, (*S), and its probabilities, (classes, *S), if they were asked for.
 
-    `tallies` are (classes, 3), for `confidence`. Post-processing does not change them.
+    `possible_voxels` are those of `Prediction`. Post-processing does not change them.
     """
 
     classes: np.ndarray
     probabilities: np.ndarray | None
-    tallies: np.ndarray
+    possible_voxels: np.ndarray
 
 
 def clear_outside_mask(result: TileResult, mask: np.ndarray | None) -> None:

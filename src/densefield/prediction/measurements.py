@@ -43,33 +43,40 @@ def sum_labels(labels: np.ndarray, image: np.ndarray, values: Sequence[int]) -> 
     return sums
 
 
-def case_measurements(name: str, grid: Image, sums: np.ndarray, confidence: Sequence[float]) -> CaseMeasurements:
-    """`sums` are those of `sum_labels` for the foreground, and `confidence` starts with the background's."""
+def case_measurements(name: str, grid: Image, sums: np.ndarray, possible_voxels: Sequence[int]) -> CaseMeasurements:
+    """`sums` are those of `sum_labels` for the foreground, and `possible_voxels` starts with the background's."""
     labels = []
-    for (components, voxels, *totals), label_confidence in zip(sums.tolist(), confidence[1:], strict=True):
-        means = [total / voxels for total in totals if voxels]
-        labels.append(
-            LabelMeasurements(
-                voxels=int(voxels), components=int(components), intensities=means, confidence=label_confidence
-            )
+    for (components, voxels, *totals), possible in zip(sums.tolist(), possible_voxels[1:], strict=True):
+        label = LabelMeasurements(
+            voxels=int(voxels),
+            components=int(components),
+            intensities=[total / voxels for total in totals if voxels],
+            confidence=confidence(int(voxels), possible),
         )
+        labels.append(label)
     return CaseMeasurements(case=name, axes=grid.data.ndim - 1, voxel=voxel_measure(grid), labels=labels)
 
 
-def trust_of(cases: Sequence[CaseMeasurements]) -> list[float]:
-    """Each case's mean confidence in the labels that it has, and in those that most of the others have.
+def confidence(voxels: int, possible_voxels: int) -> float:
+    """The Dice of a label against the voxels at which the model finds it possible, which include the label's own.
 
-    A label counts for less where it is smaller than its median, since a model is often sure of what it has missed.
-    So a missing organ counts against a case, but a rare kind of lesion does not.
+    Networks are too sure of themselves for the soft Dice of their probabilities, which hardly moves as a scan is
+    degraded. What post-processing has removed counts as possible, as it shows that the model was misled.
     """
-    sizes = np.array([[label["voxels"] * (case["voxel"] or 1) for label in case["labels"]] for case in cases], float)
-    confidence = np.array([[label["confidence"] for label in case["labels"]] for case in cases])
-    usual = np.empty_like(sizes)
-    units = np.array([0 if case["voxel"] is None else case["axes"] for case in cases])  # counts, areas or volumes
-    for unit in np.unique(units):
-        usual[units == unit] = np.median(sizes[units == unit], axis=0)
-    # This is the best Dice that a label of this size could have against one of the usual size.
-    fullness = np.divide(2 * sizes, sizes + usual, out=np.ones_like(sizes), where=sizes < usual)
-    counts = (sizes > 0) | (usual > 0)
-    counts[~counts.any(1)] = True
-    return np.mean(confidence * np.sqrt(fullness), axis=1, where=counts).tolist()
+    if voxels >= possible_voxels:
+        return 1.0
+    return 2 * voxels / (voxels + possible_voxels)
+
+
+def trust_of(cases: Sequence[CaseMeasurements]) -> list[float]:
+    """Each case's mean confidence in the labels that it has, and 0 for a missing one that most of the others have.
+
+    So a missing organ counts against a case however sure the model is, but a rare kind of lesion does not.
+    """
+    is_found = np.array([[label["voxels"] > 0 for label in case["labels"]] for case in cases])
+    scores = np.array([[label["confidence"] for label in case["labels"]] for case in cases], float)
+    is_usual = is_found.mean(axis=0) >= 0.5
+    scores[is_usual & ~is_found] = 0
+    is_counted = is_found | is_usual
+    is_counted[~is_counted.any(axis=1)] = True  # an empty case is trusted as far as its labels were ruled out
+    return np.mean(scores, axis=1, where=is_counted).tolist()

@@ -227,7 +227,7 @@ class Predictor:
             if record.ledger is not None:
                 codes = as_label_map(result.labels, record.files.labels).data[0]
                 sums = sum_labels(codes, loaded.image.data, list(model.description.reported))
-                record.note[NOTE] = case_measurements(case.name, loaded.image, sums, result.confidence)
+                record.note[NOTE] = case_measurements(case.name, loaded.image, sums, result.possible_voxels)
                 self._whole_scans[record.files.labels] = case
             with record.writing():
                 record.files.write(result.labels, result.probabilities)

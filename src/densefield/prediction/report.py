@@ -33,9 +33,9 @@ _LISTED_CASES = 10
 _DRAWN_CASES = 3
 _CUBIC_MILLIMETRES_IN_ML = 1000
 _TRUST_EXPLAINED = (
-    "Trust is low where the model is certain of only a small part of what it finds possible, and where a label is "
-    "missing or smaller than in the other cases. It needs no true labels, and only ranks the cases: it is not their "
-    "Dice, and a model can be sure and wrong."
+    "Trust is low where the model finds a label possible in many more voxels than it gave it, and where a label is "
+    "missing that most cases have. It needs no true labels, and only ranks the cases: it is not their Dice, and a "
+    "model can be sure and wrong."
 )
 
 

@@ -14,7 +14,6 @@ from densefield.datasets.loading import OpenedCase, empty_mask
 from densefield.images.image import Image
 from densefield.images.lazy import Voxels, Window, whole
 from densefield.images.windows import sizes_of
-from densefield.metrics.confidence import confidence
 from densefield.model.config import ModelConfig
 from densefield.model.inference import (
     ModelInput,
@@ -68,12 +67,12 @@ def predict_tiles(
     network_step = copying(logits, np.dtype(np.float32), logit_store, costs.network(network_tile).memory)
     cache = LogitCache(network_step, logit_store, partial(_logits_needed, plan))
     work = PredictionTask(model, prepared, logit_store, options, label_store, probability_store)
-    tallies = job.run_tiles(work, costs.result(result_tile).memory, cache)
+    possible_voxels = job.run_tiles(work, costs.result(result_tile).memory, cache)
     if options.postprocess:
         keep_largest_in_tiles(job, config, scan.header, label_store, probability_store)
     if name is not None:
         sums = sum_labels_in_tiles(job, config, scan.header, label_store, scan.image)
-        job.record.note[NOTE] = case_measurements(name, grid, sums, confidence(np.array(tallies)))
+        job.record.note[NOTE] = case_measurements(name, grid, sums, possible_voxels)
     job.write_outputs()
 
 
@@ -109,13 +108,13 @@ class PredictionTask:
     labels: TileStore
     probabilities: TileStore | None
 
-    def __call__(self, tile: Window) -> list[list[float]]:
+    def __call__(self, tile: Window) -> list[int]:
         scan = self.prepared.scan
         result = segment_tile(self.model.get(), self.prepared, tile, self.options, self.logits)
         self.labels.write(tile, label_image(scan.config, scan.header, result.classes).data)
         if self.probabilities is not None and result.probabilities is not None:
             self.probabilities.write(tile, result.probabilities)
-        return result.tallies.tolist()
+        return result.possible_voxels.tolist()
 
 
 def _output_stores(
