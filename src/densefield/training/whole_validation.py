@@ -31,6 +31,7 @@ _LEAST_WINDOW_VOXELS = 2**22
 _MOST_SCATTERED = 0.01
 _TRAINING_CASES_FOR_EACH_VALIDATED = 8
 _HELPFUL_GAIN = 0.002
+_LEAST_USEFUL_SCORE = 0.3
 _CASES_TO_JUDGE_BY_STROKES = 6
 _FEWEST_CASES_WITH_STROKES = 3
 _MOST_LOST_STROKES = 0.03
@@ -86,6 +87,16 @@ def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ra
         before_crf=before_crf,
     )
     return replace(run, description=config, whole_scores=scores)
+
+
+def failure_remarks(run: TrainingState) -> list[str]:
+    """A warning, if the model's score is too low for its labels to be of use."""
+    if run.progress.best_dice >= _LEAST_USEFUL_SCORE:
+        return []
+    return [
+        f"The model has learned little in {run.progress.step:,} step(s), so expect poor labels from it. Train for "
+        "longer. If that does not help, see whether the labels lie on their images, with `densefield check`."
+    ]
 
 
 def whole_remarks(run: TrainingState) -> list[str]:
