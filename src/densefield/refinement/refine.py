@@ -135,6 +135,9 @@ def _refine_classes(
         except ValueError:
             # A misplaced axis in the prediction is the likelier cause, and its checks name that.
             plan_refinement(inputs)
+            are_paired = values.ndim == image.ndim == 4 and len(values) == len(image)
+            if are_paired and image.shape[1] <= FEW_CLASSES and np.size(spacing) != 3:
+                raise _batch_error(values.shape, image.shape) from None
             raise
 
     refiner = one_tile_refiner(inputs, device, backend)
@@ -184,15 +187,19 @@ def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
         if space is None:
             raise
     if len(space) == 3 and space[0] <= FEW_CLASSES and np.asarray(inputs.spacing).size != 3:
-        raise ValueError(
-            f"The prediction has shape {inputs.prediction.shape} and the image {image.shape}, which seem to be a batch "
-            "of pictures. Pass batch=True. If they are a thin volume, give a spacing for each axis."
-        )
+        raise _batch_error(inputs.prediction.shape, image.shape)
     upsampled = Upsampled.over(inputs.prediction, space, is_labels=inputs.kind == "labels")
     require_memory([space], 4 * upsampled.shape[0], "Upsampled to its image, the prediction", "Use `refine_files`.")
     channels = channels_first(image, space, "The image")
     prediction = InMemory(upsampled.read(whole(space)))
     return replace(inputs, prediction=prediction, image=InMemory(channels), strides=upsampled.strides)
+
+
+def _batch_error(prediction: tuple[int, ...], image: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"The prediction has shape {prediction} and the image {image}, which seem to be a batch of pictures. "
+        "Pass batch=True. If they are a thin volume, give a spacing for each axis."
+    )
 
 
 def _by_label_value(probabilities: np.ndarray, values: tuple[int, ...]) -> np.ndarray:
