@@ -249,10 +249,10 @@ def test_refining_makes_a_new_layer_in_the_same_values(user):
     speckled = np.where(np.random.default_rng(0).random(truth.shape) < 0.1, 3 - truth, truth) * 300
     user.viewer.add_image(image[0])
     rough = user.viewer.add_labels(speckled.copy(), name="rough")
-    user.panel.refine.labels.setCurrentIndex(0)
     user.press("Refine")
     assert (user.viewer.layers["rough refined"].data == truth * 300).mean() > 0.95
     np.testing.assert_array_equal(rough.data, speckled)
+    assert not rough.visible
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,24 @@ class RefineBox(Box):
         events = self.viewer.layers.events
         for event in (events.inserted, events.removed, events.renamed):
             event.connect(self._refresh)
+        self.viewer.layers.selection.events.active.connect(self._follow_selection)
         self._refresh()
+        self._follow_selection()
+
+    def shut_down(self) -> None:
+        super().shut_down()
+        self.viewer.layers.selection.events.active.disconnect(self._follow_selection)
 
     def _refresh(self) -> None:
-        self.labels.offer([layer for layer in self.viewer.layers if isinstance(layer, Labels)], self.labels.chosen)
+        self._offer(self.labels.chosen)
+
+    def _follow_selection(self) -> None:
+        active = self.viewer.layers.selection.active
+        if isinstance(active, Labels):
+            self._offer(active)
+
+    def _offer(self, chosen: Labels | None) -> None:
+        self.labels.offer([layer for layer in self.viewer.layers if isinstance(layer, Labels)], chosen)
 
     def _refine(self) -> None:
         layer = self.labels.chosen
@@ -79,8 +93,10 @@ class RefineBox(Box):
         def show(result: tuple[np.ndarray, int]) -> None:
             refined, changed = result
             self.add_result(refined, f"{layer.name} refined", like=layer)
+            layer.visible = False  # or the specks that were removed would show through
             self.jobs.message.emit(
-                f"The CRF changed {changed:,} of {refined.size:,} voxels. It does not always help, so compare."
+                f"The CRF changed {changed:,} of {refined.size:,} voxels. It does not always help, so compare with "
+                f"{layer.name}, which is now hidden."
             )
 
         self.jobs.message.emit(f"Refining {layer.name}.")
