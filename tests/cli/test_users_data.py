@@ -25,7 +25,10 @@ SHAPE = (4, 24, 32)
 
 
 def stored(path):
-    return np.asarray(nibabel.load(path).dataobj if path.suffix == ".nii" else PIL.Image.open(path))
+    if path.suffix == ".nii":
+        return np.asarray(nibabel.load(path).dataobj)
+    with PIL.Image.open(path) as picture:
+        return np.asarray(picture)
 
 
 @pytest.mark.parametrize(
