@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Reordering would start the viewer's one long test last, and leave the other core idle.
+IN_PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-oldest benchmark gpu
 
@@ -11,12 +13,12 @@ test: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(IN_PARALLEL)
 
 # Tests with every dependency at its lower bound, in an environment of its own.
 test-oldest:
 	$(PYTHON) tests/oldest.py .venv-oldest
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(IN_PARALLEL)
 
 benchmark: .venv/installed-benchmark
 	$(BIN)/python benchmarks/whole_crf.py workloads
