@@ -186,7 +186,9 @@ def test_a_batch_is_refined_item_by_item():
         densefield.refine(logits, images[:2], kind="logits", batch=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 8, 10), (2, 2, 8, 10), (2, 3, 8, 10), (1, 3, 8, 10), (1, 3, 64, 80)])
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 8, 10), (2, 2, 8, 10), (2, 3, 8, 10), (1, 1, 8, 10), (1, 3, 8, 10), (1, 3, 64, 80)]
+)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_coarse_batch_is_not_taken_for_a_volume(shape, channels):
     logits = np.random.default_rng(0).normal(size=shape)

@@ -135,9 +135,6 @@ def _refine_classes(
         except ValueError:
             # A misplaced axis in the prediction is the likelier cause, and its checks name that.
             plan_refinement(inputs)
-            are_paired = values.ndim == image.ndim == 4 and len(values) == len(image)
-            if are_paired and image.shape[1] <= FEW_CLASSES and np.size(spacing) != 3:
-                raise _batch_error(values.shape, image.shape) from None
             raise
 
     refiner = one_tile_refiner(inputs, device, backend)
@@ -184,10 +181,9 @@ def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
         return replace(inputs, image=InMemory(channels_first(image, inputs.shape, "The image")))
     except ValueError:
         space = finer_space(image.shape, inputs.shape)
+        _refuse_pictures(inputs, image.shape, space or image.shape[-3:])
         if space is None:
             raise
-    if len(space) == 3 and space[0] <= FEW_CLASSES and np.asarray(inputs.spacing).size != 3:
-        raise _batch_error(inputs.prediction.shape, image.shape)
     upsampled = Upsampled.over(inputs.prediction, space, is_labels=inputs.kind == "labels")
     require_memory([space], 4 * upsampled.shape[0], "Upsampled to its image, the prediction", "Use `refine_files`.")
     channels = channels_first(image, space, "The image")
@@ -195,11 +191,14 @@ def _with_image(inputs: RefinementInput, image: np.ndarray) -> RefinementInput:
     return replace(inputs, prediction=prediction, image=InMemory(channels), strides=upsampled.strides)
 
 
-def _batch_error(prediction: tuple[int, ...], image: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"The prediction has shape {prediction} and the image {image}, which seem to be a batch of pictures. "
-        "Pass batch=True. If they are a thin volume, give a spacing for each axis."
-    )
+def _refuse_pictures(inputs: RefinementInput, image_shape: tuple[int, ...], space: tuple[int, ...]) -> None:
+    """Refuse a volume whose image has so few slices in its `space` that those are more likely its channels."""
+    is_thin_volume = len(inputs.shape) == len(space) == 3 and space[0] <= FEW_CLASSES
+    if is_thin_volume and np.asarray(inputs.spacing).size != 3:
+        raise ValueError(
+            f"The prediction has shape {inputs.prediction.shape} and the image {image_shape}, which seem to be a batch "
+            "of pictures. Pass batch=True. If they are a thin volume, give a spacing for each axis."
+        ) from None
 
 
 def _by_label_value(probabilities: np.ndarray, values: tuple[int, ...]) -> np.ndarray:
