@@ -16,7 +16,7 @@ from densefield.training.patches import Volume
 from densefield.training.schedule import Progress
 from densefield.training.settings import TrainingSettings
 from densefield.training.volumes import Volumes
-from densefield.training.whole_validation import failure_remarks, validate_whole, whole_remarks
+from densefield.training.whole_validation import closing_remarks, validate_whole, whole_remarks
 
 CONFIG = planned(case(shape=(32, 32), spacing=(1.0, 1.0), labels=(0, 5, 9)), steps=1, filters=2)
 
@@ -79,9 +79,9 @@ def test_the_remarks_say_whether_the_crf_helped(before, words):
 
 def test_only_a_model_that_has_learned_little_is_said_to_have():
     run = validated([volume()], step=9)
-    assert "learned little in 9 step(s)" in failure_remarks(run)[0]
+    assert "learned little in 9 step(s)" in closing_remarks(run)[-1]
     run.progress.best_dice = 0.7
-    assert failure_remarks(run) == []
+    assert closing_remarks(run) == whole_remarks(run)
 
 
 def test_a_run_reports_the_dice_that_its_saved_model_gives(trained_run, phantom, tmp_path):

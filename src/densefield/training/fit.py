@@ -34,7 +34,7 @@ from densefield.training.settings import TrainingSettings, parse_settings, read_
 from densefield.training.sizing import batch_size
 from densefield.training.splits import choose_split, validated_on, validation_caveats, without_cases
 from densefield.training.volumes import Preparation, Volumes
-from densefield.training.whole_validation import failure_remarks, steps_to_validate, validate_whole, whole_remarks
+from densefield.training.whole_validation import closing_remarks, steps_to_validate, validate_whole
 
 # The options of `train` that need files, and what to do instead.
 _FILE_OPTIONS = {
@@ -219,7 +219,7 @@ def fit_cases(
             trainer.run = replace(validate_whole(run, trainer.best_model(), volumes, ranks), is_finished=True)
             recorder.on_finish()
         model = trainer.best_model()
-    for remark in whole_remarks(trainer.run) + failure_remarks(trainer.run):
+    for remark in closing_remarks(trainer.run):
         display.note(remark)
     progress = run.progress
     score = f"validation {run.score_name} {progress.best_dice:.4f}"

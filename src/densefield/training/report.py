@@ -19,7 +19,7 @@ from densefield.training.crf_history import CRF_CURVES_FILE, CRF_HEADING, CRF_NO
 from densefield.training.curves import CURVES_HEADING, WARM_UP_NOTE
 from densefield.training.plan_text import run_lines
 from densefield.training.snapshots import as_evolution
-from densefield.training.whole_validation import failure_remarks, whole_remarks
+from densefield.training.whole_validation import closing_remarks
 
 CURVES_FILE = "curves.png"
 JOINT_TRAINING_CAVEAT = (
@@ -49,7 +49,7 @@ def write_run_page(
     else:
         verdict = f"On {tested.summary['cases']} unseen case(s), the model has a mean {_mean_score(tested, 'of')}."
         remarks = [f"{best_model} {caveat}", explain_means(tested.summary)]
-    whole = whole_remarks(run) + failure_remarks(run)
+    whole = closing_remarks(run)
     if whole:
         remarks.append(" ".join(whole))
     if run.description.crf is not None:
@@ -76,7 +76,7 @@ def write_folds_page(folder: Path, folds: Mapping[str, TrainingState], tested: E
     for name, run in folds.items():
         scores = [dice_of[case] for case in run.test_cases if case in dice_of]
         mean = fmean(scores) if scores else None
-        rows.append((name, str(len(run.test_cases)), as_cell(mean, ".3f"), " ".join(whole_remarks(run))))
+        rows.append((name, str(len(run.test_cases)), as_cell(mean, ".3f"), " ".join(closing_remarks(run))))
         caveats |= dict.fromkeys(run.caveats)
     plan = run_lines(next(iter(folds.values())))
     write_report(

@@ -89,14 +89,15 @@ def validate_whole(run: TrainingState, model: Model, volumes: Volumes, ranks: Ra
     return replace(run, description=config, whole_scores=scores)
 
 
-def failure_remarks(run: TrainingState) -> list[str]:
-    """A warning, if the model's score is too low for its labels to be of use."""
-    if run.progress.best_dice >= _LEAST_USEFUL_SCORE:
-        return []
-    return [
-        f"The model has learned little in {run.progress.step:,} step(s), so expect poor labels from it. Train for "
-        "longer. If that does not help, see whether the labels lie on their images, with `densefield check`."
-    ]
+def closing_remarks(run: TrainingState) -> list[str]:
+    """What validation showed, with a warning if the model's score is too low for its labels to be of use."""
+    remarks = whole_remarks(run)
+    if run.progress.best_dice < _LEAST_USEFUL_SCORE:
+        remarks.append(
+            f"The model has learned little in {run.progress.step:,} step(s), so expect poor labels from it. Train for "
+            "longer. If that does not help, see whether the labels lie on their images, with `densefield check`."
+        )
+    return remarks
 
 
 def whole_remarks(run: TrainingState) -> list[str]:
