@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from printing import print_header, print_row
 from real_data import data_folder
-from scipy import stats
 
 from densefield.images.labels import read_labels
 from densefield.metrics.components import keep_largest_components
 from densefield.metrics.overlap import count_overlap
+from densefield.metrics.statistics import paired_test
 
 LABELS = (1, 2, 3)
 Rule = Callable[[np.ndarray], np.ndarray]
@@ -56,8 +56,9 @@ def main() -> None:
     for name, rule in RULES.items():
         plain = dice_by_patient(comparison, "cnn", rule)
         with_loss = dice_by_patient(comparison, "cnn-crf-loss-5", rule)
-        low, high = stats.ttest_rel(with_loss, plain).confidence_interval()
-        gain = np.mean(with_loss - plain)
+        test = paired_test(with_loss - plain)
+        gain = test.change
+        low, high = test.interval
         print_row(name, f"{plain.mean():.3f}", f"{with_loss.mean():.3f}", f"{gain:+.3f}", f"{low:+.3f} to {high:+.3f}")
 
 
