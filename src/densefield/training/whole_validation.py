@@ -95,7 +95,7 @@ def closing_remarks(run: TrainingState) -> list[str]:
     if run.progress.best_dice < _LEAST_USEFUL_SCORE:
         remarks.append(
             f"The model has learned little in {run.progress.step:,} step(s), so expect poor labels from it. Train for "
-            "longer. If that does not help, see whether the labels lie on their images, with `densefield check`."
+            "longer. If that does not help, see whether the labels lie on their images, with densefield check."
         )
     return remarks
 
